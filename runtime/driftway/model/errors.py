@@ -1,4 +1,4 @@
-"""The errors that Driftway raises. Each message names the cause and, where there is one, the cure."""
+"""The errors that Driftway raises. Each names the cause and, where there is one, the cure."""
 
 
 class DriftwayError(Exception):
@@ -19,3 +19,19 @@ class DefinitionError(DriftwayError):
 
 class UnavailableError(DriftwayError, ConnectionError):
     """Postgres or Redis could not be reached, or could not be started."""
+
+
+class SchemaError(DriftwayError):
+    """The namespace's tables are missing, or are not the ones that this release expects."""
+
+
+class NondeterminismError(DriftwayError):
+    """The code did not do what the run's history says it did. The run blocks."""
+
+
+class VersionNotSupportedError(DriftwayError):
+    """The run is on a version of a change that the code has dropped. The run blocks."""
+
+
+class LimitError(DriftwayError):
+    """Workflow code went past one of the stated limits. The run blocks."""

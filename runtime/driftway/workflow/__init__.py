@@ -1,0 +1,57 @@
+"""What the author of a workflow imports."""
+
+from driftway.model.changes import DEFAULT_VERSION
+from driftway.model.errors import NondeterminismError, VersionNotSupportedError
+from driftway.model.failures import ActivityError, ApplicationError, ChildError
+from driftway.model.retry import Retry
+from driftway.workflow.activities import Activity, activity
+from driftway.workflow.attempt import Attempt, current_activity
+from driftway.workflow.calls import (
+    child,
+    continue_as_new,
+    info,
+    now,
+    random,
+    side_effect,
+    sleep,
+    uuid4,
+    wait_condition,
+)
+from driftway.workflow.declare import Workflow, query, signal, update
+from driftway.workflow.logs import logger
+from driftway.workflow.runtime import Info
+from driftway.workflow.saga import Saga
+from driftway.workflow.versions import deprecate_patch, get_version, patched
+
+__all__ = [
+    "DEFAULT_VERSION",
+    "Activity",
+    "ActivityError",
+    "ApplicationError",
+    "Attempt",
+    "ChildError",
+    "Info",
+    "NondeterminismError",
+    "Retry",
+    "Saga",
+    "VersionNotSupportedError",
+    "Workflow",
+    "activity",
+    "child",
+    "continue_as_new",
+    "current_activity",
+    "deprecate_patch",
+    "get_version",
+    "info",
+    "logger",
+    "now",
+    "patched",
+    "query",
+    "random",
+    "side_effect",
+    "signal",
+    "sleep",
+    "update",
+    "uuid4",
+    "wait_condition",
+]

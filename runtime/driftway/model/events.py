@@ -1,0 +1,251 @@
+"""The events of a run's history. Their names, fields and defaults are a stored format."""
+
+from typing import Final, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from driftway.model.changes import ChangeKind
+from driftway.model.failures import Failure
+from driftway.model.retry import DEFAULT_POLICY, Policy
+
+SCHEDULING: Final = 1
+"""The version of the rules by which a turn orders its work. Each run keeps the one it began on."""
+
+ParentClose = Literal["cancel", "terminate", "abandon"]
+
+
+class _Event(Struct, tag=True, tag_field="type", frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+# Inputs: what wakes the code.
+
+
+class WorkflowStarted(_Event, frozen=True):
+    workflow_id: str
+    run_id: str
+    workflow_type: str
+    queue: str
+    args: Raw
+    compatibility: str | None
+    workflow_definition_fingerprint: str | None
+    scheduling: int
+    parent_id: str | None = None
+
+
+class SignalReceived(_Event, frozen=True):
+    id: str
+    name: str
+    args: Raw
+
+
+class UpdateReceived(_Event, frozen=True):
+    id: str
+    name: str
+    args: Raw
+
+
+class CancelRequested(_Event, frozen=True):
+    reason: str = ""
+
+
+class ActivityCompleted(_Event, frozen=True):
+    step: int
+    result: Raw
+    attempt: int = 1
+
+
+class ActivityFailed(_Event, frozen=True):
+    step: int
+    failure: Failure
+    attempt: int = 1
+
+
+class ActivityCancelled(_Event, frozen=True):
+    step: int
+
+
+class TimerFired(_Event, frozen=True):
+    step: int
+
+
+class ChildClosed(_Event, frozen=True):
+    step: int
+    outcome: "Closing"
+
+
+# Commands: what the code asks for. Replay checks that it asks for the same again.
+
+
+class ActivityScheduled(_Event, frozen=True):
+    step: int
+    name: str
+    args: Raw
+    keywords: Raw = Raw()
+    queue: str | None = None
+    """None for the run's own queue."""
+    policy: Policy = DEFAULT_POLICY
+
+
+class ActivityCancelRequested(_Event, frozen=True):
+    step: int
+
+
+class TimerStarted(_Event, frozen=True):
+    step: int
+    seconds: float
+
+
+class TimerCancelled(_Event, frozen=True):
+    step: int
+
+
+class ChildStarted(_Event, frozen=True):
+    step: int
+    name: str
+    args: Raw
+    workflow_id: str
+    run_id: str
+    queue: str
+    on_parent_close: ParentClose
+    timeout: float | None = None
+
+
+class ChildCancelRequested(_Event, frozen=True):
+    step: int
+    run_id: str
+
+
+class SideEffectRecorded(_Event, frozen=True):
+    step: int
+    result: Raw
+    result_type: str | None = None
+    """The standard type of a result that had no annotation, such as `datetime`."""
+
+
+class WorkflowCompleted(_Event, frozen=True):
+    result: Raw
+    undo_failures: tuple[Failure, ...] = ()
+
+
+class WorkflowFailed(_Event, frozen=True):
+    failure: Failure
+    undo_failures: tuple[Failure, ...] = ()
+
+
+class WorkflowCancelled(_Event, frozen=True):
+    reason: str = ""
+    undo_failures: tuple[Failure, ...] = ()
+
+
+class WorkflowContinuedAsNew(_Event, frozen=True):
+    args: Raw
+    undo_failures: tuple[Failure, ...] = ()
+
+
+# Records: kept for people and for the version rule. They take no step.
+
+
+class VersionMarkerRecorded(_Event, frozen=True):
+    change_id: str
+    version: int
+    min_supported: int
+    max_supported: int
+    kind: ChangeKind
+
+
+class MessageRejected(_Event, frozen=True):
+    kind: Literal["signal", "update"]
+    id: str
+    name: str
+    args: Raw
+    reason: str
+
+
+class UpdateCompleted(_Event, frozen=True):
+    id: str
+    result: Raw
+
+
+class UpdateFailed(_Event, frozen=True):
+    id: str
+    failure: Failure
+
+
+class UpdateRefused(_Event, frozen=True):
+    """Only ever a reply: a refused update leaves nothing in history."""
+
+    id: str
+    failure: Failure
+
+
+# Closed from outside, without running the code.
+
+
+class WorkflowTerminated(_Event, frozen=True):
+    reason: str = ""
+
+
+class WorkflowTimedOut(_Event, frozen=True):
+    pass
+
+
+Message = SignalReceived | UpdateReceived | CancelRequested
+ActivityOutcome = ActivityCompleted | ActivityFailed | ActivityCancelled
+Outcome = ActivityOutcome | ChildClosed
+Delivery = Message | Outcome
+"""What an inbox holds."""
+Input = WorkflowStarted | Delivery | TimerFired
+Ending = WorkflowCompleted | WorkflowFailed | WorkflowCancelled | WorkflowContinuedAsNew
+Closing = Ending | WorkflowTerminated | WorkflowTimedOut
+Command = (
+    ActivityScheduled
+    | ActivityCancelRequested
+    | TimerStarted
+    | TimerCancelled
+    | ChildStarted
+    | ChildCancelRequested
+    | SideEffectRecorded
+    | Ending
+)
+Reply = UpdateCompleted | UpdateFailed | UpdateRefused
+Event = (
+    Input
+    | Command
+    | Closing
+    | VersionMarkerRecorded
+    | MessageRejected
+    | UpdateCompleted
+    | UpdateFailed
+)
+
+
+class Turn(Struct, frozen=True, gc=False):
+    """One committed row of history. `at` is its time, in seconds since the epoch."""
+
+    at: float
+    events: list[Event]
+
+
+class Start(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a run that has had no turn yet will begin with."""
+
+    args: Raw
+    carried: tuple[Message, ...] = ()
+    """Messages that reached the run before it, after that one had chosen to continue as new."""
+
+
+_encode = msgspec.json.Encoder().encode
+
+
+def to_text(value: object) -> str:
+    return _encode(value).decode()
+
+
+decode_events = msgspec.json.Decoder(list[Event]).decode
+decode_delivery = msgspec.json.Decoder(Delivery).decode
+decode_closing = msgspec.json.Decoder(Closing).decode
+decode_reply = msgspec.json.Decoder(Reply).decode
+decode_start = msgspec.json.Decoder(Start).decode
+decode_scheduled = msgspec.json.Decoder(ActivityScheduled).decode

@@ -1,0 +1,142 @@
+"""Failures: the errors that are part of a workflow's business, and how they are stored."""
+
+import traceback
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from driftway.model.errors import DriftwayError, PayloadError
+from driftway.model.limits import ERROR_TEXT
+from driftway.model.payloads import UNTYPED, encode_untyped
+
+_CAUSES_KEPT = 8
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    """An error as history keeps it: text and JSON, never an object to be rebuilt."""
+
+    type: str
+    message: str
+    details: Raw = Raw()
+    traceback: str = ""
+    cause: "Failure | None" = None
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class ApplicationError(DriftwayError):
+    """A failure that your code means. It fails a run, where any other exception blocks it.
+
+    `details` is any JSON value and reaches whoever awaits the activity, child or run. `type`
+    defaults to the name of the class.
+
+        raise ApplicationError("Card declined", retryable=False, details={"code": 51})
+    """
+
+    # For subclasses whose own __init__ does not call this one.
+    retryable = True
+    details: Any = None
+    type: str | None = None
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        retryable: bool = True,
+        details: Any = None,
+        type: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.details = details
+        self.type = type or self.__class__.__name__
+
+
+class CausedError(DriftwayError):
+    """An error that reports a stored failure.
+
+    `cause` is that failure as an `ApplicationError`, whose `type` names the original class.
+    """
+
+    def __init__(self, message: str, failure: Failure | None = None) -> None:
+        super().__init__(message)
+        self.failure = failure
+        self.cause = self.__cause__ = None if failure is None else _rebuild(failure)
+
+
+class ActivityError(CausedError):
+    """An activity failed and will not be tried again.
+
+    try:
+        await charge(order)
+    except ActivityError as error:
+        if error.cause.type == "CardDeclined": ...
+    """
+
+    cause: ApplicationError
+    activity: str
+    attempts: int
+
+
+class ChildError(CausedError):
+    """A child workflow did not complete. `status` says how it closed and `cause` says why."""
+
+    cause: ApplicationError
+    id: str
+    status: str
+
+
+_FAILURES = (ApplicationError, ActivityError, ChildError, TimeoutError)
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether the error fails a run. Any other is a bug, and blocks it."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(is_failure(member) for member in error.exceptions)
+    return isinstance(error, _FAILURES)
+
+
+def storable(text: str) -> str:
+    """The text, short enough to keep and with no lone surrogate."""
+    if len(text) > ERROR_TEXT:
+        text = f"{text[: ERROR_TEXT // 2]} [...] {text[-ERROR_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return storable(str(error))
+    except Exception:
+        return "(the error's __str__ failed)"
+
+
+def traceback_of(error: BaseException) -> str:
+    return storable("".join(traceback.format_exception(error)))
+
+
+def failure_of(error: BaseException, depth: int = 0) -> Failure:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    kind, message, details, cause = type(error).__name__, message_of(error), Raw(), None
+    if isinstance(error, BaseExceptionGroup):
+        members = [failure_of(member, _CAUSES_KEPT) for member in error.exceptions]
+        message, cause = storable("; ".join(map(str, members))), members[0]
+    elif error.__cause__ is not None and depth < _CAUSES_KEPT:
+        cause = failure_of(error.__cause__, depth + 1)
+    if isinstance(error, ApplicationError):
+        kind = storable(str(error.type or kind))
+        if error.details is not None:
+            try:
+                details = Raw(encode_untyped(error.details, "Its details"))
+            except PayloadError as problem:
+                message = f"{message} ({problem})"
+    return Failure(kind, message, details, "" if depth else traceback_of(error), cause)
+
+
+def _rebuild(failure: Failure) -> ApplicationError:
+    details = UNTYPED.decode(failure.details) if failure.details else None
+    error = ApplicationError(failure.message, details=details, type=failure.type)
+    if failure.cause is not None:
+        error.__cause__ = _rebuild(failure.cause)
+    return error

@@ -1,0 +1,26 @@
+"""Every stated limit. docs/reference.md lists them for users."""
+
+from typing import Final
+
+MIB: Final = 1024 * 1024
+
+PAYLOAD_BYTES: Final = 2 * MIB
+"""One result, or all the arguments of one call, as JSON."""
+
+TURN_BYTES: Final = 256 * MIB
+"""All the events of one turn. Postgres refuses a statement of over 1 GiB."""
+
+NAME_LENGTH: Final = 255
+"""Ids, and the names of types, queues, markers and handlers, in characters."""
+
+ERROR_TEXT: Final = 16_000
+"""Characters kept of an error's message, and of its traceback."""
+
+TURN_CALLBACKS: Final = 2_000_000
+"""Steps of the event loop in one turn: it stops code that spins on `sleep(0)`."""
+
+TURN_SECONDS: Final = 10
+"""How long workflow code may hold the process in one turn."""
+
+DURATION_SECONDS: Final = 1000 * 366 * 86400
+"""The longest timer or timeout, so that every due time fits a timestamp."""

@@ -1,0 +1,67 @@
+"""Checks on the names and durations that users hand in."""
+
+import re
+from datetime import timedelta
+from typing import Final
+
+from driftway.model.errors import UsageError
+from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH
+
+Duration = float | timedelta
+
+DEFAULT_QUEUE: Final = "default"
+NO_MARKER: Final = ""
+EVERY_MARKER: Final = "*"
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# Braces would move the hash tag of a Redis key; the rest have a meaning in lists of markers.
+_RESERVED = re.compile(r"[,{}*\s]")
+
+
+def check_name(value: object, what: str) -> str:
+    """The name without the white space around it. Letter case is kept, and counts."""
+    if not isinstance(value, str):
+        raise UsageError(f"The {what} must be a string, not {type(value).__name__}.")
+    name = value.strip()
+    if not name:
+        raise UsageError(f"The {what} is empty. Give it at least one character.")
+    if len(name) > NAME_LENGTH:
+        raise UsageError(f"The {what} has {len(name):,} characters. The limit is {NAME_LENGTH}.")
+    if found := _UNPRINTABLE.search(name):
+        raise UsageError(f"The {what} {name!r} has the character {found[0]!r}. Remove it.")
+    return name
+
+
+def _check_route(value: object, what: str) -> str:
+    name = check_name(value, what)
+    if found := _RESERVED.search(name):
+        raise UsageError(
+            f"The {what} {name!r} has {found[0]!r}. Use no comma, brace, '*' or white space."
+        )
+    return name
+
+
+def check_queue(value: object) -> str:
+    return _check_route(value, "queue")
+
+
+def check_marker(value: object) -> str:
+    return _check_route(value, "compatibility marker")
+
+
+def to_seconds(value: Duration) -> float:
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def check_duration(value: Duration, what: str, *, allow_zero: bool = False) -> float:
+    seconds = to_seconds(value)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise UsageError(f"The {what} must be seconds or a timedelta, not {value!r}.")
+    if not 0 <= seconds <= DURATION_SECONDS or (seconds == 0 and not allow_zero):
+        least = "zero or more" if allow_zero else "more than zero"
+        raise UsageError(f"The {what} is {value}. It must be {least}, and at most 1,000 years.")
+    return float(seconds)
+
+
+def check_timeout(value: Duration | None, what: str = "timeout") -> float | None:
+    return None if value is None else check_duration(value, what)

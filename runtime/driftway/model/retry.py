@@ -1,0 +1,73 @@
+"""How an activity is attempted: its retries, its timeouts and its queue."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from driftway.model.errors import UsageError
+from driftway.model.names import Duration, check_duration
+
+
+class Retry(Struct, frozen=True, kw_only=True):
+    """When a failed activity runs again.
+
+    Attempt `n + 1` starts `initial_delay * backoff ** (n - 1)` after attempt `n` failed, and no
+    later than `max_delay` after it. `max_attempts=None` retries for ever. An error whose class,
+    or one of whose base classes, is in `non_retryable` ends the activity at once.
+
+        @activity(retry=Retry(max_attempts=10, initial_delay=2, non_retryable=[KeyError]))
+        async def charge(order: Order) -> Receipt: ...
+    """
+
+    max_attempts: int | None = 5
+    initial_delay: Duration = 0.5
+    backoff: float = 2.0
+    max_delay: Duration = 300.0
+    non_retryable: Sequence[type[BaseException] | str] = ()
+
+    def __post_init__(self) -> None:
+        attempts = self.max_attempts
+        if attempts is not None and (not isinstance(attempts, int) or attempts < 1):
+            raise UsageError(f"max_attempts is {attempts!r}. Use 1 or more, or None for no limit.")
+        if not 1 <= self.backoff <= 1000:
+            raise UsageError(f"backoff is {self.backoff!r}. Use a factor from 1 to 1,000.")
+        if isinstance(self.non_retryable, str | type):
+            force_setattr(self, "non_retryable", (self.non_retryable,))
+        self.policy()
+
+    def policy(self) -> "Policy":
+        return Policy(
+            max_attempts=self.max_attempts,
+            initial_delay=check_duration(self.initial_delay, "initial_delay", allow_zero=True),
+            backoff=self.backoff,
+            max_delay=check_duration(self.max_delay, "max_delay", allow_zero=True),
+            non_retryable=tuple(
+                kind if isinstance(kind, str) else kind.__name__ for kind in self.non_retryable
+            ),
+        )
+
+
+class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What history keeps of an activity's options. The defaults are part of the stored format."""
+
+    max_attempts: int | None = 5
+    initial_delay: float = 0.5
+    backoff: float = 2.0
+    max_delay: float = 300.0
+    non_retryable: tuple[str, ...] = ()
+    timeout: float | None = None
+    total_timeout: float | None = None
+    heartbeat_timeout: float | None = None
+
+    def delay_after(self, attempt: int) -> float | None:
+        """Seconds until the next attempt, or None if `attempt` was the last."""
+        if self.max_attempts is not None and attempt >= self.max_attempts:
+            return None
+        try:
+            return min(self.initial_delay * float(self.backoff) ** (attempt - 1), self.max_delay)
+        except OverflowError:
+            return self.max_delay
+
+
+DEFAULT_POLICY = Policy()

@@ -1,0 +1,110 @@
+"""A function's arguments and result as JSON, by its annotations."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from driftway.model.errors import DefinitionError, PayloadError
+from driftway.model.payloads import Codec, check_size, join_args
+
+NO_KEYWORDS = Raw()
+
+_split_args = msgspec.json.Decoder(list[Raw]).decode
+_split_keywords = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def _annotations(fn: Callable[..., Any], name: str) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(fn, include_extras=True)
+    except NameError as error:
+        raise DefinitionError(
+            f"An annotation of {name} cannot be resolved: {error}. "
+            "Define or import the type at module level, outside `if TYPE_CHECKING`."
+        ) from None
+
+
+class Signature:
+    """Arguments are stored by position, as a JSON array, so renaming a parameter is safe."""
+
+    def __init__(self, fn: Callable[..., Any], name: str, *, method: bool = False) -> None:
+        self.name = name
+        hints = _annotations(fn, name)
+        parameters = list(inspect.signature(fn).parameters.values())[method:]
+        self._signature = inspect.Signature(parameters)
+        self._positional: list[Codec] = []
+        self._keywords: dict[str, Codec] = {}
+        self._more_positional: Codec | None = None
+        self._more_keywords: Codec | None = None
+        self._fewest = 0
+        self._needs_keywords = False
+        for parameter in parameters:
+            codec = Codec(hints.get(parameter.name, Any), f"Argument {parameter.name!r} of {name}")
+            required = parameter.default is Parameter.empty
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                self._more_positional = codec
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                self._more_keywords = codec
+            elif parameter.kind is Parameter.KEYWORD_ONLY:
+                self._keywords[parameter.name] = codec
+                self._needs_keywords |= required
+            else:
+                self._keywords[parameter.name] = codec
+                self._positional.append(codec)
+                self._fewest += required
+        returns = hints.get("return", Any)
+        never = returns in (typing.NoReturn, typing.Never)
+        self.result = Codec(Any if never else returns, f"The result of {name}")
+
+    def _bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self._signature.bind(*args, **keywords)
+        except TypeError as error:
+            takes = ", ".join(self._signature.parameters)
+            raise PayloadError(f"The arguments do not fit {self.name}({takes}): {error}.") from None
+
+    def _codecs(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Codec]:
+        codecs = self._positional
+        if keywords or self._needs_keywords or not self._fewest <= len(args) <= len(codecs):
+            self._bind(args, keywords)
+            if self._more_positional is not None:
+                return codecs + [self._more_positional] * (len(args) - len(codecs))
+        return codecs
+
+    def _keyword(self, name: str) -> Codec:
+        codec = self._keywords.get(name, self._more_keywords)
+        assert codec is not None, "the arguments were bound first"
+        return codec
+
+    def encode(self, args: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Raw:
+        codecs = self._codecs(args, keywords)
+        return join_args([c.encode(v) for c, v in zip(codecs, args, strict=False)], self.name)
+
+    def encode_call(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Raw, Raw]:
+        """The arguments, and those keywords that could not be given a position."""
+        if keywords:
+            bound = self._bind(args, keywords)
+            args, keywords = bound.args, bound.kwargs
+        positional = self.encode(args, keywords)
+        if not keywords:
+            return positional, NO_KEYWORDS
+        named = msgspec.json.encode(
+            {name: Raw(self._keyword(name).encode(value)) for name, value in keywords.items()}
+        )
+        check_size(bytes(positional) + named, f"The arguments of {self.name}")
+        return positional, Raw(named)
+
+    def decode(self, args: Raw, keywords: Mapping[str, Raw] = {}) -> list[Any]:
+        parts = _split_args(args)
+        return [c.decode(p) for c, p in zip(self._codecs(parts, keywords), parts, strict=False)]
+
+    def decode_call(self, args: Raw, keywords: Raw) -> tuple[list[Any], dict[str, Any]]:
+        if not keywords:
+            return self.decode(args), {}
+        named = _split_keywords(keywords)
+        positional = self.decode(args, named)
+        return positional, {name: self._keyword(name).decode(raw) for name, raw in named.items()}

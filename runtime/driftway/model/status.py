@@ -1,0 +1,76 @@
+"""Where a run stands."""
+
+from typing import Literal, assert_never, get_args
+
+from msgspec import Struct
+
+from driftway.model.events import (
+    Closing,
+    WorkflowCancelled,
+    WorkflowCompleted,
+    WorkflowContinuedAsNew,
+    WorkflowFailed,
+    WorkflowTerminated,
+    WorkflowTimedOut,
+)
+from driftway.model.failures import Failure
+
+Status = Literal[
+    "running", "blocked", "completed", "failed", "cancelled", "terminated", "timed_out", "continued"
+]
+STATUSES: tuple[Status, ...] = get_args(Status)
+OPEN: tuple[Status, ...] = ("running", "blocked")
+
+
+class Block(Struct, frozen=True):
+    """Why some code cannot move a run."""
+
+    error: str
+    """The class of the error, such as `NondeterminismError`."""
+    message: str
+    location: str
+    """`file:line` in the workflow's code."""
+    fingerprint: str
+    """The definition that met the error."""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.error} at {self.location}: {self.message}"
+
+
+def status_after(closing: Closing) -> Status:
+    match closing:
+        case WorkflowCompleted():
+            return "completed"
+        case WorkflowFailed():
+            return "failed"
+        case WorkflowCancelled():
+            return "cancelled"
+        case WorkflowContinuedAsNew():
+            return "continued"
+        case WorkflowTerminated():
+            return "terminated"
+        case WorkflowTimedOut():
+            return "timed_out"
+        case _:
+            assert_never(closing)
+
+
+def failure_in(closing: Closing) -> Failure:
+    """Why a run that closed without a result has none."""
+    if isinstance(closing, WorkflowFailed):
+        return closing.failure
+    reason = closing.reason if isinstance(closing, WorkflowCancelled | WorkflowTerminated) else ""
+    return Failure(type(closing).__name__, reason)
+
+
+def explain(closing: Closing) -> str:
+    """How a run closed without a result, to follow its name in a sentence."""
+    status = status_after(closing)
+    text = {"failed": "failed", "timed_out": "timed out"}.get(status, f"was {status}")
+    failure = failure_in(closing)
+    if reason := str(failure) if status == "failed" else failure.message:
+        text += f": {reason}"
+    if isinstance(closing, WorkflowFailed | WorkflowCancelled):
+        text += "".join(f" (undo failed: {undo.message})" for undo in closing.undo_failures)
+    return text

@@ -1,0 +1,121 @@
+"""Declaring an activity, and calling one."""
+
+import asyncio
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
+
+from driftway.model.errors import DefinitionError, UsageError
+from driftway.model.names import Duration, check_name, check_queue, check_timeout
+from driftway.model.retry import DEFAULT_POLICY, Retry
+from driftway.model.signatures import Signature
+from driftway.workflow.attempt import ATTEMPT, Attempt
+from driftway.workflow.runtime import Pending, running
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_TIMEOUTS = ("timeout", "total_timeout", "heartbeat_timeout")
+
+
+class Options(TypedDict, total=False):
+    queue: str | None
+    """Where it runs. By default, on the queue of the run that calls it."""
+    retry: Retry
+    timeout: Duration | None
+    """The limit for one attempt."""
+    total_timeout: Duration | None
+    """The limit from the call to the outcome, across waiting and retries."""
+    heartbeat_timeout: Duration | None
+    """The longest that an attempt may go without calling `heartbeat()`."""
+
+
+class Activity(Generic[P, R]):
+    """A function under `@activity`. In a workflow, calling it schedules it."""
+
+    def __init__(self, fn: Callable[P, Any], name: str | None, options: Options) -> None:
+        if not callable(fn):
+            raise DefinitionError("@activity goes on a function. To name one: @activity(name=...).")
+        functools.update_wrapper(self, fn, updated=())
+        self.fn = fn
+        """The undecorated function."""
+        self.name = check_name(fn.__name__ if name is None else name, "activity name")
+        self.is_async = inspect.iscoroutinefunction(fn)
+        self.queue: str | None = None
+        self.policy = DEFAULT_POLICY
+        # Shared with the copies that options() makes, so annotations are resolved once.
+        self._signature = functools.cache(lambda: Signature(fn, self.name))
+        self._configure(options)
+
+    def _configure(self, options: Options) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            known = ", ".join(Options.__annotations__)
+            raise UsageError(f"An activity has no option {min(unknown)!r}. It has: {known}.")
+        if "queue" in options:
+            self.queue = None if options["queue"] is None else check_queue(options["queue"])
+        given: dict[str, Any] = dict(options)
+        timeouts = {
+            name: check_timeout(given.get(name, getattr(self.policy, name)), name)
+            for name in _TIMEOUTS
+        }
+        if not isinstance(given.get("retry", Retry()), Retry):
+            raise UsageError(f"retry is {given['retry']!r}. Use retry=Retry(max_attempts=...).")
+        policy = options["retry"].policy() if "retry" in options else self.policy
+        policy = replace(policy, **timeouts)
+        self.policy = DEFAULT_POLICY if policy == DEFAULT_POLICY else policy
+
+    @property
+    def signature(self) -> Signature:
+        return self._signature()
+
+    def options(self, **options: Unpack[Options]) -> Self:
+        """This activity with other options: `await reserve.options(queue="slots")(order)`."""
+        other = copy.copy(self)
+        other._configure(options)
+        return other
+
+    def __call__(self, *args: P.args, **keywords: P.kwargs) -> Pending[R]:
+        runtime = running()
+        if runtime is None:
+            return self._run_here(args, keywords)  # type: ignore[return-value]
+        return runtime.schedule(self, args, keywords)
+
+    async def _run_here(self, args: Any, keywords: Any) -> Any:
+        token = ATTEMPT.set(ATTEMPT.get(None) or Attempt.outside_a_workflow(self.name))
+        try:
+            if self.is_async:
+                return await self.fn(*args, **keywords)
+            return await asyncio.to_thread(self.fn, *args, **keywords)
+        finally:
+            ATTEMPT.reset(token)
+
+    def __repr__(self) -> str:
+        return f"<activity {self.name}>"
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Activity[P, R]: ...
+
+
+@overload
+def activity(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+@overload
+def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
+@overload
+def activity(*, name: str | None = None, **options: Unpack[Options]) -> _Decorator: ...
+def activity(fn: Any = None, /, *, name: str | None = None, **options: Unpack[Options]) -> Any:
+    """Mark a function, async or plain, as a step that may do anything. It runs at least once.
+
+    @activity(retry=Retry(max_attempts=5), timeout=30)
+    async def reserve_slot(submission: Submission) -> Slot: ...
+    """
+    if fn is None:
+        return lambda fn: Activity(fn, name, options)
+    return Activity(fn, name, options)

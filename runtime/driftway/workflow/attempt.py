@@ -1,0 +1,77 @@
+"""What a running activity knows about itself."""
+
+import asyncio
+import time
+from contextvars import ContextVar
+from typing import Any, Self
+
+from driftway.model.ids import new_id
+from driftway.model.payloads import UNTYPED, Codec, encode_untyped
+
+
+class Attempt:
+    """One attempt at an activity."""
+
+    __slots__ = (
+        "attempt",
+        "beat_at",
+        "cancelled",
+        "idempotency_key",
+        "name",
+        "saved",
+        "workflow_id",
+    )
+
+    def __init__(
+        self, name: str, workflow_id: str | None, key: str, attempt: int, saved: bytes | None
+    ) -> None:
+        self.name = name
+        self.workflow_id = workflow_id
+        self.idempotency_key = key
+        """The same for every attempt at this call, and for no other call."""
+        self.attempt = attempt
+        """1 at first, and one more after each failure. A worker's crash is not a failure."""
+        self.cancelled = False
+        """Whether the code should stop: it was cancelled, or ran out of time."""
+        self.saved = saved
+        self.beat_at = 0.0
+
+    @classmethod
+    def outside_a_workflow(cls, name: str) -> Self:
+        return cls(name, None, new_id(), 1, None)
+
+    def heartbeat(self, progress: object = None) -> None:
+        """Say that the work goes on, and save how far it got for the next attempt.
+
+        It is cheap, and does no I/O. It raises `asyncio.CancelledError` if the code should stop,
+        which is how a plain `def` activity is told.
+        """
+        if progress is not None:
+            self.saved = encode_untyped(progress, f"The progress of {self.name}")
+        self.beat_at = time.monotonic()
+        if self.cancelled:
+            raise asyncio.CancelledError
+
+    def progress(self, annotation: Any = Any) -> Any:
+        """What `heartbeat` last saved, in this attempt or an earlier one, or None.
+
+        start = current_activity().progress(int) or 0
+        """
+        if self.saved is None:
+            return None
+        codec = UNTYPED if annotation is Any else Codec(annotation, f"The progress of {self.name}")
+        return codec.decode(self.saved)
+
+
+ATTEMPT: ContextVar[Attempt] = ContextVar("attempt")
+
+
+def current_activity() -> Attempt:
+    """The attempt that this code runs in.
+
+    await payments.charge(order, key=current_activity().idempotency_key)
+    """
+    attempt = ATTEMPT.get(None)
+    if attempt is None:
+        raise RuntimeError("current_activity() can only be called while an activity runs.")
+    return attempt

@@ -1,0 +1,28 @@
+"""A logger for workflow code that does not repeat itself on replay."""
+
+import logging
+from collections.abc import MutableMapping
+from typing import Any
+
+from driftway.workflow.runtime import running
+
+
+class _WorkflowLogger(logging.LoggerAdapter[logging.Logger]):
+    def isEnabledFor(self, level: int) -> bool:
+        runtime = running()
+        return (runtime is None or not runtime.silent) and super().isEnabledFor(level)
+
+    def process(
+        self, msg: Any, kwargs: MutableMapping[str, Any]
+    ) -> tuple[Any, MutableMapping[str, Any]]:
+        if runtime := running():
+            run = runtime.info()
+            about = {"workflow_id": run.id, "workflow_type": run.type}
+            kwargs["extra"] = about | dict(kwargs.get("extra") or {})
+        return msg, kwargs
+
+
+logger: logging.LoggerAdapter[logging.Logger] = _WorkflowLogger(
+    logging.getLogger("driftway.workflow")
+)
+"""A standard logger that is silent on replay: `logger.info("Charged %s", order.id)`."""

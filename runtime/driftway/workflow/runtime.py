@@ -1,0 +1,111 @@
+"""What workflow code needs from the engine. `driftway.replay` provides it."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from random import Random
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+
+from msgspec import Struct
+
+from driftway.model.changes import ChangeKind
+from driftway.model.events import ParentClose
+from driftway.model.failures import Failure
+from driftway.model.signatures import Signature
+
+if TYPE_CHECKING:
+    from driftway.workflow.activities import Activity
+
+R = TypeVar("R")
+
+if TYPE_CHECKING:
+
+    class Pending(asyncio.Future[R], Coroutine[Any, Any, R]):
+        """A future that `TaskGroup.create_task` also takes: the loop passes it through."""
+
+else:
+    Pending = asyncio.Future
+
+SCOPES: ContextVar[tuple[object, ...]] = ContextVar("scopes", default=())
+"""The sagas that the running task is inside. Each step remembers them."""
+
+
+class Info(Struct, frozen=True):
+    """The run that this code belongs to."""
+
+    id: str
+    """The workflow id."""
+    run_id: str
+    """Unique to this run: a later start with the same id, or a continuation, has another."""
+    type: str
+    queue: str
+    started_at: datetime
+    parent_id: str | None
+    steps: int
+    """Activities, timers, children and side effects so far."""
+
+
+class ChildCall(Struct, frozen=True):
+    name: str
+    signature: Signature | None
+    """None for a child that is named by a string."""
+    args: Sequence[Any]
+    id: str | None
+    queue: str | None
+    timeout: float | None
+    on_parent_close: ParentClose
+
+
+class Runtime(Protocol):
+    @property
+    def silent(self) -> bool:
+        """Whether the code has been here before: it is being replayed, or thrown away."""
+
+    def info(self) -> Info: ...
+
+    def time(self) -> float: ...
+
+    def random(self) -> Random: ...
+
+    def version(
+        self, kind: ChangeKind, change_id: str, low: int, high: int, in_flight: bool, at: FrameType
+    ) -> int: ...
+
+    def schedule(
+        self, activity: "Activity[..., Any]", args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> "Pending[Any]": ...
+
+    def start_child(self, call: ChildCall) -> "Pending[Any]": ...
+
+    def side_effect(self, fn: Callable[[], Any], annotation: Any) -> Any: ...
+
+    def condition(self, predicate: Callable[[], object]) -> "asyncio.Future[None]": ...
+
+    def continue_as_new(self, args: Sequence[Any]) -> NoReturn: ...
+
+    def cancel_is_next(self) -> bool:
+        """Whether a cancel in this turn is about to reach the running task. If so, it is taken."""
+
+    def should_undo(self, error: BaseException) -> bool:
+        """Whether a saga that this error leaves must undo. A bug blocks the run instead."""
+
+    async def settle(self, scope: object) -> None:
+        """Wait until no activity or child that began inside the scope is still running."""
+
+    def undo_failed(self, failure: Failure) -> None: ...
+
+
+def running() -> Runtime | None:
+    return getattr(asyncio._get_running_loop(), "runtime", None)
+
+
+def current(call: str) -> Runtime:
+    runtime = running()
+    if runtime is None:
+        raise RuntimeError(
+            f"{call}() belongs in workflow code. It cannot be called from an activity, "
+            "or outside a workflow."
+        )
+    return runtime

@@ -1,0 +1,85 @@
+"""Undoing finished steps when a later one fails."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import ParamSpec, Self
+
+from driftway.model.failures import failure_of, is_failure
+from driftway.workflow.logs import logger
+from driftway.workflow.runtime import SCOPES, current
+
+P = ParamSpec("P")
+
+
+class Saga:
+    """Runs its undo steps, newest first, if the block fails or is cancelled.
+
+    Register each undo before its step: a step that was interrupted may have had its effect.
+
+        async with Saga() as saga:
+            saga.undo(release_slot, submission.id)
+            await reserve_slot(submission)
+            await publish(submission)
+    """
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self.errors: list[BaseException] = []
+        """The errors of undo steps that failed."""
+
+    def undo(self, step: Callable[P, object], /, *args: P.args, **keywords: P.kwargs) -> None:
+        """Register an activity, or any function of workflow code, and its arguments."""
+        if not callable(step):
+            raise TypeError("Pass the undo step and its arguments apart: saga.undo(refund, order).")
+        self._undo.append(partial(step, *args, **keywords))
+
+    async def __aenter__(self) -> Self:
+        self._runtime = current("Saga")
+        self._outer = SCOPES.get()
+        SCOPES.set((*self._outer, self))
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        SCOPES.set(self._outer)
+        if error is None:
+            # The last step's result and a cancel came together: the cancel still counts.
+            if self._runtime.cancel_is_next():
+                await self._unwind()
+                raise asyncio.CancelledError
+        elif self._runtime.should_undo(error) and await self._unwind():
+            raise asyncio.CancelledError from error
+
+    async def _unwind(self) -> bool:
+        """Undo in a task of its own, which no cancel reaches. True if one came meanwhile."""
+        work = asyncio.create_task(self._undo_all())
+        interrupted = False
+        while not work.done():
+            try:
+                await asyncio.wait([work])
+            except asyncio.CancelledError:
+                interrupted = True
+        work.result()
+        return interrupted
+
+    async def _undo_all(self) -> None:
+        await self._runtime.settle(self)
+        while self._undo:
+            try:
+                result = self._undo.pop()()
+                if inspect.isawaitable(result):
+                    await result
+            except Exception as error:
+                if not is_failure(error):
+                    self._runtime.should_undo(error)
+                    raise
+                self.errors.append(error)
+                self._runtime.undo_failed(failure_of(error))
+                logger.error("An undo step failed: %s", error)
