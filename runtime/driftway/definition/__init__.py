@@ -1,0 +1,9 @@
+"""Loading workflow classes: the fingerprint, the change points and the source scan."""
+
+from driftway.definition.app import App
+from driftway.definition.changes import check_call_site
+from driftway.definition.definition import Definition, define
+from driftway.definition.hazards import Hazard
+from driftway.definition.loading import AppImportError, load_app
+
+__all__ = ["App", "AppImportError", "Definition", "Hazard", "check_call_site", "define", "load_app"]

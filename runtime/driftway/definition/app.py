@@ -1,0 +1,112 @@
+"""The workflows and activities that one worker serves."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType, ModuleType
+from typing import Any
+
+from driftway.definition.classes import home_of
+from driftway.definition.definition import Definition, define_with
+from driftway.definition.objects import attributes, is_a, is_served
+from driftway.definition.project import Project
+from driftway.definition.scan import Scanner
+from driftway.definition.sources import Namespace, Source
+from driftway.model.errors import DefinitionError
+from driftway.model.places import place
+from driftway.workflow import Activity, Workflow
+
+
+@dataclass(frozen=True, eq=False)
+class App:
+    """Workflows and activities by name.
+
+    Example: `App.of(orders, Refund, send_email)`, for a module, a workflow and an activity.
+    """
+
+    workflows: Mapping[str, Definition]
+    activities: Mapping[str, Activity[..., Any]]
+    digest: str
+    """A short hash of the source of the project's loaded modules. Any edit changes it."""
+
+    @staticmethod
+    def of(*items: ModuleType | type[Workflow] | Activity[..., Any]) -> App:
+        """Collect these, what these modules hold, and what the workflows among them name."""
+        pending: list[Any] = []
+        homes: list[Namespace] = []
+        for item in items:
+            if is_a(item, ModuleType):
+                homes.append(vars(item))
+                pending += filter(is_served, list(vars(item).values()))
+            elif is_served(item):
+                homes.append(_home(item))
+                pending.append(item)
+            else:
+                raise DefinitionError(
+                    f"{getattr(item, '__qualname__', repr(item))} cannot be served. Pass a module, "
+                    "a Workflow subclass with a handle() method, or a function marked @activity."
+                )
+        if not pending:
+            names = ", ".join(home["__name__"] for home in homes) or "an empty app"
+            raise DefinitionError(
+                f"There is nothing to serve in {names}. Define or import a Workflow subclass with "
+                "a handle() method, or a function marked @activity."
+            )
+        workflows: dict[str, Definition] = {}
+        activities: dict[str, Activity[..., Any]] = {}
+        scanners: dict[object, Scanner] = {}
+        for found in pending:
+            if is_a(found, Activity):
+                first = activities.setdefault(found.name, found)
+                if first.fn is not found.fn:
+                    raise _clash("activities", found.name, first.fn, found.fn)
+                _ = found.signature  # A bad annotation fails now, not in the first task.
+            elif found.workflow_name not in workflows:
+                definition = workflows[found.workflow_name] = define_with(found, scanners)
+                homes.append(_home(found))
+                pending += definition.reaches
+            elif (other := workflows[found.workflow_name].cls) is not found:
+                raise _clash("workflows", found.workflow_name, other, found)
+        return App(MappingProxyType(workflows), MappingProxyType(activities), _digest(homes))
+
+
+def _home(item: Any) -> Namespace:
+    if is_a(item, Activity):
+        return getattr(inspect.unwrap(item.fn), "__globals__", {})
+    return home_of(item)
+
+
+def _clash(kind: str, name: str, *rivals: Any) -> DefinitionError:
+    first, second = (_describe(rival) for rival in rivals)
+    return DefinitionError(
+        f'Two {kind} are named {name!r}: {first} and {second}. Give one another name="...".'
+    )
+
+
+def _describe(rival: Any) -> str:
+    name = f"{rival.__module__}.{rival.__qualname__}"
+    code = getattr(inspect.unwrap(getattr(rival, "handle", rival)), "__code__", None)
+    return f"{name} ({place(code.co_filename, code.co_firstlineno)})" if code else name
+
+
+def _digest(homes: list[Namespace]) -> str:
+    own = {id(home): home for home in homes}
+    projects = {project.key: project for project in map(Project, own.values())}
+    for name, module in list(sys.modules.items()):
+        # Unless the app is in it, `__main__` is only the launcher, which one image has several of.
+        if name not in ("__main__", "__mp_main__") and is_a(module, ModuleType):
+            namespace = attributes(module)
+            if namespace.get("__file__") and any(
+                project.owns_loaded(namespace) for project in projects.values()
+            ):
+                own[id(namespace)] = namespace
+    texts = (Source.of(namespace).text for namespace in own.values())
+    files = {
+        hashlib.sha256(text if isinstance(text, bytes) else text.encode()).digest()
+        for text in texts
+    }
+    return hashlib.sha256(b"".join(sorted(files))).hexdigest()[:16]

@@ -1,0 +1,107 @@
+"""A workflow class, with everything that is worked out about it at load."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from driftway.definition.changes import change_points
+from driftway.definition.classes import home_of
+from driftway.definition.fingerprint import fingerprint
+from driftway.definition.hazards import Hazard, hazards
+from driftway.definition.project import Project
+from driftway.definition.scan import Scanner, Unit
+from driftway.definition.sources import Source
+from driftway.model.changes import ChangePoint
+from driftway.model.errors import DefinitionError
+from driftway.workflow import Workflow
+from driftway.workflow.declare import Interface, interface_of, is_workflow
+
+# Kept on the class: as a definition refers to its class, a weak dictionary would never let go.
+_KEPT = "__driftway_definition__"
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """One version of one workflow's code."""
+
+    name: str
+    cls: type[Workflow]
+    queue: str | None
+    interface: Interface = field(repr=False)
+    fingerprint: str
+    """`sha256:` and 64 hex digits."""
+    change_points: Mapping[str, ChangePoint]
+    hazards: tuple[Hazard, ...]
+    reaches: tuple[Any, ...] = field(default=(), repr=False)
+    """The activities and workflow classes that its code names."""
+
+
+def define(cls: type[Workflow]) -> Definition:
+    """Scan a workflow class, once. Raises `DefinitionError` if it cannot work.
+
+    Example: `define(ApprovePublication).change_points["validate-submission-v1"].location`
+    """
+    return define_with(cls, {})
+
+
+def define_with(cls: type[Workflow], scanners: dict[object, Scanner]) -> Definition:
+    """`define`, for many classes that share `scanners`."""
+    if not is_workflow(cls):
+        raise DefinitionError(
+            f"{getattr(cls, '__qualname__', repr(cls))} is not a workflow. "
+            "Pass a subclass of Workflow that has a handle() method."
+        )
+    definition: Definition | None = vars(cls).get(_KEPT)
+    if definition is None or definition.cls is not cls:
+        project = Project(home_of(cls))
+        if project.key not in scanners:
+            scanners[project.key] = Scanner(project)
+        definition = _scan(cls, scanners[project.key])
+        setattr(cls, _KEPT, definition)
+    return definition
+
+
+def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
+    lineage = _lineage(cls, scanner)
+    interface = interface_of(cls)
+    covered = scanner.cover(lineage)
+    points = change_points(covered, interface, scanner.resolver)
+    return Definition(
+        name=cls.workflow_name,
+        cls=cls,
+        queue=cls.workflow_queue,
+        interface=interface,
+        fingerprint=fingerprint(lineage, covered, points.values()),
+        change_points=MappingProxyType(points),
+        hazards=hazards(lineage, scanner.resolver),
+        reaches=_reaches(cls, covered),
+    )
+
+
+def _reaches(cls: type[Workflow], covered: list[Unit]) -> tuple[Any, ...]:
+    found: dict[int, Any] = {}
+    for unit in covered:
+        # To inherit from a workflow is not to run it.
+        bases = getattr(unit.node, "bases", ())
+        named = (reference.reach for reference in unit.references if reference.node not in bases)
+        found |= {id(item): item for reach in (unit.members, *named) for item in reach.served}
+    for base in cls.__mro__:
+        if getattr(base, "workflow_name", None) == cls.workflow_name:
+            found.pop(id(base), None)
+    return tuple(found.values())
+
+
+def _lineage(cls: type, scanner: Scanner) -> list[Unit]:
+    lineage: list[Unit] = []
+    for base in cls.__mro__:
+        if base is cls or scanner.owns(base):
+            units = scanner.class_units(base)
+            # A base that was made by a call, such as `namedtuple`, has no statement to hash.
+            if not units and (base is cls or not Source.of(home_of(base)).text):
+                raise DefinitionError(
+                    f"{base.__module__}.{base.__qualname__} has no source to fingerprint. Write it "
+                    "as a class statement in a .py file, and ship that file with the worker."
+                )
+            lineage += units
+    return lineage

@@ -1,0 +1,214 @@
+"""What a name in the source refers to.
+
+Names are followed through the import statements, not through the objects' `__module__`: that
+differs between releases of a library, and is missing for what is imported only inside a function.
+"""
+
+import ast
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Final
+
+from driftway.definition.objects import attributes, is_a, is_served
+from driftway.definition.project import Project
+from driftway.definition.sources import Namespace, Source
+from driftway.definition.syntax import Assigned, Defined, Imported, Scope, dotted
+
+MISSING: Final = object()
+
+Attributes = tuple[str, ...]
+_Trail = frozenset[tuple[Scope, str]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where an expression stands: its file, and the variables that its function closes over."""
+
+    source: Source
+    cells: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Library:
+    """Something outside the project, such as `datetime.datetime.now`."""
+
+    path: str
+
+    @property
+    def value(self) -> object:
+        """The object, if it belongs to a module that is already imported."""
+        module, _, name = self.path.rpartition(".")
+        # A module can be an attribute of another without being its submodule.
+        parent = sys.modules.get(module) or (Library(module).value if "." in module else None)
+        return attributes(parent).get(name, MISSING) if is_a(parent, ModuleType) else MISSING
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A variable of the project, with the attributes that are read from it."""
+
+    context: Context
+    scope: Scope
+    name: str
+    attributes: Attributes
+    bindings: tuple[Defined | Assigned, ...]
+    value: object
+
+
+Target = Library | Variable
+
+
+class Resolver:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self._modules: dict[str, Namespace | None] = {}
+
+    def resolve(self, context: Context, node: ast.AST) -> list[Target]:
+        """What `a.b.c` can mean: several things if it is bound under `if` or `try`."""
+        return self._expression(context, node, (), frozenset())
+
+    def is_any(self, context: Context, node: ast.AST, *objects: object) -> bool:
+        """Whether the expression names one of these library objects."""
+        return any(
+            target.value is candidate
+            for target in self.resolve(context, node)
+            if isinstance(target, Library)
+            for candidate in objects
+        )
+
+    def decorated(self, context: Context, node: ast.AST, *decorators: object) -> bool:
+        return any(
+            self.is_any(context, used.func if isinstance(used, ast.Call) else used, *decorators)
+            for used in getattr(node, "decorator_list", ())
+        )
+
+    def _expression(
+        self, context: Context, node: ast.AST, rest: Attributes, trail: _Trail
+    ) -> list[Target]:
+        chain = dotted(node)
+        if chain is None:
+            return []
+        scope = context.source.syntax.owner(chain[0])
+        return self._variable(context, scope, chain[0].id, chain[1] + rest, trail)
+
+    def _variable(
+        self, context: Context, scope: Scope, name: str, rest: Attributes, trail: _Trail
+    ) -> list[Target]:
+        source = context.source
+        if scope.parent is None:
+            context = Context(source)
+        value = (context.cells if scope.parent else source.namespace).get(name, MISSING)
+        if name in scope.rebound:
+            value = MISSING  # It is whatever the process last put there.
+        unbound = Variable(context, scope, name, rest, (), value)
+        if (scope, name) in trail:
+            return [unbound]
+        trail |= {(scope, name)}
+        bindings = scope.bindings.get(name) or self._starred(source, name)
+        targets: list[Target] = []
+        own: list[Defined | Assigned] = []
+        for binding in bindings:
+            if isinstance(binding, Imported):
+                path = (binding.attribute, *rest) if binding.attribute else rest
+                module = _absolute(binding.module, source)
+                targets += self._member(module, path, trail, unbound)
+            elif (
+                isinstance(binding, Assigned)
+                and binding.exact
+                and binding.value is not None
+                and dotted(binding.value)
+                and len(bindings) == 1
+                and name not in scope.rebound
+            ):
+                targets += self._expression(context, binding.value, rest, trail)
+            else:
+                own.append(binding)
+        if own:
+            return [*targets, Variable(context, scope, name, rest, tuple(own), value)]
+        if not bindings or (len(bindings) == 1 and self._moved_on(targets, value, rest)):
+            # A module handed over as an argument, or imported by `importlib`.
+            if is_a(value, ModuleType) and not bindings:
+                return self._member(value.__name__, rest, trail, unbound)
+            return [unbound]
+        return targets
+
+    def _moved_on(self, targets: list[Target], value: object, rest: Attributes) -> bool:
+        """Whether the name that was imported or copied has since been given to other code."""
+        if not is_served(value) and not (
+            is_a(value, FunctionType) and self.project.owns_loaded(value.__globals__)
+        ):
+            return False
+        return not any(
+            isinstance(target, Library) or (target.value is value and target.attributes == rest)
+            for target in targets
+        )
+
+    def _starred(self, source: Source, name: str) -> list[Imported]:
+        for module in reversed(source.syntax.stars):
+            exported = attributes(sys.modules.get(_absolute(module, source)))
+            if name in exported and exported[name] is source.namespace.get(name, MISSING):
+                return [Imported(module, name)]
+        return []
+
+    def _member(
+        self, module: str, path: Attributes, trail: _Trail, origin: Variable
+    ) -> list[Target]:
+        namespace = self._enter(module)
+        if namespace is None:
+            return [Library(".".join((module, *path)))]
+        if not path:
+            return [Variable(origin.context, origin.scope, "(module)", (), (), MISSING)]
+        name, rest = path[0], path[1:]
+        submodule = f"{module}.{name}"
+        if namespace.get("__file__") is None and "__path__" in namespace:
+            return self._member(submodule, rest, trail, origin)
+        source = Source.of(namespace)
+        top = source.syntax.top
+        bound = name in namespace or (name in top.bindings and (top, name) not in trail)
+        is_submodule = attributes(namespace.get(name)).get("__name__") == submodule
+        if "__path__" in namespace and (is_submodule or (not bound and self._enter(submodule))):
+            return self._member(submodule, rest, trail, origin)
+        return self._variable(Context(source), top, name, rest, trail)
+
+    def _enter(self, module: str) -> Namespace | None:
+        """The globals of a module of the project, or of a namespace package. None for a library."""
+        if module not in self._modules:
+            self._modules[module] = self._import(module)
+        return self._modules[module]
+
+    def _import(self, module: str) -> Namespace | None:
+        """Import what the project imports lazily. Libraries stay as they are, and may be absent."""
+        if sys.modules.get(module) is not None:
+            namespace = attributes(sys.modules[module])
+            if namespace.get("__file__") is None:
+                return namespace if "__path__" in namespace else None
+            return namespace if self.project.owns_loaded(namespace) else None
+        parent = module.rpartition(".")[0]
+        if module.startswith(".") or (parent and self._enter(parent) is None):
+            return None
+        try:
+            spec = importlib.util.find_spec(module)
+        except (Exception, SystemExit):  # It imports the parent, which can raise anything.
+            return None
+        if spec is None:
+            return None
+        if spec.origin and not (spec.has_location and self.project.owns(module, spec.origin)):
+            return None
+        try:
+            return vars(importlib.import_module(module))
+        except SyntaxError:
+            return None
+        except (Exception, SystemExit):
+            # The code may never import it, or may catch this. Its source still counts.
+            return vars(importlib.util.module_from_spec(spec))
+
+
+def _absolute(module: str, source: Source) -> str:
+    try:
+        return importlib.util.resolve_name(module, source.namespace.get("__package__"))
+    except ImportError:
+        return module

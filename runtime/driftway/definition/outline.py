@@ -1,0 +1,137 @@
+"""The text that is hashed for a piece of code.
+
+This is a stored format: any change to what it emits changes the fingerprint of deployed
+workflows. `ast.dump` and `ast.unparse` differ between Python releases, so it uses neither.
+"""
+
+import ast
+import json
+from dataclasses import dataclass
+
+from driftway.definition.syntax import Code, Imported, Statement, Syntax, dotted
+
+# These record how the code was spelled, or what the position of a node already implies.
+_IGNORED_FIELDS = frozenset({"ctx", "kind", "simple", "str", "type_comment"})
+
+
+@dataclass(frozen=True)
+class Outline:
+    parts: tuple[str | ast.expr | Statement, ...]
+    """Text, with gaps for names from outside the code and for nested `def` and `class`."""
+    calls: tuple[ast.Call, ...]
+
+
+def outline(root: Code | ast.expr, syntax: Syntax) -> Outline:
+    """Flatten `root`. The gaps are left because filling them needs the other modules."""
+    parts: list[str | ast.expr | Statement] = []
+    text: list[str] = []
+    calls: list[ast.Call] = []
+    pending: list[str | ast.AST] = [root]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            text.append(item)
+        elif (isinstance(item, Statement) and item is not root) or (
+            isinstance(item, ast.expr) and _leads_outside(item, root, syntax)
+        ):
+            parts += ["".join(text), item]
+            text.clear()
+        else:
+            if isinstance(item, ast.Call):
+                calls.append(item)
+            pending.extend(reversed(_expand(item)))
+    return Outline((*parts, "".join(text)), tuple(calls))
+
+
+def _leads_outside(node: ast.expr, root: ast.AST, syntax: Syntax) -> bool:
+    chain = dotted(node)
+    if chain is None:
+        return False
+    name = chain[0]
+    if name is node and not isinstance(name.ctx, ast.Load):
+        return False
+    owner = syntax.owner(name)
+    return not owner.within(root) or any(
+        isinstance(binding, Imported) for binding in owner.bindings[name.id]
+    )
+
+
+def _expand(node: ast.AST) -> list[str | ast.AST]:
+    match node:
+        case ast.Constant() | ast.MatchSingleton():
+            return [_literal(node.value)]
+        case ast.JoinedStr():
+            return _f_string(node)
+        case ast.Name() | ast.Attribute() if chain := dotted(node):
+            return [name_token(".".join((chain[0].id, *chain[1])))]
+    out: list[str | ast.AST] = [f"{type(node).__name__}("]
+    for name in sorted(set(node._fields) - _IGNORED_FIELDS):
+        value = getattr(node, name, None)
+        if isinstance(node, ast.Delete):
+            value = _ungrouped(node.targets)
+        elif isinstance(value, list):
+            value = [item for item in value if not _is_inert(item)]
+        elif name == "format_spec" and value is not None and _f_string(value) == ['""']:
+            value = None
+        # Leaving out empty fields hides those that newer Pythons add, such as `type_params`.
+        if value:
+            out.append(f"{name}=")
+            for item in value if isinstance(value, list) else [value]:
+                out += [item if isinstance(item, ast.AST) else _literal(item), ","]
+    return [*out, ")"]
+
+
+def name_token(path: str) -> str:
+    return f"<name {path}>"
+
+
+def _is_inert(item: object) -> bool:
+    """Docstrings, `pass`, `...`, and imports, which count where their names are used."""
+    if isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant):
+        return True
+    return isinstance(item, ast.Pass | ast.Import | ast.ImportFrom)
+
+
+def _ungrouped(targets: list[ast.expr]) -> list[ast.expr]:
+    """Formatters turn `del a, b` into `del (a, b)` when it does not fit a line."""
+    return [
+        part
+        for target in targets
+        for part in (_ungrouped(target.elts) if isinstance(target, ast.Tuple) else [target])
+    ]
+
+
+def _f_string(node: ast.expr) -> list[str | ast.AST]:
+    """Parsers disagree on how the fixed text is cut up, and on keeping the empty pieces."""
+    out: list[str | ast.AST] = []
+    text = ""
+    pending = [node]
+    while pending:
+        piece = pending.pop()
+        if isinstance(piece, ast.JoinedStr):
+            pending.extend(reversed(piece.values))
+        elif isinstance(piece, ast.Constant):
+            text += str(piece.value)
+        else:
+            out += [_literal(text), piece]
+            text = ""
+    return ["f(", *out, _literal(text), ")"] if out else [_literal(text)]
+
+
+def _literal(value: object) -> str:
+    # Not repr(): it follows each release's Unicode tables, and refuses very long integers.
+    match value:
+        case str():
+            return json.dumps(value)
+        case bytes():
+            return f"b'{value.hex()}'"
+        case bool() | None:
+            return str(value)
+        case int():
+            return hex(value)
+        case float():
+            return value.hex()
+        case complex():
+            return f"{value.imag.hex()}j"
+        case _:
+            return "..."

@@ -1,0 +1,130 @@
+"""Which modules are the project's own, and which are libraries.
+
+The answer has to be the same in a checkout and once the project is installed, so it goes by
+package and by distribution: living in site-packages does not make a module a library.
+"""
+
+import csv
+import json
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from driftway.definition.sources import Namespace
+
+_STANDARD_LIBRARY = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")}
+_SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+
+
+class Project:
+    """The project that the module `home` belongs to."""
+
+    def __init__(self, home: Namespace) -> None:
+        file = home.get("__file__")
+        name = getattr(home.get("__spec__"), "name", None) or home.get("__name__", "")
+        self._home = _path(file) if file else None
+        self._package = self._home and _top_package(name, self._home)
+        self._answers: dict[tuple[str, str], bool] = {}
+        self.key = self._package or (self._home and self._home.parent, self._distribution)
+        """Equal for two homes of one project, which can then share their scan."""
+
+    def owns(self, name: str, file: str) -> bool:
+        if (name, file) not in self._answers:
+            self._answers[name, file] = self._decide(name, _path(file))
+        return self._answers[name, file]
+
+    def owns_loaded(self, namespace: Namespace) -> bool:
+        name, file = namespace.get("__name__", ""), namespace.get("__file__")
+        if isinstance(file, str):
+            return self.owns(name, file)
+        # With no file it is built in or a namespace package, unless nothing imported it.
+        return namespace.get("__spec__") is None
+
+    def _decide(self, name: str, path: Path) -> bool:
+        if path == self._home or (self._package and path.is_relative_to(self._package)):
+            return True
+        if name.partition(".")[0] == "driftway":
+            return False
+        if _in_site_folder(path):
+            return self._distribution is not None and self._distribution in _recorded_by(path)
+        if not _STANDARD_LIBRARY.isdisjoint(path.parents):
+            return False
+        return _distribution_of(path) in (None, self._distribution)
+
+    @cached_property
+    def _distribution(self) -> Path | None:
+        return self._home and _distribution_of(self._home)
+
+
+def _path(file: str) -> Path:
+    # Only the folder is resolved: an installer may fill site-packages with links to its cache.
+    path = Path(file)
+    return path.parent.resolve() / path.name
+
+
+def _in_site_folder(path: Path) -> bool:
+    return not _SITE_FOLDERS.isdisjoint(path.parts)
+
+
+def _top_package(name: str, path: Path) -> Path | None:
+    """The outermost regular package around a module. Strangers can share a namespace package."""
+    parts = name.split(".")
+    packages = parts if path.stem == "__init__" else parts[:-1]
+    top = None
+    for part, folder in zip(reversed(packages), path.parents, strict=False):
+        if part == folder.name and (folder / "__init__.py").exists():
+            top = folder
+    return top
+
+
+def _distribution_of(path: Path) -> Path | None:
+    """The `.dist-info` folder of the distribution that a file belongs to, editable or not."""
+    if recorded := _recorded_by(path):
+        return recorded[0]
+    if _in_site_folder(path):
+        return None
+    checkouts: dict[Path, Path] = {}
+    for entry in reversed(sys.path):
+        checkouts |= _editables(*_stamped(Path(entry)))
+    return next((checkouts[folder] for folder in path.parents if folder in checkouts), None)
+
+
+def _recorded_by(path: Path) -> list[Path]:
+    return [
+        distribution
+        for folder in path.parents
+        for distribution in _records(*_stamped(folder)).get(path.relative_to(folder).as_posix(), ())
+    ]
+
+
+def _stamped(folder: Path) -> tuple[Path, int]:
+    """A cache key that an install into the folder invalidates."""
+    try:
+        return folder, folder.stat().st_mtime_ns
+    except OSError:
+        return folder, 0
+
+
+@lru_cache(maxsize=256)
+def _records(folder: Path, _stamp: int) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for distribution in sorted(folder.glob("*.dist-info")):
+        with suppress(OSError, ValueError, csv.Error):
+            for row in csv.reader((distribution / "RECORD").read_text("utf-8").splitlines()):
+                if row and row[0].endswith(".py"):
+                    files.setdefault(row[0], []).append(distribution)
+    return files
+
+
+@lru_cache(maxsize=256)
+def _editables(folder: Path, _stamp: int) -> dict[Path, Path]:
+    checkouts: dict[Path, Path] = {}
+    for file in sorted(folder.glob("*.dist-info/direct_url.json")):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            origin = json.loads(file.read_bytes())
+            if origin["dir_info"]["editable"]:
+                checkouts[Path(unquote(urlsplit(origin["url"]).path)).resolve()] = file.parent
+    return checkouts

@@ -1,0 +1,293 @@
+"""Following a workflow class to all the code of the project that it reaches."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from driftway.definition.classes import home_of, statements_of
+from driftway.definition.names import MISSING, Context, Library, Resolver, Target, Variable
+from driftway.definition.objects import attributes, cells, code_in, is_a, is_served, methods
+from driftway.definition.outline import name_token
+from driftway.definition.project import Project
+from driftway.definition.sources import Source
+from driftway.definition.syntax import Code, Defined, Statement, dotted
+from driftway.workflow import Activity, activity
+
+
+@dataclass(eq=False)
+class Reach:
+    """What one name, or the members of one class, lead to."""
+
+    token: str = ""
+    """What stands for the name in the hashed text."""
+    named: list[Unit] = field(default_factory=list)
+    """The code that the name itself denotes."""
+    held: list[Unit] = field(default_factory=list)
+    """Code inside its value: the entries of a table, the wrapper from a decorator."""
+    builders: list[Unit] = field(default_factory=list)
+    """Code that ran at import to build its value."""
+    served: list[Any] = field(default_factory=list)
+    """Activities and workflows."""
+
+    @property
+    def units(self) -> list[Unit]:
+        return [*self.named, *self.held, *self.builders]
+
+
+@dataclass(frozen=True)
+class Reference:
+    node: ast.expr
+    targets: list[Target]
+    reach: Reach
+
+
+@dataclass(eq=False)
+class Unit:
+    """One function, class or lambda. It is filled in when a workflow first reaches it."""
+
+    context: Context
+    node: Code
+    cls: type | None
+    digest: str = ""
+    references: list[Reference] = field(default_factory=list)
+    calls: list[ast.Call] = field(default_factory=list)
+    members: Reach = field(default_factory=Reach)
+
+    def inside(self, nodes: set[Code]) -> bool:
+        """Whether this is part of one of `nodes`, as a closure is of its factory."""
+        scope = self.context.source.syntax.inner[self.node].parent
+        while scope is not None and scope.node not in nodes:
+            scope = scope.parent
+        return scope is not None
+
+
+class Scanner:
+    """Scans workflows of one project. They share the work on the helpers that they share."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.resolver = Resolver(project)
+        self._units: dict[object, Unit] = {}
+        self._classes: dict[type, list[Unit]] = {}
+        self._owned: dict[type, bool] = {}
+        self._reaches: dict[object, Reach] = {}
+
+    def cover(self, roots: Iterable[Unit]) -> list[Unit]:
+        """The roots and everything that they reach."""
+        covered = list(dict.fromkeys(roots))
+        seen = set(covered)
+        for unit in covered:
+            if not unit.digest:
+                self._fill(unit)
+            for reach in (unit.members, *(reference.reach for reference in unit.references)):
+                for other in reach.units:
+                    if other not in seen:
+                        seen.add(other)
+                        covered.append(other)
+        return covered
+
+    def owns(self, cls: type) -> bool:
+        if cls not in self._owned:
+            module = sys.modules.get(cls.__module__)
+            self._owned[cls] = self.project.owns_loaded(
+                home_of(cls) if module is None else attributes(module)
+            )
+        return self._owned[cls]
+
+    def class_units(self, cls: type) -> list[Unit]:
+        if cls not in self._classes:
+            found = statements_of(cls)
+            self._classes[cls] = [self._class_unit(cls, source, node) for source, node in found]
+        return self._classes[cls]
+
+    def _class_unit(self, cls: type, source: Source, node: ast.ClassDef) -> Unit:
+        closed: dict[str, object] = {}
+        for method in methods(cls):
+            if _is_part(method, source, node):
+                closed |= cells(method)
+        return self._unit(Context(source, closed), node, cls)
+
+    def _unit(self, context: Context, node: Code, cls: type | None = None) -> Unit:
+        key = node, id(cls), _cells_key(context)
+        if key not in self._units:
+            self._units[key] = Unit(context, node, cls)
+        return self._units[key]
+
+    def _fill(self, unit: Unit) -> None:
+        text = "".join(self._text(unit, unit.node, unit.cls))
+        if unit.cls is not None:
+            self._add_members(unit, unit.cls)
+        unit.digest = hashlib.sha256(text.encode()).hexdigest()
+
+    def _text(self, unit: Unit, node: Code, cls: object) -> Iterator[str]:
+        outline = unit.context.source.outline(node)
+        unit.calls += outline.calls
+        for part in outline.parts:
+            if isinstance(part, str):
+                yield part
+            elif isinstance(part, Statement):
+                member = vars(cls).get(part.name) if is_a(cls, type) else None
+                if is_served(member) or self.resolver.decorated(unit.context, part, activity):
+                    yield f"<served {part.name}>"
+                else:
+                    yield from self._text(unit, part, member)
+            else:
+                targets = self.resolver.resolve(unit.context, part)
+                reach = self._reach_all(targets)
+                unit.references.append(Reference(part, targets, reach))
+                yield reach.token
+
+    def _add_members(self, unit: Unit, cls: type) -> None:
+        """Add what only the live class shows: computed bases, attached methods, filled tables."""
+        for base in cls.__mro__[1:]:
+            if self.owns(base):
+                unit.members.held += self.class_units(base)
+        source = unit.context.source
+        written = source.syntax.inner[unit.node].bindings
+        for name, member in list(vars(cls).items()):
+            if name in written or is_a(member, FunctionType):
+                for found in code_in(member, self.owns):
+                    if not (is_a(found, FunctionType) and _is_part(found, source, unit.node)):
+                        self._hold(unit.members, found)
+
+    def _reach_all(self, targets: list[Target]) -> Reach:
+        reaches = [self._reach(target) for target in targets]
+        if len(reaches) == 1:
+            return reaches[0]
+        merged = Reach("|".join(sorted({reach.token for reach in reaches})))
+        for reach in reaches:
+            merged.named += reach.named
+            merged.held += reach.held
+            merged.builders += reach.builders
+            merged.served += reach.served
+        return merged
+
+    def _reach(self, target: Target) -> Reach:
+        if isinstance(target, Library):
+            path = target.path
+            served: list[object] = []
+            while path:  # `charge.options` reaches `charge`.
+                served += filter(is_served, [Library(path).value])
+                path = path.rpartition(".")[0]
+            return Reach(f"<library {target.path}>", served=served)
+        value, rest = target.value, target.attributes
+        if is_served(value):
+            return Reach(f"<served {'.'.join((_served_name(value), *rest))}>", served=[value])
+        reach = self._variable(target)
+        token = name_token(".".join((target.name, *rest)))
+        return Reach(token, reach.named, reach.held, reach.builders, reach.served)
+
+    def _variable(self, variable: Variable) -> Reach:
+        context = variable.context
+        key = variable.scope, variable.name, id(variable.value), _cells_key(context)
+        if key not in self._reaches:
+            self._reaches[key] = reach = Reach()
+            self._add_value(reach, variable)
+            self._add_origins(reach, variable)
+        return self._reaches[key]
+
+    def _add_value(self, reach: Reach, variable: Variable) -> None:
+        context, value = variable.context, variable.value
+        defined = [binding.node for binding in variable.bindings if isinstance(binding, Defined)]
+        match defined:
+            case [ast.ClassDef() as node] if (
+                is_a(value, type)
+                and value.__qualname__ == context.source.syntax.inner[node].qualname
+            ):
+                reach.named.append(self._class_unit(value, context.source, node))
+                return
+        if value is not MISSING:
+            for found in code_in(value, self.owns):
+                self._hold(reach, found)
+        running = {unit.node: unit for unit in reach.held if unit.node in defined}
+        if variable.scope.parent is not None and (running or not defined):
+            # What a function has closed over is settled, whichever branch defined it.
+            reach.named += running.values() or self._units_of(value)
+            return
+        # Every branch of a module counts, so that the platform and the environment do not.
+        reach.named += [
+            running.get(node) or self._unit(context, node)
+            for node in defined
+            if not self.resolver.decorated(context, node, activity)
+        ]
+
+    def _add_origins(self, reach: Reach, variable: Variable) -> None:
+        """Add the code named in the assignments to a variable, and to the variables they name."""
+        pending = [variable]
+        seen = {(variable.scope, variable.name)}
+        built: set[tuple[object, str]] = set()
+        while pending:
+            current = pending.pop()
+            context = current.context
+            for binding in current.bindings:
+                if isinstance(binding, Defined) or binding.value is None:
+                    continue
+                for node, called in _names_in(binding.value):
+                    if isinstance(node, ast.Lambda):
+                        reach.held.append(self._unit(context, node))
+                        continue
+                    for target in self.resolver.resolve(context, node):
+                        if isinstance(target, Library) or is_served(target.value):
+                            reach.served += self._reach(target).served
+                            continue
+                        part = Reach()
+                        self._add_value(part, target)
+                        at_import = called or (current.scope, current.name) in built
+                        (reach.builders if at_import else reach.held).extend(part.units)
+                        reach.served += part.served
+                        if (key := (target.scope, target.name)) not in seen:
+                            seen.add(key)
+                            built.update([key] if at_import else [])
+                            pending.append(target)
+
+    def _hold(self, reach: Reach, found: object) -> None:
+        if is_served(found):
+            reach.served.append(found)
+        else:
+            reach.held += self._units_of(found)
+
+    def _units_of(self, value: object) -> list[Unit]:
+        if is_a(value, type):
+            return self.class_units(value) if self.owns(value) else []
+        if not is_a(value, FunctionType) or not self.project.owns_loaded(value.__globals__):
+            return []
+        context = Context(Source.of(value.__globals__, value.__code__), cells(value))
+        return [
+            self._unit(context, node)
+            for node in context.source.find(value.__code__)
+            if not self.resolver.decorated(context, node, activity)
+        ]
+
+
+def _cells_key(context: Context) -> frozenset[tuple[str, int]]:
+    return frozenset((name, id(value)) for name, value in context.cells.items())
+
+
+def _served_name(value: Any) -> str:
+    return str(value.name if is_a(value, Activity) else value.workflow_name)
+
+
+def _is_part(function: FunctionType, source: Source, node: Code) -> bool:
+    return function.__globals__ is source.namespace and any(
+        source.syntax.nested(found, node) for found in source.find(function.__code__)
+    )
+
+
+def _names_in(value: ast.expr) -> Iterator[tuple[ast.expr, bool]]:
+    """The names and lambdas in an assigned expression, each with whether it is called there."""
+    pending: list[ast.AST] = [value]
+    called: set[ast.AST] = set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Lambda) or (isinstance(node, ast.expr) and dotted(node)):
+            yield node, node in called
+            continue
+        if isinstance(node, ast.Call):
+            called.add(node.func)
+        pending.extend(ast.iter_child_nodes(node))
