@@ -13,12 +13,19 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Final
 
+from driftway import workflow
 from driftway.definition.objects import attributes, is_a, is_served
 from driftway.definition.project import Project
 from driftway.definition.sources import Namespace, Source
 from driftway.definition.syntax import Assigned, Defined, Imported, Scope, dotted
 
 MISSING: Final = object()
+
+_AUTHOR_API: Final = {
+    id(value): f"{workflow.__name__}.{name}"
+    for name in workflow.__all__
+    if callable(value := getattr(workflow, name))
+}
 
 Attributes = tuple[str, ...]
 _Trail = frozenset[tuple[Scope, str]]
@@ -130,9 +137,11 @@ class Resolver:
         if own:
             return [*targets, Variable(context, scope, name, rest, tuple(own), value)]
         if not bindings or (len(bindings) == 1 and self._moved_on(targets, value, rest)):
-            # A module handed over as an argument, or imported by `importlib`.
-            if is_a(value, ModuleType) and not bindings:
+            # Bound out of sight of this file, as by an earlier cell of a notebook.
+            if is_a(value, ModuleType):
                 return self._member(value.__name__, rest, trail, unbound)
+            if id(value) in _AUTHOR_API:
+                return [Library(".".join((_AUTHOR_API[id(value)], *rest)))]
             return [unbound]
         return targets
 

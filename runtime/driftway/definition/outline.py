@@ -21,7 +21,7 @@ class Outline:
     calls: tuple[ast.Call, ...]
 
 
-def outline(root: Code | ast.expr, syntax: Syntax) -> Outline:
+def outline(root: Code, syntax: Syntax) -> Outline:
     """Flatten `root`. The gaps are left because filling them needs the other modules."""
     parts: list[str | ast.expr | Statement] = []
     text: list[str] = []
@@ -31,8 +31,10 @@ def outline(root: Code | ast.expr, syntax: Syntax) -> Outline:
         item = pending.pop()
         if isinstance(item, str):
             text.append(item)
+        elif isinstance(item, ast.expr) and (local := local_path(item, root, syntax)):
+            text.append(name_token(local))
         elif (isinstance(item, Statement) and item is not root) or (
-            isinstance(item, ast.expr) and _leads_outside(item, root, syntax)
+            isinstance(item, ast.expr) and dotted(item)
         ):
             parts += ["".join(text), item]
             text.clear()
@@ -43,17 +45,19 @@ def outline(root: Code | ast.expr, syntax: Syntax) -> Outline:
     return Outline((*parts, "".join(text)), tuple(calls))
 
 
-def _leads_outside(node: ast.expr, root: ast.AST, syntax: Syntax) -> bool:
+def local_path(node: ast.expr, root: ast.AST, syntax: Syntax) -> str | None:
+    """`a.b.c` as text, if `a` is assigned here or is a variable that `root` itself makes."""
     chain = dotted(node)
     if chain is None:
-        return False
-    name = chain[0]
-    if name is node and not isinstance(name.ctx, ast.Load):
-        return False
+        return None
+    name, attributes = chain
     owner = syntax.owner(name)
-    return not owner.within(root) or any(
-        isinstance(binding, Imported) for binding in owner.bindings[name.id]
-    )
+    if isinstance(name.ctx, ast.Load) and (
+        not owner.within(root)
+        or any(isinstance(binding, Imported) for binding in owner.bindings[name.id])
+    ):
+        return None
+    return ".".join((name.id, *attributes))
 
 
 def _expand(node: ast.AST) -> list[str | ast.AST]:
@@ -62,8 +66,6 @@ def _expand(node: ast.AST) -> list[str | ast.AST]:
             return [_literal(node.value)]
         case ast.JoinedStr():
             return _f_string(node)
-        case ast.Name() | ast.Attribute() if chain := dotted(node):
-            return [name_token(".".join((chain[0].id, *chain[1])))]
     out: list[str | ast.AST] = [f"{type(node).__name__}("]
     for name in sorted(set(node._fields) - _IGNORED_FIELDS):
         value = getattr(node, name, None)

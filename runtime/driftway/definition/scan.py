@@ -13,7 +13,7 @@ from typing import Any
 from driftway.definition.classes import home_of, statements_of
 from driftway.definition.names import MISSING, Context, Library, Resolver, Target, Variable
 from driftway.definition.objects import attributes, cells, code_in, is_a, is_served, methods
-from driftway.definition.outline import name_token
+from driftway.definition.outline import local_path, name_token
 from driftway.definition.project import Project
 from driftway.definition.sources import Source
 from driftway.definition.syntax import Code, Defined, Statement, dotted
@@ -137,6 +137,8 @@ class Scanner:
                     yield f"<served {part.name}>"
                 else:
                     yield from self._text(unit, part, member)
+            elif local := local_path(part, unit.node, unit.context.source.syntax):
+                yield name_token(local)
             else:
                 targets = self.resolver.resolve(unit.context, part)
                 reach = self._reach_all(targets)
@@ -206,7 +208,8 @@ class Scanner:
             for found in code_in(value, self.owns):
                 self._hold(reach, found)
         running = {unit.node: unit for unit in reach.held if unit.node in defined}
-        if variable.scope.parent is not None and (running or not defined):
+        closed_over = variable.scope.parent is not None
+        if not variable.bindings or (closed_over and (running or not defined)):
             # What a function has closed over is settled, whichever branch defined it.
             reach.named += running.values() or self._units_of(value)
             return
@@ -228,7 +231,7 @@ class Scanner:
             for binding in current.bindings:
                 if isinstance(binding, Defined) or binding.value is None:
                     continue
-                for node, called in _names_in(binding.value):
+                for node, called in self._names_in(context, binding.value):
                     if isinstance(node, ast.Lambda):
                         reach.held.append(self._unit(context, node))
                         continue
@@ -245,6 +248,22 @@ class Scanner:
                             seen.add(key)
                             built.update([key] if at_import else [])
                             pending.append(target)
+
+    def _names_in(self, context: Context, value: ast.expr) -> Iterator[tuple[ast.expr, bool]]:
+        """The names and lambdas in an expression, each with whether it is called there."""
+        pending: list[ast.AST] = [value]
+        called: set[ast.AST] = set()
+        while pending:
+            node = pending.pop()
+            if isinstance(node, ast.Lambda) or (isinstance(node, ast.expr) and dotted(node)):
+                yield node, node in called
+                continue
+            if isinstance(node, ast.Call):
+                maker = node.func.func if isinstance(node.func, ast.Call) else node.func
+                if self.resolver.is_any(context, maker, activity):
+                    continue
+                called.add(node.func)
+            pending.extend(ast.iter_child_nodes(node))
 
     def _hold(self, reach: Reach, found: object) -> None:
         if is_served(found):
@@ -277,17 +296,3 @@ def _is_part(function: FunctionType, source: Source, node: Code) -> bool:
     return function.__globals__ is source.namespace and any(
         source.syntax.nested(found, node) for found in source.find(function.__code__)
     )
-
-
-def _names_in(value: ast.expr) -> Iterator[tuple[ast.expr, bool]]:
-    """The names and lambdas in an assigned expression, each with whether it is called there."""
-    pending: list[ast.AST] = [value]
-    called: set[ast.AST] = set()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Lambda) or (isinstance(node, ast.expr) and dotted(node)):
-            yield node, node in called
-            continue
-        if isinstance(node, ast.Call):
-            called.add(node.func)
-        pending.extend(ast.iter_child_nodes(node))

@@ -57,7 +57,7 @@ class Source:
         except (SyntaxError, ValueError):
             raise self._changed(1) from None
 
-    def outline(self, node: Code | ast.expr) -> Outline:
+    def outline(self, node: Code) -> Outline:
         if node not in self._outlines:
             self._outlines[node] = outline(node, self.syntax)
         return self._outlines[node]
