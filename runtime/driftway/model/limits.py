@@ -24,3 +24,6 @@ TURN_SECONDS: Final = 10
 
 DURATION_SECONDS: Final = 1000 * 366 * 86400
 """The longest timer or timeout, so that every due time fits a timestamp."""
+
+UNREAD_MESSAGES: Final = 100_000
+"""Entries in one run's inbox beyond which signals and updates are refused. A cancel never is."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
+from urllib.parse import parse_qs
 
 import msgspec
 from msgspec import Struct
@@ -126,3 +127,11 @@ def advertise_dev(database_url: str, redis_url: str) -> Iterator[None]:
         file.write(msgspec.json.encode((database_url, redis_url)))
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def address_of(url: str) -> str:
+    """Where a URL points, without the parts that may hold a password."""
+    place, _, options = url.partition("://")[2].rpartition("@")[2].partition("?")
+    if "?" in url.rpartition("@")[0]:
+        return "the configured address"  # The '@' may be inside a password option.
+    return next(iter(parse_qs(options).get("host", ())), place)

@@ -1,0 +1,1 @@
+"""All SQL: the tables in migrations/, the routines that change them in routines/, and the reads."""

@@ -85,7 +85,7 @@ class Activity(Generic[P, R]):
         return runtime.schedule(self, args, keywords)
 
     async def _run_here(self, args: Any, keywords: Any) -> Any:
-        token = ATTEMPT.set(ATTEMPT.get(None) or Attempt.outside_a_workflow(self.name))
+        token = ATTEMPT.set(ATTEMPT.get() or Attempt.outside_a_workflow(self.name))
         try:
             if self.is_async:
                 return await self.fn(*args, **keywords)

@@ -63,7 +63,7 @@ class Attempt:
         return codec.decode(self.saved)
 
 
-ATTEMPT: ContextVar[Attempt] = ContextVar("attempt")
+ATTEMPT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
 
 
 def current_activity() -> Attempt:
@@ -71,7 +71,7 @@ def current_activity() -> Attempt:
 
     await payments.charge(order, key=current_activity().idempotency_key)
     """
-    attempt = ATTEMPT.get(None)
+    attempt = ATTEMPT.get()
     if attempt is None:
         raise RuntimeError("current_activity() can only be called while an activity runs.")
     return attempt

@@ -80,7 +80,7 @@ class ChildOptions(TypedDict, total=False):
     """By default the child's own queue if it declares one, or else the parent's."""
     timeout: Duration | None
     on_parent_close: ParentClose
-    """What happens to a child that is still open: `cancel` (the default), `terminate`, `abandon`."""
+    """For a child that is still open: `cancel` (the default), `terminate` or `abandon`."""
 
 
 @overload
@@ -89,7 +89,7 @@ def child(
 ) -> Pending[R]: ...
 @overload
 def child(workflow: str, /, *args: object, **options: Unpack[ChildOptions]) -> Pending[Any]: ...
-def child(workflow: Any, /, *args: Any, **options: Unpack[ChildOptions]) -> Pending[Any]:
+def child(workflow: Any, /, *args: Any, **options: Any) -> Pending[Any]:
     """Start another workflow. Await it for its result, or a `ChildError`.
 
     label = await child(ShipOrder, order, id=f"ship-{order.id}")

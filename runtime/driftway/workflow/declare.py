@@ -23,7 +23,7 @@ from driftway.model.signatures import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
-S = TypeVar("S")
+S = TypeVar("S", contravariant=True)
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 Ts = TypeVarTuple("Ts")

@@ -86,7 +86,7 @@ class Runtime(Protocol):
     def continue_as_new(self, args: Sequence[Any]) -> NoReturn: ...
 
     def cancel_is_next(self) -> bool:
-        """Whether a cancel in this turn is about to reach the running task. If so, it is taken."""
+        """Whether a cancel in this turn is meant for the running task. Its next await raises."""
 
     def should_undo(self, error: BaseException) -> bool:
         """Whether a saga that this error leaves must undo. A bug blocks the run instead."""

@@ -1,0 +1,55 @@
+"""How a run ends: what its body's exit means, and the event that records it."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from driftway.model.events import (
+    CancelRequested,
+    Ending,
+    WorkflowCancelled,
+    WorkflowCompleted,
+    WorkflowContinuedAsNew,
+    WorkflowFailed,
+)
+from driftway.model.failures import Failure, failure_of, is_failure
+from driftway.model.signatures import Signature
+
+
+class ContinueAsNew(BaseException):
+    """Not an `Exception`, so that `except Exception` lets it by."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.arguments = arguments
+
+
+class Exit(Struct, frozen=True):
+    """The run has decided to end. It closes once its handlers have finished."""
+
+    kind: type[Ending]
+    value: Any
+
+
+def exit_for(error: BaseException, cancel: CancelRequested | None) -> Exit | None:
+    """How an error that nothing caught ends the run. None for a bug, which must not end it."""
+    if is_failure(error):
+        return Exit(WorkflowFailed, error)
+    if isinstance(error, ContinueAsNew):
+        return Exit(WorkflowContinuedAsNew, error.arguments)
+    if isinstance(error, asyncio.CancelledError) and cancel is not None:
+        return Exit(WorkflowCancelled, cancel.reason)
+    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        return exit_for(error.exceptions[0], cancel)
+    return None
+
+
+def ending_for(exit: Exit, signature: Signature, undo_failures: tuple[Failure, ...]) -> Ending:
+    if exit.kind is WorkflowCompleted:
+        return WorkflowCompleted(Raw(signature.result.encode(exit.value)), undo_failures)
+    if exit.kind is WorkflowFailed:
+        return WorkflowFailed(failure_of(exit.value), undo_failures)
+    if exit.kind is WorkflowCancelled:
+        return WorkflowCancelled(exit.value, undo_failures)
+    return WorkflowContinuedAsNew(signature.encode(exit.value), undo_failures)

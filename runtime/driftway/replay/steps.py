@@ -1,0 +1,166 @@
+"""Activities and children: steps that run elsewhere, and whose outcomes come back as inputs."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from driftway.model.errors import PayloadError
+from driftway.model.events import (
+    ActivityCancelled,
+    ActivityCancelRequested,
+    ActivityCompleted,
+    ActivityFailed,
+    ActivityScheduled,
+    ChildCancelRequested,
+    ChildClosed,
+    ChildStarted,
+    Outcome,
+    WorkflowCompleted,
+    WorkflowStarted,
+)
+from driftway.model.failures import ActivityError, ChildError, Failure
+from driftway.model.ids import ordered_id
+from driftway.model.limits import NAME_LENGTH
+from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
+from driftway.model.status import explain, failure_in, status_after
+from driftway.replay.journal import Journal
+from driftway.replay.loop import Future, Loop
+from driftway.workflow.activities import Activity
+from driftway.workflow.runtime import SCOPES, ChildCall
+
+
+class Step(Future):
+    __slots__ = ("codec", "command", "scopes", "steps", "stopping")
+    command: ActivityScheduled | ChildStarted
+    codec: Codec
+    scopes: tuple[object, ...]
+    steps: "Steps"
+    stopping: bool
+
+    def cancel(self, msg: Any = None) -> bool:
+        return not self.done() and (self.steps.stop(self) or super().cancel(msg))
+
+
+class Steps:
+    __slots__ = ("_held", "_journal", "_loop", "holding", "open")
+
+    def __init__(self, loop: Loop, journal: Journal) -> None:
+        self._loop = loop
+        self._journal = journal
+        self.open: dict[int, Step] = {}
+        self.holding = False
+        """Set while the run's own cancel is being delivered."""
+        self._held: dict[int, Step] = {}
+
+    def _open(self, command: ActivityScheduled | ChildStarted, codec: Codec) -> Step:
+        step = self.open[command.step] = Step(loop=self._loop)
+        step.number = self._loop.next_number()
+        step.command, step.codec, step.steps, step.stopping = command, codec, self, False
+        step.scopes = SCOPES.get()
+        return step
+
+    def schedule(
+        self, activity: Activity[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Step:
+        journal, signature = self._journal, activity.signature
+        number = journal.next_step("An activity")
+        if journal.replaying:
+            command = journal.match(ActivityScheduled, number, activity.name)
+        else:
+            try:
+                positional, named = signature.encode_call(args, keywords)
+            except PayloadError as error:
+                # Replay encodes nothing, so code that caught this error would not replay.
+                raise journal.fail(error) from None
+            command = ActivityScheduled(
+                number, activity.name, positional, named, activity.queue, activity.policy
+            )
+            journal.events.append(command)
+        return self._open(command, signature.result)
+
+    def start_child(self, call: ChildCall, parent: WorkflowStarted) -> Step:
+        journal, signature = self._journal, call.signature
+        number = journal.next_step("A child workflow")
+        if journal.replaying:
+            command = journal.match(ChildStarted, number, call.name)
+        else:
+            try:
+                if signature is None:
+                    args = encode_untyped_args(call.args, call.name)
+                else:
+                    args = signature.encode(call.args)
+            except PayloadError as error:
+                raise journal.fail(error) from None
+            origin = f"{parent.run_id}-{number}"
+            command = ChildStarted(
+                step=number,
+                name=call.name,
+                args=args,
+                workflow_id=call.id or f"{call.name}-{origin}"[-NAME_LENGTH:],
+                run_id=ordered_id(self._loop.now, hashlib.sha256(origin.encode()).digest()),
+                queue=call.queue or parent.queue,
+                on_parent_close=call.on_parent_close,
+                timeout=call.timeout,
+            )
+            journal.events.append(command)
+        return self._open(command, UNTYPED if signature is None else signature.result)
+
+    def stop(self, step: Step) -> bool:
+        """Ask a step to stop. True if whoever awaits it must wait until it has."""
+        if self._loop.halted:
+            return False
+        command = step.command
+        if not step.stopping:
+            self._journal.writable("Cancelling a step")
+            step.stopping = True
+            if isinstance(command, ChildStarted):
+                self._journal.issue(ChildCancelRequested(command.step, command.run_id))
+            else:
+                self._journal.issue(ActivityCancelRequested(command.step))
+            if self.holding:
+                # Clean-up comes next, and must not overtake the work that it undoes.
+                self._held[command.step] = step
+        return command.step in self._held
+
+    def resolve(self, outcome: Outcome) -> None:
+        step = self.open.pop(outcome.step)
+        if step.stopping:
+            if outcome.step in self._held and not any(n in self.open for n in self._held):
+                held, self._held = self._held, {}
+                for stopped in held.values():
+                    Future.cancel(stopped)
+            return
+        command = step.command
+        match outcome:
+            case ActivityCompleted():
+                step.set_result(step.codec.decode(outcome.result))
+            case ChildClosed(outcome=WorkflowCompleted(result=result)):
+                step.set_result(step.codec.decode(result))
+            case ActivityFailed():
+                step.set_exception(_activity_error(command.name, outcome.failure, outcome.attempt))
+            case ActivityCancelled():
+                step.set_exception(_activity_error(command.name, Failure("CancelledError", ""), 1))
+            case ChildClosed(outcome=closing):
+                assert isinstance(command, ChildStarted)
+                error = ChildError(
+                    f"Child {command.workflow_id} {explain(closing)}", failure_in(closing)
+                )
+                error.id, error.status = command.workflow_id, status_after(closing)
+                step.set_exception(error)
+
+    async def settle(self, scope: object) -> None:
+        while inside := [step for step in self.open.values() if scope in step.scopes]:
+            for step in inside:
+                # An activity ends by itself, and may be shielded. A child might wait for months.
+                if isinstance(step.command, ChildStarted):
+                    step.cancel()
+            for step in inside:
+                number = step.command.step
+                await self._loop.runtime.condition(lambda: number not in self.open)  # noqa: B023
+
+
+def _activity_error(name: str, failure: Failure, attempts: int) -> ActivityError:
+    tries = f" after {attempts} attempts" if attempts > 1 else ""
+    error = ActivityError(f"Activity {name} failed{tries}: {failure}", failure)
+    error.activity, error.attempts = name, attempts
+    return error

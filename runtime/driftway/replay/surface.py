@@ -1,0 +1,162 @@
+"""The engine as workflow code sees it: the calls of `driftway.workflow.runtime.Runtime`."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from random import Random
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+from driftway.definition import Definition
+from driftway.model.changes import ChangeKind
+from driftway.model.errors import DriftwayError
+from driftway.model.events import WorkflowStarted
+from driftway.model.failures import Failure, is_failure
+from driftway.model.status import Block
+from driftway.replay.closing import ContinueAsNew, exit_for
+from driftway.replay.discard import Discarded
+from driftway.replay.effects import side_effect
+from driftway.replay.faults import block_for
+from driftway.replay.handlers import HANDLING
+from driftway.replay.journal import Journal
+from driftway.replay.loop import Future, Loop
+from driftway.replay.steps import Steps
+from driftway.replay.timers import Timers
+from driftway.replay.versions import Deployment, Versions
+from driftway.workflow.activities import Activity
+from driftway.workflow.runtime import ChildCall, Info
+
+E = TypeVar("E", bound=BaseException)
+R = TypeVar("R")
+
+
+class Surface:
+    started: WorkflowStarted
+    started_at: float
+
+    # Most runs never need these, so they start as class attributes and cost nothing.
+    main: "asyncio.Task[Any] | None" = None
+    block: Block | None = None
+    undo_failures: tuple[Failure, ...] = ()
+    _timers: Timers | None = None
+    _versions: Versions | None = None
+    _random: Random | None = None
+
+    def __init__(self, definition: Definition, deployment: Deployment) -> None:
+        self.definition = definition
+        self.deployment = deployment
+        self.loop = Loop(self)  # type: ignore[arg-type]
+        self.journal = Journal(self.fail, self._cure)
+        self.steps = Steps(self.loop, self.journal)
+
+    def fail(self, error: E) -> E:
+        """Block the run. The loop halts, so it does not matter whether the code catches this."""
+        if not self.loop.halted:
+            self.loop.halted = True
+            self.block = block_for(error, self.definition, self.main and self.main.get_coro())
+        return error
+
+    def _cure(self) -> str:
+        return (self._versions and self._versions.cure()) or (
+            "Guard the change with patched(), or go back to the code that began this run."
+        )
+
+    def timers(self) -> Timers:
+        if self._timers is None:
+            self._timers = Timers(self.loop, self.journal)
+        return self._timers
+
+    def versions(self) -> Versions:
+        if self._versions is None:
+            self._versions = Versions(self.definition, self.deployment, self.journal)
+        return self._versions
+
+    def reading(self, reader: str, fn: Callable[..., R], *args: Any) -> R:
+        """Call code that replay may skip or repeat, and that must therefore issue nothing."""
+        outer, self.journal.reader = self.journal.reader, reader
+        try:
+            return fn(*args)
+        finally:
+            self.journal.reader = outer
+
+    @property
+    def silent(self) -> bool:
+        return self.journal.replaying or self.loop.halted
+
+    def info(self) -> Info:
+        run = self.started
+        return Info(
+            id=run.workflow_id,
+            run_id=run.run_id,
+            type=run.workflow_type,
+            queue=run.queue,
+            started_at=datetime.fromtimestamp(self.started_at, UTC),
+            parent_id=run.parent_id,
+            steps=self.journal.steps,
+        )
+
+    def time(self) -> float:
+        return self.loop.now
+
+    def random(self) -> Random:
+        self.journal.writable("random() or uuid4()")
+        if self._random is None:
+            self._random = Random(self.started.run_id)
+        return self._random
+
+    def version(
+        self, kind: ChangeKind, change_id: str, low: int, high: int, in_flight: bool, at: FrameType
+    ) -> int:
+        if self.loop.halted:
+            return high
+        if inside := self.journal.reader or HANDLING.get():
+            raise RuntimeError(
+                f"{kind}({change_id!r}) belongs in the workflow body, not in {inside}. "
+                "Ask in `handle` and keep the answer on `self`."
+            )
+        try:
+            return self.versions().ask(self.started, kind, change_id, low, high, in_flight, at)
+        except DriftwayError as error:
+            raise self.fail(error) from None
+
+    def schedule(
+        self, activity: Activity[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Any:
+        if self.loop.halted:
+            return self.loop.create_future()
+        return self.steps.schedule(activity, args, keywords)
+
+    def start_child(self, call: ChildCall) -> Any:
+        if self.loop.halted:
+            return self.loop.create_future()
+        return self.steps.start_child(call, self.started)
+
+    def side_effect(self, fn: Callable[[], Any], annotation: Any) -> Any:
+        if self.loop.halted:
+            raise Discarded
+        return side_effect(self, fn, annotation)
+
+    def condition(self, predicate: Callable[[], object]) -> Future:
+        if not callable(predicate):
+            raise TypeError("wait_condition takes a function: wait_condition(lambda: self.done).")
+        future = self.loop.create_future()
+        if not self.loop.halted and not self.loop.check(future, predicate):
+            self.loop.conditions[future] = predicate
+        return future
+
+    def continue_as_new(self, args: Sequence[Any]) -> NoReturn:
+        self.journal.writable("continue_as_new()")
+        raise ContinueAsNew(args)
+
+    def should_undo(self, error: BaseException) -> bool:
+        if is_failure(error) or isinstance(error, asyncio.CancelledError):
+            return not self.loop.halted
+        if exit_for(error, None) is None:
+            self.fail(error)
+        return False
+
+    async def settle(self, scope: object) -> None:
+        await self.steps.settle(scope)
+
+    def undo_failed(self, failure: Failure) -> None:
+        self.undo_failures += (failure,)

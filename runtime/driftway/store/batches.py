@@ -1,0 +1,91 @@
+"""Group commit: whatever gathers while one statement is in flight goes out in the next."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+from driftway.model.errors import SchemaError, UnavailableError, UsageError
+from driftway.model.limits import MIB
+from driftway.store.database import RowHeldError
+
+T = TypeVar("T")
+
+BATCH_MEMBERS = 500
+BATCH_BYTES = 16 * MIB
+
+
+class Batches(Generic[T]):
+    """There is no waiting window: a lone member goes out on the event loop's next pass.
+
+    A batch that fails is halved until the member at fault stands alone. That happens off to the
+    side, so one bad value or one held row neither fails nor stalls the others.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[list[T]], Awaitable[None]],
+        fail: Callable[[T, Exception], None],
+        size: Callable[[T], int] | None = None,
+    ) -> None:
+        self._send = send
+        self._fail = fail
+        self._size = size
+        self._waiting: deque[T] = deque()
+        self._sending = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add(self, member: T) -> None:
+        self._waiting.append(member)
+        if not self._sending:
+            self._sending = True
+            self._spawn(self._drain())
+
+    @property
+    def idle(self) -> bool:
+        return not self._tasks
+
+    async def flush(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def abandon(self) -> None:
+        self._waiting.clear()
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _take(self) -> list[T]:
+        waiting, size = self._waiting, self._size
+        batch: list[T] = []
+        room = BATCH_BYTES
+        while waiting and room > 0 and len(batch) < BATCH_MEMBERS:
+            batch.append(waiting.popleft())
+            if size is not None:
+                room -= size(batch[-1])
+        return batch
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                await self._attempt(self._take())
+                await asyncio.sleep(0)  # Those whom that batch woke can join the next.
+        finally:
+            self._sending = False
+
+    async def _attempt(self, batch: list[T]) -> None:
+        try:
+            await self._send(batch)
+        except Exception as error:
+            shared = isinstance(error, UnavailableError | SchemaError | UsageError)
+            if len(batch) == 1 or (shared and not isinstance(error, RowHeldError)):
+                for member in batch:
+                    self._fail(member, error)
+            else:
+                half = len(batch) // 2
+                self._spawn(self._attempt(batch[:half]))
+                self._spawn(self._attempt(batch[half:]))

@@ -1,0 +1,164 @@
+"""Connections to Postgres, and what to do when they fail."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import lru_cache
+from typing import Any
+
+import anyio
+import asyncpg
+
+from driftway.model.errors import UnavailableError, UsageError
+from driftway.model.log import Outage
+from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
+
+CONNECT_SECONDS = 5
+STATEMENT_SECONDS = 30
+
+_GONE = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.ReadOnlySQLTransactionError,
+    asyncpg.InternalClientError,
+)
+
+
+class RowHeldError(UnavailableError):
+    """Another transaction holds a row that the statement needs."""
+
+
+@lru_cache(maxsize=512)
+def qualify(statement: str, namespace: str) -> str:
+    """Statements are written for the default namespace, so that they can be pasted into psql."""
+    return statement.replace(f"{DEFAULT_NAMESPACE}.", f'"{namespace}".')
+
+
+async def _prepare(connection: "asyncpg.Connection[Any]") -> None:
+    # So that the server notices a client that has vanished. PgBouncer would refuse it at start-up.
+    await connection.execute("SET tcp_user_timeout = '30s'")
+
+
+async def _keep(connection: object) -> None:
+    """The pool's own reset would cost a round trip after every statement."""
+
+
+class Database:
+    """Every statement here may be sent twice: after a lost reply, nobody knows if it committed."""
+
+    def __init__(self, settings: Settings, *, patience: float, connections: int = 6) -> None:
+        self.namespace = settings.namespace
+        self.patience = patience
+        """Seconds to ride out an outage, once the server has been reached at all."""
+        self._url = settings.database_url
+        self._connections = connections
+        self._pool: asyncpg.Pool[Any] | None = None
+        self._reached = False
+        self._outage = Outage("Postgres")
+
+    async def _acquire(self) -> tuple["asyncpg.Pool[Any]", Any]:
+        try:
+            if self._pool is None:
+                # With no connection to open, this does not yield, so only one pool is ever made.
+                self._pool = await asyncpg.create_pool(
+                    self._url,
+                    min_size=0,
+                    max_size=self._connections,
+                    max_queries=2**62,
+                    timeout=CONNECT_SECONDS,
+                    init=_prepare,
+                    reset=_keep,
+                    server_settings={"application_name": "driftway"},
+                )
+            return self._pool, await self._pool.acquire()
+        except (ValueError, IndexError):
+            # The parser's own message may quote part of the password.
+            raise UsageError(
+                "DW_DATABASE_URL is malformed. Write postgresql://user:password@host:port/database"
+                " and percent-encode any special characters."
+            ) from None
+        except asyncpg.PostgresError as error:
+            raise ConnectionError(str(error)) from None  # Such as a wrong password.
+
+    def _unavailable(self, error: BaseException) -> UnavailableError:
+        cause = str(error).partition("\n")[0].rstrip(".") or "no answer in time"
+        return UnavailableError(
+            f"Postgres at {address_of(self._url)} cannot be reached: {cause}. "
+            "Check DW_DATABASE_URL, and that the server is running."
+        )
+
+    async def _once(self, statement: str, args: tuple[Any, ...]) -> list[Any]:
+        pool, connection = await self._acquire()
+        try:
+            rows: list[Any] = await connection.fetch(statement, *args, timeout=STATEMENT_SECONDS)
+        except asyncpg.InterfaceError as error:
+            if isinstance(error, ValueError):
+                await pool.release(connection)
+                raise
+            _drop(connection)
+            raise ConnectionError(str(error)) from None
+        except (*_GONE, asyncio.CancelledError):
+            _drop(connection)  # Returning it would wait for a server that may never answer.
+            raise
+        except BaseException:
+            await pool.release(connection)
+            raise
+        await pool.release(connection)
+        return rows
+
+    async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
+        """With `may_split`, a held row raises `RowHeldError` at once instead of being waited for."""
+        statement = qualify(statement, self.namespace)
+        give_up, pause = math.inf, 0.02
+        while True:
+            try:
+                rows = await self._once(statement, args)
+            except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+                give_up = min(give_up, time.monotonic() + self.patience)
+                if may_split or time.monotonic() > give_up:
+                    raise RowHeldError(
+                        "Another transaction holds this run's row in Postgres. End it, and retry."
+                    ) from None
+            except _GONE as error:
+                give_up = min(give_up, time.monotonic() + self.patience)
+                if not self._reached or time.monotonic() > give_up:
+                    raise self._unavailable(error) from None
+                if pause > 0.05:  # A stale connection or two is no outage.
+                    self._outage.began(error)
+            else:
+                self._reached = True
+                self._outage.ended()
+                return rows
+            await anyio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 1)
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
+        """A connection of its own, for a transaction. Nothing on it is retried."""
+        try:
+            _, connection = await self._acquire()
+            try:
+                yield connection
+            finally:
+                _drop(connection)
+        except _GONE as error:
+            raise self._unavailable(error) from None
+
+    async def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            with anyio.move_on_after(1, shield=True):
+                await pool.close()
+            pool.terminate()
+
+
+def _drop(connection: Any) -> None:
+    try:
+        connection.terminate()
+    except asyncpg.InterfaceError:
+        return  # It had closed, and the pool has already taken it back.

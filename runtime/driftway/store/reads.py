@@ -1,0 +1,176 @@
+"""What clients and operators read. Nothing here takes a lock."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from driftway.model.events import Turn, decode_events
+from driftway.model.ids import run_id_of
+from driftway.model.status import Status
+from driftway.store.database import Database
+
+
+class RunRow(Struct, frozen=True):
+    key: str
+    """The row's own id, by which lists are ordered and paged."""
+    chain: str
+    generation: int
+    workflow_id: str
+    type: str
+    queue: str
+    marker: str
+    status: Status
+    fingerprint: str | None
+    parent_id: str | None
+    started_at: datetime
+    closed_at: datetime | None
+    deadline: datetime | None
+    base_seq: int
+    seq: int
+    sent: int
+    versions: str | None
+
+    @property
+    def run_id(self) -> str:
+        return run_id_of(self.chain, self.generation)
+
+
+class Bodies(Struct, frozen=True):
+    """The parts of a run's row that may be large."""
+
+    start: str | None
+    outcome: str | None
+    block: str | None
+
+
+class Standing(Struct, frozen=True, gc=False):
+    run: str
+    message_id: str | None
+    status: Status
+    outcome: str | None
+    block: str | None
+    reply: str | None
+
+
+class TaskRow(Struct, frozen=True):
+    step: int
+    name: str
+    queue: str
+    attempt: int
+    crashes: int
+    worker: str | None
+    due_at: datetime | None
+    cancelled: bool
+    failure: str | None
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    status: str | None = None
+    type: str | None = None
+    queue: str | None = None
+    marker: str | None = None
+    workflow_id: str | None = None
+    change_id: str | None = None
+    version: int | None = None
+
+
+_RUN = """
+SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type, queue, marker,
+       status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq, sent,
+       versions::text
+FROM driftway.runs r
+"""
+_FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"
+_FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
+_BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
+_STANDINGS = "SELECT * FROM driftway.standings($1, $2)"
+_HISTORY = """
+SELECT driftway.seconds(at), events FROM driftway.history
+WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
+"""
+_TASKS = """
+SELECT step, name, queue, attempt, crashes,
+       (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure
+FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step
+"""
+_INBOX = """
+SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation IS NULL ORDER BY n LIMIT $2
+"""
+_LAST_LOADED = """
+SELECT fingerprint FROM driftway.definitions WHERE type = $1 ORDER BY loaded_at DESC LIMIT 1
+"""
+_CONDITIONS = {
+    "status": "status = ${}",
+    "type": "type = ${}",
+    "queue": "queue = ${}",
+    "marker": "marker = ${}",
+    "workflow_id": "workflow_id = ${}",
+}
+# Each is implied by the status, and lets the list use a partial index.
+_IMPLIED = {"running": "closed_at IS NULL", "blocked": "block IS NOT NULL"}
+
+
+async def find(database: Database, workflow_id: str, chain: str | None) -> RunRow | None:
+    """The last run of the chain, or of the workflow id's latest chain."""
+    rows = await database.fetch(_FIND, workflow_id, chain)
+    return RunRow(*rows[0]) if rows else None
+
+
+async def find_filed(
+    database: Database, workflow_id: str, chain: str, generation: int
+) -> RunRow | None:
+    rows = await database.fetch(_FIND_FILED, workflow_id, chain, generation)
+    return RunRow(*rows[0]) if rows else None
+
+
+async def bodies(database: Database, run: RunRow) -> Bodies:
+    [row] = await database.fetch(_BODIES, run.key)
+    return Bodies(*row)
+
+
+async def standings(
+    database: Database, runs: Sequence[str], message_ids: Sequence[str | None]
+) -> list[Standing]:
+    """Those of the runs that have closed or blocked, or have replied to their message."""
+    return [Standing(*row) for row in await database.fetch(_STANDINGS, runs, message_ids)]
+
+
+async def history(database: Database, run: RunRow) -> list[Turn]:
+    rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
+    return [Turn(at, decode_events(events)) for at, events in rows]
+
+
+async def tasks(database: Database, run: RunRow) -> list[TaskRow]:
+    return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id)]
+
+
+async def unread(database: Database, run: RunRow, limit: int) -> list[str]:
+    return [body for (body,) in await database.fetch(_INBOX, run.key, limit)]
+
+
+async def last_loaded(database: Database, type: str) -> str | None:
+    rows = await database.fetch(_LAST_LOADED, type)
+    return rows[0][0] if rows else None
+
+
+async def page(database: Database, by: Filter, before: str | None, limit: int) -> list[RunRow]:
+    """Runs, the newest first. Only the conditions in use are written, so each gets its own plan."""
+    args: list[object] = [limit]
+    where = [_IMPLIED.get(by.status or "", "true")]
+
+    def add(condition: str, *values: object) -> None:
+        where.append(condition.format(*range(len(args) + 1, len(args) + len(values) + 1)))
+        args.extend(values)
+
+    for field, condition in _CONDITIONS.items():
+        if (value := getattr(by, field)) is not None:
+            add(condition, value)
+    if before is not None:
+        add("r.id < ${}", before)
+    if by.change_id is not None and by.version is not None:
+        add("coalesce((versions ->> ${}::text)::numeric, -1) = ${}", by.change_id, by.version)
+    elif by.change_id is not None:
+        add("versions ? ${}", by.change_id)
+    statement = f"{_RUN} WHERE {' AND '.join(where)} ORDER BY r.id DESC LIMIT $1"
+    return [RunRow(*row) for row in await database.fetch(statement, *args)]

@@ -1,0 +1,72 @@
+-- Each routine is one statement to its caller, and so one transaction and one round trip. Those
+-- that lock return ids only: a frozen caller must not hold locks behind a reply it does not read.
+-- Locks are taken in one order: the caller's worker row, then runs in one sorted pass, then tasks.
+
+CREATE OR REPLACE FUNCTION driftway.now() RETURNS timestamptz LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN clock_timestamp() + (SELECT skew FROM driftway.clock);
+END $$;
+
+-- How long a stream has to deliver new work before sweeps may claim it.
+CREATE OR REPLACE FUNCTION driftway.grace() RETURNS interval LANGUAGE sql IMMUTABLE AS $$
+    SELECT interval '500 milliseconds'
+$$;
+
+CREATE OR REPLACE FUNCTION driftway.seconds(_at timestamptz) RETURNS float8 LANGUAGE sql STABLE AS $$
+    SELECT extract(epoch FROM _at)::float8
+$$;
+
+CREATE OR REPLACE FUNCTION driftway.serves(_markers text[], _marker text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT _marker = ANY (_markers) OR '*' = ANY (_markers)
+$$;
+
+CREATE OR REPLACE FUNCTION driftway.say(
+    _kind text, _run uuid, _item text = NULL, _target text = NULL, _marker text = NULL
+) RETURNS driftway.notice LANGUAGE sql STABLE AS $$
+    SELECT ROW(_kind, _run::text, _item, _target, _marker)::driftway.notice
+$$;
+
+CREATE OR REPLACE FUNCTION driftway.lock_runs(_ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM driftway.runs WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
+END $$;
+
+-- The chain that a workflow id means now: the open one, or else the last to close.
+CREATE OR REPLACE FUNCTION driftway.latest(_workflow_id text) RETURNS uuid
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT coalesce(chain, id) FROM driftway.runs WHERE workflow_id = _workflow_id
+            ORDER BY closed_at DESC LIMIT 1);
+END $$;
+
+-- Put entries in the inboxes of runs that the caller has locked. They are numbered from the run's
+-- own counter, which a turn compares before it idles or closes, so none can slip past it.
+CREATE OR REPLACE FUNCTION driftway.post(_runs uuid[], _generations integer[], _bodies text[])
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _soon timestamptz;
+BEGIN
+    IF _runs IS NULL THEN
+        RETURN;
+    END IF;
+    _soon := driftway.now() + driftway.grace();
+    RETURN QUERY
+    WITH entry AS (
+        SELECT e.*, row_number() OVER (PARTITION BY e.id ORDER BY e.place) AS n
+        FROM unnest(_runs, _generations, _bodies) WITH ORDINALITY e (id, generation, body, place)
+    ), counted AS (
+        UPDATE driftway.runs r
+        SET sent = r.sent + c.entries,
+            due_at = CASE WHEN r.status = 'running' THEN least(r.due_at, _soon) END
+        FROM (SELECT id, count(*) AS entries FROM entry GROUP BY id) c
+        WHERE r.id = ANY (_runs) AND r.id = c.id AND r.status IN ('running', 'blocked')
+        RETURNING r.id, r.sent - c.entries AS before, r.read, r.status, r.queue, r.marker
+    ), stored AS (
+        INSERT INTO driftway.inbox (run_id, n, generation, body)
+        SELECT id, c.before + e.n, e.generation, e.body FROM entry e JOIN counted c USING (id)
+    )
+    -- If the inbox was not empty, whoever was woken for it goes on until it is.
+    SELECT (driftway.say('wake', c.id, NULL, c.queue, c.marker)).*
+    FROM counted c WHERE c.before = c.read AND c.status = 'running';
+END $$;

@@ -1,0 +1,104 @@
+-- A 'wake' for each run that now exists under the caller's id. Any other's workflow id is taken.
+CREATE OR REPLACE FUNCTION driftway.start_runs(
+    _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
+    _starts text[], _timeouts float8[], _message_ids text[], _watcher text
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _watchers text[] := array_remove(ARRAY[_watcher], NULL);
+    _made uuid[];
+BEGIN
+    WITH made AS (
+        INSERT INTO driftway.runs
+            (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline, watchers)
+        SELECT s.id, s.workflow_id, s.type,
+               -- A caller that has only the type's name does not know the queue that it declares.
+               coalesce(s.queue, (SELECT d.queue FROM driftway.definitions d WHERE d.type = s.type
+                                  ORDER BY d.loaded_at DESC LIMIT 1), 'default'),
+               s.marker, s.start, _now, _now + driftway.grace(),
+               _now + make_interval(secs => s.timeout), _watchers
+        FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts)
+             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, place)
+        ORDER BY s.workflow_id COLLATE "C", s.place  -- Two batches wait for each other one way.
+        ON CONFLICT DO NOTHING
+        RETURNING id
+    )
+    SELECT array_agg(id) INTO _made FROM made;
+
+    IF array_remove(_message_ids, NULL) <> '{}' THEN
+        INSERT INTO driftway.receipts (run_id, message_id)
+        SELECT * FROM unnest(_ids, _message_ids) m (id, message_id)
+        WHERE m.message_id IS NOT NULL AND m.id = ANY (_made);
+    END IF;
+
+    -- By id, not from the insert: a batch that is sent again finds the runs it made the first time.
+    RETURN QUERY SELECT 'wake', r.id::text, NULL, r.queue,
+                        r.marker
+    FROM driftway.runs r WHERE r.id = ANY (_ids);
+END $$;
+
+-- One verdict for each message, with its place in the batch as the item.
+CREATE OR REPLACE FUNCTION driftway.send_messages(
+    _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
+    _most_unread bigint[]
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _verdicts text[];
+    _accepted uuid[];
+    _accepted_bodies text[];
+BEGIN
+    _runs := ARRAY(SELECT coalesce(m.id, driftway.latest(m.workflow_id))
+                   FROM unnest(_runs, _workflow_ids) m (id, workflow_id));
+    PERFORM driftway.lock_runs(_runs);
+
+    WITH judged AS (
+        SELECT m.*, CASE
+            WHEN r.id IS NULL THEN 'missing'
+            WHEN (SELECT true FROM driftway.receipts x
+                  WHERE x.run_id = m.id AND x.message_id = m.message_id) THEN 'duplicate'
+            WHEN r.closed_at IS NOT NULL THEN 'closed'
+            WHEN r.gated_until > clock_timestamp() THEN 'gated'
+            WHEN r.sent - r.read >= m.most_unread THEN 'full'
+            WHEN row_number() OVER (PARTITION BY m.id, m.message_id ORDER BY m.place) > 1
+                THEN 'duplicate'
+            ELSE 'accepted' END AS verdict
+        FROM unnest(_runs, _message_ids, _bodies, _watchers, _most_unread)
+             WITH ORDINALITY m (id, message_id, body, watcher, most_unread, place)
+        LEFT JOIN driftway.runs r ON r.id = ANY (_runs) AND r.id = m.id
+    ), receipt AS (
+        INSERT INTO driftway.receipts (run_id, message_id, watcher)
+        SELECT id, message_id, watcher FROM judged WHERE verdict = 'accepted'
+    )
+    SELECT array_agg(verdict ORDER BY place),
+           array_agg(id ORDER BY place) FILTER (WHERE verdict = 'accepted'),
+           array_agg(body ORDER BY place) FILTER (WHERE verdict = 'accepted')
+    INTO _verdicts, _accepted, _accepted_bodies FROM judged;
+
+    RETURN QUERY SELECT v.verdict, v.id::text, v.place::text, NULL, NULL
+    FROM unnest(_verdicts, _runs) WITH ORDINALITY v (verdict, id, place);
+    RETURN QUERY SELECT * FROM driftway.post(_accepted, NULL, _accepted_bodies);
+END $$;
+
+-- The oldest watchers make room, and fall back on polling.
+CREATE OR REPLACE FUNCTION driftway.watch_runs(_ids uuid[], _watcher text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM driftway.lock_runs(_ids);
+    UPDATE driftway.runs SET watchers = (_watcher || watchers)[:32]
+    WHERE id = ANY (_ids) AND status = 'running' AND NOT coalesce(_watcher = ANY (watchers), false);
+END $$;
+
+-- The poll behind the push: those of these runs, or of these updates, that have an answer.
+CREATE OR REPLACE FUNCTION driftway.standings(_ids uuid[], _message_ids text[]) RETURNS TABLE (
+    run text, message_id text, status text, outcome text, block text, reply text
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM (
+        SELECT r.id::text, w.message_id, r.status, r.outcome, r.block,
+               (SELECT x.reply FROM driftway.receipts x
+                WHERE x.run_id = w.id AND x.message_id = w.message_id)
+        FROM unnest(_ids, _message_ids) w (id, message_id)
+        JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
+        OFFSET 0
+    ) s WHERE s.status <> 'running' OR s.reply IS NOT NULL;
+END $$;

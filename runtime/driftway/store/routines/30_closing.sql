@@ -1,0 +1,89 @@
+-- The runs that closing these would touch, so that they can all be locked in one pass.
+CREATE OR REPLACE FUNCTION driftway.family(_ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+DECLARE
+    _found uuid[] := ARRAY(SELECT parent FROM driftway.runs WHERE id = ANY (_ids));
+    _children uuid[];
+BEGIN
+    WHILE _ids IS NOT NULL LOOP
+        SELECT array_agg(id), array_agg(id) FILTER (WHERE on_parent_close = 'terminate')
+        INTO _children, _ids FROM driftway.runs
+        WHERE parent = ANY (_ids) AND status IN ('running', 'blocked');
+        _found := _found || _children;
+    END LOOP;
+    RETURN _found;
+END $$;
+
+-- Close locked runs without running their code. The new turn fences any that a worker has in hand.
+CREATE OR REPLACE FUNCTION driftway.force_closed(_ids uuid[], _status text, _event text)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+BEGIN
+    RETURN QUERY
+    WITH closed AS (
+        UPDATE driftway.runs
+        SET status = _status, outcome = _event, closed_at = _now, seq = seq + 1,
+            due_at = NULL, block = NULL, refused = NULL
+        WHERE id = ANY (_ids)
+        RETURNING id, seq, watchers
+    ), recorded AS (
+        INSERT INTO driftway.history (run_id, seq, at, events)
+        SELECT id, seq, _now, '[' || _event || ']' FROM closed
+    )
+    SELECT 'tell', c.id::text, NULL, unnest(c.watchers), NULL FROM closed c;
+END $$;
+
+-- What follows when locked runs end: their tasks go, their parents hear, their children are told.
+CREATE OR REPLACE FUNCTION driftway.wind_up(_ids uuid[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _id uuid;
+    _runs uuid[];
+    _generations integer[];
+    _bodies text[];
+BEGIN
+    SELECT array_agg(parent ORDER BY id), array_agg(parent_generation ORDER BY id),
+           array_agg(format('{"type":"ChildClosed","step":%s,"outcome":%s}', parent_step, outcome)
+                     ORDER BY id)
+    INTO _runs, _generations, _bodies FROM driftway.runs
+    WHERE id = ANY (_ids) AND parent_step IS NOT NULL AND outcome IS NOT NULL;
+    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+
+    WHILE _ids IS NOT NULL LOOP
+        FOREACH _id IN ARRAY _ids LOOP
+            RETURN QUERY
+            WITH gone AS (
+                DELETE FROM driftway.tasks
+                WHERE key > _id::text AND key < _id::text || '~' RETURNING worker
+            )
+            SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM gone WHERE worker IS NOT NULL;
+        END LOOP;
+
+        SELECT array_agg(c.id) FILTER (WHERE c.on_parent_close = 'cancel'),
+               array_agg(c.id) FILTER (WHERE c.on_parent_close = 'terminate')
+        INTO _runs, _ids FROM driftway.runs c
+        WHERE c.parent = ANY (_ids) AND c.status IN ('running', 'blocked')
+          AND c.parent_generation = (SELECT p.generation FROM driftway.runs p WHERE p.id = c.parent);
+        IF _runs IS NOT NULL THEN
+            RETURN QUERY SELECT * FROM driftway.post(_runs, NULL, array_fill(
+                '{"type":"CancelRequested","reason":"Its parent closed."}'::text,
+                ARRAY[cardinality(_runs)]));
+        END IF;
+        IF _ids IS NOT NULL THEN
+            RETURN QUERY SELECT * FROM driftway.force_closed(
+                _ids, 'terminated', '{"type":"WorkflowTerminated","reason":"Its parent closed."}');
+        END IF;
+    END LOOP;
+END $$;
+
+-- Terminate or time out. An 'accepted' for each run that this closed.
+CREATE OR REPLACE FUNCTION driftway.end_runs(_ids uuid[], _status text, _event text)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM driftway.lock_runs(_ids || driftway.family(_ids));
+    SELECT array_agg(id) INTO _ids FROM driftway.runs
+    WHERE id = ANY (_ids) AND status IN ('running', 'blocked');
+    RETURN QUERY SELECT 'accepted', unnest(_ids)::text, NULL, NULL, NULL;
+    RETURN QUERY SELECT * FROM driftway.force_closed(_ids, _status, _event);
+    RETURN QUERY SELECT * FROM driftway.wind_up(_ids);
+END $$;

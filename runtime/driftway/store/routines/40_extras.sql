@@ -1,0 +1,120 @@
+-- The parts of a commit that most turns do not have. They come as one JSON object of lists, each
+-- entry naming its run, so that a turn without them pays nothing for them.
+
+CREATE OR REPLACE FUNCTION driftway.start_children(_won uuid[], _children json, _now timestamptz)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _parents uuid[];
+    _generations integer[];
+    _bodies text[];
+    _made uuid[];
+BEGIN
+    WITH child AS (
+        SELECT * FROM json_to_recordset(_children) c (
+            run uuid, generation integer, step integer, parent_workflow_id text, id uuid,
+            workflow_id text, type text, queue text, marker text, start text, timeout float8,
+            on_parent_close text, if_taken text)
+        WHERE c.run = ANY (_won)
+    ), made AS (
+        INSERT INTO driftway.runs (
+            id, workflow_id, type, queue, marker, start, started_at, due_at, deadline,
+            parent, parent_generation, parent_step, parent_workflow_id, on_parent_close)
+        SELECT id, workflow_id, type, queue, marker, start, _now, _now + driftway.grace(),
+               _now + make_interval(secs => timeout),
+               run, generation, step, parent_workflow_id, on_parent_close
+        FROM child ORDER BY workflow_id COLLATE "C", step
+        ON CONFLICT DO NOTHING
+        RETURNING id
+    )
+    SELECT array_agg(m.id) FILTER (WHERE m.id IS NOT NULL),
+           array_agg(c.run) FILTER (WHERE m.id IS NULL),
+           array_agg(c.generation) FILTER (WHERE m.id IS NULL),
+           array_agg(c.if_taken) FILTER (WHERE m.id IS NULL)
+    INTO _made, _parents, _generations, _bodies FROM child c LEFT JOIN made m USING (id);
+
+    RETURN QUERY SELECT (driftway.say('wake', r.id, NULL, r.queue, r.marker)).*
+    FROM driftway.runs r WHERE r.id = ANY (_made);
+    RETURN QUERY SELECT * FROM driftway.post(_parents, _generations, _bodies);
+END $$;
+
+-- A task that nobody holds ends here. One that is running is flagged, and its worker is told.
+CREATE OR REPLACE FUNCTION driftway.cancel_tasks(_keys text[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    WITH flagged AS (
+        UPDATE driftway.tasks SET cancelled = true WHERE key = ANY (_keys) RETURNING worker
+    )
+    SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM flagged WHERE worker IS NOT NULL;
+    RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+END $$;
+
+-- File the run that has ended, and make its row the next run of the chain.
+CREATE OR REPLACE FUNCTION driftway.continue_run(
+    _id uuid, _filed uuid, _outcome text, _start text, _now timestamptz
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO driftway.runs (
+        id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,
+        seq, base_seq, started_at, closed_at, outcome, parent_workflow_id)
+    SELECT _filed, id, generation, workflow_id, type, queue, marker, 'continued', fingerprint,
+           versions, seq, base_seq, started_at, _now, _outcome, parent_workflow_id
+    FROM driftway.runs WHERE id = _id;
+    UPDATE driftway.runs
+    SET generation = generation + 1, base_seq = seq, start = _start, started_at = _now,
+        fingerprint = NULL, versions = NULL, due_at = _now + driftway.grace()
+    WHERE id = _id;
+    RETURN NEXT driftway.say('more', _id);
+END $$;
+
+CREATE OR REPLACE FUNCTION driftway.commit_extras(_won uuid[], _extras json, _now timestamptz)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _each record;
+    _ids uuid[];
+    _texts text[];
+BEGIN
+    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'versions') v (run uuid, versions jsonb)
+                 WHERE v.run = ANY (_won) LOOP
+        UPDATE driftway.runs SET versions = coalesce(versions, '{}') || _each.versions
+        WHERE id = _each.run;
+    END LOOP;
+
+    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'replies') r (run uuid, id text, body text)
+                 WHERE r.run = ANY (_won) LOOP
+        RETURN QUERY
+        UPDATE driftway.receipts SET reply = _each.body
+        WHERE run_id = _each.run AND message_id = _each.id AND watcher IS NOT NULL
+        RETURNING 'tell', run_id::text, _each.id, watcher, NULL;
+    END LOOP;
+
+    IF _extras -> 'children' IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.start_children(_won, _extras -> 'children', _now);
+    END IF;
+
+    SELECT array_agg(c.target::uuid),
+           array_agg('{"type":"CancelRequested","reason":"Its parent cancelled it."}'::text)
+    INTO _ids, _texts FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
+    WHERE c.run = ANY (_won);
+    RETURN QUERY SELECT * FROM driftway.post(_ids, NULL, _texts);
+
+    SELECT array_agg(c.target) INTO _texts
+    FROM json_to_recordset(_extras -> 'task_cancels') c (run uuid, target text)
+    WHERE c.run = ANY (_won);
+    IF _texts IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.cancel_tasks(_texts);
+    END IF;
+
+    SELECT array_agg(u.id::uuid) INTO _ids FROM json_array_elements_text(_extras -> 'untidy') u (id)
+    WHERE u.id::uuid = ANY (_won);
+    IF _ids IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.wind_up(_ids);
+    END IF;
+
+    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'continuations')
+                     c (run uuid, filed uuid, outcome text, start text)
+                 WHERE c.run = ANY (_won) LOOP
+        RETURN QUERY SELECT * FROM
+            driftway.continue_run(_each.run, _each.filed, _each.outcome, _each.start, _now);
+    END LOOP;
+END $$;

@@ -1,0 +1,167 @@
+-- What a worker lacks of each run, in one snapshot. History and inbox come in pages of about
+-- _bytes, and only for runs that have something to do, unless the run is forced.
+CREATE OR REPLACE FUNCTION driftway.load_runs(
+    _ids uuid[], _known integer[], _forced boolean[], _entries integer[], _bytes bigint
+) RETURNS TABLE (
+    id text, workflow_id text, type text, queue text, marker text, status text, generation integer,
+    seq integer, base_seq integer, read bigint, sent bigint, fingerprint text, parent_id text,
+    start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _now float8 := driftway.seconds(driftway.now());
+BEGIN
+    RETURN QUERY
+    SELECT r.id::text, r.workflow_id, r.type,
+           r.queue, r.marker, r.status, r.generation, r.seq,
+           r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id, r.start, r.block,
+           r.refused, page.times, page.turns,
+           CASE WHEN r.sent > r.read THEN ARRAY(
+               SELECT e.body FROM (
+                   SELECT i.n, CASE WHEN i.generation IS DISTINCT FROM r.generation
+                                     AND i.generation IS NOT NULL THEN NULL ELSE i.body END AS body,
+                          sum(octet_length(i.body)) OVER (ORDER BY i.n) - octet_length(i.body) AS before
+                   FROM driftway.inbox i
+                   WHERE i.run_id = r.id AND i.n > r.read AND i.n <= r.read + coalesce(w.entries, r.sent)
+               ) e WHERE e.before < _bytes OR w.entries IS NULL ORDER BY e.n
+           ) END,
+           _now
+    FROM unnest(_ids, _known, _forced, _entries) w (id, known, forced, entries)
+    JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
+    CROSS JOIN LATERAL (
+        SELECT array_agg(driftway.seconds(t.at) ORDER BY t.seq) AS times,
+               array_agg(t.events ORDER BY t.seq) AS turns
+        FROM (
+            SELECT h.seq, h.at, h.events,
+                   sum(octet_length(h.events)) OVER (ORDER BY h.seq) - octet_length(h.events) AS before
+            FROM driftway.history h
+            WHERE r.seq > w.known AND (w.forced OR r.sent > r.read OR r.block IS NOT NULL)
+              AND h.run_id = r.id AND h.seq > greatest(w.known, r.base_seq)
+              AND h.seq <= greatest(w.known, r.base_seq) + 2000
+        ) t WHERE t.before < _bytes
+    ) page;
+END $$;
+
+-- Commit one turn each of many runs. A turn is kept whole, and only if its run is as it was read.
+CREATE OR REPLACE FUNCTION driftway.commit_turns(
+    _worker uuid,
+    -- The turns. One with no events only moves the inbox and the due time.
+    _ids uuid[], _seqs integer[], _reads_from bigint[], _reads_to bigint[], _times float8[],
+    _events text[], _wake_times float8[], _markers text[], _fingerprints text[],
+    _statuses text[], _outcomes text[],
+    -- This worker's tasks whose outcomes are in those turns.
+    _done_runs uuid[], _done_keys text[],
+    -- New tasks.
+    _task_runs uuid[], _task_keys text[], _task_generations integer[], _task_steps integer[],
+    _task_queues text[], _task_markers text[], _task_names text[], _task_calls text[],
+    _task_deadlines float8[], _task_leases boolean[],
+    _extras json
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _soon timestamptz := _now + driftway.grace();
+    _serves text[];
+    _won uuid[];
+    _lost uuid[] := '{}';
+    _more uuid[];
+    _told uuid[];
+    _emptied integer[];
+    _place integer;
+BEGIN
+    -- Whoever declares this worker dead deletes this row first, and so waits for this commit.
+    SELECT markers INTO _serves FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
+    IF NOT FOUND THEN
+        RETURN NEXT driftway.say('dead', NULL);
+        RETURN;
+    END IF;
+
+    IF _extras IS NULL THEN
+        PERFORM driftway.lock_runs(_ids);
+    ELSE
+        PERFORM driftway.lock_runs(_ids
+            || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
+            || driftway.family(ARRAY(SELECT json_array_elements_text(_extras -> 'untidy')::uuid)));
+    END IF;
+
+    WITH won AS (
+        UPDATE driftway.runs r
+        SET seq = r.seq + (t.events IS NOT NULL)::integer,
+            read = t.read_to,
+            marker = t.marker,
+            fingerprint = coalesce(r.fingerprint, t.fingerprint),
+            status = coalesce(t.status, 'running'),
+            outcome = t.outcome,
+            closed_at = CASE WHEN t.status IS NOT NULL THEN _now END,
+            due_at = least(to_timestamp(t.wake_at), CASE WHEN r.sent > t.read_to THEN _soon END),
+            start = NULL, block = NULL, refused = NULL, gated_until = NULL
+        FROM unnest(_ids, _seqs, _reads_from, _reads_to, _times, _events, _wake_times, _markers,
+                    _fingerprints, _statuses, _outcomes)
+             WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,
+                                fingerprint, status, outcome, place)
+        WHERE r.id = ANY (_ids) AND r.id = t.id AND r.seq = t.seq AND r.read = t.read_from
+          AND driftway.serves(_serves, r.marker) AND r.marker IN (t.marker, '')
+          AND (t.status IS NULL OR r.sent = t.read_to)
+        RETURNING r.id, r.seq, t.at, t.events, t.place, r.sent > r.read AS more,
+                  t.status IS NOT NULL AS closed, t.read_to > t.read_from AS took
+    ), recorded AS (
+        INSERT INTO driftway.history (run_id, seq, worker, at, events)
+        SELECT id, seq, _worker, to_timestamp(at), events FROM won WHERE events IS NOT NULL
+    )
+    SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE more),
+           array_agg(id) FILTER (WHERE closed), array_agg(place) FILTER (WHERE took)
+    INTO _won, _more, _told, _emptied FROM won;
+
+    IF cardinality(_won) < cardinality(_ids) THEN
+        _lost := ARRAY(SELECT unnest(_ids) EXCEPT SELECT unnest(_won));
+        FOR _place IN 1 .. cardinality(_ids) LOOP
+            CONTINUE WHEN _ids[_place] <> ALL (_lost);
+            IF (SELECT h.worker = _worker FROM driftway.history h
+                WHERE h.run_id = _ids[_place] AND h.seq = _seqs[_place] + 1) THEN
+                -- Sent again after a lost reply. It won the first time.
+                _more := _more || _ids[_place];
+                _told := _told || _ids[_place];
+                CONTINUE;
+            END IF;
+            -- Steady senders would keep a run from ever closing, so they wait for its next turn.
+            UPDATE driftway.runs SET gated_until = clock_timestamp() + interval '10 seconds'
+            WHERE id = _ids[_place] AND seq = _seqs[_place] AND read = _reads_from[_place]
+              AND _statuses[_place] IS NOT NULL AND sent > _reads_to[_place];
+            RETURN NEXT driftway.say(CASE WHEN FOUND THEN 'unread' ELSE 'lost' END, _ids[_place]);
+        END LOOP;
+    END IF;
+
+    FOREACH _place IN ARRAY coalesce(_emptied, '{}') LOOP
+        DELETE FROM driftway.inbox
+        WHERE run_id = _ids[_place] AND n > _reads_from[_place] AND n <= _reads_to[_place];
+    END LOOP;
+
+    IF _done_keys <> '{}' THEN
+        IF _lost <> '{}' THEN
+            _done_keys := ARRAY(SELECT d.key FROM unnest(_done_runs, _done_keys) d (id, key)
+                                WHERE d.id <> ALL (_lost));
+        END IF;
+        DELETE FROM driftway.tasks WHERE key = ANY (_done_keys);
+    END IF;
+
+    IF _task_keys <> '{}' THEN
+        INSERT INTO driftway.tasks
+            (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at)
+        SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name, t.call,
+               to_timestamp(t.deadline),
+               CASE WHEN t.leased THEN _worker END, CASE WHEN NOT t.leased THEN _soon END
+        FROM unnest(_task_runs, _task_keys, _task_generations, _task_steps, _task_queues,
+                    _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
+             t (id, key, generation, step, queue, marker, name, call, deadline, leased)
+        WHERE t.id <> ALL (_lost);
+    END IF;
+
+    IF _more IS NOT NULL THEN
+        RETURN QUERY SELECT 'more', unnest(_more)::text, NULL, NULL, NULL;
+    END IF;
+    IF _told IS NOT NULL THEN
+        RETURN QUERY SELECT 'tell', r.id::text, NULL, unnest(r.watchers), NULL
+        FROM driftway.runs r WHERE r.id = ANY (_told);
+    END IF;
+    IF _extras IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.commit_extras(_won, _extras, _now);
+    END IF;
+END $$;

@@ -1,0 +1,63 @@
+-- A live worker whose code has not yet given up on the run.
+CREATE OR REPLACE FUNCTION driftway.mover(_run driftway.runs) RETURNS uuid LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT w.id FROM driftway.workers w
+            WHERE w.expires_at > clock_timestamp() AND NOT w.draining
+              AND _run.queue = ANY (w.queues) AND _run.type = ANY (w.workflows)
+              AND driftway.serves(w.markers, _run.marker) AND w.code <> ALL (_run.refused)
+            ORDER BY random() LIMIT 1);
+END $$;
+
+-- For runs that some code has given up on: hand each to other code, or block it if there is none.
+CREATE OR REPLACE FUNCTION driftway.hand_on(_ids uuid[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _run driftway.runs;
+    _mover uuid;
+BEGIN
+    PERFORM driftway.lock_runs(_ids);
+    FOR _run IN SELECT * FROM driftway.runs WHERE id = ANY (_ids) LOOP
+        CONTINUE WHEN _run.status <> 'running' OR coalesce(_run.refused, '{}') = '{}';
+        _mover := driftway.mover(_run);
+        IF _mover IS NOT NULL THEN
+            UPDATE driftway.runs SET due_at = driftway.now() + driftway.grace() WHERE id = _run.id;
+            RETURN NEXT driftway.say('hand', _run.id, NULL, _mover::text);
+        ELSE
+            UPDATE driftway.runs SET status = 'blocked', due_at = NULL, gated_until = NULL
+            WHERE id = _run.id;
+            RETURN NEXT driftway.say('blocked', _run.id);
+            RETURN QUERY SELECT 'tell', _run.id::text, NULL, unnest(_run.watchers), NULL;
+        END IF;
+    END LOOP;
+END $$;
+
+-- This code cannot move the run from turn _seq. History is not touched.
+CREATE OR REPLACE FUNCTION driftway.refuse_run(_id uuid, _seq integer, _code text, _block text)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE driftway.runs SET block = _block, refused = array_remove(refused, _code) || _code
+    WHERE id = _id AND seq = _seq;
+    IF FOUND THEN
+        RETURN QUERY SELECT * FROM driftway.hand_on(ARRAY[_id]);
+    ELSE
+        RETURN NEXT driftway.say('lost', _id);
+    END IF;
+END $$;
+
+-- Let the given code try these runs again; with no code given, let all code try.
+CREATE OR REPLACE FUNCTION driftway.retry_runs(_ids uuid[], _code text)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _soon timestamptz := driftway.now() + driftway.grace();
+BEGIN
+    PERFORM driftway.lock_runs(_ids);
+    RETURN QUERY
+    WITH retried AS (
+        UPDATE driftway.runs
+        SET status = 'running', due_at = _soon,
+            refused = CASE WHEN _code IS NOT NULL THEN array_remove(refused, _code) END
+        WHERE id = ANY (_ids) AND octet_length(block) > 0
+        RETURNING id, queue, marker
+    )
+    SELECT (driftway.say('wake', id, NULL, queue, marker)).* FROM retried;
+END $$;

@@ -1,0 +1,147 @@
+-- A worker's tasks are found by key. `IS NOT DISTINCT FROM` and `due_at IS NOT NULL` stand where
+-- `=` and `worker IS NULL` would let a plan made on an empty table walk a partial index instead.
+
+-- Of these tasks, end those that are cancelled and that nobody holds. The runs are locked.
+CREATE OR REPLACE FUNCTION driftway.end_cancelled(_keys text[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _runs uuid[];
+    _generations integer[];
+    _bodies text[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM driftway.tasks WHERE key = ANY (_keys) AND cancelled AND due_at IS NOT NULL
+        RETURNING run_id, generation, step
+    )
+    SELECT array_agg(run_id), array_agg(generation),
+           array_agg(format('{"type":"ActivityCancelled","step":%s}', step))
+    INTO _runs, _generations, _bodies FROM gone;
+    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+END $$;
+
+-- Lease those of these tasks that are free and that the worker may run.
+CREATE OR REPLACE FUNCTION driftway.claim_tasks(_worker uuid, _keys text[])
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _me driftway.workers;
+    _now timestamptz := driftway.now();
+BEGIN
+    SELECT * INTO _me FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
+    IF NOT FOUND THEN
+        RETURN NEXT driftway.say('dead', NULL);
+        RETURN;
+    END IF;
+    _keys := ARRAY(
+        SELECT key FROM driftway.tasks
+        -- A stale stream entry must not cut a retry's delay short.
+        WHERE key = ANY (_keys) AND due_at IS NOT NULL AND (attempt = 1 OR due_at <= _now)
+          AND ARRAY[queue] <@ _me.queues AND ARRAY[name] <@ _me.activities
+          AND driftway.serves(_me.markers, marker)
+        FOR UPDATE SKIP LOCKED);
+    RETURN QUERY UPDATE driftway.tasks SET worker = _worker, due_at = NULL WHERE key = ANY (_keys)
+    RETURNING 'task', NULL, key, NULL, NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION driftway.load_tasks(_keys text[]) RETURNS TABLE (
+    key text, run text, workflow_id text, attempt integer, call text, deadline float8, progress text
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT t.key, t.run_id::text,
+           (SELECT r.workflow_id FROM driftway.runs r WHERE r.id = t.run_id),
+           t.attempt, t.call, driftway.seconds(t.deadline), t.progress
+    FROM driftway.tasks t WHERE t.key = ANY (_keys);
+END $$;
+
+-- End attempts. One with a delay is tried again; the others' outcomes go to their runs' inboxes.
+-- Only the holder of the lease, on that attempt, is heard.
+CREATE OR REPLACE FUNCTION driftway.finish_tasks(
+    _worker uuid, _runs uuid[], _keys text[], _attempts integer[], _outcomes text[],
+    _delays float8[], _progress text[]
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz;
+    _generations integer[];
+    _bodies text[];
+BEGIN
+    PERFORM driftway.lock_runs(_runs);
+    IF array_remove(_delays, NULL) <> '{}' THEN
+        _now := driftway.now();
+        UPDATE driftway.tasks t
+        SET worker = NULL, attempt = t.attempt + 1, due_at = _now + make_interval(secs => f.delay),
+            failure = f.outcome, progress = f.progress
+        FROM unnest(_keys, _attempts, _outcomes, _delays, _progress)
+             f (key, attempt, outcome, delay, progress)
+        WHERE t.key = ANY (_keys) AND t.key = f.key AND f.delay IS NOT NULL
+          AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = f.attempt;
+        RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+    END IF;
+    WITH gone AS (
+        DELETE FROM driftway.tasks t
+        USING unnest(_keys, _attempts, _outcomes) WITH ORDINALITY f (key, attempt, outcome, place)
+        WHERE t.key = ANY (_keys) AND t.key = f.key
+          AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = f.attempt
+        RETURNING t.run_id, t.generation, f.outcome, f.place
+    )
+    SELECT array_agg(run_id ORDER BY place), array_agg(generation ORDER BY place),
+           array_agg(outcome ORDER BY place)
+    INTO _runs, _generations, _bodies FROM gone;
+    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+END $$;
+
+-- Give tasks back for others to run. No attempt is used.
+CREATE OR REPLACE FUNCTION driftway.release_tasks(_worker uuid, _keys text[], _crashed boolean)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+BEGIN
+    PERFORM driftway.lock_runs(ARRAY(SELECT run_id FROM driftway.tasks WHERE key = ANY (_keys)));
+    RETURN QUERY
+    WITH freed AS (
+        UPDATE driftway.tasks SET worker = NULL, due_at = _now, crashes = crashes + _crashed::integer
+        WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker
+        RETURNING key, name, queue, marker
+    )
+    SELECT 'offer', name, key, queue,
+           marker FROM freed;
+    RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+END $$;
+
+-- Takes no run's lock, so it must not wait for a task's. What it skips goes with the next call.
+CREATE OR REPLACE FUNCTION driftway.save_progress(_worker uuid, _keys text[], _progress text[])
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _free text[] := ARRAY(
+        SELECT key FROM driftway.tasks
+        WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker FOR UPDATE SKIP LOCKED);
+BEGIN
+    RETURN QUERY UPDATE driftway.tasks t SET progress = p.progress
+    FROM unnest(_keys, _progress) p (key, progress) WHERE t.key = ANY (_free) AND t.key = p.key
+    RETURNING 'task', NULL, t.key, NULL, NULL;
+END $$;
+
+-- Fail tasks that reached their total timeout while nobody held them.
+CREATE OR REPLACE FUNCTION driftway.expire_tasks(_keys text[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _runs uuid[];
+    _generations integer[];
+    _bodies text[];
+BEGIN
+    PERFORM driftway.lock_runs(ARRAY(SELECT run_id FROM driftway.tasks WHERE key = ANY (_keys)));
+    WITH gone AS (
+        DELETE FROM driftway.tasks WHERE key = ANY (_keys) AND due_at IS NOT NULL
+        RETURNING run_id, generation, step, attempt
+    )
+    SELECT array_agg(run_id), array_agg(generation), array_agg(format(
+        '{"type":"ActivityFailed","step":%s,"attempt":%s,"failure":{"type":"TimeoutError",'
+        '"message":"Its total_timeout passed while it waited for a worker."}}', step, attempt - 1))
+    INTO _runs, _generations, _bodies FROM gone;
+    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+END $$;
+
+CREATE OR REPLACE FUNCTION driftway.held_tasks(_worker uuid)
+RETURNS TABLE (key text, cancelled boolean) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT t.key, t.cancelled FROM driftway.tasks t WHERE t.worker = _worker;
+END $$;

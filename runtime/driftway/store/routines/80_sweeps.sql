@@ -1,0 +1,119 @@
+-- Sweeps claim overdue work straight from the tables; they never publish it again. Each first
+-- looks at the head of every lane, which also tells it when to look next ('next', in seconds).
+
+CREATE OR REPLACE FUNCTION driftway.sweep_runs(
+    _queues text[], _markers text[], _types text[], _code text, _room integer, _claim float8
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _lane record;
+    _ids uuid[];
+BEGIN
+    FOR _lane IN
+        SELECT q, m, t, head.due_at FROM unnest(_queues) q, unnest(_markers) m, unnest(_types) t,
+        LATERAL (SELECT due_at FROM driftway.runs
+                 WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
+                   AND due_at IS NOT NULL AND (_code = ANY (refused)) IS NOT TRUE
+                 ORDER BY due_at LIMIT 1) head
+        ORDER BY head.due_at
+    LOOP
+        IF _lane.due_at > _now OR _room <= 0 THEN
+            RETURN NEXT driftway.say('next', NULL, extract(epoch FROM _lane.due_at - _now)::text);
+            RETURN;
+        END IF;
+        _ids := ARRAY(SELECT id FROM driftway.runs
+                      WHERE queue = _lane.q AND marker = _lane.m AND type = _lane.t
+                        AND closed_at IS NULL AND due_at <= _now
+                        AND (_code = ANY (refused)) IS NOT TRUE
+                      ORDER BY due_at LIMIT _room FOR NO KEY UPDATE SKIP LOCKED);
+        -- The claim is only a later due time. The next commit replaces it.
+        RETURN QUERY UPDATE driftway.runs SET due_at = _now + make_interval(secs => _claim)
+        WHERE id = ANY (_ids) RETURNING 'run', id::text, NULL, NULL, NULL;
+        _room := _room - cardinality(_ids);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION driftway.sweep_tasks(
+    _worker uuid, _queues text[], _markers text[], _names text[], _room integer
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _lane record;
+    _keys text[];
+BEGIN
+    FOR _lane IN
+        SELECT q, m, n, head.due_at FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
+        LATERAL (SELECT due_at FROM driftway.tasks
+                 WHERE queue = q AND marker = m AND name = n AND worker IS NULL
+                 ORDER BY due_at LIMIT 1) head
+        ORDER BY head.due_at
+    LOOP
+        IF _lane.due_at > _now OR _room <= 0 THEN
+            RETURN NEXT driftway.say('next', NULL, extract(epoch FROM _lane.due_at - _now)::text);
+            RETURN;
+        END IF;
+        -- claim_tasks locks the worker's row after these. It cannot deadlock: whoever holds that
+        -- row to end the lease waits only for tasks that are leased.
+        _keys := ARRAY(SELECT key FROM driftway.tasks
+                       WHERE queue = _lane.q AND marker = _lane.m AND name = _lane.n
+                         AND worker IS NULL AND due_at <= _now
+                       ORDER BY due_at LIMIT _room FOR UPDATE SKIP LOCKED);
+        RETURN QUERY SELECT * FROM driftway.claim_tasks(_worker, _keys);
+        _room := _room - cardinality(_keys);
+    END LOOP;
+END $$;
+
+-- Duties that any worker may do, since they need no workflow code.
+CREATE OR REPLACE FUNCTION driftway.overdue(_worker uuid) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+BEGIN
+    RETURN QUERY SELECT 'expired worker', NULL, id::text, NULL, NULL FROM driftway.workers
+    WHERE expires_at < clock_timestamp() AND id <> _worker;
+    RETURN QUERY SELECT 'expired run', id::text, NULL, NULL, NULL FROM driftway.runs
+    WHERE deadline <= _now AND closed_at IS NULL ORDER BY deadline LIMIT 500;
+    RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
+    WHERE deadline <= _now AND worker IS NULL ORDER BY deadline LIMIT 500;
+    -- Left to other code, which has since gone.
+    RETURN QUERY SELECT 'unmovable', r.id::text, NULL, NULL, NULL FROM (
+        SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
+        ORDER BY status, id LIMIT 500) r
+    WHERE r.refused <> '{}' AND driftway.mover(r) IS NULL;
+END $$;
+
+-- End a lease and free its tasks: a worker's own as it stops, or another's once that has expired.
+CREATE OR REPLACE FUNCTION driftway.end_lease(_worker uuid, _crashed boolean)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM driftway.workers
+    WHERE id = _worker AND (NOT _crashed OR expires_at < clock_timestamp());
+    IF FOUND THEN
+        RETURN NEXT driftway.say('accepted', NULL);
+        RETURN QUERY SELECT * FROM driftway.release_tasks(
+            _worker, ARRAY(SELECT key FROM driftway.tasks WHERE worker = _worker), _crashed);
+    END IF;
+END $$;
+
+-- The markers that have work on these queues, by hopping along the indexes: for `*`.
+CREATE OR REPLACE FUNCTION driftway.markers_in_use(_queues text[]) RETURNS SETOF text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _queue text;
+    _marker text;
+BEGIN
+    FOREACH _queue IN ARRAY _queues LOOP
+        _marker := '';
+        LOOP
+            _marker := least(
+                (SELECT marker FROM driftway.runs
+                 WHERE queue = _queue AND marker > _marker AND closed_at IS NULL
+                 ORDER BY marker LIMIT 1),
+                (SELECT marker FROM driftway.tasks
+                 WHERE queue = _queue AND marker > _marker AND worker IS NULL
+                 ORDER BY marker LIMIT 1));
+            EXIT WHEN _marker IS NULL;
+            RETURN NEXT _marker;
+        END LOOP;
+    END LOOP;
+END $$;

@@ -1,0 +1,18 @@
+-- A plan made while the tables are small must still be right when they are large. So each table in
+-- a batch has its own `key = ANY (...)`, and the routines may only scan indexes and join by hash.
+-- The settings belong to the routines, not the connection, so they hold behind PgBouncer.
+DO $$
+DECLARE
+    _routine regprocedure;
+BEGIN
+    FOR _routine IN
+        SELECT p.oid FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
+        WHERE l.lanname = 'plpgsql' AND p.proname <> 'now'
+          AND p.pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'driftway.runs'::regclass)
+    LOOP
+        EXECUTE format(
+            'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '
+            'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_nestloop = off '
+            'SET enable_mergejoin = off SET lock_timeout = 2000', _routine);
+    END LOOP;
+END $$;

@@ -1,0 +1,64 @@
+"""What clients write: starts, messages, terminations and repairs."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from driftway.model.events import WorkflowTerminated, WorkflowTimedOut, to_text
+from driftway.model.status import status_after
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+
+
+class NewRun(Struct, frozen=True, gc=False):
+    id: str
+    workflow_id: str
+    type: str
+    queue: str | None
+    marker: str
+    start: str
+    timeout: float | None
+    message_id: str | None
+    """The id of a message that `start` carries."""
+
+
+class NewMessage(Struct, frozen=True, gc=False):
+    workflow_id: str
+    run: str | None
+    """None for the latest run with that workflow id."""
+    id: str
+    body: str
+    watcher: str | None
+    most_unread: int | None
+
+
+_START = "SELECT * FROM driftway.start_runs($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+_SEND = "SELECT * FROM driftway.send_messages($1, $2, $3, $4, $5, $6)"
+_WATCH = "SELECT driftway.watch_runs($1, $2)"
+_END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
+_RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
+
+
+async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> list[Notice]:
+    batch = columns(map(astuple, runs), 8)
+    return await call(database, _START, *batch, watcher, may_split=len(runs) > 1)
+
+
+async def send(database: Database, messages: Sequence[NewMessage]) -> list[Notice]:
+    batch = columns(map(astuple, messages), 6)
+    return await call(database, _SEND, *batch, may_split=len(messages) > 1)
+
+
+async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
+    await database.fetch(_WATCH, runs, watcher, may_split=True)
+
+
+async def end(
+    database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
+) -> list[Notice]:
+    return await call(database, _END, runs, status_after(event), to_text(event))
+
+
+async def retry(database: Database, runs: Sequence[str], code: str | None = None) -> list[Notice]:
+    return await call(database, _RETRY, runs, code)
