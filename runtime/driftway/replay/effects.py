@@ -53,7 +53,9 @@ def side_effect(run: "Surface", fn: Callable[[], Any], annotation: Any) -> Any:
             data = _codec(type(value) if standard else annotation or Any).encode(value)
             event = SideEffectRecorded(step, Raw(data), type(value).__name__ if standard else None)
             journal.events.append(event)
-        return _codec(annotation or _STANDARD.get(event.result_type or "", Any)).decode(event.result)
+        return _codec(annotation or _STANDARD.get(event.result_type or "", Any)).decode(
+            event.result
+        )
     except Exception as error:
         # Nothing was recorded, so code that caught this error would not replay.
         raise journal.fail(error) from None

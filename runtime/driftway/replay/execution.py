@@ -113,7 +113,9 @@ class Execution(Surface):
         self.journal.replaying = False
         entered = self.loop.enter()
         try:
-            result = Context().run(self.reading, "a query handler", handler.fn, self.instance, *values)
+            result = Context().run(
+                self.reading, "a query handler", handler.fn, self.instance, *values
+            )
         finally:
             self.loop.leave(entered)
         return handler.signature.result.encode(result)
@@ -201,7 +203,9 @@ class Execution(Surface):
         interface, context = self.definition.interface, Context()
         args = interface.signature.decode(started.args)
         self.instance = context.run(self.definition.cls)
-        self.main = asyncio.Task(interface.body(self.instance, *args), loop=self.loop, context=context)
+        self.main = asyncio.Task(
+            interface.body(self.instance, *args), loop=self.loop, context=context
+        )
         # The body goes first, so that it cannot overwrite what an early message has set.
         self._drain()
 

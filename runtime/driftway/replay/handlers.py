@@ -99,7 +99,9 @@ class Handlers:
     ) -> None:
         if isinstance(message, UpdateReceived) and not self._run.silent:
             try:
-                self._reply(UpdateCompleted(message.id, Raw(handler.signature.result.encode(result))))
+                self._reply(
+                    UpdateCompleted(message.id, Raw(handler.signature.result.encode(result)))
+                )
             except PayloadError as error:
                 self._run.journal.fail(error)
 

@@ -159,7 +159,9 @@ class Loop(asyncio.AbstractEventLoop):
             return coro
         task = Task.__new__(Task)
         task.number = self.next_number()
-        Task.__init__(task, coro, loop=self, name=options.get("name"), context=options.get("context"))
+        Task.__init__(
+            task, coro, loop=self, name=options.get("name"), context=options.get("context")
+        )
         # Every run numbers from one, so these hashes would collide in asyncio's set of all tasks.
         asyncio._unregister_task(task)
         self.tasks[task] = None

@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-
 from driftway.model.changes import ChangePoint
 from driftway.model.events import to_text
 from driftway.model.names import EVERY_MARKER
