@@ -1,0 +1,1 @@
+"""Getting word to the right process through Redis. Any of it may be lost: Postgres is the truth."""

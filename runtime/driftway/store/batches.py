@@ -1,6 +1,8 @@
 """Group commit: whatever gathers while one statement is in flight goes out in the next."""
 
 import asyncio
+import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, TypeVar
@@ -27,7 +29,10 @@ class Batches(Generic[T]):
         send: Callable[[list[T]], Awaitable[None]],
         fail: Callable[[T, Exception], None],
         size: Callable[[T], int] | None = None,
+        patience: float = math.inf,
     ) -> None:
+        self._patience = patience
+        """How long a member waits for a row that another transaction holds."""
         self._send = send
         self._fail = fail
         self._size = size
@@ -49,8 +54,12 @@ class Batches(Generic[T]):
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    def abandon(self) -> None:
-        self._waiting.clear()
+    def abandon(self, error: Exception | None = None) -> None:
+        """Stop. With an error, members that were never sent fail with it."""
+        while self._waiting:
+            member = self._waiting.popleft()
+            if error is not None:
+                self._fail(member, error)
         for task in self._tasks:
             task.cancel()
 
@@ -77,12 +86,15 @@ class Batches(Generic[T]):
         finally:
             self._sending = False
 
-    async def _attempt(self, batch: list[T]) -> None:
+    async def _attempt(self, batch: list[T], give_up: float = math.inf) -> None:
         try:
             await self._send(batch)
         except Exception as error:
+            held = isinstance(error, RowHeldError)
             shared = isinstance(error, UnavailableError | SchemaError | UsageError)
-            if len(batch) == 1 or (shared and not isinstance(error, RowHeldError)):
+            if held and len(batch) == 1 and time.monotonic() < give_up:
+                self._spawn(self._attempt(batch, min(give_up, time.monotonic() + self._patience)))
+            elif len(batch) == 1 or (shared and not held):
                 for member in batch:
                     self._fail(member, error)
             else:

@@ -112,7 +112,7 @@ class Database:
         return rows
 
     async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
-        """With `may_split`, a held row raises `RowHeldError` at once instead of being waited for."""
+        """With `may_split`, a row that stays held raises `RowHeldError`, and is not waited for."""
         statement = qualify(statement, self.namespace)
         give_up, pause = math.inf, 0.02
         while True:

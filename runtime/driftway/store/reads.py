@@ -77,8 +77,8 @@ class Filter(Struct, frozen=True, kw_only=True):
 
 _RUN = """
 SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type, queue, marker,
-       status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq, sent,
-       versions::text
+       status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq,
+       sent, versions::text
 FROM driftway.runs r
 """
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"

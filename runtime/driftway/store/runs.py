@@ -42,12 +42,12 @@ _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
 async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> list[Notice]:
     batch = columns(map(astuple, runs), 8)
-    return await call(database, _START, *batch, watcher, may_split=len(runs) > 1)
+    return await call(database, _START, *batch, watcher, may_split=True)
 
 
 async def send(database: Database, messages: Sequence[NewMessage]) -> list[Notice]:
     batch = columns(map(astuple, messages), 6)
-    return await call(database, _SEND, *batch, may_split=len(messages) > 1)
+    return await call(database, _SEND, *batch, may_split=True)
 
 
 async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:

@@ -27,11 +27,13 @@ class Finished(Struct, frozen=True, gc=False):
     delay: float | None
     """Seconds until the next attempt. None if this outcome is the activity's."""
     progress: str | None
+    spent: bool = True
+    """False if the code never ran, so that the next attempt has the same number."""
 
 
 _CLAIM = "SELECT * FROM driftway.claim_tasks($1, $2)"
 _LOAD = "SELECT * FROM driftway.load_tasks($1)"
-_FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7)"
+_FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
 _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2, false)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
@@ -59,8 +61,8 @@ async def load(database: Database, keys: Sequence[str]) -> list[Leased]:
 
 
 async def finish(database: Database, worker: str, ends: Sequence[Finished]) -> list[Notice]:
-    batch = columns(map(astuple, ends), 6)
-    return await call(database, _FINISH, worker, *batch, may_split=len(ends) > 1)
+    batch = columns(map(astuple, ends), 7)
+    return await call(database, _FINISH, worker, *batch, may_split=True)
 
 
 async def release(database: Database, worker: str, keys: Sequence[str]) -> list[Notice]:

@@ -160,7 +160,7 @@ async def commit(database: Database, worker: str, commits: Sequence[Commit]) -> 
         *columns([(c.run, key) for c in commits for key in c.done], 2),
         *columns([astuple(task) for c in commits for task in c.tasks], 10),
         _merge([c.extras for c in commits if c.extras is not None]),
-        may_split=len(commits) > 1,
+        may_split=True,
     )
 
 

@@ -32,8 +32,7 @@ BEGIN
     END IF;
 
     -- By id, not from the insert: a batch that is sent again finds the runs it made the first time.
-    RETURN QUERY SELECT 'wake', r.id::text, NULL, r.queue,
-                        r.marker
+    RETURN QUERY SELECT 'wake', r.id::text, NULL, r.queue, r.marker
     FROM driftway.runs r WHERE r.id = ANY (_ids);
 END $$;
 

@@ -11,8 +11,7 @@ DECLARE
     _now float8 := driftway.seconds(driftway.now());
 BEGIN
     RETURN QUERY
-    SELECT r.id::text, r.workflow_id, r.type,
-           r.queue, r.marker, r.status, r.generation, r.seq,
+    SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker, r.status, r.generation, r.seq,
            r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id, r.start, r.block,
            r.refused, page.times, page.turns,
            CASE WHEN r.sent > r.read THEN ARRAY(

@@ -34,7 +34,7 @@ BEGIN
     _keys := ARRAY(
         SELECT key FROM driftway.tasks
         -- A stale stream entry must not cut a retry's delay short.
-        WHERE key = ANY (_keys) AND due_at IS NOT NULL AND (attempt = 1 OR due_at <= _now)
+        WHERE key = ANY (_keys) AND due_at IS NOT NULL AND (failure IS NULL OR due_at <= _now)
           AND ARRAY[queue] <@ _me.queues AND ARRAY[name] <@ _me.activities
           AND driftway.serves(_me.markers, marker)
         FOR UPDATE SKIP LOCKED);
@@ -57,7 +57,7 @@ END $$;
 -- Only the holder of the lease, on that attempt, is heard.
 CREATE OR REPLACE FUNCTION driftway.finish_tasks(
     _worker uuid, _runs uuid[], _keys text[], _attempts integer[], _outcomes text[],
-    _delays float8[], _progress text[]
+    _delays float8[], _progress text[], _spent boolean[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz;
@@ -68,10 +68,10 @@ BEGIN
     IF array_remove(_delays, NULL) <> '{}' THEN
         _now := driftway.now();
         UPDATE driftway.tasks t
-        SET worker = NULL, attempt = t.attempt + 1, due_at = _now + make_interval(secs => f.delay),
-            failure = f.outcome, progress = f.progress
-        FROM unnest(_keys, _attempts, _outcomes, _delays, _progress)
-             f (key, attempt, outcome, delay, progress)
+        SET worker = NULL, attempt = t.attempt + f.spent::integer, failure = f.outcome,
+            due_at = _now + make_interval(secs => f.delay), progress = f.progress
+        FROM unnest(_keys, _attempts, _outcomes, _delays, _progress, _spent)
+             f (key, attempt, outcome, delay, progress, spent)
         WHERE t.key = ANY (_keys) AND t.key = f.key AND f.delay IS NOT NULL
           AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = f.attempt;
         RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
@@ -102,8 +102,7 @@ BEGIN
         WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker
         RETURNING key, name, queue, marker
     )
-    SELECT 'offer', name, key, queue,
-           marker FROM freed;
+    SELECT 'offer', name, key, queue, marker FROM freed;
     RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
 END $$;
 

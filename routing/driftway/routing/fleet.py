@@ -1,0 +1,43 @@
+"""Which live workers can do what."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable
+
+from driftway.store import fleet
+from driftway.store.database import Database
+from driftway.store.fleet import Member
+
+_FRESH_SECONDS = 1.0
+
+
+def capable(
+    members: Iterable[Member], queue: str, marker: str, *, workflow: str = "", activity: str = ""
+) -> list[Member]:
+    """Those that serve this queue and marker, and know this workflow or activity."""
+    return [
+        member
+        for member in members
+        if member.serves(queue, marker)
+        and (workflow in member.workflows or activity in member.activities)
+    ]
+
+
+class FleetView:
+    """The live workers, the newest first, as of a moment ago."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._members: list[Member] = []
+        self._read_at = -math.inf
+        self._reading = asyncio.Lock()
+
+    async def members(self, *, fresh: bool = False) -> list[Member]:
+        oldest = time.monotonic() - (0 if fresh else _FRESH_SECONDS)
+        async with self._reading:
+            if self._read_at < oldest:
+                began = time.monotonic()
+                self._members = await fleet.live(self._database)
+                self._read_at = began
+        return self._members

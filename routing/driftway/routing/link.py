@@ -1,0 +1,84 @@
+"""One connection to Redis, with this project's timeouts and no retries of its own."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from driftway.model.errors import UnavailableError, UsageError
+from driftway.model.log import Outage
+from driftway.model.settings import Settings, address_of
+
+Command = Sequence[str | bytes | int]
+
+REPLY_SECONDS = 2.0
+RECONNECT_SECONDS = 0.25
+
+
+class Redis:
+    """A server. Its links share one account of whether it is down."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.namespace = settings.namespace
+        self.url = settings.redis_url
+        self.outage = Outage("Redis")
+
+
+class Link:
+    def __init__(self, server: Redis) -> None:
+        # Imported here: it would double the start-up of commands that only read Postgres.
+        from redis import RedisError, ResponseError
+        from redis.asyncio import ConnectionPool
+
+        self._server = server
+        self._refusal, self._trouble = ResponseError, (RedisError, OSError)
+        self._turn = asyncio.Lock()
+        try:
+            pool = ConnectionPool.from_url(
+                server.url, protocol=2, socket_timeout=None, driver_info=None
+            )
+            self._connection = pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError):
+            # The parser's own message may quote part of the password.
+            raise UsageError(
+                "DW_REDIS_URL is malformed. Write redis://:password@host:port/database"
+                " and percent-encode any special characters."
+            ) from None
+
+    async def ask(self, commands: Sequence[Command], wait: float = 0) -> list[Any]:
+        """Send commands in one write. The reply to one that was refused is an exception object."""
+        async with self._turn:
+            return await self._exchange(commands, len(commands), wait + REPLY_SECONDS)
+
+    async def hear(self, wait: float) -> Any:
+        """The next thing that a subscribed connection is sent."""
+        return (await self._exchange((), 1, wait))[0]
+
+    async def say(self, command: Command) -> None:
+        """Send a command whose reply `hear` will get."""
+        await self._exchange([command], 0, REPLY_SECONDS)
+
+    async def _exchange(self, commands: Sequence[Command], count: int, limit: float) -> list[Any]:
+        connection, replies = self._connection, []
+        try:
+            async with asyncio.timeout(limit):
+                if commands:
+                    await connection.send_packed_command(connection.pack_commands(commands), False)
+                for _ in range(count):
+                    try:
+                        replies.append(await connection.read_response())
+                    except self._refusal as refusal:
+                        replies.append(refusal)
+        except self._trouble as error:
+            await self.close()
+            raise self.unavailable(error) from None
+        return replies
+
+    def unavailable(self, error: BaseException) -> UnavailableError:
+        cause = str(error).partition("\n")[0].rstrip(".") or "no answer in time"
+        return UnavailableError(
+            f"Redis at {address_of(self._server.url)} cannot be used: {cause}. "
+            "Check DW_REDIS_URL, and that the server is running."
+        )
+
+    async def close(self) -> None:
+        await self._connection.disconnect(nowait=True)

@@ -1,0 +1,61 @@
+"""Reading one queue's streams, one for each marker that the worker serves."""
+
+from collections.abc import Sequence
+
+import anyio
+import msgspec
+
+from driftway.model.errors import UnavailableError
+from driftway.routing import keys
+from driftway.routing.link import RECONNECT_SECONDS, Command, Link, Redis
+from driftway.routing.messages import Entry, decode_entry
+
+_BLOCK_SECONDS = 2
+
+
+class Reader:
+    """Entries are never acknowledged or reclaimed: the row's due time is what makes work safe."""
+
+    def __init__(self, server: Redis, queue: str, kind: keys.StreamKind) -> None:
+        self._server = server
+        self._link = Link(server)
+        self._queue = queue
+        self._kind = kind
+        self._grouped: set[str] = set()
+        self._trims: list[Command] = []
+
+    async def read(self, markers: Sequence[str], count: int) -> list[tuple[str, Entry]]:
+        """Wait a while for up to `count` entries from each stream, and give each one's marker."""
+        namespace = self._server.namespace
+        streams = {keys.stream(namespace, self._queue, self._kind, m): m for m in markers}
+        commands, self._trims = self._trims, []
+        for stream in streams.keys() - self._grouped:
+            commands.append(("XGROUP", "CREATE", stream, keys.GROUP, 0, "MKSTREAM"))
+        self._grouped = set(streams)
+        # One consumer name for all, so that workers which have gone leave nothing behind.
+        read = ("XREADGROUP", "GROUP", keys.GROUP, "any", "NOACK", "COUNT", count)
+        block = ("BLOCK", _BLOCK_SECONDS * 1000, "STREAMS", *streams, *">" * len(streams))
+        try:
+            reply = (await self._link.ask([*commands, (*read, *block)], _BLOCK_SECONDS))[-1]
+        except UnavailableError as error:
+            self._server.outage.began(error)
+            reply = error
+        if isinstance(reply, Exception):
+            self._grouped.clear()  # A flush or a restart takes the groups with it.
+            await anyio.sleep(RECONNECT_SECONDS)
+            return []
+        found = []
+        for name, entries in reply or ():
+            time, _, number = entries[-1][0].partition(b"-")
+            self._trims.append(("XTRIM", name, "MINID", b"%b-%d" % (time, int(number) + 1)))
+            marker = streams[name.decode()]
+            for _, fields in entries:
+                try:
+                    found.append((marker, decode_entry(fields[1])))
+                except msgspec.DecodeError:
+                    continue  # From another release. Sweeps make up for it.
+        return found
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._link.close()

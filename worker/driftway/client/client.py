@@ -1,0 +1,229 @@
+"""Starting runs, finding them, and getting handles on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
+from uuid import UUID
+
+from driftway.client.connection import Connection
+from driftway.client.errors import AlreadyStartedError, RunClosedError, RunNotFoundError
+from driftway.client.run import Run, call_of, encode_args, message_id_of
+from driftway.client.views import RunSummary, summary_of
+from driftway.model.errors import UsageError
+from driftway.model.events import SignalReceived, Start, to_text
+from driftway.model.ids import new_id
+from driftway.model.names import (
+    DEFAULT_QUEUE,
+    NO_MARKER,
+    Duration,
+    check_marker,
+    check_name,
+    check_queue,
+    check_timeout,
+)
+from driftway.model.payloads import UNTYPED
+from driftway.model.settings import load_settings
+from driftway.model.status import STATUSES
+from driftway.store import reads
+from driftway.store.runs import NewRun
+from driftway.workflow.declare import Handles, workflow_of
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+
+class StartOptions(TypedDict, total=False):
+    id: str | None
+    """The workflow id. One open run may have it at a time. By default, a new UUID."""
+    queue: str | None
+    """By default the queue that the class declares, or else `default`."""
+    compatibility: str | None
+    """By default this client's marker, or else that of the worker that takes the first turn."""
+    timeout: Duration | None
+    """After this long the run is closed as `timed_out`, across continue-as-new."""
+
+
+_OPTIONS = frozenset(StartOptions.__annotations__)
+
+
+class Client:
+    """Each keyword wins over its environment variable. Calls made at once share commits.
+
+    async with Client() as client:
+        run = await client.start(ApprovePublication, submission, id="pub-7")
+        print(await run.result())
+    """
+
+    def __init__(
+        self,
+        *,
+        database_url: str | None = None,
+        redis_url: str | None = None,
+        namespace: str | None = None,
+        compatibility: str | None = None,
+    ) -> None:
+        self.settings = load_settings(
+            database_url=database_url,
+            redis_url=redis_url,
+            namespace=namespace,
+            compatibility=compatibility,
+        )
+        self._connection: Connection | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await connection.close()
+
+    def connection(self) -> Connection:
+        """For the engine's own use."""
+        if self._connection is None:
+            self._connection = Connection(self.settings)
+        else:
+            self._connection.check_loop()
+        return self._connection
+
+    @overload
+    async def start(
+        self,
+        workflow: Callable[[], Handles[*Ts, R]],
+        /,
+        *args: *Ts,
+        **options: Unpack[StartOptions],
+    ) -> Run[R]: ...
+    @overload
+    async def start(
+        self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
+    ) -> Run[Any]: ...
+    async def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:
+        """Start a run of a workflow class, or of its name. It is durable once this returns.
+
+        Raises `AlreadyStartedError` if an open run has the id.
+        """
+        return await self._start(*self._prepare(workflow, args, options))
+
+    async def signal_with_start(
+        self,
+        workflow: Callable[[], Handles[*Ts, R]] | str,
+        /,
+        *args: *Ts,
+        signal: Callable[..., object] | str,
+        signal_args: Sequence[object] = (),
+        message_id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Run[R]:
+        """Signal the open run that has the id, or start one that begins with the signal.
+
+        await client.signal_with_start(Cart, id="cart-7", signal=Cart.add, signal_args=[item])
+        """
+        if options.get("id") is None:
+            raise UsageError("signal_with_start needs the id of the run to look for: id=...")
+        name, data, _ = call_of(signal, "signal", signal_args)
+        message = SignalReceived(message_id_of(message_id), name, data)
+        new, codec = self._prepare(workflow, args, options, message)
+        latest: Run[R] = Run(self, new.workflow_id, codec)
+        while True:
+            try:
+                return Run(self, latest.id, codec, (await latest._send(message.id, message)).run)
+            except (RunNotFoundError, RunClosedError):
+                pass
+            try:
+                return await self._start(new, codec)
+            except AlreadyStartedError:
+                continue
+
+    def _prepare(
+        self, workflow: object, args: Sequence[Any], options: Any, *carried: SignalReceived
+    ) -> tuple[NewRun, Any]:
+        if not _OPTIONS.issuperset(options):
+            known = ", ".join(StartOptions.__annotations__)
+            raise UsageError(
+                f"start() has no option {min(options.keys() - _OPTIONS)!r}. It has: {known}. "
+                "Pass the workflow's own arguments by position."
+            )
+        name, signature, queue = workflow_of(workflow)
+        if (given := options.get("queue")) is not None:
+            queue = check_queue(given)
+        elif signature is not None:
+            queue = queue or DEFAULT_QUEUE
+        chain, id, marker = new_id(), options.get("id"), options.get("compatibility")
+        new = NewRun(
+            chain,
+            chain if id is None else check_name(id, "workflow id"),
+            name,
+            queue,
+            (self.settings.compatibility or NO_MARKER) if marker is None else check_marker(marker),
+            to_text(Start(encode_args(name, signature, args), carried)),
+            check_timeout(options.get("timeout")),
+            carried[0].id if carried else None,
+        )
+        return new, UNTYPED if signature is None else signature.result
+
+    async def _start(self, new: NewRun, codec: Any) -> Run[Any]:
+        connection = self.connection()
+        if not connection.listening:
+            await connection.listen()
+        mark = connection, connection.waiting.mark
+        if not await connection.start(new):
+            raise AlreadyStartedError(
+                f"An open run already has the id {new.workflow_id!r}. "
+                "Use another id, or wait for that run to close."
+            )
+        return Run(self, new.workflow_id, codec, new.id, mark)
+
+    @overload
+    def run(self, id: str) -> Run[Any]: ...
+    @overload
+    def run(self, id: str, workflow: Callable[[], Handles[*Ts, R]]) -> Run[R]: ...
+    def run(self, id: str, workflow: Any = None) -> Run[Any]:
+        """A handle on a workflow id, with no I/O. Give the class to get a typed result."""
+        signature = None if workflow is None else workflow_of(workflow)[1]
+        codec = UNTYPED if signature is None else signature.result
+        return Run(self, check_name(id, "workflow id"), codec)
+
+    async def list(
+        self,
+        *,
+        status: str | None = None,
+        type: str | None = None,
+        queue: str | None = None,
+        compatibility: str | None = None,
+        id: str | None = None,
+        change: str | None = None,
+        version: int | None = None,
+        limit: int = 100,
+        before: str | None = None,
+    ) -> list[RunSummary]:
+        """A page of runs, the newest first. `before` is the `cursor` that ended the last page.
+
+        With `change` and `version`, the runs on that branch; -1 finds those with no marker.
+        """
+        if status is not None and (status := status.strip().lower()) not in STATUSES:
+            raise UsageError(f"There is no status {status!r}. Use one of: {', '.join(STATUSES)}.")
+        if version is not None and change is None:
+            raise UsageError("A version belongs to a change. Give the change id too.")
+        if not 1 <= limit < 2**63:
+            raise UsageError(f"The limit is {limit}. Give a number of runs, 1 or more.")
+        by = reads.Filter(
+            status=status,
+            type=None if type is None else check_name(type, "workflow name"),
+            queue=None if queue is None else check_queue(queue),
+            marker=None if compatibility is None else check_marker(compatibility),
+            workflow_id=None if id is None else check_name(id, "workflow id"),
+            change_id=None if change is None else check_name(change, "change id"),
+            version=version,
+        )
+        rows = await reads.page(await self.connection().database(), by, _cursor(before), limit)
+        return [summary_of(row) for row in rows]
+
+
+def _cursor(text: str | None) -> str | None:
+    try:
+        return None if text is None else str(UUID(text.strip()))
+    except ValueError:
+        raise UsageError(f"{text!r} is not a cursor. Give the `cursor` of a listed run.") from None

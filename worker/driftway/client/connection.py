@@ -1,0 +1,158 @@
+"""What a client and its handles share: the servers, the batches and the channel for answers."""
+
+import asyncio
+from collections.abc import Iterable
+from contextvars import Context
+from typing import Any
+
+import anyio
+
+from driftway.client.queries import Queries
+from driftway.client.waiting import Waiting
+from driftway.model.errors import DriftwayError, UsageError
+from driftway.model.ids import new_id
+from driftway.model.settings import Settings
+from driftway.routing.fleet import FleetView
+from driftway.routing.link import Redis
+from driftway.routing.listener import Listener
+from driftway.routing.messages import Answer, Message, Told
+from driftway.routing.outbox import Outbox
+from driftway.store import runs, schema
+from driftway.store.batches import Batches
+from driftway.store.database import Database
+from driftway.store.notices import Notice
+from driftway.store.runs import NewMessage, NewRun
+
+PATIENCE_SECONDS = 10.0
+"""How long a call rides out an outage of Postgres."""
+
+_Start = tuple[NewRun, "asyncio.Future[bool]"]
+_Send = tuple[NewMessage, "asyncio.Future[Notice]"]
+
+
+def _fail(member: tuple[object, "asyncio.Future[Any]"], error: Exception) -> None:
+    if not member[1].done():
+        member[1].set_exception(error)
+
+
+class Connection:
+    """Opens what each call needs, when it first needs it: reading never touches Redis."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.id = new_id()
+        self.loop = asyncio.get_running_loop()
+        self._database = Database(settings, patience=PATIENCE_SECONDS)
+        self._redis = Redis(settings)
+        self._checked = False
+        self._outbox: Outbox | None = None
+        self._listener: Listener | None = None
+        self._queries: Queries | None = None
+        self._background: list[asyncio.Task[None]] = []
+        self.listening = False
+        self.fleet = FleetView(self._database)
+        self.waiting = Waiting(self._database, self.id)
+        self._starts: Batches[_Start] = Batches(
+            self._start_all, _fail, lambda member: len(member[0].start), PATIENCE_SECONDS
+        )
+        self._sends: Batches[_Send] = Batches(
+            self._send_all, _fail, lambda member: len(member[0].body), PATIENCE_SECONDS
+        )
+
+    async def database(self) -> Database:
+        if not self._checked:
+            await schema.check(self._database)
+            self._checked = True
+        return self._database
+
+    def outbox(self) -> Outbox:
+        if self._outbox is None:
+            self._outbox = Outbox(self._redis)
+        return self._outbox
+
+    def pass_on(self, notices: Iterable[Notice]) -> None:
+        outbox = self.outbox()
+        for notice in notices:
+            outbox.pass_on(notice)
+
+    async def listen(self) -> Listener:
+        """Subscribe to this client's channel. With Redis down, answers come by polling."""
+        await self.database()
+        if self._listener is None:
+            self._listener = Listener(self._redis, self.id, self._hear, self.waiting.gap)
+            for work in (self._listener.run(), self.waiting.poll()):
+                self._background.append(self.loop.create_task(work, context=Context()))
+        await self._listener.tried.wait()
+        self.listening = True
+        return self._listener
+
+    async def queries(self) -> Queries:
+        listener = await self.listen()
+        for _ in range(10):  # It may be between two attempts, with the server back.
+            if listener.error is not None:
+                await anyio.sleep(0.05)
+        if listener.error is not None:
+            raise type(listener.error)(f"Queries travel over Redis. {listener.error}")
+        if self._queries is None:
+            self._queries = Queries(self._redis, self.fleet, self.id)
+        return self._queries
+
+    def _hear(self, message: Message) -> None:
+        if type(message) is Told:
+            self.waiting.told(message)
+        elif type(message) is Answer and self._queries is not None:
+            self._queries.answered(message)
+
+    def start(self, run: NewRun) -> "asyncio.Future[bool]":
+        """False if the workflow id is taken."""
+        future: asyncio.Future[bool] = self.loop.create_future()
+        self._starts.add((run, future))
+        return future
+
+    async def _start_all(self, batch: list[_Start]) -> None:
+        notices = await runs.start(self._database, [run for run, _ in batch], self.id)
+        self.pass_on(notices)
+        made = {notice.run for notice in notices}
+        for run, future in batch:
+            if not future.done():
+                future.set_result(run.id in made)
+
+    async def send(self, message: NewMessage) -> Notice:
+        """The verdict on the message, once the run is not holding senders back to close."""
+        pause = 0.002
+        while True:
+            future: asyncio.Future[Notice] = self.loop.create_future()
+            self._sends.add((message, future))
+            verdict = await future
+            if verdict.kind != "gated":
+                return verdict
+            await anyio.sleep(pause)
+            pause = min(pause * 2, 0.1)
+
+    async def _send_all(self, batch: list[_Send]) -> None:
+        outbox, database = self.outbox(), await self.database()
+        for notice in await runs.send(database, [message for message, _ in batch]):
+            if notice.kind == "wake":
+                outbox.pass_on(notice)
+            elif not (future := batch[int(notice.item) - 1][1]).done():
+                future.set_result(notice)
+
+    def check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self.loop:
+            raise UsageError(
+                "This Client belongs to another event loop. Make one for each loop, call it from "
+                "an activity rather than from workflow code, or use SyncClient."
+            )
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for batches in (self._starts, self._sends):
+                with anyio.move_on_after(PATIENCE_SECONDS):
+                    await batches.flush()
+                batches.abandon(DriftwayError("The client was closed before this call was sent."))
+            self.waiting.close()
+            for task in self._background:
+                task.cancel()
+            await asyncio.gather(*self._background, return_exceptions=True)
+            for part in (self._outbox, self._queries, self._database):
+                if part is not None:
+                    await part.close()

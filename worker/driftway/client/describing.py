@@ -1,0 +1,160 @@
+"""Putting together all that is known of one run, without its code."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import msgspec
+from msgspec.structs import asdict
+
+from driftway.client.timeline import timeline
+from driftway.client.views import (
+    Description,
+    HistoryEvent,
+    MessageView,
+    PendingActivity,
+    PendingChild,
+    PendingTimer,
+    moment,
+    summary_of,
+)
+from driftway.model import events as e
+from driftway.model.payloads import UNTYPED
+from driftway.model.status import OPEN, Block, failure_in
+from driftway.routing.fleet import capable
+from driftway.store import fleet, reads
+from driftway.store.database import Database
+from driftway.store.fleet import Member
+from driftway.store.reads import RunRow, TaskRow
+
+_UNREAD_SHOWN = 1000
+_WAITS_SHOWN = 10
+
+
+async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
+    found: list[HistoryEvent] = []
+    for number, turn in enumerate(await reads.history(database, run), 1):
+        at = moment(turn.at)
+        found += [HistoryEvent(number, at, event) for event in turn.events]
+    return found
+
+
+async def _current_fingerprint(
+    database: Database, run: RunRow, members: Sequence[Member], marker: str | None
+) -> str | None:
+    """That of the newest worker which would take a new run, or else the last that was loaded."""
+    knowing = [m for m in members if run.type in m.workflows and run.queue in m.queues]
+    if chosen := [m for m in knowing if m.marker == marker] or knowing:
+        return chosen[0].fingerprints[chosen[0].workflows.index(run.type)]
+    return await reads.last_loaded(database, run.type)
+
+
+def _activity(task: TaskRow, run: RunRow, members: Sequence[Member]) -> PendingActivity:
+    failed = None if task.failure is None else e.decode_delivery(task.failure)
+    failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
+    served = capable(members, task.queue, run.marker, activity=task.name)
+    return PendingActivity(
+        step=task.step,
+        name=task.name,
+        queue=task.queue,
+        state=("cancelling" if task.cancelled else "running")
+        if task.due_at is None
+        else ("retrying" if failure else "queued")
+        if served
+        else "waiting for a compatible worker",
+        attempt=task.attempt,
+        worker=task.worker,
+        retry_at=task.due_at if failure else None,
+        last_failure=failure,
+    )
+
+
+def _open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], list[PendingChild]]:
+    timers: dict[int, PendingTimer] = {}
+    children: dict[int, PendingChild] = {}
+    for item in history:
+        match item.event:
+            case e.TimerStarted(step=step, seconds=seconds):
+                timers[step] = PendingTimer(step, item.at + timedelta(seconds=seconds))
+            case e.TimerFired(step=step) | e.TimerCancelled(step=step):
+                del timers[step]
+            case e.ChildStarted(step=step, name=name, workflow_id=id):
+                children[step] = PendingChild(step, name, id)
+            case e.ChildClosed(step=step):
+                del children[step]
+    return list(timers.values()), list(children.values())
+
+
+def _message(event: e.Delivery | e.MessageRejected) -> MessageView:
+    if isinstance(event, e.MessageRejected):
+        return MessageView(event.kind, event.name, UNTYPED.decode(event.args), event.reason)
+    if isinstance(event, e.SignalReceived):
+        return MessageView("signal", event.name, UNTYPED.decode(event.args))
+    if isinstance(event, e.UpdateReceived):
+        return MessageView("update", event.name, UNTYPED.decode(event.args))
+    return MessageView("cancel", "", [getattr(event, "reason", "")])
+
+
+def _in_words(
+    run: RunRow,
+    served: bool,
+    activities: Sequence[PendingActivity],
+    timers: Sequence[PendingTimer],
+    children: Sequence[PendingChild],
+) -> list[str]:
+    waits = [f"the activity {a.name} on queue {a.queue}: {a.state}" for a in activities]
+    waits += [f"the child {child.id}" for child in children]
+    waits += [f"a timer, due {timer.fires_at:%Y-%m-%d %H:%M:%S} UTC" for timer in timers]
+    if len(waits) > _WAITS_SHOWN:
+        waits[_WAITS_SHOWN:] = [f"{len(waits) - _WAITS_SHOWN:,} more"]
+    if run.status == "blocked":
+        waits.insert(0, "code that can move it")
+    if not served:
+        marker = f", marker {run.marker}" if run.marker else ""
+        waits.insert(0, f"a compatible worker: type {run.type}, queue {run.queue}{marker}")
+    return waits or ["its first turn" if run.seq == run.base_seq else "a message"]
+
+
+async def describe(database: Database, run: RunRow, own_marker: str | None) -> Description:
+    is_open = run.status in OPEN
+    history = await history_of(database, run)
+    bodies = await reads.bodies(database, run)
+    members = await fleet.live(database)
+    tasks = await reads.tasks(database, run) if is_open else []
+    inbox = await reads.unread(database, run, _UNREAD_SHOWN)
+    current = await _current_fingerprint(database, run, members, own_marker)
+
+    # The row was read first, and may have moved on since.
+    outcome = None if is_open or bodies.outcome is None else e.decode_closing(bodies.outcome)
+    start = None if bodies.start is None else e.decode_start(bodies.start)
+    first = history[0].event if history else None
+    begun = first if isinstance(first, e.WorkflowStarted) else start
+    unread = [*(start.carried if start else ()), *map(e.decode_delivery, inbox)]
+    activities = [_activity(task, run, members) for task in tasks]
+    timers, children = _open_steps(history) if is_open else ([], [])
+    served = not is_open or bool(capable(members, run.queue, run.marker, workflow=run.type))
+    unserved = any(a.state == "waiting for a compatible worker" for a in activities)
+    failed = not isinstance(outcome, e.WorkflowCompleted | e.WorkflowContinuedAsNew | None)
+    block = bodies.block if run.status == "blocked" else None
+    return Description(
+        **asdict(summary_of(run)),
+        workflow_definition_current_fingerprint=current,
+        workflow_definition_matches_current=(
+            run.fingerprint == current if run.fingerprint and current else None
+        ),
+        waiting_for_compatible_worker=not served or unserved,
+        waiting_for=_in_words(run, served, activities, timers, children) if is_open else [],
+        deadline=run.deadline,
+        args=None if begun is None else UNTYPED.decode(begun.args),
+        result=UNTYPED.decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
+        failure=failure_in(outcome) if failed and outcome is not None else None,
+        undo_failures=list(getattr(outcome, "undo_failures", ())),
+        block=None if block is None else msgspec.json.decode(block, type=Block),
+        pending_activities=activities,
+        pending_timers=timers,
+        pending_children=children,
+        unread_messages=[_message(event) for event in unread],
+        rejected_messages=[
+            _message(item.event) for item in history if isinstance(item.event, e.MessageRejected)
+        ],
+        timeline=timeline(history),
+    )

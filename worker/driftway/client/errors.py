@@ -1,0 +1,82 @@
+"""What a call on a run can raise."""
+
+from driftway.model.errors import DriftwayError
+from driftway.model.events import Closing, WorkflowCancelled, WorkflowFailed
+from driftway.model.failures import ApplicationError, CausedError
+from driftway.model.status import Block, Status, explain, failure_in, status_after
+
+
+class RunFailedError(CausedError):
+    """The run closed without a result. `status` says how, and `cause` says why."""
+
+    cause: ApplicationError
+    id: str
+    status: Status
+
+
+class RunBlockedError(DriftwayError):
+    """No live code can move the run. It is still open; `block` has the cause and its place."""
+
+    id: str
+    block: Block
+
+
+class RunNotFoundError(DriftwayError, LookupError):
+    """No run has this workflow id."""
+
+
+class RunClosedError(DriftwayError):
+    """The run has closed, so it takes no more messages."""
+
+
+class AlreadyStartedError(DriftwayError):
+    """An open run already has this workflow id."""
+
+
+class InboxFullError(DriftwayError):
+    """The run has too many unread messages. This one was not accepted."""
+
+
+class UpdateRefusedError(CausedError):
+    """The update's validator refused it, or it fits no handler. The run did not change."""
+
+    cause: ApplicationError
+
+
+class UpdateFailedError(CausedError):
+    """The update's handler raised a failure, or the run closed before the handler finished."""
+
+    cause: ApplicationError
+
+
+class QueryFailedError(CausedError):
+    """The query's handler raised."""
+
+    cause: ApplicationError
+
+
+class NoWorkerError(DriftwayError):
+    """No compatible worker is live, or none answered the query in time."""
+
+
+def run_failed(id: str, closing: Closing) -> RunFailedError:
+    error = RunFailedError(f"Run {id} {explain(closing)}", failure_in(closing))
+    error.id, error.status = id, status_after(closing)
+    if isinstance(closing, WorkflowFailed | WorkflowCancelled):
+        for undo in closing.undo_failures:
+            error.add_note(f"An undo step failed: {undo}")
+    return error
+
+
+def run_blocked(id: str, block: Block) -> RunBlockedError:
+    error = RunBlockedError(f"Run {id} is blocked by {block}")
+    error.id, error.block = id, block
+    return error
+
+
+def not_found(id: str) -> RunNotFoundError:
+    return RunNotFoundError(f"No run has the id {id!r}. `dw workflow:list` shows the ids in use.")
+
+
+def closed(id: str) -> RunClosedError:
+    return RunClosedError(f"Run {id} has closed. `dw workflow:describe` shows how.")

@@ -1,0 +1,98 @@
+"""Asking a worker to answer a query."""
+
+import asyncio
+import random
+
+from msgspec import Raw
+
+from driftway.client.errors import NoWorkerError, QueryFailedError, run_blocked
+from driftway.model.errors import UsageError
+from driftway.model.ids import new_id
+from driftway.routing import keys
+from driftway.routing.fleet import FleetView, capable
+from driftway.routing.link import Link, Redis
+from driftway.routing.messages import Answer, Ask, encode
+from driftway.store.fleet import Member
+from driftway.store.reads import RunRow
+
+_ASK_ANOTHER_SECONDS = 2.0
+
+
+class Queries:
+    def __init__(self, server: Redis, fleet: FleetView, asker: str) -> None:
+        self._namespace = server.namespace
+        self._link = Link(server)
+        self._fleet = fleet
+        self._asker = asker
+        self._open: dict[str, tuple[Member, asyncio.Queue[tuple[Member, Answer]]]] = {}
+
+    def answered(self, answer: Answer) -> None:
+        if asked := self._open.get(answer.id):
+            asked[1].put_nowait((asked[0], answer))
+
+    async def ask(self, run: RunRow, name: str, args: Raw) -> Raw:
+        """Ask one worker after another, until one answers whose code can replay the run."""
+        answers: asyncio.Queue[tuple[Member, Answer]] = asyncio.Queue()
+        asked: dict[str, str] = {}
+        unable: dict[str, Answer] = {}
+        awaited = 0
+        try:
+            while True:
+                if member := await self._choose(run, asked, unable):
+                    id = asked[member.id] = new_id()
+                    self._open[id] = member, answers
+                    if not await self._send(member, Ask(id, self._asker, run.chain, name, args)):
+                        continue
+                    awaited += 1
+                elif not awaited:
+                    raise _no_answer(run, name, list(unable.values()))
+                try:
+                    member, answer = await asyncio.wait_for(answers.get(), _ASK_ANOTHER_SECONDS)
+                except TimeoutError:
+                    continue
+                awaited -= 1
+                if answer.kind == "result":
+                    return answer.result
+                if answer.kind == "failed":
+                    raise _no_answer(run, name, [answer])
+                unable[member.code] = answer
+        finally:
+            for id in asked.values():
+                del self._open[id]
+
+    async def _choose(
+        self, run: RunRow, asked: dict[str, str], unable: dict[str, Answer]
+    ) -> Member | None:
+        for fresh in (False, True):
+            members = await self._fleet.members(fresh=fresh)
+            able = capable(members, run.queue, run.marker, workflow=run.type)
+            if left := [m for m in able if m.id not in asked and m.code not in unable]:
+                # The same worker each time, so that it still has the run in memory.
+                return random.Random(run.chain).choice(left) if len(left) > 1 else left[0]
+        return None
+
+    async def _send(self, member: Member, ask: Ask) -> bool:
+        channel = keys.channel(self._namespace, member.id)
+        [hearers] = await self._link.ask([("PUBLISH", channel, encode([ask]))])
+        if isinstance(hearers, Exception):
+            raise self._link.unavailable(hearers)
+        return bool(hearers)
+
+    async def close(self) -> None:
+        await self._link.close()
+
+
+def _no_answer(run: RunRow, name: str, answers: list[Answer]) -> Exception:
+    for answer in answers:
+        if answer.failure is not None and answer.kind == "misuse":
+            return UsageError(answer.failure.message)
+        if answer.failure is not None:
+            return QueryFailedError(f"The query {name!r} raised {answer.failure}", answer.failure)
+    for answer in answers:
+        if answer.block is not None:
+            return run_blocked(run.workflow_id, answer.block)
+    marker = f" and the compatibility marker {run.marker!r}" if run.marker else ""
+    return NoWorkerError(
+        f"Run {run.workflow_id} is waiting for a compatible worker. Start one that has "
+        f"{run.type} and serves the queue {run.queue!r}{marker}."
+    )

@@ -1,0 +1,298 @@
+"""A handle on one workflow id."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
+
+import msgspec
+from msgspec import Raw
+
+from driftway.client import describing, errors
+from driftway.client.connection import Connection
+from driftway.client.views import Description, HistoryEvent
+from driftway.model import events as e
+from driftway.model.errors import UsageError
+from driftway.model.failures import storable
+from driftway.model.ids import new_id
+from driftway.model.limits import UNREAD_MESSAGES
+from driftway.model.names import Duration, check_duration, check_name
+from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
+from driftway.model.signatures import Signature
+from driftway.model.status import OPEN, Block
+from driftway.store import reads, runs
+from driftway.store.notices import Notice
+from driftway.store.reads import RunRow, Standing
+from driftway.workflow.declare import HandlerKind, handler_of
+
+if TYPE_CHECKING:
+    from driftway.client.client import Client
+
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+QUERY_SECONDS = 10.0
+
+
+def encode_args(name: str, signature: Signature | None, args: Sequence[object]) -> Raw:
+    return encode_untyped_args(args, name) if signature is None else signature.encode(args)
+
+
+def call_of(handler: object, kind: HandlerKind, args: Sequence[object]) -> tuple[str, Raw, Codec]:
+    """A handler's name, its arguments as JSON, and the codec for its result."""
+    name, signature = handler_of(handler, kind)
+    codec = UNTYPED if signature is None else signature.result
+    return name, encode_args(name, signature, args), codec
+
+
+def message_id_of(given: str | None) -> str:
+    return new_id() if given is None else check_name(given, "message id")
+
+
+async def _within(timeout: Duration, work: Callable[[], Awaitable[T]], late: Exception) -> T:
+    try:
+        async with asyncio.timeout(check_duration(timeout, "timeout")) as limit:
+            return await work()
+    except TimeoutError:
+        if limit.expired():
+            raise late from None
+        raise
+
+
+class Run(Generic[R]):
+    """A handle follows continue-as-new.
+
+    One from `Client.start` stays with the run that it started. One from `Client.run` means
+    whichever run has the id when a call is made: the open one, or else the last to close.
+    """
+
+    __slots__ = ("_chain", "_client", "_codec", "_mark", "id")
+
+    def __init__(
+        self,
+        client: "Client",
+        id: str,
+        codec: Codec,
+        chain: str | None = None,
+        mark: tuple[Connection, int] | None = None,
+    ) -> None:
+        self.id = id
+        """The workflow id."""
+        self._client = client
+        self._codec = codec
+        self._chain = chain
+        self._mark = mark
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    async def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the run to close. The run goes on after a `TimeoutError`.
+
+        Raises `RunFailedError` if it closed without a result, and `RunBlockedError` at once if it
+        is blocked.
+        """
+        if timeout is not None:
+            late = TimeoutError(f"Run {self.id} is still open. It goes on; wait again later.")
+            return await _within(timeout, self.result, late)
+        connection = self._client.connection()
+        if not connection.listening:
+            await connection.listen()
+        chain = self._chain or (await self._find()).chain
+        mark, self._mark = self._mark, None
+        since = mark[1] if mark is not None and mark[0] is connection else None
+        answer = await connection.waiting.wait((chain, None), since)
+        closing = e.decode_closing(answer if isinstance(answer, str) else self._outcome(answer))
+        if type(closing) is not e.WorkflowCompleted:
+            raise errors.run_failed(self.id, closing)
+        result: R = self._codec.decode(closing.result)
+        return result
+
+    def _outcome(self, standing: Standing) -> str:
+        if standing.outcome is None:
+            assert standing.block is not None
+            raise errors.run_blocked(self.id, msgspec.json.decode(standing.block, type=Block))
+        return standing.outcome
+
+    @overload
+    async def signal(
+        self, handler: Callable[[Any, *Ts], object], /, *args: *Ts, message_id: str | None = None
+    ) -> None: ...
+    @overload
+    async def signal(
+        self, handler: str, /, *args: object, message_id: str | None = None
+    ) -> None: ...
+    async def signal(self, handler: Any, /, *args: Any, message_id: str | None = None) -> None:
+        """Send a message. Once this returns, it will reach its handler once and in order.
+
+        A second message with the same `message_id` is acknowledged and not delivered.
+
+            await run.signal(ApprovePublication.decide, decision, message_id=request.id)
+        """
+        name, data, _ = call_of(handler, "signal", args)
+        id = message_id_of(message_id)
+        await self._send(id, e.SignalReceived(id, name, data))
+
+    @overload
+    async def update(
+        self,
+        handler: Callable[[Any, *Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    async def update(
+        self,
+        handler: Callable[[Any, *Ts], T],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    async def update(
+        self,
+        handler: str,
+        /,
+        *args: object,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any: ...
+    async def update(
+        self,
+        handler: Any,
+        /,
+        *args: Any,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a message and wait for its handler's result.
+
+        Sent again with the same `message_id`, it gives the first one's answer.
+
+            count = await run.update(Cart.add, item)
+        """
+        name, data, codec = call_of(handler, "update", args)
+        message = e.UpdateReceived(message_id_of(message_id), name, data)
+        if timeout is None:
+            return codec.decode(await self._update(message))
+        late = TimeoutError(
+            f"The update {name!r} has no answer yet, and may still be handled. "
+            f"To wait for it, send it again with the message id {message.id!r}."
+        )
+        return codec.decode(await _within(timeout, lambda: self._update(message), late))
+
+    async def _update(self, message: e.UpdateReceived) -> Raw:
+        connection = self._client.connection()
+        if not connection.listening:
+            await connection.listen()
+        mark = connection.waiting.mark
+        verdict = await self._send(message.id, message, connection.id)
+        key = (verdict.run, message.id)
+        answer = await connection.waiting.wait(key, mark if verdict.kind == "accepted" else None)
+        if not isinstance(answer, str):
+            if answer.reply is None:
+                self._outcome(answer)
+                raise errors.closed(self.id)
+            answer = answer.reply
+        reply = e.decode_reply(answer)
+        if isinstance(reply, e.UpdateCompleted):
+            return reply.result
+        failure, what = reply.failure, f"The update {message.name!r}"
+        if isinstance(reply, e.UpdateRefused):
+            raise errors.UpdateRefusedError(f"{what} was refused: {failure}", failure)
+        raise errors.UpdateFailedError(f"{what} failed: {failure}", failure)
+
+    @overload
+    async def query(
+        self, handler: Callable[[Any, *Ts], T], /, *args: *Ts, timeout: Duration = QUERY_SECONDS
+    ) -> T: ...
+    @overload
+    async def query(
+        self, handler: str, /, *args: object, timeout: Duration = QUERY_SECONDS
+    ) -> Any: ...
+    async def query(self, handler: Any, /, *args: Any, timeout: Duration = QUERY_SECONDS) -> Any:
+        """Read the run's state, open or closed. It reflects every message acknowledged before.
+
+        status = await run.query(ApprovePublication.status)
+        """
+        name, data, codec = call_of(handler, "query", args)
+        run, queries = await self._find(), await self._client.connection().queries()
+        late = errors.NoWorkerError(
+            f"No worker answered the query {name!r} in time. Check the workers, or wait longer."
+        )
+        return codec.decode(await _within(timeout, lambda: queries.ask(run, name, data), late))
+
+    async def cancel(self, reason: str = "") -> None:
+        """Ask the run to stop. Its code sees `asyncio.CancelledError`, and may clean up."""
+        await self._send(new_id(), e.CancelRequested(storable(reason)))
+
+    async def terminate(self, reason: str = "") -> None:
+        """Close the run now. None of its code runs, so nothing is undone."""
+        connection, run = self._client.connection(), await self._find_open()
+        database, event = await connection.database(), e.WorkflowTerminated(storable(reason))
+        notices = await runs.end(database, [run.chain], event)
+        connection.pass_on(notices)
+        # With no verdict, either it closed by itself or this call's first reply was lost.
+        if not notices and (await self._find(run.chain)).status != "terminated":
+            raise errors.closed(self.id)
+
+    async def repair(self) -> bool:
+        """Have the workers try a blocked run again. False if it was not blocked."""
+        connection, run = self._client.connection(), await self._find_open()
+        notices = await runs.retry(await connection.database(), [run.chain])
+        connection.pass_on(notices)
+        return bool(notices)
+
+    async def describe(self, *, generation: int | None = None) -> Description:
+        """Where the run stands. `generation` picks a run that has continued as new, from 0."""
+        client, run = self._client, await self._find_generation(generation)
+        database = await client.connection().database()
+        return await describing.describe(database, run, client.settings.compatibility)
+
+    async def history(self, *, generation: int | None = None) -> list[HistoryEvent]:
+        """The run's events in order. `generation` picks a run that has continued as new."""
+        run = await self._find_generation(generation)
+        return await describing.history_of(await self._client.connection().database(), run)
+
+    async def _send(self, id: str, message: e.Message, watcher: str | None = None) -> Notice:
+        most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
+        new = runs.NewMessage(self.id, self._chain, id, e.to_text(message), watcher, most)
+        verdict = await self._client.connection().send(new)
+        if verdict.kind == "missing":
+            raise errors.not_found(self.id)
+        if verdict.kind == "closed":
+            raise errors.closed(self.id)
+        if verdict.kind == "full":
+            raise errors.InboxFullError(
+                f"Run {self.id} has {UNREAD_MESSAGES:,} unread messages, which is the limit. "
+                "Start or repair a worker for it, then send this one again."
+            )
+        return verdict
+
+    async def _find(self, chain: str | None = None) -> RunRow:
+        database = await self._client.connection().database()
+        run = await reads.find(database, self.id, chain or self._chain)
+        if run is None:
+            raise errors.not_found(self.id)
+        return run
+
+    async def _find_open(self) -> RunRow:
+        run = await self._find()
+        if run.status not in OPEN:
+            raise errors.closed(self.id)
+        return run
+
+    async def _find_generation(self, generation: int | None) -> RunRow:
+        run = await self._find()
+        if generation is None or generation == run.generation:
+            return run
+        if not 0 <= generation < run.generation:
+            raise UsageError(f"Run {self.id} has the generations 0 to {run.generation} only.")
+        database = await self._client.connection().database()
+        filed = await reads.find_filed(database, self.id, run.chain, generation)
+        if filed is None:
+            raise errors.not_found(self.id)
+        return filed

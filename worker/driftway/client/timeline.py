@@ -1,0 +1,77 @@
+"""A run's history in a line for each event."""
+
+from collections.abc import Iterable, Mapping
+from typing import assert_never
+
+from msgspec import Raw
+
+from driftway.client.views import HistoryEvent, TimelineEntry
+from driftway.model import events as e
+from driftway.model.status import explain
+
+_SHOWN_BYTES = 120
+
+
+def _brief(data: Raw) -> str:
+    text = str(memoryview(data)[:_SHOWN_BYTES], "utf-8", "ignore")
+    return text if len(data) <= _SHOWN_BYTES else f"{text}..."
+
+
+def _call(name: str, args: Raw) -> str:
+    text = _brief(args)[1:]
+    return f"{name}({text if len(args) > _SHOWN_BYTES else text[:-1]})"
+
+
+def _summary(event: e.Event, names: Mapping[int, str]) -> str:
+    match event:
+        case e.WorkflowStarted():
+            return _call(event.workflow_type, event.args)
+        case e.SignalReceived() | e.UpdateReceived() | e.ActivityScheduled():
+            return _call(event.name, event.args)
+        case e.ChildStarted():
+            return f"{_call(event.name, event.args)} as {event.workflow_id}"
+        case e.ActivityCompleted():
+            return f"{names[event.step]} returned {_brief(event.result)}"
+        case e.ActivityFailed():
+            return f"{names[event.step]} failed on attempt {event.attempt}: {event.failure}"
+        case e.ActivityCancelled() | e.ActivityCancelRequested() | e.ChildCancelRequested():
+            return names[event.step]
+        case e.ChildClosed(outcome=e.WorkflowCompleted(result=result)):
+            return f"{names[event.step]} returned {_brief(result)}"
+        case e.ChildClosed():
+            return f"{names[event.step]} {explain(event.outcome)}"
+        case e.TimerStarted():
+            return f"{event.seconds:.15g} s"
+        case e.TimerFired() | e.TimerCancelled() | e.WorkflowTimedOut():
+            return ""
+        case e.SideEffectRecorded() | e.WorkflowCompleted() | e.UpdateCompleted():
+            return _brief(event.result)
+        case e.WorkflowFailed() | e.UpdateFailed():
+            return str(event.failure)
+        case e.CancelRequested() | e.WorkflowCancelled() | e.WorkflowTerminated():
+            return event.reason
+        case e.WorkflowContinuedAsNew():
+            return _call("", event.args)
+        case e.VersionMarkerRecorded():
+            supported = f"[{event.min_supported}, {event.max_supported}]"
+            return f"{event.change_id} = {event.version} of {supported}"
+        case e.MessageRejected():
+            return f"{event.kind} {_call(event.name, event.args)}: {event.reason}"
+        case _:
+            assert_never(event)
+
+
+def timeline(history: Iterable[HistoryEvent]) -> list[TimelineEntry]:
+    names: dict[int, str] = {}
+    entries = []
+    for item in history:
+        event = item.event
+        if isinstance(event, e.ActivityScheduled | e.ChildStarted):
+            names[event.step] = event.name
+        head = (item.turn, item.at, item.type, _summary(event, names), getattr(event, "step", None))
+        if isinstance(event, e.VersionMarkerRecorded):
+            marker = (event.change_id, event.version, event.min_supported, event.max_supported)
+            entries.append(TimelineEntry(*head, *marker))
+        else:
+            entries.append(TimelineEntry(*head))
+    return entries

@@ -1,0 +1,134 @@
+"""What `list`, `describe` and `history` return. `msgspec.json.encode` gives their JSON."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from driftway.model.events import Event, to_text
+from driftway.model.failures import Failure
+from driftway.model.status import Block, Status
+from driftway.store.reads import RunRow
+
+
+class RunSummary(Struct, frozen=True, kw_only=True):
+    id: str
+    """The workflow id."""
+    run_id: str
+    generation: int
+    """How many runs came before this one by continue-as-new."""
+    type: str
+    queue: str
+    status: Status
+    compatibility: str | None
+    started_at: datetime
+    closed_at: datetime | None
+    parent_id: str | None
+    versions: dict[str, int]
+    """Recorded versions, by change id. A fallback to `DEFAULT_VERSION` is not recorded."""
+    workflow_definition_fingerprint: str | None
+    cursor: str
+    """Pass the last one of a page as `before` to get the next page."""
+
+
+class PendingActivity(Struct, frozen=True, kw_only=True):
+    step: int
+    name: str
+    queue: str
+    state: Literal["running", "cancelling", "retrying", "queued", "waiting for a compatible worker"]
+    attempt: int
+    worker: str | None
+    retry_at: datetime | None
+    last_failure: Failure | None
+
+
+class PendingTimer(Struct, frozen=True):
+    step: int
+    fires_at: datetime
+
+
+class PendingChild(Struct, frozen=True):
+    step: int
+    type: str
+    id: str
+
+
+class MessageView(Struct, frozen=True):
+    kind: Literal["signal", "update", "cancel"]
+    name: str
+    args: Any
+    reason: str = ""
+    """Why it was rejected."""
+
+
+class TimelineEntry(Struct, frozen=True, omit_defaults=True):
+    turn: int
+    at: datetime
+    type: str
+    summary: str
+    step: int | None = None
+    version_change_id: str | None = None
+    version: int | None = None
+    version_min_supported: int | None = None
+    version_max_supported: int | None = None
+
+
+class Description(RunSummary, frozen=True, kw_only=True):
+    workflow_definition_current_fingerprint: str | None
+    """Of the definition that a new run of this type would get now."""
+    workflow_definition_matches_current: bool | None
+    waiting_for_compatible_worker: bool
+    """No live worker serves this open run, or one of its activities."""
+    waiting_for: list[str]
+    """In words."""
+    deadline: datetime | None
+    args: Any
+    result: Any
+    failure: Failure | None
+    undo_failures: list[Failure]
+    block: Block | None
+    pending_activities: list[PendingActivity]
+    pending_timers: list[PendingTimer]
+    pending_children: list[PendingChild]
+    unread_messages: list[MessageView]
+    """The first thousand."""
+    rejected_messages: list[MessageView]
+    timeline: list[TimelineEntry]
+
+
+class HistoryEvent(Struct, frozen=True):
+    turn: int
+    at: datetime
+    event: Event
+
+    @property
+    def type(self) -> str:
+        return type(self.event).__name__
+
+    def to_json(self) -> bytes:
+        """The event as history has it, with its `turn` and its time, `at`."""
+        when = msgspec.json.encode(self.at)
+        return b'%b,"turn":%d,"at":%b}' % (to_text(self.event)[:-1].encode(), self.turn, when)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def summary_of(run: RunRow) -> RunSummary:
+    return RunSummary(
+        id=run.workflow_id,
+        run_id=run.run_id,
+        generation=run.generation,
+        type=run.type,
+        queue=run.queue,
+        status=run.status,
+        compatibility=run.marker or None,
+        started_at=run.started_at,
+        closed_at=run.closed_at,
+        parent_id=run.parent_id,
+        versions=msgspec.json.decode(run.versions) if run.versions else {},
+        workflow_definition_fingerprint=run.fingerprint,
+        cursor=run.key,
+    )
