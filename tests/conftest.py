@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+from driftway.local import LocalServers, servers_for_tests
+from tests.space import Space
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_servers():
+    """A developer's own settings must never reach a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("DW_") and not name.startswith("DW_TEST_"):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_servers():
+    with servers_for_tests() as urls:
+        yield urls
+
+
+@pytest.fixture
+def space(shared_servers, tmp_path):
+    """A throwaway namespace on the shared servers."""
+    with Space(shared_servers, tmp_path) as space:
+        yield space
+
+
+@pytest.fixture
+def own_space(tmp_path):
+    """A namespace on servers of its own, for a test that flushes or stops one."""
+    with LocalServers() as servers, Space(servers, tmp_path, tidy=False) as space:
+        yield space
+
+
+@pytest.fixture
+async def client(space):
+    await space.migrate()
+    async with space.client() as client:
+        yield client
+
+
+@pytest.fixture(params=[10_000, 0], ids=["cached", "cold"])
+def cache(request):
+    return request.param
