@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from driftway.model.changes import ChangeKind
 from driftway.model.failures import Failure
 from driftway.model.retry import DEFAULT_POLICY, Policy
+from driftway.model.signatures import NO_KEYWORDS
 
 SCHEDULING: Final = 1
 """The version of the rules by which a turn orders its work. Each run keeps the one it began on."""
@@ -82,7 +83,7 @@ class ActivityScheduled(_Event, frozen=True):
     step: int
     name: str
     args: Raw
-    keywords: Raw = Raw()
+    keywords: Raw = NO_KEYWORDS
     queue: str | None = None
     """None for the run's own queue."""
     policy: Policy = DEFAULT_POLICY

@@ -50,7 +50,8 @@ def side_effect(run: "Surface", fn: Callable[[], Any], annotation: Any) -> Any:
         else:
             value = run.reading(SIDE_EFFECT, fn)
             standard = annotation is None and type(value) in _STANDARD.values()
-            data = _codec(type(value) if standard else annotation or Any).encode(value)
+            stored_as: Any = type(value) if standard else annotation or Any
+            data = _codec(stored_as).encode(value)
             event = SideEffectRecorded(step, Raw(data), type(value).__name__ if standard else None)
             journal.events.append(event)
         return _codec(annotation or _STANDARD.get(event.result_type or "", Any)).decode(

@@ -101,7 +101,10 @@ class Execution(Surface):
             inputs = sorted(inputs, key=lambda event: _rank(event, cancel_first))
         journal = self.journal
         journal.replaying, journal.events, self.replies = False, [], []
-        self._turn(max(at, self.loop.now), inputs, timers)
+        before = self.loop.now
+        self._turn(max(at, before), inputs, timers)
+        if not journal.events:
+            self.loop.now = before  # There is nothing to commit, so no replay would see this time.
         return journal.events
 
     def query(self, name: str, args: Raw) -> bytes:

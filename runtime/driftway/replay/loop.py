@@ -154,7 +154,7 @@ class Loop(asyncio.AbstractEventLoop):
         future.number = self.next_number()
         return future
 
-    def create_task(self, coro: Any, **options: Any) -> Any:  # type: ignore[override]
+    def create_task(self, coro: Any, **options: Any) -> Any:
         if isinstance(coro, Future):
             return coro
         task = Task.__new__(Task)

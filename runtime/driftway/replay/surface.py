@@ -45,7 +45,7 @@ class Surface:
     def __init__(self, definition: Definition, deployment: Deployment) -> None:
         self.definition = definition
         self.deployment = deployment
-        self.loop = Loop(self)  # type: ignore[arg-type]
+        self.loop = Loop(self)  # type: ignore[abstract, arg-type]
         self.journal = Journal(self.fail, self._cure)
         self.steps = Steps(self.loop, self.journal)
 

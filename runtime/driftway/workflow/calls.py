@@ -89,7 +89,7 @@ def child(
 ) -> Pending[R]: ...
 @overload
 def child(workflow: str, /, *args: object, **options: Unpack[ChildOptions]) -> Pending[Any]: ...
-def child(workflow: Any, /, *args: Any, **options: Any) -> Pending[Any]:
+def child(workflow: Any, /, *args: *Ts, **options: Any) -> Pending[Any]:
     """Start another workflow. Await it for its result, or a `ChildError`.
 
     label = await child(ShipOrder, order, id=f"ship-{order.id}")
