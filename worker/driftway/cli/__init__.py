@@ -1,0 +1,1 @@
+"""The `dw` command. Each group of commands is one module, listed in `main.GROUPS`."""

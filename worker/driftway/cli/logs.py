@@ -1,0 +1,82 @@
+"""One log for the engine and for users' code: JSON lines, or readable ones on a terminal."""
+
+import json
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import partial
+
+from structlog.processors import format_exc_info
+from structlog.stdlib import ExtraAdder, ProcessorFormatter
+from structlog.typing import EventDict
+
+from driftway.cli.output import block, printable
+
+_COLOURS = {"debug": "2", "info": "32", "warning": "33"}
+_RED = "31"
+_LONG_FIELDS = ("stack_info", "exception", "traceback")
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _identify(logger: object, method: str, entry: EventDict) -> EventDict:
+    """Put the fixed fields first. An `extra` of the same name is kept, and cannot replace one."""
+    record: logging.LogRecord = entry["_record"]
+    fixed: EventDict = {
+        "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds"),
+        "level": record.levelname.lower(),
+        "logger": record.name,
+        "event": entry.pop("event"),
+    }
+    for name, value in ExtraAdder()(record, method, {"_record": record}).items():
+        if name != "_record":
+            entry[f"{name}_" if name in fixed else name] = value
+    return {**fixed, **entry}
+
+
+def _as_json(logger: object, method: str, entry: EventDict) -> str:
+    try:
+        return json.dumps(entry, default=str, allow_nan=False)
+    except (TypeError, ValueError):  # NaN, a cycle, or a key that JSON cannot hold.
+        return json.dumps({str(name): str(value) for name, value in entry.items()})
+
+
+def _as_text(logger: object, method: str, entry: EventDict, *, colour: bool) -> str:
+    def paint(text: str, code: str) -> str:
+        return f"\x1b[{code}m{printable(text)}\x1b[0m" if colour else printable(text)
+
+    time = datetime.fromisoformat(entry.pop("timestamp")).astimezone()
+    level, event = entry.pop("level"), entry.pop("event")
+    if entry["logger"] == "driftway":
+        del entry["logger"]
+    long = [str(text) for name in _LONG_FIELDS if (text := entry.pop(name, None))]
+    head = [paint(f"{time:%H:%M:%S}", "2"), paint(f"{level:7}", _COLOURS.get(level, _RED))]
+    fields = [paint(f"{name}=", "2") + printable(_quoted(value)) for name, value in entry.items()]
+    line = " ".join([*head, printable(event), *fields])
+    return "\n".join([line, *(row for text in long for row in block(text, "    | "))])
+
+
+def _quoted(value: object) -> str:
+    return repr(value) if isinstance(value, str) and (not value or " " in value) else str(value)
+
+
+def configure(level: Level) -> None:
+    """Call before importing the user's code, so that its `logging.basicConfig` changes nothing."""
+    colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    render = partial(_as_text, colour=colour) if sys.stderr.isatty() else _as_json
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        ProcessorFormatter(
+            foreign_pre_chain=[_identify, format_exc_info],
+            processors=[ProcessorFormatter.remove_processors_meta, render],
+        )
+    )
+    logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    logging.captureWarnings(True)

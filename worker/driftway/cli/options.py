@@ -1,0 +1,7 @@
+"""Parameters that many commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]

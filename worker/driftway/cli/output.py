@@ -1,0 +1,63 @@
+"""Writing to the terminal. Users' text passes through `printable` on its way there."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Final, TextIO
+
+PIPE_CLOSED: Final = 141
+"""What a shell reports for any other command whose reader has gone."""
+
+# Controls, line breaks, the marks that reorder text, and what UTF-8 cannot hold.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SHORT = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
+
+
+def printable(text: str) -> str:
+    """The text as one line that cannot drive a terminal. Compact JSON keeps its meaning."""
+    if text.isprintable():
+        return text
+    return _UNSAFE.sub(lambda found: _SHORT.get(found[0]) or f"\\u{ord(found[0]):04x}", text)
+
+
+def block(text: str, margin: str) -> list[str]:
+    """Text of many lines, such as a traceback. The margin keeps them from posing as ours."""
+    return [margin + printable(line.expandtabs()) for line in text.rstrip().split("\n")]
+
+
+def _write(stream: TextIO, data: str | bytes) -> None:
+    if isinstance(data, str):
+        data = data.encode(stream.encoding, "backslashreplace")
+    try:
+        stream.flush()
+        left = memoryview(data)
+        while left:  # Under PYTHONUNBUFFERED, a write may be short.
+            left = left[stream.buffer.write(left) :]
+        stream.buffer.flush()
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(PIPE_CLOSED)
+
+
+def say(*lines: str) -> None:
+    say_all(lines)
+
+
+def say_all(lines: Iterable[str]) -> None:
+    _write(sys.stdout, "".join([f"{printable(line)}\n" for line in lines]))
+
+
+def say_json(data: bytes) -> None:
+    """Compact JSON as one line, in UTF-8 whatever the locale."""
+    _write(sys.stdout, f"{printable(data.decode())}\n".encode())
+
+
+def note(*lines: str) -> None:
+    """A remark for a person, kept out of the output that a script reads."""
+    _write(sys.stderr, "".join(f"{printable(line)}\n" for line in lines))
+
+
+def complain(message: str) -> None:
+    note(f"Error: {message}")

@@ -1,0 +1,85 @@
+"""Giving this process over to a worker: loading its app, tuning, and stopping on a signal."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextvars import Context
+from types import FrameType
+
+import uvloop
+
+from driftway.cli import output
+from driftway.definition import App, AppImportError, load_app
+from driftway.model.errors import UsageError
+from driftway.model.log import log
+from driftway.worker import Worker
+
+# At Python's default of 700, the collector would keep walking the cached runs.
+_YOUNG_OBJECTS = 50_000
+# A wrapper such as `uv run` passes on a signal that its process group has already had.
+_ECHO_SECONDS = 0.1
+_LINGER_SECONDS = 3
+
+
+def load(spec: str) -> App:
+    """The user's app. If importing it raises, their traceback is shown."""
+    try:
+        return load_app(spec)
+    except AppImportError as error:
+        output.note(*output.block(error.user_traceback, ""))
+        raise UsageError(str(error)) from None
+
+
+def on_stop_signal(stop: Callable[[], None]) -> None:
+    """Call `stop` in the running loop on SIGTERM or SIGINT. A second one ends the process."""
+    loop = asyncio.get_running_loop()
+    first: float | None = None
+
+    def begin(name: str) -> None:
+        log().info("Stopping; a second signal exits at once", signal=name)
+        stop()
+
+    # Not the loop's own handlers: the second signal must work while an activity blocks the loop.
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(begin, signal.Signals(number).name, context=Context())
+        elif time.monotonic() - first > _ECHO_SECONDS:
+            os._exit(128 + number)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)
+
+
+def _leave_threads_behind() -> None:
+    """Python would wait at exit for an abandoned activity's `asyncio.to_thread`, however long."""
+
+    def leave() -> None:
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(0)
+
+    timer = threading.Timer(_LINGER_SECONDS, leave)
+    timer.daemon = True
+    timer.start()
+
+
+def serve(worker: Worker) -> None:
+    """Run the worker until a signal has stopped it and it has drained."""
+
+    async def run() -> None:
+        on_stop_signal(worker.stop)
+        await worker.run()
+        _leave_threads_behind()
+
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    uvloop.run(run())
