@@ -1,1 +1,1 @@
-"""The `dw` command. Each group of commands is one module, listed in `main.GROUPS`."""
+"""The `dw` command. Each group of commands is one module, listed in `dispatch.GROUPS`."""

@@ -25,7 +25,10 @@ async def apply_migrations(settings: Settings) -> list[str]:
 
 @commands.command("db:migrate")
 def migrate(as_json: AsJson = False) -> None:
-    """Create the schema, or bring it up to date. Safe to repeat, and while workers run."""
+    """Create the schema, or bring it up to date.
+
+    It is safe to repeat, and while workers run.
+    """
     settings = load_settings()
     applied = uvloop.run(apply_migrations(settings))
     if as_json:

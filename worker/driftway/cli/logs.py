@@ -7,10 +7,12 @@ import sys
 from datetime import UTC, datetime
 from enum import StrEnum
 from functools import partial
+from typing import Annotated
 
 from structlog.processors import format_exc_info
 from structlog.stdlib import ExtraAdder, ProcessorFormatter
 from structlog.typing import EventDict
+from typer import Option
 
 from driftway.cli.output import block, printable
 
@@ -24,6 +26,9 @@ class Level(StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
+
+
+LogLevel = Annotated[Level, Option(case_sensitive=False, help="The least that is logged.")]
 
 
 def _identify(logger: object, method: str, entry: EventDict) -> EventDict:

@@ -1,92 +1,20 @@
-"""Finding the command, and turning its errors into one line and an exit status."""
+"""The entry point."""
 
 import gc
-import importlib
-import re
 import sys
-from collections.abc import Sequence
-from typing import Annotated, Final, NoReturn
+from typing import NoReturn
 
-import typer
-
-from driftway.cli import output
-from driftway.model.errors import DefinitionError, DriftwayError, UnavailableError, UsageError
-
-GROUPS: Final = ("worker", "db")
-"""The modules of this package that have `commands = typer.Typer()`, in the order of the help.
-
-`dw db` and `dw db:anything` import the module `db` and no other.
-"""
-
-ANSWER_IS_NO: Final = 1
-BAD_USAGE: Final = 2
-UNREACHABLE: Final = 3
-INTERRUPTED: Final = 130
-
-_NEGATIVE = re.compile(r"-([\d.][\d.e+-]*|inf|infinity|nan)", re.IGNORECASE)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        output.say(f"dw {version('driftway')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Durable Python workflows whose code can change while they run."""
-
-
-def application(command: str = "") -> typer.Typer:
-    """The group that has this command or, for help and for a misspelt name, every group."""
-    group = command.partition(":")[0]
-    app = typer.Typer(
-        callback=_root,
-        add_completion=False,
-        rich_markup_mode="markdown",
-        context_settings={"help_option_names": ["--help", "-h"]},
-    )
-    for name in [group] if group in GROUPS else () if command == "--version" else GROUPS:
-        app.add_typer(importlib.import_module(f"driftway.cli.{name}").commands)
-    return app
-
-
-def _status_of(error: Exception) -> int:
-    if isinstance(error, UnavailableError):
-        return UNREACHABLE
-    return BAD_USAGE if isinstance(error, UsageError | DefinitionError) else ANSWER_IS_NO
-
-
-def _run(args: Sequence[str]) -> int:
-    # Importing makes many objects and no garbage.
-    gc.disable()
-    command = typer.main.get_command(application(args[0]))
-    gc.enable()
-    # The parser would take -5 for an option. With a space before it, it is the same number.
-    args = [f" {arg}" if _NEGATIVE.fullmatch(arg) else arg for arg in args]
-    try:
-        return command.main(args, "dw", standalone_mode=False) or 0
-    except typer.TyperException as error:
-        context = getattr(error, "ctx", None)
-        message = error.format_message()
-        stop = "" if message.endswith((".", "?")) else "."
-        output.complain(
-            f"{message}{stop} See `{context.command_path if context else 'dw'} --help`."
-        )
-        return error.exit_code
-    except (DriftwayError, TimeoutError) as error:
-        output.complain(str(error))
-        return _status_of(error)
+_INTERRUPTED = 130
+# At Python's default of 700, the collector keeps walking a worker's cache, or a long history.
+_YOUNG_OBJECTS = 50_000
 
 
 def main() -> NoReturn:
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
-        sys.exit(_run(sys.argv[1:] or ["--help"]))
+        # Here, so that Ctrl-C is quiet during the imports too.
+        from driftway.cli import dispatch
+
+        sys.exit(dispatch.run(sys.argv[1:] or ["--help"]))
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)

@@ -3,14 +3,17 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Final, TextIO
+
+from driftway.model.errors import UsageError
 
 PIPE_CLOSED: Final = 141
 """What a shell reports for any other command whose reader has gone."""
 
 # Controls, line breaks, the marks that reorder text, and what UTF-8 cannot hold.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDEST_COLUMN = 48
 _SHORT = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
@@ -26,6 +29,26 @@ def block(text: str, margin: str) -> list[str]:
     return [margin + printable(line.expandtabs()) for line in text.rstrip().split("\n")]
 
 
+def _cells(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Rows in aligned columns, with nothing cut. A rich table takes seconds at 10,000 rows."""
+    *columns, last = zip(*rows, strict=True)
+    padded = []
+    for column in columns:
+        shown = {text: printable(text) for text in set(column)}
+        width = min(max(map(_cells, shown.values())), _WIDEST_COLUMN)
+        cells = {text: safe + " " * (width - _cells(safe)) for text, safe in shown.items()}
+        padded.append(map(cells.__getitem__, column))
+    return ["  ".join(row).rstrip(" ") for row in zip(*padded, last, strict=True)]
+
+
 def _write(stream: TextIO, data: str | bytes) -> None:
     if isinstance(data, str):
         data = data.encode(stream.encoding, "backslashreplace")
@@ -35,10 +58,12 @@ def _write(stream: TextIO, data: str | bytes) -> None:
         while left:  # Under PYTHONUNBUFFERED, a write may be short.
             left = left[stream.buffer.write(left) :]
         stream.buffer.flush()
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        sys.exit(PIPE_CLOSED)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(PIPE_CLOSED)
+        raise UsageError(f"The output could not be written: {error.strerror}.") from None
 
 
 def say(*lines: str) -> None:

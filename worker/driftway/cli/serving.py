@@ -1,4 +1,4 @@
-"""Giving this process over to a worker: loading its app, tuning, and stopping on a signal."""
+"""Giving this process over to a worker: loading its app, and stopping on a signal."""
 
 import asyncio
 import gc
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextvars import Context
 from types import FrameType
+from typing import Protocol
 
 import uvloop
 
@@ -17,13 +18,15 @@ from driftway.cli import output
 from driftway.definition import App, AppImportError, load_app
 from driftway.model.errors import UsageError
 from driftway.model.log import log
-from driftway.worker import Worker
 
-# At Python's default of 700, the collector would keep walking the cached runs.
-_YOUNG_OBJECTS = 50_000
 # A wrapper such as `uv run` passes on a signal that its process group has already had.
 _ECHO_SECONDS = 0.1
 _LINGER_SECONDS = 3
+
+
+class Service(Protocol):
+    async def run(self) -> None: ...
+    def stop(self) -> None: ...
 
 
 def load(spec: str) -> App:
@@ -72,14 +75,13 @@ def _leave_threads_behind() -> None:
     timer.start()
 
 
-def serve(worker: Worker) -> None:
-    """Run the worker until a signal has stopped it and it has drained."""
+def serve(service: Service) -> None:
+    """Run a worker, or the like, until a signal has stopped it and it has drained."""
 
     async def run() -> None:
-        on_stop_signal(worker.stop)
-        await worker.run()
+        on_stop_signal(service.stop)
+        await service.run()
         _leave_threads_behind()
 
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.freeze()  # What has been loaded stays, so no collection need look at it again.
     uvloop.run(run())

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from driftway.cli import logs
+from driftway.cli import logs, serving
+from driftway.cli.options import Queues
 
 commands = typer.Typer()
 
@@ -15,22 +16,27 @@ def worker(
     app: Annotated[
         str, Argument(metavar="APP", help="A module, such as shop.orders or shop/orders.py.")
     ],
-    queue: Annotated[
-        list[str] | None,
-        Option(help="A queue to serve; repeat for more. By default, those that APP declares."),
-    ] = None,
+    queue: Queues = None,
     migrate: Annotated[bool, Option(help="Create or migrate the schema at the start.")] = True,
-    cache: Annotated[int, Option(min=0, help="Runs kept in memory between turns.")] = 10_000,
-    activity_slots: Annotated[int, Option(min=1, help="Activities that run at once.")] = 1000,
-    thread_slots: Annotated[int, Option(min=1, help="Threads for plain def activities.")] = 64,
+    cache: Annotated[
+        int, Option(min=0, metavar="N", help="Runs kept in memory between turns.")
+    ] = 10_000,
+    activity_slots: Annotated[
+        int, Option(min=1, metavar="N", help="Activities that run at once.")
+    ] = 1000,
+    thread_slots: Annotated[
+        int, Option(min=1, metavar="N", help="Threads for plain def activities.")
+    ] = 64,
     drain: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long activities may finish at a stop.")
     ] = 25,
-    log_level: Annotated[logs.Level, Option(case_sensitive=False)] = logs.Level.INFO,
+    log_level: logs.LogLevel = logs.Level.INFO,
 ) -> None:
-    """Serve every workflow and activity in a module, until SIGTERM or Ctrl-C."""
+    """Serve every workflow and activity in a module.
+
+    SIGTERM or Ctrl-C drains the worker, and a second one exits at once.
+    """
     # Before the app, whose folder could shadow a module that the engine imports.
-    from driftway.cli import serving
     from driftway.worker import Worker
 
     logs.configure(log_level)

@@ -1,0 +1,26 @@
+"""`dw demo`. `build_a.py` and `build_b.py` are the app that it deploys."""
+
+import os
+
+import typer
+import uvloop
+
+from driftway.cli import output
+
+commands = typer.Typer()
+
+
+@commands.command("demo")
+def demo() -> None:
+    """Watch a workflow survive a crash and a change to its code.
+
+    It runs real workers on throwaway servers, and leaves nothing behind.
+    """
+    from driftway.cli.demo.stage import set_stage
+    from driftway.cli.demo.story import tell
+
+    for name in [name for name in os.environ if name.startswith("DW_")]:
+        del os.environ[name]
+    output.say("Starting throwaway servers. Every history below is read from Postgres.")
+    with set_stage() as stage:
+        uvloop.run(tell(stage))

@@ -1,0 +1,197 @@
+"""The story. Each claim is checked against what Postgres gives back before it is made."""
+
+import difflib
+import shlex
+import signal
+from collections.abc import Sequence
+from typing import Final
+
+from rich.console import Console
+
+from driftway.cli import output
+from driftway.cli.demo.stage import BUILD_A, BUILD_B, Build, DemoError, Stage
+from driftway.client import Client, Description
+from driftway.client.views import TimelineEntry
+
+CHANGE: Final = "validate-submission-v1"
+
+# The outline of each history: an event's type, and how its summary begins.
+Outline = Sequence[tuple[str, str]]
+
+STARTED: Final = [("WorkflowStarted", "ApprovePublication")]
+VALIDATING: Final = [
+    ("VersionMarkerRecorded", f"{CHANGE} = 1"),
+    ("ActivityScheduled", "validate_submission"),
+]
+VALIDATED: Final = [*VALIDATING, ("ActivityCompleted", "validate_submission")]
+REFUSED: Final = [
+    *VALIDATING,
+    ("ActivityFailed", "validate_submission failed on attempt 1"),
+    ("WorkflowFailed", ""),
+]
+WAITING: Final = [
+    ("ActivityScheduled", "reserve_slot"),
+    ("ActivityCompleted", "reserve_slot"),
+    ("TimerStarted", ""),
+]
+PUBLISHED: Final = [
+    ("SignalReceived", "decide"),
+    ("TimerCancelled", ""),
+    ("ActivityScheduled", "publish"),
+    ("ActivityCompleted", "publish"),
+    ("WorkflowCompleted", '"published'),
+]
+RELEASED: Final = [
+    ("CancelRequested", "Withdrawn"),
+    ("TimerCancelled", ""),
+    ("ActivityScheduled", "release_slot"),
+    ("ActivityCompleted", "release_slot"),
+    ("WorkflowCancelled", ""),
+]
+
+_STYLES = {"VersionMarkerRecorded": "bold magenta", "ActivityFailed": "red"}
+
+
+def _event_lines(timeline: Sequence[TimelineEntry]) -> list[str]:
+    return [f"{entry.type:22} {entry.summary}".rstrip() for entry in timeline]
+
+
+def verify(run: Description, status: str, build: Build, outline: Outline) -> None:
+    """Raise unless the run is exactly as the story is about to say."""
+    events = [(entry.type, entry.summary) for entry in run.timeline]
+    fits = len(events) == len(outline) and all(
+        type == wanted and summary.startswith(start)
+        for (type, summary), (wanted, start) in zip(events, outline, strict=True)
+    )
+    if not fits or (run.status, run.compatibility) != (status, build.marker):
+        output.note(f"The history of {run.id}:", *_event_lines(run.timeline))
+        raise DemoError(
+            f"{run.id} is {run.status} on {run.compatibility}"
+            f"{f', by {run.block}' if run.block else ''}. It should be {status} on {build.marker}, "
+            f"after {', '.join(' '.join(event).strip() for event in outline)}."
+        )
+
+
+def _change_to_handle() -> list[str]:
+    old, new = (
+        build.source.read_text("utf-8").partition("async def handle")[2].splitlines()[1:]
+        for build in (BUILD_A, BUILD_B)
+    )
+    return list(difflib.unified_diff(old, new, n=3, lineterm=""))[3:]
+
+
+class Story:
+    def __init__(self, stage: Stage, client: Client) -> None:
+        self._stage = stage
+        self._client = client
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def _heading(self, text: str) -> None:
+        self._console.print(f"\n{text}", style="bold")
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self._console.print(f"   {text}", style=style)
+
+    def _show(self, run: Description, claim: str, *, skip: int = 0) -> None:
+        self._say(f"{run.id} {claim}. Its history{' goes on' if skip else ''}:")
+        entries = run.timeline[skip:]
+        for entry, line in zip(entries, _event_lines(entries), strict=True):
+            self._say(f"  {line}", _STYLES.get(entry.type, "cyan"))
+
+    async def _submit(self, id: str, title: str) -> None:
+        await self._client.start("ApprovePublication", {"id": id, "title": title}, id=id)
+
+    async def _approve(self, id: str) -> None:
+        await self._client.run(id).signal("decide", {"approved": True})
+
+    async def _read(self, id: str, status: str, build: Build, *parts: Outline) -> Description:
+        """The run, once it has come as far as this outline, which it must then match."""
+        run, outline = self._client.run(id), [event for part in parts for event in part]
+
+        async def arrived() -> bool:
+            found = await run.describe()
+            return found.status != "running" or len(found.timeline) >= len(outline)
+
+        await self._stage.until(arrived, f"{id} to reach {outline[-1][0]}")
+        found = await run.describe()
+        verify(found, status, build, outline)
+        return found
+
+    async def tell(self) -> None:
+        stage, waited = self._stage, len(STARTED) + len(WAITING)
+
+        self._heading("1. Requests wait under build A")
+        worker = await stage.start_worker(BUILD_A)
+        self._say(f"Worker process {worker.pid} serves ApprovePublication as build-a.")
+        old = {"pub-1": "Tide tables", "pub-2": "Star charts", "pub-3": "Knots"}
+        for id, title in old.items():
+            await self._submit(id, title)
+        waiting = [await self._read(id, "running", BUILD_A, STARTED, WAITING) for id in old]
+        self._say(f"{', '.join(old)} have each reserved a slot.")
+        self._show(waiting[0], "waits up to 7 days for a decision")
+
+        self._heading("2. The worker is killed, and nothing is lost")
+        stage.end_worker(worker, signal.SIGKILL)
+        await self._approve("pub-1")
+        run = await self._read("pub-1", "running", BUILD_A, STARTED, WAITING)
+        if [message.name for message in run.unread_messages] != ["decide"]:
+            raise DemoError(f"pub-1 should have an unread decision: {run.unread_messages}.")
+        self._say(f"SIGKILL ended process {worker.pid}. pub-1 is approved while no worker runs.")
+        worker = await stage.start_worker(BUILD_A)
+        self._say(f"Worker process {worker.pid} starts, replays history and finds the decision.")
+        run = await self._read("pub-1", "completed", BUILD_A, STARTED, WAITING, PUBLISHED)
+        self._show(run, "is published, with no second reservation", skip=waited)
+
+        self._heading("3. Build B adds validation, while pub-2 and pub-3 still wait")
+        for line in _change_to_handle():
+            self._say(line[0] + line[7:], "green" if line.startswith("+") else "dim")
+        successor = await stage.start_worker(BUILD_B)
+        stage.end_worker(worker, signal.SIGTERM)
+        self._say(f"Worker process {successor.pid} runs build-b, and serves build-a's runs too.")
+        self._say(f"Process {worker.pid} has drained, so build A's code no longer runs anywhere.")
+
+        self._heading("4. Old requests finish on the old branch")
+        await self._approve("pub-2")
+        run = await self._read("pub-2", "completed", BUILD_A, STARTED, WAITING, PUBLISHED)
+        self._show(run, "is approved and published, with no marker and no validation")
+
+        self._heading("5. New requests are validated")
+        await self._submit("pub-4", "Lighthouses")
+        await self._submit("pub-5", "")
+        await self._read("pub-4", "running", BUILD_B, STARTED, VALIDATED, WAITING)
+        await self._approve("pub-4")
+        run = await self._read(
+            "pub-4", "completed", BUILD_B, STARTED, VALIDATED, WAITING, PUBLISHED
+        )
+        self._show(run, "records its version, is validated, and is published")
+        run = await self._read("pub-5", "failed", BUILD_B, STARTED, REFUSED)
+        self._show(run, "has no title, and fails at once with no slot to release")
+
+        self._heading("6. One is cancelled, and its slot is released")
+        await self._client.run("pub-3").cancel("Withdrawn")
+        run = await self._read("pub-3", "cancelled", BUILD_A, STARTED, WAITING, RELEASED)
+        self._show(run, "began under build A, and is undone by build B", skip=waited)
+
+        await self._sum_up()
+
+    async def _sum_up(self) -> None:
+        self._heading("Five requests, two builds, one crash")
+        rows = [
+            (
+                run.id,
+                run.status,
+                run.compatibility or "",
+                str(run.versions.get(CHANGE, "no marker")),
+            )
+            for run in reversed(await self._client.list())
+        ]
+        for line in output.table([("ID", "STATUS", "COMPATIBILITY", CHANGE), *rows]):
+            self._say(line)
+        self._heading("To try it yourself")
+        self._say(f"cp {shlex.quote(str(BUILD_B.source))} approval.py")
+        self._say("dw dev approval")
+
+
+async def tell(stage: Stage) -> None:
+    async with stage.client() as client:
+        await Story(stage, client).tell()

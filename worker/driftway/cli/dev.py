@@ -1,0 +1,68 @@
+"""`dw dev`."""
+
+import asyncio
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+from typer import Argument
+
+from driftway.cli import logs, output, serving
+from driftway.cli.db import apply_migrations
+from driftway.cli.options import Queues
+from driftway.local import LocalServers
+from driftway.model.errors import UsageError
+from driftway.model.settings import advertise_dev, load_settings
+
+commands = typer.Typer()
+
+_URL_VARIABLES = ("DW_DATABASE_URL", "DW_REDIS_URL")
+
+
+@commands.command("dev")
+def dev(
+    app: Annotated[
+        str | None, Argument(metavar="APP", help="A module to serve, such as shop.orders.")
+    ] = None,
+    queue: Queues = None,
+    log_level: logs.LogLevel = logs.Level.INFO,
+) -> None:
+    """Run local servers for this folder, and a worker for APP.
+
+    The data is kept in .driftway between starts. Commands and clients in this folder find the
+    servers by themselves.
+    """
+    from driftway.worker import Worker
+
+    if queue and app is None:
+        raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
+    logs.configure(log_level)
+    if taken := [name for name in _URL_VARIABLES if os.environ.get(name, "").strip()]:
+        output.note(f"Unset {' and '.join(taken)}, or other commands will not use these servers.")
+    with LocalServers(keep=Path.cwd(), on_progress=output.note) as servers:
+        urls = servers.database_url, servers.redis_url
+        # A Client() in the app must reach these servers, whatever the shell had named.
+        os.environ.update(zip(_URL_VARIABLES, urls, strict=True))
+        uvloop.run(apply_migrations(load_settings()))
+        with advertise_dev(*urls):
+            worker = None if app is None else Worker(serving.load(app), queues=queue or None)
+            output.say(
+                "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
+                *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
+                "Ctrl-C stops them. Deleting .driftway afterwards deletes their data.",
+            )
+            serving.serve(worker or _Idle())
+
+
+class _Idle:
+    def __init__(self) -> None:
+        self._stopped = asyncio.Event()
+
+    async def run(self) -> None:
+        await self._stopped.wait()
+
+    def stop(self) -> None:
+        self._stopped.set()

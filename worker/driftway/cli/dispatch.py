@@ -1,0 +1,88 @@
+"""Finding the command, and turning its errors into one line and an exit status."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from typing import Annotated, Final
+
+import typer
+
+from driftway.cli import output
+from driftway.model.errors import (
+    DefinitionError,
+    DriftwayError,
+    SchemaError,
+    UnavailableError,
+    UsageError,
+)
+
+GROUPS: Final = ("demo", "dev", "worker", "workflow", "db")
+"""The modules of this package that have `commands = typer.Typer()`, in the order of the help.
+
+`dw db` and `dw db:anything` import the module `db` and no other.
+"""
+
+ANSWER_IS_NO: Final = 1
+BAD_USAGE: Final = 2
+UNREACHABLE: Final = 3
+
+_NEGATIVE = re.compile(r"-([\d.][\d.e+-]*|inf|infinity|nan)", re.IGNORECASE)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        output.say(f"dw {version('driftway')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Durable Python workflows whose code can change while they run."""
+
+
+def application(command: str = "") -> typer.Typer:
+    """The group that has this command or, for help and for a misspelt name, every group."""
+    group = command.partition(":")[0]
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+    )
+    for name in [group] if group in GROUPS else () if command == "--version" else GROUPS:
+        app.add_typer(importlib.import_module(f"driftway.cli.{name}").commands)
+    return app
+
+
+def _status_of(error: Exception) -> int:
+    if isinstance(error, UnavailableError):
+        return UNREACHABLE
+    if isinstance(error, UsageError | DefinitionError | SchemaError):
+        return BAD_USAGE
+    return ANSWER_IS_NO
+
+
+def run(args: Sequence[str]) -> int:
+    """Run a command line, and give its exit status."""
+    command = typer.main.get_command(application(args[0]))
+    # The parser would take -5 for an option. With a space before it, it is the same number.
+    args = [f" {arg}" if _NEGATIVE.fullmatch(arg) else arg for arg in args]
+    try:
+        return command.main(args, "dw", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        message = error.format_message()
+        stop = "" if message.endswith((".", "?")) else "."
+        output.complain(
+            f"{message}{stop} See `{context.command_path if context else 'dw'} --help`."
+        )
+        return error.exit_code
+    except (DriftwayError, TimeoutError) as error:
+        output.complain(str(error))
+        return _status_of(error)

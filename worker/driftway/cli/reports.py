@@ -1,0 +1,117 @@
+"""Runs and their histories, laid out for people. All times are UTC."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from functools import lru_cache
+
+import msgspec
+
+from driftway.cli.output import block, table
+from driftway.client import Description, RunSummary
+from driftway.client.views import MessageView, PendingActivity, TimelineEntry
+from driftway.model.failures import Failure
+
+_VALUE_SHOWN = 400
+_ITEMS_SHOWN = 10
+_EVENTS_SHOWN = 30
+
+
+@lru_cache(maxsize=1)  # The events of a turn share their time.
+def _time(moment: datetime | None) -> str:
+    return "" if moment is None else moment.astimezone(UTC).isoformat(" ", "seconds")[:19]
+
+
+def _brief(value: object) -> str:
+    text = msgspec.json.encode(value).decode()
+    return text if len(text) <= _VALUE_SHOWN else f"{text[:_VALUE_SHOWN]}... (--json has it all)"
+
+
+def value_lines(value: object) -> list[str]:
+    return msgspec.json.format(msgspec.json.encode(value)).decode().split("\n")
+
+
+def run_table(runs: Sequence[RunSummary]) -> list[str]:
+    head = ("ID", "TYPE", "STATUS", "QUEUE", "COMPATIBILITY", "STARTED (UTC)")
+    rows = [
+        (run.id, run.type, run.status, run.queue, run.compatibility or "-", _time(run.started_at))
+        for run in runs
+    ]
+    return table([head, *rows])
+
+
+def event_table(entries: Sequence[TimelineEntry]) -> list[str]:
+    head = ("TURN", "TIME (UTC)", "STEP", "EVENT", "DETAIL")
+    rows = [
+        (str(e.turn), _time(e.at), "" if e.step is None else str(e.step), e.type, e.summary)
+        for e in entries
+    ]
+    return table([head, *rows])
+
+
+def _retrying(activity: PendingActivity) -> str:
+    due = f", again at {_time(activity.retry_at)} UTC" if activity.retry_at else ""
+    return f"{activity.name}, attempt {activity.attempt}{due}, after {activity.last_failure}"
+
+
+def _message(message: MessageView) -> str:
+    why = f": {message.reason}" if message.reason else ""
+    return f"{message.kind} {message.name}".rstrip() + f" {_brief(message.args)}{why}"
+
+
+def _causes(failure: Failure | None) -> list[str]:
+    lines: list[str] = []
+    while failure is not None:
+        details = f" {_brief(failure.details)}" if failure.details else ""
+        lines.append(f"{'caused by ' if lines else ''}{failure}{details}")
+        failure = failure.cause
+    return lines
+
+
+def _few(lines: list[str]) -> list[str]:
+    more = len(lines) - _ITEMS_SHOWN
+    return lines if more <= 0 else [*lines[:_ITEMS_SHOWN], f"and {more:,} more"]
+
+
+def _fields(run: Description) -> dict[str, Sequence[str | None]]:
+    moments = {"Started": run.started_at, "Closed": run.closed_at, "Times out": run.deadline}
+    matches = {True: "yes", False: "no", None: "unknown"}[run.workflow_definition_matches_current]
+    return {
+        "Id": [run.id],
+        "Status": [run.status],
+        "Type": [run.type],
+        "Queue": [run.queue],
+        "Compatibility": [run.compatibility or "none"],
+        "Run id": [run.run_id],
+        "Generation": [str(run.generation)] if run.generation else [],
+        "Parent": [run.parent_id],
+        **{label: [f"{_time(at)} UTC"] for label, at in moments.items() if at},
+        "Fingerprint": [run.workflow_definition_fingerprint or "none"],
+        "Current fingerprint": [run.workflow_definition_current_fingerprint or "unknown"],
+        "Matches current": [matches],
+        "Versions": _few([f"{change} = {version}" for change, version in run.versions.items()]),
+        "Arguments": [_brief(run.args)],
+        "Result": [_brief(run.result)] if run.status == "completed" else [],
+        "Failure": _causes(run.failure),
+        "Undo failed": _few([str(failure) for failure in run.undo_failures]),
+        "Blocked by": [str(run.block)] if run.block else [],
+        "Waiting for": run.waiting_for,
+        "Retrying": _few([_retrying(a) for a in run.pending_activities if a.last_failure]),
+        "Unread": _few([_message(message) for message in run.unread_messages]),
+        "Rejected": _few([_message(message) for message in run.rejected_messages]),
+    }
+
+
+def description_lines(run: Description) -> Iterator[str]:
+    yield from table(
+        ("" if place else label, line)
+        for label, lines in _fields(run).items()
+        for place, line in enumerate(filter(None, lines))
+    )
+    if (trouble := run.block or run.failure) and trouble.traceback:
+        yield ""
+        yield from block(trouble.traceback, "  | ")
+    if run.timeline:
+        yield ""
+        if (earlier := len(run.timeline) - _EVENTS_SHOWN) > 0:
+            yield f"After {earlier:,} earlier events, which `dw workflow:history` shows:"
+        yield from event_table(run.timeline[-_EVENTS_SHOWN:])

@@ -1,0 +1,250 @@
+"""`dw workflow:*`: starting runs, reading them, and sending them messages."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar
+
+import typer
+from msgspec.json import encode
+from typer import Argument, Option
+
+from driftway.cli import arguments, output, reports
+from driftway.cli.calling import with_client
+from driftway.cli.options import AsJson
+from driftway.client import Client, DriftwayError, Run, UsageError
+from driftway.client.run import QUERY_SECONDS
+from driftway.client.timeline import timeline
+from driftway.model.names import check_timeout
+from driftway.model.status import STATUSES
+
+commands = typer.Typer()
+
+T = TypeVar("T")
+
+Id = Annotated[str, Argument(metavar="ID", help="The workflow id.")]
+Name = Annotated[str, Argument(metavar="NAME", help="The handler's name.")]
+Args = Annotated[
+    list[str] | None,
+    Argument(metavar="JSON", help="One for each argument: JSON, @path, or - for standard input."),
+]
+Timeout = Annotated[
+    float | None, Option(metavar="SECONDS", help="Stop waiting after this long. The run goes on.")
+]
+MessageId = Annotated[
+    str | None, Option(metavar="ID", help="A second message with this id is not delivered.")
+]
+Reason = Annotated[str, Option(metavar="TEXT", help="Kept in history.", show_default=False)]
+Generation = Annotated[
+    int | None, Option(metavar="N", help="An earlier run of a continue-as-new chain, from 0.")
+]
+
+_EXPLAIN_WAIT_SECONDS = 2
+
+
+def _show_value(value: object, as_json: bool) -> None:
+    if as_json:
+        output.say_json(encode(value))
+    else:
+        output.say_all(reports.value_lines(value))
+
+
+def _confirm(as_json: bool, sentence: str, **facts: object) -> None:
+    if as_json:
+        output.say_json(encode(facts))
+    else:
+        output.say(sentence)
+
+
+async def _note_if_unserved(run: Run[Any], after: float = 0) -> None:
+    """A misspelt type, or a worker that nobody started, would otherwise look like a hang."""
+    await asyncio.sleep(after)
+    with suppress(DriftwayError):
+        found = await run.describe()
+        if found.waiting_for_compatible_worker:
+            output.note(f"Run {run.id} is waiting for {'; '.join(found.waiting_for)}.")
+
+
+async def _wait(run: Run[Any], answer: Awaitable[T]) -> T:
+    explaining = asyncio.create_task(_note_if_unserved(run, _EXPLAIN_WAIT_SECONDS))
+    try:
+        return await answer
+    finally:
+        explaining.cancel()
+
+
+@commands.command("workflow:start")
+def start(
+    type: Annotated[str, Argument(metavar="TYPE", help="The workflow's name.")],
+    args: Args = None,
+    id: Annotated[
+        str | None, Option("--id", metavar="ID", help="The workflow id. By default, a new UUID.")
+    ] = None,
+    queue: Annotated[
+        str | None, Option(metavar="NAME", help="By default, the one that the workflow declares.")
+    ] = None,
+    compatibility: Annotated[
+        str | None, Option(metavar="MARKER", help="The build that the run belongs to.")
+    ] = None,
+    run_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Close the run as timed_out after this long.")
+    ] = None,
+    wait: Annotated[bool, Option("--wait", help="Wait, and print the result.")] = False,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a run and print its id."""
+    if check_timeout(timeout) is not None and not wait:
+        raise UsageError("--timeout limits --wait. Add that, or limit the run with --run-timeout.")
+    values = arguments.read_all(args)
+
+    async def work(client: Client) -> None:
+        run = await client.start(
+            type, *values, id=id, queue=queue, compatibility=compatibility, timeout=run_timeout
+        )
+        if not wait:
+            _confirm(as_json, run.id, id=run.id)
+            await _note_if_unserved(run)
+            return
+        if id is None:
+            output.note(f"Started {run.id}.")
+        _show_value(await _wait(run, run.result(timeout)), as_json)
+
+    with_client(work)
+
+
+@commands.command("workflow:list")
+def list_runs(
+    status: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(STATUSES)}.")] = None,
+    type: Annotated[str | None, Option(metavar="NAME", help="Runs of this workflow.")] = None,
+    queue: Annotated[str | None, Option(metavar="NAME", help="Runs on this queue.")] = None,
+    compatibility: Annotated[
+        str | None, Option(metavar="MARKER", help="Runs of this build.")
+    ] = None,
+    id: Annotated[str | None, Option("--id", metavar="ID", help="Runs that had this id.")] = None,
+    change: Annotated[
+        str | None, Option(metavar="ID", help="Runs that recorded a version of this change.")
+    ] = None,
+    version: Annotated[
+        int | None, Option(metavar="N", help="With --change: that version, or -1 for no marker.")
+    ] = None,
+    limit: Annotated[int, Option(min=1, metavar="N", help="The most runs to print.")] = 100,
+    before: Annotated[
+        str | None, Option(metavar="CURSOR", help="Go on from the end of the last page.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, the newest first."""
+    found = with_client(
+        lambda client: client.list(
+            status=status,
+            type=type,
+            queue=queue,
+            compatibility=compatibility,
+            id=id,
+            change=change,
+            version=version,
+            limit=limit + 1,
+            before=before,
+        )
+    )
+    runs = found[:limit]
+    if as_json:
+        output.say_json(encode(runs))
+    else:
+        output.say_all(reports.run_table(runs) if runs else ["No runs."])
+    if len(found) > limit:
+        output.note(f"There are more. Raise --limit, or go on with --before {runs[-1].cursor}")
+
+
+@commands.command("workflow:describe")
+def describe(id: Id, generation: Generation = None, as_json: AsJson = False) -> None:
+    """Show where a run stands, and what it waits for."""
+    found = with_client(lambda client: client.run(id).describe(generation=generation))
+    if as_json:
+        output.say_json(encode(found))
+    else:
+        output.say_all(reports.description_lines(found))
+
+
+@commands.command("workflow:history")
+def history(id: Id, generation: Generation = None, as_json: AsJson = False) -> None:
+    """Show a run's events in order."""
+    events = with_client(lambda client: client.run(id).history(generation=generation))
+    if as_json:
+        output.say_json(b"[%b]" % b",".join([event.to_json() for event in events]))
+    else:
+        output.say_all(reports.event_table(timeline(events)) if events else ["No events yet."])
+
+
+@commands.command("workflow:result")
+def result(id: Id, timeout: Timeout = None, as_json: AsJson = False) -> None:
+    """Wait for a run to close, and print its result."""
+
+    async def work(client: Client) -> object:
+        run = client.run(id)
+        return await _wait(run, run.result(timeout))
+
+    _show_value(with_client(work), as_json)
+
+
+@commands.command("workflow:signal")
+def signal(
+    id: Id, name: Name, args: Args = None, message_id: MessageId = None, as_json: AsJson = False
+) -> None:
+    """Send a run a message that has no answer."""
+    values = arguments.read_all(args)
+    with_client(lambda client: client.run(id).signal(name, *values, message_id=message_id))
+    _confirm(as_json, f"Sent {name} to {id}.", id=id, signal=name)
+
+
+@commands.command("workflow:query")
+def query(
+    id: Id, name: Name, args: Args = None, timeout: Timeout = QUERY_SECONDS, as_json: AsJson = False
+) -> None:
+    """Read a run's state, open or closed."""
+    assert timeout is not None
+    values = arguments.read_all(args)
+    answer = with_client(lambda client: client.run(id).query(name, *values, timeout=timeout))
+    _show_value(answer, as_json)
+
+
+@commands.command("workflow:update")
+def update(
+    id: Id,
+    name: Name,
+    args: Args = None,
+    message_id: MessageId = None,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a run a message, and print its answer."""
+    values = arguments.read_all(args)
+
+    async def work(client: Client) -> object:
+        run = client.run(id)
+        return await _wait(run, run.update(name, *values, message_id=message_id, timeout=timeout))
+
+    _show_value(with_client(work), as_json)
+
+
+@commands.command("workflow:cancel")
+def cancel(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
+    """Ask a run to stop. Its code may clean up first."""
+    with_client(lambda client: client.run(id).cancel(reason.strip()))
+    _confirm(as_json, f"Asked {id} to cancel.", id=id, cancel_requested=True)
+
+
+@commands.command("workflow:terminate")
+def terminate(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
+    """Close a run now, with no clean-up."""
+    with_client(lambda client: client.run(id).terminate(reason.strip()))
+    _confirm(as_json, f"Terminated {id}.", id=id, status="terminated")
+
+
+@commands.command("workflow:repair")
+def repair(id: Id, as_json: AsJson = False) -> None:
+    """Have the workers try a blocked run again."""
+    retried = with_client(lambda client: client.run(id).repair())
+    sentence = f"The workers will try {id} again." if retried else f"Run {id} is not blocked."
+    _confirm(as_json, sentence, id=id, retried=retried)
