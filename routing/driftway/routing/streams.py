@@ -1,6 +1,7 @@
 """Reading one queue's streams, one for each marker that the worker serves."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import anyio
 import msgspec
@@ -33,8 +34,8 @@ class Reader:
             commands.append(("XGROUP", "CREATE", stream, keys.GROUP, 0, "MKSTREAM"))
         self._grouped = set(streams)
         # One consumer name for all, so that workers which have gone leave nothing behind.
-        read = ("XREADGROUP", "GROUP", keys.GROUP, "any", "NOACK", "COUNT", count)
-        block = ("BLOCK", _BLOCK_SECONDS * 1000, "STREAMS", *streams, *">" * len(streams))
+        read: Command = ("XREADGROUP", "GROUP", keys.GROUP, "any", "NOACK", "COUNT", count)
+        block: Command = ("BLOCK", _BLOCK_SECONDS * 1000, "STREAMS", *streams, *">" * len(streams))
         try:
             reply = (await self._link.ask([*commands, (*read, *block)], _BLOCK_SECONDS))[-1]
         except UnavailableError as error:
@@ -56,6 +57,9 @@ class Reader:
                     continue  # From another release. Sweeps make up for it.
         return found
 
-    async def close(self) -> None:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
         with anyio.CancelScope(shield=True):
             await self._link.close()

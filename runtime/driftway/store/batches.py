@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from driftway.model.errors import SchemaError, UnavailableError, UsageError
@@ -28,14 +29,18 @@ class Batches(Generic[T]):
         self,
         send: Callable[[list[T]], Awaitable[None]],
         fail: Callable[[T, Exception], None],
-        size: Callable[[T], int] | None = None,
+        size: Callable[[T], int | None] | None = None,
         patience: float = math.inf,
+        around: AbstractContextManager[object] | None = None,
     ) -> None:
         self._patience = patience
         """How long a member waits for a row that another transaction holds."""
         self._send = send
         self._fail = fail
         self._size = size
+        """Asked of each member once, as it joins a batch. None leaves the member out."""
+        self._around = around or nullcontext()
+        """Entered while a batch is put together."""
         self._waiting: deque[T] = deque()
         self._sending = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -72,16 +77,19 @@ class Batches(Generic[T]):
         waiting, size = self._waiting, self._size
         batch: list[T] = []
         room = BATCH_BYTES
-        while waiting and room > 0 and len(batch) < BATCH_MEMBERS:
-            batch.append(waiting.popleft())
-            if size is not None:
-                room -= size(batch[-1])
+        with self._around:
+            while waiting and room > 0 and len(batch) < BATCH_MEMBERS:
+                member = waiting.popleft()
+                if (taken := 0 if size is None else size(member)) is not None:
+                    batch.append(member)
+                    room -= taken
         return batch
 
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                await self._attempt(self._take())
+                if batch := self._take():
+                    await self._attempt(batch)
                 await asyncio.sleep(0)  # Those whom that batch woke can join the next.
         finally:
             self._sending = False

@@ -23,7 +23,7 @@ class Want(Struct, frozen=True, gc=False):
     """How much of the inbox to send. None for all of it."""
 
 
-class Loaded(Struct, frozen=True, gc=False):
+class Loaded(Struct, gc=False):
     id: str
     workflow_id: str
     type: str
@@ -48,7 +48,7 @@ class Loaded(Struct, frozen=True, gc=False):
     now: float
 
 
-class NewTask(Struct, frozen=True, gc=False):
+class NewTask(Struct, gc=False):
     run: str
     key: str
     generation: int
@@ -135,7 +135,7 @@ class Commit(Struct, gc=False):
 
 _LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5)"
 _COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 26))})"
-_REFUSE = "SELECT * FROM driftway.refuse_run($1, $2, $3, $4)"
+_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4)"
 _HAND_ON = "SELECT * FROM driftway.hand_on($1)"
 
 
@@ -164,8 +164,12 @@ async def commit(database: Database, worker: str, commits: Sequence[Commit]) -> 
     )
 
 
-async def refuse(database: Database, run: str, seq: int, code: str, block: Block) -> list[Notice]:
-    return await call(database, _REFUSE, run, seq, code, to_text(block))
+async def refuse(
+    database: Database, code: str, refusals: Sequence[tuple[str, int, Block]]
+) -> list[Notice]:
+    """Each is a run, the turn from which this code cannot move it, and why."""
+    batch = columns([(run, seq, to_text(block)) for run, seq, block in refusals], 3)
+    return await call(database, _REFUSE, code, *batch, may_split=True)
 
 
 async def hand_on(database: Database, runs: Sequence[str]) -> list[Notice]:

@@ -31,17 +31,24 @@ BEGIN
     END LOOP;
 END $$;
 
--- This code cannot move the run from turn _seq. History is not touched.
-CREATE OR REPLACE FUNCTION driftway.refuse_run(_id uuid, _seq integer, _code text, _block text)
-RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+-- This code cannot move these runs on from these turns. History is not touched.
+CREATE OR REPLACE FUNCTION driftway.refuse_runs(
+    _code text, _ids uuid[], _seqs integer[], _blocks text[]
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _refused uuid[];
 BEGIN
-    UPDATE driftway.runs SET block = _block, refused = array_remove(refused, _code) || _code
-    WHERE id = _id AND seq = _seq;
-    IF FOUND THEN
-        RETURN QUERY SELECT * FROM driftway.hand_on(ARRAY[_id]);
-    ELSE
-        RETURN NEXT driftway.say('lost', _id);
-    END IF;
+    PERFORM driftway.lock_runs(_ids);
+    WITH refused AS (
+        UPDATE driftway.runs r SET block = b.block, refused = array_remove(r.refused, _code) || _code
+        FROM unnest(_ids, _seqs, _blocks) b (id, seq, block)
+        WHERE r.id = ANY (_ids) AND r.id = b.id AND r.seq = b.seq
+        RETURNING r.id
+    )
+    SELECT array_agg(id) INTO _refused FROM refused;
+    RETURN QUERY SELECT 'lost', l.id::text, NULL, NULL, NULL
+    FROM (SELECT unnest(_ids) EXCEPT SELECT unnest(_refused)) l (id);
+    RETURN QUERY SELECT * FROM driftway.hand_on(_refused);
 END $$;
 
 -- Let the given code try these runs again; with no code given, let all code try.

@@ -1,0 +1,246 @@
+"""The tasks that this worker holds: getting them, finding them a slot, and reporting on them."""
+
+import asyncio
+import contextvars
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+import anyio
+
+from driftway.model.events import ActivityFailed, ActivityScheduled, decode_scheduled, to_text
+from driftway.model.log import log
+from driftway.store import tasks
+from driftway.store.batches import Batches
+from driftway.store.notices import Notice
+from driftway.store.tasks import Finished
+from driftway.store.turns import NewTask
+from driftway.worker.attempts import Task
+from driftway.worker.pacing import Alarm, Room
+from driftway.worker.station import Station
+from driftway.workflow.attempt import Attempt
+
+_CLAIM_AT_ONCE = 200
+_OFFERS_KEPT = 1000
+"""Beyond these, offers are dropped, and sweeps find their tasks."""
+
+
+class Pool:
+    """The slots for async activities, or those for plain ones."""
+
+    def __init__(self, names: list[str], slots: int) -> None:
+        self.names = names
+        self.room = Room(slots)
+        """Counts tasks that are reserved, waiting or running."""
+        self.unused = slots
+        self.waiting: deque[Task] = deque()
+        self.offered: deque[str] = deque(maxlen=_OFFERS_KEPT)
+        self.has_offers = asyncio.Event()
+        self.alarm = Alarm()
+        """Rings when a retry that this worker committed is due."""
+
+
+class Activities:
+    deliver: Callable[[Task], None]
+    """Takes an outcome that can ride in its run's next turn."""
+
+    def __init__(self, station: Station, async_slots: int, thread_slots: int) -> None:
+        self._station = station
+        known = station.app.activities
+        self.pools: list[Pool] = []
+        for is_async, slots in ((True, async_slots), (False, thread_slots)):
+            if names := [name for name in known if known[name].is_async is is_async]:
+                self.pools.append(Pool(names, slots))
+        self._pool_of = {name: pool for pool in self.pools for name in pool.names}
+        self._threads = anyio.CapacityLimiter(math.inf)  # The pool is the limit.
+        self._context = contextvars.copy_context()
+        self._held: dict[str, Task] = {}
+        self._reserved: set[Task] = set()
+        self._runners: dict[Task, asyncio.Task[None]] = {}
+        self._claiming = asyncio.Lock()
+        """Held from a claim until its tasks are in `_held`, so that none looks forgotten."""
+        self._reports: Batches[tuple[Task, Finished]] = Batches(
+            self._finish, self._finish_failed, lambda report: len(report[1].outcome)
+        )
+        self._offers_taken = asyncio.Event()
+        self.check = Alarm()
+        """Rings when Postgres may disagree with this worker about what it holds."""
+
+    @property
+    def idle(self) -> bool:
+        return not self._held and not self._claiming.locked()
+
+    def reserve(self, new: NewTask, call: ActivityScheduled, workflow_id: str) -> Task | None:
+        """Lease a task in the commit that schedules it, if it can start here at once."""
+        station, pool = self._station, self._pool_of.get(new.name)
+        if pool is None or pool.room.free <= 0 or station.draining:
+            return None
+        if new.queue not in station.member.queues or new.key in self._held:
+            return None
+        attempt = Attempt(new.name, workflow_id, new.key, 1, None)
+        activity = station.app.activities[new.name]
+        task = Task(activity, call, attempt, new.run, new.deadline, new.generation)
+        self._held[new.key], new.leased = task, True
+        self._reserved.add(task)
+        pool.room.free -= 1
+        return task
+
+    def unreserve(self, reserved: Iterable[Task]) -> None:
+        for task in reserved:
+            self._reserved.remove(task)
+            self._forget(task)
+            self._pool_of[task.call.name].room.give_back()
+
+    def committed(self, finished: Iterable[Task], reserved: Iterable[Task]) -> None:
+        for task in finished:
+            self._forget(task)
+        for task in reserved:
+            self._reserved.remove(task)
+            self._start(task)
+
+    def offer(self, name: str, keys: Sequence[str]) -> bool:
+        """Note tasks that may be free. False if this worker does not have the activity."""
+        if (pool := self._pool_of.get(name)) is not None:
+            pool.offered += keys
+            pool.has_offers.set()
+        return pool is not None
+
+    async def room_for_offers(self) -> int:
+        """Wait until some pool has claimed all that it was offered. Gives its free slots."""
+        while not (ready := [pool for pool in self.pools if not pool.offered]):
+            self._offers_taken.clear()
+            await self._offers_taken.wait()
+        if len(ready) == 1:
+            return await ready[0].room.wait()
+        return max(pool.room.free for pool in ready)
+
+    async def take_offers(self, pool: Pool) -> None:
+        station = self._station
+        while True:
+            await pool.has_offers.wait()
+            count = min(await pool.room.wait(), len(pool.offered), _CLAIM_AT_ONCE)
+            keys = [pool.offered.popleft() for _ in range(count)]
+            async with self._claiming:
+                await self._accept(await tasks.claim(station.database, station.member.id, keys))
+            if not pool.offered:
+                pool.has_offers.clear()
+                self._offers_taken.set()
+
+    async def sweep(self, pool: Pool, markers: Sequence[str]) -> list[Notice]:
+        database, member = self._station.database, self._station.member
+        async with self._claiming:
+            room = min(pool.room.free, _CLAIM_AT_ONCE)
+            found = await tasks.sweep(database, member.id, member.queues, markers, pool.names, room)
+            await self._accept(found)
+        return found
+
+    async def _accept(self, notices: list[Notice]) -> None:
+        station = self._station
+        station.heed_all(notices)
+        if not (keys := [notice.item for notice in notices if notice.kind == "task"]):
+            return
+        for row in await tasks.load(station.database, keys):
+            call = decode_scheduled(row.call)
+            saved = None if row.progress is None else row.progress.encode()
+            attempt = Attempt(call.name, row.workflow_id, row.key, row.attempt, saved)
+            activity = station.app.activities[call.name]
+            task = self._held[row.key] = Task(activity, call, attempt, row.run, row.deadline, None)
+            self._pool_of[call.name].room.free -= 1
+            self._start(task)
+
+    def _start(self, task: Task) -> None:
+        pool = self._pool_of[task.call.name]
+        if pool.unused:
+            pool.unused -= 1
+            # Its own context, so that nothing one activity sets is seen by another.
+            work, context = self._perform(task, pool), self._context.copy()
+            self._runners[task] = asyncio.create_task(work, context=context)
+        else:
+            pool.waiting.append(task)
+
+    async def _perform(self, task: Task, pool: Pool) -> None:
+        try:
+            await task.perform(self._station.clock.now, self._threads, self._ended)
+        finally:
+            del self._runners[task]
+            pool.unused += 1
+            pool.room.give_back()
+            if pool.waiting:
+                self._start(pool.waiting.popleft())
+
+    def _ended(self, task: Task) -> None:
+        if type(task.outcome) is ActivityFailed:
+            log().warning(
+                "An activity failed",
+                activity=task.call.name,
+                workflow_id=task.attempt.workflow_id,
+                attempt=task.attempt.attempt,
+                cause=str(task.outcome.failure),
+                retry_in=task.delay,
+            )
+        if task.generation is not None and task.delay is None:
+            self.deliver(task)
+        else:
+            self.report(task)
+
+    def report(self, task: Task) -> None:
+        """Commit the end of an attempt by itself: a retry, or an outcome for the run's inbox."""
+        attempt, outcome = task.attempt, to_text(task.outcome)
+        saved = None if attempt.saved is None else attempt.saved.decode()
+        end = Finished(task.run, task.key, attempt.attempt, outcome, task.delay, saved, task.spent)
+        self._reports.add((task, end))
+
+    async def _finish(self, batch: list[tuple[Task, Finished]]) -> None:
+        station = self._station
+        ends = [end for _, end in batch]
+        station.heed_all(await tasks.finish(station.database, station.member.id, ends))
+        for task, _ in batch:
+            self._forget(task)
+            if task.delay is not None:
+                self._pool_of[task.call.name].alarm.expect(task.delay)
+
+    def _finish_failed(self, report: tuple[Task, Finished], error: Exception) -> None:
+        log().error("An activity's outcome was not saved", task=report[0].key, exc_info=error)
+        self._forget(report[0])  # The next check gives it back, to be run again.
+
+    def _forget(self, task: Task) -> None:
+        if self._held.get(task.key) is task:
+            del self._held[task.key]
+
+    async def reconcile(self) -> None:
+        """Stop what is cancelled or gone, give back what is not being run, and save progress."""
+        database, me = self._station.database, self._station.member.id
+        async with self._claiming:
+            begun = [task for task in self._held.values() if task not in self._reserved]
+            leased = await tasks.held(database, me)
+            for task in begun:
+                if not task.ended and task.key not in leased:
+                    task.abandon()
+                    self._forget(task)
+            for key, cancelled in leased.items():
+                if cancelled and key in self._held:
+                    self._held[key].cancel()
+            if forgotten := leased.keys() - self._held.keys() - {task.key for task in begun}:
+                self._station.heed_all(await tasks.release(database, me, list(forgotten)))
+        await self.save_progress()
+
+    async def save_progress(self) -> None:
+        fresh = {
+            key: (task, saved)
+            for key, task in self._held.items()
+            if (saved := task.attempt.saved) is not None and saved != task.stored
+        }
+        if fresh:
+            texts = {key: saved.decode() for key, (_, saved) in fresh.items()}
+            station = self._station
+            for key in await tasks.save_progress(station.database, station.member.id, texts):
+                fresh[key][0].stored = fresh[key][1]
+
+    def close(self) -> list["asyncio.Task[None]"]:
+        """Tell all code to stop, with no outcome. Gives the tasks in which it runs."""
+        self._reports.abandon()
+        for pool in self.pools:
+            pool.waiting.clear()
+        for task in self._runners:
+            task.abandon()
+        return list(self._runners.values())

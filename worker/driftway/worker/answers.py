@@ -1,0 +1,136 @@
+"""Answering queries. They use copies of their own, so that a handler cannot disturb a turn."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Raw
+
+from driftway.model.errors import UsageError
+from driftway.model.failures import Failure, failure_of
+from driftway.model.limits import MIB
+from driftway.model.status import Block
+from driftway.replay import Blocked
+from driftway.routing.messages import Answer, Ask
+from driftway.store import turns
+from driftway.store.batches import Batches
+from driftway.store.turns import Loaded, Want
+from driftway.worker.copies import Cache, Copy
+from driftway.worker.station import Station
+from driftway.worker.watchdog import WATCHDOG
+
+_CACHED_RUNS = 200
+_CACHE_SIZE = 32 * MIB
+_LONGEST_PAUSE = 0.05
+_MOST_PAUSES = 1200
+
+
+@dataclass(slots=True)
+class _Question:
+    ask: Ask
+    sent: int | None = None
+    """The last message that had been accepted when it was asked."""
+    pauses: int = 0
+
+
+class Answers:
+    def __init__(self, station: Station, wake: Callable[[str], None], cache: int) -> None:
+        self._station = station
+        self._wake = wake
+        self._cache = Cache(min(cache, _CACHED_RUNS), _CACHE_SIZE)
+        self._questions: Batches[_Question] = Batches(self._answer_all, self._failed)
+        self._closed = False
+
+    def hear(self, ask: Ask) -> None:
+        self._add(_Question(ask))
+
+    def close(self) -> None:
+        self._closed = True
+        self._questions.abandon()
+        self._cache.clear()
+
+    def _add(self, question: _Question) -> None:
+        if not self._closed:
+            self._questions.add(question)
+
+    def _reply(self, question: _Question, answer: Answer) -> None:
+        self._station.outbox.post(question.ask.asker, answer)
+
+    def _failed(self, question: _Question, error: Exception) -> None:
+        self._reply(question, Answer(question.ask.id, "failed", failure=failure_of(error)))
+
+    async def _answer_all(self, batch: list[_Question]) -> None:
+        station = self._station
+        asked: dict[str, list[_Question]] = {}
+        for question in batch:
+            asked.setdefault(question.ask.run, []).append(question)
+        copies = {run: self._cache.take(run) for run in asked}
+        try:
+            while asked:
+                wants = [Want(r, copy.seq if (copy := copies[r]) else 0, True, 0) for r in asked]
+                rows = await turns.load(station.database, wants)
+                pending, asked = asked, {}
+                with WATCHDOG:
+                    for row in rows:
+                        if not self._answer_run(row, copies, pending[row.id]):
+                            asked[row.id] = pending[row.id]
+        finally:
+            for copy in copies.values():
+                if copy is not None:
+                    self._cache.keep(copy)
+
+    def _answer_run(
+        self, row: Loaded, copies: dict[str, Copy | None], questions: list[_Question]
+    ) -> bool:
+        """False if there is more history to load."""
+        copy = copies[row.id] = self._station.definitions.copy_for(row, copies[row.id])
+        left = questions[::-1]
+        try:
+            if not copy.catch_up(row):
+                return False
+            while left:
+                self._answer(copy, left[-1])
+                left.pop()
+        except Blocked as blocked:
+            copy.discard()
+            copies[row.id] = None
+            for question in left:
+                self._reply(question, Answer(question.ask.id, "blocked", block=blocked.block))
+        return True
+
+    def _answer(self, copy: Copy, question: _Question) -> None:
+        row, ask = copy.row, question.ask
+        if question.sent is None:
+            question.sent = row.sent
+        behind = row.read < question.sent or row.start is not None
+        if behind and row.status == "running":
+            self._wake(row.id)
+            question.pauses += 1
+            if question.pauses < _MOST_PAUSES:
+                pause = min(0.001 * question.pauses, _LONGEST_PAUSE)
+                asyncio.get_running_loop().call_later(pause, self._add, question)
+        elif behind and row.block is not None:
+            block = msgspec.json.decode(row.block, type=Block)
+            self._reply(question, Answer(ask.id, "blocked", block=block))
+        elif row.start is not None:
+            cause = (
+                f"Run {row.workflow_id} closed before its code ran, so it has no state to query."
+            )
+            self._reply(question, Answer(ask.id, "misuse", failure=Failure("UsageError", cause)))
+        else:
+            self._reply(question, _ask(copy, ask))
+
+
+def _ask(copy: Copy, ask: Ask) -> Answer:
+    execution = copy.execution
+    try:
+        answer = Answer(ask.id, "result", Raw(copy.call(execution.query, ask.name, ask.args)))
+    except Blocked:
+        raise
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        misuse = isinstance(error, UsageError)
+        answer = Answer(ask.id, "misuse" if misuse else "failed", failure=failure_of(error))
+    if execution.block is not None:
+        raise Blocked(execution.block)
+    return answer

@@ -1,0 +1,135 @@
+"""Copies of runs in memory: building them from history, and keeping the recent ones."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from driftway.definition import App
+from driftway.model.changes import ChangePoint
+from driftway.model.errors import DefinitionError
+from driftway.model.events import Turn, decode_events
+from driftway.replay import Blocked, Deployment, Execution
+from driftway.store import fleet
+from driftway.store.database import Database
+from driftway.store.turns import Loaded
+from driftway.worker.watchdog import WATCHDOG, Overrun
+
+T = TypeVar("T")
+
+
+class Copy:
+    """A run as of the turn `seq`. Use it inside `with WATCHDOG`."""
+
+    __slots__ = ("execution", "row", "seq", "size")
+
+    def __init__(self, execution: Execution, row: Loaded) -> None:
+        self.execution = execution
+        self.row = row
+        """As it was last loaded or committed."""
+        self.seq = row.base_seq
+        self.size = 0
+        """The characters of its history, as a measure of its memory."""
+
+    def catch_up(self, row: Loaded) -> bool:
+        """Replay the page of history that came with the row. False if there is more."""
+        for at, text in zip(row.times or (), row.turns or (), strict=True):
+            self.call(self.execution.replay, Turn(at, self.decode(decode_events, text)))
+            self.seq += 1
+            self.size += len(text)
+        row.times = row.turns = None
+        self.row = row
+        return self.seq >= row.seq
+
+    def call(self, code: Callable[..., T], *args: Any, **keywords: Any) -> T:
+        """Call into workflow code, for no longer than a turn may take."""
+        WATCHDOG.watch(self.execution)
+        try:
+            return code(*args, **keywords)
+        except Overrun as error:
+            raise self.blocked(error) from None
+        finally:
+            WATCHDOG.watch(None)
+
+    def decode(self, decoder: Callable[[str], T], text: str) -> T:
+        try:
+            return decoder(text)
+        except msgspec.DecodeError as error:
+            cause = f"This release cannot read the run's events ({error}). Upgrade the worker."
+            raise self.blocked(DefinitionError(cause)) from None
+
+    def blocked(self, error: BaseException) -> Blocked:
+        self.execution.fail(error)
+        assert self.execution.block is not None
+        return Blocked(self.execution.block)
+
+    def discard(self) -> None:
+        if self.execution.closed:
+            self.execution.discard()
+            return
+        with WATCHDOG, contextlib.suppress(Blocked):
+            self.call(self.execution.discard)
+
+
+class Definitions:
+    """The loaded code, and what the version rule must know of the code that began each run."""
+
+    def __init__(self, app: App, database: Database, compatibility: str | None) -> None:
+        self._workflows = app.workflows
+        self._database = database
+        self._stored: dict[str, dict[str, ChangePoint]] = {
+            definition.fingerprint: dict(definition.change_points)
+            for definition in app.workflows.values()
+        }
+        self._deployment = Deployment(compatibility, self._stored)
+
+    async def prepare(self, rows: Iterable[Loaded]) -> None:
+        for row in rows:
+            if (fingerprint := row.fingerprint) and fingerprint not in self._stored:
+                points = await fleet.change_points(self._database, row.type, fingerprint)
+                self._stored[fingerprint] = points
+
+    def copy_for(self, row: Loaded, known: Copy | None) -> Copy:
+        """The copy that the row's page of history continues."""
+        if known is not None:
+            if known.row.generation == row.generation:
+                return known
+            known.discard()
+        return Copy(Execution(self._workflows[row.type], self._deployment), row)
+
+
+class Cache:
+    """Copies that are at rest, the least recently used first."""
+
+    def __init__(self, count: int, size: int) -> None:
+        self._most = count
+        self._room = size
+        self._copies: OrderedDict[str, Copy] = OrderedDict()
+
+    def __contains__(self, run: str) -> bool:
+        return run in self._copies
+
+    def take(self, run: str) -> Copy | None:
+        copy = self._copies.pop(run, None)
+        if copy is not None:
+            self._room += copy.size
+        return copy
+
+    def keep(self, copy: Copy) -> None:
+        copies = self._copies
+        copies[copy.row.id] = copy
+        self._room -= copy.size
+        # A run that is too large by itself stays, or each of its turns would replay all the others.
+        while len(copies) > self._most or (self._room < 0 and len(copies) > 1):
+            self._evict()
+
+    def clear(self) -> None:
+        while self._copies:
+            self._evict()
+
+    def _evict(self) -> None:
+        _, oldest = self._copies.popitem(last=False)
+        self._room += oldest.size
+        oldest.discard()

@@ -1,0 +1,133 @@
+"""Finding work: on the streams as a rule, and in Postgres when it is overdue."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
+
+from driftway.model.events import WorkflowTimedOut
+from driftway.model.log import log
+from driftway.model.names import EVERY_MARKER
+from driftway.routing.link import Redis
+from driftway.routing.outbox import RUNS_PER_ENTRY, TASKS_PER_ENTRY
+from driftway.routing.streams import Reader
+from driftway.store import fleet, runs, tasks, turns
+from driftway.store.notices import Notice
+from driftway.worker.activities import Activities, Pool
+from driftway.worker.pacing import Alarm, Room
+from driftway.worker.station import Station
+from driftway.worker.turns import Turns
+
+_SWEEP_SECONDS = 0.5
+_SWEEP_GAP = 0.002
+_SWEEP_RUNS = 250
+_DUTY_SECONDS = 1.0
+_LONGEST_CLAIM = 10.0
+
+
+class Intake:
+    def __init__(
+        self, station: Station, redis: Redis, turns: Turns, activities: Activities, ttl: float
+    ) -> None:
+        self._station = station
+        self._redis = redis
+        self._turns = turns
+        self._activities = activities
+        self._claim_seconds = min(ttl, _LONGEST_CLAIM)
+        self._named = [marker for marker in station.member.markers if marker != EVERY_MARKER]
+        self._markers = self._named
+        self._duties = Alarm()
+
+    def look_now(self) -> None:
+        for alarm in (self._duties, self._turns.alarm, *(p.alarm for p in self._activities.pools)):
+            alarm.expect(0)
+
+    async def run(self) -> None:
+        member, pools = self._station.member, self._activities.pools
+        await self._find_markers()
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._do_duties)
+            if member.workflows:
+                group.start_soon(_sweep, self._turns.room, self._turns.alarm, self._sweep_runs)
+            for pool in pools:
+                group.start_soon(_sweep, pool.room, pool.alarm, partial(self._sweep_tasks, pool))
+                group.start_soon(self._activities.take_offers, pool)
+            for queue in member.queues:
+                if member.workflows:
+                    group.start_soon(self._read_runs, queue)
+                if pools:
+                    group.start_soon(self._read_tasks, queue)
+
+    async def _read_runs(self, queue: str) -> None:
+        async with Reader(self._redis, queue, "runs") as reader:
+            while True:
+                count = max(await self._turns.room.wait() // RUNS_PER_ENTRY, 1)
+                for _, entry in await reader.read(self._markers, count):
+                    for run in entry.ids:
+                        self._turns.wake(run)
+
+    async def _read_tasks(self, queue: str) -> None:
+        station = self._station
+        async with Reader(self._redis, queue, "tasks") as reader:
+            while True:
+                count = max(await self._activities.room_for_offers() // TASKS_PER_ENTRY, 1)
+                for marker, entry in await reader.read(self._markers, count):
+                    if not self._activities.offer(entry.activity, entry.ids):
+                        station.hand_over(await station.fleet.members(), queue, marker, entry)
+
+    async def _sweep_runs(self) -> list[Notice]:
+        station, room = self._station, min(self._turns.room.free, _SWEEP_RUNS)
+        found = await fleet.sweep_runs(
+            station.database, station.member, self._markers, room, self._claim_seconds
+        )
+        for notice in found:
+            if notice.kind == "run":
+                self._turns.wake(notice.run, forced=True)
+        return found
+
+    async def _sweep_tasks(self, pool: Pool) -> list[Notice]:
+        return await self._activities.sweep(pool, self._markers)
+
+    async def _find_markers(self) -> None:
+        member = self._station.member
+        if EVERY_MARKER in member.markers:
+            in_use = await fleet.markers_in_use(self._station.database, member.queues)
+            self._markers = list(dict.fromkeys(self._named + in_use))
+
+    async def _do_duties(self) -> None:
+        station, database = self._station, self._station.database
+        last, calm_from = time.monotonic(), 0.0
+        while True:
+            due: dict[str, list[str]] = {}
+            for notice in await fleet.overdue(database, station.member.id):
+                due.setdefault(notice.kind, []).append(notice.run or notice.item)
+            now = time.monotonic()
+            if now - last > 2 * _DUTY_SECONDS:
+                # Postgres may have been away, and then nobody could renew. Give them time to.
+                calm_from = now + 2 * _DUTY_SECONDS
+            last = now
+            expired = due.pop("expired worker", [])
+            for worker in expired if now >= calm_from else ():
+                if notices := await fleet.end_lease(database, worker, crashed=True):
+                    log().warning("A worker fell silent; its tasks are free again", worker=worker)
+                station.heed_all(notices)
+            if found := due.get("expired run"):
+                station.heed_all(await runs.end(database, found, WorkflowTimedOut()))
+            if found := due.get("expired task"):
+                station.heed_all(await tasks.expire(database, found))
+            if found := due.get("unmovable"):
+                station.heed_all(await turns.hand_on(database, found))
+            await self._find_markers()
+            await self._duties.sleep(_SWEEP_GAP if due else _DUTY_SECONDS)
+
+
+async def _sweep(room: Room, alarm: Alarm, sweep: Callable[[], Awaitable[list[Notice]]]) -> None:
+    while True:
+        await room.wait()
+        pause = _SWEEP_SECONDS
+        for notice in await sweep():
+            # Having found some, it has not seen what is due after them.
+            pause = min(pause, float(notice.item) if notice.kind == "next" else 0)
+        await anyio.sleep(_SWEEP_GAP)
+        await alarm.sleep(pause - _SWEEP_GAP)

@@ -1,0 +1,57 @@
+"""Renewing a worker's lease from a thread, so that an activity that blocks does not lose it."""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+
+import anyio
+
+from driftway.model.log import log
+from driftway.model.settings import Settings
+from driftway.store import fleet
+from driftway.store.database import Database
+
+_RENEWALS_PER_LEASE = 4
+_LONGEST_STALL = 10
+"""In leases. After that the worker is taken to be stuck, and its work is left to move."""
+
+
+async def hold(settings: Settings, worker: str, on_lost: Callable[[], None]) -> None:
+    """Keep the lease until this is cancelled."""
+    ttl = settings.heartbeat_ttl
+    period = ttl / _RENEWALS_PER_LEASE
+    loop, own_loop = asyncio.get_running_loop(), asyncio.new_event_loop()
+    seen_alive = time.monotonic()
+
+    async def renew() -> None:
+        database = Database(settings, patience=math.inf, connections=1)
+        try:
+            while True:
+                if time.monotonic() - seen_alive < _LONGEST_STALL * ttl:
+                    try:
+                        if not await fleet.renew(database, worker, ttl):
+                            loop.call_soon_threadsafe(on_lost)
+                            return
+                    except Exception as error:
+                        log().warning("The lease was not renewed", cause=str(error))
+                await anyio.sleep(period)
+        finally:
+            await database.close()
+
+    renewing = own_loop.create_task(renew())
+
+    def run() -> None:
+        with contextlib.closing(own_loop), contextlib.suppress(asyncio.CancelledError):
+            own_loop.run_until_complete(renewing)
+
+    threading.Thread(target=run, name="driftway-lease", daemon=True).start()
+    try:
+        while True:
+            seen_alive = time.monotonic()
+            await anyio.sleep(period)
+    finally:
+        with contextlib.suppress(RuntimeError):  # Its loop has closed already.
+            own_loop.call_soon_threadsafe(renewing.cancel)

@@ -1,0 +1,162 @@
+"""From a loaded run to the inputs of its turn, and from the turn's events to its commit."""
+
+from collections.abc import Sequence
+
+from driftway.model import events as e
+from driftway.model.errors import LimitError
+from driftway.model.failures import Failure
+from driftway.model.ids import new_id, run_id_of, task_key
+from driftway.model.limits import MIB, TURN_BYTES
+from driftway.model.status import status_after
+from driftway.store import turns as t
+from driftway.worker.copies import Copy
+
+_WITHOUT_EFFECT = frozenset(
+    (
+        e.WorkflowStarted,
+        e.ActivityCompleted,
+        e.SignalReceived,
+        e.TimerStarted,
+        e.TimerFired,
+        e.TimerCancelled,
+        e.WorkflowCompleted,
+    )
+)
+"""The commonest events that need nothing but their place in history."""
+
+
+def inputs_of(copy: Copy, own_marker: str) -> list[e.Input]:
+    """The start, if the run has had no turn yet, and the loaded part of its inbox."""
+    row = copy.row
+    inputs: list[e.Input] = []
+    if row.start is not None:
+        if not row.marker and not row.generation and row.parent_id is None:
+            row.marker = own_marker  # Children and continuations inherit, even the lack of one.
+        start = copy.decode(e.decode_start, row.start)
+        started = e.WorkflowStarted(
+            row.workflow_id,
+            run_id_of(row.id, row.generation),
+            row.type,
+            row.queue,
+            start.args,
+            row.marker or None,
+            copy.execution.definition.fingerprint,
+            e.SCHEDULING,
+            row.parent_id,
+        )
+        inputs += (started, *start.carried)
+    for body in row.inbox or ():
+        if body is not None:
+            inputs.append(copy.decode(e.decode_delivery, body))
+    return inputs
+
+
+def plan(
+    copy: Copy, events: Sequence[e.Event], done: Sequence[str]
+) -> tuple[t.Commit, list[tuple[t.NewTask, e.ActivityScheduled]]]:
+    """The commit, and those of its tasks that are ready to run."""
+    row, execution = copy.row, copy.execution
+    text = e.to_text(events) if events else None
+    if text is not None and len(text) > TURN_BYTES:
+        raise copy.blocked(
+            LimitError(
+                f"One turn came to {len(text) // MIB} MiB, and the limit is {TURN_BYTES // MIB}. "
+                "Start fewer steps at once, or pass references in place of large values."
+            )
+        )
+    commit = t.Commit(
+        row.id,
+        copy.seq,
+        row.read,
+        row.read + len(row.inbox or ()),
+        execution.loop.now,
+        text,
+        execution.wake_at,
+        row.marker,
+        execution.definition.fingerprint if row.start is not None else None,
+        None,
+        None,
+        done,
+        [],
+        None,
+    )
+    ready: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
+    for event in events:
+        if type(event) in _WITHOUT_EFFECT:
+            continue
+        if type(event) is e.ActivityScheduled:
+            if not execution.closed:
+                ready[event.step] = _add_task(commit, row, event), event
+        elif type(event) is e.ActivityCancelRequested:
+            ready.pop(event.step, None)
+            key = task_key(run_id_of(row.id, row.generation), event.step)
+            _extras(commit).task_cancels.append(t.Cancel(row.id, key))
+        elif type(event) is e.ChildStarted:
+            _extras(commit).children.append(_child(row, event))
+        elif type(event) is e.ChildCancelRequested:
+            _extras(commit).child_cancels.append(t.Cancel(row.id, event.run_id))
+        elif type(event) is e.VersionMarkerRecorded:
+            if not (versions := _extras(commit).versions):
+                versions.append(t.NewVersions(row.id, {}))
+            versions[0].versions[event.change_id] = event.version
+    for reply in execution.replies:
+        _extras(commit).replies.append(t.NewReply(row.id, reply.id, e.to_text(reply)))
+    if execution.closed:
+        _close(commit, copy, events[-1])
+    return commit, list(ready.values())
+
+
+def _extras(commit: t.Commit) -> t.Extras:
+    if commit.extras is None:
+        commit.extras = t.Extras()
+    return commit.extras
+
+
+def _add_task(commit: t.Commit, row: t.Loaded, call: e.ActivityScheduled) -> t.NewTask:
+    total = call.policy.total_timeout
+    task = t.NewTask(
+        row.id,
+        task_key(run_id_of(row.id, row.generation), call.step),
+        row.generation,
+        call.step,
+        call.queue or row.queue,
+        row.marker,
+        call.name,
+        e.to_text(call),
+        None if total is None else commit.at + total,
+        False,
+    )
+    commit.tasks.append(task)
+    return task
+
+
+def _child(row: t.Loaded, child: e.ChildStarted) -> t.NewChild:
+    taken = Failure("AlreadyStartedError", f"An open run already has the id {child.workflow_id!r}.")
+    return t.NewChild(
+        run=row.id,
+        generation=row.generation,
+        step=child.step,
+        parent_workflow_id=row.workflow_id,
+        id=child.run_id,
+        workflow_id=child.workflow_id,
+        type=child.name,
+        queue=child.queue,
+        marker=row.marker,
+        start=e.to_text(e.Start(child.args)),
+        timeout=child.timeout,
+        on_parent_close=child.on_parent_close,
+        if_taken=e.to_text(e.ChildClosed(child.step, e.WorkflowFailed(taken))),
+    )
+
+
+def _close(commit: t.Commit, copy: Copy, ending: e.Event) -> None:
+    assert isinstance(ending, e.Ending)
+    row, execution = copy.row, copy.execution
+    if isinstance(ending, e.WorkflowContinuedAsNew):
+        start = e.to_text(e.Start(ending.args, execution.carried))
+        continuation = t.Continuation(row.id, new_id(), e.to_text(ending), start)
+        _extras(commit).continuations.append(continuation)
+    else:
+        commit.status, commit.outcome = status_after(ending), e.to_text(ending)
+    if execution.steps.open or (commit.status is not None and row.parent_id is not None):
+        _extras(commit).untidy.append(row.id)

@@ -1,0 +1,166 @@
+"""One incarnation of a worker, from taking its lease to losing or ending it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import anyio
+from msgspec import Struct
+
+from driftway.definition import App
+from driftway.model.errors import DriftwayError
+from driftway.model.log import log
+from driftway.model.settings import Settings
+from driftway.routing import messages
+from driftway.routing.fleet import FleetView
+from driftway.routing.link import Redis
+from driftway.routing.listener import Listener
+from driftway.routing.outbox import Outbox
+from driftway.store import fleet, runs
+from driftway.store.database import Database
+from driftway.store.fleet import Member
+from driftway.store.notices import Notice
+from driftway.worker import lease
+from driftway.worker.activities import Activities
+from driftway.worker.answers import Answers
+from driftway.worker.clock import Clock
+from driftway.worker.copies import Definitions
+from driftway.worker.intake import Intake
+from driftway.worker.station import Station
+from driftway.worker.turns import Turns
+
+_CHECK_SECONDS = 1.0
+_GOODBYE_SECONDS = 3.0
+
+
+class Capacity(Struct, frozen=True):
+    cache: int
+    activity_slots: int
+    thread_slots: int
+    drain: float
+
+
+class Shift:
+    def __init__(
+        self, app: App, member: Member, settings: Settings, database: Database, capacity: Capacity
+    ) -> None:
+        self._settings = settings
+        self._drain_seconds = capacity.drain
+        redis = Redis(settings)
+        station = self.station = Station(
+            app=app,
+            member=member,
+            database=database,
+            outbox=Outbox(redis),
+            fleet=FleetView(database),
+            definitions=Definitions(app, database, settings.compatibility),
+            clock=Clock(),
+            heed=self._heed,
+        )
+        self._activities = Activities(station, capacity.activity_slots, capacity.thread_slots)
+        self._turns = Turns(station, self._activities, capacity.cache)
+        self._activities.deliver = self._turns.deliver
+        self._answers = Answers(station, self._turns.wake, capacity.cache)
+        self._intake = Intake(station, redis, self._turns, self._activities, settings.heartbeat_ttl)
+        self._listener = Listener(redis, member.id, self._hear, self._check_now)
+
+    async def run(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
+        """Serve until the lease is lost, or until `stopping` is set and the work has drained."""
+        station = self.station
+        try:
+            async with anyio.create_task_group() as group:
+                # Listening comes first: whoever sees this worker in the fleet may write to it.
+                group.start_soon(self._listener.run)
+                await self._listener.tried.wait()
+                await fleet.join(station.database, station.member, self._settings.heartbeat_ttl)
+                group.start_soon(lease.hold, self._settings, station.member.id, station.dead.set)
+                group.start_soon(self._check_tasks)
+                group.start_soon(self._serve, on_ready, stopping)
+                await station.dead.wait()
+                group.cancel_scope.cancel()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._leave()
+
+    async def catch_up(self) -> None:
+        """Read Postgres's clock, and look for whatever is due by it."""
+        asked_at = time.monotonic()
+        self.station.clock.observe(await fleet.now(self.station.database), asked_at)
+        self._intake.look_now()
+
+    async def _serve(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
+        station = self.station
+        async with anyio.create_task_group() as group:
+            await self.catch_up()
+            await self._retry_blocked()
+            group.start_soon(self._intake.run)
+            on_ready()
+            await stopping.wait()
+            station.draining = True
+            group.cancel_scope.cancel()
+        log().info("Worker is draining")
+        with anyio.move_on_after(self._drain_seconds):
+            await fleet.drain(station.database, station.member.id)
+            while not (self._turns.idle and self._activities.idle):
+                await anyio.sleep(0.005)
+        station.dead.set()
+
+    async def _retry_blocked(self) -> None:
+        """This code may be the fix."""
+        station, member = self.station, self.station.member
+        for status in ("running", "blocked"):
+            after = fleet.FIRST_ID
+            while page := await fleet.given_up(station.database, member, status, after):
+                station.heed_all(await runs.retry(station.database, page, member.code))
+                after = page[-1]
+
+    async def _leave(self) -> None:
+        station = self.station
+        station.draining = True
+        self._answers.close()
+        self._turns.close()
+        if stopping := self._activities.close():
+            await asyncio.wait(stopping, timeout=_GOODBYE_SECONDS / 3)
+        with anyio.move_on_after(_GOODBYE_SECONDS):
+            try:
+                await self._activities.save_progress()
+                me = station.member.id
+                station.heed_all(await fleet.end_lease(station.database, me, crashed=False))
+            except DriftwayError as error:
+                log().warning("The lease is left to expire", cause=str(error))
+        await station.outbox.close()
+
+    async def _check_tasks(self) -> None:
+        while True:
+            await self._activities.check.sleep(_CHECK_SECONDS)
+            await self._activities.reconcile()
+
+    def _check_now(self) -> None:
+        self._activities.check.expect(0)
+
+    def _heed(self, notice: Notice) -> None:
+        station, turns, kind = self.station, self._turns, notice.kind
+        if kind == "wake" and not station.draining:
+            served = turns.room.free > 0 and station.member.serves(notice.target, notice.marker)
+            if served or turns.has(notice.run):
+                turns.wake(notice.run)
+                return
+        if kind == "dead":
+            station.dead.set()
+        elif kind == "poke" and notice.target == station.member.id:
+            self._check_now()
+        else:
+            station.outbox.pass_on(notice)
+
+    def _hear(self, message: messages.Message) -> None:
+        if type(message) is messages.Ask:
+            self._answers.hear(message)
+        elif type(message) is messages.Poke:
+            self._check_now()
+        elif type(message) is messages.Hand and not self.station.draining:
+            entry = message.entry
+            if entry.activity:
+                self._activities.offer(entry.activity, entry.ids)
+            else:
+                for run in entry.ids:
+                    self._turns.wake(run)

@@ -1,0 +1,44 @@
+"""What the parts of one incarnation of a worker share."""
+
+import asyncio
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from driftway.definition import App
+from driftway.routing.fleet import FleetView, capable
+from driftway.routing.messages import Entry, Hand
+from driftway.routing.outbox import Outbox
+from driftway.store.database import Database
+from driftway.store.fleet import Member
+from driftway.store.notices import Notice
+from driftway.worker.clock import Clock
+from driftway.worker.copies import Definitions
+
+
+@dataclass(slots=True)
+class Station:
+    app: App
+    member: Member
+    database: Database
+    outbox: Outbox
+    fleet: FleetView
+    definitions: Definitions
+    clock: Clock
+    heed: Callable[[Notice], None]
+    """Act on a notice here, or pass it on."""
+    draining: bool = False
+    dead: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the lease has ended. Nothing that this incarnation writes counts after that."""
+
+    def heed_all(self, notices: Iterable[Notice]) -> None:
+        for notice in notices:
+            self.heed(notice)
+
+    def hand_over(
+        self, members: Iterable[Member], queue: str, marker: str, entry: Entry, workflow: str = ""
+    ) -> None:
+        """Give work that this worker cannot do to one that can. With none, it waits in Postgres."""
+        able = capable(members, queue, marker, workflow=workflow, activity=entry.activity)
+        if able := [member for member in able if member.id != self.member.id]:
+            self.outbox.post(random.choice(able).id, Hand(entry))

@@ -1,0 +1,324 @@
+"""Moving runs: load what is new, take a turn, commit it, and go on while there is more.
+
+Nobody owns a run. A worker that loses a race throws its copy away and keeps its inputs.
+"""
+
+import time
+
+from driftway.model.errors import LimitError
+from driftway.model.events import Event
+from driftway.model.limits import MIB
+from driftway.model.log import log
+from driftway.model.status import Block
+from driftway.replay import Blocked, CancelMissed
+from driftway.routing.messages import Entry
+from driftway.store import turns
+from driftway.store.batches import Batches
+from driftway.store.notices import Notice
+from driftway.store.turns import Commit, Loaded, Want
+from driftway.worker import planning
+from driftway.worker.activities import Activities
+from driftway.worker.attempts import Task
+from driftway.worker.copies import Cache, Copy
+from driftway.worker.pacing import Alarm, Room
+from driftway.worker.station import Station
+from driftway.worker.watchdog import WATCHDOG
+
+_BUSY_RUNS = 1000
+_CACHE_SIZE = 128 * MIB
+_INBOX_PAGE = 1000
+
+
+class _Busy:
+    """A run that is being loaded or committed. It is in one batch at a time."""
+
+    __slots__ = (
+        "cancel_first",
+        "commit",
+        "copy",
+        "forced",
+        "fresh",
+        "id",
+        "leased",
+        "results",
+        "riding",
+        "whole",
+        "woken",
+    )
+
+    def __init__(self, id: str, copy: Copy | None) -> None:
+        self.id = id
+        self.copy = copy
+        self.woken = False
+        """Postgres may have something new for it."""
+        self.forced = False
+        """It needs a turn even if its inbox is empty."""
+        self.whole = False
+        """It wants to close, and must first read all of its inbox."""
+        self.cancel_first = False
+        self.fresh = False
+        """It has just been loaded, to the end of its inbox."""
+        self.results: list[Task] = []
+        self.commit: Commit | None = None
+        self.riding: list[Task] = []
+        """The results that are in `commit`."""
+        self.leased: list[Task] = []
+
+    def drop_copy(self) -> None:
+        if self.copy is not None:
+            self.copy.discard()
+            self.copy = None
+
+
+class Turns:
+    def __init__(self, station: Station, activities: Activities, cache: int) -> None:
+        self._station = station
+        self._activities = activities
+        self._caching = cache > 0
+        self._cache = Cache(cache, _CACHE_SIZE)
+        self._busy: dict[str, _Busy] = {}
+        self._loads: Batches[_Busy] = Batches(self._load, self._load_failed)
+        self._commits: Batches[_Busy] = Batches(
+            self._commit, self._commit_failed, self._take_turn, around=WATCHDOG
+        )
+        self._refusals: Batches[tuple[_Busy, Loaded, Block]] = Batches(
+            self._refuse, lambda refusal, error: self._load_failed(refusal[0], error)
+        )
+        self.room = Room(_BUSY_RUNS)
+        self.alarm = Alarm()
+        """Rings when a timer that this worker committed is due."""
+
+    @property
+    def idle(self) -> bool:
+        return not self._busy
+
+    def has(self, run: str) -> bool:
+        return run in self._busy or run in self._cache
+
+    def wake(self, id: str, forced: bool = False) -> None:
+        if (run := self._busy.get(id)) is not None:
+            run.woken = True
+            run.forced |= forced
+        else:
+            run = self._admit(id)
+            run.forced = forced
+            self._loads.add(run)
+
+    def deliver(self, result: Task) -> None:
+        """Take the outcome of an activity that ran here. It rides in the run's next commit."""
+        if (run := self._busy.get(result.run)) is not None:
+            run.results.append(result)
+        else:
+            run = self._admit(result.run)
+            run.results.append(result)
+            self._go_on(run)
+
+    def close(self) -> None:
+        for batches in (self._loads, self._commits, self._refusals):
+            batches.abandon()
+        for run in self._busy.values():
+            run.drop_copy()
+        self._cache.clear()
+
+    def _admit(self, id: str) -> _Busy:
+        run = self._busy[id] = _Busy(id, self._cache.take(id))
+        self.room.free -= 1
+        return run
+
+    def _go_on(self, run: _Busy) -> None:
+        copy, station = run.copy, self._station
+        if run.results and copy is not None and not run.woken:
+            self._commits.add(run)
+        elif run.results or (run.woken and not station.draining):
+            self._loads.add(run)
+        else:
+            del self._busy[run.id]
+            self.room.give_back()
+            if copy is not None:
+                if run.woken:
+                    station.outbox.publish(copy.row.queue, copy.row.marker, run.id)
+                self._cache.keep(copy)
+
+    def _start_over(self, run: _Busy) -> None:
+        run.drop_copy()
+        run.woken = run.forced = True
+        self._go_on(run)
+
+    def _let_go(self, run: _Busy) -> None:
+        """This worker takes no turn. The results go to the inbox, for whoever does."""
+        run.drop_copy()
+        results, run.results = run.results, []
+        for result in results:
+            self._activities.report(result)
+        self._go_on(run)
+
+    async def _load(self, batch: list[_Busy]) -> None:
+        station, wants = self._station, []
+        for run in batch:
+            run.woken = False
+            known = 0 if run.copy is None else run.copy.seq
+            forced = run.forced or bool(run.results)
+            wants.append(Want(run.id, known, forced, None if run.whole else _INBOX_PAGE))
+        asked_at = time.monotonic()
+        rows = {row.id: row for row in await turns.load(station.database, wants)}
+        if rows:
+            station.clock.observe(next(iter(rows.values())).now, asked_at)
+        await station.definitions.prepare(rows.values())
+        for row in rows.values():
+            if row.status == "running" and not self._can_move(row):
+                refused = row.refused or ()
+                others = [m for m in await station.fleet.members() if m.code not in refused]
+                station.hand_over(others, row.queue, row.marker, Entry([row.id]), row.type)
+        with WATCHDOG:
+            for run in batch:
+                self._loaded(run, rows.get(run.id))
+
+    def _can_move(self, row: Loaded) -> bool:
+        member = self._station.member
+        return (
+            row.type in self._station.app.workflows
+            and member.serves(row.queue, row.marker)
+            and member.code not in (row.refused or ())
+        )
+
+    def _loaded(self, run: _Busy, row: Loaded | None) -> None:
+        if row is None or row.status != "running" or not self._can_move(row):
+            self._let_go(run)
+            return
+        if not (row.start or row.inbox or run.results or run.forced or row.block):
+            if run.copy is not None and run.copy.seq != row.seq:
+                run.drop_copy()
+            self._go_on(run)
+            return
+        copy = run.copy = self._station.definitions.copy_for(row, run.copy)
+        try:
+            complete = copy.catch_up(row)
+        except Blocked as blocked:
+            self._refusals.add((run, row, blocked.block))
+            return
+        if complete:
+            run.fresh = row.read + len(row.inbox or ()) == row.sent
+            run.forced &= run.woken
+            self._commits.add(run)
+        else:
+            run.forced = True
+            self._loads.add(run)
+
+    def _load_failed(self, run: _Busy, error: Exception) -> None:
+        log().error("A run could not be loaded", run=run.id, exc_info=error)
+        run.woken = False  # Its due time brings it back.
+        self._let_go(run)
+
+    def _take_turn(self, run: _Busy) -> int | None:
+        """Runs as the batch is put together, so that the turn has every result that came by then."""
+        copy, station = run.copy, self._station
+        assert copy is not None
+        riding, execution = run.results, copy.execution
+        try:
+            inputs = planning.inputs_of(copy, station.member.marker)
+            generation = copy.row.generation
+            inputs += [task.outcome for task in riding if task.generation == generation]
+            events: list[Event] = copy.call(
+                execution.advance,
+                station.clock.now(),
+                inputs,
+                # A message that is waiting beats a deadline, so timers wait for the whole inbox.
+                timers=run.fresh,
+                cancel_first=run.cancel_first,
+            )
+            commit, ready = planning.plan(copy, events, [task.key for task in riding])
+        except CancelMissed:
+            run.cancel_first = True
+            self._start_over(run)
+            return None
+        except Blocked as blocked:
+            self._refusals.add((run, copy.row, blocked.block))
+            return None
+        run.commit, run.riding, run.results, run.fresh = commit, riding, [], False
+        for new, call in ready:
+            if (task := self._activities.reserve(new, call, copy.row.workflow_id)) is not None:
+                run.leased.append(task)
+        return len(commit.events or "")
+
+    async def _commit(self, batch: list[_Busy]) -> None:
+        station = self._station
+        commits = {run.id: run.commit for run in batch if run.commit is not None}
+        notices = await turns.commit(station.database, station.member.id, list(commits.values()))
+        verdicts: dict[str, str] = {}
+        for notice in notices:
+            if notice.kind in ("lost", "unread", "more"):
+                verdicts[notice.run] = notice.kind
+            elif notice.kind == "tell" and notice.run in commits:
+                station.outbox.pass_on(notice, _body_for(notice, commits[notice.run]))
+            else:
+                station.heed(notice)
+        if station.dead.is_set():
+            return
+        for run in batch:
+            verdict = verdicts.get(run.id)
+            if verdict is None or verdict == "more":
+                run.woken |= verdict is not None
+                self._won(run)
+            else:
+                run.whole |= verdict == "unread"
+                self._take_back(run)
+                self._start_over(run)
+
+    def _won(self, run: _Busy) -> None:
+        copy, commit, station = run.copy, run.commit, self._station
+        assert copy is not None and commit is not None
+        self._activities.committed(run.riding, run.leased)
+        run.commit, run.riding, run.leased = None, [], []
+        run.whole = run.cancel_first = False
+        for new in commit.tasks:
+            if not new.leased:
+                station.outbox.publish(new.queue, new.marker, new.key, new.name)
+        row = copy.row
+        row.read, row.inbox, row.start = commit.read_to, None, None
+        if commit.events is not None:
+            copy.seq = row.seq = copy.seq + 1
+            copy.size += len(commit.events)
+        if commit.wake_at is not None:
+            if (delay := commit.wake_at - station.clock.now()) > 0:
+                self.alarm.expect(delay)
+            else:
+                run.woken = run.forced = True
+        if copy.execution.closed or not self._caching:
+            run.drop_copy()
+        self._go_on(run)
+
+    def _take_back(self, run: _Busy) -> None:
+        self._activities.unreserve(run.leased)
+        run.results[:0] = run.riding
+        run.commit, run.riding, run.leased = None, [], []
+
+    def _commit_failed(self, run: _Busy, error: Exception) -> None:
+        assert run.copy is not None
+        self._take_back(run)
+        cause = LimitError(f"Postgres refused the turn: {error}. Mend that, then repair the run.")
+        self._refusals.add((run, run.copy.row, run.copy.blocked(cause).block))
+
+    async def _refuse(self, batch: list[tuple[_Busy, Loaded, Block]]) -> None:
+        station = self._station
+        refusals = [(row.id, row.seq, block) for _, row, block in batch]
+        notices = await turns.refuse(station.database, station.member.code, refusals)
+        verdicts = {n.run: n.kind for n in notices if n.kind in ("lost", "blocked")}
+        station.heed_all(notices)
+        for run, row, block in batch:
+            if verdicts.get(run.id) == "lost":
+                self._start_over(run)
+                continue
+            log().error(
+                "A run is blocked" if run.id in verdicts else "A run is left to other code",
+                workflow_id=row.workflow_id,
+                workflow_type=row.type,
+                cause=str(block),
+            )
+            self._let_go(run)
+
+
+def _body_for(notice: Notice, commit: Commit) -> str | None:
+    if notice.item is None:
+        return commit.outcome
+    replies = commit.extras.replies if commit.extras is not None else ()
+    return next((reply.body for reply in replies if reply.id == notice.item), None)

@@ -1,0 +1,172 @@
+"""A worker: what it serves, and its life from start to stop."""
+
+import asyncio
+import math
+import os
+import socket
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, Self
+
+from driftway.definition import App
+from driftway.model.errors import UsageError
+from driftway.model.ids import new_id
+from driftway.model.log import log
+from driftway.model.names import DEFAULT_QUEUE, NO_MARKER, Duration, check_duration, check_queue
+from driftway.model.settings import load_settings
+from driftway.store import fleet, schema
+from driftway.store.database import Database
+from driftway.store.fleet import Member
+from driftway.worker.shift import Capacity, Shift
+from driftway.workflow import Activity, Workflow
+
+
+class Worker:
+    """Serves modules, workflow classes and activities. Each keyword wins over its variable.
+
+        async with Worker(orders):          # in the background, beside other code
+            ...
+        await Worker(orders).run()          # or until stop() is called
+
+    By default it serves the queue `default` and every queue that its code declares. `cache` is the
+    number of runs kept in memory. `activity_slots` and `thread_slots` are how many async and plain
+    activities run at once. `drain` is how long running activities get to finish when it stops.
+    """
+
+    def __init__(
+        self,
+        *served: App | ModuleType | type[Workflow] | Activity[..., Any],
+        queues: Iterable[str] | None = None,
+        database_url: str | None = None,
+        redis_url: str | None = None,
+        namespace: str | None = None,
+        compatibility: str | None = None,
+        supported: str | Iterable[str] | None = None,
+        heartbeat_ttl: Duration | None = None,
+        migrate: bool = True,
+        cache: int = 10_000,
+        activity_slots: int = 1000,
+        thread_slots: int = 64,
+        drain: Duration = 25,
+    ) -> None:
+        self.settings = load_settings(
+            database_url=database_url,
+            redis_url=redis_url,
+            namespace=namespace,
+            compatibility=compatibility,
+            supported=supported,
+            heartbeat_ttl=heartbeat_ttl,
+        )
+        items: tuple[Any, ...] = served
+        self.app: App = items[0] if len(items) == 1 and type(items[0]) is App else App.of(*items)
+        self.queues = _queues(self.app, queues)
+        self._migrate = migrate
+        self._capacity = Capacity(
+            _count(cache, "cache", 0),
+            _count(activity_slots, "activity_slots", 1),
+            _count(thread_slots, "thread_slots", 1),
+            check_duration(drain, "drain", allow_zero=True),
+        )
+        self._ready = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._shift: Shift | None = None
+        self._background: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        running = self._background = asyncio.create_task(self.run())
+        ready = asyncio.create_task(self._ready.wait())
+        try:
+            await asyncio.wait((running, ready), return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            running.cancel()
+            raise
+        finally:
+            ready.cancel()
+        if running.done():
+            running.result()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.stop()
+        if self._background is not None:
+            await self._background
+
+    def stop(self) -> None:
+        """Take no more work, let running activities finish or hand them back, and end `run`."""
+        self._stopping.set()
+
+    async def run(self) -> None:
+        """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first."""
+        database = Database(self.settings, patience=math.inf)
+        try:
+            await (schema.migrate if self._migrate else schema.check)(database)
+            await fleet.store_definitions(database, self.app.workflows.values())
+            for definition in self.app.workflows.values():
+                for hazard in definition.hazards:
+                    log().warning(str(hazard), workflow_type=definition.name)
+            while not self._stopping.is_set():
+                if self._shift is not None:
+                    log().warning("This worker was silent for longer than its lease; rejoining")
+                member = self._member()
+                self._shift = Shift(self.app, member, self.settings, database, self._capacity)
+                try:
+                    await self._shift.run(self._announce, self._stopping)
+                except ExceptionGroup as group:
+                    raise _first(group) from None
+            log().info("Worker has stopped")
+        finally:
+            self._shift = None
+            self._ready.clear()
+            self._stopping.clear()
+            await database.close()
+
+    async def catch_up(self) -> None:
+        """For the test kit, which moves Postgres's clock: look at once for what is due."""
+        if self._shift is not None:
+            await self._shift.catch_up()
+
+    def _member(self) -> Member:
+        settings, workflows = self.settings, self.app.workflows
+        marker = settings.compatibility or NO_MARKER
+        return Member(
+            id=new_id(),
+            name=f"{socket.gethostname()}:{os.getpid()}",
+            code=self.app.digest,
+            marker=marker,
+            markers=list(dict.fromkeys((NO_MARKER, marker, *settings.supported))),
+            queues=self.queues,
+            workflows=list(workflows),
+            fingerprints=[definition.fingerprint for definition in workflows.values()],
+            activities=list(self.app.activities),
+        )
+
+    def _announce(self) -> None:
+        self._ready.set()
+        log().info(
+            "Worker is ready",
+            namespace=self.settings.namespace,
+            queues=self.queues,
+            compatibility=self.settings.compatibility,
+            supported=list(self.settings.supported),
+            workflows=list(self.app.workflows),
+            activities=len(self.app.activities),
+        )
+
+
+def _queues(app: App, given: Iterable[str] | None) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given or ())
+    if not names:
+        declared = [d.queue for d in app.workflows.values()]
+        declared += [activity.queue for activity in app.activities.values()]
+        names = [DEFAULT_QUEUE, *filter(None, declared)]
+    return list(dict.fromkeys(map(check_queue, names)))
+
+
+def _count(value: int, name: str, least: int) -> int:
+    if not isinstance(value, int) or value < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    return value
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
