@@ -30,7 +30,7 @@ def dev(
     queue: Queues = None,
     log_level: logs.LogLevel = logs.Level.INFO,
 ) -> None:
-    """Run local servers for this folder, and a worker for APP.
+    """Run local servers, and a worker if APP is given.
 
     The data is kept in .driftway between starts. Commands and clients in this folder find the
     servers by themselves.

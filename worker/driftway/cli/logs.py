@@ -31,7 +31,7 @@ class Level(StrEnum):
 LogLevel = Annotated[Level, Option(case_sensitive=False, help="The least that is logged.")]
 
 
-def _identify(logger: object, method: str, entry: EventDict) -> EventDict:
+def _identify(logger: logging.Logger, method: str, entry: EventDict) -> EventDict:
     """Put the fixed fields first. An `extra` of the same name is kept, and cannot replace one."""
     record: logging.LogRecord = entry["_record"]
     fixed: EventDict = {
@@ -40,7 +40,7 @@ def _identify(logger: object, method: str, entry: EventDict) -> EventDict:
         "logger": record.name,
         "event": entry.pop("event"),
     }
-    for name, value in ExtraAdder()(record, method, {"_record": record}).items():
+    for name, value in ExtraAdder()(logger, method, {"_record": record}).items():
         if name != "_record":
             entry[f"{name}_" if name in fixed else name] = value
     return {**fixed, **entry}

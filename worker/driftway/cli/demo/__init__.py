@@ -12,7 +12,7 @@ commands = typer.Typer()
 
 @commands.command("demo")
 def demo() -> None:
-    """Watch a workflow survive a crash and a change to its code.
+    """Watch a workflow survive a crash and a deploy.
 
     It runs real workers on throwaway servers, and leaves nothing behind.
     """
