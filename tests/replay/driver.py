@@ -29,7 +29,7 @@ def update_of(name, *args, id="m"):
 
 
 class Run:
-    """Keeps its turns as JSON. With `cache` off, each turn begins with a replay of all before it."""
+    """Keeps its turns as JSON. With `cache` off, each turn begins with a replay."""
 
     def __init__(self, cls, *, cache=True, worker=None, run_id="run-1"):
         self.cache, self.run_id = cache, run_id
@@ -74,12 +74,14 @@ class Run:
         try:
             events = copy.advance(self.now, inputs, **options)
         except CancelMissed:
-            self.evict()
-            assert not options.get("cancel_first")
-            return self.turn(*inputs, **options, cancel_first=True)
+            events = None
         except Blocked:
             self.evict()
             raise
+        if events is None:
+            self.evict()
+            assert not options.get("cancel_first")
+            return self.turn(*inputs, **options, cancel_first=True)
         self.replies, self.carried, self.wake_at = copy.replies, copy.carried, copy.wake_at
         if events:
             self.rows.append((self.now, ev.to_text(events)))
@@ -106,7 +108,7 @@ class Run:
         self.turn(started, *carried)
         return self
 
-    # Inputs. A step is named by its activity or child, and by its arguments where that is not enough.
+    # Inputs. A step is named by its activity or child, and if need be by its arguments.
 
     def step(self, name, *args):
         found = [

@@ -1,9 +1,14 @@
-"""Activities that tests schedule, and a way to read a block."""
+"""Activities that tests schedule, and ways to load code and to read a block."""
 
+import importlib.util
+import itertools
 import linecache
+import sys
 
 from driftway.replay import Blocked
 from driftway.workflow import activity
+
+_modules = itertools.count()
 
 
 @activity
@@ -28,3 +33,12 @@ def line_at(block):
     path, _, line = block.location.rpartition(":")
     linecache.checkcache(path)
     return linecache.getline(path, int(line)).strip()
+
+
+def load_module(folder, source):
+    path = folder / f"generated_{next(_modules)}.py"
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

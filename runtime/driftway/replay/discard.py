@@ -20,20 +20,31 @@ class Discarded(BaseException):
 
 def unwind(loop: Loop, tasks: "Iterable[asyncio.Task[Any]]") -> None:
     for task in tasks:
-        _end(task.get_coro())
+        _end(loop, task)
     for _ in range(_THROWS):  # Their clean-up may have started more.
         if not loop.tasks:
-            break
-        newer, loop.tasks = loop.tasks, {}
-        for task in newer:
-            _end(task.get_coro())
-
-
-def _end(coroutine: Any) -> None:
-    for _ in range(_THROWS):
-        try:
-            coroutine.throw(Discarded())
-        except BaseException:
             return
-    # It swallows everything. Finalizing it could spin for ever, so it is never finalized.
+        newer, loop.tasks = loop.tasks, {}
+        for task in newer.values():
+            _end(loop, task)
+    for task in loop.tasks.values():
+        _keep_for_ever(task.get_coro())
+
+
+def _end(loop: Loop, task: "asyncio.Task[Any]") -> None:
+    coroutine: Any = task.get_coro()
+    # As the current task, or `asyncio.timeout` would raise at once, and a retry loop would spin.
+    asyncio._enter_task(loop, task)
+    try:
+        for _ in range(_THROWS):
+            coroutine.throw(Discarded())
+    except BaseException:
+        return
+    finally:
+        asyncio._leave_task(loop, task)
+    _keep_for_ever(coroutine)
+
+
+def _keep_for_ever(coroutine: object) -> None:
+    """It swallows everything. Finalizing it could spin for ever, so it is never finalized."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(coroutine))

@@ -23,22 +23,25 @@ from driftway.model.events import (
     Turn,
     UpdateReceived,
     VersionMarkerRecorded,
-    WorkflowCancelled,
     WorkflowCompleted,
     WorkflowContinuedAsNew,
-    WorkflowFailed,
     WorkflowStarted,
 )
 from driftway.replay.closing import Exit, ending_for, exit_for
 from driftway.replay.discard import unwind
 from driftway.replay.faults import Blocked, bug_in
+from driftway.replay.guards import install_guards
 from driftway.replay.handlers import Handlers
 from driftway.replay.journal import COMMANDS
+from driftway.replay.pinning import pin_asyncio
 from driftway.replay.surface import Surface
 from driftway.workflow.logs import logger
 
 _INPUTS = frozenset(get_args(Input))
 _OUTCOMES = frozenset(get_args(Outcome))
+
+pin_asyncio()
+install_guards()
 
 
 class CancelMissed(Exception):
@@ -55,6 +58,10 @@ class Execution(Surface):
     the start; then messages and outcomes; then a cancel; then timers, one by one. So a message that
     was waiting beats a deadline, and a step that finished is seen before the cancel that undoes it.
 
+    Once the body has ended, the run waits for sagas that are undoing and for tasks that are
+    cleaning up; unless it failed or was cancelled, for its handlers too. Then it cancels the tasks
+    that are left, waits for their clean-up, and closes.
+
     After `Blocked` or `CancelMissed` the copy is spent. Always end with `discard`.
     """
 
@@ -69,9 +76,10 @@ class Execution(Surface):
     _exit: Exit | None = None
     _cancel: CancelRequested | None = None
     _cancel_due: CancelRequested | None = None
-    _cleaning_up = False
-    _interrupted = False
-    _orphans: "tuple[asyncio.Task[Any], ...]" = ()
+    _body_ended = False
+    _hurried = False
+    _swept = False
+    _orphans: "list[asyncio.Task[Any]] | None" = None
 
     @property
     def wake_at(self) -> float | None:
@@ -113,13 +121,14 @@ class Execution(Surface):
         if handler is None:
             raise UsageError(interface.missing("query", name))
         values = handler.signature.decode(args)
-        self.journal.replaying = False
+        self.journal.replaying, self.querying = False, True
         entered = self.loop.enter()
         try:
             result = Context().run(
                 self.reading, "a query handler", handler.fn, self.instance, *values
             )
         finally:
+            self.querying = False
             self.loop.leave(entered)
         return handler.signature.result.encode(result)
 
@@ -130,7 +139,7 @@ class Execution(Surface):
         if unfinished or loop.tasks:
             entered = loop.enter()
             try:
-                unwind(loop, unfinished)
+                Context().run(unwind, loop, unfinished)
             finally:
                 loop.leave(entered)
         # The parts all point at each other. Without this, only a full collection would free them.
@@ -159,7 +168,7 @@ class Execution(Surface):
         journal, steps = self.journal, self.steps
         older_steps = journal.steps
         fired: list[int] = []
-        resolved = False
+        resolved = woken = False
         for event in inputs:
             kind = type(event)
             if self.loop.halted:
@@ -168,7 +177,7 @@ class Execution(Surface):
                 if event.step in steps.open:
                     journal.record(event)
                     steps.resolve(event)
-                    resolved = True
+                    resolved = woken = True
             elif kind is WorkflowStarted:
                 self._begin(event)
             elif kind is TimerFired:
@@ -179,11 +188,14 @@ class Execution(Surface):
             elif kind is CancelRequested:
                 journal.record(event)
                 self._cancel_due = self._cancel_due or event
+                woken = True
                 if not resolved:
                     self._deliver_cancel()
-            else:
-                self._deliver(event)
-        self._drain()
+            elif self._deliver(event):
+                woken = True
+        # With no input, time alone could make a condition true, in a turn that history lacks.
+        if woken:
+            self._drain()
         if self._cancel_due is not None:
             if self._exit is not None and not self.silent and self._cancel is None:
                 raise CancelMissed
@@ -193,7 +205,7 @@ class Execution(Surface):
         for step in fired:
             self._fire(step)
         while timers and self._timers is not None and (timer := self._timers.earliest()):
-            if timer.due > self.loop.now or timer.step > older_steps or self._is_over():
+            if timer.due > self.loop.now or timer.step > older_steps or self._may_close():
                 break
             self._fire(timer.step)
         self._end_turn()
@@ -212,10 +224,10 @@ class Execution(Surface):
         # The body goes first, so that it cannot overwrite what an early message has set.
         self._drain()
 
-    def _deliver(self, message: SignalReceived | UpdateReceived) -> None:
+    def _deliver(self, message: SignalReceived | UpdateReceived) -> bool:
         if self._handlers is None:
             self._handlers = Handlers(self)
-        self._handlers.deliver(message)
+        return self._handlers.deliver(message)
 
     def _fire(self, step: int) -> None:
         if self.loop.halted:
@@ -228,11 +240,17 @@ class Execution(Surface):
     def _drain(self) -> None:
         self.loop.drain()
         main = self.main
-        if self._exit is None and main is not None and main.done():
-            try:
-                self._exit = Exit(WorkflowCompleted, main.result())
-            except BaseException as error:
+        if main is None or not main.done() or self._body_ended:
+            return
+        self._body_ended = True
+        self.loop.cleaning.pop(main, None)
+        try:
+            result = main.result()
+        except BaseException as error:
+            if not (self._swept and main.cancelled()):
                 self.raised(error)
+        else:
+            self._exit = self._exit or Exit(WorkflowCompleted, result)
 
     def raised(self, error: BaseException) -> None:
         """An error left the body or a handler."""
@@ -242,20 +260,23 @@ class Execution(Surface):
 
     def task_ended(self, task: "asyncio.Task[Any]") -> None:
         if getattr(task, "_log_traceback", False) and not self.silent:
-            self._orphans += (task,)
+            if self._orphans is None:
+                self._orphans = []
+            self._orphans.append(task)
 
-    def _report_orphans(self) -> None:
+    def _report_orphans(self, orphans: "list[asyncio.Task[Any]]") -> None:
         """Tasks that raised in this turn, and whose error nothing has looked at."""
-        orphans, self._orphans = list(self._orphans), ()
+        only_here = object()
         while orphans:
             task = orphans.pop()
             error = getattr(task, "_exception", None)
             if error is None or not getattr(task, "_log_traceback", False):
                 continue
-            # Held only by this function, so nothing can ever await it.
-            if sys.getrefcount(task) <= 2 and exit_for(error, None) is None:
+            lost = self.closed or sys.getrefcount(task) <= sys.getrefcount(only_here)
+            bug = exit_for(error, None) is None
+            if bug and lost:
                 self.fail(error)
-            elif exit_for(error, None) is None or sys.getrefcount(task) <= 2:
+            elif bug or lost:
                 logger.warning("A task that nothing awaits has raised %r", bug_in(error))
 
     def cancel_is_next(self) -> bool:
@@ -265,57 +286,66 @@ class Execution(Surface):
 
     def _deliver_cancel(self) -> bool:
         cancel, self._cancel_due = self._cancel_due, None
-        if self._cleaning_up:
+        main = self.main
+        assert main is not None
+        if self._cancel is not None and main in self.loop.cleaning:
             return False  # Asking twice must not interrupt the clean-up that asking once began.
-        self._cancel, self._cleaning_up, self.steps.holding = cancel, True, True
-        self.loop.on_wait = self._note_clean_up
+        self._cancel = cancel
+        if self._exit is not None:
+            self._hurried = True
+            return False
+        self.steps.holding = True
+        self.loop.cleaning.setdefault(main, None)
+        return main.cancel()
+
+    def _may_close(self) -> bool:
+        """Whether the run has decided to end, and has nothing left that it should wait for."""
+        if self.loop.halted:
+            return True
+        if self._exit is None or self.undoing:
+            return False
+        if not (self.steps.open or (self._timers and self._timers.open)):
+            return True  # Nothing could wake whatever still waits.
+        if self.loop.cleaning or self.steps.held:
+            return False
+        patient = self._exit.kind in (WorkflowCompleted, WorkflowContinuedAsNew)
+        handling = self._handlers is not None and self._handlers.running
+        return not (patient and handling) or self._hurried or self._swept
+
+    def _sweep(self) -> None:
+        """Cancel the tasks that are left, as `asyncio.run` does, so that they clean up."""
         assert self.main is not None
-        return self.main.cancel() or self._interrupt()
+        self._swept = self.steps.closing = True
+        for task in (self.main, *self.loop.tasks.values()):
+            task.cancel()
+        self._drain()
+        self.steps.closing = False
 
-    def _note_clean_up(self) -> None:
-        if asyncio.current_task() is self.main:
-            self._cleaning_up = isinstance(sys.exception(), asyncio.CancelledError)
-
-    def _unfinished(self) -> "list[asyncio.Task[Any]]":
-        """The tasks that a run which has decided to end still waits for."""
-        assert self._exit is not None and self.main is not None
-        tasks = [] if self._handlers is None else list(self._handlers.running)
-        if self._exit.kind is WorkflowFailed and not self.main.done():
-            tasks.append(self.main)  # A handler failed the run, and the body may have to undo.
-        return tasks
-
-    def _interrupt(self) -> bool:
-        if self._exit is not None and not self._interrupted:
-            self._interrupted = True
-            for task in self._unfinished():
-                task.cancel()
-        return False
-
-    def _is_over(self) -> bool:
-        return self.loop.halted or (self._exit is not None and not self._unfinished())
-
-    def _can_wake(self) -> bool:
-        return bool(self.steps.open or (self._timers and self._timers.open))
+    def _close(self, exit: Exit) -> None:
+        journal = self.journal
+        self.closed = True
+        if self._handlers is not None:
+            self._handlers.abandon()
+        if journal.replaying:
+            journal.match(exit.kind)
+        else:
+            signature = self.definition.interface.signature
+            journal.events.append(ending_for(exit, signature, self.undo_failures))
 
     def _end_turn(self) -> None:
-        exit, journal = self._exit, self.journal
-        if exit is not None and self._unfinished():
-            if exit.kind in (WorkflowFailed, WorkflowCancelled) or not self._can_wake():
-                self._interrupt()
-                self._drain()
+        loop, exit = self.loop, self._exit
+        if exit is not None and not self.closed and not loop.halted:
+            if not self._swept and (loop.tasks or not self._body_ended) and self._may_close():
+                self._sweep()
+            if not loop.halted and self._may_close():
+                self._close(exit)
         if self._orphans:
-            self._report_orphans()
-        if self.loop.halted:
+            self._report_orphans(self._orphans)
+        if loop.halted:
             return
-        if exit is not None and not self.closed and (self._is_over() or not self._can_wake()):
-            self.closed = True
-            if journal.replaying:
-                journal.match(exit.kind)
-            else:
-                signature = self.definition.interface.signature
-                journal.events.append(ending_for(exit, signature, self.undo_failures))
-        journal.check_all_issued()
-        if self._versions is not None and not self.loop.halted:
+        if self.journal.expected:
+            self.journal.check_all_issued()
+        if self._versions is not None and not loop.halted:
             self._versions.end_turn()
 
 

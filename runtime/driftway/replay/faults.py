@@ -12,7 +12,10 @@ from driftway.model.failures import is_failure, message_of, traceback_of
 from driftway.model.places import place
 from driftway.model.status import Block
 
-_ENGINE = ("driftway.replay.", "driftway.workflow.", "driftway.model.", "driftway.worker.")
+_ENGINE = tuple(
+    f"driftway.{part}." for part in ("replay", "workflow", "model", "definition", "worker")
+)
+_ENTRANCES = ("_turn", "query", "discard")
 
 
 class Blocked(DriftwayError):
@@ -33,9 +36,11 @@ def _is_users(frame: FrameType, definition: Definition) -> bool:
     )
 
 
-def _stack_in_turn() -> Iterator[tuple[FrameType, int]]:
+def stack_in_turn() -> Iterator[tuple[FrameType, int]]:
+    """The running frames, innermost first, up to where the engine entered the run."""
     for frame, line in walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_turn" and frame.f_globals["__name__"].startswith(_ENGINE):
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_name in _ENTRANCES and module == "driftway.replay.execution":
             return
         yield frame, line
 
@@ -51,7 +56,7 @@ def _awaiting(coroutine: Any) -> list[tuple[FrameType, int]]:
 def locate(error: BaseException | None, definition: Definition, body: object) -> str:
     """The user's line that raised; else the one that is running, or waiting; else `handle`."""
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
-    places: Iterable[tuple[FrameType, int]] = (*raised, *_stack_in_turn(), *_awaiting(body))
+    places: Iterable[tuple[FrameType, int]] = (*raised, *stack_in_turn(), *_awaiting(body))
     for frame, line in places:
         if _is_users(frame, definition):
             return place(frame.f_code.co_filename, line)

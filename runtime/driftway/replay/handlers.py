@@ -27,14 +27,19 @@ if TYPE_CHECKING:
 HANDLING: ContextVar[str | None] = ContextVar("handling", default=None)
 """The kind of handler that the running code was called from. Tasks that it starts inherit it."""
 
+_UNFINISHED = Failure("CancelledError", "The run closed before the update finished.")
+
 
 class Handlers:
     def __init__(self, run: "Execution") -> None:
         self._run = run
-        self.running: dict[asyncio.Task[Any], None] = {}
+        self.running: dict[asyncio.Task[Any], SignalReceived | UpdateReceived] = {}
 
-    def deliver(self, message: SignalReceived | UpdateReceived) -> None:
-        """Run the handler up to its first wait, so that messages take effect in order."""
+    def deliver(self, message: SignalReceived | UpdateReceived) -> bool:
+        """Run the handler up to its first wait, so that messages take effect in order.
+
+        False if the message was turned away.
+        """
         run, interface = self._run, self._run.definition.interface
         kind = "signal" if isinstance(message, SignalReceived) else "update"
         handler = interface.handlers.get((kind, message.name))  # type: ignore[arg-type]
@@ -49,14 +54,14 @@ class Handlers:
             if run.journal.replaying:
                 raise
             self._reject(message, storable(str(error)))
-            return
+            return False
         if handler.validator is not None and not run.journal.replaying:
             try:
                 checked = handler.signature.decode(message.args)  # Its own copy, to change or not.
                 run.reading("an update's validator", handler.validator, run.instance, *checked)
             except Exception as error:
                 run.replies.append(UpdateRefused(message.id, failure_of(error)))
-                return
+                return False
         run.journal.record(message)
         context = Context()
         context.run(HANDLING.set, f"a {kind} handler" if kind == "signal" else "an update handler")
@@ -64,13 +69,20 @@ class Handlers:
             result = context.run(handler.fn, run.instance, *args)
         except BaseException as error:
             self._raised(message, error)
-            return
+            return True
         if inspect.iscoroutine(result):
             task = run.loop.create_task(self._finish(handler, message, result), context=context)
-            self.running[task] = None
+            self.running[task] = message
             run.loop.run_newest()
         else:
             self._returned(handler, message, result)
+        return True
+
+    def abandon(self) -> None:
+        """The run is closing over handlers that would not stop. Their callers must hear."""
+        for message in self.running.values():
+            if isinstance(message, UpdateReceived):
+                self._reply(UpdateFailed(message.id, _UNFINISHED))
 
     async def _finish(
         self, handler: Handler, message: SignalReceived | UpdateReceived, work: Awaitable[Any]
@@ -111,8 +123,7 @@ class Handlers:
             if is_failure(error):
                 self._reply(UpdateFailed(message.id, failure_of(error)))
                 return
-            unfinished = Failure("CancelledError", "The run closed before the update finished.")
-            self._reply(UpdateFailed(message.id, unfinished))
+            self._reply(UpdateFailed(message.id, _UNFINISHED))
         if not cancelled:
             self._run.raised(error)
 

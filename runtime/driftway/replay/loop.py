@@ -5,16 +5,19 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any, NoReturn
+from itertools import count
+from typing import TYPE_CHECKING, Any, cast
 
 from driftway.model.errors import LimitError
 from driftway.model.limits import TURN_CALLBACKS
+from driftway.replay import cleanup
 
 if TYPE_CHECKING:
     from driftway.replay.execution import Execution
 
 _get_running_loop = asyncio._get_running_loop
 _set_running_loop = asyncio._set_running_loop
+running_loop = cast("Callable[[], Loop]", asyncio.get_running_loop)
 
 
 class Callback:
@@ -32,8 +35,7 @@ class Callback:
         return self.fn is None
 
 
-# asyncio keeps futures in sets, whose order follows the hash. Hashing by creation number, not by
-# address, is what makes `wait`, `as_completed` and a TaskGroup's abort repeatable.
+# The order of a set follows the hash. Hashing by number, not by address, makes it repeatable.
 
 
 class Future(asyncio.Future[Any]):
@@ -41,6 +43,9 @@ class Future(asyncio.Future[Any]):
     number: int
 
     def __hash__(self) -> int:
+        # Numbered only when hashed, so that one more lock or condition renumbers nothing.
+        if not hasattr(self, "number"):
+            self.number = next(cast(Loop, self.get_loop()).future_numbers)
         return self.number
 
     def set_name(self, name: object) -> None:
@@ -55,20 +60,6 @@ class Task(asyncio.Task[Any]):
         return self.number
 
 
-def _hash_gathering(future: Any) -> int:
-    loop = future.get_loop()
-    if not isinstance(loop, Loop):
-        return object.__hash__(future)
-    if not hasattr(future, "number"):
-        future.number = loop.next_number()
-    number: int = future.number
-    return number
-
-
-# `gather` is the one function that makes a future without asking the loop.
-vars(asyncio.tasks)["_GatheringFuture"].__hash__ = _hash_gathering
-
-
 def _ignore(generator: object) -> None:
     """An abandoned async generator must not be finished by the worker's own loop."""
 
@@ -79,13 +70,16 @@ class Loop(asyncio.AbstractEventLoop):
     def __init__(self, runtime: "Execution") -> None:
         self.runtime = runtime
         self.ready: deque[Callback] = deque()
-        self.tasks: dict[asyncio.Task[Any], None] = {}
-        self.conditions: dict[Future, Callable[[], object]] = {}
+        self.tasks: dict[int, asyncio.Task[Any]] = {}
+        """Those that have not ended, by number. The body's is not among them."""
+        self.cleaning: dict[asyncio.Task[Any], cleanup.Handling] = {}
+        self.conditions: dict[int, tuple[Future, Callable[[], object]]] = {}
+        self.future_numbers = count(1)
         self.now = 0.0
         self.halted = False
-        self.on_wait: Callable[[], None] | None = None
-        self._numbers = 0
+        self._task_number = 0
         self._budget = 0
+        self._outer_error: BaseException | None = None
 
     def enter(self) -> tuple[Any, ...]:
         outer = _get_running_loop()
@@ -95,7 +89,7 @@ class Loop(asyncio.AbstractEventLoop):
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(None, _ignore)
         _set_running_loop(self)
-        self._budget = TURN_CALLBACKS
+        self._budget, self._outer_error = TURN_CALLBACKS, sys.exception()
         return outer, task, hooks
 
     def leave(self, entered: tuple[Any, ...]) -> None:
@@ -112,16 +106,20 @@ class Loop(asyncio.AbstractEventLoop):
         while woke and self.conditions and not self.halted:
             woke = False
             # One waiter at a time, so that a condition still holds when its waiter resumes.
-            for future, predicate in list(self.conditions.items()):
+            for key, (future, predicate) in list(self.conditions.items()):
                 if future.done() or self.check(future, predicate):
-                    del self.conditions[future]
+                    del self.conditions[key]
                     self._run_ready()
                     woke = True
 
     def check(self, future: Future, predicate: Callable[[], object]) -> bool:
-        if not self.runtime.reading("a wait_condition predicate", predicate):
-            return False
-        future.set_result(None)
+        """Ask a predicate, and wake its waiter if it holds or raises."""
+        try:
+            if not self.runtime.reading("a wait_condition predicate", predicate):
+                return False
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
         return True
 
     def _run_ready(self) -> None:
@@ -143,33 +141,37 @@ class Loop(asyncio.AbstractEventLoop):
         assert callback.fn is not None
         callback.context.run(callback.fn, *callback.args)
 
-    def next_number(self) -> int:
-        if self.on_wait is not None:
-            self.on_wait()
-        self._numbers += 1
-        return self._numbers
+    def note_wait(self) -> None:
+        """The running task has made something to wait for."""
+        error = sys.exception()
+        if error is self._outer_error:
+            error = None
+        if error is not None or self.cleaning:
+            cleanup.note_wait(self.cleaning, error, asyncio.current_task(self))
 
     def create_future(self) -> Future:
-        future = Future(loop=self)
-        future.number = self.next_number()
-        return future
+        self.note_wait()
+        return Future(loop=self)
 
     def create_task(self, coro: Any, **options: Any) -> Any:
         if isinstance(coro, Future):
             return coro
+        self.runtime.journal.writable("A task")
+        self.note_wait()
         task = Task.__new__(Task)
-        task.number = self.next_number()
-        Task.__init__(
-            task, coro, loop=self, name=options.get("name"), context=options.get("context")
-        )
+        number = task.number = self._task_number = self._task_number + 1
+        name = options.get("name") or f"Task-{number}"
+        Task.__init__(task, coro, loop=self, name=name, context=options.get("context"))
         # Every run numbers from one, so these hashes would collide in asyncio's set of all tasks.
         asyncio._unregister_task(task)
-        self.tasks[task] = None
+        self.tasks[number] = task
         task.add_done_callback(self._forget)
         return task
 
-    def _forget(self, task: "asyncio.Task[Any]") -> None:
-        del self.tasks[task]
+    def _forget(self, task: Any) -> None:
+        del self.tasks[task.number]
+        if self.cleaning:
+            self.cleaning.pop(task, None)
         self.runtime.task_ended(task)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
@@ -198,29 +200,3 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Called when a future is collected, at no set time. `task_ended` does its job instead."""
-
-
-def _refusal(name: str) -> Callable[..., NoReturn]:
-    def refuse(loop: Loop, *args: object, **keywords: object) -> NoReturn:
-        raise loop.runtime.journal.fail(
-            RuntimeError(
-                f"Workflow code cannot use threads, the network or subprocesses ({name}). "
-                "Move that work into an activity."
-            )
-        )
-
-    return refuse
-
-
-for _name in dir(asyncio.AbstractEventLoop):
-    if _name.startswith(("sock_", "subprocess_", "connect_", "add_")) or _name in (
-        "run_in_executor",
-        "getaddrinfo",
-        "getnameinfo",
-        "create_connection",
-        "create_datagram_endpoint",
-        "create_server",
-        "create_unix_connection",
-        "create_unix_server",
-    ):
-        setattr(Loop, _name, _refusal(_name))

@@ -37,12 +37,19 @@ class Step(Future):
     steps: "Steps"
     stopping: bool
 
+    def __hash__(self) -> int:
+        return self.command.step
+
     def cancel(self, msg: Any = None) -> bool:
-        return not self.done() and (self.steps.stop(self) or super().cancel(msg))
+        if self.done():
+            return False
+        if self.steps.closing and isinstance(self.command, ChildStarted):
+            return super().cancel(msg)  # Its `on_parent_close` decides what becomes of it.
+        return self.steps.stop(self) or super().cancel(msg)
 
 
 class Steps:
-    __slots__ = ("_held", "_journal", "_loop", "holding", "open")
+    __slots__ = ("_journal", "_loop", "_stopped", "closing", "held", "holding", "open")
 
     def __init__(self, loop: Loop, journal: Journal) -> None:
         self._loop = loop
@@ -50,11 +57,15 @@ class Steps:
         self.open: dict[int, Step] = {}
         self.holding = False
         """Set while the run's own cancel is being delivered."""
-        self._held: dict[int, Step] = {}
+        self.closing = False
+        """Set while the tasks that outlived the body are being cancelled."""
+        self.held: dict[int, Step] = {}
+        """Steps that the run's cancel reached. They all raise it once the last has stopped."""
+        self._stopped = 0
 
     def _open(self, command: ActivityScheduled | ChildStarted, codec: Codec) -> Step:
         step = self.open[command.step] = Step(loop=self._loop)
-        step.number = self._loop.next_number()
+        self._loop.note_wait()
         step.command, step.codec, step.steps, step.stopping = command, codec, self, False
         step.scopes = SCOPES.get()
         return step
@@ -119,16 +130,19 @@ class Steps:
                 self._journal.issue(ActivityCancelRequested(command.step))
             if self.holding:
                 # Clean-up comes next, and must not overtake the work that it undoes.
-                self._held[command.step] = step
-        return command.step in self._held
+                self.held[command.step] = step
+        return command.step in self.held
 
     def resolve(self, outcome: Outcome) -> None:
         step = self.open.pop(outcome.step)
-        if step.stopping:
-            if outcome.step in self._held and not any(n in self.open for n in self._held):
-                held, self._held = self._held, {}
+        if outcome.step in self.held:
+            self._stopped += 1
+            if self._stopped == len(self.held):
+                held, self.held, self._stopped = self.held, {}, 0
                 for stopped in held.values():
                     Future.cancel(stopped)
+            return
+        if step.done():
             return
         command = step.command
         match outcome:
@@ -152,8 +166,8 @@ class Steps:
         while inside := [step for step in self.open.values() if scope in step.scopes]:
             for step in inside:
                 # An activity ends by itself, and may be shielded. A child might wait for months.
-                if isinstance(step.command, ChildStarted):
-                    step.cancel()
+                if isinstance(step.command, ChildStarted) and not self.stop(step):
+                    Future.cancel(step)
             for step in inside:
                 number = step.command.step
                 await self._loop.runtime.condition(lambda: number not in self.open)  # noqa: B023

@@ -37,6 +37,9 @@ class Surface:
     # Most runs never need these, so they start as class attributes and cost nothing.
     main: "asyncio.Task[Any] | None" = None
     block: Block | None = None
+    querying = False
+    undoing = 0
+    """Sagas that are undoing. The run does not close over them."""
     undo_failures: tuple[Failure, ...] = ()
     _timers: Timers | None = None
     _versions: Versions | None = None
@@ -141,7 +144,7 @@ class Surface:
             raise TypeError("wait_condition takes a function: wait_condition(lambda: self.done).")
         future = self.loop.create_future()
         if not self.loop.halted and not self.loop.check(future, predicate):
-            self.loop.conditions[future] = predicate
+            self.loop.conditions[id(future)] = future, predicate
         return future
 
     def continue_as_new(self, args: Sequence[Any]) -> NoReturn:
@@ -154,6 +157,12 @@ class Surface:
         if exit_for(error, None) is None:
             self.fail(error)
         return False
+
+    def begin_undo(self) -> None:
+        self.undoing += 1
+
+    def end_undo(self) -> None:
+        self.undoing -= 1
 
     async def settle(self, scope: object) -> None:
         await self.steps.settle(scope)

@@ -107,7 +107,7 @@ class Versions:
     ) -> int:
         marker = self.markers.pop(change_id, None)
         if change_id in self._passed:
-            raise _moved(change_id)
+            raise NondeterminismError(self._moved(change_id))
         if marker is not None and (marker.kind == "get_version") != (kind == "get_version"):
             raise NondeterminismError(
                 f"The change {change_id!r} was recorded by {marker.kind}(), and the code now asks "
@@ -137,12 +137,15 @@ class Versions:
 
     def end_turn(self) -> None:
         for change_id, marker in self.markers.items():
-            if change_id in self.answers:
-                raise _moved(change_id)
-            if marker.min_supported != marker.max_supported:
+            required = marker.min_supported != marker.max_supported
+            if change_id in self.answers or (
+                required and change_id in self._definition.change_points
+            ):
+                raise NondeterminismError(self._moved(change_id))
+            if required:
                 raise NondeterminismError(
                     f"History has a marker for the change {change_id!r}, and the code no longer "
-                    f"asks for it there. Put the {marker.kind}() call back until such runs close."
+                    f"asks for it. Put the {marker.kind}() call back until such runs close."
                 )
             self._passed.add(change_id)
         self.markers.clear()
@@ -155,6 +158,8 @@ class Versions:
                 "the old branch. Put patched() and that branch back until such runs close."
             )
         for change_id, marker in self.markers.items():
+            if change_id in self.answers:
+                return self._moved(change_id)
             if marker.min_supported != marker.max_supported:
                 return (
                     f"The run is on version {marker.version} of the change {change_id!r}, which "
@@ -162,9 +167,10 @@ class Versions:
                 )
         return None
 
-
-def _moved(change_id: str) -> NondeterminismError:
-    return NondeterminismError(
-        f"The call for the change {change_id!r} is now reached in another turn than the one that "
-        "recorded it. Move it back to where it was."
-    )
+    def _moved(self, change_id: str) -> str:
+        site = self._sites.get(change_id)
+        where = place(*site) if site else self._definition.change_points[change_id].location
+        return (
+            f"The call for the change {change_id!r} ({where}) is no longer reached in the turn "
+            "that recorded it. Move it back to where it was."
+        )

@@ -91,6 +91,11 @@ class Runtime(Protocol):
     def should_undo(self, error: BaseException) -> bool:
         """Whether a saga that this error leaves must undo. A bug blocks the run instead."""
 
+    def begin_undo(self) -> None:
+        """Keep the run open until `end_undo`, even if its body ends."""
+
+    def end_undo(self) -> None: ...
+
     async def settle(self, scope: object) -> None:
         """Wait until no activity or child that began inside the scope is still running."""
 

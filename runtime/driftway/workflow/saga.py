@@ -7,7 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import ParamSpec, Self
 
-from driftway.model.failures import failure_of, is_failure
+from driftway.model.failures import failure_of
 from driftway.workflow.logs import logger
 from driftway.workflow.runtime import SCOPES, current
 
@@ -61,25 +61,28 @@ class Saga:
         """Undo in a task of its own, which no cancel reaches. True if one came meanwhile."""
         work = asyncio.create_task(self._undo_all())
         interrupted = False
+        self._runtime.begin_undo()
         while not work.done():
             try:
                 await asyncio.wait([work])
             except asyncio.CancelledError:
                 interrupted = True
+        self._runtime.end_undo()
         work.result()
         return interrupted
 
     async def _undo_all(self) -> None:
+        # Before each one: a task that the block started may still be adding steps and their undos.
         await self._runtime.settle(self)
         while self._undo:
             try:
                 result = self._undo.pop()()
                 if inspect.isawaitable(result):
                     await result
-            except Exception as error:
-                if not is_failure(error):
-                    self._runtime.should_undo(error)
+            except (Exception, asyncio.CancelledError) as error:
+                if not self._runtime.should_undo(error):
                     raise
                 self.errors.append(error)
                 self._runtime.undo_failed(failure_of(error))
                 logger.error("An undo step failed: %s", error)
+            await self._runtime.settle(self)
