@@ -101,7 +101,9 @@ async def test_progress_is_kept_for_the_next_attempt(client, worker):
 
 
 @pytest.mark.parametrize("option", ["timeout", "heartbeat_timeout"])
-@pytest.mark.parametrize(("name", "args", "told"), [("at_gate", ["x"], "stopped x"), ("stuck", [], "told")])
+@pytest.mark.parametrize(
+    ("name", "args", "told"), [("at_gate", ["x"], "stopped x"), ("stuck", [], "told")]
+)
 async def test_an_attempt_that_runs_out_of_time_is_told_and_retried(
     space, client, option, name, args, told
 ):

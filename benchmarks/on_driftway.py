@@ -1,0 +1,42 @@
+"""Driftway: one `dw worker` and one client, both on their defaults."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from benchmarks import flows
+from benchmarks.engine import ORDER, Engine, Goal, count_up, worker
+from driftway.client import Client
+from driftway.store import schema
+from driftway.store.database import Database
+
+
+class Driftway:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def in_sequence(self, steps: int) -> int:
+        run = await self._client.start(flows.InSequence, ORDER, steps)
+        return (await run.result())["n"]
+
+    async def at_once(self, width: int) -> int:
+        return await (await self._client.start(flows.AtOnce, ORDER, width)).result()
+
+    async def waiting(self) -> Callable[[], Awaitable[int]]:
+        run = await self._client.start(flows.Waiting)
+
+        async def wake() -> int:
+            await run.signal(flows.Waiting.place, count_up(ORDER))
+            return (await run.result())["n"]
+
+        return wake
+
+
+@asynccontextmanager
+async def running(database_url: str, redis_url: str, goal: Goal) -> AsyncIterator[Engine]:
+    async with Client(database_url=database_url, redis_url=redis_url) as client:
+        database = Database(client.settings, patience=0)
+        await schema.migrate(database)
+        await database.close()
+        servers = {"DW_DATABASE_URL": database_url, "DW_REDIS_URL": redis_url}
+        with worker("driftway.cli", "worker", flows.__name__, **servers):
+            yield Driftway(client)
