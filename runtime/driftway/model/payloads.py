@@ -1,83 +1,112 @@
 """Values as JSON, by their annotations. A value that would come back changed is refused."""
 
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from driftway.model.decoders import decoder_for
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.limits import MIB, PAYLOAD_BYTES
+from driftway.model.limits import PAYLOAD_BYTES
+from driftway.model.pydantic_models import dump_model, is_model, load_model
+from driftway.model.values import (
+    HAS_OWN_EQUALITY,
+    NOT_CANONICAL,
+    TOO_BIG,
+    RefusalError,
+    canonical,
+    difference,
+    is_json_value,
+    place_of,
+    survey,
+)
 
-_encode = msgspec.json.Encoder().encode
+UNRESOLVED = "Define or import the type at module level, outside `if TYPE_CHECKING`."
+
+
+class _UnknownTypeError(Exception):
+    """Carries the object that has no JSON form."""
+
+
+def _write_custom(value: Any) -> Raw:
+    if not is_model(value.__class__):
+        raise _UnknownTypeError(value)
+    return Raw(dump_model(value))
+
+
+def _write_checked(value: object) -> Raw:
+    """With no annotation to read it back by, a model is read back by its own class."""
+    data = _write_custom(value)
+    if found := difference(value, load_model(type(value), bytes(data))):
+        raise RefusalError(f"at {type(value).__name__}{found[0]} {found[1]}")
+    return data
+
+
+_encode = msgspec.json.Encoder(enc_hook=_write_custom).encode
+_encode_checked = msgspec.json.Encoder(enc_hook=_write_checked).encode
+_parse = msgspec.json.Decoder().decode
+
+
+def one_line(error: BaseException) -> str:
+    """The text of an error from a library or from a user's validator, fit to quote."""
+    text = " ".join(str(error)[:600].split()).rstrip(".") or type(error).__name__
+    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def check_size(data: bytes, what: str) -> bytes:
     if len(data) > PAYLOAD_BYTES:
-        raise PayloadError(
-            f"{what}: {len(data):,} bytes of JSON is over the limit of {PAYLOAD_BYTES // MIB} MiB. "
-            "Store the data elsewhere and pass a reference to it."
-        )
+        raise PayloadError(f"{what}: {len(data):,} bytes of JSON is {TOO_BIG}")
     return data
 
 
-def _to_json(value: object, what: str) -> bytes:
+def _to_json(value: object, what: str, encode: Callable[[Any], bytes]) -> tuple[bytes, int]:
+    """The JSON, and the flags of `survey`."""
     try:
-        return check_size(_encode(value), what)
-    except PayloadError:
-        raise
-    except RecursionError:
-        raise PayloadError(f"{what} is nested too deeply, or contains itself.") from None
-    except (TypeError, ValueError, OverflowError) as error:
+        kind = type(value)
+        if kind is int or value is None or (type(value) is str and len(value) < PAYLOAD_BYTES):
+            flags = 0
+        else:
+            flags = survey(value, check_keys=encode is _encode_checked)
+        data = encode(canonical(value, encode) if flags & NOT_CANONICAL else value)
+    except RefusalError as refusal:
+        raise PayloadError(f"{what} {refusal}") from None
+    except _UnknownTypeError as error:
+        part = error.args[0]
+        if is_json_value(part):
+            raise PayloadError(
+                f"{what} has {type(part).__name__} as the key of a dict, which JSON cannot hold. "
+                "Use str, int, UUID, date or enum keys, or a list of pairs."
+            ) from None
         raise PayloadError(
-            f"{what} cannot be encoded: {error}. Use JSON values, dataclasses or msgspec structs."
+            f"{what} has {type(part).__name__} at {place_of(part, value)}, which cannot be "
+            "encoded. Convert it to JSON values, a dataclass, a struct or a pydantic model."
         ) from None
-
-
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        return ((f"[{key!r}]", member) for key, member in value.items())
-    if isinstance(value, list | tuple | set | frozenset):
-        return ((f"[{index}]", member) for index, member in enumerate(value))
-    if isinstance(value, msgspec.Struct):
-        return ((f".{name}", getattr(value, name)) for name in value.__struct_fields__)
-    if dataclasses.is_dataclass(value):
-        return ((f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
-    return iter(())
-
-
-def _refuse_nan(value: object, what: str, path: str = "$") -> None:
-    """msgspec writes NaN and infinity as null, without a word."""
-    if isinstance(value, float) and not math.isfinite(value):
+    except UnicodeEncodeError as error:
         raise PayloadError(
-            f"{what} has {value} at {path}, which JSON cannot hold. Use None or a string."
-        )
-    for step, member in _members(value):
-        _refuse_nan(member, what, path + step)
-
-
-def _change(value: Any, back: Any, path: str = "$") -> str | None:
-    """Where and how `back` differs from `value`, other than as its annotation asked."""
-    if value == back:
-        return None
-    if type(value) is not type(back):
-        if type(value) in (dict, list, str, int):
-            return None  # JSON handed in for a richer type, such as a dict for a dataclass.
-        return f"the {type(value).__name__} at {path} would come back as {type(back).__name__}"
-    ours, theirs = dict(_members(value)), dict(_members(back))
-    if not ours or ours.keys() != theirs.keys():
-        return f"{value!r:.60} at {path} would come back as {back!r:.60}"
-    changes = (_change(member, theirs[step], path + step) for step, member in ours.items())
-    return next(filter(None, changes), None)
+            f"{what} has the lone surrogate {error.object[error.start]!r} at "
+            f"{place_of(error.object, value)}, which is not text. Pass bytes, or replace it."
+        ) from None
+    except Exception as error:  # A user's serializer may raise anything.
+        if "integer string conversion" in str(error):
+            raise PayloadError(f"{what} has an integer of too many digits. Pass hex().") from None
+        raise PayloadError(
+            f"{what} cannot be encoded: {one_line(error)}. Convert that part to a string."
+        ) from None
+    if len(data) > PAYLOAD_BYTES:
+        check_size(data, what)
+    return data, flags
 
 
 def encode_untyped(value: object, what: str) -> bytes:
     """JSON for a receiver whose annotation is not known here."""
-    data = _to_json(value, what)
-    if b"null" in data:
-        _refuse_nan(value, what)
+    data = _to_json(value, what, _encode_checked)[0]
+    try:
+        _parse(data)
+    except msgspec.DecodeError as error:
+        raise PayloadError(
+            f"{what} could not be read back: {one_line(error)}. Convert that part to a string."
+        ) from None
     return data
 
 
@@ -87,7 +116,10 @@ def encode_untyped_args(args: Sequence[object], what: str) -> Raw:
 
 
 def join_args(parts: Sequence[bytes], what: str) -> Raw:
-    return Raw(check_size(b"[%b]" % b",".join(parts), f"The arguments of {what}"))
+    data = b"[%b]" % b",".join(parts)
+    if len(data) > PAYLOAD_BYTES:
+        check_size(data, f"The arguments of {what}")
+    return Raw(data)
 
 
 class Codec:
@@ -98,28 +130,39 @@ class Codec:
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
         try:
-            self._decode = msgspec.json.Decoder(annotation).decode
-        except (TypeError, NameError) as error:
-            raise DefinitionError(f"{what} has a type that cannot be stored: {error}") from None
+            self._decode = decoder_for(annotation)
+        except NameError as error:
+            raise DefinitionError(
+                f"{what} has a type that cannot be resolved: {one_line(error)}. {UNRESOLVED}"
+            ) from None
+        except Exception as error:  # An annotation that is a string is code, and is run.
+            raise DefinitionError(
+                f"{what} has a type that cannot be stored: {one_line(error)}. Change the type."
+            ) from None
 
     def encode(self, value: object) -> bytes:
-        data = _to_json(value, self.what)
+        """The value's JSON, once it has been read back and found equal."""
+        data, flags = _to_json(value, self.what, _encode)
+        back = self.decode(data)
         try:
-            back = self.decode(data)
-        except PayloadError:
-            _refuse_nan(value, self.what)
-            raise
-        if back != value:
-            _refuse_nan(value, self.what)
-            if change := _change(value, back):
-                raise PayloadError(f"{self.what}: {change}. Annotate it with its exact type.")
+            if not flags & HAS_OWN_EQUALITY and back == value:
+                return data
+        except ArithmeticError:  # A signalling Decimal refuses to be compared.
+            pass
+        if found := difference(value, back):
+            raise PayloadError(f"{self.what} at ${found[0]} {found[1]}")
         return data
 
     def decode(self, data: bytes | Raw) -> Any:
         try:
             return self._decode(data)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise PayloadError(f"{self.what} does not fit its annotation: {error}") from None
+        except RefusalError as refusal:
+            raise PayloadError(f"{self.what} {refusal}") from None
+        except Exception as error:  # A user's __post_init__ or validator may raise anything.
+            raise PayloadError(
+                f"{self.what} does not fit its annotation: {one_line(error)}. "
+                "Change the value or the annotation."
+            ) from None
 
 
 UNTYPED = Codec(Any, "The value")

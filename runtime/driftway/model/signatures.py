@@ -1,16 +1,26 @@
 """A function's arguments and result as JSON, by its annotations."""
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.payloads import Codec, check_size, join_args
+from driftway.model.payloads import (
+    UNRESOLVED,
+    Codec,
+    check_size,
+    encode_untyped,
+    join_args,
+    one_line,
+)
+
+T = TypeVar("T")
 
 NO_KEYWORDS = Raw()
 
@@ -19,12 +29,15 @@ _split_keywords = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def _annotations(fn: Callable[..., Any], name: str) -> dict[str, Any]:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if not inspect.isroutine(inspect.unwrap(fn)):
+        fn = type(fn).__call__
     try:
         return typing.get_type_hints(fn, include_extras=True)
-    except NameError as error:
+    except Exception as error:  # An annotation that is a string is code, and is run.
         raise DefinitionError(
-            f"An annotation of {name} cannot be resolved: {error}. "
-            "Define or import the type at module level, outside `if TYPE_CHECKING`."
+            f"An annotation of {name} cannot be resolved: {one_line(error)}. {UNRESOLVED}"
         ) from None
 
 
@@ -53,7 +66,8 @@ class Signature:
                 self._keywords[parameter.name] = codec
                 self._needs_keywords |= required
             else:
-                self._keywords[parameter.name] = codec
+                if parameter.kind is not Parameter.POSITIONAL_ONLY:
+                    self._keywords[parameter.name] = codec
                 self._positional.append(codec)
                 self._fewest += required
         returns = hints.get("return", Any)
@@ -80,6 +94,15 @@ class Signature:
         assert codec is not None, "the arguments were bound first"
         return codec
 
+    def _split(self, split: Callable[[Raw], T], data: Raw) -> T:
+        try:
+            return split(data)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise PayloadError(
+                f"The arguments of {self.name} cannot be read: {one_line(error)}. "
+                "Send them as a JSON array."
+            ) from None
+
     def encode(self, args: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Raw:
         codecs = self._codecs(args, keywords)
         return join_args([c.encode(v) for c, v in zip(codecs, args, strict=False)], self.name)
@@ -92,19 +115,22 @@ class Signature:
         positional = self.encode(args, keywords)
         if not keywords:
             return positional, NO_KEYWORDS
-        named = msgspec.json.encode(
-            {name: Raw(self._keyword(name).encode(value)) for name, value in keywords.items()}
+        named = b"{%b}" % b",".join(
+            encode_untyped(name, f"A keyword of {self.name}")
+            + b":"
+            + self._keyword(name).encode(value)
+            for name, value in keywords.items()
         )
         check_size(bytes(positional) + named, f"The arguments of {self.name}")
         return positional, Raw(named)
 
     def decode(self, args: Raw, keywords: Mapping[str, Raw] = {}) -> list[Any]:
-        parts = _split_args(args)
+        parts = self._split(_split_args, args)
         return [c.decode(p) for c, p in zip(self._codecs(parts, keywords), parts, strict=False)]
 
     def decode_call(self, args: Raw, keywords: Raw) -> tuple[list[Any], dict[str, Any]]:
         if not keywords:
             return self.decode(args), {}
-        named = _split_keywords(keywords)
+        named = self._split(_split_keywords, keywords)
         positional = self.decode(args, named)
         return positional, {name: self._keyword(name).decode(raw) for name, raw in named.items()}

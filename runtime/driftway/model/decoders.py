@@ -1,0 +1,254 @@
+"""An annotation's decoder: msgspec's own, with stand-ins for the types that msgspec cannot read.
+
+Those are pydantic models, unions whose members look alike in JSON (two dataclasses, or `UUID |
+str`), enums of mixed values or in a `Literal`, and any class with one of these in a field.
+"""
+
+import dataclasses
+import enum
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get_origin
+
+import msgspec
+from msgspec import NODEFAULT, UNSET, Raw, Struct
+
+from driftway.model.pydantic_models import dump_model, is_model, load_model
+from driftway.model.values import UNION_DEPTH, RefusalError, canonical, difference
+
+Decode = Callable[[bytes | Raw], Any]
+Read = Callable[[Any, "_Reading"], Any]
+
+_plain = msgspec.json.Encoder(enc_hook=lambda model: Raw(dump_model(model))).encode
+
+
+class _StandIn(type):
+    """A class that msgspec does not know, so that it hands the parsed JSON to `read`."""
+
+    read: Read
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return True
+
+
+class _Reading:
+    """One pass over parsed JSON, which reads each part as each type once.
+
+    Every member of a union is tried, so a tree of unions would otherwise take time that doubles
+    with each level.
+    """
+
+    def __init__(self) -> None:
+        self.unions = 0
+        self._outcomes: dict[tuple[_StandIn, int], Any] = {}
+
+    def convert(self, parsed: Any, annotation: Any) -> Any:
+        return msgspec.convert(parsed, annotation, str_keys=True, dec_hook=self.custom)
+
+    def custom(self, cls: Any, parsed: Any) -> Any:
+        if not isinstance(cls, _StandIn):
+            return _read_custom(cls, parsed)
+        if not isinstance(parsed, dict | list):
+            return cls.read(parsed, self)
+        key = cls, id(parsed)
+        if key not in self._outcomes:
+            try:
+                self._outcomes[key] = cls.read(parsed, self)
+            except ValueError as error:
+                self._outcomes[key] = error
+        if isinstance(outcome := self._outcomes[key], ValueError):
+            raise outcome
+        return outcome
+
+
+def _read_custom(cls: Any, parsed: Any) -> Any:
+    if isinstance(cls, _StandIn):
+        return cls.read(parsed, _Reading())
+    if is_model(cls):
+        return load_model(cls, _plain(parsed))
+    if cls is object:
+        return parsed
+    raise TypeError(f"{_name(cls)} is not a type that can be stored")
+
+
+def decoder_for(annotation: Any) -> Decode:
+    """Raises `TypeError` for a type that cannot be read, and `NameError` for an undefined one."""
+    if isinstance(annotation, type) and is_model(annotation):
+        return lambda data: load_model(annotation, bytes(data))
+    return msgspec.json.Decoder(_readable(annotation, {}), dec_hook=_read_custom).decode
+
+
+def _readable(annotation: Any, seen: dict[Any, _StandIn]) -> Any:
+    try:
+        msgspec.json.Decoder(annotation)
+    except TypeError:
+        origin, args = get_origin(annotation), get_args(annotation)
+        cls = origin or annotation
+        if origin in (Annotated, Required, NotRequired, typing.Final):
+            inner = _readable(args[0], seen)
+            return Annotated[inner, *args[1:]] if origin is Annotated else inner
+        if hasattr(annotation, "__supertype__"):
+            return _readable(annotation.__supertype__, seen)
+        if annotation in seen:
+            return seen[annotation]
+        if origin in (typing.Union, types.UnionType):
+            build = _union
+        elif origin is typing.Literal or isinstance(cls, enum.EnumType):
+            build = _choice
+        elif hasattr(cls, "__value__"):
+            build = _alias
+        elif isinstance(cls, type) and _is_record(cls):
+            build = _record
+        elif isinstance(origin, type):
+            return types.GenericAlias(
+                origin, tuple(arg if arg is ... else _readable(arg, seen) for arg in args)
+            )
+        else:
+            raise
+        # Known before it is built, as a type may contain itself.
+        stand_in = seen[annotation] = _StandIn(_name(annotation), (), {})
+        stand_in.read = build(annotation, seen)
+        return stand_in
+    return annotation
+
+
+def _name(annotation: Any) -> str:
+    return getattr(annotation, "__name__", None) or "union"
+
+
+def _applied(hint: Any, generic: Any) -> Any:
+    """The hint, with the type arguments of `generic` for its type variables."""
+    variables = getattr(get_origin(generic), "__parameters__", ())
+    given = dict(zip(variables, get_args(generic), strict=False))
+    if isinstance(hint, TypeVar):
+        return given.get(hint, hint)
+    if given and get_origin(hint) and (free := getattr(hint, "__parameters__", ())):
+        return hint[tuple(given.get(variable, variable) for variable in free)]
+    return hint
+
+
+def _choice(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+    choices = {_plain(choice): choice for choice in get_args(annotation) or annotation}
+
+    def read(parsed: Any, reading: _Reading) -> Any:
+        try:
+            return choices[_plain(parsed)]
+        except KeyError:
+            raise ValueError(f"Expected one of {b', '.join(choices).decode()}") from None
+
+    return read
+
+
+def _alias(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+    meant = _readable(_applied(annotation.__value__, annotation), seen)
+    return lambda parsed, reading: reading.convert(parsed, meant)
+
+
+def _is_record(cls: type) -> bool:
+    return (
+        dataclasses.is_dataclass(cls)
+        or issubclass(cls, Struct)
+        or hasattr(cls, "__required_keys__")
+        or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    )
+
+
+def _record(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+    """Reads into a struct with the same JSON, and builds the real class from that."""
+    cls: Any = get_origin(annotation) or annotation
+    hints = typing.get_type_hints(cls, include_extras=True)
+    options: dict[str, Any] = {}
+    late: list[str] = []
+    if issubclass(cls, Struct):
+        fields = msgspec.structs.fields(cls)
+        required = {field.name: field.required for field in fields}
+        for option in ("tag", "tag_field", "array_like", "forbid_unknown_fields"):
+            options[option] = getattr(cls.__struct_config__, option)
+        options["rename"] = {field.name: field.encode_name for field in fields}
+    elif issubclass(cls, dict):
+        # __required_keys__ cannot see into annotations that are strings.
+        keys = vars(cls)["__required_keys__"]
+        required = {
+            name: get_origin(hint) is Required
+            or (name in keys and get_origin(hint) is not NotRequired)
+            for name, hint in hints.items()
+        }
+    elif issubclass(cls, tuple):
+        row: Any = cls
+        required = {name: name not in row._field_defaults for name in row._fields}
+        options["array_like"] = True
+    else:
+        if any(isinstance(hint, dataclasses.InitVar) for hint in hints.values()):
+            raise TypeError(f"{cls.__name__} has an InitVar, which is not kept. Make it a field")
+        required = {
+            field.name: field.default is field.default_factory is dataclasses.MISSING
+            for field in dataclasses.fields(cls)
+        }
+        late = [field.name for field in dataclasses.fields(cls) if not field.init]
+    shadow = [
+        (
+            name,
+            _readable(_applied(hints.get(name, Any), annotation), seen),
+            NODEFAULT if needed else UNSET,
+        )
+        for name, needed in required.items()
+    ]
+    struct = msgspec.defstruct(cls.__name__, shadow, kw_only=True, **options)
+
+    def read(parsed: Any, reading: _Reading) -> Any:
+        held = msgspec.structs.asdict(reading.convert(parsed, struct))
+        found = {name: value for name, value in held.items() if value is not UNSET}
+        record = cls(**{name: value for name, value in found.items() if name not in late})
+        for name in found.keys() & late:
+            object.__setattr__(record, name, found[name])
+        return record
+
+    return read
+
+
+def _union(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+    members = [
+        (_name(member), _readable(member, seen))
+        for member in get_args(annotation)
+        if member is not msgspec.UnsetType
+    ]
+    return functools.partial(_read_union, members)
+
+
+def _read_union(members: list[tuple[str, Any]], stored: Any, reading: _Reading) -> Any:
+    """The member that fits best. Their order never counts: `typing` does not always keep it."""
+    if reading.unions == UNION_DEPTH:
+        raise RefusalError(f"has unions nested more than {UNION_DEPTH} levels deep. Flatten it.")
+    fits, problems = [], []
+    reading.unions += 1
+    for name, member in members:
+        try:
+            fits.append((name, reading.convert(stored, member)))
+        except msgspec.ValidationError as error:
+            problems.append(f"{name} ({error!s:.200})")
+    reading.unions -= 1
+    if not fits:
+        raise ValueError(f"It is none of {', '.join(problems)}")
+    if len(fits) == 1:
+        return fits[0][1]
+    ranked = sorted(((_misfit(stored, v), name, v) for name, v in fits), key=lambda fit: fit[:2])
+    misfit, name, best = ranked[0]
+    for other_misfit, other_name, other in ranked[1:]:
+        if other_misfit == misfit and difference(best, other):
+            raise ValueError(
+                f"{name} and {other_name} look the same in JSON. Tell them apart with a "
+                "field such as `kind: Literal[...]`, or with tagged structs"
+            )
+    return best
+
+
+def _misfit(stored: Any, value: Any) -> tuple[int, bool, int, bool]:
+    """What a reading loses, whether it is bare JSON (which fits anything), and what it adds."""
+    again = msgspec.json.decode(_plain(canonical(value, _plain)))
+    bare = type(value) in (str, dict, list, float)
+    if isinstance(stored, dict) and isinstance(again, dict):
+        lost, added = stored.keys() - again.keys(), again.keys() - stored.keys()
+        return len(lost), bare, len(added), stored != again
+    return stored != again, bare, 0, False
