@@ -10,6 +10,9 @@ from driftway.model.limits import ERROR_TEXT
 from driftway.model.payloads import UNTYPED, encode_untyped
 
 _CAUSES_KEPT = 8
+_NO_DETAILS = Raw()
+"""Left out when encoding only if it is this very object."""
+_CUT = " [...] "
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -17,9 +20,10 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     type: str
     message: str
-    details: Raw = Raw()
+    details: Raw = _NO_DETAILS
     traceback: str = ""
     cause: "Failure | None" = None
+    retryable: bool = True
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -98,10 +102,12 @@ def is_failure(error: BaseException) -> bool:
 
 
 def storable(text: str) -> str:
-    """The text, short enough to keep and with no lone surrogate."""
-    if len(text) > ERROR_TEXT:
-        text = f"{text[: ERROR_TEXT // 2]} [...] {text[-ERROR_TEXT // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
+    """The text, short enough to keep and with no NUL or lone surrogate: Postgres takes neither."""
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    if len(text) <= ERROR_TEXT:
+        return text
+    half = (ERROR_TEXT - len(_CUT)) // 2
+    return text[:half] + _CUT + text[-half:]
 
 
 def message_of(error: BaseException) -> str:
@@ -118,25 +124,29 @@ def traceback_of(error: BaseException) -> str:
 def failure_of(error: BaseException, depth: int = 0) -> Failure:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
-    kind, message, details, cause = type(error).__name__, message_of(error), Raw(), None
-    if isinstance(error, BaseExceptionGroup):
-        members = [failure_of(member, _CAUSES_KEPT) for member in error.exceptions]
-        message, cause = storable("; ".join(map(str, members))), members[0]
-    elif error.__cause__ is not None and depth < _CAUSES_KEPT:
-        cause = failure_of(error.__cause__, depth + 1)
+    kind, message, details, cause = type(error).__name__, message_of(error), _NO_DETAILS, None
+    retryable = True
+    if depth < _CAUSES_KEPT:
+        if isinstance(error, BaseExceptionGroup):
+            members = [failure_of(member, depth + 1) for member in error.exceptions]
+            message, cause = storable("; ".join(map(str, members))), members[0]
+        elif error.__cause__ is not None:
+            cause = failure_of(error.__cause__, depth + 1)
     if isinstance(error, ApplicationError):
-        kind = storable(str(error.type or kind))
+        kind, retryable = storable(str(error.type or kind)), bool(error.retryable)
         if error.details is not None:
             try:
                 details = Raw(encode_untyped(error.details, "Its details"))
             except PayloadError as problem:
-                message = f"{message} ({problem})"
-    return Failure(kind, message, details, "" if depth else traceback_of(error), cause)
+                message = storable(f"{message} ({problem})")
+    return Failure(kind, message, details, "" if depth else traceback_of(error), cause, retryable)
 
 
 def _rebuild(failure: Failure) -> ApplicationError:
     details = UNTYPED.decode(failure.details) if failure.details else None
-    error = ApplicationError(failure.message, details=details, type=failure.type)
+    error = ApplicationError(
+        failure.message, retryable=failure.retryable, details=details, type=failure.type
+    )
     if failure.cause is not None:
         error.__cause__ = _rebuild(failure.cause)
     return error

@@ -13,16 +13,26 @@ DEFAULT_QUEUE: Final = "default"
 NO_MARKER: Final = ""
 EVERY_MARKER: Final = "*"
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# Controls, line ends, marks that reorder a terminal's line, marks of no width, lone surrogates.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u200b\ufeff\ud800-\udfff]"
+)
 # Braces would move the hash tag of a Redis key; the rest have a meaning in lists of markers.
 _RESERVED = re.compile(r"[,{}*\s]")
+
+
+def trim(text: str) -> str:
+    """The text without the white space and byte-order mark that saving and pasting add."""
+    return text.strip().strip("\ufeff\u200b").strip()
 
 
 def check_name(value: object, what: str) -> str:
     """The name without the white space around it. Letter case is kept, and counts."""
     if not isinstance(value, str):
-        raise UsageError(f"The {what} must be a string, not {type(value).__name__}.")
-    name = value.strip()
+        raise UsageError(
+            f"The {what} must be a string, not {type(value).__name__}. Convert it with str()."
+        )
+    name = trim(value)
     if not name:
         raise UsageError(f"The {what} is empty. Give it at least one character.")
     if len(name) > NAME_LENGTH:

@@ -1,20 +1,21 @@
 """How an activity is attempted: its retries, its timeouts and its queue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
 from driftway.model.errors import UsageError
-from driftway.model.names import Duration, check_duration
+from driftway.model.names import Duration, check_duration, check_name
 
 
 class Retry(Struct, frozen=True, kw_only=True):
     """When a failed activity runs again.
 
     Attempt `n + 1` starts `initial_delay * backoff ** (n - 1)` after attempt `n` failed, and no
-    later than `max_delay` after it. `max_attempts=None` retries for ever. An error whose class,
-    or one of whose base classes, is in `non_retryable` ends the activity at once.
+    later than `max_delay` after it: by default five minutes, or `initial_delay` if that is longer.
+    `max_attempts=None` retries for ever. An error whose class, or one of whose base classes, is
+    in `non_retryable` ends the activity at once.
 
         @activity(retry=Retry(max_attempts=10, initial_delay=2, non_retryable=[KeyError]))
         async def charge(order: Order) -> Receipt: ...
@@ -23,29 +24,42 @@ class Retry(Struct, frozen=True, kw_only=True):
     max_attempts: int | None = 5
     initial_delay: Duration = 0.5
     backoff: float = 2.0
-    max_delay: Duration = 300.0
+    max_delay: Duration | None = None
     non_retryable: Sequence[type[BaseException] | str] = ()
 
     def __post_init__(self) -> None:
         attempts = self.max_attempts
-        if attempts is not None and (not isinstance(attempts, int) or attempts < 1):
+        if attempts is not None and (type(attempts) is not int or attempts < 1):
             raise UsageError(f"max_attempts is {attempts!r}. Use 1 or more, or None for no limit.")
-        if not 1 <= self.backoff <= 1000:
+        if not isinstance(self.backoff, int | float) or not 1 <= self.backoff <= 1000:
             raise UsageError(f"backoff is {self.backoff!r}. Use a factor from 1 to 1,000.")
-        if isinstance(self.non_retryable, str | type):
-            force_setattr(self, "non_retryable", (self.non_retryable,))
+        kinds: object = self.non_retryable
+        if isinstance(kinds, str | type) or not isinstance(kinds, Iterable):
+            kinds = (kinds,)
+        force_setattr(self, "non_retryable", tuple(kinds))
         self.policy()
 
     def policy(self) -> "Policy":
+        first = check_duration(self.initial_delay, "initial_delay", allow_zero=True)
+        if self.max_delay is None:
+            longest = max(first, DEFAULT_POLICY.max_delay)
+        else:
+            longest = check_duration(self.max_delay, "max_delay", allow_zero=True)
         return Policy(
             max_attempts=self.max_attempts,
-            initial_delay=check_duration(self.initial_delay, "initial_delay", allow_zero=True),
-            backoff=self.backoff,
-            max_delay=check_duration(self.max_delay, "max_delay", allow_zero=True),
-            non_retryable=tuple(
-                kind if isinstance(kind, str) else kind.__name__ for kind in self.non_retryable
-            ),
+            initial_delay=first,
+            backoff=float(self.backoff),
+            max_delay=longest,
+            non_retryable=tuple(map(_error_name, self.non_retryable)),
         )
+
+
+def _error_name(kind: object) -> str:
+    if isinstance(kind, str):
+        return check_name(kind, "name in non_retryable")
+    if isinstance(kind, type) and issubclass(kind, BaseException):
+        return kind.__name__
+    raise UsageError(f"non_retryable has {kind!r}. List exception classes, or their names.")
 
 
 class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -67,7 +81,7 @@ class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
         try:
             return min(self.initial_delay * float(self.backoff) ** (attempt - 1), self.max_delay)
         except OverflowError:
-            return self.max_delay
+            return self.max_delay if self.initial_delay else 0.0
 
 
 DEFAULT_POLICY = Policy()

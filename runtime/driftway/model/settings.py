@@ -3,21 +3,36 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Final
-from urllib.parse import parse_qs
+from typing import Any, Final
+from urllib.parse import parse_qs, quote
 
 import msgspec
 from msgspec import Struct
 
 from driftway.model.errors import UsageError
-from driftway.model.names import EVERY_MARKER, Duration, check_duration, check_marker
+from driftway.model.names import EVERY_MARKER, Duration, check_duration, check_marker, trim
 
 DEV_FILE: Final = Path(".driftway", "dev.json")
 DEFAULT_NAMESPACE: Final = "driftway"
 _SHORTEST_TTL = 1
+
+_POSTGRES = {"postgresql": "postgresql", "postgres": "postgres"}
+_REDIS = {
+    "redis": "redis",
+    "rediss": "rediss",
+    "unix": "unix",
+    "valkey": "redis",
+    "valkeys": "rediss",
+}
+# SQLAlchemy's URLs name a driver after the scheme: postgresql+asyncpg://
+_URL = re.compile(r"(?P<scheme>\w+)(\+\w+)?://(?P<authority>[^/?#\r\n]*+)(?P<rest>[^\r\n]*)")
+_HOST = re.compile(r"(\[[\w:.%]+\]|[\w.%~-]*)(:(?P<port>[0-9]{0,5}))?")
+_SAFE_IN_LOGIN = "%:!$&'()*+,;="
+_QUOTED = re.compile("\"[^\"]*\"|'[^']*'")
+_SECONDS = re.compile(r"([-+]?[0-9]*\.?[0-9]+)\.? *(s|secs?|seconds?)?", re.IGNORECASE)
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -31,46 +46,80 @@ class Settings(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Settings(namespace={self.namespace!r}, ...)"  # The URLs may hold passwords.
 
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        return [("namespace", self.namespace)]  # rich prefers this, and a struct's shows all.
+
+
+def _clean(text: str | None) -> str | None:
+    """The text as it was meant: `docker run --env-file` keeps quotes, and editors add the rest."""
+    text = trim(text or "")
+    if quoted := _QUOTED.fullmatch(text):
+        text = trim(quoted[0][1:-1])
+    return text or None
+
 
 def _variable(name: str) -> str | None:
-    return os.environ.get(name, "").strip() or None
+    return _clean(os.environ.get(name))
 
 
-def _url(value: str | None, variable: str, schemes: tuple[str, ...]) -> str:
+def _url(value: str | None, variable: str, schemes: Mapping[str, str]) -> str:
+    """The URL, checked here because the drivers' own errors quote pieces of the password."""
     if value is None:
         raise UsageError(f"{variable} is not set. Set it, or unset both URLs and run `dw dev`.")
-    scheme, separator, rest = value.strip().partition("://")
-    if not separator or scheme.lower() not in schemes:
-        raise UsageError(f"{variable} must be a URL that starts with {schemes[0]}://")
-    return f"{scheme.lower()}://{rest}"
+    parts = _URL.fullmatch(value)
+    scheme = parts and schemes.get(parts["scheme"].lower())
+    if parts is None or scheme is None:
+        raise UsageError(
+            f"{variable} must be a URL, on one line, that starts with {next(iter(schemes))}://"
+        )
+    login, at, hosts = parts["authority"].rpartition("@")
+    rest = parts["rest"]
+    # A '/' or '?' in the password ends the host early, and leaves the real '@' in what follows.
+    path, _, options = rest.partition("?")
+    cut_short = ":" in parts["authority"] and "@" in path + options.partition("=")[0]
+    if cut_short or "#" in rest or not all(map(_is_host, hosts.split(","))):
+        raise UsageError(
+            f"{variable} has a host or port that cannot be read. Check them, and in a password "
+            "write '/' as %2F, '?' as %3F and '#' as %23."
+        )
+    return (
+        f"{scheme}://{quote(login, safe=_SAFE_IN_LOGIN, errors='surrogateescape')}{at}{hosts}{rest}"
+    )
+
+
+def _is_host(text: str) -> bool:
+    host = _HOST.fullmatch(text)
+    return host is not None and int(host["port"] or 0) <= 65535
 
 
 def _namespace(value: str) -> str:
-    name = value.strip().lower()
+    name = value.lower()
     if not re.fullmatch(r"(?!pg_)[a-z0-9_-]{1,63}", name):
         raise UsageError(
-            f"The namespace {value!r} cannot name a Postgres schema. "
+            "The namespace (DW_NAMESPACE) cannot name a Postgres schema. "
             "Use up to 63 letters, digits, '_' and '-', not starting with 'pg_'."
         )
     return name
 
 
 def _markers(value: str | Iterable[str]) -> tuple[str, ...]:
-    names = (name.strip() for name in (value.split(",") if isinstance(value, str) else value))
-    return tuple(name if name == EVERY_MARKER else check_marker(name) for name in names if name)
+    given = value.split(",") if isinstance(value, str) else value
+    names = dict.fromkeys(filter(None, map(_clean, given)))
+    return tuple(name if name == EVERY_MARKER else check_marker(name) for name in names)
 
 
 def _ttl(value: Duration | None) -> float:
-    variable = "DW_V2_COMPATIBILITY_HEARTBEAT_TTL"
+    what = "heartbeat TTL"
     if value is None:
-        text = _variable(variable) or "30"
-        try:
-            value = float(text)
-        except ValueError:
-            raise UsageError(f"{variable} is {text!r}. Give a number of seconds.") from None
-    seconds = check_duration(value, "heartbeat TTL")
+        variable = "DW_V2_COMPATIBILITY_HEARTBEAT_TTL"
+        what += f" ({variable})"
+        number = _SECONDS.fullmatch(_variable(variable) or "30")
+        if number is None:
+            raise UsageError(f"The {what} cannot be read. Give a number of seconds, such as 30.")
+        value = float(number[1])
+    seconds = check_duration(value, what)
     if seconds < _SHORTEST_TTL:
-        raise UsageError(f"The heartbeat TTL is {seconds} s. Give at least {_SHORTEST_TTL} s.")
+        raise UsageError(f"The {what} is {seconds} s. Give at least {_SHORTEST_TTL} s.")
     return seconds
 
 
@@ -84,18 +133,19 @@ def load_settings(
     heartbeat_ttl: Duration | None = None,
 ) -> Settings:
     """Each keyword wins over its variable. `compatibility=""` means no marker."""
-    database_url = database_url or _variable("DW_DATABASE_URL")
-    redis_url = redis_url or _variable("DW_REDIS_URL")
+    database_url = _clean(database_url) or _variable("DW_DATABASE_URL")
+    redis_url = _clean(redis_url) or _variable("DW_REDIS_URL")
     if database_url is None and redis_url is None:
         database_url, redis_url = _dev_servers()
     if compatibility is None:
-        compatibility = _variable("DW_V2_CURRENT_COMPATIBILITY")
+        compatibility = os.environ.get("DW_V2_CURRENT_COMPATIBILITY")
+    compatibility = _clean(compatibility)
     if supported is None:
         supported = _variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
     return Settings(
-        database_url=_url(database_url, "DW_DATABASE_URL", ("postgresql", "postgres")),
-        redis_url=_url(redis_url, "DW_REDIS_URL", ("redis", "rediss", "unix")),
-        namespace=_namespace(namespace or _variable("DW_NAMESPACE") or DEFAULT_NAMESPACE),
+        database_url=_url(database_url, "DW_DATABASE_URL", _POSTGRES),
+        redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
+        namespace=_namespace(_clean(namespace) or _variable("DW_NAMESPACE") or DEFAULT_NAMESPACE),
         compatibility=check_marker(compatibility) if compatibility else None,
         supported=_markers(supported),
         heartbeat_ttl=_ttl(heartbeat_ttl),
@@ -109,7 +159,7 @@ def _dev_servers() -> tuple[str, str]:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return msgspec.json.decode(file.read(), type=tuple[str, str])
-    except OSError:
+    except (OSError, msgspec.DecodeError):
         pass
     raise UsageError(
         "No servers are configured. Set DW_DATABASE_URL and DW_REDIS_URL, "
