@@ -38,7 +38,7 @@ def main():
         ("Dict of four fields", dict, dict),
         ("Struct", struct, struct),
         ("Dataclass", record, record),
-        ("Union of two dataclasses", record | make_dataclass("Refusal", ["why"]), record),
+        ("Union of two dataclasses", record | make_dataclass("Refusal", [("why", str)]), record),
         ("pydantic model", model, model),
     ]:
         many = [make(**ORDER) for _ in range(IN_A_MIB)]

@@ -266,6 +266,13 @@ def test_equal_parts_do_not_come_back_as_one_object():
     assert first is not second
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="The type statement is new in 3.12")
+def test_a_type_alias_may_contain_itself():
+    names = {}
+    exec("type Json = int | list[Json] | dict[str, Json]", names)
+    assert through(names["Json"], {"a": [1, {}]}) == {"a": [1, {}]}
+
+
 def test_sets_are_stored_sorted_and_the_original_is_left_alone():
     letters = set("qwertyuiop")
     value = Box({"z": letters, "a": set()})

@@ -66,6 +66,13 @@ def test_an_empty_variable_is_unset(load, empty):
     assert (got.supported, got.heartbeat_ttl) == ((), 30)
 
 
+@pytest.mark.parametrize("keywords", [{"compatibility": 2}, {"supported": [1]}, {"redis_url": 1}])
+def test_a_keyword_that_is_not_text_is_refused(load, keywords):
+    load()
+    with pytest.raises(UsageError, match="is int, not text"):
+        load_settings(**keywords)
+
+
 def test_keywords_win(load):
     load()
     got = load_settings(

@@ -83,7 +83,7 @@ def decoder_for(annotation: Any) -> Decode:
 def _readable(annotation: Any, seen: dict[Any, _StandIn]) -> Any:
     try:
         msgspec.json.Decoder(annotation)
-    except TypeError:
+    except (TypeError, RecursionError):  # The second for a `type` alias that contains itself.
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
         if origin in (Annotated, Required, NotRequired, typing.Final):

@@ -52,6 +52,8 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 def _clean(text: str | None) -> str | None:
     """The text as it was meant: `docker run --env-file` keeps quotes, and editors add the rest."""
+    if not isinstance(text, str | None):
+        raise UsageError(f"A setting is {type(text).__name__}, not text. Convert it with str().")
     text = trim(text or "")
     if quoted := _QUOTED.fullmatch(text):
         text = trim(quoted[0][1:-1])
