@@ -64,6 +64,11 @@ def test_a_closed_pipe_is_quiet(shop):
     assert (done.returncode, done.stderr) == (output.PIPE_CLOSED, b"")
 
 
+def test_a_command_works_with_its_standard_streams_closed(shop):
+    command = ["/bin/sh", "-c", 'exec "$@" <&- >&-', "sh", *DW, "workflow:list"]
+    assert subprocess.run(command, env=shop.env()).returncode == 0
+
+
 def test_ctrl_c_is_quiet_and_leaves_the_run_open(shop, dw):
     command = [*DW, "workflow:start", "Counter", "--wait"]
     with subprocess.Popen(command, env=shop.env(), stderr=subprocess.PIPE, text=True) as waiting:

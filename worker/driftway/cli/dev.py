@@ -49,12 +49,12 @@ def dev(
         uvloop.run(apply_migrations(load_settings()))
         with advertise_dev(*urls):
             worker = None if app is None else Worker(serving.load(app), queues=queue or None)
-            output.say(
+            serving.serve(
+                worker or _Idle(),
                 "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
                 *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
                 "Ctrl-C stops them. Deleting .driftway afterwards deletes their data.",
             )
-            serving.serve(worker or _Idle())
 
 
 class _Idle:

@@ -1,6 +1,7 @@
 """The entry point."""
 
 import gc
+import os
 import sys
 from typing import NoReturn
 
@@ -9,7 +10,15 @@ _INTERRUPTED = 130
 _YOUNG_OBJECTS = 50_000
 
 
+def _fill_closed_streams() -> None:
+    """Some launchers close them. uvloop aborts if one of its own files gets such a number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+
+
 def main() -> NoReturn:
+    _fill_closed_streams()
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
         # Here, so that Ctrl-C is quiet during the imports too.

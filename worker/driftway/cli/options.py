@@ -7,5 +7,5 @@ from typer import Option
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Queues = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="A queue to serve; repeat for more. By default, all of APP's."),
+    Option(metavar="NAME", help="Serve only this queue; repeat for more."),
 ]

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Final, TextIO
+from typing import IO, Final, NoReturn, TextIO
 
 from driftway.model.errors import UsageError
 
@@ -49,6 +49,15 @@ def table(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  ".join(row).rstrip(" ") for row in zip(*padded, last, strict=True)]
 
 
+def give_up(stream: IO[str], error: OSError) -> NoReturn:
+    """End the command after a failed write: quietly, if only its reader has gone."""
+    # Python flushes once more as it exits, and would complain.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    if isinstance(error, BrokenPipeError):
+        sys.exit(PIPE_CLOSED)
+    raise UsageError(f"The output could not be written: {error.strerror}.") from None
+
+
 def _write(stream: TextIO, data: str | bytes) -> None:
     if isinstance(data, str):
         data = data.encode(stream.encoding, "backslashreplace")
@@ -59,11 +68,7 @@ def _write(stream: TextIO, data: str | bytes) -> None:
             left = left[stream.buffer.write(left) :]
         stream.buffer.flush()
     except OSError as error:
-        # Python flushes once more as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        if isinstance(error, BrokenPipeError):
-            sys.exit(PIPE_CLOSED)
-        raise UsageError(f"The output could not be written: {error.strerror}.") from None
+        give_up(stream, error)
 
 
 def say(*lines: str) -> None:

@@ -75,11 +75,12 @@ def _leave_threads_behind() -> None:
     timer.start()
 
 
-def serve(service: Service) -> None:
+def serve(service: Service, *greeting: str) -> None:
     """Run a worker, or the like, until a signal has stopped it and it has drained."""
 
     async def run() -> None:
         on_stop_signal(service.stop)
+        output.say_all(greeting)  # Only now is Ctrl-C a clean stop.
         await service.run()
         _leave_threads_behind()
 

@@ -80,11 +80,16 @@ def _change_to_handle() -> list[str]:
     return list(difflib.unified_diff(old, new, n=3, lineterm=""))[3:]
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        output.give_up(self.file, BrokenPipeError())
+
+
 class Story:
     def __init__(self, stage: Stage, client: Client) -> None:
         self._stage = stage
         self._client = client
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def _heading(self, text: str) -> None:
         self._console.print(f"\n{text}", style="bold")
