@@ -6,9 +6,12 @@ an activity runs it. So they are unwound here, on a halted loop, where every cal
 
 import asyncio
 import ctypes
+import sys
 from collections.abc import Iterable
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
+from driftway.replay.faults import stack_in_turn
 from driftway.replay.loop import Loop
 
 _THROWS = 100
@@ -16,6 +19,24 @@ _THROWS = 100
 
 class Discarded(BaseException):
     """Thrown into the code of a copy that is no longer wanted."""
+
+
+def stop_code(loop: Loop) -> NoReturn:
+    """Answer a call that a halted loop can neither make nor leave waiting."""
+    loop.refusals += 1
+    if loop.refusals > _THROWS:
+        # The code catches this and calls again. Only an error in its `except` clause gets out.
+        for frame, _ in stack_in_turn():
+            if not str(frame.f_globals.get("__name__")).startswith("driftway."):
+                frame.f_trace = _raise_at_next_line
+        sys.settrace(lambda frame, event, argument: None)  # Python unsets it when a trace raises.
+    raise Discarded
+
+
+def _raise_at_next_line(frame: FrameType, event: str, argument: object) -> Any:
+    if event == "line":
+        raise Discarded
+    return _raise_at_next_line
 
 
 def unwind(loop: Loop, tasks: "Iterable[asyncio.Task[Any]]") -> None:

@@ -110,7 +110,7 @@ class Execution(Surface):
         journal = self.journal
         journal.replaying, journal.events, self.replies = False, [], []
         before = self.loop.now
-        self._turn(max(at, before), inputs, timers)
+        self._turn(at, inputs, timers)
         if not journal.events:
             self.loop.now = before  # There is nothing to commit, so no replay would see this time.
         return journal.events
@@ -151,7 +151,8 @@ class Execution(Surface):
 
     def _turn(self, at: float, inputs: Sequence[Input], timers: bool) -> None:
         loop = self.loop
-        loop.now = at
+        if at > loop.now:
+            loop.now = at
         entered = loop.enter()
         try:
             self._apply(inputs, timers)

@@ -1,12 +1,15 @@
 """Stopping I/O, threads and subprocesses in workflow code, through Python's audit events."""
 
 import asyncio
+import functools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Final, NoReturn
 
 from driftway.model.errors import DriftwayError
-from driftway.replay.discard import Discarded
+from driftway.replay.discard import stop_code
 from driftway.replay.effects import SIDE_EFFECT
 from driftway.replay.faults import stack_in_turn
 from driftway.replay.loop import Loop
@@ -26,7 +29,8 @@ _EVENTS: Final = {
         "http.client.send smtplib.send ftplib.sendcmd",
         _PROCESSES: "subprocess.Popen os.system os.exec os.spawn os.posix_spawn os.fork "
         "os.forkpty os.kill os.killpg",
-        _THREADS: "_thread.start_new_thread _thread.start_joinable_thread",
+        _THREADS: "_thread.start_new_thread _thread.start_joinable_thread Thread.start "
+        "ThreadPoolExecutor.submit",
         "read the terminal": "builtins.input",
     }.items()
     for event in events.split()
@@ -68,7 +72,7 @@ def _is_trusted(frame: FrameType) -> bool:
 
 def _forbid(loop: Loop, what: str, call: str) -> NoReturn:
     if loop.halted:
-        raise Discarded
+        stop_code(loop)
     error = ForbiddenCallError(
         f"Workflow code cannot {what} ({call}), because every replay would do it again. "
         "Move that work into an activity."
@@ -85,6 +89,8 @@ def _audit(event: str, args: object) -> None:
             and loop.runtime.journal.reader is not SIDE_EFFECT
             and not any(_is_trusted(frame) for frame, _ in stack_in_turn())
         ):
+            if sys._getframe(1).f_globals.get("__name__") == "subprocess":
+                event = "subprocess.Popen"  # It opens its pipes first.
             _forbid(loop, _EVENTS[event], event)
 
 
@@ -95,7 +101,21 @@ def _refuse_method(name: str, what: str) -> None:
     setattr(Loop, name, refuse)
 
 
+def _audit_method(cls: type, name: str) -> None:
+    method, event = getattr(cls, name), f"{cls.__name__}.{name}"
+
+    @functools.wraps(method)
+    def audited(*args: object, **keywords: object) -> object:
+        _audit(event, args)
+        return method(*args, **keywords)
+
+    setattr(cls, name, audited)
+
+
 def install_guards() -> None:
+    # Python 3.11 raises no event for a new thread, and none does for work given to an old one.
+    _audit_method(threading.Thread, "start")
+    _audit_method(ThreadPoolExecutor, "submit")
     for what, prefixes in _LOOP_METHODS.items():
         for name in dir(asyncio.AbstractEventLoop):
             if name.startswith(prefixes):

@@ -67,6 +67,9 @@ def _ignore(generator: object) -> None:
 class Loop(asyncio.AbstractEventLoop):
     """Runs only between `enter` and `leave`, and only what the run's inputs have woken."""
 
+    refusals = 0
+    """Calls that have been turned away since it halted."""
+
     def __init__(self, runtime: "Execution") -> None:
         self.runtime = runtime
         self.ready: deque[Callback] = deque()

@@ -14,7 +14,7 @@ from driftway.model.events import WorkflowStarted
 from driftway.model.failures import Failure, is_failure
 from driftway.model.status import Block
 from driftway.replay.closing import ContinueAsNew, exit_for
-from driftway.replay.discard import Discarded
+from driftway.replay.discard import stop_code
 from driftway.replay.effects import side_effect
 from driftway.replay.faults import block_for
 from driftway.replay.handlers import HANDLING
@@ -136,7 +136,7 @@ class Surface:
 
     def side_effect(self, fn: Callable[[], Any], annotation: Any) -> Any:
         if self.loop.halted:
-            raise Discarded
+            stop_code(self.loop)
         return side_effect(self, fn, annotation)
 
     def condition(self, predicate: Callable[[], object]) -> Future:
