@@ -15,5 +15,9 @@ def stream(namespace: str, queue: str, kind: StreamKind, marker: str) -> str:
     return f"{namespace}:{{{namespace}:{queue}}}:{kind}:{marker}"
 
 
+def marker_of(stream: str) -> str:
+    return stream.rpartition("}:")[2].partition(":")[2]
+
+
 def channel(namespace: str, listener: str) -> str:
     return f"{namespace}:to:{listener}"

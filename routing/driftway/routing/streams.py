@@ -63,3 +63,21 @@ class Reader:
     async def __aexit__(self, *exception: object) -> None:
         with anyio.CancelScope(shield=True):
             await self._link.close()
+
+
+async def delete_streams(server: Redis, marker: str | None = None) -> int:
+    """Delete one marker's streams on every queue, or else all the namespace's. Gives the count."""
+    link, cursor, deleted = Link(server), b"0", 0
+    try:
+        while True:
+            scan: Command = ("SCAN", cursor, "MATCH", f"{server.namespace}:{{*", "COUNT", 1000)
+            [reply] = await link.ask([scan])
+            if isinstance(reply, Exception):
+                raise link.unavailable(reply)
+            cursor, names = reply
+            doomed = [n for n in names if marker is None or keys.marker_of(n.decode()) == marker]
+            deleted += len(await link.ask([("UNLINK", name) for name in doomed]))
+            if cursor == b"0":
+                return deleted
+    finally:
+        await link.close()

@@ -145,7 +145,7 @@ async def tasks(database: Database, run: RunRow) -> list[TaskRow]:
     return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id)]
 
 
-async def unread(database: Database, run: RunRow, limit: int) -> list[str]:
+async def unread(database: Database, run: RunRow, limit: int | None) -> list[str]:
     return [body for (body,) in await database.fetch(_INBOX, run.key, limit)]
 
 

@@ -14,6 +14,7 @@ from driftway.client.errors import (
     UpdateRefusedError,
 )
 from driftway.client.run import Run
+from driftway.client.sync import SyncClient, SyncRun
 from driftway.client.views import Description, HistoryEvent, RunSummary
 from driftway.model.errors import DriftwayError, PayloadError, UnavailableError, UsageError
 
@@ -33,6 +34,8 @@ __all__ = [
     "RunFailedError",
     "RunNotFoundError",
     "RunSummary",
+    "SyncClient",
+    "SyncRun",
     "UnavailableError",
     "UpdateFailedError",
     "UpdateRefusedError",

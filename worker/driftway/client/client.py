@@ -76,9 +76,17 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
+        if (connection := self.disown()) is not None:
             await connection.close()
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
+
+    def disown(self) -> Connection | None:
+        """For the engine's own use. The next call connects anew."""
+        connection, self._connection = self._connection, None
+        return connection
 
     def connection(self) -> Connection:
         """For the engine's own use."""
@@ -100,7 +108,7 @@ class Client:
     async def start(
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> Run[Any]: ...
-    async def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:
+    async def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:  # type: ignore[misc]
         """Start a run of a workflow class, or of its name. It is durable once this returns.
 
         Raises `AlreadyStartedError` if an open run has the id.

@@ -18,6 +18,7 @@ from driftway.client.views import (
     summary_of,
 )
 from driftway.model import events as e
+from driftway.model.exports import FORMAT, Export
 from driftway.model.payloads import UNTYPED
 from driftway.model.status import OPEN, Block, failure_in
 from driftway.routing.fleet import capable
@@ -36,6 +37,24 @@ async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
         at = moment(turn.at)
         found += [HistoryEvent(number, at, event) for event in turn.events]
     return found
+
+
+async def export_of(database: Database, run: RunRow) -> Export:
+    start = (await reads.bodies(database, run)).start if run.seq == run.base_seq else None
+    return Export(
+        format=FORMAT,
+        workflow_id=run.workflow_id,
+        run_id=run.run_id,
+        type=run.type,
+        queue=run.queue,
+        compatibility=run.marker or None,
+        status=run.status,
+        fingerprint=run.fingerprint,
+        change_points=await fleet.change_points(database, run.type, run.fingerprint or ""),
+        start=None if start is None else e.decode_start(start),
+        unread=[e.decode_delivery(body) for body in await reads.unread(database, run, None)],
+        turns=await reads.history(database, run),
+    )
 
 
 async def _current_fingerprint(

@@ -12,6 +12,7 @@ from driftway.client.connection import Connection
 from driftway.client.views import Description, HistoryEvent
 from driftway.model import events as e
 from driftway.model.errors import UsageError
+from driftway.model.exports import Export
 from driftway.model.failures import storable
 from driftway.model.ids import new_id
 from driftway.model.limits import UNREAD_MESSAGES
@@ -122,7 +123,7 @@ class Run(Generic[R]):
     async def signal(
         self, handler: str, /, *args: object, message_id: str | None = None
     ) -> None: ...
-    async def signal(self, handler: Any, /, *args: Any, message_id: str | None = None) -> None:
+    async def signal(self, handler: Any, /, *args: Any, message_id: str | None = None) -> None:  # type: ignore[misc]
         """Send a message. Once this returns, it will reach its handler once and in order.
 
         A second message with the same `message_id` is acknowledged and not delivered.
@@ -160,7 +161,7 @@ class Run(Generic[R]):
         message_id: str | None = None,
         timeout: Duration | None = None,
     ) -> Any: ...
-    async def update(
+    async def update(  # type: ignore[misc]
         self,
         handler: Any,
         /,
@@ -213,7 +214,7 @@ class Run(Generic[R]):
     async def query(
         self, handler: str, /, *args: object, timeout: Duration = QUERY_SECONDS
     ) -> Any: ...
-    async def query(self, handler: Any, /, *args: Any, timeout: Duration = QUERY_SECONDS) -> Any:
+    async def query(self, handler: Any, /, *args: Any, timeout: Duration = QUERY_SECONDS) -> Any:  # type: ignore[misc]
         """Read the run's state, open or closed. It reflects every message acknowledged before.
 
         status = await run.query(ApprovePublication.status)
@@ -256,6 +257,11 @@ class Run(Generic[R]):
         """The run's events in order. `generation` picks a run that has continued as new."""
         run = await self._find_generation(generation)
         return await describing.history_of(await self._client.connection().database(), run)
+
+    async def export(self, *, generation: int | None = None) -> Export:
+        """The run, for `driftway.testing.replay` and `dw check`. Save its `to_json()`."""
+        run = await self._find_generation(generation)
+        return await describing.export_of(await self._client.connection().database(), run)
 
     async def _send(self, id: str, message: e.Message, watcher: str | None = None) -> Notice:
         most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES

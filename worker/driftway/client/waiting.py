@@ -52,6 +52,9 @@ class Waiting:
             if not waiters:
                 del self._waiters[key]
 
+    def keys(self) -> list[Key]:
+        return list(self._waiters)
+
     def told(self, push: Told) -> None:
         key, body = (push.run, push.message_id), push.body
         if key not in self._waiters:

@@ -38,6 +38,7 @@ class Intake:
         self._named = [marker for marker in station.member.markers if marker != EVERY_MARKER]
         self._markers = self._named
         self._duties = Alarm()
+        self.claiming = False
 
     def look_now(self) -> None:
         for alarm in (self._duties, self._turns.alarm, *(p.alarm for p in self._activities.pools)):
@@ -78,9 +79,11 @@ class Intake:
 
     async def _sweep_runs(self) -> list[Notice]:
         station, room = self._station, min(self._turns.room.free, _SWEEP_RUNS)
+        self.claiming = True
         found = await fleet.sweep_runs(
             station.database, station.member, self._markers, room, self._claim_seconds
         )
+        self.claiming = False
         for notice in found:
             if notice.kind == "run":
                 self._turns.wake(notice.run, forced=True)

@@ -88,6 +88,10 @@ class Shift:
         self.station.clock.observe(await fleet.now(self.station.database), asked_at)
         self._intake.look_now()
 
+    def resting(self) -> int | None:
+        idle = self._turns.idle and self._activities.idle and not self._intake.claiming
+        return self._turns.admitted if idle else None
+
     async def _serve(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
         station = self.station
         async with anyio.create_task_group() as group:

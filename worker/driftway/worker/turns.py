@@ -85,6 +85,7 @@ class Turns:
             self._refuse, lambda refusal, error: self._load_failed(refusal[0], error)
         )
         self.room = Room(_BUSY_RUNS)
+        self.admitted = 0
         self.alarm = Alarm()
         """Rings when a timer that this worker committed is due."""
 
@@ -123,6 +124,7 @@ class Turns:
     def _admit(self, id: str) -> _Busy:
         run = self._busy[id] = _Busy(id, self._cache.take(id))
         self.room.free -= 1
+        self.admitted += 1
         return run
 
     def _go_on(self, run: _Busy) -> None:
@@ -210,7 +212,7 @@ class Turns:
         self._let_go(run)
 
     def _take_turn(self, run: _Busy) -> int | None:
-        """Runs as the batch is put together, so that the turn has every result that came by then."""
+        """Runs as the batch is put together, so that the turn has every result up to then."""
         copy, station = run.copy, self._station
         assert copy is not None
         riding, execution = run.results, copy.execution

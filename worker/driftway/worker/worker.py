@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ from driftway.store.database import Database
 from driftway.store.fleet import Member
 from driftway.worker.shift import Capacity, Shift
 from driftway.workflow import Activity, Workflow
+
+Served = App | ModuleType | type[Workflow] | Activity[..., Any]
 
 
 class Worker:
@@ -35,7 +37,7 @@ class Worker:
 
     def __init__(
         self,
-        *served: App | ModuleType | type[Workflow] | Activity[..., Any],
+        *served: Served,
         queues: Iterable[str] | None = None,
         database_url: str | None = None,
         redis_url: str | None = None,
@@ -57,8 +59,7 @@ class Worker:
             supported=supported,
             heartbeat_ttl=heartbeat_ttl,
         )
-        items: tuple[Any, ...] = served
-        self.app: App = items[0] if len(items) == 1 and type(items[0]) is App else App.of(*items)
+        self.app = app_of(served)
         self.queues = _queues(self.app, queues)
         self._migrate = migrate
         self._capacity = Capacity(
@@ -125,6 +126,10 @@ class Worker:
         if self._shift is not None:
             await self._shift.catch_up()
 
+    def resting(self) -> int | None:
+        """For the test kit: None while it has work, or else a count that any work changes."""
+        return None if self._shift is None else self._shift.resting()
+
     def _member(self) -> Member:
         settings, workflows = self.settings, self.app.workflows
         marker = settings.compatibility or NO_MARKER
@@ -151,6 +156,10 @@ class Worker:
             workflows=list(self.app.workflows),
             activities=len(self.app.activities),
         )
+
+
+def app_of(served: Sequence[Any]) -> App:
+    return served[0] if len(served) == 1 and type(served[0]) is App else App.of(*served)
 
 
 def _queues(app: App, given: Iterable[str] | None) -> list[str]:

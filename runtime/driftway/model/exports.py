@@ -1,0 +1,70 @@
+"""One run as a file: all that is needed to replay it with no server. This is a stored format."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+import msgspec
+from msgspec import Struct
+
+from driftway.model.changes import ChangePoint
+from driftway.model.errors import UsageError
+from driftway.model.events import Delivery, Start, Turn
+from driftway.model.status import Status
+
+FORMAT: Final = 1
+_CURE = "Write one with `dw workflow:export ID`."
+
+
+class Export(Struct, frozen=True, kw_only=True):
+    format: int
+    workflow_id: str
+    run_id: str
+    type: str
+    queue: str
+    compatibility: str | None
+    status: Status
+    fingerprint: str | None
+    change_points: dict[str, ChangePoint]
+    """Those of the definition that began the run."""
+    start: Start | None
+    """Only of a run that has had no turn."""
+    unread: list[Delivery]
+    turns: list[Turn]
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+class _Header(Struct):
+    format: int
+
+
+def read_export(file: Path) -> Export:
+    try:
+        text = file.read_text("utf-8-sig")
+        if (format := msgspec.json.decode(text, type=_Header).format) > FORMAT:
+            raise UsageError(f"{file} is in format {format}, which is too new. Upgrade Driftway.")
+        return msgspec.json.decode(text, type=Export)
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8. {_CURE}") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{file} is not an exported history: {error}. {_CURE}") from None
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror}. {_CURE}") from None
+
+
+def read_exports(path: str | os.PathLike[str]) -> Iterator[Export]:
+    """One file, or every `.json` file in and under a folder."""
+    place = Path(path).expanduser()
+    if not place.is_dir():
+        return iter([read_export(place)])
+    files = sorted(
+        file
+        for file in place.rglob("*")
+        if file.suffix.lower() == ".json" and not file.name.startswith(".")
+    )
+    if not files:
+        raise UsageError(f"{place} has no .json file, so nothing was replayed. {_CURE}")
+    return map(read_export, files)

@@ -1,0 +1,47 @@
+"""Moving a namespace's clock, for the test kit."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from driftway.store.database import Database
+
+
+class Horizon(Struct, frozen=True):
+    now: float
+    due: float | None
+    """When the next thing happens by itself. It is `now` or earlier if there is work to do."""
+    queues: list[str]
+    """Those that have open runs or tasks."""
+
+
+_HORIZON = """
+WITH work (queue, due) AS (
+    SELECT queue, CASE WHEN start IS NOT NULL OR sent > read THEN started_at ELSE due_at END
+    FROM driftway.runs
+    WHERE status = 'running' AND type = ANY ($1)
+    UNION ALL
+    SELECT queue, CASE WHEN failure IS NULL OR worker IS NOT NULL THEN 'epoch' ELSE due_at END
+    FROM driftway.tasks WHERE name = ANY ($2)
+)
+SELECT driftway.seconds(driftway.now()),
+       driftway.seconds(least(
+           (SELECT min(due) FROM work),
+           (SELECT min(deadline) FROM driftway.runs WHERE closed_at IS NULL),
+           (SELECT min(deadline) FROM driftway.tasks))),
+       ARRAY(SELECT DISTINCT queue FROM work)
+"""
+_SKIP_TO = """
+UPDATE driftway.clock SET skew = greatest(skew, make_interval(
+    secs => $1 - driftway.seconds(clock_timestamp())))
+"""
+
+
+async def horizon(database: Database, types: Sequence[str], activities: Sequence[str]) -> Horizon:
+    """What lies ahead for workers with this code that serve every marker."""
+    [row] = await database.fetch(_HORIZON, types, activities)
+    return Horizon(*row)
+
+
+async def skip_to(database: Database, moment: float) -> None:
+    await database.fetch(_SKIP_TO, moment)

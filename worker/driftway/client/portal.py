@@ -1,0 +1,62 @@
+"""One event loop in a thread, on which blocking callers run the async client."""
+
+import asyncio
+import ctypes
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextvars import Context
+from typing import Any, TypeVar
+
+import uvloop
+
+T = TypeVar("T")
+
+
+class Portal:
+    def __init__(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        self.thread = threading.Thread(
+            target=self._loop.run_forever, name="driftway-client", daemon=True
+        )
+        self.thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        # In an empty context, so that the client's own tasks keep no request's variables alive.
+        return Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self.submit(work)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+
+_portal: Portal | None = None
+_opening = threading.Lock()
+
+
+def portal() -> Portal:
+    """This process's portal. A forked child gets one of its own."""
+    global _portal
+    if _portal is None:
+        with _opening:
+            _portal = _portal or Portal()
+    return _portal
+
+
+def leave_to_parent(inherited: object) -> None:
+    """Never finalise this, even at exit: it would say goodbye on sockets that the parent uses."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _after_fork() -> None:
+    global _portal, _opening
+    leave_to_parent(_portal)
+    _portal, _opening = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

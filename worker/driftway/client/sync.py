@@ -1,0 +1,209 @@
+"""The client for code that is not async. Each call runs the async client's method of that name."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    overload,
+)
+
+from driftway.client.client import Client, StartOptions
+from driftway.client.portal import leave_to_parent, portal
+from driftway.client.run import QUERY_SECONDS, Run
+from driftway.model.names import Duration
+from driftway.workflow.declare import Handles
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_CLOSE_SECONDS = 3
+_OPEN: set[Client] = set()
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **keywords: P.kwargs) -> T:
+        return portal().call(method(self._inner, *args, **keywords))
+
+    return call
+
+
+class SyncRun(Generic[R]):
+    """A `Run` whose methods block."""
+
+    def __init__(self, inner: Run[R], client: "SyncClient") -> None:
+        self.id = inner.id
+        self._inner = inner
+        self._client = client  # It closes once nothing refers to it.
+
+    def __repr__(self) -> str:
+        return f"<SyncRun {self.id}>"
+
+    def result(self, timeout: Duration | None = None) -> R:
+        return portal().call(self._inner.result(timeout))
+
+    @overload
+    def signal(
+        self, handler: Callable[[Any, *Ts], object], /, *args: *Ts, message_id: str | None = None
+    ) -> None: ...
+    @overload
+    def signal(self, handler: str, /, *args: object, message_id: str | None = None) -> None: ...
+    def signal(self, *args: Any, **options: Any) -> None:
+        portal().call(self._inner.signal(*args, **options))
+
+    @overload
+    def update(
+        self,
+        handler: Callable[[Any, *Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    def update(
+        self,
+        handler: Callable[[Any, *Ts], T],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    def update(
+        self,
+        handler: str,
+        /,
+        *args: object,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any: ...
+    def update(self, *args: Any, **options: Any) -> Any:
+        return portal().call(self._inner.update(*args, **options))
+
+    @overload
+    def query(
+        self, handler: Callable[[Any, *Ts], T], /, *args: *Ts, timeout: Duration = QUERY_SECONDS
+    ) -> T: ...
+    @overload
+    def query(self, handler: str, /, *args: object, timeout: Duration = QUERY_SECONDS) -> Any: ...
+    def query(self, *args: Any, **options: Any) -> Any:
+        return portal().call(self._inner.query(*args, **options))
+
+    cancel = _blocking(Run.cancel)
+    terminate = _blocking(Run.terminate)
+    repair = _blocking(Run.repair)
+    describe = _blocking(Run.describe)
+    history = _blocking(Run.history)
+    export = _blocking(Run.export)
+
+
+class SyncClient:
+    """A `Client` whose methods block. One may be shared by threads, and kept across `fork`.
+
+    client = SyncClient()
+    run = client.start(ApprovePublication, submission, id="pub-7")
+    print(run.result())
+    """
+
+    def __init__(
+        self,
+        *,
+        database_url: str | None = None,
+        redis_url: str | None = None,
+        namespace: str | None = None,
+        compatibility: str | None = None,
+    ) -> None:
+        self._inner = Client(
+            database_url=database_url,
+            redis_url=redis_url,
+            namespace=namespace,
+            compatibility=compatibility,
+        )
+        self.settings = self._inner.settings
+        _OPEN.add(self._inner)
+        weakref.finalize(self, _close_unused, self._inner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @overload
+    def start(
+        self,
+        workflow: Callable[[], Handles[*Ts, T]],
+        /,
+        *args: *Ts,
+        **options: Unpack[StartOptions],
+    ) -> SyncRun[T]: ...
+    @overload
+    def start(
+        self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
+    ) -> SyncRun[Any]: ...
+    def start(self, *args: Any, **options: Any) -> SyncRun[Any]:
+        return SyncRun(portal().call(self._inner.start(*args, **options)), self)
+
+    def signal_with_start(
+        self,
+        workflow: Callable[[], Handles[*Ts, T]] | str,
+        /,
+        *args: *Ts,
+        signal: Callable[..., object] | str,
+        signal_args: Sequence[object] = (),
+        message_id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> SyncRun[T]:
+        started = self._inner.signal_with_start(
+            workflow,
+            *args,
+            signal=signal,
+            signal_args=signal_args,
+            message_id=message_id,
+            **options,
+        )
+        return SyncRun(portal().call(started), self)
+
+    @overload
+    def run(self, id: str) -> SyncRun[Any]: ...
+    @overload
+    def run(self, id: str, workflow: Callable[[], Handles[*Ts, T]]) -> SyncRun[T]: ...
+    def run(self, id: str, workflow: Any = None) -> SyncRun[Any]:
+        return SyncRun(self._inner.run(id, workflow), self)
+
+    list = _blocking(Client.list)
+    close = _blocking(Client.close)
+
+
+def _close_unused(client: Client) -> None:
+    """When it is collected, or at exit, so that its last wake-ups still reach Redis."""
+    _OPEN.discard(client)
+    if client.connected:
+        closing = portal().submit(client.close())
+        if threading.current_thread() is not portal().thread:
+            with contextlib.suppress(TimeoutError):
+                closing.result(_CLOSE_SECONDS)
+
+
+def _after_fork() -> None:
+    for client in _OPEN:
+        leave_to_parent(client.disown())
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,194 @@
+"""The real engine in a throwaway namespace, with a clock that skips."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import inspect
+import math
+import secrets
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import anyio
+
+from driftway.client import Client
+from driftway.definition import App
+from driftway.local import ServerUrls
+from driftway.model.errors import UsageError
+from driftway.model.names import EVERY_MARKER, Duration, check_duration
+from driftway.routing.link import Redis
+from driftway.routing.streams import delete_streams
+from driftway.store import clock, fleet, reads, schema
+from driftway.store.database import Database
+from driftway.testing.servers import shared_servers
+from driftway.worker import Worker
+from driftway.worker.worker import Served, app_of
+from driftway.workflow import Activity
+
+_LOOK_SECONDS = 0.002
+
+Replacements = Mapping[Activity[..., Any] | str, Callable[..., Any]]
+
+
+class WorkflowEnvironment:
+    """A client, and a worker that serves every queue and marker.
+
+        async with WorkflowEnvironment(billing, replace={charge: fake_charge}) as env:
+            run = await env.client.start(Subscription, plan)
+            await env.sleep(timedelta(days=45))
+            await run.cancel()
+
+    Time skips to the next timer, retry or deadline during `sleep`, and while the test waits for a
+    result or an update. It never skips while an activity runs.
+    """
+
+    client: Client
+
+    def __init__(
+        self,
+        *served: Served,
+        replace: Replacements | None = None,
+        servers: ServerUrls | None = None,
+    ) -> None:
+        self._first = served, replace
+        self._servers = servers
+        self._app: App | None = None
+        self._activities: dict[str, Activity[..., Any]] = {}
+        self._compatibility = ""
+        self._workers: list[Worker] = []
+        self._serving = contextlib.AsyncExitStack()
+        self._stepping = asyncio.Lock()
+        self._sleeps: list[float] = []
+
+    async def __aenter__(self) -> Self:
+        servers = self._servers or shared_servers()
+        self.client = Client(
+            database_url=servers.database_url,
+            redis_url=servers.redis_url,
+            namespace=f"test_{secrets.token_hex(6)}",
+            compatibility="",
+        )
+        self._database = Database(self.client.settings, patience=10)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self._database.close)
+            await schema.migrate(self._database)
+            stack.push_async_callback(schema.drop, self._database)
+            stack.push_async_callback(delete_streams, Redis(self.client.settings))
+            stack.push_async_exit(self.client)
+            stack.push_async_exit(self._serving)
+            served, replace = self._first
+            if served or replace:
+                await self.deploy(*served, replace=replace)
+            stack.push_async_callback(_stop, asyncio.create_task(self._skip_while_awaited()))
+            self._open = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._open.aclose()
+
+    async def deploy(
+        self, *served: Served, replace: Replacements | None = None, compatibility: str = ""
+    ) -> None:
+        """Serve this code in place of what was served. Open runs stay, as in a real deploy."""
+        app = app_of(served)
+        async with self._stepping:
+            await self._serving.aclose()
+            self._workers, self._activities = [], dict(app.activities)
+            self._app = dataclasses.replace(app, activities=self._activities)
+            self._compatibility = compatibility
+            for activity, fake in (replace or {}).items():
+                self.replace(activity, fake)
+            await self._serve(None)
+
+    def replace(self, activity: Activity[..., Any] | str, fake: Callable[..., Any]) -> None:
+        """From now on, run this function, async or plain, in place of the activity's own."""
+        name = activity if isinstance(activity, str) else activity.name
+        if name not in self._activities:
+            known = ", ".join(self._activities) or "none"
+            raise UsageError(f"No activity named {name!r} is served. These are: {known}.")
+        stand_in = self._activities[name] = copy.copy(self._activities[name])
+        stand_in.fn = fake.fn if isinstance(fake, Activity) else fake
+        stand_in.is_async = inspect.iscoroutinefunction(stand_in.fn)
+
+    async def now(self) -> datetime:
+        return datetime.fromtimestamp(await fleet.now(self._database), UTC)
+
+    async def sleep(self, duration: Duration) -> None:
+        """Let this much time pass, and all that is due in it happen. Zero lets work finish."""
+        end = await fleet.now(self._database) + check_duration(duration, "sleep", allow_zero=True)
+        self._sleeps.append(end)
+        try:
+            while not await self._step(end):
+                await anyio.sleep(_LOOK_SECONDS)
+        finally:
+            self._sleeps.remove(end)
+
+    async def _serve(self, queues: list[str] | None) -> None:
+        assert self._app is not None
+        settings = self.client.settings
+        worker = Worker(
+            self._app,
+            queues=queues,
+            database_url=settings.database_url,
+            redis_url=settings.redis_url,
+            namespace=settings.namespace,
+            compatibility=self._compatibility,
+            supported=EVERY_MARKER,
+            heartbeat_ttl=3600,  # A test may stand at a breakpoint.
+            drain=0,
+        )
+        self._workers.append(await self._serving.enter_async_context(worker))
+
+    async def _skip_while_awaited(self) -> None:
+        while True:
+            await anyio.sleep(_LOOK_SECONDS)
+            if self.client.connection().waiting.keys():
+                await self._step(None)
+            elif self._app is not None and not self._stepping.locked():
+                async with self._stepping:
+                    await self._look_ahead()
+                await anyio.sleep(10 * _LOOK_SECONDS)
+
+    async def _look_ahead(self) -> clock.Horizon:
+        """What is due next. Any queue that has work gets a worker."""
+        types = [] if self._app is None else list(self._app.workflows)
+        ahead = await clock.horizon(self._database, types, list(self._activities))
+        served = {queue for worker in self._workers for queue in worker.queues}
+        if unserved := [queue for queue in ahead.queues if queue not in served]:
+            await self._serve(unserved)
+        return ahead
+
+    async def _step(self, end: float | None) -> bool:
+        """If nothing is going on, skip to what is due next. True once `end` has been reached."""
+        async with self._stepping:
+            before = [worker.resting() for worker in self._workers]
+            ahead = await self._look_ahead()
+            due = math.inf if ahead.due is None else ahead.due
+            if end is None and await self._answered():
+                return False
+            if None in before or before != [worker.resting() for worker in self._workers]:
+                return False
+            if end is not None and end <= ahead.now and (not self._workers or end < due):
+                return True
+            target = min([due, *self._sleeps])
+            if target == math.inf:
+                return False
+            await clock.skip_to(self._database, target)
+            for worker in self._workers:
+                await worker.catch_up()
+            return False
+
+    async def _answered(self) -> bool:
+        """Whether the test is about to go on, so that skipping now would overshoot."""
+        keys = self.client.connection().waiting.keys()
+        runs, messages = [run for run, _ in keys], [message for _, message in keys]
+        return not keys or bool(await reads.standings(self._database, runs, messages))
+
+
+async def _stop(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
