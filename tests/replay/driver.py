@@ -56,8 +56,10 @@ class Run:
         if self.copy is None:
             self.copy = Execution(self.definition, Deployment(self.worker, self.stored))
             try:
-                for at, text in self.rows:
-                    self.copy.replay(ev.Turn(at, ev.decode_events(text)))
+                turns = [ev.Turn(at, ev.decode_events(text)) for at, text in self.rows]
+                self.copy.replay_all(turns[:-1])
+                for last in turns[-1:]:
+                    self.copy.replay(last)
             except Blocked:
                 self.evict()
                 raise

@@ -167,6 +167,15 @@ def test_logger_is_silent_on_replay(start, caplog):
     ]
 
 
+def test_activity_that_the_run_closes_over_is_reported(start, caplog):
+    class Forgets(Workflow):
+        async def handle(self):
+            work("a")
+
+    start(Forgets)
+    assert caplog.messages == ["The run closed before work could start. Is an await missing?"]
+
+
 def test_continue_as_new_passes_through_handlers_of_errors_and_task_groups(start):
     class Renews(Workflow):
         async def handle(self, month: int):

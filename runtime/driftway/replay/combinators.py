@@ -96,6 +96,7 @@ class _InOrder(set[AnyFuture]):
     """A set that gives its members in the order in which `wait` got them."""
 
     ranks: dict[AnyFuture, int]
+    _to_pop: list[AnyFuture] | None = None
 
     def _rank(self, future: AnyFuture) -> int:
         return self.ranks.get(future, len(self.ranks))
@@ -106,9 +107,11 @@ class _InOrder(set[AnyFuture]):
     def pop(self) -> AnyFuture:
         if not self:
             return super().pop()
-        first = min(super().__iter__(), key=self._rank)
-        self.remove(first)
-        return first
+        while True:
+            self._to_pop = self._to_pop or list(self)[::-1]
+            if (first := self._to_pop.pop()) in self:
+                self.remove(first)
+                return first
 
 
 async def wait(

@@ -2,8 +2,7 @@
 
 import asyncio
 import sys
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from typing import Any, get_args
 
@@ -12,6 +11,7 @@ from msgspec import Raw
 from driftway.model.errors import DefinitionError, NondeterminismError, UsageError
 from driftway.model.events import (
     SCHEDULING,
+    ActivityScheduled,
     CancelRequested,
     Event,
     Input,
@@ -27,6 +27,7 @@ from driftway.model.events import (
     WorkflowContinuedAsNew,
     WorkflowStarted,
 )
+from driftway.model.limits import TURN_CALLBACKS
 from driftway.replay.closing import Exit, ending_for, exit_for
 from driftway.replay.discard import unwind
 from driftway.replay.faults import Blocked, bug_in
@@ -68,18 +69,22 @@ class Execution(Surface):
     instance: Any = None
     replies: list[Reply]
     """The answers to updates that the last live turn gave."""
-    carried: tuple[Message, ...] = ()
-    """Messages that came after the code chose to continue as new. The next run gets them."""
     closed = False
 
     _handlers: Handlers | None = None
     _exit: Exit | None = None
     _cancel: CancelRequested | None = None
     _cancel_due: CancelRequested | None = None
+    _carried: list[Message] | None = None
     _body_ended = False
     _hurried = False
     _swept = False
     _orphans: "list[asyncio.Task[Any]] | None" = None
+
+    @property
+    def carried(self) -> tuple[Message, ...]:
+        """Messages that came after the code chose to continue as new. The next run gets them."""
+        return tuple(self._carried or ())
 
     @property
     def wake_at(self) -> float | None:
@@ -89,17 +94,28 @@ class Execution(Surface):
 
     def replay(self, turn: Turn) -> None:
         """Apply a committed turn. Raises `Blocked` unless the code issues its commands again."""
-        inputs: list[Any] = []
-        expected = self.journal.expected = deque()
-        for event in turn.events:
-            if type(event) in _INPUTS:
-                inputs.append(event)
-            elif type(event) in COMMANDS:
-                expected.append(event)
-            elif type(event) is VersionMarkerRecorded:
-                self.versions().markers[event.change_id] = event
+        self.replay_all((turn,))
+
+    def replay_all(self, turns: Iterable[Turn]) -> None:
+        """`replay` for each, at less cost. Iterating must do no I/O: it counts as workflow code."""
         self.journal.replaying = True
-        self._turn(turn.at, inputs, False)
+        self._turn(self._replay, turns)
+
+    def _replay(self, turns: Iterable[Turn]) -> None:
+        expected = self.journal.expected
+        for turn in turns:
+            inputs: list[Any] = []
+            for event in turn.events:
+                kind = type(event)
+                if kind in _INPUTS:
+                    inputs.append(event)
+                elif kind in COMMANDS:
+                    expected.append(event)
+                elif type(event) is VersionMarkerRecorded:
+                    self.versions().markers[event.change_id] = event
+            self._apply(turn.at, inputs, False)
+            if self.loop.halted:
+                return
 
     def advance(
         self, at: float, inputs: Sequence[Input], *, timers: bool = True, cancel_first: bool = False
@@ -110,7 +126,7 @@ class Execution(Surface):
         journal = self.journal
         journal.replaying, journal.events, self.replies = False, [], []
         before = self.loop.now
-        self._turn(at, inputs, timers)
+        self._turn(self._apply, at, inputs, timers)
         if not journal.events:
             self.loop.now = before  # There is nothing to commit, so no replay would see this time.
         return journal.events
@@ -133,6 +149,8 @@ class Execution(Surface):
         return handler.signature.result.encode(result)
 
     def discard(self) -> None:
+        if not vars(self):
+            return
         loop, main = self.loop, self.main
         loop.halted = True
         unfinished = [] if main is None or main.done() else [main]
@@ -144,18 +162,16 @@ class Execution(Surface):
                 loop.leave(entered)
         # The parts all point at each other. Without this, only a full collection would free them.
         del self.journal.fail, self.journal.cure
-        self.steps.open.clear()
+        self.steps.clear()
         vars(loop).clear()
         vars(self).clear()
         loop.halted = True
 
-    def _turn(self, at: float, inputs: Sequence[Input], timers: bool) -> None:
+    def _turn(self, work: Callable[..., None], *args: object) -> None:
         loop = self.loop
-        if at > loop.now:
-            loop.now = at
         entered = loop.enter()
         try:
-            self._apply(inputs, timers)
+            work(*args)
         except (CancelMissed, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -165,14 +181,17 @@ class Execution(Surface):
         if self.block is not None:
             raise Blocked(self.block)
 
-    def _apply(self, inputs: Sequence[Any], timers: bool) -> None:
-        journal, steps = self.journal, self.steps
+    def _apply(self, at: float, inputs: Sequence[Any], timers: bool) -> None:
+        loop, journal, steps = self.loop, self.journal, self.steps
+        loop.budget = TURN_CALLBACKS
+        if at > loop.now:
+            loop.now = at
         older_steps = journal.steps
         fired: list[int] = []
         resolved = woken = False
         for event in inputs:
             kind = type(event)
-            if self.loop.halted:
+            if loop.halted:
                 return
             if kind in _OUTCOMES:
                 if event.step in steps.open:
@@ -185,7 +204,8 @@ class Execution(Surface):
                 fired.append(event.step)
             elif self._exit is not None and self._exit.kind is WorkflowContinuedAsNew:
                 journal.record(event)
-                self.carried += (event,)
+                self._carried = self._carried or []
+                self._carried.append(event)
             elif kind is CancelRequested:
                 journal.record(event)
                 self._cancel_due = self._cancel_due or event
@@ -206,7 +226,7 @@ class Execution(Surface):
         for step in fired:
             self._fire(step)
         while timers and self._timers is not None and (timer := self._timers.earliest()):
-            if timer.due > self.loop.now or timer.step > older_steps or self._may_close():
+            if timer.due > loop.now or timer.step > older_steps or self._may_close():
                 break
             self._fire(timer.step)
         self._end_turn()
@@ -330,8 +350,19 @@ class Execution(Surface):
         if journal.replaying:
             journal.match(exit.kind)
         else:
+            if self.steps.open:
+                self._report_unstarted()
             signature = self.definition.interface.signature
             journal.events.append(ending_for(exit, signature, self.undo_failures))
+
+    def _report_unstarted(self) -> None:
+        for event in self.journal.events:
+            step = self.steps.open.get(event.step) if type(event) is ActivityScheduled else None
+            if step is not None and not step.stopping:
+                logger.warning(
+                    "The run closed before %s could start. Is an await missing?", step.command.name
+                )
+                return
 
     def _end_turn(self) -> None:
         loop, exit = self.loop, self._exit

@@ -81,7 +81,8 @@ class Loop(asyncio.AbstractEventLoop):
         self.now = 0.0
         self.halted = False
         self._task_number = 0
-        self._budget = 0
+        self.budget = 0
+        """Callbacks that this turn may still run."""
         self._outer_error: BaseException | None = None
 
     def enter(self) -> tuple[Any, ...]:
@@ -92,7 +93,7 @@ class Loop(asyncio.AbstractEventLoop):
         hooks = sys.get_asyncgen_hooks()
         sys.set_asyncgen_hooks(None, _ignore)
         _set_running_loop(self)
-        self._budget, self._outer_error = TURN_CALLBACKS, sys.exception()
+        self._outer_error = sys.exception()
         return outer, task, hooks
 
     def leave(self, entered: tuple[Any, ...]) -> None:
@@ -128,8 +129,8 @@ class Loop(asyncio.AbstractEventLoop):
     def _run_ready(self) -> None:
         ready = self.ready
         while ready and not self.halted:
-            self._budget -= 1
-            if self._budget < 0:
+            self.budget -= 1
+            if self.budget < 0:
                 raise LimitError(
                     f"The code ran {TURN_CALLBACKS:,} steps without waiting for anything. "
                     "Wait with wait_condition() or a timer, not with sleep(0)."

@@ -49,25 +49,32 @@ class Step(Future):
 
 
 class Steps:
-    __slots__ = ("_journal", "_loop", "_stopped", "closing", "held", "holding", "open")
+    holding = False
+    """Set while the run's own cancel is being delivered."""
+    closing = False
+    """Set while the tasks that outlived the body are being cancelled."""
 
     def __init__(self, loop: Loop, journal: Journal) -> None:
         self._loop = loop
         self._journal = journal
         self.open: dict[int, Step] = {}
-        self.holding = False
-        """Set while the run's own cancel is being delivered."""
-        self.closing = False
-        """Set while the tasks that outlived the body are being cancelled."""
         self.held: dict[int, Step] = {}
         """Steps that the run's cancel reached. They all raise it once the last has stopped."""
         self._stopped = 0
+        self._in_scope: dict[object, dict[int, Step]] = {}
+        self._settling: dict[int, list[Future]] = {}
+
+    def clear(self) -> None:
+        """Let go of every step, each of which points back here."""
+        vars(self).clear()
 
     def _open(self, command: ActivityScheduled | ChildStarted, codec: Codec) -> Step:
         step = self.open[command.step] = Step(loop=self._loop)
         self._loop.note_wait()
         step.command, step.codec, step.steps, step.stopping = command, codec, self, False
         step.scopes = SCOPES.get()
+        for scope in step.scopes:
+            self._in_scope.setdefault(scope, {})[command.step] = step
         return step
 
     def schedule(
@@ -135,6 +142,8 @@ class Steps:
 
     def resolve(self, outcome: Outcome) -> None:
         step = self.open.pop(outcome.step)
+        if step.scopes:
+            self._leave_scopes(step)
         if outcome.step in self.held:
             self._stopped += 1
             if self._stopped == len(self.held):
@@ -145,9 +154,10 @@ class Steps:
         if step.done():
             return
         command = step.command
+        if type(outcome) is ActivityCompleted:  # Nearly always, and `match` is slow.
+            step.set_result(step.codec.decode(outcome.result))
+            return
         match outcome:
-            case ActivityCompleted():
-                step.set_result(step.codec.decode(outcome.result))
             case ChildClosed(outcome=WorkflowCompleted(result=result)):
                 step.set_result(step.codec.decode(result))
             case ActivityFailed():
@@ -162,15 +172,27 @@ class Steps:
                 error.id, error.status = command.workflow_id, status_after(closing)
                 step.set_exception(error)
 
+    def _leave_scopes(self, step: Step) -> None:
+        number = step.command.step
+        for scope in step.scopes:
+            del self._in_scope[scope][number]
+            if not self._in_scope[scope]:
+                del self._in_scope[scope]
+        for waiter in self._settling.pop(number, ()):
+            # As a condition, it wakes last: whoever awaited the step may first start another.
+            self._loop.conditions[id(waiter)] = waiter, lambda: True
+
     async def settle(self, scope: object) -> None:
-        while inside := [step for step in self.open.values() if scope in step.scopes]:
+        while inside := list(self._in_scope.get(scope, {}).values()):
             for step in inside:
                 # An activity ends by itself, and may be shielded. A child might wait for months.
                 if isinstance(step.command, ChildStarted) and not self.stop(step):
                     Future.cancel(step)
             for step in inside:
-                number = step.command.step
-                await self._loop.runtime.condition(lambda: number not in self.open)  # noqa: B023
+                if step.command.step in self.open:
+                    waiter = self._loop.create_future()
+                    self._settling.setdefault(step.command.step, []).append(waiter)
+                    await waiter
 
 
 def _activity_error(name: str, failure: Failure, attempts: int) -> ActivityError:
