@@ -98,7 +98,7 @@ async def test_a_mock_can_stand_in_and_an_unknown_name_is_refused(env):
     await env.client.start(Year)
     await env.sleep(MONTH * 2.5)
     assert [call.args for call in bank.await_args_list] == [(0,), (1,)]
-    with pytest.raises(UsageError, match="These are: .*charge"):
+    with pytest.raises(UsageError, match=r"These are: .*charge"):
         env.replace("chrage", bank)
 
 

@@ -188,7 +188,7 @@ async def test_the_stored_definition_decides_for_a_run_born_with_the_change(spac
 
     await space.sql("UPDATE driftway.runs SET fingerprint = NULL")
     await space.sql(
-        "UPDATE driftway.history SET events = regexp_replace(events, '\"sha256:[0-9a-f]+\"', 'null')"
+        "UPDATE driftway.history SET events = regexp_replace(events, $1, 'null')", '"sha256:\\w+"'
     )
     await deploy(later=asks(-1, 2))
     assert await finish(unknown) == (OLD, {})

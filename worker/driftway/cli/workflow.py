@@ -177,6 +177,13 @@ def history(id: Id, generation: Generation = None, as_json: AsJson = False) -> N
         output.say_all(reports.event_table(timeline(events)) if events else ["No events yet."])
 
 
+@commands.command("workflow:export")
+def export(id: Id, generation: Generation = None, as_json: AsJson = True) -> None:
+    """Print a run as JSON, to be saved and replayed without a server."""
+    found = with_client(lambda client: client.run(id).export(generation=generation))
+    output.say_json(found.to_json())
+
+
 @commands.command("workflow:result")
 def result(id: Id, timeout: Timeout = None, as_json: AsJson = False) -> None:
     """Wait for a run to close, and print its result."""

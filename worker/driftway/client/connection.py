@@ -44,6 +44,7 @@ class Connection:
         self._database = Database(settings, patience=PATIENCE_SECONDS)
         self._redis = Redis(settings)
         self._checked = False
+        self._checking: asyncio.Task[None] | None = None
         self._outbox: Outbox | None = None
         self._listener: Listener | None = None
         self._queries: Queries | None = None
@@ -60,7 +61,10 @@ class Connection:
 
     async def database(self) -> Database:
         if not self._checked:
-            await schema.check(self._database)
+            # One check for all the first calls, which then go on in the order that they came.
+            if self._checking is None or self._checking.done():
+                self._checking = self.loop.create_task(schema.check(self._database))
+            await asyncio.shield(self._checking)
             self._checked = True
         return self._database
 

@@ -63,7 +63,7 @@ class SyncRun(Generic[R]):
     ) -> None: ...
     @overload
     def signal(self, handler: str, /, *args: object, message_id: str | None = None) -> None: ...
-    def signal(self, *args: Any, **options: Any) -> None:
+    def signal(self, *args: Any, **options: Any) -> None:  # type: ignore[misc]
         portal().call(self._inner.signal(*args, **options))
 
     @overload
@@ -93,7 +93,7 @@ class SyncRun(Generic[R]):
         message_id: str | None = None,
         timeout: Duration | None = None,
     ) -> Any: ...
-    def update(self, *args: Any, **options: Any) -> Any:
+    def update(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         return portal().call(self._inner.update(*args, **options))
 
     @overload
@@ -102,7 +102,7 @@ class SyncRun(Generic[R]):
     ) -> T: ...
     @overload
     def query(self, handler: str, /, *args: object, timeout: Duration = QUERY_SECONDS) -> Any: ...
-    def query(self, *args: Any, **options: Any) -> Any:
+    def query(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         return portal().call(self._inner.query(*args, **options))
 
     cancel = _blocking(Run.cancel)
@@ -157,7 +157,7 @@ class SyncClient:
     def start(
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> SyncRun[Any]: ...
-    def start(self, *args: Any, **options: Any) -> SyncRun[Any]:
+    def start(self, *args: Any, **options: Any) -> SyncRun[Any]:  # type: ignore[misc]
         return SyncRun(portal().call(self._inner.start(*args, **options)), self)
 
     def signal_with_start(

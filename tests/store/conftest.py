@@ -1,0 +1,54 @@
+import pytest
+
+from driftway.model.ids import new_id
+from driftway.store import fleet, runs, schema, turns
+from driftway.store.fleet import Member
+
+
+class Store:
+    """The store's calls, with everything that a test does not care about filled in."""
+
+    def __init__(self, database):
+        self.database = database
+
+    async def join(self, markers=("",), ttl=600):
+        member = Member(new_id(), "w", "code", "", list(markers), ["q"], ["W"], ["f"], ["a"])
+        await fleet.join(self.database, member, ttl)
+        return member
+
+    async def start(self, count=1, marker=""):
+        ids = [new_id() for _ in range(count)]
+        new = [runs.NewRun(id, id, "W", "q", marker, '{"args":[]}', None, None) for id in ids]
+        await runs.start(self.database, new, "watcher")
+        return ids
+
+    async def send(self, *ids, message=None):
+        new = [runs.NewMessage(id, None, message or new_id(), "{}", None, None) for id in ids]
+        return [notice.kind for notice in await runs.send(self.database, new)]
+
+    async def load(self, id):
+        [row] = await turns.load(self.database, [turns.Want(id, 0, True, None)])
+        return row
+
+    def turn(self, row, *, close=False, tasks=(), leased=False, extras=None):
+        """A turn that takes all that was in the inbox when `row` was loaded."""
+        new = [
+            turns.NewTask(row.id, f"{row.id}:{n}", 0, n, "q", row.marker, "a", "{}", None, leased)
+            for n in tasks
+        ]
+        ending = ("completed", "{}") if close else (None, None)
+        return turns.Commit(
+            row.id, row.seq, row.read, row.sent, row.now, "[]", None, row.marker, None,
+            *ending, (), new, extras,
+        )  # fmt: skip
+
+    async def commit(self, member, *commits):
+        return [notice.kind for notice in await turns.commit(self.database, member.id, commits)]
+
+
+@pytest.fixture
+async def store(space):
+    database = space.database()
+    await schema.migrate(database)
+    yield Store(database)
+    await database.close()

@@ -1,0 +1,226 @@
+"""The rules under "Races" in docs/architecture.md, each at the level of the SQL that keeps it."""
+
+import asyncio
+import random
+
+from driftway.model.events import WorkflowTerminated
+from driftway.model.ids import new_id
+from driftway.store import fleet, runs, tasks, turns
+from driftway.store.tasks import Finished
+from tests.space import until
+
+
+async def test_of_two_turns_from_one_state_only_the_first_commits(space, store):
+    first, second = await store.join(), await store.join()
+    [id] = await store.start()
+    turn = store.turn(await store.load(id), tasks=[1])
+    assert await store.commit(first, turn) == []
+    assert await store.commit(second, turn) == ["lost"]
+    assert await space.sql("SELECT seq, worker::text FROM driftway.history") == [(1, first.id)]
+    assert len(await space.sql("SELECT FROM driftway.tasks")) == 1
+
+
+async def test_a_commit_sent_again_after_a_lost_reply_learns_that_it_won(space, store):
+    worker, [id] = await store.join(), await store.start()
+    turn = store.turn(await store.load(id), tasks=[1], leased=True)
+    await store.commit(worker, turn)
+    assert "lost" not in await store.commit(worker, turn)
+    assert len(await space.sql("SELECT FROM driftway.history")) == 1
+
+
+async def test_a_start_and_a_message_sent_again_count_once(space, store):
+    new = runs.NewRun(new_id(), "mine", "W", "q", "", "{}", None, None)
+    for _ in range(2):
+        assert [n.run for n in await runs.start(store.database, [new], "w")] == [new.id]
+    assert await store.send("mine", "mine", message="m") == ["accepted", "duplicate", "wake"]
+    worker = await store.join()
+    await store.commit(worker, store.turn(await store.load(new.id)))
+    assert await store.send("mine", message="m") == ["duplicate"]
+    assert await space.sql("SELECT FROM driftway.inbox") == []
+
+
+async def test_a_message_that_races_a_turn_is_never_left_without_a_due_time(space, store):
+    worker, ids = await store.join(), await store.start(200)
+
+    async def race(id):
+        turn = store.turn(await store.load(id))
+        await asyncio.gather(store.send(id), store.commit(worker, turn))
+
+    for id in ids:
+        await race(id)
+    unread = await space.sql("SELECT sent - read, due_at IS NOT NULL FROM driftway.runs")
+    assert unread == [(1, True)] * 200
+
+
+async def test_a_close_over_an_unread_message_is_refused_and_gates_senders(store):
+    worker, [id] = await store.join(), await store.start()
+    turn = store.turn(await store.load(id), close=True)
+    await store.send(id)
+    assert await store.commit(worker, turn) == ["unread"]
+    assert await store.send(id) == ["gated"]
+    assert await store.commit(worker, store.turn(await store.load(id), close=True)) == ["tell"]
+    assert await store.send(id) == ["closed"]
+
+
+async def test_a_run_is_woken_only_when_its_inbox_stops_being_empty(store):
+    worker, [id] = await store.join(), await store.start()
+    assert await store.send(id) == ["accepted", "wake"]
+    turn = store.turn(await store.load(id))
+    assert await store.send(id) == ["accepted"]
+    assert await store.commit(worker, turn) == ["more"]
+
+
+async def test_a_message_stays_in_the_inbox_across_continue_as_new(store):
+    worker, [id] = await store.join(), await store.start()
+    extras = turns.Extras(continuations=[turns.Continuation(id, new_id(), "{}", "{}")])
+    turn = store.turn(await store.load(id), extras=extras)
+    await store.send(id)
+    assert set(await store.commit(worker, turn)) == {"more"}
+    row = await store.load(id)
+    assert (row.generation, row.inbox) == (1, ["{}"])
+
+
+async def test_batches_over_the_same_runs_in_any_order_never_deadlock(space, store, monkeypatch):
+    errors, once = [], store.database._once
+
+    async def watched(*args):
+        try:
+            return await once(*args)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    monkeypatch.setattr(store.database, "_once", watched)
+    worker, ids = await store.join(), await store.start(30)
+
+    async def shuffle(seed):
+        pick = random.Random(seed)
+        for _ in range(25):
+            chosen = pick.sample(ids, 20)
+            if seed % 2:
+                await store.send(*chosen)
+            else:
+                wants = [turns.Want(id, 10**6, False, None) for id in chosen]
+                rows = await turns.load(store.database, wants)
+                await store.commit(worker, *map(store.turn, pick.sample(rows, len(rows))))
+
+    await asyncio.gather(*map(shuffle, range(6)))
+    assert errors == []
+    assert await space.sql("SELECT sum(sent) FROM driftway.runs") == [(3 * 25 * 20,)]
+
+
+async def test_postgres_checks_the_marker_at_every_claim_and_commit(store):
+    own, other = await store.join(["", "a"]), await store.join(["", "b"])
+    [id] = await store.start(marker="a")
+    turn = store.turn(await store.load(id), tasks=[1])
+    assert await store.commit(other, turn) == ["lost"]
+    assert await store.commit(own, turn) == []
+    assert await tasks.claim(store.database, other.id, [f"{id}:1"]) == []
+    assert len(await tasks.claim(store.database, own.id, [f"{id}:1"])) == 1
+
+
+async def test_a_worker_whose_lease_has_ended_writes_nothing(space, store):
+    late, heir, [id] = await store.join(ttl=0), await store.join(), await store.start()
+    await store.commit(late, store.turn(await store.load(id), tasks=[1], leased=True))
+    key, database = f"{id}:1", store.database
+    await fleet.end_lease(database, heir.id, crashed=True)
+    await fleet.end_lease(database, late.id, crashed=True)
+    await tasks.claim(database, heir.id, [key])
+
+    assert await store.commit(late, store.turn(await store.load(id))) == ["dead"]
+    await tasks.finish(database, late.id, [Finished(id, key, 1, '"late"', None, None)])
+    await tasks.finish(database, heir.id, [Finished(id, key, 2, '"wrong attempt"', None, None)])
+    assert await space.sql("SELECT attempt, crashes FROM driftway.tasks") == [(1, 1)]
+    for _ in range(2):
+        await tasks.finish(database, heir.id, [Finished(id, key, 1, '"heir"', None, None)])
+    assert (await store.load(id)).inbox == ['"heir"']
+
+
+async def test_a_terminated_run_fences_the_turn_that_a_worker_has_in_hand(store):
+    worker, [id] = await store.join(), await store.start()
+    turn = store.turn(await store.load(id))
+    await runs.end(store.database, [id], WorkflowTerminated())
+    assert await store.commit(worker, turn) == ["lost"]
+
+
+async def test_sweeps_share_overdue_runs_and_leave_fresh_ones_to_the_streams(space, store):
+    worker, ids = await store.join(), await store.start(100)
+
+    async def sweep():
+        found = await fleet.sweep_runs(store.database, worker, [""], 30, 600)
+        return [notice.run for notice in found if notice.kind == "run"]
+
+    await space.sql("UPDATE driftway.runs SET due_at = now() + '1 minute'")
+    assert await sweep() == []
+    await space.sql("UPDATE driftway.clock SET skew = '2 minutes'")
+    claimed = await asyncio.gather(*(sweep() for _ in range(5)))
+    assert sorted(id for part in claimed for id in part) == sorted(ids)
+
+
+FILL = """
+WITH run AS (
+    INSERT INTO driftway.runs (id, workflow_id, type, queue, marker, started_at, due_at, seq)
+    SELECT gen_random_uuid(), n::text, 'W', 'q', '', now(), now() + '1 day', 1
+    FROM generate_series(1, 20000) n RETURNING id
+), history AS (
+    INSERT INTO driftway.history (run_id, at, seq, events) SELECT id, now(), 1, '[]' FROM run
+), inbox AS (
+    INSERT INTO driftway.inbox (run_id, n, body) SELECT id, 1, '{}' FROM run
+), receipts AS (
+    INSERT INTO driftway.receipts (run_id, message_id) SELECT id, 'm' FROM run
+)
+INSERT INTO driftway.tasks (run_id, generation, step, key, queue, marker, name, call, due_at)
+SELECT id, 0, 1, id || ':1', 'q', '', 'a', '{}', now() + '1 day' FROM run
+"""
+ROWS_READ = """
+SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
+WHERE relnamespace = $1::text::regnamespace
+"""
+
+
+async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_are_full(
+    space, store
+):
+    worker = await store.join()
+    await space.sql("ANALYZE driftway.runs, driftway.tasks, driftway.inbox, driftway.history")
+
+    async def whole_life():
+        [id], database = await store.start(), store.database
+        await store.send(id)
+        await store.commit(worker, store.turn(await store.load(id), tasks=[1, 2]))
+        await tasks.claim(database, worker.id, [f"{id}:1"])
+        await tasks.load(database, [f"{id}:1"])
+        await tasks.held(database, worker.id)
+        await tasks.finish(database, worker.id, [Finished(id, f"{id}:1", 1, "{}", None, None)])
+        await tasks.sweep(database, worker.id, ["q"], [""], ["a"], 10)
+        await fleet.sweep_runs(database, worker, [""], 10, 10)
+        await fleet.overdue(database, worker.id)
+        last = store.turn(await store.load(id), close=True, extras=turns.Extras(untidy=[id]))
+        assert await store.commit(worker, last) == ["tell"]
+
+    async with store.database.connection() as connection:
+
+        async def on_one_connection(statement, args):
+            return await connection.fetch(statement, *args)
+
+        store.database._once = on_one_connection
+        for _ in range(7):
+            await whole_life()
+        await space.sql(FILL)
+        async with connection.transaction():
+            before = await connection.fetchval(ROWS_READ, space.namespace)
+            await whole_life()
+            assert 0 < await connection.fetchval(ROWS_READ, space.namespace) - before < 500
+
+
+async def test_a_statement_whose_connection_is_cut_is_sent_again(space, store):
+    [id] = await store.start()
+    async with store.database.connection() as holder, holder.transaction():
+        await holder.execute(f"SELECT FROM {space.namespace}.runs FOR UPDATE")
+        sending = asyncio.create_task(store.send(id))
+        cut = """
+            SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            WHERE $1 = ANY (pg_blocking_pids(pid))
+        """
+        await until(lambda: space.sql(cut, holder.get_server_pid()))
+    assert await sending == ["accepted", "wake"]
