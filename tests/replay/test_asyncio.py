@@ -1,6 +1,7 @@
 """Plain asyncio in workflow code, and durable time."""
 
 import asyncio
+import contextlib
 import gc
 import inspect
 import itertools
@@ -195,6 +196,27 @@ def test_timer_is_cancelled_if_the_signal_wins_and_fails_the_run_if_not(start, h
     run = start(Deadline, how)
     run.wait(60)
     assert run.closing.failure.type == "TimeoutError"
+
+
+def test_deadline_can_be_moved_and_works_in_the_clean_up_after_a_cancel(start):
+    class Extends(Workflow):
+        async def handle(self):
+            try:
+                await wait_condition(lambda: False)
+            except asyncio.CancelledError:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(5) as deadline:
+                        await work("a")
+                        deadline.reschedule(deadline.when() + 10)
+                        await work("b")
+                return deadline.expired()
+
+    run = start(Extends)
+    run.cancel()
+    run.complete("work")
+    assert run.wake_at == START + 15
+    run.wait(15)
+    assert run.result is True
 
 
 def test_overdue_timers_fire_in_the_order_in_which_they_were_due(start):

@@ -36,11 +36,6 @@ def _wake(waiter: AnyFuture) -> None:
         waiter.set_result(None)
 
 
-async def wait_for(fut: Awaitable[Any], timeout: float | None) -> Any:
-    async with asyncio.timeout(timeout):
-        return await fut
-
-
 class _Gathering(Future):
     __slots__ = ("cancelling", "left", "members", "patient", "return_exceptions")
     members: list[AnyFuture]

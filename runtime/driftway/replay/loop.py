@@ -138,6 +138,7 @@ class Loop(asyncio.AbstractEventLoop):
             callback = ready.popleft()
             if callback.fn is not None:
                 callback.context.run(callback.fn, *callback.args)
+            del callback  # A traceback can keep this frame, which must not keep a task.
 
     def run_newest(self) -> None:
         """Take the first step of the task that was just made, ahead of everything else."""

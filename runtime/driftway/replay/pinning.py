@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from driftway.replay import combinators, locks
+from driftway.replay import combinators, deadlines, locks
 from driftway.replay.loop import Loop
 
 
@@ -43,16 +43,19 @@ def _divert(function: Any, ours: Callable[..., Any]) -> None:
     function.__wrapped__ = standard
 
 
-def _new_task_group(cls: type, *args: object, **keywords: object) -> object:
-    ours = cls is asyncio.TaskGroup and _in_workflow()
-    return object.__new__(combinators.TaskGroup if ours else cls)
+def _divert_class(standard: type, ours: type) -> None:
+    def new(cls: type, *args: object, **keywords: object) -> object:
+        return object.__new__(ours if cls is standard and _in_workflow() else cls)
+
+    setattr(standard, "__new__", staticmethod(new))  # noqa: B010
 
 
 def pin_asyncio() -> None:
-    _divert(asyncio.tasks.wait_for, combinators.wait_for)
+    _divert(asyncio.tasks.wait_for, deadlines.wait_for)
     _divert(asyncio.tasks.gather, combinators.gather)
     _divert(asyncio.tasks.wait, combinators.wait)
     _divert(asyncio.tasks.as_completed, combinators.AsCompleted)
     _divert(asyncio.Semaphore.acquire, locks.acquire)
     _divert(asyncio.Condition.wait, locks.wait)
-    setattr(asyncio.TaskGroup, "__new__", staticmethod(_new_task_group))  # noqa: B010
+    _divert_class(asyncio.TaskGroup, combinators.TaskGroup)
+    _divert_class(asyncio.Timeout, deadlines.Timeout)
