@@ -15,9 +15,8 @@ import pydantic
 import pytest
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.limits import PAYLOAD_BYTES
+from driftway.model.limits import PAYLOAD_BYTES, PAYLOAD_DEPTH, UNION_DEPTH
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped, encode_untyped_args
-from driftway.model.values import PAYLOAD_DEPTH, UNION_DEPTH
 from tests.model.samples import (
     Admin,
     Approved,

@@ -15,8 +15,9 @@ from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get
 import msgspec
 from msgspec import NODEFAULT, UNSET, Raw, Struct
 
+from driftway.model.limits import UNION_DEPTH
 from driftway.model.pydantic_models import dump_model, is_model, load_model
-from driftway.model.values import UNION_DEPTH, RefusalError, canonical, difference
+from driftway.model.values import RefusalError, canonical, difference
 
 Decode = Callable[[bytes | Raw], Any]
 Read = Callable[[Any, "_Reading"], Any]

@@ -7,6 +7,13 @@ MIB: Final = 1024 * 1024
 PAYLOAD_BYTES: Final = 2 * MIB
 """One result, or all the arguments of one call, as JSON."""
 
+PAYLOAD_DEPTH: Final = 128
+"""Lists, dicts and objects inside one another. Far below Python's own limit, which moves with
+the depth of the caller's stack: what one process stored, another could fail to read."""
+
+UNION_DEPTH: Final = 50
+"""Unions of classes inside one another, each of which takes about eight frames to read."""
+
 TURN_BYTES: Final = 256 * MIB
 """All the events of one turn. Postgres refuses a statement of over 1 GiB."""
 

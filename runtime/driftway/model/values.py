@@ -14,15 +14,8 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import force_setattr
 
-from driftway.model.limits import MIB, PAYLOAD_BYTES
+from driftway.model.limits import MIB, PAYLOAD_BYTES, PAYLOAD_DEPTH
 from driftway.model.pydantic_models import is_model, model_state
-
-PAYLOAD_DEPTH: Final = 128
-"""Lists, dicts and objects inside one another. Far below Python's own limit, which moves with
-the depth of the caller's stack: what one process stored, another could fail to read."""
-
-UNION_DEPTH: Final = 50
-"""Unions of classes inside one another, each of which takes about eight frames to read."""
 
 TOO_BIG: Final = (
     f"over the limit of {PAYLOAD_BYTES // MIB} MiB. "
