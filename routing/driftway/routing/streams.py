@@ -25,8 +25,11 @@ class Reader:
         self._grouped: set[str] = set()
         self._trims: list[Command] = []
 
-    async def read(self, markers: Sequence[str], count: int) -> list[tuple[str, Entry]]:
-        """Wait a while for up to `count` entries from each stream, and give each one's marker."""
+    async def read(self, markers: Sequence[str], count: int) -> list[tuple[str, Entry]] | None:
+        """Wait a while for up to `count` entries from each stream, and give each one's marker.
+
+        None if a stream, or the server, has gone.
+        """
         namespace = self._server.namespace
         streams = {keys.stream(namespace, self._queue, self._kind, m): m for m in markers}
         commands, self._trims = self._trims, []
@@ -44,7 +47,7 @@ class Reader:
         if isinstance(reply, Exception):
             self._grouped.clear()  # A flush or a restart takes the groups with it.
             await anyio.sleep(RECONNECT_SECONDS)
-            return []
+            return None
         found = []
         for name, entries in reply or ():
             time, _, number = entries[-1][0].partition(b"-")

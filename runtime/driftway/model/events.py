@@ -181,6 +181,24 @@ class UpdateRefused(_Event, frozen=True):
     failure: Failure
 
 
+# An operator's turns, in which no code runs.
+
+
+class WorkflowUpgraded(_Event, frozen=True):
+    previous: str
+    compatibility: str
+    operator: str
+
+
+class WorkflowReset(_Event, frozen=True):
+    """The turns before this one were copied from the run `previous_run_id`."""
+
+    run_id: str
+    previous_run_id: str
+    compatibility: str | None
+    reason: str = ""
+
+
 # Closed from outside, without running the code.
 
 
@@ -219,6 +237,8 @@ Event = (
     | MessageRejected
     | UpdateCompleted
     | UpdateFailed
+    | WorkflowUpgraded
+    | WorkflowReset
 )
 
 

@@ -19,6 +19,9 @@ from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
 CONNECT_SECONDS = 5
 STATEMENT_SECONDS = 30
 
+# A command that freezes must not keep its locks.
+_IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+
 _GONE = (
     OSError,
     asyncpg.PostgresConnectionError,
@@ -149,12 +152,35 @@ class Database:
         except _GONE as error:
             raise self._unavailable(error) from None
 
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator["Database"]:
+        """For operators' commands, which decide between statements. Nothing in it is retried."""
+        try:
+            async with self.connection() as connection, connection.transaction():
+                await connection.execute(_IMPATIENT)
+                yield Within(self.namespace, connection)
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+            raise RowHeldError(
+                "Another transaction in Postgres holds what this needs. End it, and retry."
+            ) from None
+
     async def close(self) -> None:
         pool, self._pool = self._pool, None
         if pool is not None:
             with anyio.move_on_after(1, shield=True):
                 await pool.close()
             pool.terminate()
+
+
+class Within(Database):
+    """The statements of one transaction, on a connection that someone else looks after."""
+
+    def __init__(self, namespace: str, connection: "asyncpg.Connection[Any]") -> None:
+        self.namespace = namespace
+        self._connection = connection
+
+    async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
+        return await self._connection.fetch(qualify(statement, self.namespace), *args)
 
 
 def _drop(connection: Any) -> None:

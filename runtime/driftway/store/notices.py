@@ -20,6 +20,7 @@ Kind = Literal[
     "more",  # It was committed, and the inbox has more.
     "blocked",
     "dead",  # The worker's lease has ended.
+    "retired",  # No new run may get the marker.
     # On a message, whose place in its batch is `item`.
     "accepted",
     "duplicate",

@@ -21,6 +21,8 @@ class NewRun(Struct, frozen=True, gc=False):
     timeout: float | None
     message_id: str | None
     """The id of a message that `start` carries."""
+    chosen: bool = False
+    """The caller named the marker for this run, so no rollout policy applies."""
 
 
 class NewMessage(Struct, frozen=True, gc=False):
@@ -33,7 +35,7 @@ class NewMessage(Struct, frozen=True, gc=False):
     most_unread: int | None
 
 
-_START = "SELECT * FROM driftway.start_runs($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+_START = "SELECT * FROM driftway.start_runs($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
 _SEND = "SELECT * FROM driftway.send_messages($1, $2, $3, $4, $5, $6)"
 _WATCH = "SELECT driftway.watch_runs($1, $2)"
 _END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
@@ -41,7 +43,7 @@ _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
 
 async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> list[Notice]:
-    batch = columns(map(astuple, runs), 8)
+    batch = columns(map(astuple, runs), 9)
     return await call(database, _START, *batch, watcher, may_split=True)
 
 

@@ -131,10 +131,12 @@ class Commit(Struct, gc=False):
     done: Sequence[str]
     tasks: list[NewTask]
     extras: Extras | None
+    adopted: bool = False
+    """The run had no marker until this turn."""
 
 
 _LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5)"
-_COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 26))})"
+_COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
 _REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4)"
 _HAND_ON = "SELECT * FROM driftway.hand_on($1)"
 
@@ -156,7 +158,8 @@ async def commit(database: Database, worker: str, commits: Sequence[Commit]) -> 
         database,
         _COMMIT,
         worker,
-        *columns(map(astuple, commits), 14)[:11],
+        next((c.marker for c in commits if c.adopted), None),
+        *columns(map(astuple, commits), 11)[:11],
         *columns([(c.run, key) for c in commits for key in c.done], 2),
         *columns([astuple(task) for c in commits for task in c.tasks], 10),
         _merge([c.extras for c in commits if c.extras is not None]),

@@ -37,7 +37,7 @@ class StartOptions(TypedDict, total=False):
     queue: str | None
     """By default the queue that the class declares, or else `default`."""
     compatibility: str | None
-    """By default this client's marker, or else that of the worker that takes the first turn."""
+    """By default the queue's rollout decides, else this client's marker, else the first worker's."""
     timeout: Duration | None
     """After this long the run is closed as `timed_out`, across continue-as-new."""
 
@@ -169,6 +169,7 @@ class Client:
             to_text(Start(encode_args(name, signature, args), carried)),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
+            marker is not None,
         )
         return new, UNTYPED if signature is None else signature.result
 

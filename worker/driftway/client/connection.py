@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from driftway.client.errors import retired
 from driftway.client.queries import Queries
 from driftway.client.waiting import Waiting
 from driftway.model.errors import DriftwayError, UsageError
@@ -115,10 +116,12 @@ class Connection:
     async def _start_all(self, batch: list[_Start]) -> None:
         notices = await runs.start(self._database, [run for run, _ in batch], self.id)
         self.pass_on(notices)
-        made = {notice.run for notice in notices}
+        verdicts = {notice.run: notice.kind for notice in notices}
         for run, future in batch:
-            if not future.done():
-                future.set_result(run.id in made)
+            if verdicts.get(run.id) == "retired":
+                _fail((run, future), retired(run.marker))
+            elif not future.done():
+                future.set_result(run.id in verdicts)
 
     async def send(self, message: NewMessage) -> Notice:
         """The verdict on the message, once the run is not holding senders back to close."""

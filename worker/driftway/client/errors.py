@@ -1,6 +1,6 @@
 """What a call on a run can raise."""
 
-from driftway.model.errors import DriftwayError
+from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.events import Closing, WorkflowCancelled, WorkflowFailed
 from driftway.model.failures import ApplicationError, CausedError
 from driftway.model.status import Block, Status, explain, failure_in, status_after
@@ -80,3 +80,10 @@ def not_found(id: str) -> RunNotFoundError:
 
 def closed(id: str) -> RunClosedError:
     return RunClosedError(f"Run {id} has closed. `dw workflow:describe` shows how.")
+
+
+def retired(marker: str) -> UsageError:
+    return UsageError(
+        f"The compatibility marker {marker!r} is retired, so no run may get it. "
+        "Use another, or bring it back with `dw rollout:promote`."
+    )

@@ -36,7 +36,7 @@ class Waiting:
     async def wait(self, key: Key, mark: int | None) -> Standing | str:
         """The outcome or the reply as it was pushed, or else how the run stands."""
         early = self._early.pop(key, None)
-        if early is not None and early[1] is not None:
+        if mark is not None and early is not None and early[1] is not None:
             return early[1]
         future: asyncio.Future[Standing | str] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(key, [])

@@ -10,9 +10,10 @@ from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.model.names import EVERY_MARKER
 from driftway.routing.link import Redis
+from driftway.routing.messages import Entry
 from driftway.routing.outbox import RUNS_PER_ENTRY, TASKS_PER_ENTRY
 from driftway.routing.streams import Reader
-from driftway.store import fleet, runs, tasks, turns
+from driftway.store import fleet, rollouts, runs, tasks, turns
 from driftway.store.notices import Notice
 from driftway.worker.activities import Activities, Pool
 from driftway.worker.pacing import Alarm, Room
@@ -64,7 +65,7 @@ class Intake:
         async with Reader(self._redis, queue, "runs") as reader:
             while True:
                 count = max(await self._turns.room.wait() // RUNS_PER_ENTRY, 1)
-                for _, entry in await reader.read(self._markers, count):
+                for _, entry in await self._read(reader, count):
                     for run in entry.ids:
                         self._turns.wake(run)
 
@@ -73,7 +74,7 @@ class Intake:
         async with Reader(self._redis, queue, "tasks") as reader:
             while True:
                 count = max(await self._activities.room_for_offers() // TASKS_PER_ENTRY, 1)
-                for marker, entry in await reader.read(self._markers, count):
+                for marker, entry in await self._read(reader, count):
                     if not self._activities.offer(entry.activity, entry.ids):
                         station.hand_over(await station.fleet.members(), queue, marker, entry)
 
@@ -93,10 +94,22 @@ class Intake:
         return await self._activities.sweep(pool, self._markers)
 
     async def _find_markers(self) -> None:
-        member = self._station.member
+        station, member, markers = self._station, self._station.member, self._named
+        if any(markers):
+            retired = await rollouts.retired_among(station.database, markers)
+            markers = [marker for marker in markers if marker not in retired]
+            if member.marker in retired and not station.retired:
+                log().warning("This worker's marker is retired", compatibility=member.marker)
+            station.retired = member.marker in retired
         if EVERY_MARKER in member.markers:
-            in_use = await fleet.markers_in_use(self._station.database, member.queues)
-            self._markers = list(dict.fromkeys(self._named + in_use))
+            markers = markers + await fleet.markers_in_use(station.database, member.queues)
+        self._markers = list(dict.fromkeys(markers))
+
+    async def _read(self, reader: Reader, count: int) -> list[tuple[str, Entry]]:
+        entries = await reader.read(self._markers, count)
+        if entries is None:
+            await self._find_markers()  # Reading again would make a retired marker's stream anew.
+        return entries or []
 
     async def _do_duties(self) -> None:
         station, database = self._station, self._station.database

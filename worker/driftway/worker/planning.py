@@ -25,13 +25,20 @@ _WITHOUT_EFFECT = frozenset(
 """The commonest events that need nothing but their place in history."""
 
 
-def inputs_of(copy: Copy, own_marker: str) -> list[e.Input]:
+def adopt(row: t.Loaded, marker: str) -> bool:
+    """Give a new run that has no marker the worker's own."""
+    # Children and continuations inherit, even the lack of one.
+    if row.start is None or row.marker or row.generation or row.parent_id is not None:
+        return False
+    row.marker = marker
+    return bool(marker)
+
+
+def inputs_of(copy: Copy) -> list[e.Input]:
     """The start, if the run has had no turn yet, and the loaded part of its inbox."""
     row = copy.row
     inputs: list[e.Input] = []
     if row.start is not None:
-        if not row.marker and not row.generation and row.parent_id is None:
-            row.marker = own_marker  # Children and continuations inherit, even the lack of one.
         start = copy.decode(e.decode_start, row.start)
         started = e.WorkflowStarted(
             row.workflow_id,
@@ -40,7 +47,7 @@ def inputs_of(copy: Copy, own_marker: str) -> list[e.Input]:
             row.queue,
             start.args,
             row.marker or None,
-            copy.execution.definition.fingerprint,
+            row.fingerprint or copy.execution.definition.fingerprint,  # A reset keeps its own.
             e.SCHEDULING,
             row.parent_id,
         )

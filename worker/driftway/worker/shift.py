@@ -151,6 +151,8 @@ class Shift:
                 return
         if kind == "dead":
             station.dead.set()
+        elif kind == "retired":
+            station.retired = True
         elif kind == "poke" and notice.target == station.member.id:
             self._check_now()
         else:

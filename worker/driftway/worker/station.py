@@ -28,6 +28,8 @@ class Station:
     heed: Callable[[Notice], None]
     """Act on a notice here, or pass it on."""
     draining: bool = False
+    retired: bool = False
+    """Its own marker is retired, so it gives that to no new run."""
     dead: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the lease has ended. Nothing that this incarnation writes counts after that."""
 

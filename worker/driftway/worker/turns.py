@@ -217,7 +217,8 @@ class Turns:
         assert copy is not None
         riding, execution = run.results, copy.execution
         try:
-            inputs = planning.inputs_of(copy, station.member.marker)
+            adopted = not station.retired and planning.adopt(copy.row, station.member.marker)
+            inputs = planning.inputs_of(copy)
             generation = copy.row.generation
             inputs += [task.outcome for task in riding if task.generation == generation]
             events: list[Event] = copy.call(
@@ -236,6 +237,7 @@ class Turns:
         except Blocked as blocked:
             self._refusals.add((run, copy.row, blocked.block))
             return None
+        commit.adopted = adopted
         run.commit, run.riding, run.results, run.fresh = commit, riding, [], False
         for new, call in ready:
             if (task := self._activities.reserve(new, call, copy.row.workflow_id)) is not None:

@@ -1,24 +1,49 @@
--- A 'wake' for each run that now exists under the caller's id. Any other's workflow id is taken.
+-- A 'wake' for each run that now exists under the caller's id. Any other's workflow id is taken,
+-- unless it has a 'retired': the caller chose a marker that no new run may get.
 CREATE OR REPLACE FUNCTION driftway.start_runs(
     _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
-    _starts text[], _timeouts float8[], _message_ids text[], _watcher text
+    _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _watcher text
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
     _watchers text[] := array_remove(ARRAY[_watcher], NULL);
+    _retired text[];
     _made uuid[];
 BEGIN
+    IF array_position(_queues, NULL) IS NOT NULL THEN
+        -- A caller that has only the type's name does not know the queue that it declares.
+        _queues := ARRAY(
+            SELECT coalesce(s.queue, (SELECT d.queue FROM driftway.definitions d WHERE d.type = s.type
+                                      ORDER BY d.loaded_at DESC LIMIT 1), 'default')
+            FROM unnest(_queues, _types) s (queue, type));
+    END IF;
+    IF EXISTS (SELECT FROM driftway.rollouts WHERE queue = ANY (_queues)) THEN
+        _markers := ARRAY(
+            SELECT coalesce((SELECT CASE WHEN p.ramp IS NOT NULL
+                                          AND driftway.share_of(s.workflow_id) < p.percent
+                                         THEN p.ramp ELSE p.current END
+                             FROM driftway.rollouts p WHERE p.queue = s.queue AND NOT s.chosen),
+                            s.marker)
+            FROM unnest(_queues, _markers, _chosen, _workflow_ids)
+                 s (queue, marker, chosen, workflow_id));
+    END IF;
+    _retired := driftway.hold_markers(_markers);
+    IF _retired <> '{}' THEN
+        RETURN QUERY SELECT 'retired', s.id::text, NULL, NULL, NULL
+        FROM unnest(_ids, _markers, _chosen) s (id, marker, chosen)
+        WHERE s.chosen AND s.marker = ANY (_retired);
+    END IF;
+
     WITH made AS (
         INSERT INTO driftway.runs
             (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline, watchers)
-        SELECT s.id, s.workflow_id, s.type,
-               -- A caller that has only the type's name does not know the queue that it declares.
-               coalesce(s.queue, (SELECT d.queue FROM driftway.definitions d WHERE d.type = s.type
-                                  ORDER BY d.loaded_at DESC LIMIT 1), 'default'),
-               s.marker, s.start, _now, _now + driftway.grace(),
+        SELECT s.id, s.workflow_id, s.type, s.queue,
+               CASE WHEN s.marker = ANY (_retired) THEN '' ELSE s.marker END,
+               s.start, _now, _now + driftway.grace(),
                _now + make_interval(secs => s.timeout), _watchers
-        FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts)
-             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, place)
+        FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts, _chosen)
+             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, chosen, place)
+        WHERE NOT (s.chosen AND s.marker = ANY (_retired))
         ORDER BY s.workflow_id COLLATE "C", s.place  -- Two batches wait for each other one way.
         ON CONFLICT DO NOTHING
         RETURNING id

@@ -43,6 +43,8 @@ END $$;
 -- Commit one turn each of many runs. A turn is kept whole, and only if its run is as it was read.
 CREATE OR REPLACE FUNCTION driftway.commit_turns(
     _worker uuid,
+    -- The worker's own marker, if one of the turns gives it to a run that had none.
+    _adopted text,
     -- The turns. One with no events only moves the inbox and the due time.
     _ids uuid[], _seqs integer[], _reads_from bigint[], _reads_to bigint[], _times float8[],
     _events text[], _wake_times float8[], _markers text[], _fingerprints text[],
@@ -73,6 +75,11 @@ BEGIN
         RETURN;
     END IF;
 
+    IF _adopted IS NOT NULL AND driftway.hold_markers(ARRAY[_adopted]) <> '{}' THEN
+        RETURN NEXT driftway.say('retired', NULL);
+        _adopted := NULL;
+    END IF;
+
     IF _extras IS NULL THEN
         PERFORM driftway.lock_runs(_ids);
     ELSE
@@ -97,7 +104,8 @@ BEGIN
              WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,
                                 fingerprint, status, outcome, place)
         WHERE r.id = ANY (_ids) AND r.id = t.id AND r.seq = t.seq AND r.read = t.read_from
-          AND driftway.serves(_serves, r.marker) AND r.marker IN (t.marker, '')
+          AND driftway.serves(_serves, r.marker)
+          AND (r.marker = t.marker OR (r.marker = '' AND t.marker = _adopted))
           AND (t.status IS NULL OR r.sent = t.read_to)
         RETURNING r.id, r.seq, t.at, t.events, t.place, r.sent > r.read AS more,
                   t.status IS NOT NULL AS closed, t.read_to > t.read_from AS took

@@ -1,0 +1,149 @@
+"""Rollout policies, their log, retired markers, and how much work each marker has."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from driftway.model.events import WorkflowUpgraded, to_text
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call
+
+
+class Policy(Struct, frozen=True):
+    """Which marker a queue's new runs get."""
+
+    queue: str
+    current: str | None = None
+    """None leaves it to the environment."""
+    ramp: str | None = None
+    percent: float = 0.0
+    earlier: list[str] = []
+    """What `current` was before, the latest last. An empty one stands for none."""
+    changed_at: datetime | None = None
+
+
+class Change(Struct, frozen=True):
+    at: datetime
+    operator: str
+    action: str
+    queue: str | None
+    marker: str | None
+    detail: str
+
+
+class Load(Struct, frozen=True):
+    """The open runs of one type, or the tasks of one activity, on one queue and marker."""
+
+    queue: str
+    marker: str
+    workflow: str
+    activity: str
+    open: int
+    blocked: int
+    backlog: int
+
+
+_TAKE_TURN = "LOCK TABLE driftway.rollouts IN EXCLUSIVE MODE"
+_POLICIES = """
+SELECT queue, current, ramp, percent, earlier, changed_at FROM driftway.rollouts ORDER BY queue
+"""
+_SET_POLICY = """
+INSERT INTO driftway.rollouts VALUES ($1, $2, $3, $4, $5, now())
+ON CONFLICT (queue) DO UPDATE
+SET current = $2, ramp = $3, percent = $4, earlier = $5, changed_at = now()
+"""
+_RECORD = """
+INSERT INTO driftway.rollout_log (operator, action, queue, marker, detail)
+VALUES ($1, $2, $3, $4, $5)
+"""
+_LOG = """
+SELECT at, operator, action, queue, marker, detail FROM driftway.rollout_log
+ORDER BY id DESC LIMIT $1
+"""
+_RETIRED = "SELECT marker FROM driftway.retired WHERE marker = ANY ($1)"
+_HOLD = "SELECT driftway.hold_markers($1)"
+_SHUT_OUT_STARTS = "SELECT pg_advisory_xact_lock(driftway.marker_lock($1))"
+_NEEDED_BY = """
+SELECT count(*) OVER (), workflow_id FROM driftway.runs WHERE marker = $1 AND closed_at IS NULL
+LIMIT 3
+"""
+_RETIRE = "INSERT INTO driftway.retired VALUES ($1) ON CONFLICT DO NOTHING"
+_REVIVE = "DELETE FROM driftway.retired WHERE marker = $1"
+_UPGRADE = "SELECT * FROM driftway.upgrade_runs($1, $2, $3, $4, $5)"
+# One statement, so that a run which hands over to a child or a successor is always counted.
+_LOADS = """
+WITH clock AS MATERIALIZED (SELECT driftway.now() AS now)
+SELECT queue, marker, type, '', count(*), 0,
+       count(*) FILTER (WHERE due_at <= (SELECT now FROM clock))
+FROM driftway.runs WHERE closed_at IS NULL GROUP BY queue, marker, type
+UNION ALL
+SELECT queue, marker, type, '', 0, count(*), 0
+FROM driftway.runs WHERE block IS NOT NULL AND status = 'blocked' GROUP BY queue, marker, type
+UNION ALL
+SELECT queue, marker, '', name, count(*), 0,
+       count(*) FILTER (WHERE due_at <= (SELECT now FROM clock))
+FROM driftway.tasks GROUP BY queue, marker, name
+"""
+
+
+async def take_turn(transaction: Database) -> None:
+    """One change to policies at a time. Starts only read them, and do not wait."""
+    await transaction.fetch(_TAKE_TURN)
+
+
+async def policies(database: Database) -> list[Policy]:
+    return [Policy(*row) for row in await database.fetch(_POLICIES)]
+
+
+async def set_policy(transaction: Database, new: Policy) -> None:
+    await transaction.fetch(_SET_POLICY, new.queue, new.current, new.ramp, new.percent, new.earlier)
+
+
+async def record(
+    database: Database,
+    operator: str,
+    action: str,
+    queue: str | None,
+    marker: str | None,
+    detail: str,
+) -> None:
+    await database.fetch(_RECORD, operator, action, queue, marker, detail)
+
+
+async def log(database: Database, limit: int) -> list[Change]:
+    return [Change(*row) for row in await database.fetch(_LOG, limit)]
+
+
+async def retired_among(database: Database, markers: Sequence[str]) -> set[str]:
+    return {marker for (marker,) in await database.fetch(_RETIRED, markers)}
+
+
+async def hold(transaction: Database, marker: str) -> bool:
+    """Keep the marker from being retired until the commit. False if it already is."""
+    [(retired,)] = await transaction.fetch(_HOLD, [marker])
+    return not retired
+
+
+async def retire(transaction: Database, marker: str) -> tuple[int, list[str]]:
+    """Retire it, or else give the number of open runs that have it, and a few of their ids."""
+    await transaction.fetch(_SHUT_OUT_STARTS, marker)
+    if rows := await transaction.fetch(_NEEDED_BY, marker):
+        return rows[0][0], [id for _, id in rows]
+    await transaction.fetch(_RETIRE, marker)
+    return 0, []
+
+
+async def revive(transaction: Database, marker: str) -> None:
+    await transaction.fetch(_REVIVE, marker)
+
+
+async def loads(database: Database) -> list[Load]:
+    return [Load(*row) for row in await database.fetch(_LOADS)]
+
+
+async def upgrade(
+    database: Database, runs: Sequence[str], seqs: Sequence[int], event: WorkflowUpgraded
+) -> list[Notice]:
+    args = (runs, seqs, event.previous, event.compatibility, to_text(event))
+    return await call(database, _UPGRADE, *args)
