@@ -179,7 +179,9 @@ def _change_point(
             f"{where}: change {change_id!r} has min_supported {low} above max_supported {high}. "
             "Pass the oldest version that the code supports, then the newest."
         )
-    return ChangePoint(change_id, kind, low, high, where)
+    given = (keyword.value for keyword in call.keywords if keyword.arg == "in_flight")
+    in_flight = any(isinstance(value, ast.Constant) and value.value is True for value in given)
+    return ChangePoint(change_id, kind, low, high, where, in_flight)
 
 
 def _spelled(node: ast.expr) -> str:

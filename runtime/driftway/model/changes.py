@@ -17,3 +17,5 @@ class ChangePoint(Struct, frozen=True):
     max_supported: int
     location: str
     """`file:line` of the call."""
+    in_flight: bool = False
+    """The call is known to pass `in_flight=True`."""

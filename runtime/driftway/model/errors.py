@@ -28,6 +28,9 @@ class SchemaError(DriftwayError):
 class NondeterminismError(DriftwayError):
     """The code did not do what the run's history says it did. The run blocks."""
 
+    sides: tuple[str, str, str] | None = None
+    """Where two steps differ: what history has, what the code asked for, and the cure."""
+
 
 class VersionNotSupportedError(DriftwayError):
     """The run is on a version of a change that the code has dropped. The run blocks."""

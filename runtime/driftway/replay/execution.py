@@ -25,7 +25,9 @@ from driftway.model.events import (
     VersionMarkerRecorded,
     WorkflowCompleted,
     WorkflowContinuedAsNew,
+    WorkflowReset,
     WorkflowStarted,
+    WorkflowUpgraded,
 )
 from driftway.model.limits import TURN_CALLBACKS
 from driftway.replay.closing import Exit, ending_for, exit_for
@@ -113,6 +115,8 @@ class Execution(Surface):
                     expected.append(event)
                 elif type(event) is VersionMarkerRecorded:
                     self.versions().markers[event.change_id] = event
+                elif isinstance(event, WorkflowUpgraded | WorkflowReset):
+                    self.redirect(event)
             self._apply(turn.at, inputs, False)
             if self.loop.halted:
                 return

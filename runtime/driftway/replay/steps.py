@@ -2,7 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
+
+from msgspec import Raw
 
 from driftway.model.errors import PayloadError
 from driftway.model.events import (
@@ -22,6 +25,7 @@ from driftway.model.failures import ActivityError, ChildError, Failure
 from driftway.model.ids import ordered_id
 from driftway.model.limits import NAME_LENGTH
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
+from driftway.model.signatures import NO_KEYWORDS
 from driftway.model.status import explain, failure_in, status_after
 from driftway.replay.journal import Journal
 from driftway.replay.loop import Future, Loop
@@ -84,6 +88,8 @@ class Steps:
         number = journal.next_step("An activity")
         if journal.replaying:
             command = journal.match(ActivityScheduled, number, activity.name)
+            if journal.witness is not None:
+                journal.witness(command, partial(signature.encode_call, args, keywords))
         else:
             try:
                 positional, named = signature.encode_call(args, keywords)
@@ -101,12 +107,11 @@ class Steps:
         number = journal.next_step("A child workflow")
         if journal.replaying:
             command = journal.match(ChildStarted, number, call.name)
+            if journal.witness is not None:
+                journal.witness(command, lambda: (_child_args(call), NO_KEYWORDS))
         else:
             try:
-                if signature is None:
-                    args = encode_untyped_args(call.args, call.name)
-                else:
-                    args = signature.encode(call.args)
+                args = _child_args(call)
             except PayloadError as error:
                 raise journal.fail(error) from None
             origin = f"{parent.run_id}-{number}"
@@ -193,6 +198,12 @@ class Steps:
                     waiter = self._loop.create_future()
                     self._settling.setdefault(step.command.step, []).append(waiter)
                     await waiter
+
+
+def _child_args(call: ChildCall) -> Raw:
+    if call.signature is None:
+        return encode_untyped_args(call.args, call.name)
+    return call.signature.encode(call.args)
 
 
 def _activity_error(name: str, failure: Failure, attempts: int) -> ActivityError:

@@ -7,10 +7,12 @@ from random import Random
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from driftway.definition import Definition
 from driftway.model.changes import ChangeKind
 from driftway.model.errors import DriftwayError
-from driftway.model.events import WorkflowStarted
+from driftway.model.events import WorkflowReset, WorkflowStarted, WorkflowUpgraded
 from driftway.model.failures import Failure, is_failure
 from driftway.model.status import Block
 from driftway.replay.closing import ContinueAsNew, exit_for
@@ -37,6 +39,8 @@ class Surface:
     # Most runs never need these, so they start as class attributes and cost nothing.
     main: "asyncio.Task[Any] | None" = None
     block: Block | None = None
+    error: BaseException | None = None
+    """The cause of `block`."""
     querying = False
     undoing = 0
     """Sagas that are undoing. The run does not close over them."""
@@ -56,6 +60,7 @@ class Surface:
         """Block the run. The loop halts, so it does not matter whether the code catches this."""
         if not self.loop.halted:
             self.loop.halted = True
+            self.error = error
             self.block = block_for(error, self.definition, self.main and self.main.get_coro())
         return error
 
@@ -63,6 +68,12 @@ class Surface:
         return (self._versions and self._versions.cure()) or (
             "Guard the change with patched(), or go back to the code that began this run."
         )
+
+    def redirect(self, event: WorkflowUpgraded | WorkflowReset) -> None:
+        self.started = replace(self.started, compatibility=event.compatibility)
+        if isinstance(event, WorkflowReset):
+            # So that what it draws and starts from here on differs from the run that it replaces.
+            self.started, self._random = replace(self.started, run_id=event.run_id), None
 
     def timers(self) -> Timers:
         if self._timers is None:

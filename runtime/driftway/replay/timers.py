@@ -27,6 +27,10 @@ class Timer(Callback):
         self.timers.cancel(self)
 
 
+def _length(delay: float) -> float:
+    return round(max(float(delay), 0.0), 6)
+
+
 class Timers:
     def __init__(self, loop: Loop, journal: Journal) -> None:
         self._loop = loop
@@ -47,8 +51,10 @@ class Timers:
         timer.step = journal.next_step("A timer")
         if journal.replaying:
             started = journal.match(TimerStarted, timer.step)
+            if journal.witness is not None:
+                journal.witness(started, _length(delay))
         else:
-            started = TimerStarted(timer.step, round(max(float(delay), 0.0), 6))
+            started = TimerStarted(timer.step, _length(delay))
             journal.events.append(started)
         timer.due = self._loop.now + started.seconds
         self.open[timer.step] = timer

@@ -57,6 +57,10 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             return f"{event.change_id} = {event.version} of {supported}"
         case e.MessageRejected():
             return f"{event.kind} {_call(event.name, event.args)}: {event.reason}"
+        case e.WorkflowUpgraded():
+            return f"from {event.previous} to {event.compatibility}, by {event.operator}"
+        case e.WorkflowReset():
+            return f"from the run {event.previous_run_id}{event.reason and ': '}{event.reason}"
         case _:
             assert_never(event)
 
