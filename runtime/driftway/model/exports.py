@@ -1,7 +1,7 @@
 """One run as a file: all that is needed to replay it with no server. This is a stored format."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Final
 
@@ -26,7 +26,7 @@ class Export(Struct, frozen=True, kw_only=True):
     compatibility: str | None
     status: Status
     fingerprint: str | None
-    change_points: dict[str, ChangePoint]
+    change_points: Mapping[str, ChangePoint]
     """Those of the definition that began the run."""
     start: Start | None
     """Only of a run that has had no turn."""

@@ -125,6 +125,18 @@ def _ttl(value: Duration | None) -> float:
     return seconds
 
 
+def load_markers(
+    compatibility: str | None, supported: str | Iterable[str] | None
+) -> tuple[str | None, tuple[str, ...]]:
+    """A build's own marker, and the others that it serves. None stands for the variable."""
+    if compatibility is None:
+        compatibility = os.environ.get("DW_V2_CURRENT_COMPATIBILITY")
+    if supported is None:
+        supported = _variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
+    compatibility = _clean(compatibility)
+    return check_marker(compatibility) if compatibility else None, _markers(supported)
+
+
 def load_settings(
     *,
     database_url: str | None = None,
@@ -139,17 +151,13 @@ def load_settings(
     redis_url = _clean(redis_url) or _variable("DW_REDIS_URL")
     if database_url is None and redis_url is None:
         database_url, redis_url = _dev_servers()
-    if compatibility is None:
-        compatibility = os.environ.get("DW_V2_CURRENT_COMPATIBILITY")
-    compatibility = _clean(compatibility)
-    if supported is None:
-        supported = _variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
+    compatibility, supported = load_markers(compatibility, supported)
     return Settings(
         database_url=_url(database_url, "DW_DATABASE_URL", _POSTGRES),
         redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
         namespace=_namespace(_clean(namespace) or _variable("DW_NAMESPACE") or DEFAULT_NAMESPACE),
-        compatibility=check_marker(compatibility) if compatibility else None,
-        supported=_markers(supported),
+        compatibility=compatibility,
+        supported=supported,
         heartbeat_ttl=_ttl(heartbeat_ttl),
     )
 

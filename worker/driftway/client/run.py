@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
 import msgspec
 from msgspec import Raw
 
-from driftway.client import describing, errors
+from driftway.client import describing, errors, resetting
 from driftway.client.connection import Connection
 from driftway.client.views import Description, HistoryEvent
 from driftway.model import events as e
@@ -246,6 +246,17 @@ class Run(Generic[R]):
         notices = await runs.retry(await connection.database(), [run.chain])
         connection.pass_on(notices)
         return bool(notices)
+
+    async def reset(self, turn: int, reason: str = "") -> None:
+        """Begin a new run that has this one's history up to and with `turn`, open or closed.
+
+        The signals and updates that came later are delivered again. The old run is kept whole as
+        the generation before, and is terminated if it was open.
+        """
+        connection, run = self._client.connection(), await self._find()
+        database = await connection.database()
+        connection.pass_on(await resetting.reset(database, run, turn, storable(reason)))
+        self._mark = None
 
     async def describe(self, *, generation: int | None = None) -> Description:
         """Where the run stands. `generation` picks a run that has continued as new, from 0."""

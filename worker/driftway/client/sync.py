@@ -108,6 +108,7 @@ class SyncRun(Generic[R]):
     cancel = _blocking(Run.cancel)
     terminate = _blocking(Run.terminate)
     repair = _blocking(Run.repair)
+    reset = _blocking(Run.reset)
     describe = _blocking(Run.describe)
     history = _blocking(Run.history)
     export = _blocking(Run.export)

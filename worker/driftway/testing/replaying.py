@@ -2,7 +2,6 @@
 
 import os
 
-from driftway.definition import App
 from driftway.model.errors import (
     DefinitionError,
     DriftwayError,
@@ -10,45 +9,37 @@ from driftway.model.errors import (
     PayloadError,
     VersionNotSupportedError,
 )
-from driftway.model.exports import Export, read_exports
-from driftway.replay import Blocked, Deployment, Execution
-from driftway.worker.worker import Served, app_of
+from driftway.model.exports import Export
+from driftway.release import check_histories
+from driftway.release.findings import Kind
+from driftway.worker.worker import Served
 
-_ERRORS = {
-    kind.__name__: kind for kind in (NondeterminismError, VersionNotSupportedError, PayloadError)
+_ERRORS: dict[Kind, type[DriftwayError]] = {
+    "divergence": NondeterminismError,
+    "deprecated too early": NondeterminismError,
+    "unsupported version": VersionNotSupportedError,
+    "will block later": VersionNotSupportedError,
+    "does not decode": PayloadError,
+    "missing workflow": DefinitionError,
+    "missing activity": DefinitionError,
+    "misused change id": DefinitionError,
 }
 
 
 def replay(histories: str | os.PathLike[str] | Export, *served: Served) -> int:
     """Replay a file from `dw workflow:export`, or a folder of them, and count the runs.
 
-    No activity runs and no server is needed. The first run that this code could not continue
-    raises, as a rule `NondeterminismError`.
+    No activity runs and no server is needed. If this code could not take over one of the runs, it
+    raises: as a rule, `NondeterminismError`.
 
         replay("tests/histories", orders)
     """
-    app, count = app_of(served), 0
-    for export in [histories] if isinstance(histories, Export) else read_exports(histories):
-        _replay_one(export, app)
-        count += 1
-    return count
-
-
-def _replay_one(export: Export, app: App) -> None:
-    if export.type not in app.workflows:
-        raise DefinitionError(
-            f"Run {export.workflow_id} is a {export.type}, which is not among the workflows given: "
-            f"{', '.join(app.workflows) or 'none'}. Pass its class, or its module."
+    source = [histories] if isinstance(histories, Export) else histories
+    report = check_histories(source, *served, compatibility="")
+    if not report.ok:
+        worst = report.findings[0]
+        where = worst.location and f" ({worst.location})"
+        raise _ERRORS.get(worst.kind, DriftwayError)(
+            f"Run {worst.examples[0]}{where}: {worst.cause} {worst.cure}"
         )
-    execution = Execution(app.workflows[export.type], Deployment())
-    try:
-        for turn in export.turns:
-            execution.replay(turn)
-    except Blocked as blocked:
-        block = blocked.block
-        error = _ERRORS.get(block.error, DriftwayError)(f"Run {export.workflow_id}: {block}")
-        if block.traceback:
-            error.add_note(block.traceback)
-        raise error from None
-    finally:
-        execution.discard()
+    return report.replayed

@@ -60,7 +60,7 @@ class Worker:
             heartbeat_ttl=heartbeat_ttl,
         )
         self.app = app_of(served)
-        self.queues = _queues(self.app, queues)
+        self.queues = queues_of(self.app, queues)
         self._migrate = migrate
         self._capacity = Capacity(
             _count(cache, "cache", 0),
@@ -162,7 +162,7 @@ def app_of(served: Sequence[Any]) -> App:
     return served[0] if len(served) == 1 and type(served[0]) is App else App.of(*served)
 
 
-def _queues(app: App, given: Iterable[str] | None) -> list[str]:
+def queues_of(app: App, given: Iterable[str] | None) -> list[str]:
     names = [given] if isinstance(given, str) else list(given or ())
     if not names:
         declared = [d.queue for d in app.workflows.values()]

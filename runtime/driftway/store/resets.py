@@ -1,0 +1,69 @@
+"""Beginning a run again from one of its turns."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from driftway.model import events as e
+from driftway.model.ids import new_id, run_id_of, task_key
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+from driftway.store.reads import RunRow
+
+
+class Restart(Struct, frozen=True, kw_only=True):
+    turns: int
+    """How many are kept."""
+    ending: e.WorkflowTerminated
+    """For the old run, if it is open."""
+    event: e.WorkflowReset
+    start: e.Start | None
+    """If no turn is kept."""
+    versions: dict[str, int]
+    messages: Sequence[e.Message]
+    children: Sequence[str]
+    cancelled: Sequence[int]
+    activities: Sequence[e.ActivityScheduled]
+
+
+_LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.family($1))"
+_EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
+_RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 17))})"
+
+
+async def lock(transaction: Database, chain: str) -> None:
+    await transaction.fetch(_LOCK, [chain])
+
+
+async def existing_children(transaction: Database, run: RunRow, ids: Sequence[str]) -> set[str]:
+    return {id for (id,) in await transaction.fetch(_EXISTING, ids, run.chain)}
+
+
+async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
+    run_id = run_id_of(run.chain, run.generation + 1)
+    tasks = [
+        (
+            task_key(run_id, activity.step),
+            activity.step,
+            activity.queue or run.queue,
+            activity.name,
+            e.to_text(activity),
+            activity.policy.total_timeout,
+        )
+        for activity in new.activities
+    ]
+    return await call(
+        transaction,
+        _RESET,
+        run.chain,
+        new_id(),
+        new.turns,
+        e.to_text(new.ending),
+        e.to_text(new.event),
+        None if new.start is None else e.to_text(new.start),
+        e.to_text(new.versions) if new.versions else None,
+        list(map(e.to_text, new.messages)),
+        new.children,
+        new.cancelled,
+        *columns(tasks, 6),
+    )

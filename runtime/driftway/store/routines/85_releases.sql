@@ -1,0 +1,100 @@
+-- Whole runs, in the order given and from one snapshot, until they come to about _bytes.
+CREATE OR REPLACE FUNCTION driftway.read_runs(_ids uuid[], _bytes bigint) RETURNS TABLE (
+    place integer, id text, workflow_id text, type text, queue text, marker text, status text,
+    generation integer, seq integer, fingerprint text, start text, times float8[], turns text[],
+    unread text[]
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _run driftway.runs;
+    _size bigint;
+BEGIN
+    FOR _place IN 1 .. cardinality(_ids) LOOP
+        SELECT * INTO _run FROM driftway.runs r WHERE r.id = _ids[_place];
+        CONTINUE WHEN NOT FOUND;
+        SELECT coalesce(array_agg(driftway.seconds(h.at) ORDER BY h.seq), '{}'),
+               coalesce(array_agg(h.events ORDER BY h.seq), '{}'), sum(octet_length(h.events))
+        INTO times, turns, _size FROM driftway.history h
+        WHERE h.run_id = _run.id AND h.seq > _run.base_seq;
+        unread := '{}';
+        IF _run.sent > _run.read THEN
+            SELECT coalesce(array_agg(i.body ORDER BY i.n), '{}'),
+                   coalesce(_size, 0) + coalesce(sum(octet_length(i.body)), 0)
+            INTO unread, _size FROM driftway.inbox i
+            WHERE i.run_id = _run.id AND coalesce(i.generation, _run.generation) = _run.generation;
+        END IF;
+        place := _place; id := _run.id; workflow_id := _run.workflow_id; type := _run.type;
+        queue := _run.queue; marker := _run.marker; status := _run.status; seq := _run.seq;
+        generation := _run.generation; fingerprint := _run.fingerprint; start := _run.start;
+        RETURN NEXT;
+        _bytes := _bytes - coalesce(_size, 0) - coalesce(octet_length(start), 0);
+        EXIT WHEN _bytes <= 0;
+    END LOOP;
+END $$;
+
+-- File a locked run, and make its row a new run that has its first _turns turns. As with
+-- continue-as-new, its senders, its parent and its unread messages need not follow a successor.
+CREATE OR REPLACE FUNCTION driftway.reset_run(
+    _id uuid, _filed uuid, _turns integer, _ending text, _reset text, _start text, _versions jsonb,
+    _messages text[], _children uuid[], _cancelled integer[],
+    _keys text[], _steps integer[], _queues text[], _names text[], _calls text[], _timeouts float8[]
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _old driftway.runs;
+    _outcomes text[];
+    _count integer := cardinality(_messages);
+BEGIN
+    SELECT * INTO _old FROM driftway.runs WHERE id = _id;
+    -- Children that were open at that turn are the new run's, and are spared what follows.
+    UPDATE driftway.runs SET parent_generation = _old.generation + 1
+    WHERE id = ANY (_children) AND status IN ('running', 'blocked');
+    IF _old.closed_at IS NULL THEN
+        RETURN QUERY SELECT * FROM driftway.wind_up(ARRAY[_id]);
+        _old.seq := _old.seq + 1;
+        INSERT INTO driftway.history (run_id, seq, at, events)
+        VALUES (_id, _old.seq, _now, '[' || _ending || ']');
+    END IF;
+
+    UPDATE driftway.runs
+    SET generation = generation + 1, base_seq = _old.seq, seq = _old.seq + _turns + least(_turns, 1),
+        status = 'running', closed_at = NULL, outcome = NULL, block = NULL, refused = NULL,
+        gated_until = NULL, start = _start, versions = _versions, read = read - _count,
+        started_at = _now, due_at = _now,
+        deadline = CASE WHEN closed_at IS NULL THEN deadline ELSE _now + (deadline - started_at) END
+    WHERE id = _id;
+    INSERT INTO driftway.runs (
+        id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,
+        seq, base_seq, started_at, closed_at, outcome, parent_workflow_id)
+    VALUES (
+        _filed, _id, _old.generation, _old.workflow_id, _old.type, _old.queue, _old.marker,
+        CASE WHEN _old.closed_at IS NULL THEN 'terminated' ELSE _old.status END, _old.fingerprint,
+        _old.versions, _old.seq, _old.base_seq, _old.started_at, coalesce(_old.closed_at, _now),
+        coalesce(_old.outcome, _ending), _old.parent_workflow_id);
+
+    IF _turns > 0 THEN
+        INSERT INTO driftway.history (run_id, seq, at, events)
+        SELECT _id, seq - _old.base_seq + _old.seq, at, events FROM driftway.history
+        WHERE run_id = _id AND seq > _old.base_seq AND seq <= _old.base_seq + _turns
+        UNION ALL SELECT _id, _old.seq + _turns + 1, _now, '[' || _reset || ']';
+    END IF;
+    -- Ahead of what is still unread, as they were sent before it.
+    INSERT INTO driftway.inbox (run_id, n, body)
+    SELECT _id, _old.read - _count + m.n, m.body FROM unnest(_messages) WITH ORDINALITY m (body, n);
+
+    _outcomes := ARRAY(
+        SELECT format('{"type":"ChildClosed","step":%s,"outcome":%s}', parent_step, outcome)
+        FROM driftway.runs WHERE id = ANY (_children) AND outcome IS NOT NULL
+        UNION ALL SELECT format('{"type":"ActivityCancelled","step":%s}', unnest(_cancelled)));
+    PERFORM driftway.post(array_fill(_id, ARRAY[cardinality(_outcomes)]),
+                          array_fill(_old.generation + 1, ARRAY[cardinality(_outcomes)]), _outcomes);
+
+    INSERT INTO driftway.tasks
+        (run_id, key, generation, step, queue, marker, name, call, deadline, due_at)
+    SELECT _id, t.key, _old.generation + 1, t.step, t.queue, _old.marker, t.name, t.call,
+           _now + make_interval(secs => t.timeout), _now
+    FROM unnest(_keys, _steps, _queues, _names, _calls, _timeouts)
+         t (key, step, queue, name, call, timeout);
+    RETURN QUERY SELECT 'offer', t.name, t.key, t.queue, _old.marker
+    FROM unnest(_names, _keys, _queues) t (name, key, queue);
+    RETURN NEXT driftway.say('wake', _id, NULL, _old.queue, _old.marker);
+END $$;

@@ -1,0 +1,25 @@
+"""Can this build ship, can it roll back, can this branch go? Answered from live runs, by replay."""
+
+from driftway.release.checking import check, check_histories
+from driftway.release.findings import Finding, Report
+from driftway.release.ledger import Patch, patches
+from driftway.release.rollouts import RefusedError, Rollouts
+from driftway.release.upgrading import Upgrade, upgrade
+from driftway.release.waves import Wave
+from driftway.store.rollouts import Change, Policy
+
+__all__ = [
+    "Change",
+    "Finding",
+    "Patch",
+    "Policy",
+    "RefusedError",
+    "Report",
+    "Rollouts",
+    "Upgrade",
+    "Wave",
+    "check",
+    "check_histories",
+    "patches",
+    "upgrade",
+]

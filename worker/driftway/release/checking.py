@@ -1,0 +1,109 @@
+"""The gate: can this build take over the runs that it would serve?"""
+
+import os
+from collections.abc import Iterable
+
+from driftway.client import Client
+from driftway.model.errors import UsageError
+from driftway.model.exports import Export, read_exports
+from driftway.model.names import NO_MARKER, check_name
+from driftway.model.settings import load_markers
+from driftway.release import sources
+from driftway.release.findings import Findings, Report
+from driftway.release.judging import Judge
+from driftway.release.lineage import Lineage
+from driftway.release.sources import Progress
+from driftway.store import checks
+from driftway.store.checks import Scope
+from driftway.worker.watchdog import WATCHDOG
+from driftway.worker.worker import Served, app_of, queues_of
+
+Names = Iterable[str] | str
+
+
+class Tally:
+    def __init__(self, judge: Judge, strict: bool) -> None:
+        self._judge = judge
+        self._strict = strict
+        self._findings = Findings()
+        self._seen = self._replayed = self._failed = 0
+        self._misuses = judge.definition_problems()
+        self._findings.add(None, self._misuses)
+
+    def add(self, runs: Iterable[Export]) -> None:
+        with WATCHDOG:
+            for run in runs:
+                self._seen += 1
+                self._replayed += run.type in self._judge.app.workflows
+                if problems := self._judge.problems(run):
+                    self._findings.add(run.workflow_id, problems)
+                    self._failed += any(problem.fails(self._strict) for problem in problems)
+
+    def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
+        return Report(
+            ok=not self._failed and not self._misuses and (self._seen > 0 or allow_empty),
+            replayed=self._replayed,
+            failed=self._failed,
+            skipped=skipped,
+            findings=self._findings.worst_first(),
+        )
+
+
+async def check(
+    client: Client,
+    *served: Served,
+    markers: Names = (),
+    queues: Names | None = None,
+    types: Names = (),
+    closed: bool = False,
+    sample: int | None = None,
+    strict: bool = False,
+    allow_empty: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Replay the open runs that a worker with this code and the client's settings would serve.
+
+    `markers` adds the runs of other markers, or of all with `*`, and `closed` adds closed runs.
+    `types` and `sample` narrow it. No activity runs, and nothing is written.
+
+        report = await check(client, orders, markers="build-a")
+        assert report.ok, report.findings
+    """
+    if sample is not None and sample < 1:
+        raise UsageError(f"The sample is {sample}. Give a number of runs, 1 or more.")
+    app, settings = app_of(served), client.settings
+    database = await client.connection().database()
+    lineage = await sources.lineage_of(database, list(app.workflows))
+    own_queues = queues_of(app, queues)
+    tally = Tally(Judge(app, settings.compatibility, frozenset(own_queues), lineage), strict)
+    named = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
+    named += load_markers("", markers)[1]
+    scope = Scope(
+        markers=named,
+        types=list(app.workflows),
+        queues=own_queues,
+        only=[
+            check_name(t, "workflow name") for t in ([types] if isinstance(types, str) else types)
+        ],
+        closed=closed,
+        strangers=bool(app.workflows),
+        activities=True,
+    )
+    selection = await checks.select(database, scope, sample)
+    async for page in sources.pages(database, selection, progress):
+        tally.add(sources.export_of(row, lineage) for row in page)
+    return tally.report(allow_empty, await checks.left_out(database, scope))
+
+
+def check_histories(
+    histories: str | os.PathLike[str] | Iterable[Export],
+    *served: Served,
+    compatibility: str | None = None,
+    strict: bool = False,
+) -> Report:
+    """`check` for a file from `dw workflow:export`, or a folder of them. It needs no server."""
+    app, marker = app_of(served), load_markers(compatibility, ())[0]
+    tally = Tally(Judge(app, marker, None, Lineage()), strict)
+    for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
+        tally.add([run])
+    return tally.report(False, {})

@@ -1,0 +1,125 @@
+"""What a check finds, grouped by cause."""
+
+import re
+from typing import Final, Literal
+
+from msgspec import Struct
+
+Kind = Literal[
+    "divergence",
+    "unsupported version",
+    "does not decode",
+    "error in workflow code",
+    "missing workflow",
+    "missing activity",
+    "misused change id",
+    "will block later",
+    "deprecated too early",
+    "changed arguments",
+    "changed timer",
+    "old branch by marker",
+    "new branch by deprecation",
+]
+Severity = Literal["error", "warning", "note"]
+
+_SEVERITIES: Final[dict[Kind, Severity]] = {
+    "changed arguments": "warning",
+    "changed timer": "warning",
+    "old branch by marker": "note",
+    "new branch by deprecation": "note",
+}
+_EXAMPLES = 5
+_MOST_CAUSES = 500
+_POSITIONS = re.compile(r"(?<=[Ss]tep )\d+|(?<=\[)\d+(?=\])")
+
+
+class Problem(Struct, frozen=True):
+    """One run's case of a cause."""
+
+    kind: Kind
+    workflow: str
+    location: str
+    cause: str
+    cure: str
+    history: str = ""
+    code: str = ""
+    traceback: str = ""
+
+    @property
+    def severity(self) -> Severity:
+        return _SEVERITIES.get(self.kind, "error")
+
+    def fails(self, strict: bool) -> bool:
+        return self.severity == "error" or (strict and self.severity == "warning")
+
+
+class Finding(Struct, kw_only=True):
+    """One cause, with the details of the first run that showed it."""
+
+    kind: Kind
+    severity: Severity
+    """An error fails the check, a warning fails a strict one, and a note fails none."""
+    workflow: str
+    location: str
+    """`file:line`, where there is one."""
+    cause: str
+    history: str
+    """What the run has."""
+    code: str
+    """What this build has in its place."""
+    cure: str
+    count: int
+    """Runs. A fault in the definition itself has none."""
+    examples: list[str]
+    """Workflow ids."""
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    ok: bool
+    replayed: int
+    failed: int
+    """Runs with a finding that fails the check."""
+    skipped: dict[str, int]
+    """Open runs that were left out because this build does not serve their marker, by marker."""
+    findings: list[Finding]
+
+
+class Findings:
+    def __init__(self) -> None:
+        self._by_cause: dict[tuple[str, ...], Finding] = {}
+
+    def add(self, workflow_id: str | None, problems: list[Problem]) -> None:
+        counted = set()
+        for problem in problems:
+            key: tuple[str, ...] = (problem.kind, problem.workflow, problem.location)
+            exact = (*key, _POSITIONS.sub("", problem.cause))
+            # An error's text may quote each run's own data.
+            if exact in self._by_cause or len(self._by_cause) < _MOST_CAUSES:
+                key = exact
+            if key not in self._by_cause:
+                self._by_cause[key] = _finding(problem)
+            if workflow_id is not None and key not in counted:
+                counted.add(key)
+                finding = self._by_cause[key]
+                finding.count += 1
+                if len(finding.examples) < _EXAMPLES:
+                    finding.examples.append(workflow_id)
+
+    def worst_first(self) -> list[Finding]:
+        ranks = ("error", "warning", "note")
+        return sorted(self._by_cause.values(), key=lambda f: (ranks.index(f.severity), -f.count))
+
+
+def _finding(problem: Problem) -> Finding:
+    return Finding(
+        kind=problem.kind,
+        severity=problem.severity,
+        workflow=problem.workflow,
+        location=problem.location,
+        cause=problem.cause,
+        history=problem.history,
+        code=problem.code,
+        cure=problem.cure,
+        count=0,
+        examples=[],
+    )

@@ -1,0 +1,76 @@
+"""Reading many runs from Postgres, a page at a time."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from itertools import islice
+
+import msgspec
+
+from driftway.model.errors import SchemaError
+from driftway.model.events import Turn, decode_delivery, decode_events, decode_start
+from driftway.model.exports import FORMAT, Export
+from driftway.model.ids import run_id_of
+from driftway.release.lineage import Lineage
+from driftway.store import checks, fleet
+from driftway.store.checks import Selection, Stored
+from driftway.store.database import Database
+
+Progress = Callable[[int, int], None]
+"""Is told how many runs are done, and how many there are."""
+
+
+async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
+    live = [print for member in await fleet.live(database) for print in member.fingerprints]
+    return Lineage(await checks.definitions(database, types), live)
+
+
+def export_of(row: Stored, lineage: Lineage) -> Export:
+    try:
+        return Export(
+            format=FORMAT,
+            workflow_id=row.workflow_id,
+            run_id=run_id_of(row.id, row.generation),
+            type=row.type,
+            queue=row.queue,
+            compatibility=row.marker or None,
+            status=row.status,
+            fingerprint=row.fingerprint,
+            change_points=lineage.points(row.type, row.fingerprint),
+            start=None if row.start is None else decode_start(row.start),
+            unread=list(map(decode_delivery, row.unread)),
+            turns=list(map(Turn, row.times, map(decode_events, row.turns))),
+        )
+    except msgspec.DecodeError as error:
+        raise SchemaError(
+            f"This release cannot read the run {row.workflow_id}: {error}. Upgrade Driftway."
+        ) from None
+
+
+async def pages(
+    database: Database, selection: Selection, progress: Progress | None = None
+) -> AsyncIterator[list[Stored]]:
+    """Each run comes whole, from one snapshot. The next page is read while this one is used."""
+    ids, done = iter(selection), 0
+    left: list[str] = []
+
+    async def read() -> tuple[list[Stored], int]:
+        left.extend(islice(ids, checks.PAGE - len(left)))
+        if not left:
+            return [], 0
+        rows, taken = await checks.read(database, left)
+        del left[:taken]
+        return rows, taken
+
+    reading = asyncio.create_task(read())
+    try:
+        while True:
+            if progress is not None:
+                progress(done, len(selection))
+            rows, taken = await reading
+            if not taken:
+                return
+            reading, done = asyncio.create_task(read()), done + taken
+            await asyncio.sleep(0.001)  # So that the statement is sent.
+            yield rows
+    finally:
+        reading.cancel()

@@ -1,0 +1,149 @@
+"""Moving runs to this build's marker, each only if it passes the check."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from driftway.client import Client
+from driftway.client.errors import retired
+from driftway.model.errors import UsageError
+from driftway.model.events import WorkflowUpgraded
+from driftway.model.names import check_marker, check_queue
+from driftway.model.status import OPEN
+from driftway.release import sources
+from driftway.release.findings import Finding, Findings
+from driftway.release.judging import Judge
+from driftway.release.rollouts import RefusedError, operator_of
+from driftway.release.sources import Progress
+from driftway.store import checks, rollouts
+from driftway.store.checks import Scope, Stored
+from driftway.store.database import Database
+from driftway.store.notices import Notice
+from driftway.worker.watchdog import WATCHDOG
+from driftway.worker.worker import Served, app_of
+
+_PASSES = 5
+"""Runs that have not yet moved start children on the old marker, which the next pass finds."""
+
+
+class Upgrade(Struct, frozen=True, kw_only=True):
+    previous: str
+    compatibility: str
+    dry_run: bool
+    moved: int
+    """In a dry run, those that would."""
+    stayed: int
+    reasons: dict[str, str]
+    """Why each run stayed, by workflow id."""
+    findings: list[Finding]
+
+
+class _Mover:
+    def __init__(self, judge: Judge, event: WorkflowUpgraded, strict: bool, dry_run: bool) -> None:
+        self._judge = judge
+        self._event = event
+        self._strict = strict
+        self._dry_run = dry_run
+        self.findings = Findings()
+        self.moved = 0
+        self.reasons: dict[str, str] = {}
+        self.stayed: set[str] = set()
+
+    async def move(
+        self, database: Database, rows: Sequence[Stored]
+    ) -> tuple[list[Notice], list[str]]:
+        """What to pass on, and the runs that took a turn between their check and their move."""
+        event, passed, judged = self._event, [], {}
+        with WATCHDOG:
+            for row in rows:
+                if row.status not in OPEN or row.marker != event.previous:
+                    continue
+                run = sources.export_of(row, self._judge.lineage)
+                judged[row.id] = self._judge.problems(
+                    replace(run, compatibility=event.compatibility)
+                )
+                if faults := [p for p in judged[row.id] if p.fails(self._strict)]:
+                    place = faults[0].location and f"{faults[0].location}: "
+                    self.reasons[row.workflow_id] = place + faults[0].cause
+                    self.findings.add(row.workflow_id, judged[row.id])
+                    self.stayed.add(row.id)
+                else:
+                    passed.append(row)
+        notices, moved = [], {row.id for row in passed}
+        if passed and not self._dry_run:
+            ids, seqs = [row.id for row in passed], [row.seq for row in passed]
+            notices = await rollouts.upgrade(database, ids, seqs, event)
+            if notices and notices[0].kind == "retired":
+                raise retired(event.compatibility)
+            moved = {notice.run for notice in notices if notice.kind == "accepted"}
+        for row in passed:
+            if row.id in moved:
+                self.moved += 1
+                self.findings.add(row.workflow_id, judged[row.id])
+        return notices, [row.id for row in passed if row.id not in moved]
+
+
+async def upgrade(
+    client: Client,
+    *served: Served,
+    from_marker: str,
+    to: str | None = None,
+    queues: Iterable[str] | str = (),
+    strict: bool = False,
+    dry_run: bool = False,
+    operator: str | None = None,
+    progress: Progress | None = None,
+) -> Upgrade:
+    """Move the open runs of one marker to `to`, which by default is the client's own.
+
+    It is safe under traffic. If it is interrupted, run it again.
+
+        done = await upgrade(client, orders, from_marker="build-a", to="build-b")
+    """
+    previous, to = check_marker(from_marker), to or client.settings.compatibility
+    if to is None:
+        raise UsageError(
+            "There is no marker to move to. Set DW_V2_CURRENT_COMPATIBILITY, or name one."
+        )
+    if (to := check_marker(to)) == previous:
+        raise UsageError(f"The runs of {previous} already have that marker. Name the old one.")
+    app, connection = app_of(served), client.connection()
+    database = await connection.database()
+    if await rollouts.retired_among(database, [to]):
+        raise retired(to)
+    judge = Judge(app, to, None, await sources.lineage_of(database, list(app.workflows)))
+    if misuses := judge.definition_problems():
+        raise RefusedError(f"{misuses[0].location}: {misuses[0].cause} {misuses[0].cure}")
+    event = WorkflowUpgraded(previous, to, operator_of(operator))
+    mover = _Mover(judge, event, strict, dry_run)
+    named = [check_queue(queue) for queue in ([queues] if isinstance(queues, str) else queues)]
+    scope = Scope(markers=[previous], queues=named, everything=not named)
+    try:
+        for number in range(1 if dry_run else _PASSES):
+            selection = (await checks.select(database, scope)).without(mover.stayed)
+            if not selection:
+                break
+            async for page in sources.pages(database, selection, None if number else progress):
+                notices, raced = await mover.move(database, page)
+                connection.pass_on(notices)
+                for run in raced:
+                    # A busy run could win every race, so it is held still while it is checked.
+                    async with database.transaction() as transaction:
+                        await checks.hold_still(transaction, run)
+                        rows, _ = await checks.read(transaction, [run])
+                        notices, _ = await mover.move(transaction, rows)
+                    connection.pass_on(notices)
+    finally:
+        if mover.moved and not dry_run:
+            detail = f"{mover.moved:,} runs moved from {previous}, and {len(mover.stayed):,} stayed"
+            await rollouts.record(database, event.operator, "upgrade", None, to, detail)
+    return Upgrade(
+        previous=previous,
+        compatibility=to,
+        dry_run=dry_run,
+        moved=mover.moved,
+        stayed=len(mover.stayed),
+        reasons=mover.reasons,
+        findings=mover.findings.worst_first(),
+    )

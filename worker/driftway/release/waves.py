@@ -1,0 +1,103 @@
+"""Where each build stands on each queue."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from driftway.model.names import EVERY_MARKER, NO_MARKER
+from driftway.routing.fleet import capable
+from driftway.store import fleet, rollouts
+from driftway.store.database import Database
+from driftway.store.fleet import Member
+from driftway.store.rollouts import Load, Policy
+
+
+class Wave(Struct, frozen=True, kw_only=True):
+    """One compatibility marker on one queue."""
+
+    queue: str
+    marker: str | None
+    share: float | None
+    """The percentage of new runs that the queue's policy gives it. None with no policy."""
+    workers: int
+    """Live workers that serve it, as their own marker or as one that they support."""
+    open: int
+    blocked: int
+    unserved: int
+    """Open runs and activities that no live worker can take."""
+    backlog: int
+    """Turns and activities that are due and that no worker has taken."""
+    retired: bool
+    retirable: bool
+    """No open run has the marker, on any queue, and no policy names it."""
+    warnings: list[str]
+
+
+def _share(policy: Policy | None, marker: str) -> float | None:
+    if policy is None or (policy.current is None and marker != policy.ramp):
+        return None
+    if marker == policy.ramp:
+        return policy.percent
+    return 100 - policy.percent if marker == policy.current else 0
+
+
+def _warnings(members: Sequence[Member], marker: str) -> list[str]:
+    by_type: defaultdict[str, set[str]] = defaultdict(set)
+    for member in members:
+        if member.marker == marker:
+            for type, fingerprint in zip(member.workflows, member.fingerprints, strict=True):
+                by_type[type].add(fingerprint)
+    return [
+        f"Live workers have {len(prints)} different definitions of {type} under "
+        f"{f'the marker {marker}' if marker else 'no marker'}. Give each build its own marker."
+        for type, prints in sorted(by_type.items())
+        if len(prints) > 1
+    ]
+
+
+async def waves(database: Database) -> list[Wave]:
+    policies = {policy.queue: policy for policy in await rollouts.policies(database)}
+    members = await fleet.live(database)
+    loads: defaultdict[tuple[str, str], list[Load]] = defaultdict(list)
+    for load in await rollouts.loads(database):
+        loads[load.queue, load.marker].append(load)
+    aimed = {(p.queue, m) for p in policies.values() for m in (p.current, p.ramp) if m is not None}
+    needed = {marker for _, marker in (*loads, *aimed)}
+    own = {(queue, member.marker) for member in members for queue in member.queues}
+    supported = {
+        (queue, marker)
+        for member in members
+        for queue in member.queues
+        for marker in member.markers
+        if marker not in (NO_MARKER, EVERY_MARKER)
+    }
+    retired = await rollouts.retired_among(database, list({marker for _, marker in supported}))
+    found = []
+    for queue, marker in sorted(
+        {*loads, *aimed, *own, *(s for s in supported if s[1] not in retired)}
+    ):
+        serving = [member for member in members if member.serves(queue, marker)]
+        here = loads.get((queue, marker), [])
+        found.append(
+            Wave(
+                queue=queue,
+                marker=marker or None,
+                share=_share(policies.get(queue), marker),
+                workers=len(serving),
+                open=sum(load.open for load in here if load.workflow),
+                blocked=sum(load.blocked for load in here),
+                unserved=sum(
+                    load.open
+                    for load in here
+                    if not capable(
+                        serving, queue, marker, workflow=load.workflow, activity=load.activity
+                    )
+                ),
+                backlog=sum(load.backlog for load in here),
+                retired=marker in retired,
+                retirable=bool(marker) and marker not in needed,
+                warnings=_warnings(serving, marker),
+            )
+        )
+    return found
