@@ -63,6 +63,7 @@ class LocalPostgres(LocalServer):
             "unix_socket_directories": f'"{self._sockets}"',
             "unix_socket_permissions": "0700",
             "max_connections": 300,
+            **self.settings,
         }
         options = [f"--{name}={value}" for name, value in settings.items()]
         return self._keeper.spawn(

@@ -48,6 +48,7 @@ class LocalRedis(LocalServer):
             "maxmemory-policy": "noeviction",
             # Redis refuses some Arm kernels over a bug that only affects saving.
             "ignore-warnings": "ARM64-COW-BUG",
+            **self.settings,
         }
         options = [word for name, value in settings.items() for word in (f"--{name}", value)]
         return self._keeper.spawn(

@@ -21,6 +21,8 @@ class LocalServer(ABC):
     def __init__(self, *, title: str, url: str, log: Path, cure: str) -> None:
         self.url = url
         self.log = log
+        self.settings: dict[str, str] = {}
+        """The server's own settings by name. From the next start, they win over the defaults."""
         self._title = title
         self._cure = cure
         self._child: Child | None = None
