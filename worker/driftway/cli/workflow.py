@@ -249,6 +249,18 @@ def terminate(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
     _confirm(as_json, f"Terminated {id}.", id=id, status="terminated")
 
 
+@commands.command("workflow:reset")
+def reset(
+    id: Id,
+    turn: Annotated[int, Option(metavar="N", help="The last turn to keep, or 0 to begin again.")],
+    reason: Reason = "",
+    as_json: AsJson = False,
+) -> None:
+    """Begin a new run from an earlier turn, and deliver the later signals again."""
+    with_client(lambda client: client.run(id).reset(turn, reason.strip()))
+    _confirm(as_json, f"Reset {id} to turn {turn}.", id=id, turn=turn)
+
+
 @commands.command("workflow:repair")
 def repair(id: Id, as_json: AsJson = False) -> None:
     """Have the workers try a blocked run again."""

@@ -1,0 +1,77 @@
+"""`dw check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.json import encode
+from typer import Option
+
+from driftway.cli import output, progress
+from driftway.cli.options import AppName, AsJson, Strict
+from driftway.model.errors import UsageError
+
+commands = typer.Typer()
+
+
+@commands.command("check")
+def check(
+    app: AppName,
+    marker: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Also this marker's runs; repeat for more, or give '*'."),
+    ] = None,
+    queue: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The queues that its workers will be given.")
+    ] = None,
+    type: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this workflow's runs.")
+    ] = None,
+    closed: Annotated[bool, Option("--closed", help="Closed runs too.")] = False,
+    sample: Annotated[
+        int | None, Option(min=1, metavar="N", help="Only this many runs, chosen at random.")
+    ] = None,
+    histories: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="Replay an exported file, or a folder, with no database."),
+    ] = None,
+    strict: Strict = False,
+    allow_empty: Annotated[
+        bool, Option("--allow-empty", help="Pass even if there is no run to replay.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Replay open runs against a build, to learn whether it can ship.
+
+    On an older build, it says whether you can roll back. It writes nothing, and runs no activity.
+    """
+    from driftway import release
+    from driftway.cli import release_reports, serving
+    from driftway.cli.calling import with_client
+
+    if histories is not None and (marker or queue or type or closed or sample or allow_empty):
+        raise UsageError("--histories replays every file. Leave out the options that choose runs.")
+    served = serving.load(app)
+    if histories is not None:
+        report = release.check_histories(histories, served, strict=strict)
+    else:
+        with progress.bar("Replaying") as advance:
+            report = with_client(
+                lambda client: release.check(
+                    client,
+                    served,
+                    markers=",".join(marker or ()),
+                    queues=queue,
+                    types=type or (),
+                    closed=closed,
+                    sample=sample,
+                    strict=strict,
+                    allow_empty=allow_empty,
+                    progress=advance,
+                )
+            )
+    if as_json:
+        output.say_json(encode(report))
+    else:
+        output.say_all(release_reports.report_lines(report))
+    raise typer.Exit(0 if report.ok else 1)

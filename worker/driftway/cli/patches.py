@@ -1,0 +1,40 @@
+"""`dw patches`."""
+
+from typing import Annotated
+
+import typer
+from msgspec.json import encode
+from typer import Option
+
+from driftway.cli import output, progress
+from driftway.cli.options import AppName, AsJson
+
+commands = typer.Typer()
+
+
+@commands.command("patches")
+def patches(
+    app: AppName,
+    marker: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Count only this marker's runs and workers; repeat for more."),
+    ] = None,
+    closed: Annotated[bool, Option(help="Replay closed runs too, for their queries.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Show the runs on each version of each change, and the next safe edit."""
+    from driftway import release
+    from driftway.cli import release_reports, serving
+    from driftway.cli.calling import with_client
+
+    served, markers = serving.load(app), ",".join(marker or "*")
+    with progress.bar("Replaying") as advance:
+        found = with_client(
+            lambda client: release.patches(
+                client, served, markers=markers, closed=closed, progress=advance
+            )
+        )
+    if as_json:
+        output.say_json(encode(found))
+    else:
+        output.say_all(release_reports.patch_lines(found) if found else ["No change points."])

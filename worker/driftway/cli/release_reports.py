@@ -1,0 +1,139 @@
+"""Findings, patches and waves, laid out for people."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC
+
+from driftway.cli.output import table
+from driftway.release import Change, Finding, Patch, Policy, Report, Upgrade, Wave
+from driftway.release.rollouts import in_words
+
+_REASONS_SHOWN = 20
+
+
+def runs(count: int, kind: str = "") -> str:
+    return f"{count:,} {kind}{kind and ' '}run{'s' * (count != 1)}"
+
+
+def _fields(fields: Mapping[str, str]) -> Iterator[str]:
+    return (f"  {line}" for line in table((label, text) for label, text in fields.items() if text))
+
+
+def _some(ids: Sequence[str], count: int) -> str:
+    return ", ".join(ids) + (f" and {count - len(ids):,} more" if count > len(ids) else "")
+
+
+def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    for found in findings:
+        affected = f", {runs(found.count)}" if found.count else ""
+        yield f"{found.severity.upper()}: {found.kind} in {found.workflow}{affected}"
+        yield from _fields(
+            {
+                "Where": found.location,
+                "Cause": found.cause,
+                "History": found.history,
+                "Code": found.code,
+                "Cure": found.cure,
+                "Runs": _some(found.examples, found.count),
+            }
+        )
+        yield ""
+
+
+def report_lines(report: Report) -> Iterator[str]:
+    yield from finding_lines(report.findings)
+    for marker, count in report.skipped.items():
+        yield f"Left out: {runs(count, 'open')} on {marker}, which this build does not serve."
+    if report.ok and report.replayed:
+        yield f"Passed: replayed {runs(report.replayed)}, and this build can take them over."
+    elif report.ok:
+        yield "Passed, though nothing was replayed."
+    elif report.findings:
+        replayed = (
+            f"replayed {runs(report.replayed)}" if report.replayed else "nothing was replayed"
+        )
+        yield f"Failed: {replayed}, and {runs(report.failed)} cannot move to this build."
+    else:
+        yield (
+            "Failed: nothing was replayed, since this build would serve no open run. "
+            "Check the namespace and the markers, or pass --allow-empty."
+        )
+
+
+def _versions(counts: Mapping[int, int], verb: str) -> str:
+    return ", ".join(f"{n:,} {verb} {version}" for version, n in counts.items()) or "none"
+
+
+def patch_lines(patches: Sequence[Patch]) -> Iterator[str]:
+    for place, patch in enumerate(patches):
+        if place:
+            yield ""
+        keep, closed = patch.next_step == "keep", runs(patch.breaks_closed, "closed")
+        yield f"{patch.change_id} in {patch.workflow} ({patch.location})"
+        yield from _fields(
+            {
+                "Open": _versions(patch.open, "on version"),
+                "Not reached": _versions(patch.not_reached, "will get version"),
+                "Closed": _versions(patch.closed, "on version"),
+                "No replay": f"{runs(patch.unreplayable, 'open')}; see `dw check`"
+                if patch.unreplayable
+                else "",
+                "Next step": patch.edit,
+                "Waits for runs": _some(patch.blocking_examples, patch.blocking_runs),
+                "Waits for workers": ", ".join(patch.blocking_workers),
+                "Safety": ""
+                if keep
+                else f"Safe for open runs, but breaks queries on {closed}."
+                if patch.breaks_closed
+                else "Safe for open runs, and for queries on closed ones.",
+            }
+        )
+
+
+def upgrade_lines(done: Upgrade) -> Iterator[str]:
+    yield from finding_lines(done.findings)
+    for id, reason in list(done.reasons.items())[:_REASONS_SHOWN]:
+        yield f"{id} stays: {reason}"
+    if done.stayed > _REASONS_SHOWN:
+        yield f"And {done.stayed - _REASONS_SHOWN:,} more, which --json lists."
+    moved, stay = ("Would move", "would stay") if done.dry_run else ("Moved", "stayed")
+    route = f"from {done.previous} to {done.compatibility}"
+    yield f"{moved} {runs(done.moved)} {route}; {done.stayed:,} {stay}."
+
+
+def policy_lines(policies: Sequence[Policy]) -> list[str]:
+    return [f"On the queue {policy.queue}, {in_words(policy)}." for policy in policies]
+
+
+def wave_lines(waves: Sequence[Wave], policies: Sequence[Policy]) -> Iterator[str]:
+    head = ("QUEUE", "MARKER", "SHARE", "WORKERS", "OPEN", "BLOCKED", "UNSERVED", "BACKLOG")
+    rows = [
+        (
+            wave.queue,
+            wave.marker or "-",
+            "-" if wave.share is None else f"{wave.share:g}%",
+            *(f"{n:,}" for n in (wave.workers, wave.open, wave.blocked, wave.unserved)),
+            f"{wave.backlog:,}",
+            "retired" if wave.retired else "yes" if wave.retirable else "no",
+        )
+        for wave in waves
+    ]
+    yield from table([(*head, "RETIRABLE"), *rows]) if rows else ["No workers and no open runs."]
+    yield from policy_lines(policies)
+    for warning in dict.fromkeys(warning for wave in waves for warning in wave.warnings):
+        yield f"Warning: {warning}"
+
+
+def change_lines(changes: Sequence[Change]) -> list[str]:
+    rows = [
+        (
+            f"{change.at.astimezone(UTC):%Y-%m-%d %H:%M:%S}",
+            change.operator,
+            change.action,
+            change.queue or "-",
+            change.marker or "-",
+            change.detail,
+        )
+        for change in changes
+    ]
+    head = ("TIME (UTC)", "OPERATOR", "ACTION", "QUEUE", "MARKER", "DETAIL")
+    return table([head, *rows]) if rows else ["No changes."]

@@ -1,0 +1,160 @@
+"""`dw rollout:*`: build waves."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import typer
+from msgspec.json import encode
+from typer import Argument, Option
+
+from driftway import release
+from driftway.cli import output, progress, release_reports
+from driftway.cli.calling import with_client
+from driftway.cli.options import AppName, AsJson, Strict
+from driftway.model.errors import UsageError
+from driftway.model.names import check_queue
+from driftway.release import Policy, Rollouts, Wave
+
+commands = typer.Typer()
+
+T = TypeVar("T")
+
+Marker = Annotated[str, Argument(metavar="MARKER", help="A build's compatibility marker.")]
+Queues = Annotated[list[str] | None, Option(metavar="NAME", help="This queue; repeat for more.")]
+Force = Annotated[bool, Option("--force", help="Even if no live worker serves the marker.")]
+Operator = Annotated[
+    str | None, Option(metavar="NAME", help="For the log. By default DW_OPERATOR, or user@host.")
+]
+
+
+def _with_rollouts(operator: str | None, work: Callable[[Rollouts], Awaitable[T]]) -> T:
+    return with_client(lambda client: work(Rollouts(client, operator=operator)))
+
+
+def _show(policies: list[Policy], as_json: bool) -> None:
+    if as_json:
+        output.say_json(encode(policies))
+    else:
+        output.say_all(release_reports.policy_lines(policies) or ["No queue has a policy."])
+
+
+@commands.command("rollout:status")
+def status(queue: Queues = None, as_json: AsJson = False) -> None:
+    """Show each marker's workers and runs, and whether it can be retired."""
+    named = {check_queue(name) for name in queue or ()}
+
+    async def work(rollouts: Rollouts) -> tuple[list[Wave], list[Policy]]:
+        return await rollouts.status(), await rollouts.policies()
+
+    waves, policies = _with_rollouts(None, work)
+    waves = [wave for wave in waves if not named or wave.queue in named]
+    policies = [policy for policy in policies if not named or policy.queue in named]
+    if as_json:
+        output.say_json(encode(waves))
+    else:
+        output.say_all(release_reports.wave_lines(waves, policies))
+
+
+@commands.command("rollout:promote")
+def promote(
+    marker: Marker,
+    queue: Queues = None,
+    force: Force = False,
+    operator: Operator = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give all new runs a marker, by default on every queue where a worker serves it."""
+    _show(_with_rollouts(operator, lambda r: r.promote(marker, queues=queue, force=force)), as_json)
+
+
+@commands.command("rollout:ramp")
+def ramp(
+    marker: Marker,
+    percent: Annotated[str, Argument(metavar="PERCENT", help="From 0 to 100.")],
+    queue: Queues = None,
+    force: Force = False,
+    operator: Operator = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a share of new runs a marker, chosen by workflow id."""
+    try:
+        share = float(percent.strip().removesuffix("%"))
+    except ValueError:
+        raise UsageError(f"The share is {percent!r}. Give a percentage from 0 to 100.") from None
+    changed = _with_rollouts(operator, lambda r: r.ramp(marker, share, queues=queue, force=force))
+    _show(changed, as_json)
+
+
+@commands.command("rollout:rollback")
+def rollback(
+    queue: Queues = None, force: Force = False, operator: Operator = None, as_json: AsJson = False
+) -> None:
+    """End the ramp, or else undo the promotion, by default on the queues last changed."""
+    _show(_with_rollouts(operator, lambda r: r.rollback(queues=queue, force=force)), as_json)
+
+
+@commands.command("rollout:clear")
+def clear(queue: Queues = None, operator: Operator = None, as_json: AsJson = False) -> None:
+    """Follow DW_V2_CURRENT_COMPATIBILITY alone again, by default on every queue."""
+    _show(_with_rollouts(operator, lambda rollouts: rollouts.clear(queues=queue)), as_json)
+
+
+@commands.command("rollout:upgrade")
+def upgrade(
+    app: AppName,
+    previous: Annotated[str, Option("--from", metavar="MARKER", help="The marker to leave.")],
+    to: Annotated[
+        str | None, Option(metavar="MARKER", help="By default, DW_V2_CURRENT_COMPATIBILITY.")
+    ] = None,
+    queue: Queues = None,
+    strict: Strict = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
+    operator: Operator = None,
+    as_json: AsJson = False,
+) -> None:
+    """Move a marker's open runs to this build, each only if it passes the check."""
+    from driftway.cli import serving
+
+    served = serving.load(app)
+    with progress.bar("Upgrading") as advance:
+        done = with_client(
+            lambda client: release.upgrade(
+                client,
+                served,
+                from_marker=previous,
+                to=to,
+                queues=queue or (),
+                strict=strict,
+                dry_run=dry_run,
+                operator=operator,
+                progress=advance,
+            )
+        )
+    if as_json:
+        output.say_json(encode(done))
+    else:
+        output.say_all(release_reports.upgrade_lines(done))
+    raise typer.Exit(1 if done.stayed else 0)
+
+
+@commands.command("rollout:retire")
+def retire(marker: Marker, operator: Operator = None, as_json: AsJson = False) -> None:
+    """Give no run a marker again, and delete its streams. Refused while a run needs it."""
+    deleted, marker = _with_rollouts(operator, lambda r: r.retire(marker)), marker.strip()
+    if as_json:
+        output.say_json(encode({"marker": marker, "retired": True, "streams_deleted": deleted}))
+    else:
+        output.say(f"Retired {marker}. Workers that serve only it can stop.")
+
+
+@commands.command("rollout:log")
+def log(
+    limit: Annotated[int, Option(min=1, max=10**9, metavar="N", help="How many.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """Show who changed what, the newest first."""
+    changes = _with_rollouts(None, lambda rollouts: rollouts.log(limit))
+    if as_json:
+        output.say_json(encode(changes))
+    else:
+        output.say_all(release_reports.change_lines(changes))
