@@ -47,7 +47,8 @@ def stack_in_turn() -> Iterator[tuple[FrameType, int]]:
 
 def _awaiting(coroutine: Any) -> list[tuple[FrameType, int]]:
     frames = []
-    while frame := getattr(coroutine, "cr_frame", None):
+    # Python 3.11 can crash on `cr_await` of a coroutine that is running, which is on the stack.
+    while (frame := getattr(coroutine, "cr_frame", None)) and not coroutine.cr_running:
         frames.append((frame, frame.f_lineno))
         coroutine = coroutine.cr_await
     return frames[::-1]
