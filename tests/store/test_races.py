@@ -200,7 +200,7 @@ async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_a
 
     async with store.database.connection() as connection:
 
-        async def on_one_connection(statement, args):
+        async def on_one_connection(statement, args, timeout):
             return await connection.fetch(statement, *args)
 
         store.database._once = on_one_connection

@@ -1,6 +1,8 @@
 """One connection to Redis, with this project's timeouts and no retries of its own."""
 
 import asyncio
+import random
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,9 @@ from driftway.model.settings import Settings, address_of
 Command = Sequence[str | bytes | int]
 
 REPLY_SECONDS = 2.0
-RECONNECT_SECONDS = 0.25
+LONGEST_PAUSE = 1.0
+_SHORTEST_PAUSE = 0.1
+_QUIET_SECONDS = 5.0
 
 
 class Redis:
@@ -20,7 +24,31 @@ class Redis:
     def __init__(self, settings: Settings) -> None:
         self.namespace = settings.namespace
         self.url = settings.redis_url
-        self.outage = Outage("Redis")
+        self._outage = Outage("Redis")
+        self._failed_at = 0.0
+
+    def failed(self, error: UnavailableError) -> None:
+        self._failed_at = time.monotonic()
+        self._outage.began(error)
+
+    def worked(self) -> None:
+        # A server that is full takes some commands and refuses others. That is one outage.
+        if self._outage.ongoing and time.monotonic() - self._failed_at > _QUIET_SECONDS:
+            self._outage.ended()
+
+
+class Backoff:
+    """Pauses that double, and that differ between processes so that they do not return as one."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._pause = _SHORTEST_PAUSE
+
+    def next(self) -> float:
+        pause, self._pause = self._pause, min(self._pause * 2, LONGEST_PAUSE)
+        return pause * random.uniform(0.5, 1)
 
 
 class Link:
@@ -71,6 +99,7 @@ class Link:
         except self._trouble as error:
             await self.close()
             raise self.unavailable(error) from None
+        self._server.worked()
         return replies
 
     def unavailable(self, error: BaseException) -> UnavailableError:

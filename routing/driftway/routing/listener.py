@@ -8,7 +8,7 @@ import msgspec
 
 from driftway.model.errors import UnavailableError
 from driftway.routing import keys
-from driftway.routing.link import RECONNECT_SECONDS, REPLY_SECONDS, Link, Redis
+from driftway.routing.link import REPLY_SECONDS, Backoff, Link, Redis
 from driftway.routing.messages import Message, decode_messages
 
 _PING_SECONDS = 10
@@ -29,6 +29,7 @@ class Listener:
         self._channel = keys.channel(server.namespace, id)
         self._on_message = on_message
         self._on_gap = on_gap
+        self._backoff = Backoff()
         self.tried = asyncio.Event()
         """Set once the first attempt to subscribe has ended, either way."""
         self.error: UnavailableError | None = None
@@ -41,9 +42,9 @@ class Listener:
                     await self._listen()
                 except UnavailableError as error:
                     self.error = error
-                    self._server.outage.began(error)
+                    self._server.failed(error)
                     self.tried.set()
-                await anyio.sleep(RECONNECT_SECONDS)
+                await anyio.sleep(self._backoff.next())
         finally:
             with anyio.CancelScope(shield=True):
                 await self._link.close()
@@ -53,8 +54,7 @@ class Listener:
         [reply] = await link.ask([("SUBSCRIBE", self._channel)])
         if isinstance(reply, Exception):
             raise link.unavailable(reply)
-        if self.error is not None:
-            self._server.outage.ended()
+        self._backoff.reset()
         self.error = None
         self._on_gap()
         self.tried.set()

@@ -9,7 +9,7 @@ import anyio
 from driftway.model.errors import UnavailableError
 from driftway.model.limits import MIB
 from driftway.routing import keys
-from driftway.routing.link import RECONNECT_SECONDS, REPLY_SECONDS, Command, Link, Redis
+from driftway.routing.link import REPLY_SECONDS, Backoff, Command, Link, Redis
 from driftway.routing.messages import Entry, Hand, Message, Poke, Told, encode
 from driftway.store.notices import Notice
 
@@ -30,6 +30,7 @@ class Outbox:
         self._messages: defaultdict[str, list[Message]] = defaultdict(list)
         self._sender: asyncio.Task[None] | None = None
         self._quiet_until = 0.0
+        self._backoff = Backoff()
 
     def publish(self, queue: str, marker: str, id: str, activity: str = "") -> None:
         """Put a run, or with `activity` a task, on its stream."""
@@ -83,10 +84,10 @@ class Outbox:
                         if isinstance(reply, Exception):
                             raise self._link.unavailable(reply)  # Such as a full memory.
                 except UnavailableError as error:
-                    self._quiet_until = time.monotonic() + RECONNECT_SECONDS
-                    self._server.outage.began(error)
+                    self._quiet_until = time.monotonic() + self._backoff.next()
+                    self._server.failed(error)
                 else:
-                    self._server.outage.ended()
+                    self._backoff.reset()
         finally:
             self._sender = None
 

@@ -8,7 +8,7 @@ import msgspec
 
 from driftway.model.errors import UnavailableError
 from driftway.routing import keys
-from driftway.routing.link import RECONNECT_SECONDS, Command, Link, Redis
+from driftway.routing.link import Backoff, Command, Link, Redis
 from driftway.routing.messages import Entry, decode_entry
 
 _BLOCK_SECONDS = 2
@@ -24,6 +24,7 @@ class Reader:
         self._kind = kind
         self._grouped: set[str] = set()
         self._trims: list[Command] = []
+        self._backoff = Backoff()
 
     async def read(self, markers: Sequence[str], count: int) -> list[tuple[str, Entry]] | None:
         """Wait a while for up to `count` entries from each stream, and give each one's marker.
@@ -42,12 +43,13 @@ class Reader:
         try:
             reply = (await self._link.ask([*commands, (*read, *block)], _BLOCK_SECONDS))[-1]
         except UnavailableError as error:
-            self._server.outage.began(error)
+            self._server.failed(error)
             reply = error
         if isinstance(reply, Exception):
             self._grouped.clear()  # A flush or a restart takes the groups with it.
-            await anyio.sleep(RECONNECT_SECONDS)
+            await anyio.sleep(self._backoff.next())
             return None
+        self._backoff.reset()
         found = []
         for name, entries in reply or ():
             time, _, number = entries[-1][0].partition(b"-")

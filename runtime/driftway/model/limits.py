@@ -34,3 +34,12 @@ DURATION_SECONDS: Final = 1000 * 366 * 86400
 
 UNREAD_MESSAGES: Final = 100_000
 """Entries in one run's inbox beyond which signals and updates are refused. A cancel never is."""
+
+HISTORY_EVENTS: Final = 200_000
+"""In one run's history, which is 100,000 activities. A run that is cancelled may go on."""
+
+HISTORY_WARNING: Final = 20_000
+"""Workers warn each time a run's history has grown by this many events."""
+
+PENDING_STEPS: Final = 50_000
+"""Activities and children that one run has open at once."""

@@ -89,6 +89,11 @@ class Execution(Surface):
         return tuple(self._carried or ())
 
     @property
+    def cancelled(self) -> bool:
+        """Whether the code has been asked to stop."""
+        return self._cancel is not None
+
+    @property
     def wake_at(self) -> float | None:
         """When the earliest timer is due."""
         timer = None if self._timers is None or self.closed else self._timers.earliest()

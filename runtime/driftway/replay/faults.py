@@ -13,7 +13,7 @@ from driftway.model.places import place
 from driftway.model.status import Block
 
 _ENGINE = tuple(
-    f"driftway.{part}." for part in ("replay", "workflow", "model", "definition", "worker")
+    f"driftway.{part}." for part in ("replay", "workflow", "model", "definition", "store", "worker")
 )
 _ENTRANCES = ("_turn", "query", "discard")
 
@@ -37,12 +37,14 @@ def _is_users(frame: FrameType, definition: Definition) -> bool:
 
 
 def stack_in_turn() -> Iterator[tuple[FrameType, int]]:
-    """The running frames, innermost first, up to where the engine entered the run."""
+    """The running frames, innermost first, up to where the engine entered the run, if it has."""
+    inside = []
     for frame, line in walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__")
         if frame.f_code.co_name in _ENTRANCES and module == "driftway.replay.execution":
+            yield from inside
             return
-        yield frame, line
+        inside.append((frame, line))
 
 
 def _awaiting(coroutine: Any) -> list[tuple[FrameType, int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from driftway.model.errors import PayloadError
+from driftway.model.errors import LimitError, PayloadError
 from driftway.model.events import (
     ActivityCancelled,
     ActivityCancelRequested,
@@ -23,7 +23,7 @@ from driftway.model.events import (
 )
 from driftway.model.failures import ActivityError, ChildError, Failure
 from driftway.model.ids import ordered_id
-from driftway.model.limits import NAME_LENGTH
+from driftway.model.limits import NAME_LENGTH, PENDING_STEPS
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
 from driftway.model.signatures import NO_KEYWORDS
 from driftway.model.status import explain, failure_in, status_after
@@ -73,6 +73,13 @@ class Steps:
         vars(self).clear()
 
     def _open(self, command: ActivityScheduled | ChildStarted, codec: Codec) -> Step:
+        if len(self.open) >= PENDING_STEPS and not self._journal.replaying:
+            raise self._journal.fail(
+                LimitError(
+                    f"The run has {PENDING_STEPS:,} activities and children open, which is the "
+                    "limit. Start them in batches, or under an asyncio.Semaphore."
+                )
+            )
         step = self.open[command.step] = Step(loop=self._loop)
         self._loop.note_wait()
         step.command, step.codec, step.steps, step.stopping = command, codec, self, False

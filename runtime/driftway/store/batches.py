@@ -80,7 +80,12 @@ class Batches(Generic[T]):
         with self._around:
             while waiting and room > 0 and len(batch) < BATCH_MEMBERS:
                 member = waiting.popleft()
-                if (taken := 0 if size is None else size(member)) is not None:
+                try:
+                    taken = 0 if size is None else size(member)
+                except Exception as error:
+                    self._fail(member, error)  # Or all who are in the batch would be stranded.
+                    continue
+                if taken is not None:
                     batch.append(member)
                     room -= taken
         return batch

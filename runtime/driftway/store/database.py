@@ -18,6 +18,7 @@ from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
 
 CONNECT_SECONDS = 5
 STATEMENT_SECONDS = 30
+_LONGEST_STATEMENT = 120
 
 # A command that freezes must not keep its locks.
 _IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
@@ -44,7 +45,7 @@ def qualify(statement: str, namespace: str) -> str:
 
 async def _prepare(connection: "asyncpg.Connection[Any]") -> None:
     # So that the server notices a client that has vanished. PgBouncer would refuse it at start-up.
-    await connection.execute("SET tcp_user_timeout = '30s'")
+    await connection.execute("SET tcp_user_timeout = '30s'", timeout=CONNECT_SECONDS)
 
 
 async def _keep(connection: object) -> None:
@@ -54,15 +55,25 @@ async def _keep(connection: object) -> None:
 class Database:
     """Every statement here may be sent twice: after a lost reply, nobody knows if it committed."""
 
-    def __init__(self, settings: Settings, *, patience: float, connections: int = 6) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        patience: float,
+        connections: int = 6,
+        timeout: float | None = None,
+        beside: "Database | None" = None,
+    ) -> None:
         self.namespace = settings.namespace
         self.patience = patience
         """Seconds to ride out an outage, once the server has been reached at all."""
         self._url = settings.database_url
         self._connections = connections
         self._pool: asyncpg.Pool[Any] | None = None
-        self._reached = False
-        self._outage = Outage("Postgres")
+        self._timeout = timeout or STATEMENT_SECONDS
+        """Silence for this long means a dead connection. It doubles when a statement is resent."""
+        self._reached: bool = beside is not None
+        self._outage: Outage = Outage("Postgres") if beside is None else beside._outage
 
     async def _acquire(self) -> tuple["asyncpg.Pool[Any]", Any]:
         try:
@@ -95,16 +106,20 @@ class Database:
             "Check DW_DATABASE_URL, and that the server is running."
         )
 
-    async def _once(self, statement: str, args: tuple[Any, ...]) -> list[Any]:
+    async def _once(self, statement: str, args: tuple[Any, ...], timeout: float) -> list[Any]:
         pool, connection = await self._acquire()
         try:
-            rows: list[Any] = await connection.fetch(statement, *args, timeout=STATEMENT_SECONDS)
+            rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
         except asyncpg.InterfaceError as error:
             if isinstance(error, ValueError):
                 await pool.release(connection)
                 raise
             _drop(connection)
             raise ConnectionError(str(error)) from None
+        except TimeoutError:
+            _drop(connection)
+            await pool.expire_connections()  # The idle ones went the same way, as a rule.
+            raise
         except (*_GONE, asyncio.CancelledError):
             _drop(connection)  # Returning it would wait for a server that may never answer.
             raise
@@ -117,10 +132,10 @@ class Database:
     async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
         """With `may_split`, a row that stays held raises `RowHeldError`, and is not waited for."""
         statement = qualify(statement, self.namespace)
-        give_up, pause = math.inf, 0.02
+        give_up, pause, timeout = math.inf, 0.02, self._timeout
         while True:
             try:
-                rows = await self._once(statement, args)
+                rows = await self._once(statement, args, timeout)
             except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
                 give_up = min(give_up, time.monotonic() + self.patience)
                 if may_split or time.monotonic() > give_up:
@@ -131,8 +146,10 @@ class Database:
                 give_up = min(give_up, time.monotonic() + self.patience)
                 if not self._reached or time.monotonic() > give_up:
                     raise self._unavailable(error) from None
-                if pause > 0.05:  # A stale connection or two is no outage.
-                    self._outage.began(error)
+                if silent := isinstance(error, TimeoutError):
+                    timeout = min(timeout * 2, _LONGEST_STATEMENT)
+                if silent or pause > 0.05:  # A stale connection or two is no outage.
+                    self._outage.began(self._unavailable(error))
             else:
                 self._reached = True
                 self._outage.ended()

@@ -52,7 +52,7 @@ _RENEW = """
 UPDATE driftway.workers SET expires_at = clock_timestamp() + make_interval(secs => $2)
 WHERE id = $1 RETURNING true
 """
-_DRAIN = "UPDATE driftway.workers SET draining = true WHERE id = $1"
+_DRAIN = "UPDATE driftway.workers SET draining = true, trial = NULL WHERE id = $1"
 _END_LEASE = "SELECT * FROM driftway.end_lease($1, $2)"
 _LIVE = """
 SELECT id::text, name, code, marker, markers, queues, workflows, fingerprints, activities

@@ -36,6 +36,10 @@ Kind = Literal[
     "expired run",
     "expired task",
     "unmovable",
+    "suspect",
+    "retention",  # Closed runs are kept for `item` seconds.
+    "oldest reader",  # Code that is older than the schema version `item` must stop.
+    "set aside",  # Work of the workflow id `target`, for the reason `item`.
 ]
 
 

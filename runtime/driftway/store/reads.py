@@ -47,7 +47,8 @@ class Bodies(Struct, frozen=True):
 class Standing(Struct, frozen=True, gc=False):
     run: str
     message_id: str | None
-    status: Status
+    status: Status | None
+    """None if the run has been pruned."""
     outcome: str | None
     block: str | None
     reply: str | None
@@ -63,6 +64,8 @@ class TaskRow(Struct, frozen=True):
     due_at: datetime | None
     cancelled: bool
     failure: str | None
+    set_aside: bool
+    """It kills the workers that run it, as `failure` says."""
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -91,7 +94,8 @@ WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
 """
 _TASKS = """
 SELECT step, name, queue, attempt, crashes,
-       (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure
+       (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
+       fatal IS NOT NULL
 FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step
 """
 _INBOX = """

@@ -4,12 +4,15 @@ Tables change by numbered migrations. Routines are kept as today's text only, an
 whenever a migration is applied; so a change to one needs a new migration, even an empty one.
 """
 
+import random
+import time
 from pathlib import Path
 
+import anyio
 import asyncpg
 
 from driftway.model.errors import SchemaError
-from driftway.store.database import Database, qualify
+from driftway.store.database import Database, RowHeldError, qualify
 
 _HERE = Path(__file__).parent
 MIGRATIONS = sorted(_HERE.glob("migrations/*.sql"))
@@ -18,6 +21,12 @@ VERSION = len(MIGRATIONS)
 OLDEST_READER = 1
 """The oldest version whose code still works on this schema, as it must during a rolling upgrade."""
 
+_LOCK_PATIENCE = 60
+# Everyone else queues behind a migration that waits, so it gives way before they would time out,
+# and before Postgres would pick the victim of a deadlock.
+_GIVE_WAY = (
+    "SET LOCAL lock_timeout = '300ms'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+)
 _STATE = "SELECT max(version), max(oldest_reader) FROM driftway.migrations"
 _TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtextextended($1, 7310))"
 _EXISTS = """
@@ -71,10 +80,24 @@ async def migrate(database: Database) -> list[str]:
     """Apply what is missing, all or nothing, and name it. Any number of callers may race."""
     if await stored_version(database) >= VERSION:
         return []
+    give_up = time.monotonic() + _LOCK_PATIENCE
+    while time.monotonic() < give_up:
+        try:
+            return await _apply_missing(database)
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+            await anyio.sleep(random.uniform(0.2, 0.6))
+    raise RowHeldError(
+        "A long transaction in Postgres, such as a backup, holds tables that must be migrated. "
+        "Nothing has changed. Let it end, and retry."
+    )
+
+
+async def _apply_missing(database: Database) -> list[str]:
     namespace = database.namespace
     try:
         async with database.connection() as connection, connection.transaction():
             await connection.execute(_TAKE_TURN, namespace)
+            await connection.execute(_GIVE_WAY)
             [(encoding, server, exists)] = await connection.fetch(_EXISTS, namespace)
             if encoding != "UTF8" or server < 150000:
                 raise SchemaError(

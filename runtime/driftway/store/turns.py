@@ -46,6 +46,11 @@ class Loaded(Struct, gc=False):
     inbox: list[str | None] | None
     """From `read + 1` on. None stands for an outcome that was meant for an earlier run."""
     now: float
+    crashes: int = 0
+    weight: int = 0
+    """The bytes of its start, history and inbox."""
+    cut: bool = False
+    """The budget ran out here, and the runs that are missing must be asked for again."""
 
 
 class NewTask(Struct, gc=False):
@@ -135,14 +140,17 @@ class Commit(Struct, gc=False):
     """The run had no marker until this turn."""
 
 
-_LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5)"
+_LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
 _COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
-_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4)"
+_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5)"
 _HAND_ON = "SELECT * FROM driftway.hand_on($1)"
 
 
-async def load(database: Database, wants: Sequence[Want]) -> list[Loaded]:
-    rows = await database.fetch(_LOAD, *columns(map(astuple, wants), 4), _LOAD_BYTES // len(wants))
+async def load(
+    database: Database, wants: Sequence[Want], budget: int | None = None
+) -> list[Loaded]:
+    batch = columns(map(astuple, wants), 4)
+    rows = await database.fetch(_LOAD, *batch, _LOAD_BYTES // len(wants), budget)
     return [Loaded(*row) for row in rows]
 
 
@@ -168,10 +176,10 @@ async def commit(database: Database, worker: str, commits: Sequence[Commit]) -> 
 
 
 async def refuse(
-    database: Database, code: str, refusals: Sequence[tuple[str, int, Block]]
+    database: Database, code: str, refusals: Sequence[tuple[Loaded, Block]]
 ) -> list[Notice]:
-    """Each is a run, the turn from which this code cannot move it, and why."""
-    batch = columns([(run, seq, to_text(block)) for run, seq, block in refusals], 3)
+    """Each is a run as it was loaded, and why this code cannot move it."""
+    batch = columns([(row.id, row.seq, row.sent, to_text(block)) for row, block in refusals], 4)
     return await call(database, _REFUSE, code, *batch, may_split=True)
 
 

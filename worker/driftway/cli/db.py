@@ -1,26 +1,61 @@
-"""`dw db:migrate`."""
+"""`dw db:migrate`, `dw db:prune` and `dw db:retention`."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
 
 import msgspec
 import typer
 import uvloop
+from typer import Argument, Option
 
 from driftway.cli import output
 from driftway.cli.options import AsJson
+from driftway.model.errors import UsageError
+from driftway.model.names import check_duration, trim
 from driftway.model.settings import Settings, load_settings
-from driftway.store import schema
+from driftway.store import retention, schema
 from driftway.store.database import Database
+
+T = TypeVar("T")
 
 commands = typer.Typer()
 
 _PATIENCE_SECONDS = 10
+_SHORTEST_POLICY = 60
+_UNITS = {"day": 86400, "hour": 3600, "minute": 60, "second": 1, "week": 7 * 86400}
+_DURATION = re.compile(r"([0-9]*\.?[0-9]+)\s*([smhdw]|(?:sec|min|second|minute|hour|day|week)s?)")
+
+
+async def _with_database(settings: Settings, work: Callable[[Database], Awaitable[T]]) -> T:
+    database = Database(settings, patience=_PATIENCE_SECONDS)
+    try:
+        return await work(database)
+    finally:
+        await database.close()
 
 
 async def apply_migrations(settings: Settings) -> list[str]:
-    database = Database(settings, patience=_PATIENCE_SECONDS)
-    try:
-        return await schema.migrate(database)
-    finally:
-        await database.close()
+    return await _with_database(settings, schema.migrate)
+
+
+def _seconds(text: str) -> float:
+    text = trim(text)
+    found = _DURATION.fullmatch(text.lower())
+    # 6M may mean months, and taking it for minutes would delete what was meant to be kept.
+    if found is None or text.endswith("M"):
+        raise UsageError(
+            f"The duration {text!r} is unclear. Give a number and a unit, such as 90s, 15min, "
+            "12h, 30d or 4w."
+        )
+    unit = next(size for name, size in _UNITS.items() if name[0] == found[2][0])
+    return check_duration(float(found[1]) * unit, "duration", allow_zero=True)
+
+
+def _in_words(seconds: float) -> str:
+    name = next((name for name, size in _UNITS.items() if seconds % size == 0), "second")
+    count = seconds / _UNITS[name]
+    return f"{count:,.10g} {name}{'' if count == 1 else 's'}"
 
 
 @commands.command("db:migrate")
@@ -36,3 +71,58 @@ def migrate(as_json: AsJson = False) -> None:
     else:
         output.say_all(f"Applied {name}." for name in applied)
         output.say(f"The namespace {settings.namespace} is up to date.")
+
+
+@commands.command("db:prune")
+def prune(
+    older_than: Annotated[
+        str, Option(metavar="DURATION", help="Time since the run closed, such as 30d or 12h.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Delete closed runs, with their history, for good.
+
+    It works in small batches, and is safe to interrupt and while workers run.
+    """
+    seconds = _seconds(older_than)
+
+    async def work(database: Database) -> int:
+        await schema.check(database)
+        return await retention.prune(database, seconds)
+
+    count = uvloop.run(_with_database(load_settings(), work))
+    if as_json:
+        output.say_json(msgspec.json.encode({"deleted": count}))
+    else:
+        runs = f"{count:,} run{'' if count == 1 else 's'}"
+        output.say(f"Deleted {runs} that closed more than {_in_words(seconds)} ago.")
+
+
+@commands.command("db:retention")
+def keep_for(
+    duration: Annotated[
+        str | None, Argument(metavar="[DURATION]", help="Such as 30d, or off to keep them all.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or set how long workers keep closed runs."""
+    wanted = None if duration is None or trim(duration).lower() == "off" else _seconds(duration)
+    if wanted is not None and wanted < _SHORTEST_POLICY:
+        raise UsageError(
+            "Keep closed runs for a minute at least, so that callers can read their results. "
+            "To keep them for ever, give off."
+        )
+
+    async def work(database: Database) -> float | None:
+        await schema.check(database)
+        if duration is not None:
+            await retention.set_policy(database, wanted)
+        return await retention.policy(database)
+
+    seconds = uvloop.run(_with_database(load_settings(), work))
+    if as_json:
+        output.say_json(msgspec.json.encode({"seconds": seconds}))
+    elif seconds is None:
+        output.say("Closed runs are kept for ever.")
+    else:
+        output.say(f"Workers delete runs {_in_words(seconds)} after they close.")

@@ -14,7 +14,7 @@ from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.ids import new_id
 from driftway.model.settings import Settings
 from driftway.routing.fleet import FleetView
-from driftway.routing.link import Redis
+from driftway.routing.link import LONGEST_PAUSE, Redis
 from driftway.routing.listener import Listener
 from driftway.routing.messages import Answer, Message, Told
 from driftway.routing.outbox import Outbox
@@ -92,9 +92,9 @@ class Connection:
 
     async def queries(self) -> Queries:
         listener = await self.listen()
-        for _ in range(10):  # It may be between two attempts, with the server back.
+        for _ in range(25):  # It may be between two attempts, with the server back.
             if listener.error is not None:
-                await anyio.sleep(0.05)
+                await anyio.sleep(LONGEST_PAUSE / 20)
         if listener.error is not None:
             raise type(listener.error)(f"Queries travel over Redis. {listener.error}")
         if self._queries is None:

@@ -6,6 +6,7 @@ from collections import OrderedDict
 
 import anyio
 
+from driftway.client.errors import RunNotFoundError
 from driftway.model.errors import DriftwayError
 from driftway.routing.messages import Told
 from driftway.store import reads, runs
@@ -89,7 +90,11 @@ class Waiting:
     async def _check(self, keys: list[Key]) -> None:
         ids, message_ids = zip(*keys, strict=True)
         for standing in await reads.standings(self._database, ids, message_ids):
-            self._settle((standing.run, standing.message_id), standing)
+            key = standing.run, standing.message_id
+            if standing.status is None:
+                self._fail(key, RunNotFoundError("The run has closed, and has since been pruned."))
+            else:
+                self._settle(key, standing)
 
     def _settle(self, key: Key, answer: Standing | str) -> None:
         for future in self._waiters.get(key, ()):

@@ -9,18 +9,23 @@ from collections.abc import Callable, Iterable, Sequence
 import anyio
 
 from driftway.model.events import ActivityFailed, ActivityScheduled, decode_scheduled, to_text
+from driftway.model.limits import MIB
 from driftway.model.log import log
-from driftway.store import tasks
+from driftway.store import suspects, tasks
 from driftway.store.batches import Batches
 from driftway.store.notices import Notice
+from driftway.store.suspects import Suspect
 from driftway.store.tasks import Finished
 from driftway.store.turns import NewTask
 from driftway.worker.attempts import Task
 from driftway.worker.pacing import Alarm, Room
+from driftway.worker.stalls import Stalls
 from driftway.worker.station import Station
 from driftway.workflow.attempt import Attempt
 
 _CLAIM_AT_ONCE = 200
+_POOL_BYTES = 128 * MIB
+"""Of arguments. A task that has more than its share takes the room of several."""
 _OFFERS_KEPT = 1000
 """Beyond these, offers are dropped, and sweeps find their tasks."""
 
@@ -28,9 +33,10 @@ _OFFERS_KEPT = 1000
 class Pool:
     """The slots for async activities, or those for plain ones."""
 
-    def __init__(self, names: list[str], slots: int) -> None:
+    def __init__(self, names: list[str], slots: int, opened: asyncio.Event) -> None:
         self.names = names
-        self.room = Room(slots)
+        self._slots = slots
+        self.room = Room(slots, opened)
         """Counts tasks that are reserved, waiting or running."""
         self.unused = slots
         self.waiting: deque[Task] = deque()
@@ -38,6 +44,10 @@ class Pool:
         self.has_offers = asyncio.Event()
         self.alarm = Alarm()
         """Rings when a retry that this worker committed is due."""
+
+    def admit(self, task: Task, size: int) -> None:
+        task.places = size * self._slots // _POOL_BYTES or 1
+        self.room.free -= task.places
 
 
 class Activities:
@@ -47,10 +57,13 @@ class Activities:
     def __init__(self, station: Station, async_slots: int, thread_slots: int) -> None:
         self._station = station
         known = station.app.activities
+        self._opened = asyncio.Event()
+        """Set when a pool gains room, or has claimed all that it was offered."""
+        self._stalls = Stalls()
         self.pools: list[Pool] = []
         for is_async, slots in ((True, async_slots), (False, thread_slots)):
             if names := [name for name in known if known[name].is_async is is_async]:
-                self.pools.append(Pool(names, slots))
+                self.pools.append(Pool(names, slots, self._opened))
         self._pool_of = {name: pool for pool in self.pools for name in pool.names}
         self._threads = anyio.CapacityLimiter(math.inf)  # The pool is the limit.
         self._context = contextvars.copy_context()
@@ -62,7 +75,6 @@ class Activities:
         self._reports: Batches[tuple[Task, Finished]] = Batches(
             self._finish, self._finish_failed, lambda report: len(report[1].outcome)
         )
-        self._offers_taken = asyncio.Event()
         self.check = Alarm()
         """Rings when Postgres may disagree with this worker about what it holds."""
 
@@ -82,21 +94,25 @@ class Activities:
         task = Task(activity, call, attempt, new.run, new.deadline, new.generation)
         self._held[new.key], new.leased = task, True
         self._reserved.add(task)
-        pool.room.free -= 1
+        pool.admit(task, len(new.call))
         return task
 
     def unreserve(self, reserved: Iterable[Task]) -> None:
         for task in reserved:
             self._reserved.remove(task)
-            self._forget(task)
-            self._pool_of[task.call.name].room.give_back()
+            self.drop(task)
+
+    def drop(self, task: Task) -> None:
+        """Let go of a task that was never started."""
+        self._forget(task)
+        self._pool_of[task.call.name].room.give_back(task.places)
 
     def committed(self, finished: Iterable[Task], reserved: Iterable[Task]) -> None:
         for task in finished:
             self._forget(task)
         for task in reserved:
             self._reserved.remove(task)
-            self._start(task)
+            self.start(task)
 
     def offer(self, name: str, keys: Sequence[str]) -> bool:
         """Note tasks that may be free. False if this worker does not have the activity."""
@@ -106,13 +122,11 @@ class Activities:
         return pool is not None
 
     async def room_for_offers(self) -> int:
-        """Wait until some pool has claimed all that it was offered. Gives its free slots."""
-        while not (ready := [pool for pool in self.pools if not pool.offered]):
-            self._offers_taken.clear()
-            await self._offers_taken.wait()
-        if len(ready) == 1:
-            return await ready[0].room.wait()
-        return max(pool.room.free for pool in ready)
+        """Wait until some pool has claimed all that it was offered and has free slots."""
+        while (free := max(0 if pool.offered else pool.room.free for pool in self.pools)) <= 0:
+            self._opened.clear()
+            await self._opened.wait()
+        return free
 
     async def take_offers(self, pool: Pool) -> None:
         station = self._station
@@ -124,7 +138,7 @@ class Activities:
                 await self._accept(await tasks.claim(station.database, station.member.id, keys))
             if not pool.offered:
                 pool.has_offers.clear()
-                self._offers_taken.set()
+                self._opened.set()
 
     async def sweep(self, pool: Pool, markers: Sequence[str]) -> list[Notice]:
         database, member = self._station.database, self._station.member
@@ -134,21 +148,43 @@ class Activities:
             await self._accept(found)
         return found
 
+    async def claim_suspect(self, seconds: float) -> tuple[Suspect | None, Task | None]:
+        """A suspect run or task. A task is held, and the caller must `start` or `drop` it."""
+        async with self._claiming:
+            suspect = await suspects.claim(self._station.database, self._station.member.id, seconds)
+            keys = [suspect.key] if suspect is not None and suspect.kind == "task" else []
+            return suspect, next(iter(await self._hold(keys)), None)
+
+    def only(self, task: Task | None) -> bool:
+        """Whether no other task is held, running or on its way."""
+        others = len(self._held) > (task is not None)
+        return not (others or self._runners or self._claiming.locked())
+
+    def evict(self, but: Task | None) -> None:
+        """Stop the tasks that are running. The next check hands them back, with no attempt used."""
+        for task in list(self._held.values()):
+            if task is not but and not task.ended and task not in self._reserved:
+                task.abandon()
+                self._forget(task)
+
     async def _accept(self, notices: list[Notice]) -> None:
-        station = self._station
-        station.heed_all(notices)
-        if not (keys := [notice.item for notice in notices if notice.kind == "task"]):
-            return
-        for row in await tasks.load(station.database, keys):
+        self._station.heed_all(notices)
+        for task in await self._hold([notice.item for notice in notices if notice.kind == "task"]):
+            self.start(task)
+
+    async def _hold(self, keys: list[str]) -> list[Task]:
+        station, held = self._station, []
+        for row in await tasks.load(station.database, keys) if keys else ():
             call = decode_scheduled(row.call)
             saved = None if row.progress is None else row.progress.encode()
             attempt = Attempt(call.name, row.workflow_id, row.key, row.attempt, saved)
             activity = station.app.activities[call.name]
             task = self._held[row.key] = Task(activity, call, attempt, row.run, row.deadline, None)
-            self._pool_of[call.name].room.free -= 1
-            self._start(task)
+            self._pool_of[call.name].admit(task, len(row.call))
+            held.append(task)
+        return held
 
-    def _start(self, task: Task) -> None:
+    def start(self, task: Task) -> None:
         pool = self._pool_of[task.call.name]
         if pool.unused:
             pool.unused -= 1
@@ -160,13 +196,13 @@ class Activities:
 
     async def _perform(self, task: Task, pool: Pool) -> None:
         try:
-            await task.perform(self._station.clock.now, self._threads, self._ended)
+            await task.perform(self._station.clock.now, self._threads, self._stalls, self._ended)
         finally:
             del self._runners[task]
             pool.unused += 1
-            pool.room.give_back()
+            pool.room.give_back(task.places)
             if pool.waiting:
-                self._start(pool.waiting.popleft())
+                self.start(pool.waiting.popleft())
 
     def _ended(self, task: Task) -> None:
         if type(task.outcome) is ActivityFailed:

@@ -13,7 +13,7 @@ from driftway.model.limits import MIB
 from driftway.model.status import Block
 from driftway.replay import Blocked
 from driftway.routing.messages import Answer, Ask
-from driftway.store import turns
+from driftway.store import suspects, turns
 from driftway.store.batches import Batches
 from driftway.store.turns import Loaded, Want
 from driftway.worker.copies import Cache, Copy
@@ -69,8 +69,11 @@ class Answers:
         try:
             while asked:
                 wants = [Want(r, copy.seq if (copy := copies[r]) else 0, True, 0) for r in asked]
-                rows = await turns.load(station.database, wants)
+                rows = await turns.load(station.database, wants, _CACHE_SIZE)
+                await station.definitions.prepare(rows)
                 pending, asked = asked, {}
+                if rows and rows[-1].cut:
+                    asked = {run: pending[run] for run in pending.keys() - {r.id for r in rows}}
                 with WATCHDOG:
                     for row in rows:
                         if not self._answer_run(row, copies, pending[row.id]):
@@ -87,6 +90,9 @@ class Answers:
         copy = copies[row.id] = self._station.definitions.copy_for(row, copies[row.id])
         left = questions[::-1]
         try:
+            if row.block is not None and row.crashes > suspects.CRASHES:
+                # Replaying it could kill this worker, and then each one that is asked next.
+                raise Blocked(msgspec.json.decode(row.block, type=Block))
             if not copy.catch_up(row):
                 return False
             while left:

@@ -18,6 +18,7 @@ from driftway.model.events import (
     ActivityScheduled,
 )
 from driftway.model.failures import ApplicationError, failure_of
+from driftway.worker.stalls import Excuse, Stalls
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt
 
@@ -36,7 +37,9 @@ class Task:
     """A task that is leased to this worker, until its outcome is committed."""
 
     __slots__ = (
+        "_beat",
         "_began",
+        "_excuse",
         "_runner",
         "_timer",
         "activity",
@@ -49,6 +52,7 @@ class Task:
         "generation",
         "key",
         "outcome",
+        "places",
         "run",
         "spent",
         "stored",
@@ -80,7 +84,12 @@ class Task:
         self.delay: float | None = None
         """Seconds until the next attempt, if there is one."""
         self.spent = True
+        self.places = 1
+        """How much of its pool's room it takes."""
         self._began = 0.0
+        self._excuse: Excuse | None = None
+        self._beat = 0.0, 0.0
+        """The last heartbeat that was looked at, and the seconds that were excused before it."""
         self._runner: asyncio.Task[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -88,6 +97,7 @@ class Task:
         self,
         now: Callable[[], float],
         threads: anyio.CapacityLimiter,
+        stalls: Stalls,
         end: Callable[["Task"], None],
     ) -> None:
         """Return once the code has stopped. `end` is called once there is an outcome."""
@@ -96,13 +106,15 @@ class Task:
         ATTEMPT.set(attempt)
         try:
             if self._limit(now)[0] < math.inf:
+                self._excuse = Excuse(stalls)
                 self._watch(now, end)
             if attempt.cancelled:
                 raise asyncio.CancelledError
             if activity.is_async:
                 self._runner = asyncio.current_task()
                 args, keywords = self._arguments()
-                result = self._encode(await activity.fn(*args, **keywords))
+                code = activity.fn(*args, **keywords)
+                result = self._encode(await (self._excuse.timing(code) if self._excuse else code))
             else:
                 result = await anyio.to_thread.run_sync(self._call_plain, limiter=threads)
         except BaseException as error:
@@ -120,6 +132,8 @@ class Task:
             self._runner = None
             if self._timer is not None:
                 self._timer.cancel()
+            if self._excuse is not None:
+                self._excuse.close()
         self.ended = True
         end(self)
 
@@ -160,8 +174,13 @@ class Task:
         if policy.timeout is None and policy.heartbeat_timeout is None and self.deadline is None:
             return math.inf, ""
         clock, beat_at = time.monotonic(), max(self._began, self.attempt.beat_at)
+        excused = 0.0 if self._excuse is None else self._excuse.seconds()
+        if beat_at != self._beat[0]:
+            # Stalls since the last look may have come after the beat, as far as they fit.
+            self._beat = beat_at, max(self._beat[1], excused - (clock - beat_at))
+        beat_at += excused - self._beat[1]
         return min(
-            (self._began + (policy.timeout or math.inf) - clock, "timeout"),
+            (self._began + excused + (policy.timeout or math.inf) - clock, "timeout"),
             (beat_at + (policy.heartbeat_timeout or math.inf) - clock, "heartbeat_timeout"),
             ((self.deadline or math.inf) - now(), "total_timeout"),
         )

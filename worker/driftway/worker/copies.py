@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,25 +23,37 @@ T = TypeVar("T")
 class Copy:
     """A run as of the turn `seq`. Use it inside `with WATCHDOG`."""
 
-    __slots__ = ("execution", "row", "seq", "size")
+    __slots__ = ("events", "execution", "row", "seq", "size")
 
     def __init__(self, execution: Execution, row: Loaded) -> None:
         self.execution = execution
         self.row = row
         """As it was last loaded or committed."""
         self.seq = row.base_seq
+        self.events = 0
         self.size = 0
         """The characters of its history, as a measure of its memory."""
 
     def catch_up(self, row: Loaded) -> bool:
         """Replay the page of history that came with the row. False if there is more."""
-        for at, text in zip(row.times or (), row.turns or (), strict=True):
-            self.call(self.execution.replay, Turn(at, self.decode(decode_events, text)))
-            self.seq += 1
-            self.size += len(text)
+        if row.turns:
+            self.call(self.execution.replay_all, self._turns(row))
         row.times = row.turns = None
         self.row = row
         return self.seq >= row.seq
+
+    def _turns(self, row: Loaded) -> Iterator[Turn]:
+        for at, text in zip(row.times or (), row.turns or (), strict=True):
+            WATCHDOG.watch(self.execution)  # Each turn has the whole limit.
+            events = self.decode(decode_events, text)
+            self.grow(len(events), text)
+            yield Turn(at, events)
+
+    def grow(self, events: int, text: str) -> None:
+        """Count one more turn of history."""
+        self.seq += 1
+        self.events += events
+        self.size += len(text)
 
     def call(self, code: Callable[..., T], *args: Any, **keywords: Any) -> T:
         """Call into workflow code, for no longer than a turn may take."""
@@ -119,6 +131,8 @@ class Cache:
 
     def keep(self, copy: Copy) -> None:
         copies = self._copies
+        if (other := self.take(copy.row.id)) is not None:
+            other.discard()
         copies[copy.row.id] = copy
         self._room -= copy.size
         # A run that is too large by itself stays, or each of its turns would replay all the others.

@@ -1,29 +1,28 @@
 """Finding work: on the streams as a rule, and in Postgres when it is overdue."""
 
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
 
-from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.model.names import EVERY_MARKER
 from driftway.routing.link import Redis
 from driftway.routing.messages import Entry
 from driftway.routing.outbox import RUNS_PER_ENTRY, TASKS_PER_ENTRY
 from driftway.routing.streams import Reader
-from driftway.store import fleet, rollouts, runs, tasks, turns
+from driftway.store import fleet, rollouts
 from driftway.store.notices import Notice
 from driftway.worker.activities import Activities, Pool
+from driftway.worker.duties import Duties
 from driftway.worker.pacing import Alarm, Room
 from driftway.worker.station import Station
+from driftway.worker.trials import Trials
 from driftway.worker.turns import Turns
 
 _SWEEP_SECONDS = 0.5
 _SWEEP_GAP = 0.002
 _SWEEP_RUNS = 250
-_DUTY_SECONDS = 1.0
 _LONGEST_CLAIM = 10.0
 
 
@@ -38,18 +37,18 @@ class Intake:
         self._claim_seconds = min(ttl, _LONGEST_CLAIM)
         self._named = [marker for marker in station.member.markers if marker != EVERY_MARKER]
         self._markers = self._named
-        self._duties = Alarm()
+        self._duties = Duties(station, Trials(station, turns, activities, self._claim_seconds))
         self.claiming = False
 
     def look_now(self) -> None:
-        for alarm in (self._duties, self._turns.alarm, *(p.alarm for p in self._activities.pools)):
-            alarm.expect(0)
+        for part in (self._duties, self._turns, *self._activities.pools):
+            part.alarm.expect(0)
 
     async def run(self) -> None:
         member, pools = self._station.member, self._activities.pools
         await self._find_markers()
         async with anyio.create_task_group() as group:
-            group.start_soon(self._do_duties)
+            group.start_soon(self._duties.run, self._find_markers)
             if member.workflows:
                 group.start_soon(_sweep, self._turns.room, self._turns.alarm, self._sweep_runs)
             for pool in pools:
@@ -110,32 +109,6 @@ class Intake:
         if entries is None:
             await self._find_markers()  # Reading again would make a retired marker's stream anew.
         return entries or []
-
-    async def _do_duties(self) -> None:
-        station, database = self._station, self._station.database
-        last, calm_from = time.monotonic(), 0.0
-        while True:
-            due: dict[str, list[str]] = {}
-            for notice in await fleet.overdue(database, station.member.id):
-                due.setdefault(notice.kind, []).append(notice.run or notice.item)
-            now = time.monotonic()
-            if now - last > 2 * _DUTY_SECONDS:
-                # Postgres may have been away, and then nobody could renew. Give them time to.
-                calm_from = now + 2 * _DUTY_SECONDS
-            last = now
-            expired = due.pop("expired worker", [])
-            for worker in expired if now >= calm_from else ():
-                if notices := await fleet.end_lease(database, worker, crashed=True):
-                    log().warning("A worker fell silent; its tasks are free again", worker=worker)
-                station.heed_all(notices)
-            if found := due.get("expired run"):
-                station.heed_all(await runs.end(database, found, WorkflowTimedOut()))
-            if found := due.get("expired task"):
-                station.heed_all(await tasks.expire(database, found))
-            if found := due.get("unmovable"):
-                station.heed_all(await turns.hand_on(database, found))
-            await self._find_markers()
-            await self._duties.sleep(_SWEEP_GAP if due else _DUTY_SECONDS)
 
 
 async def _sweep(room: Room, alarm: Alarm, sweep: Callable[[], Awaitable[list[Notice]]]) -> None:

@@ -19,7 +19,9 @@ _LONGEST_STALL = 10
 """In leases. After that the worker is taken to be stuck, and its work is left to move."""
 
 
-async def hold(settings: Settings, worker: str, on_lost: Callable[[], None]) -> None:
+async def hold(
+    settings: Settings, beside: Database, worker: str, on_lost: Callable[[], None]
+) -> None:
     """Keep the lease until this is cancelled."""
     ttl = settings.heartbeat_ttl
     period = ttl / _RENEWALS_PER_LEASE
@@ -27,7 +29,10 @@ async def hold(settings: Settings, worker: str, on_lost: Callable[[], None]) -> 
     seen_alive = time.monotonic()
 
     async def renew() -> None:
-        database = Database(settings, patience=math.inf, connections=1)
+        # A connection that stalls is given up while there is still time for another.
+        database = Database(
+            settings, patience=math.inf, connections=1, timeout=period, beside=beside
+        )
         try:
             while True:
                 if time.monotonic() - seen_alive < _LONGEST_STALL * ttl:

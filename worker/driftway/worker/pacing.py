@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Iterator
+
+_ALL = 2**30
 
 
 class Room:
@@ -11,14 +14,22 @@ class Room:
 
     __slots__ = ("_opened", "free")
 
-    def __init__(self, places: int) -> None:
+    def __init__(self, places: int, opened: asyncio.Event | None = None) -> None:
         self.free = places
-        self._opened = asyncio.Event()
+        self._opened = opened or asyncio.Event()
 
-    def give_back(self) -> None:
-        self.free += 1
-        if self.free == 1:
+    def give_back(self, places: int = 1) -> None:
+        self.free += places
+        if 0 < self.free <= places:
             self._opened.set()
+
+    @contextlib.contextmanager
+    def shut(self) -> Iterator[None]:
+        self.free -= _ALL
+        try:
+            yield
+        finally:
+            self.give_back(_ALL)
 
     async def wait(self) -> int:
         while self.free <= 0:

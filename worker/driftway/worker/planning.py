@@ -6,7 +6,7 @@ from driftway.model import events as e
 from driftway.model.errors import LimitError
 from driftway.model.failures import Failure
 from driftway.model.ids import new_id, run_id_of, task_key
-from driftway.model.limits import MIB, TURN_BYTES
+from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES
 from driftway.model.status import status_after
 from driftway.store import turns as t
 from driftway.worker.copies import Copy
@@ -71,6 +71,8 @@ def plan(
                 "Start fewer steps at once, or pass references in place of large values."
             )
         )
+    if copy.events + len(events) > HISTORY_EVENTS and events and not execution.closed:
+        _check_length(copy, len(events))
     commit = t.Commit(
         row.id,
         copy.seq,
@@ -111,6 +113,17 @@ def plan(
     if execution.closed:
         _close(commit, copy, events[-1])
     return commit, list(ready.values())
+
+
+def _check_length(copy: Copy, added: int) -> None:
+    # Undoing every step may take as many events again.
+    if not copy.execution.cancelled or copy.events + added > 3 * HISTORY_EVENTS:
+        raise copy.blocked(
+            LimitError(
+                f"The run's history has reached the limit of {HISTORY_EVENTS:,} events. Cancel the "
+                "run, which lets it clean up, or deploy code that calls continue_as_new() here."
+            )
+        )
 
 
 def _extras(commit: t.Commit) -> t.Extras:

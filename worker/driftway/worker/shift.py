@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 
 import anyio
+from anyio.abc import TaskGroup
 from msgspec import Struct
 
 from driftway.definition import App
-from driftway.model.errors import DriftwayError
 from driftway.model.log import log
 from driftway.model.settings import Settings
 from driftway.routing import messages
@@ -69,13 +69,8 @@ class Shift:
         station = self.station
         try:
             async with anyio.create_task_group() as group:
-                # Listening comes first: whoever sees this worker in the fleet may write to it.
                 group.start_soon(self._listener.run)
-                await self._listener.tried.wait()
-                await fleet.join(station.database, station.member, self._settings.heartbeat_ttl)
-                group.start_soon(lease.hold, self._settings, station.member.id, station.dead.set)
-                group.start_soon(self._check_tasks)
-                group.start_soon(self._serve, on_ready, stopping)
+                group.start_soon(self._serve, group, on_ready, stopping)
                 await station.dead.wait()
                 group.cancel_scope.cancel()
         finally:
@@ -92,13 +87,27 @@ class Shift:
         idle = self._turns.idle and self._activities.idle and not self._intake.claiming
         return self._turns.admitted if idle else None
 
-    async def _serve(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
+    async def _begin(self, lifelong: TaskGroup, on_ready: Callable[[], None]) -> None:
+        station, settings = self.station, self._settings
+        # Listening comes first: whoever sees this worker in the fleet may write to it.
+        await self._listener.tried.wait()
+        await fleet.join(station.database, station.member, settings.heartbeat_ttl)
+        lifelong.start_soon(
+            lease.hold, settings, station.database, station.member.id, station.dead.set
+        )
+        lifelong.start_soon(self._check_tasks)
+        await self.catch_up()
+        await self._retry_blocked()
+        on_ready()
+        await self._intake.run()
+
+    async def _serve(
+        self, lifelong: TaskGroup, on_ready: Callable[[], None], stopping: asyncio.Event
+    ) -> None:
         station = self.station
         async with anyio.create_task_group() as group:
-            await self.catch_up()
-            await self._retry_blocked()
-            group.start_soon(self._intake.run)
-            on_ready()
+            # To the side, so that a stop is heard even while Postgres is away.
+            group.start_soon(self._begin, lifelong, on_ready)
             await stopping.wait()
             station.draining = True
             group.cancel_scope.cancel()
@@ -130,7 +139,7 @@ class Shift:
                 await self._activities.save_progress()
                 me = station.member.id
                 station.heed_all(await fleet.end_lease(station.database, me, crashed=False))
-            except DriftwayError as error:
+            except Exception as error:  # It must not hide the error that ended the shift.
                 log().warning("The lease is left to expire", cause=str(error))
         await station.outbox.close()
 
@@ -153,6 +162,8 @@ class Shift:
             station.dead.set()
         elif kind == "retired":
             station.retired = True
+        elif kind == "set aside":
+            log().error("Work is set aside", workflow_id=notice.target, cause=notice.item)
         elif kind == "poke" and notice.target == station.member.id:
             self._check_now()
         else:
@@ -167,6 +178,6 @@ class Shift:
             entry = message.entry
             if entry.activity:
                 self._activities.offer(entry.activity, entry.ids)
-            else:
+            elif self._turns.room.free > 0:  # Or else a sweep finds them.
                 for run in entry.ids:
                     self._turns.wake(run)

@@ -3,16 +3,18 @@
 Nobody owns a run. A worker that loses a race throws its copy away and keeps its inputs.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 from driftway.model.errors import LimitError
 from driftway.model.events import Event
-from driftway.model.limits import MIB
+from driftway.model.limits import HISTORY_EVENTS, HISTORY_WARNING, MIB
 from driftway.model.log import log
 from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
 from driftway.routing.messages import Entry
-from driftway.store import turns
+from driftway.store import suspects, turns
 from driftway.store.batches import Batches
 from driftway.store.notices import Notice
 from driftway.store.turns import Commit, Loaded, Want
@@ -27,6 +29,8 @@ from driftway.worker.watchdog import WATCHDOG
 _BUSY_RUNS = 1000
 _CACHE_SIZE = 128 * MIB
 _INBOX_PAGE = 1000
+_LOADED_BYTES = 32 * MIB
+"""Of what has been loaded and is not yet committed."""
 
 
 class _Busy:
@@ -36,12 +40,15 @@ class _Busy:
         "cancel_first",
         "commit",
         "copy",
+        "events",
         "forced",
         "fresh",
         "id",
         "leased",
         "results",
         "riding",
+        "tried",
+        "weight",
         "whole",
         "woken",
     )
@@ -58,6 +65,11 @@ class _Busy:
         self.cancel_first = False
         self.fresh = False
         """It has just been loaded, to the end of its inbox."""
+        self.tried = False
+        """It is a suspect, and on trial."""
+        self.weight = 0
+        self.events = 0
+        """How many `commit` has."""
         self.results: list[Task] = []
         self.commit: Commit | None = None
         self.riding: list[Task] = []
@@ -85,6 +97,9 @@ class Turns:
             self._refuse, lambda refusal, error: self._load_failed(refusal[0], error)
         )
         self.room = Room(_BUSY_RUNS)
+        self._bytes = Room(_LOADED_BYTES)
+        self._put_off: dict[str, bool] | None = None
+        """While it is paused: the runs that were woken, and whether each is forced."""
         self.admitted = 0
         self.alarm = Alarm()
         """Rings when a timer that this worker committed is due."""
@@ -100,10 +115,35 @@ class Turns:
         if (run := self._busy.get(id)) is not None:
             run.woken = True
             run.forced |= forced
+        elif (put_off := self._put_off) is not None:
+            if len(put_off) < _BUSY_RUNS:  # A sweep finds the rest.
+                put_off[id] = forced or put_off.get(id, False)
         else:
             run = self._admit(id)
             run.forced = forced
             self._loads.add(run)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Take up no other run, and let go of the busy ones once their results are committed."""
+        put_off = self._put_off = {}
+        try:
+            with self.room.shut():
+                yield
+        finally:
+            self._put_off = None
+        for id, forced in put_off.items():
+            self.wake(id, forced)
+
+    def put_on_trial(self, id: str) -> None:
+        known = self._busy.get(id)
+        run = known or self._admit(id)
+        run.tried = run.woken = run.forced = True
+        if known is None:
+            self._loads.add(run)
+
+    def on_trial(self, id: str) -> bool:
+        return id in self._busy and self._busy[id].tried
 
     def deliver(self, result: Task) -> None:
         """Take the outcome of an activity that ran here. It rides in the run's next commit."""
@@ -129,17 +169,26 @@ class Turns:
 
     def _go_on(self, run: _Busy) -> None:
         copy, station = run.copy, self._station
+        if run.weight:
+            self._unload(run)
+        resting = station.draining or (self._put_off is not None and not run.tried)
         if run.results and copy is not None and not run.woken:
             self._commits.add(run)
-        elif run.results or (run.woken and not station.draining):
+        elif run.results or (run.woken and not resting):
             self._loads.add(run)
         else:
             del self._busy[run.id]
             self.room.give_back()
+            if run.woken and not station.draining:
+                self.wake(run.id, run.forced)
+            elif run.woken and copy is not None:
+                station.outbox.publish(copy.row.queue, copy.row.marker, run.id)
             if copy is not None:
-                if run.woken:
-                    station.outbox.publish(copy.row.queue, copy.row.marker, run.id)
                 self._cache.keep(copy)
+
+    def _unload(self, run: _Busy) -> None:
+        self._bytes.give_back(run.weight)
+        run.weight = 0
 
     def _start_over(self, run: _Busy) -> None:
         run.drop_copy()
@@ -156,15 +205,17 @@ class Turns:
 
     async def _load(self, batch: list[_Busy]) -> None:
         station, wants = self._station, []
+        budget = await self._bytes.wait()
         for run in batch:
             run.woken = False
             known = 0 if run.copy is None else run.copy.seq
             forced = run.forced or bool(run.results)
             wants.append(Want(run.id, known, forced, None if run.whole else _INBOX_PAGE))
         asked_at = time.monotonic()
-        rows = {row.id: row for row in await turns.load(station.database, wants)}
-        if rows:
-            station.clock.observe(next(iter(rows.values())).now, asked_at)
+        found = await turns.load(station.database, wants, budget)
+        rows = {row.id: row for row in found}
+        if found:
+            station.clock.observe(found[0].now, asked_at)
         await station.definitions.prepare(rows.values())
         for row in rows.values():
             if row.status == "running" and not self._can_move(row):
@@ -173,7 +224,13 @@ class Turns:
                 station.hand_over(others, row.queue, row.marker, Entry([row.id]), row.type)
         with WATCHDOG:
             for run in batch:
-                self._loaded(run, rows.get(run.id))
+                try:
+                    if run.id in rows or not (found and found[-1].cut):
+                        self._loaded(run, rows.get(run.id))
+                    else:
+                        self._loads.add(run)
+                except Exception as error:
+                    self._load_failed(run, error)  # A retry of the batch would move others twice.
 
     def _can_move(self, row: Loaded) -> bool:
         member = self._station.member
@@ -185,6 +242,9 @@ class Turns:
 
     def _loaded(self, run: _Busy, row: Loaded | None) -> None:
         if row is None or row.status != "running" or not self._can_move(row):
+            self._let_go(run)
+            return
+        if row.crashes > suspects.CRASHES and not run.tried:
             self._let_go(run)
             return
         if not (row.start or row.inbox or run.results or run.forced or row.block):
@@ -201,6 +261,8 @@ class Turns:
         if complete:
             run.fresh = row.read + len(row.inbox or ()) == row.sent
             run.forced &= run.woken
+            run.weight = row.weight
+            self._bytes.free -= row.weight
             self._commits.add(run)
         else:
             run.forced = True
@@ -232,17 +294,23 @@ class Turns:
             commit, ready = planning.plan(copy, events, [task.key for task in riding])
         except CancelMissed:
             run.cancel_first = True
-            self._start_over(run)
-            return None
         except Blocked as blocked:
-            self._refusals.add((run, copy.row, blocked.block))
-            return None
-        commit.adopted = adopted
-        run.commit, run.riding, run.results, run.fresh = commit, riding, [], False
-        for new, call in ready:
-            if (task := self._activities.reserve(new, call, copy.row.workflow_id)) is not None:
-                run.leased.append(task)
-        return len(commit.events or "")
+            row = copy.row
+            unseen = row.read + len(row.inbox or ()) < row.sent
+            if run.whole or not unseen or blocked.block.error != LimitError.__name__:
+                self._refusals.add((run, row, blocked.block))
+                return None
+            run.whole = True  # A cancel may lie further on, and would take it past the limit.
+        else:
+            commit.adopted, run.events = adopted, len(events)
+            run.commit, run.riding, run.results, run.fresh = commit, riding, [], False
+            for new, call in ready:
+                if (task := self._activities.reserve(new, call, copy.row.workflow_id)) is not None:
+                    run.leased.append(task)
+            return len(commit.events or "")
+        # Not in the handlers: the code that unwinds here would see their exception as its context.
+        self._start_over(run)
+        return None
 
     async def _commit(self, batch: list[_Busy]) -> None:
         station = self._station
@@ -273,15 +341,23 @@ class Turns:
         assert copy is not None and commit is not None
         self._activities.committed(run.riding, run.leased)
         run.commit, run.riding, run.leased = None, [], []
-        run.whole = run.cancel_first = False
+        run.whole = run.cancel_first = run.tried = False
         for new in commit.tasks:
             if not new.leased:
                 station.outbox.publish(new.queue, new.marker, new.key, new.name)
         row = copy.row
         row.read, row.inbox, row.start = commit.read_to, None, None
         if commit.events is not None:
-            copy.seq = row.seq = copy.seq + 1
-            copy.size += len(commit.events)
+            copy.grow(run.events, commit.events)
+            row.seq = copy.seq
+            if copy.events % HISTORY_WARNING < run.events and not copy.execution.closed:
+                log().warning(
+                    "A run's history is long; it should call continue_as_new()",
+                    workflow_id=row.workflow_id,
+                    workflow_type=row.type,
+                    events=copy.events,
+                    limit=HISTORY_EVENTS,
+                )
         if commit.wake_at is not None:
             if (delay := commit.wake_at - station.clock.now()) > 0:
                 self.alarm.expect(delay)
@@ -298,13 +374,14 @@ class Turns:
 
     def _commit_failed(self, run: _Busy, error: Exception) -> None:
         assert run.copy is not None
+        what = "The turn failed" if run.commit is None else "Postgres refused the turn"
         self._take_back(run)
-        cause = LimitError(f"Postgres refused the turn: {error}. Mend that, then repair the run.")
+        cause = LimitError(f"{what}: {error}. Mend that, then repair the run.")
         self._refusals.add((run, run.copy.row, run.copy.blocked(cause).block))
 
     async def _refuse(self, batch: list[tuple[_Busy, Loaded, Block]]) -> None:
         station = self._station
-        refusals = [(row.id, row.seq, block) for _, row, block in batch]
+        refusals = [(row, block) for _, row, block in batch]
         notices = await turns.refuse(station.database, station.member.code, refusals)
         verdicts = {n.run: n.kind for n in notices if n.kind in ("lost", "blocked")}
         station.heed_all(notices)

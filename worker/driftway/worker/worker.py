@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, Self
 
+import anyio
+
 from driftway.definition import App
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
@@ -21,6 +23,8 @@ from driftway.worker.shift import Capacity, Shift
 from driftway.workflow import Activity, Workflow
 
 Served = App | ModuleType | type[Workflow] | Activity[..., Any]
+
+_SILENCE_SECONDS = 10
 
 
 class Worker:
@@ -98,7 +102,7 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first."""
-        database = Database(self.settings, patience=math.inf)
+        database = Database(self.settings, patience=math.inf, timeout=_SILENCE_SECONDS)
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
             await fleet.store_definitions(database, self.app.workflows.values())
@@ -113,6 +117,8 @@ class Worker:
                 try:
                     await self._shift.run(self._announce, self._stopping)
                 except ExceptionGroup as group:
+                    with anyio.move_on_after(_SILENCE_SECONDS):
+                        await schema.check(database)  # A schema that is too new is the real cause.
                     raise _first(group) from None
             log().info("Worker has stopped")
         finally:

@@ -101,6 +101,10 @@ BEGIN
     RETURN QUERY SELECT v.verdict, v.id::text, v.place::text, NULL, NULL
     FROM unnest(_verdicts, _runs) WITH ORDINALITY v (verdict, id, place);
     RETURN QUERY SELECT * FROM driftway.post(_accepted, NULL, _accepted_bodies);
+    IF array_position(_most_unread, NULL) IS NOT NULL THEN  -- Only a cancel has no limit.
+        RETURN QUERY SELECT * FROM driftway.admit_cancels(ARRAY(
+            SELECT m.id FROM unnest(_runs, _most_unread) m (id, most) WHERE m.most IS NULL));
+    END IF;
 END $$;
 
 -- The oldest watchers make room, and fall back on polling.
@@ -113,16 +117,17 @@ BEGIN
 END $$;
 
 -- The poll behind the push: those of these runs, or of these updates, that have an answer.
+-- A run that has been pruned has no status.
 CREATE OR REPLACE FUNCTION driftway.standings(_ids uuid[], _message_ids text[]) RETURNS TABLE (
     run text, message_id text, status text, outcome text, block text, reply text
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT * FROM (
-        SELECT r.id::text, w.message_id, r.status, r.outcome, r.block,
+        SELECT w.id::text, w.message_id, r.status, r.outcome, r.block,
                (SELECT x.reply FROM driftway.receipts x
                 WHERE x.run_id = w.id AND x.message_id = w.message_id)
         FROM unnest(_ids, _message_ids) w (id, message_id)
-        JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
+        LEFT JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
         OFFSET 0
-    ) s WHERE s.status <> 'running' OR s.reply IS NOT NULL;
+    ) s WHERE s.status IS DISTINCT FROM 'running' OR s.reply IS NOT NULL;
 END $$;

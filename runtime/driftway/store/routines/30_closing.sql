@@ -23,7 +23,7 @@ BEGIN
     WITH closed AS (
         UPDATE driftway.runs
         SET status = _status, outcome = _event, closed_at = _now, seq = seq + 1,
-            due_at = NULL, block = NULL, refused = NULL
+            due_at = NULL, block = NULL, refused = NULL, crashes = 0
         WHERE id = ANY (_ids)
         RETURNING id, seq, watchers
     ), recorded AS (
@@ -68,6 +68,7 @@ BEGIN
             RETURN QUERY SELECT * FROM driftway.post(_runs, NULL, array_fill(
                 '{"type":"CancelRequested","reason":"Its parent closed."}'::text,
                 ARRAY[cardinality(_runs)]));
+            RETURN QUERY SELECT * FROM driftway.admit_cancels(_runs);
         END IF;
         IF _ids IS NOT NULL THEN
             RETURN QUERY SELECT * FROM driftway.force_closed(

@@ -97,6 +97,9 @@ BEGIN
     INTO _ids, _texts FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
     WHERE c.run = ANY (_won);
     RETURN QUERY SELECT * FROM driftway.post(_ids, NULL, _texts);
+    IF _ids IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.admit_cancels(_ids);
+    END IF;
 
     SELECT array_agg(c.target) INTO _texts
     FROM json_to_recordset(_extras -> 'task_cancels') c (run uuid, target text)

@@ -1,16 +1,19 @@
 -- What a worker lacks of each run, in one snapshot. History and inbox come in pages of about
 -- _bytes, and only for runs that have something to do, unless the run is forced.
+-- A page has one entry at least, so the reply is `cut` after the run that takes it past _budget.
 CREATE OR REPLACE FUNCTION driftway.load_runs(
-    _ids uuid[], _known integer[], _forced boolean[], _entries integer[], _bytes bigint
+    _ids uuid[], _known integer[], _forced boolean[], _entries integer[], _bytes bigint,
+    _budget bigint
 ) RETURNS TABLE (
     id text, workflow_id text, type text, queue text, marker text, status text, generation integer,
     seq integer, base_seq integer, read bigint, sent bigint, fingerprint text, parent_id text,
-    start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8
+    start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8,
+    crashes integer, weight bigint, cut boolean
 ) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _now float8 := driftway.seconds(driftway.now());
 BEGIN
-    RETURN QUERY
+    now := driftway.seconds(driftway.now());
+    FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
+        fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker, r.status, r.generation, r.seq,
            r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id, r.start, r.block,
            r.refused, page.times, page.turns,
@@ -23,7 +26,7 @@ BEGIN
                    WHERE i.run_id = r.id AND i.n > r.read AND i.n <= r.read + coalesce(w.entries, r.sent)
                ) e WHERE e.before < _bytes OR w.entries IS NULL ORDER BY e.n
            ) END,
-           _now
+           r.crashes
     FROM unnest(_ids, _known, _forced, _entries) w (id, known, forced, entries)
     JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
     CROSS JOIN LATERAL (
@@ -37,7 +40,15 @@ BEGIN
               AND h.run_id = r.id AND h.seq > greatest(w.known, r.base_seq)
               AND h.seq <= greatest(w.known, r.base_seq) + 2000
         ) t WHERE t.before < _bytes
-    ) page;
+    ) page
+    LOOP
+        weight := coalesce(octet_length(start), 0) + coalesce(pg_column_size(turns), 0)
+                  + coalesce(pg_column_size(inbox), 0);
+        _budget := _budget - weight;
+        cut := (_budget <= 0) IS TRUE;
+        RETURN NEXT;
+        EXIT WHEN cut;
+    END LOOP;
 END $$;
 
 -- Commit one turn each of many runs. A turn is kept whole, and only if its run is as it was read.
@@ -98,7 +109,8 @@ BEGIN
             outcome = t.outcome,
             closed_at = CASE WHEN t.status IS NOT NULL THEN _now END,
             due_at = least(to_timestamp(t.wake_at), CASE WHEN r.sent > t.read_to THEN _soon END),
-            start = NULL, block = NULL, refused = NULL, gated_until = NULL
+            start = NULL, block = NULL, refused = NULL, gated_until = NULL,
+            crashes = 0, struck = false
         FROM unnest(_ids, _seqs, _reads_from, _reads_to, _times, _events, _wake_times, _markers,
                     _fingerprints, _statuses, _outcomes)
              WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,

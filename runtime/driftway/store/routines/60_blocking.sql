@@ -33,16 +33,21 @@ END $$;
 
 -- This code cannot move these runs on from these turns. History is not touched.
 CREATE OR REPLACE FUNCTION driftway.refuse_runs(
-    _code text, _ids uuid[], _seqs integer[], _blocks text[]
+    _code text, _ids uuid[], _seqs integer[], _seen bigint[], _blocks text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _refused uuid[];
 BEGIN
     PERFORM driftway.lock_runs(_ids);
     WITH refused AS (
-        UPDATE driftway.runs r SET block = b.block, refused = array_remove(r.refused, _code) || _code
-        FROM unnest(_ids, _seqs, _blocks) b (id, seq, block)
+        UPDATE driftway.runs r
+        SET block = b.block, refused = array_remove(r.refused, _code) || _code,
+            crashes = 0, struck = false
+        FROM unnest(_ids, _seqs, _seen, _blocks) b (id, seq, seen, block)
         WHERE r.id = ANY (_ids) AND r.id = b.id AND r.seq = b.seq
+          -- A cancel that came after the run was loaded may be what moves it.
+          AND (SELECT true FROM driftway.inbox i WHERE i.run_id = b.id AND i.n > b.seen
+               AND starts_with(i.body, '{"type":"CancelRequested"') LIMIT 1) IS NULL
         RETURNING r.id
     )
     SELECT array_agg(id) INTO _refused FROM refused;
@@ -56,15 +61,32 @@ CREATE OR REPLACE FUNCTION driftway.retry_runs(_ids uuid[], _code text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _soon timestamptz := driftway.now() + driftway.grace();
+    _id uuid;
 BEGIN
     PERFORM driftway.lock_runs(_ids);
+    FOREACH _id IN ARRAY CASE WHEN _code IS NULL THEN _ids ELSE '{}' END LOOP
+        RETURN QUERY UPDATE driftway.tasks SET fatal = NULL, failure = NULL
+        WHERE key > _id::text AND key < _id::text || '~' AND fatal IS NOT NULL
+        RETURNING 'accepted', run_id::text, NULL, NULL, NULL;
+    END LOOP;
     RETURN QUERY
     WITH retried AS (
         UPDATE driftway.runs
         SET status = 'running', due_at = _soon,
             refused = CASE WHEN _code IS NOT NULL THEN array_remove(refused, _code) END
         WHERE id = ANY (_ids) AND octet_length(block) > 0
+          -- Starting again is no fix for code that the run has killed.
+          AND (struck AND _code = ANY (refused)) IS NOT TRUE
         RETURNING id, queue, marker
     )
     SELECT (driftway.say('wake', id, NULL, queue, marker)).* FROM retried;
+END $$;
+
+-- These locked runs have been sent a cancel, which may take one that is blocked past its limit.
+CREATE OR REPLACE FUNCTION driftway.admit_cancels(_ids uuid[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY SELECT * FROM driftway.retry_runs(ARRAY(
+        SELECT id FROM driftway.runs
+        WHERE id = ANY (_ids) AND starts_with(block || '', '{"error":"LimitError"')), NULL);
 END $$;

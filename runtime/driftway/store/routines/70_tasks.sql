@@ -36,8 +36,14 @@ BEGIN
         -- A stale stream entry must not cut a retry's delay short.
         WHERE key = ANY (_keys) AND due_at IS NOT NULL AND (failure IS NULL OR due_at <= _now)
           AND ARRAY[queue] <@ _me.queues AND ARRAY[name] <@ _me.activities
-          AND driftway.serves(_me.markers, marker)
+          AND driftway.serves(_me.markers, marker) AND crashes < 2
         FOR UPDATE SKIP LOCKED);
+    -- The worker loads what it claims in one reply. Sweeps find the rest.
+    _keys := ARRAY(
+        SELECT t.key FROM (
+            SELECT key, sum(octet_length(call)) OVER (ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW)
+            FROM driftway.tasks WHERE key = ANY (_keys)
+        ) t (key, before) WHERE coalesce(t.before, 0) < 16 * 1024 * 1024);
     RETURN QUERY UPDATE driftway.tasks SET worker = _worker, due_at = NULL WHERE key = ANY (_keys)
     RETURNING 'task', NULL, key, NULL, NULL;
 END $$;
@@ -69,7 +75,8 @@ BEGIN
         _now := driftway.now();
         UPDATE driftway.tasks t
         SET worker = NULL, attempt = t.attempt + f.spent::integer, failure = f.outcome,
-            due_at = _now + make_interval(secs => f.delay), progress = f.progress
+            due_at = _now + make_interval(secs => f.delay), progress = f.progress,
+            crashes = 0, struck = false, fatal = NULL
         FROM unnest(_keys, _attempts, _outcomes, _delays, _progress, _spent)
              f (key, attempt, outcome, delay, progress, spent)
         WHERE t.key = ANY (_keys) AND t.key = f.key AND f.delay IS NOT NULL

@@ -13,7 +13,7 @@ BEGIN
         SELECT q, m, t, head.due_at FROM unnest(_queues) q, unnest(_markers) m, unnest(_types) t,
         LATERAL (SELECT due_at FROM driftway.runs
                  WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
-                   AND due_at IS NOT NULL AND (_code = ANY (refused)) IS NOT TRUE
+                   AND due_at IS NOT NULL AND (_code = ANY (refused)) IS NOT TRUE AND crashes < 2
                  ORDER BY due_at LIMIT 1) head
         ORDER BY head.due_at
     LOOP
@@ -24,10 +24,11 @@ BEGIN
         _ids := ARRAY(SELECT id FROM driftway.runs
                       WHERE queue = _lane.q AND marker = _lane.m AND type = _lane.t
                         AND closed_at IS NULL AND due_at <= _now
-                        AND (_code = ANY (refused)) IS NOT TRUE
+                        AND (_code = ANY (refused)) IS NOT TRUE AND crashes < 2
                       ORDER BY due_at LIMIT _room FOR NO KEY UPDATE SKIP LOCKED);
-        -- The claim is only a later due time. The next commit replaces it.
-        RETURN QUERY UPDATE driftway.runs SET due_at = _now + make_interval(secs => _claim)
+        -- The claim is only a later due time. It counts as a crash until a commit replaces it.
+        RETURN QUERY UPDATE driftway.runs
+        SET due_at = _now + make_interval(secs => _claim), crashes = crashes + 1
         WHERE id = ANY (_ids) RETURNING 'run', id::text, NULL, NULL, NULL;
         _room := _room - cardinality(_ids);
     END LOOP;
@@ -44,7 +45,7 @@ BEGIN
     FOR _lane IN
         SELECT q, m, n, head.due_at FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
         LATERAL (SELECT due_at FROM driftway.tasks
-                 WHERE queue = q AND marker = m AND name = n AND worker IS NULL
+                 WHERE queue = q AND marker = m AND name = n AND worker IS NULL AND crashes < 2
                  ORDER BY due_at LIMIT 1) head
         ORDER BY head.due_at
     LOOP
@@ -56,7 +57,7 @@ BEGIN
         -- row to end the lease waits only for tasks that are leased.
         _keys := ARRAY(SELECT key FROM driftway.tasks
                        WHERE queue = _lane.q AND marker = _lane.m AND name = _lane.n
-                         AND worker IS NULL AND due_at <= _now
+                         AND worker IS NULL AND due_at <= _now AND crashes < 2
                        ORDER BY due_at LIMIT _room FOR UPDATE SKIP LOCKED);
         RETURN QUERY SELECT * FROM driftway.claim_tasks(_worker, _keys);
         _room := _room - cardinality(_keys);
@@ -80,19 +81,34 @@ BEGIN
         SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
         ORDER BY status, id LIMIT 500) r
     WHERE r.refused <> '{}' AND driftway.mover(r) IS NULL;
+    RETURN QUERY SELECT 'suspect', NULL, s.key, NULL, NULL FROM driftway.suspects(_worker) s LIMIT 1;
+    RETURN QUERY SELECT 'retention', NULL, seconds::text, NULL, NULL FROM driftway.retention
+    WHERE seconds IS NOT NULL;
+    RETURN QUERY SELECT 'oldest reader', NULL, max(oldest_reader)::text, NULL, NULL
+    FROM driftway.migrations;
 END $$;
 
 -- End a lease and free its tasks: a worker's own as it stops, or another's once that has expired.
 CREATE OR REPLACE FUNCTION driftway.end_lease(_worker uuid, _crashed boolean)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _gone driftway.workers;
+    _keys text[];
+    _runs uuid[];
 BEGIN
     DELETE FROM driftway.workers
-    WHERE id = _worker AND (NOT _crashed OR expires_at < clock_timestamp());
-    IF FOUND THEN
-        RETURN NEXT driftway.say('accepted', NULL);
-        RETURN QUERY SELECT * FROM driftway.release_tasks(
-            _worker, ARRAY(SELECT key FROM driftway.tasks WHERE worker = _worker), _crashed);
+    WHERE id = _worker AND (NOT _crashed OR expires_at < clock_timestamp()) RETURNING * INTO _gone;
+    IF NOT FOUND THEN
+        RETURN;
     END IF;
+    RETURN NEXT driftway.say('accepted', NULL);
+    SELECT array_agg(key), array_agg(run_id) INTO _keys, _runs
+    FROM driftway.tasks WHERE worker = _worker;
+    IF _crashed AND _gone.trial IS NOT NULL THEN
+        PERFORM driftway.lock_runs(_runs || left(_gone.trial, 36)::uuid);
+        RETURN QUERY SELECT * FROM driftway.blame(_gone);
+    END IF;
+    RETURN QUERY SELECT * FROM driftway.release_tasks(_worker, _keys, _crashed);
 END $$;
 
 -- The markers that have work on these queues, by hopping along the indexes: for `*`.

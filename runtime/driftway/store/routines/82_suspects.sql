@@ -1,0 +1,95 @@
+-- A run or task that was caught in two crashes is a suspect. Ordinary claims pass it by, and a
+-- worker tries it by itself. A death during that trial strikes it. A second, with nothing else
+-- running, sets it aside for that code.
+
+CREATE OR REPLACE FUNCTION driftway.suspects(_worker uuid)
+RETURNS TABLE (kind text, key text, crashes integer, struck boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _me driftway.workers;
+    _now timestamptz := driftway.now();
+BEGIN
+    SELECT * INTO _me FROM driftway.workers WHERE id = _worker;
+    RETURN QUERY SELECT 'task', t.key COLLATE "default", t.crashes, t.struck FROM driftway.tasks t
+    WHERE t.crashes >= 2 AND t.due_at <= _now AND (_me.code = ANY (t.fatal)) IS NOT TRUE
+      AND ARRAY[t.queue] <@ _me.queues AND ARRAY[t.name] <@ _me.activities
+      AND driftway.serves(_me.markers, t.marker)
+    ORDER BY t.crashes DESC LIMIT 8;
+    RETURN QUERY SELECT 'run', r.id::text, r.crashes, r.struck FROM driftway.runs r
+    WHERE r.crashes >= 2 AND r.due_at <= _now AND (_me.code = ANY (r.refused)) IS NOT TRUE
+      AND ARRAY[r.queue] <@ _me.queues AND ARRAY[r.type] <@ _me.workflows
+      AND driftway.serves(_me.markers, r.marker)
+      -- A claim lapses sooner than a lease, and the last trial's verdict comes with the lease's end.
+      AND r.id::text <> ALL (ARRAY(SELECT trial FROM driftway.workers WHERE trial IS NOT NULL))
+    ORDER BY r.crashes DESC LIMIT 8;
+END $$;
+
+-- Claim the likeliest one, so that the others are not caught in its next crash.
+CREATE OR REPLACE FUNCTION driftway.claim_suspect(_worker uuid, _claim float8)
+RETURNS TABLE (kind text, key text, crashes integer, struck boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _key text;
+BEGIN
+    PERFORM FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    FOR kind, _key, crashes, struck IN
+        SELECT * FROM driftway.suspects(_worker) s ORDER BY s.struck DESC, s.crashes DESC
+    LOOP
+        key := _key;
+        IF kind = 'task' THEN
+            PERFORM FROM driftway.tasks t WHERE t.key = _key AND t.due_at IS NOT NULL
+            FOR UPDATE SKIP LOCKED;
+            CONTINUE WHEN NOT FOUND;
+            UPDATE driftway.tasks t SET worker = _worker, due_at = NULL WHERE t.key = _key;
+        ELSE
+            PERFORM FROM driftway.runs r WHERE r.id = _key::uuid AND r.due_at <= _now
+            FOR NO KEY UPDATE SKIP LOCKED;
+            CONTINUE WHEN NOT FOUND;
+            UPDATE driftway.runs r
+            SET due_at = _now + make_interval(secs => _claim), crashes = r.crashes + 1
+            WHERE r.id = _key::uuid;
+        END IF;
+        RETURN NEXT;
+        RETURN;
+    END LOOP;
+END $$;
+
+-- This worker died during a trial. The suspect's run is locked.
+CREATE OR REPLACE FUNCTION driftway.blame(_dead driftway.workers) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _task driftway.tasks;
+    _run driftway.runs;
+    _cause text := ' keeps killing its worker, even with nothing else running, and is set aside. '
+                   'Deploy a fix, or try it again with `dw workflow:repair`.';
+BEGIN
+    SELECT * INTO _run FROM driftway.runs WHERE id = left(_dead.trial, 36)::uuid;
+    SELECT * INTO _task FROM driftway.tasks
+    WHERE key = _dead.trial AND worker IS NOT DISTINCT FROM _dead.id;
+    IF FOUND THEN
+        UPDATE driftway.tasks SET struck = true WHERE key = _task.key;
+        IF _task.struck AND _dead.alone THEN
+            _cause := 'The activity ' || _task.name || _cause;
+            UPDATE driftway.tasks SET fatal = fatal || _dead.code, failure = format(
+                '{"type":"ActivityFailed","step":%s,"attempt":%s,'
+                '"failure":{"type":"CrashError","message":%s}}', step, attempt, to_json(_cause))
+            WHERE key = _task.key;
+            RETURN NEXT driftway.say('set aside', NULL, _cause, _run.workflow_id);
+        END IF;
+    ELSIF _run.id::text = _dead.trial AND _run.crashes >= 2 THEN
+        UPDATE driftway.runs SET struck = true, due_at = driftway.now()
+        WHERE id = _run.id AND status = 'running';
+        IF FOUND AND _run.struck AND _dead.alone THEN
+            _cause := 'This run''s workflow code' || _cause;
+            UPDATE driftway.runs SET refused = refused || _dead.code, block = format(
+                '{"error":"CrashError","message":%s,"location":%s,"fingerprint":%s}',
+                to_json(_cause), to_json(type),
+                to_json(_dead.fingerprints[array_position(_dead.workflows, type COLLATE "default")]))
+            WHERE id = _run.id;
+            RETURN NEXT driftway.say('set aside', NULL, _cause, _run.workflow_id);
+            RETURN QUERY SELECT * FROM driftway.hand_on(ARRAY[_run.id]);
+        END IF;
+    END IF;
+END $$;

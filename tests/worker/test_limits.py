@@ -1,0 +1,90 @@
+"""Runs that grow too long or too wide, and backlogs that would fill a worker's memory."""
+
+import asyncio
+
+import pytest
+
+from driftway.client import RunBlockedError, RunFailedError
+from driftway.model.limits import MIB
+from driftway.replay import steps
+from driftway.store import turns as store
+from driftway.worker import activities, planning, turns
+from driftway.workflow import Saga, Workflow, activity, signal
+from tests.space import until
+from tests.worker import flows
+
+
+class Endless(Workflow):
+    @signal
+    def nudge(self) -> None: ...
+
+    async def handle(self) -> None:
+        async with Saga() as saga:
+            saga.undo(flows.note, "undone")
+            while True:
+                await flows.add_one(0)
+
+
+@pytest.mark.parametrize("unread", [0, 12])
+async def test_a_history_that_keeps_growing_warns_then_blocks_and_can_be_cancelled(
+    space, client, cache, monkeypatch, caplog, unread
+):
+    monkeypatch.setattr(planning, "HISTORY_EVENTS", 50)
+    monkeypatch.setattr(turns, "HISTORY_WARNING", 20)
+    monkeypatch.setattr(turns, "_INBOX_PAGE", 5)
+    async with space.worker(Endless, flows.add_one, flows.note, cache=cache):
+        run = await client.start(Endless)
+        with pytest.raises(RunBlockedError, match=r"test_limits.py:\d+: .* limit of 50 events"):
+            await run.result(timeout=30)
+        assert caplog.text.count("history is long") == 2
+        assert len(await run.history()) == 50
+        for _ in range(unread):
+            await run.signal("nudge")
+        await run.cancel()
+        with pytest.raises(RunFailedError, match="cancelled"):
+            await run.result(timeout=30)
+    assert flows.WORLDS[run.id].done == ["undone"]
+
+
+async def test_too_many_open_steps_block_the_run_before_any_starts(space, client, monkeypatch):
+    monkeypatch.setattr(steps, "PENDING_STEPS", 10)
+    async with space.worker(flows):
+        assert await (await client.start(flows.Fan, 10)).result() == 55
+        for wide in (flows.Fan, flows.Parent):
+            run = await client.start(wide, 11)
+            with pytest.raises(RunBlockedError, match=r"flows.py:\d+: .* Start them in batches"):
+                await run.result(timeout=30)
+            assert await run.history() == []
+
+
+@activity
+async def weigh(text: str) -> int:
+    world = flows.WORLDS["all"]
+    world.done.append(1)
+    await world.gate.wait()
+    return len(text)
+
+
+class Heavy(Workflow):
+    async def handle(self, text: str) -> int:
+        return await weigh(text)
+
+
+async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, client, monkeypatch):
+    size, replies, load = MIB // 8, [], store.load
+
+    async def measured(*args):
+        rows = await load(*args)
+        replies.append(sum(len(row.start or "") for row in rows))
+        return rows
+
+    monkeypatch.setattr(store, "load", measured)
+    monkeypatch.setattr(turns, "_LOADED_BYTES", 3 * size)
+    monkeypatch.setattr(activities, "_POOL_BYTES", 4 * size)
+    runs = await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(20)))
+    async with space.worker(Heavy, weigh):
+        await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 20"))
+        assert await space.sql("SELECT count(worker) FROM driftway.tasks") == [(4,)]
+        flows.WORLDS["all"].gate.set()
+        assert [await run.result(timeout=30) for run in runs] == [size] * 20
+    assert max(replies) < 4 * size

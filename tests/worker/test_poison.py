@@ -1,0 +1,155 @@
+"""Work that kills the process that runs it."""
+
+import pytest
+
+from driftway.client import RunBlockedError
+from tests.space import DW, WorkerProcess, until
+
+APP = """
+import asyncio, os, pathlib
+from driftway.workflow import *
+
+def explode():
+    if not pathlib.Path("mended").exists():
+        os._exit(9)
+
+@activity
+async def bomb() -> int:
+    await asyncio.sleep(0.05)
+    explode()
+    return current_activity().attempt
+
+@activity
+async def bystander(seconds: float) -> int:
+    await asyncio.sleep(seconds)
+    return current_activity().attempt
+
+@activity
+async def endless() -> int:
+    while not pathlib.Path("go").exists():
+        await asyncio.sleep(0.01)
+    return current_activity().attempt
+
+class BadTask(Workflow):
+    async def handle(self) -> int:
+        return await bomb()
+
+class BadTurn(Workflow):
+    @query
+    def state(self) -> int:
+        return 0
+
+    async def handle(self) -> int:
+        if MENDED or os.path.exists("mended"):
+            return 1
+        os._exit(9)
+
+class Neighbour(Workflow):
+    async def handle(self) -> int:
+        return await bystander(0.1)
+
+class Long(Workflow):
+    async def handle(self) -> int:
+        return await endless()
+
+MENDED = False
+"""
+
+
+class Supervisor:
+    """Starts the worker again each time that it dies, and spares the test its lease."""
+
+    def __init__(self, space):
+        self.space = space
+        self.deaths = 0
+        self.logs = ""
+        self.worker = None
+
+    def start(self):
+        self.worker = WorkerProcess([*DW, "worker", "app"], self.space.folder, self.space.env())
+
+    async def until(self, check):
+        async def look():
+            if self.worker.process.poll() is not None:
+                assert self.worker.process.returncode == 9, self.worker.log
+                self.deaths += 1
+                self.logs += self.worker.log
+                await self.space.sql("UPDATE driftway.workers SET expires_at = now()")
+                await self.space.sql(
+                    "UPDATE driftway.runs SET due_at = now() WHERE due_at IS NOT NULL"
+                )
+                self.start()
+            return await check()
+
+        return await until(look, "the supervised worker got there")
+
+
+@pytest.fixture
+def supervisor(space):
+    space.write("app", APP)
+    supervisor = Supervisor(space)
+    yield supervisor
+    supervisor.worker.kill()
+
+
+async def test_a_task_that_kills_its_worker_is_set_aside_and_can_be_repaired(
+    space, client, supervisor
+):
+    bad = await client.start("BadTask")
+    neighbours = [await client.start("Neighbour") for _ in range(4)]
+
+    async def blamed():
+        return [a.last_failure for a in (await bad.describe()).pending_activities if a.last_failure]
+
+    supervisor.start()
+    [failure] = await supervisor.until(blamed)
+    assert failure.type == "CrashError" and "The activity bomb keeps killing" in failure.message
+    assert [await run.result(timeout=30) for run in neighbours] == [1] * 4
+    assert supervisor.deaths == 4 and supervisor.worker.process.poll() is None
+    assert "Work is set aside" in supervisor.worker.log
+
+    (space.folder / "mended").touch()
+    assert await bad.repair()
+    assert await bad.result(timeout=30) == 1, "a crash is not a failed attempt"
+
+
+async def test_a_turn_that_kills_its_worker_blocks_its_run_until_new_code_comes(
+    space, client, supervisor
+):
+    bad = await client.start("BadTurn")
+    neighbours = [await client.start("Neighbour") for _ in range(4)]
+
+    async def blocked():
+        return (await bad.describe()).block
+
+    supervisor.start()
+    assert (await supervisor.until(blocked)).error == "CrashError"
+    assert [await run.result(timeout=30) for run in neighbours] == [1] * 4
+    assert supervisor.deaths <= 5
+
+    await supervisor.worker.stop()
+    same = await space.spawn("app")
+    with pytest.raises(RunBlockedError, match="keeps killing its worker"):
+        await bad.query("state")
+    assert await blocked()
+    await same.stop()
+
+    await space.spawn(space.write("app", APP.replace("MENDED = False", "MENDED = True")))
+    assert await bad.result(timeout=30) == 1
+
+
+async def test_long_work_makes_way_for_a_second_trial_and_loses_no_attempt(
+    space, client, supervisor
+):
+    supervisor.start()
+    long = await client.start("Long")
+    await until(lambda: space.sql("SELECT 1 FROM driftway.tasks WHERE worker IS NOT NULL"))
+    await space.sql(
+        "INSERT INTO driftway.tasks (run_id, key, generation, step, queue, marker, name, call, "
+        "due_at, crashes, struck) SELECT run_id, run_id || ':9', 0, 9, queue, marker, 'bomb', "
+        "replace(call, 'endless', 'bomb'), now(), 3, true FROM driftway.tasks"
+    )
+    await supervisor.until(lambda: space.sql("SELECT 1 FROM driftway.tasks WHERE fatal <> '{}'"))
+    assert supervisor.deaths == 1
+    (space.folder / "go").touch()
+    assert await long.result(timeout=30) == 1
