@@ -45,7 +45,7 @@ class Account:
 
 
 @activity(retry=Retry(max_attempts=4, initial_delay=timedelta(days=1), backoff=1), timeout=30)
-async def charge(customer: str, price: Decimal) -> str:
+async def take_payment(customer: str, price: Decimal) -> str:
     # Give this key to the payment service, so that an attempt that runs twice charges once.
     return f"receipt-{current_activity().idempotency_key}"
 
@@ -78,7 +78,7 @@ class Subscription(Workflow):
         for _ in range(PERIODS_PER_RUN):
             price = account.price  # A signal may change it while the charge is under way.
             try:
-                await charge(account.customer, price)
+                await take_payment(account.customer, price)
             except ActivityError:
                 return await self.close("the payment failed")
             account.periods += 1

@@ -25,7 +25,8 @@ async def test_it_renews_for_years_and_each_run_has_a_short_history(workflow_env
 async def test_a_card_that_fails_on_four_days_ends_it(workflow_env):
     charge = AsyncMock(side_effect=["receipt", *[OSError("Declined")] * 4])
     close = AsyncMock(return_value=None)
-    await workflow_env.deploy(subscription, replace={"charge": charge, "close_account": close})
+    fakes = {"take_payment": charge, "close_account": close}
+    await workflow_env.deploy(subscription, replace=fakes)
     began = await workflow_env.now()
     run = await workflow_env.client.start(Subscription, Account("c-1", Decimal(10)))
     assert (await run.result()).paid == 10
