@@ -35,3 +35,8 @@ class Waiting(Workflow):
     async def handle(self) -> Order:
         await wait_condition(lambda: self.order)
         return self.order
+
+
+class Sleeping(Workflow):
+    async def handle(self) -> None:
+        await asyncio.sleep(30 * 86400)
