@@ -8,10 +8,8 @@ import msgspec
 from driftway.client import RunFailedError
 from driftway.definition import App
 from driftway.model import events as e
-from driftway.model.errors import DriftwayError
-from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of, task_key
-from driftway.testing import replay
+from driftway.replay import Blocked, Deployment, Execution
 from tests.faults.fleet import ROLES, app_of
 from tests.faults.flows import Effect
 
@@ -191,21 +189,11 @@ class Checker:
                 self._require(made, OUTCOME, key, "no execution gave its recorded result")
 
     def _check_replay(self, row, turns):
-        export = Export(
-            format=FORMAT,
-            workflow_id=row["workflow_id"],
-            run_id=row["id"],
-            type=row["type"],
-            queue="default",
-            compatibility=row["marker"],
-            status=row["status"],
-            fingerprint=None,
-            change_points={},
-            start=None,
-            unread=[],
-            turns=list(map(e.Turn, row["times"] or (), turns)),
-        )
+        definition = self._apps[row["marker"]].workflows[row["type"]]
+        execution = Execution(definition, Deployment())
         try:
-            replay(export, self._apps[row["marker"]])
-        except DriftwayError as error:
-            self.violations[REPLAY].append(str(error))
+            execution.replay_all(map(e.Turn, row["times"] or (), turns))
+        except Blocked as blocked:
+            self.violations[REPLAY].append(f"{row['workflow_id']}: {blocked}")
+        finally:
+            execution.discard()

@@ -37,7 +37,11 @@ def app_of(build):
 
 def environment(space, **settings):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return space.env(**settings) | {"PYTHONPATH": path, "EFFECTS": str(space.folder)}
+    return space.env(**settings) | {
+        "PYTHONPATH": path,
+        "EFFECTS": str(space.folder),
+        "PYTHONFAULTHANDLER": "1",
+    }
 
 
 class Post:
@@ -80,5 +84,5 @@ class Post:
                 log = self.worker.log
                 # A worker that never reached Postgres exits with 3, by design.
                 if status != 3 or "Worker is ready" in log:
-                    self.exits.append(f"{self.name} exited with {status}: {log[-2000:]}")
+                    self.exits.append(f"{self.name} exited with {status}: {log[-1500:]}")
                 self.replace()

@@ -28,10 +28,10 @@ SAFEGUARDS = {
 
 WORKERS_LIVE = "no worker ends by itself"
 
-_POSTGRES = (
-    "ALTER SYSTEM SET track_commit_timestamp = on",
-    "ALTER SYSTEM SET max_wal_size = '128MB'",  # It bounds the time that each recovery takes.
-)
+_POSTGRES = {
+    "track_commit_timestamp": "on",
+    "max_wal_size": "128MB",  # It bounds the time that each recovery takes.
+}
 _ROUTINE = "SELECT pg_get_functiondef('driftway.commit_turns'::regproc)"
 _SOCKET = ".s.PGSQL.5432"
 
@@ -61,7 +61,7 @@ async def fault_run(plan, folder, say=lambda line: None):
         space = Space(servers, folder, tidy=False)
         database = Database(load_settings(**space.options), patience=math.inf)
         stack.push_async_callback(database.close)
-        await _prepare(space, database, plan.without)
+        await prepare(space, database, plan.without)
         sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="driftway-")))
         async with AsyncExitStack() as live:
             proxies, urls, posts = {}, {}, {}
@@ -93,9 +93,9 @@ async def fault_run(plan, folder, say=lambda line: None):
     return Report(violations, counts, dict(faults.done))
 
 
-async def _prepare(space, database, without):
-    for statement in _POSTGRES:
-        await database.fetch(statement)
+async def prepare(space, database, without=None):
+    """Have Postgres keep what the checker needs."""
+    space.servers.postgres.settings = _POSTGRES
     await asyncio.to_thread(space.servers.postgres.stop)
     await asyncio.to_thread(space.servers.postgres.start)
     await space.migrate()
