@@ -8,7 +8,7 @@ from driftway.client import RunBlockedError, RunFailedError
 from driftway.model.limits import MIB
 from driftway.replay import steps
 from driftway.store import turns as store
-from driftway.worker import activities, planning, turns
+from driftway.worker import activities, copies, planning, turns
 from driftway.workflow import Saga, Workflow, activity, signal
 from tests.space import until
 from tests.worker import flows
@@ -88,3 +88,29 @@ async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, cl
         flows.WORLDS["all"].gate.set()
         assert [await run.result(timeout=30) for run in runs] == [size] * 20
     assert max(replies) < 4 * size
+
+
+async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkeypatch):
+    async with space.worker(flows):
+        runs = [await client.start(flows.Inbox) for _ in range(12)]
+        for n in range(3):
+            await asyncio.gather(*(run.update("add", n) for run in runs))
+    for run in runs:
+        await run.signal("close")
+    begun, most, catch_up = set(), 0, copies.Copy.catch_up
+
+    def counted(copy, row):
+        nonlocal most
+        if copy.seq:
+            begun.add(row.id)
+        most = max(most, len(begun))
+        if complete := catch_up(copy, row):
+            begun.discard(row.id)
+        return complete
+
+    monkeypatch.setattr(copies.Copy, "catch_up", counted)
+    monkeypatch.setattr(store, "_LOAD_BYTES", 12)
+    monkeypatch.setattr(turns, "_LONG_REPLAYS", 2)
+    async with space.worker(flows):
+        assert [await run.result(timeout=30) for run in runs] == [[1, 2, 3]] * 12
+    assert most == 2

@@ -9,6 +9,7 @@ import pytest
 
 from driftway.client import RunBlockedError
 from driftway.model.errors import SchemaError
+from driftway.model.ids import new_id
 from driftway.store import fleet, schema
 from driftway.store.fleet import Member
 from driftway.worker import planning
@@ -176,3 +177,30 @@ async def test_a_running_worker_stops_when_the_schema_becomes_too_new(space, cli
             await worker.catch_up()
             await until(lambda: worker._shift is None)
     assert await space.sql("SELECT 1 FROM driftway.workers") == []
+
+
+async def test_a_duty_that_meets_a_held_row_holds_up_no_other(space, client):
+    await client.start("Unknown", timeout=0.01)
+    database = space.database()
+    async with database.transaction() as holder:
+        await holder.fetch("SELECT FROM driftway.runs FOR UPDATE")
+        async with space.worker(flows) as worker:
+            await until(lambda: space.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+            silent = Member(new_id(), "silent", "code", "", [""], [], [], [], [])
+            await fleet.join(database, silent, 0)
+            await worker.catch_up()
+            gone = "SELECT 1 FROM driftway.workers WHERE name = 'silent' HAVING count(*) = 0"
+            await until(lambda: space.sql(gone))
+    await database.close()
+
+
+async def test_a_worker_with_no_free_slot_reads_no_offers(space, client):
+    async with space.worker(flows) as worker:
+        activities = worker._shift._activities
+        first, second = activities.pools
+        with first.room.shut():
+            with second.room.shut():
+                waiting = asyncio.create_task(activities.room_for_offers())
+                await anyio.sleep(0.02)
+                assert not waiting.done()
+            assert await waiting == second.room.free

@@ -12,9 +12,7 @@ from driftway.model.failures import is_failure, message_of, traceback_of
 from driftway.model.places import place
 from driftway.model.status import Block
 
-_ENGINE = tuple(
-    f"driftway.{part}." for part in ("replay", "workflow", "model", "definition", "store", "worker")
-)
+_ENGINE = "driftway."
 _ENTRANCES = ("_turn", "query", "discard")
 
 
@@ -38,7 +36,7 @@ def _is_users(frame: FrameType, definition: Definition) -> bool:
 
 def stack_in_turn() -> Iterator[tuple[FrameType, int]]:
     """The running frames, innermost first, up to where the engine entered the run, if it has."""
-    inside = []
+    inside: list[tuple[FrameType, int]] = []
     for frame, line in walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__")
         if frame.f_code.co_name in _ENTRANCES and module == "driftway.replay.execution":

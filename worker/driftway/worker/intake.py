@@ -41,8 +41,9 @@ class Intake:
         self.claiming = False
 
     def look_now(self) -> None:
-        for part in (self._duties, self._turns, *self._activities.pools):
-            part.alarm.expect(0)
+        pools = self._activities.pools
+        for alarm in (self._duties.alarm, self._turns.alarm, *(pool.alarm for pool in pools)):
+            alarm.expect(0)
 
     async def run(self) -> None:
         member, pools = self._station.member, self._activities.pools

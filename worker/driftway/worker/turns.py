@@ -5,6 +5,7 @@ Nobody owns a run. A worker that loses a race throws its copy away and keeps its
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from driftway.model.errors import LimitError
@@ -21,7 +22,8 @@ from driftway.store.turns import Commit, Loaded, Want
 from driftway.worker import planning
 from driftway.worker.activities import Activities
 from driftway.worker.attempts import Task
-from driftway.worker.copies import Cache, Copy
+from driftway.worker.busy import Busy
+from driftway.worker.copies import Cache
 from driftway.worker.pacing import Alarm, Room
 from driftway.worker.station import Station
 from driftway.worker.watchdog import WATCHDOG
@@ -29,57 +31,10 @@ from driftway.worker.watchdog import WATCHDOG
 _BUSY_RUNS = 1000
 _CACHE_SIZE = 128 * MIB
 _INBOX_PAGE = 1000
+_LONG_REPLAYS = 16
+"""Runs whose histories take several pages, and that are replayed side by side."""
 _LOADED_BYTES = 32 * MIB
 """Of what has been loaded and is not yet committed."""
-
-
-class _Busy:
-    """A run that is being loaded or committed. It is in one batch at a time."""
-
-    __slots__ = (
-        "cancel_first",
-        "commit",
-        "copy",
-        "events",
-        "forced",
-        "fresh",
-        "id",
-        "leased",
-        "results",
-        "riding",
-        "tried",
-        "weight",
-        "whole",
-        "woken",
-    )
-
-    def __init__(self, id: str, copy: Copy | None) -> None:
-        self.id = id
-        self.copy = copy
-        self.woken = False
-        """Postgres may have something new for it."""
-        self.forced = False
-        """It needs a turn even if its inbox is empty."""
-        self.whole = False
-        """It wants to close, and must first read all of its inbox."""
-        self.cancel_first = False
-        self.fresh = False
-        """It has just been loaded, to the end of its inbox."""
-        self.tried = False
-        """It is a suspect, and on trial."""
-        self.weight = 0
-        self.events = 0
-        """How many `commit` has."""
-        self.results: list[Task] = []
-        self.commit: Commit | None = None
-        self.riding: list[Task] = []
-        """The results that are in `commit`."""
-        self.leased: list[Task] = []
-
-    def drop_copy(self) -> None:
-        if self.copy is not None:
-            self.copy.discard()
-            self.copy = None
 
 
 class Turns:
@@ -88,16 +43,18 @@ class Turns:
         self._activities = activities
         self._caching = cache > 0
         self._cache = Cache(cache, _CACHE_SIZE)
-        self._busy: dict[str, _Busy] = {}
-        self._loads: Batches[_Busy] = Batches(self._load, self._load_failed)
-        self._commits: Batches[_Busy] = Batches(
+        self._busy: dict[str, Busy] = {}
+        self._loads: Batches[Busy] = Batches(self._load, self._load_failed)
+        self._commits: Batches[Busy] = Batches(
             self._commit, self._commit_failed, self._take_turn, around=WATCHDOG
         )
-        self._refusals: Batches[tuple[_Busy, Loaded, Block]] = Batches(
+        self._refusals: Batches[tuple[Busy, Loaded, Block]] = Batches(
             self._refuse, lambda refusal, error: self._load_failed(refusal[0], error)
         )
         self.room = Room(_BUSY_RUNS)
         self._bytes = Room(_LOADED_BYTES)
+        self._replaying: set[Busy] = set()
+        self._to_replay: deque[Busy] = deque()
         self._put_off: dict[str, bool] | None = None
         """While it is paused: the runs that were woken, and whether each is forced."""
         self.admitted = 0
@@ -161,15 +118,15 @@ class Turns:
             run.drop_copy()
         self._cache.clear()
 
-    def _admit(self, id: str) -> _Busy:
-        run = self._busy[id] = _Busy(id, self._cache.take(id))
+    def _admit(self, id: str) -> Busy:
+        run = self._busy[id] = Busy(id, self._cache.take(id))
         self.room.free -= 1
         self.admitted += 1
         return run
 
-    def _go_on(self, run: _Busy) -> None:
+    def _go_on(self, run: Busy) -> None:
         copy, station = run.copy, self._station
-        if run.weight:
+        if run.weight or self._replaying:
             self._unload(run)
         resting = station.draining or (self._put_off is not None and not run.tried)
         if run.results and copy is not None and not run.woken:
@@ -186,16 +143,24 @@ class Turns:
             if copy is not None:
                 self._cache.keep(copy)
 
-    def _unload(self, run: _Busy) -> None:
+    def _unload(self, run: Busy) -> None:
         self._bytes.give_back(run.weight)
         run.weight = 0
+        self._replaying.discard(run)
+        self._replay_more()
 
-    def _start_over(self, run: _Busy) -> None:
+    def _replay_more(self) -> None:
+        while self._to_replay and len(self._replaying) < _LONG_REPLAYS:
+            run = self._to_replay.popleft()
+            self._replaying.add(run)
+            self._loads.add(run)
+
+    def _start_over(self, run: Busy) -> None:
         run.drop_copy()
         run.woken = run.forced = True
         self._go_on(run)
 
-    def _let_go(self, run: _Busy) -> None:
+    def _let_go(self, run: Busy) -> None:
         """This worker takes no turn. The results go to the inbox, for whoever does."""
         run.drop_copy()
         results, run.results = run.results, []
@@ -203,7 +168,7 @@ class Turns:
             self._activities.report(result)
         self._go_on(run)
 
-    async def _load(self, batch: list[_Busy]) -> None:
+    async def _load(self, batch: list[Busy]) -> None:
         station, wants = self._station, []
         budget = await self._bytes.wait()
         for run in batch:
@@ -240,7 +205,7 @@ class Turns:
             and member.code not in (row.refused or ())
         )
 
-    def _loaded(self, run: _Busy, row: Loaded | None) -> None:
+    def _loaded(self, run: Busy, row: Loaded | None) -> None:
         if row is None or row.status != "running" or not self._can_move(row):
             self._let_go(run)
             return
@@ -264,16 +229,22 @@ class Turns:
             run.weight = row.weight
             self._bytes.free -= row.weight
             self._commits.add(run)
-        else:
-            run.forced = True
+            return
+        run.forced = True
+        if run in self._replaying:
             self._loads.add(run)
+            return
+        if len(self._replaying) >= _LONG_REPLAYS:
+            run.drop_copy()  # A thousand of them, each half built, would have no bound.
+        self._to_replay.append(run)
+        self._replay_more()
 
-    def _load_failed(self, run: _Busy, error: Exception) -> None:
+    def _load_failed(self, run: Busy, error: Exception) -> None:
         log().error("A run could not be loaded", run=run.id, exc_info=error)
         run.woken = False  # Its due time brings it back.
         self._let_go(run)
 
-    def _take_turn(self, run: _Busy) -> int | None:
+    def _take_turn(self, run: Busy) -> int | None:
         """Runs as the batch is put together, so that the turn has every result up to then."""
         copy, station = run.copy, self._station
         assert copy is not None
@@ -312,7 +283,7 @@ class Turns:
         self._start_over(run)
         return None
 
-    async def _commit(self, batch: list[_Busy]) -> None:
+    async def _commit(self, batch: list[Busy]) -> None:
         station = self._station
         commits = {run.id: run.commit for run in batch if run.commit is not None}
         notices = await turns.commit(station.database, station.member.id, list(commits.values()))
@@ -336,7 +307,7 @@ class Turns:
                 self._take_back(run)
                 self._start_over(run)
 
-    def _won(self, run: _Busy) -> None:
+    def _won(self, run: Busy) -> None:
         copy, commit, station = run.copy, run.commit, self._station
         assert copy is not None and commit is not None
         self._activities.committed(run.riding, run.leased)
@@ -367,19 +338,19 @@ class Turns:
             run.drop_copy()
         self._go_on(run)
 
-    def _take_back(self, run: _Busy) -> None:
+    def _take_back(self, run: Busy) -> None:
         self._activities.unreserve(run.leased)
         run.results[:0] = run.riding
         run.commit, run.riding, run.leased = None, [], []
 
-    def _commit_failed(self, run: _Busy, error: Exception) -> None:
+    def _commit_failed(self, run: Busy, error: Exception) -> None:
         assert run.copy is not None
         what = "The turn failed" if run.commit is None else "Postgres refused the turn"
         self._take_back(run)
         cause = LimitError(f"{what}: {error}. Mend that, then repair the run.")
         self._refusals.add((run, run.copy.row, run.copy.blocked(cause).block))
 
-    async def _refuse(self, batch: list[tuple[_Busy, Loaded, Block]]) -> None:
+    async def _refuse(self, batch: list[tuple[Busy, Loaded, Block]]) -> None:
         station = self._station
         refusals = [(row, block) for _, row, block in batch]
         notices = await turns.refuse(station.database, station.member.code, refusals)

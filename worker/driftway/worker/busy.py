@@ -1,0 +1,54 @@
+"""What a worker keeps about a run while it is moving it."""
+
+from driftway.store.turns import Commit
+from driftway.worker.attempts import Task
+from driftway.worker.copies import Copy
+
+
+class Busy:
+    """A run that is being loaded or committed. It is in one batch at a time."""
+
+    __slots__ = (
+        "cancel_first",
+        "commit",
+        "copy",
+        "events",
+        "forced",
+        "fresh",
+        "id",
+        "leased",
+        "results",
+        "riding",
+        "tried",
+        "weight",
+        "whole",
+        "woken",
+    )
+
+    def __init__(self, id: str, copy: Copy | None) -> None:
+        self.id = id
+        self.copy = copy
+        self.woken = False
+        """Postgres may have something new for it."""
+        self.forced = False
+        """It needs a turn even if its inbox is empty."""
+        self.whole = False
+        """It wants to close, and must first read all of its inbox."""
+        self.cancel_first = False
+        self.fresh = False
+        """It has just been loaded, to the end of its inbox."""
+        self.tried = False
+        """It is a suspect, and on trial."""
+        self.weight = 0
+        self.events = 0
+        """How many `commit` has."""
+        self.results: list[Task] = []
+        self.commit: Commit | None = None
+        self.riding: list[Task] = []
+        """The results that are in `commit`."""
+        self.leased: list[Task] = []
+
+    def drop_copy(self) -> None:
+        if self.copy is not None:
+            self.copy.discard()
+            self.copy = None
