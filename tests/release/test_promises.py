@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from random import Random
 
-from driftway.definition import App
+from driftway.definition import App, define
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
 from driftway.release.checking import Tally
@@ -15,6 +15,7 @@ from driftway.replay import Blocked
 from driftway.store.checks import StoredDefinition
 from driftway.store.fleet import Member
 from tests.replay.driver import Run
+from tests.replay.support import work
 
 SITES = 3
 BEFORE = ("absent", -1, -1)
@@ -118,7 +119,11 @@ def with_site(sites, number, site):
 
 
 def apps(load):
-    return functools.cache(lambda sites, edits: App.of(load(source_of(sites, edits))))
+    @functools.cache
+    def app_for(sites, edits):
+        return App({"W": define(load(source_of(sites, edits)).W)}, {"work": work}, "")
+
+    return app_for
 
 
 def test_following_the_ledger_never_blocks_a_run(load):

@@ -1,13 +1,13 @@
 """The demo's servers and worker processes."""
 
 import os
-import shutil
+import re
 import signal
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final
 
@@ -35,10 +35,16 @@ class Build:
     marker: str
     source: Path
     also_serves: str = ""
+    guarded: bool = True
+
+    def text(self) -> str:
+        text = self.source.read_text("utf-8")
+        return text if self.guarded else re.sub(r"if patched\(.*\n +", "", text)
 
 
 BUILD_A: Final = Build("build-a", Path(__file__).with_name("build_a.py"))
 BUILD_B: Final = Build("build-b", Path(__file__).with_name("build_b.py"), also_serves="build-a")
+UNGUARDED: Final = replace(BUILD_B, guarded=False)
 
 
 class Stage:
@@ -51,15 +57,15 @@ class Stage:
     def client(self) -> Client:
         return Client(database_url=self._servers.database_url, redis_url=self._servers.redis_url)
 
-    async def start_worker(self, build: Build) -> Child:
-        """Deploy the build as `approval.py` in a folder of its own, and run `dw worker` there."""
+    def _launch(self, build: Build, command: str) -> Child:
+        """Deploy the build as `approval.py` in a folder of its own, and run a command on it."""
         self._started += 1
-        folder = self._keeper.scratch / f"worker-{self._started}"
+        folder = self._keeper.scratch / f"{command}-{self._started}"
         folder.mkdir()
-        shutil.copyfile(build.source, folder / "approval.py")
+        (folder / "approval.py").write_text(build.text(), "utf-8")
         dw = [sys.executable, "-m", "driftway.cli"]
-        worker = self._keeper.spawn(
-            ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder, *dw, "worker", "approval"],
+        return self._keeper.spawn(
+            ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder, *dw, command, "approval"],
             log=folder / "log",
             account=Account(),
             last_signal=signal.SIGKILL,
@@ -72,6 +78,20 @@ class Stage:
                 "DW_V2_COMPATIBILITY_HEARTBEAT_TTL": str(_HEARTBEAT_TTL),
             },
         )
+
+    def dw(self, build: Build, command: str, status: int, *saying: str) -> list[str]:
+        """What `dw COMMAND approval` prints, if it ends with this status and says these things."""
+        process = self._launch(build, command)
+        ended, text = process.wait(PATIENCE_SECONDS), process.log.read_text("utf-8", "replace")
+        if ended != status or not all(words in text for words in saying):
+            _show_log(process)
+            raise DemoError(
+                f"dw {command} should end with {status} and say {' and '.join(saying)}."
+            )
+        return text.splitlines()
+
+    async def start_worker(self, build: Build) -> Child:
+        worker = self._launch(build, "worker")
         self._live.append(worker)
 
         async def ready() -> bool:
@@ -102,7 +122,7 @@ class Stage:
 
 def _show_log(worker: Child) -> None:
     lines = worker.log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES_SHOWN:]
-    output.note(f"The end of the log of worker process {worker.pid}:", *lines)
+    output.note(f"The end of the log of process {worker.pid}:", *lines)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Final
 from rich.console import Console
 
 from driftway.cli import output
-from driftway.cli.demo.stage import BUILD_A, BUILD_B, Build, DemoError, Stage
+from driftway.cli.demo.stage import BUILD_A, BUILD_B, UNGUARDED, Build, DemoError, Stage
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
 
@@ -72,10 +72,10 @@ def verify(run: Description, status: str, build: Build, outline: Outline) -> Non
         )
 
 
-def _change_to_handle() -> list[str]:
+def _change_to_handle(edited: Build) -> list[str]:
     old, new = (
-        build.source.read_text("utf-8").partition("async def handle")[2].splitlines()[1:]
-        for build in (BUILD_A, BUILD_B)
+        build.text().partition("async def handle")[2].splitlines()[1:]
+        for build in (BUILD_A, edited)
     )
     return list(difflib.unified_diff(old, new, n=3, lineterm=""))[3:]
 
@@ -102,6 +102,15 @@ class Story:
         entries = run.timeline[skip:]
         for entry, line in zip(entries, _event_lines(entries), strict=True):
             self._say(f"  {line}", _STYLES.get(entry.type, "cyan"))
+
+    def _show_change(self, build: Build) -> None:
+        for line in _change_to_handle(build):
+            self._say(line[0] + line[7:], "green" if line.startswith("+") else "dim")
+
+    def _ask(self, build: Build, command: str, status: int, *saying: str) -> None:
+        self._say(f"$ dw {command} approval", "bold")
+        for line in filter(None, self._stage.dw(build, command, status, *saying)):
+            self._say(f"  {line}", "red" if status else "cyan")
 
     async def _submit(self, id: str, title: str) -> None:
         await self._client.start("ApprovePublication", {"id": id, "title": title}, id=id)
@@ -147,20 +156,24 @@ class Story:
         run = await self._read("pub-1", "completed", BUILD_A, STARTED, WAITING, PUBLISHED)
         self._show(run, "is published, with no second reservation", skip=waited)
 
-        self._heading("3. Build B adds validation, while pub-2 and pub-3 still wait")
-        for line in _change_to_handle():
-            self._say(line[0] + line[7:], "green" if line.startswith("+") else "dim")
+        self._heading("3. Validation is added with no guard, and the check stops it")
+        self._show_change(UNGUARDED)
+        self._ask(UNGUARDED, "check", 1, "divergence", "pub-2, pub-3")
+
+        self._heading("4. Build B guards it, and ships while pub-2 and pub-3 still wait")
+        self._show_change(BUILD_B)
+        self._ask(BUILD_B, "check", 0, "replayed 2 runs")
         successor = await stage.start_worker(BUILD_B)
         stage.end_worker(worker, signal.SIGTERM)
         self._say(f"Worker process {successor.pid} runs build-b, and serves build-a's runs too.")
         self._say(f"Process {worker.pid} has drained, so build A's code no longer runs anywhere.")
 
-        self._heading("4. Old requests finish on the old branch")
+        self._heading("5. Old requests finish on the old branch")
         await self._approve("pub-2")
         run = await self._read("pub-2", "completed", BUILD_A, STARTED, WAITING, PUBLISHED)
         self._show(run, "is approved and published, with no marker and no validation")
 
-        self._heading("5. New requests are validated")
+        self._heading("6. New requests are validated")
         await self._submit("pub-4", "Lighthouses")
         await self._submit("pub-5", "")
         await self._read("pub-4", "running", BUILD_B, STARTED, VALIDATED, WAITING)
@@ -172,10 +185,16 @@ class Story:
         run = await self._read("pub-5", "failed", BUILD_B, STARTED, REFUSED)
         self._show(run, "has no title, and fails at once with no slot to release")
 
-        self._heading("6. One is cancelled, and its slot is released")
+        self._heading("7. The patch must stay while pub-3 is on the old branch")
+        self._ask(BUILD_B, "patches", 0, "Keep patched", "pub-3")
+
+        self._heading("8. pub-3 is cancelled, and its slot is released")
         await self._client.run("pub-3").cancel("Withdrawn")
         run = await self._read("pub-3", "cancelled", BUILD_A, STARTED, WAITING, RELEASED)
         self._show(run, "began under build A, and is undone by build B", skip=waited)
+
+        self._heading("9. Now the old branch can go")
+        self._ask(BUILD_B, "patches", 0, "with deprecate_patch")
 
         await self._sum_up()
 
