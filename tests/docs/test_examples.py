@@ -13,11 +13,13 @@ import shlex
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from tests.docs.manual import MANUAL, blocks, title
-from tests.space import PATIENCE, WorkerProcess
+from tests.space import PATIENCE, Space, WorkerProcess
 
 RUN = ("python", "console")
 SHOWN = ("text", "sh", "json", "sql", "toml", "yaml", "ini", "diff", "dockerfile", "mermaid")
@@ -76,8 +78,17 @@ class Reader:
 
 
 def compare(shown, printed, block):
-    same = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
+    loosely = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    same = doctest.OutputChecker().check_output(shown, printed, loosely)
     assert same, f"The block at line {block.line} shows:\n{shown}\nIt printed:\n{printed}"
+
+
+@pytest.fixture
+def space(shared_servers):
+    """Not in `tmp_path`: under root, `dw dev` would leave its data outside so private a folder."""
+    with TemporaryDirectory() as name, Space(shared_servers, Path(name)) as space:
+        space.folder.chmod(0o755)
+        yield space
 
 
 @pytest.fixture

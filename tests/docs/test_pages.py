@@ -23,7 +23,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_readmes_first_commands_are_the_demo_and_the_tests():
     shell = [block for block in blocks(ROOT / "README.md") if block.language in ("sh", "console")]
-    commands = [line.split()[0] for block in shell for line in block.text.splitlines()]
+    commands = re.findall(r"^\S+", "".join(block.text for block in shell), re.MULTILINE)
     assert commands[:2] == ["scripts/demo", "scripts/test"]
 
 
