@@ -2,10 +2,24 @@
 
 import logging
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from structlog.stdlib import BoundLogger
+
+
+class Entry(NamedTuple):
+    """A record's message. A plain formatter shows the fields, which are also in its `extra`."""
+
+    event: str
+    fields: dict[str, Any]
+
+    def __str__(self) -> str:
+        return " ".join([self.event, *(f"{name}={value!r}" for name, value in self.fields.items())])
+
+
+def _with_fields(logger: object, method: str, call: Any) -> Any:
+    return {**call, "msg": Entry(call["msg"], call.get("extra", {}))}
 
 
 @cache
@@ -13,7 +27,8 @@ def log() -> "BoundLogger":
     # Imported on first use: structlog doubles the start-up of a command that never logs.
     from structlog.stdlib import BoundLogger, filter_by_level, render_to_log_kwargs
 
-    return BoundLogger(logging.getLogger("driftway"), [filter_by_level, render_to_log_kwargs], {})
+    steps: list[Any] = [filter_by_level, render_to_log_kwargs, _with_fields]
+    return BoundLogger(logging.getLogger("driftway"), steps, {})
 
 
 class Outage:

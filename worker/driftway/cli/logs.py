@@ -15,6 +15,7 @@ from structlog.typing import EventDict
 from typer import Option
 
 from driftway.cli.output import block, printable
+from driftway.model.log import Entry
 
 _COLOURS = {"debug": "2", "info": "32", "warning": "33"}
 _RED = "31"
@@ -34,11 +35,12 @@ LogLevel = Annotated[Level, Option(case_sensitive=False, help="The least that is
 def _identify(logger: logging.Logger, method: str, entry: EventDict) -> EventDict:
     """Put the fixed fields first. An `extra` of the same name is kept, and cannot replace one."""
     record: logging.LogRecord = entry["_record"]
+    event = entry.pop("event")
     fixed: EventDict = {
         "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds"),
         "level": record.levelname.lower(),
         "logger": record.name,
-        "event": entry.pop("event"),
+        "event": record.msg.event if isinstance(record.msg, Entry) else event,
     }
     for name, value in ExtraAdder()(logger, method, {"_record": record}).items():
         if name != "_record":
