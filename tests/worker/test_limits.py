@@ -1,6 +1,7 @@
 """Runs that grow too long or too wide, and backlogs that would fill a worker's memory."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -114,3 +115,34 @@ async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkey
     async with space.worker(flows):
         assert [await run.result(timeout=30) for run in runs] == [[1, 2, 3]] * 12
     assert most == 2
+
+
+@activity
+async def inflate(size: int) -> str:
+    flows.WORLDS["all"].done.append(1)
+    return "x" * size
+
+
+class Inflating(Workflow):
+    async def handle(self, size: int) -> int:
+        texts = await asyncio.gather(*(inflate.options(queue="far")(size) for _ in range(30)))
+        return sum(map(len, texts))
+
+
+async def test_results_that_cannot_be_committed_stop_further_claims(space, client, monkeypatch):
+    size, database = MIB // 8, space.database()
+    monkeypatch.setattr(activities, "_POOL_BYTES", 4 * size)
+    async with space.worker(Inflating, queues=["default"]):
+        run = await client.start(Inflating, size)
+        await until(run.history)
+        async with AsyncExitStack() as later:
+            async with database.transaction() as holder:
+                await holder.fetch("SELECT FROM driftway.runs FOR UPDATE")
+                await later.enter_async_context(
+                    space.worker(inflate, queues=["far"], activity_slots=1)
+                )
+                await until(lambda: len(flows.WORLDS["all"].done) >= 4)
+                await asyncio.sleep(0.1)
+                assert len(flows.WORLDS["all"].done) == 4
+            assert await run.result(timeout=30) == 30 * size
+    await database.close()

@@ -1,6 +1,7 @@
 """The tasks that this worker holds: getting them, finding them a slot, and reporting on them."""
 
 import asyncio
+import contextlib
 import contextvars
 import math
 from collections import deque
@@ -8,7 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import anyio
 
-from driftway.model.events import ActivityFailed, ActivityScheduled, decode_scheduled, to_text
+from driftway.model.events import (
+    ActivityCompleted,
+    ActivityFailed,
+    ActivityScheduled,
+    decode_scheduled,
+    to_text,
+)
 from driftway.model.limits import MIB
 from driftway.model.log import log
 from driftway.store import suspects, tasks
@@ -25,7 +32,8 @@ from driftway.workflow.attempt import Attempt
 
 _CLAIM_AT_ONCE = 200
 _POOL_BYTES = 128 * MIB
-"""Of arguments. A task that has more than its share takes the room of several."""
+"""Of arguments, and of results that are not yet committed."""
+_TASK_BYTES = 4096
 _OFFERS_KEPT = 1000
 """Beyond these, offers are dropped, and sweeps find their tasks."""
 
@@ -35,7 +43,6 @@ class Pool:
 
     def __init__(self, names: list[str], slots: int, opened: asyncio.Event) -> None:
         self.names = names
-        self._slots = slots
         self.room = Room(slots, opened)
         """Counts tasks that are reserved, waiting or running."""
         self.unused = slots
@@ -44,10 +51,23 @@ class Pool:
         self.has_offers = asyncio.Event()
         self.alarm = Alarm()
         """Rings when a retry that this worker committed is due."""
+        self._bytes = 0
+        self._shut = contextlib.ExitStack()
 
     def admit(self, task: Task, size: int) -> None:
-        task.places = size * self._slots // _POOL_BYTES or 1
-        self.room.free -= task.places
+        self.room.free -= 1
+        self.count(task, size + _TASK_BYTES)
+
+    def count(self, task: Task, size: int) -> None:
+        """Add to the task's bytes, or take from them. Over the limit, the pool has no room."""
+        was_full = self._bytes >= _POOL_BYTES
+        task.size += size
+        self._bytes += size
+        if self._bytes < _POOL_BYTES:
+            if was_full:
+                self._shut.close()
+        elif not was_full:
+            self._shut.enter_context(self.room.shut())
 
 
 class Activities:
@@ -105,7 +125,7 @@ class Activities:
     def drop(self, task: Task) -> None:
         """Let go of a task that was never started."""
         self._forget(task)
-        self._pool_of[task.call.name].room.give_back(task.places)
+        self._pool_of[task.call.name].room.give_back()
 
     def committed(self, finished: Iterable[Task], reserved: Iterable[Task]) -> None:
         for task in finished:
@@ -200,12 +220,14 @@ class Activities:
         finally:
             del self._runners[task]
             pool.unused += 1
-            pool.room.give_back(task.places)
+            pool.room.give_back()
             if pool.waiting:
                 self.start(pool.waiting.popleft())
 
     def _ended(self, task: Task) -> None:
-        if type(task.outcome) is ActivityFailed:
+        if type(task.outcome) is ActivityCompleted:
+            self._pool_of[task.call.name].count(task, len(task.outcome.result))
+        elif type(task.outcome) is ActivityFailed:
             log().warning(
                 "An activity failed",
                 activity=task.call.name,
@@ -240,6 +262,7 @@ class Activities:
         self._forget(report[0])  # The next check gives it back, to be run again.
 
     def _forget(self, task: Task) -> None:
+        self._pool_of[task.call.name].count(task, -task.size)
         if self._held.get(task.key) is task:
             del self._held[task.key]
 

@@ -70,7 +70,6 @@ class Answers:
             while asked:
                 wants = [Want(r, copy.seq if (copy := copies[r]) else 0, True, 0) for r in asked]
                 rows = await turns.load(station.database, wants, _CACHE_SIZE)
-                await station.definitions.prepare(rows)
                 pending, asked = asked, {}
                 if rows and rows[-1].cut:
                     asked = {run: pending[run] for run in pending.keys() - {r.id for r in rows}}

@@ -52,8 +52,8 @@ class Task:
         "generation",
         "key",
         "outcome",
-        "places",
         "run",
+        "size",
         "spent",
         "stored",
     )
@@ -84,8 +84,8 @@ class Task:
         self.delay: float | None = None
         """Seconds until the next attempt, if there is one."""
         self.spent = True
-        self.places = 1
-        """How much of its pool's room it takes."""
+        self.size = 0
+        """The bytes that its pool counts for it."""
         self._began = 0.0
         self._excuse: Excuse | None = None
         self._beat = 0.0, 0.0
