@@ -30,6 +30,10 @@ class RunRow(Struct, frozen=True):
     seq: int
     sent: int
     versions: str | None
+    parent: str | None
+    """The parent's chain."""
+    parent_generation: int | None
+    parent_step: int | None
 
     @property
     def run_id(self) -> str:
@@ -68,24 +72,18 @@ class TaskRow(Struct, frozen=True):
     """It kills the workers that run it, as `failure` says."""
 
 
-class Filter(Struct, frozen=True, kw_only=True):
-    status: str | None = None
-    type: str | None = None
-    queue: str | None = None
-    marker: str | None = None
-    workflow_id: str | None = None
-    change_id: str | None = None
-    version: int | None = None
-
-
-_RUN = """
+COLUMNS = """
 SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type, queue, marker,
        status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq,
-       sent, versions::text
-FROM driftway.runs r
+       sent, versions::text, parent::text, parent_generation, parent_step
 """
+_RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"
 _FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
+_CHILDREN = f"""
+{COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2 OFFSET 0) r
+ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3
+"""
 _BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
 _STANDINGS = "SELECT * FROM driftway.standings($1, $2)"
 _HISTORY = """
@@ -96,7 +94,7 @@ _TASKS = """
 SELECT step, name, queue, attempt, crashes,
        (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
        fatal IS NOT NULL
-FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step
+FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step LIMIT $2
 """
 _INBOX = """
 SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation IS NULL ORDER BY n LIMIT $2
@@ -104,15 +102,6 @@ SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation IS NULL ORDER B
 _LAST_LOADED = """
 SELECT fingerprint FROM driftway.definitions WHERE type = $1 ORDER BY loaded_at DESC LIMIT 1
 """
-_CONDITIONS = {
-    "status": "status = ${}",
-    "type": "type = ${}",
-    "queue": "queue = ${}",
-    "marker": "marker = ${}",
-    "workflow_id": "workflow_id = ${}",
-}
-# Each is implied by the status, and lets the list use a partial index.
-_IMPLIED = {"running": "closed_at IS NULL", "blocked": "block IS NOT NULL"}
 
 
 async def find(database: Database, workflow_id: str, chain: str | None) -> RunRow | None:
@@ -145,8 +134,14 @@ async def history(database: Database, run: RunRow) -> list[Turn]:
     return [Turn(at, decode_events(events)) for at, events in rows]
 
 
-async def tasks(database: Database, run: RunRow) -> list[TaskRow]:
-    return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id)]
+async def tasks(database: Database, run: RunRow, limit: int | None = None) -> list[TaskRow]:
+    return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id, limit)]
+
+
+async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:
+    """The open ones first."""
+    rows = await database.fetch(_CHILDREN, run.chain, run.generation, limit)
+    return [RunRow(*row) for row in rows]
 
 
 async def unread(database: Database, run: RunRow, limit: int | None) -> list[str]:
@@ -156,25 +151,3 @@ async def unread(database: Database, run: RunRow, limit: int | None) -> list[str
 async def last_loaded(database: Database, type: str) -> str | None:
     rows = await database.fetch(_LAST_LOADED, type)
     return rows[0][0] if rows else None
-
-
-async def page(database: Database, by: Filter, before: str | None, limit: int) -> list[RunRow]:
-    """Runs, the newest first. Only the conditions in use are written, so each gets its own plan."""
-    args: list[object] = [limit]
-    where = [_IMPLIED.get(by.status or "", "true")]
-
-    def add(condition: str, *values: object) -> None:
-        where.append(condition.format(*range(len(args) + 1, len(args) + len(values) + 1)))
-        args.extend(values)
-
-    for field, condition in _CONDITIONS.items():
-        if (value := getattr(by, field)) is not None:
-            add(condition, value)
-    if before is not None:
-        add("r.id < ${}", before)
-    if by.change_id is not None and by.version is not None:
-        add("coalesce((versions ->> ${}::text)::numeric, -1) = ${}", by.change_id, by.version)
-    elif by.change_id is not None:
-        add("versions ? ${}", by.change_id)
-    statement = f"{_RUN} WHERE {' AND '.join(where)} ORDER BY r.id DESC LIMIT $1"
-    return [RunRow(*row) for row in await database.fetch(statement, *args)]

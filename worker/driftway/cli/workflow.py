@@ -122,6 +122,9 @@ def list_runs(
         str | None, Option(metavar="MARKER", help="Runs of this build.")
     ] = None,
     id: Annotated[str | None, Option("--id", metavar="ID", help="Runs that had this id.")] = None,
+    id_prefix: Annotated[
+        str | None, Option(metavar="TEXT", help="Runs whose id begins with this.")
+    ] = None,
     change: Annotated[
         str | None, Option(metavar="ID", help="Runs that recorded a version of this change.")
     ] = None,
@@ -142,6 +145,7 @@ def list_runs(
             queue=queue,
             compatibility=compatibility,
             id=id,
+            id_prefix=id_prefix,
             change=change,
             version=version,
             limit=limit + 1,

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
-from uuid import UUID
 
 from driftway.client.connection import Connection
 from driftway.client.errors import AlreadyStartedError, RunClosedError, RunNotFoundError
+from driftway.client.filters import cursor_of, filter_of
 from driftway.client.run import Run, call_of, encode_args, message_id_of
 from driftway.client.views import RunSummary, summary_of
 from driftway.model.errors import UsageError
@@ -22,8 +22,7 @@ from driftway.model.names import (
 )
 from driftway.model.payloads import UNTYPED
 from driftway.model.settings import load_settings
-from driftway.model.status import STATUSES
-from driftway.store import reads
+from driftway.store import lists
 from driftway.store.runs import NewRun
 from driftway.workflow.declare import Handles, workflow_of
 
@@ -37,7 +36,7 @@ class StartOptions(TypedDict, total=False):
     queue: str | None
     """By default the queue that the class declares, or else `default`."""
     compatibility: str | None
-    """By default the queue's rollout decides, else this client's marker, else the first worker's."""
+    """By default the queue's rollout decides, else this client's marker, else its worker's."""
     timeout: Duration | None
     """After this long the run is closed as `timed_out`, across continue-as-new."""
 
@@ -203,6 +202,7 @@ class Client:
         queue: str | None = None,
         compatibility: str | None = None,
         id: str | None = None,
+        id_prefix: str | None = None,
         change: str | None = None,
         version: int | None = None,
         limit: int = 100,
@@ -212,27 +212,17 @@ class Client:
 
         With `change` and `version`, the runs on that branch; -1 finds those with no marker.
         """
-        if status is not None and (status := status.strip().lower()) not in STATUSES:
-            raise UsageError(f"There is no status {status!r}. Use one of: {', '.join(STATUSES)}.")
-        if version is not None and change is None:
-            raise UsageError("A version belongs to a change. Give the change id too.")
         if not 1 <= limit < 2**63:
             raise UsageError(f"The limit is {limit}. Give a number of runs, 1 or more.")
-        by = reads.Filter(
+        by = filter_of(
             status=status,
-            type=None if type is None else check_name(type, "workflow name"),
-            queue=None if queue is None else check_queue(queue),
-            marker=None if compatibility is None else check_marker(compatibility),
-            workflow_id=None if id is None else check_name(id, "workflow id"),
-            change_id=None if change is None else check_name(change, "change id"),
+            type=type,
+            queue=queue,
+            compatibility=compatibility,
+            id=id,
+            id_prefix=id_prefix,
+            change=change,
             version=version,
         )
-        rows = await reads.page(await self.connection().database(), by, _cursor(before), limit)
+        rows = await lists.page(await self.connection().database(), by, cursor_of(before), limit)
         return [summary_of(row) for row in rows]
-
-
-def _cursor(text: str | None) -> str | None:
-    try:
-        return None if text is None else str(UUID(text.strip()))
-    except ValueError:
-        raise UsageError(f"{text!r} is not a cursor. Give the `cursor` of a listed run.") from None

@@ -1,9 +1,11 @@
 """Putting together all that is known of one run, without its code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import msgspec
+from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
 from driftway.client.timeline import timeline
@@ -14,6 +16,7 @@ from driftway.client.views import (
     PendingActivity,
     PendingChild,
     PendingTimer,
+    TimelineEntry,
     moment,
     summary_of,
 )
@@ -22,13 +25,25 @@ from driftway.model.exports import FORMAT, Export
 from driftway.model.payloads import UNTYPED
 from driftway.model.status import OPEN, Block, failure_in
 from driftway.routing.fleet import capable
-from driftway.store import fleet, reads
+from driftway.store import fleet, reads, rollouts
 from driftway.store.database import Database
 from driftway.store.fleet import Member
 from driftway.store.reads import RunRow, TaskRow
 
 _UNREAD_SHOWN = 1000
 _WAITS_SHOWN = 10
+
+
+class Gathered(Struct, frozen=True, kw_only=True):
+    """The parts of a description that grow with the run, whole or cut short."""
+
+    first: e.Event | None
+    tasks: list[TaskRow]
+    inbox: list[str]
+    timers: list[PendingTimer]
+    children: list[PendingChild]
+    rejected: list[e.MessageRejected]
+    timeline: list[TimelineEntry]
 
 
 async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
@@ -61,6 +76,8 @@ async def _current_fingerprint(
     database: Database, run: RunRow, members: Sequence[Member], marker: str | None
 ) -> str | None:
     """That of the newest worker which would take a new run, or else the last that was loaded."""
+    policies = await rollouts.policies(database)
+    marker = next((p.current for p in policies if p.queue == run.queue), None) or marker
     knowing = [m for m in members if run.type in m.workflows and run.queue in m.queues]
     if chosen := [m for m in knowing if m.marker == marker] or knowing:
         return chosen[0].fingerprints[chosen[0].workflows.index(run.type)]
@@ -87,7 +104,7 @@ def _activity(task: TaskRow, run: RunRow, members: Sequence[Member]) -> PendingA
     )
 
 
-def _open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], list[PendingChild]]:
+def open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], list[PendingChild]]:
     timers: dict[int, PendingTimer] = {}
     children: dict[int, PendingChild] = {}
     for item in history:
@@ -95,21 +112,21 @@ def _open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], li
             case e.TimerStarted(step=step, seconds=seconds):
                 timers[step] = PendingTimer(step, item.at + timedelta(seconds=seconds))
             case e.TimerFired(step=step) | e.TimerCancelled(step=step):
-                del timers[step]
+                timers.pop(step, None)
             case e.ChildStarted(step=step, name=name, workflow_id=id):
                 children[step] = PendingChild(step, name, id)
             case e.ChildClosed(step=step):
-                del children[step]
+                children.pop(step, None)
     return list(timers.values()), list(children.values())
 
 
-def _message(event: e.Delivery | e.MessageRejected) -> MessageView:
+def _message(event: e.Delivery | e.MessageRejected, decode: Callable[[Raw], Any]) -> MessageView:
     if isinstance(event, e.MessageRejected):
-        return MessageView(event.kind, event.name, UNTYPED.decode(event.args), event.reason)
+        return MessageView(event.kind, event.name, decode(event.args), event.reason)
     if isinstance(event, e.SignalReceived):
-        return MessageView("signal", event.name, UNTYPED.decode(event.args))
+        return MessageView("signal", event.name, decode(event.args))
     if isinstance(event, e.UpdateReceived):
-        return MessageView("update", event.name, UNTYPED.decode(event.args))
+        return MessageView("update", event.name, decode(event.args))
     return MessageView("cancel", "", [getattr(event, "reason", "")])
 
 
@@ -136,20 +153,38 @@ def _in_words(
 async def describe(database: Database, run: RunRow, own_marker: str | None) -> Description:
     is_open = run.status in OPEN
     history = await history_of(database, run)
+    timers, children = open_steps(history) if is_open else ([], [])
+    gathered = Gathered(
+        first=history[0].event if history else None,
+        tasks=await reads.tasks(database, run) if is_open else [],
+        inbox=await reads.unread(database, run, _UNREAD_SHOWN),
+        timers=timers,
+        children=children,
+        rejected=[item.event for item in history if isinstance(item.event, e.MessageRejected)],
+        timeline=timeline(history),
+    )
+    return await assemble(database, run, own_marker, gathered, UNTYPED.decode)
+
+
+async def assemble(
+    database: Database,
+    run: RunRow,
+    own_marker: str | None,
+    gathered: Gathered,
+    decode: Callable[[Raw], Any],
+) -> Description:
+    is_open = run.status in OPEN
     bodies = await reads.bodies(database, run)
     members = await fleet.live(database)
-    tasks = await reads.tasks(database, run) if is_open else []
-    inbox = await reads.unread(database, run, _UNREAD_SHOWN)
     current = await _current_fingerprint(database, run, members, own_marker)
 
     # The row was read first, and may have moved on since.
     outcome = None if is_open or bodies.outcome is None else e.decode_closing(bodies.outcome)
     start = None if bodies.start is None else e.decode_start(bodies.start)
-    first = history[0].event if history else None
-    begun = first if isinstance(first, e.WorkflowStarted) else start
-    unread = [*(start.carried if start else ()), *map(e.decode_delivery, inbox)]
-    activities = [_activity(task, run, members) for task in tasks]
-    timers, children = _open_steps(history) if is_open else ([], [])
+    begun = gathered.first if isinstance(gathered.first, e.WorkflowStarted) else start
+    unread = [*(start.carried if start else ()), *map(e.decode_delivery, gathered.inbox)]
+    activities = [_activity(task, run, members) for task in gathered.tasks]
+    timers, children = gathered.timers, gathered.children
     served = not is_open or bool(capable(members, run.queue, run.marker, workflow=run.type))
     unserved = any(a.state == "waiting for a compatible worker" for a in activities)
     failed = not isinstance(outcome, e.WorkflowCompleted | e.WorkflowContinuedAsNew | None)
@@ -163,17 +198,15 @@ async def describe(database: Database, run: RunRow, own_marker: str | None) -> D
         waiting_for_compatible_worker=not served or unserved,
         waiting_for=_in_words(run, served, activities, timers, children) if is_open else [],
         deadline=run.deadline,
-        args=None if begun is None else UNTYPED.decode(begun.args),
-        result=UNTYPED.decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
+        args=None if begun is None else decode(begun.args),
+        result=decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
         failure=failure_in(outcome) if failed and outcome is not None else None,
         undo_failures=list(getattr(outcome, "undo_failures", ())),
         block=None if block is None else msgspec.json.decode(block, type=Block),
         pending_activities=activities,
         pending_timers=timers,
         pending_children=children,
-        unread_messages=[_message(event) for event in unread],
-        rejected_messages=[
-            _message(item.event) for item in history if isinstance(item.event, e.MessageRejected)
-        ],
-        timeline=timeline(history),
+        unread_messages=[_message(event, decode) for event in unread],
+        rejected_messages=[_message(event, decode) for event in gathered.rejected],
+        timeline=gathered.timeline,
     )

@@ -65,8 +65,16 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             assert_never(event)
 
 
-def timeline(history: Iterable[HistoryEvent]) -> list[TimelineEntry]:
-    names: dict[int, str] = {}
+class _Names(dict[int, str]):
+    def __missing__(self, step: int) -> str:
+        return f"step {step}"
+
+
+def timeline(
+    history: Iterable[HistoryEvent], earlier: Mapping[int, str] | None = None
+) -> list[TimelineEntry]:
+    """For a part of a history, `earlier` names the steps that began before it."""
+    names = _Names(earlier or {})
     entries = []
     for item in history:
         event = item.event
