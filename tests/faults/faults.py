@@ -8,12 +8,11 @@ from collections import Counter, defaultdict
 
 import anyio
 
+from driftway.client.connection import PATIENCE_SECONDS
 from tests.faults.fleet import ROLES, TTL
 
 _CLIENT = "client"
 _LEASED = "SELECT FROM driftway.workers WHERE name LIKE '%:' || $1"
-_SILENCE_EVERY = 50
-"""A connection that is silent for good costs its worker the whole statement timeout."""
 
 _WORKERS, _EVERYONE = list(ROLES), [*ROLES, _CLIENT]
 _BUSY = [name for name, role in ROLES.items() if "default" in role.queues]
@@ -37,8 +36,11 @@ def schedule(seed, count):
     chance, plan = random.Random(seed), []
     while len(plan) < count:
         for kind in chance.sample(list(TARGETS), len(TARGETS)):
-            if len(plan) % _SILENCE_EVERY == _SILENCE_EVERY // 2:
+            # These two outlast a timeout, so they are slow, and come seldom.
+            if len(plan) % 50 == 25:
                 plan.append(("silence", chance.choice(_WORKERS), 0))
+            if len(plan) % 100 == 60:
+                plan.append(("remove_postgres", "postgres", PATIENCE_SECONDS + 3))
             plan.append((kind, chance.choice(TARGETS[kind]), chance.uniform(0.3, 1.5 * TTL)))
     return plan[:count]
 
@@ -103,10 +105,13 @@ class Faults:
     async def restart_redis(self, name, seconds):
         await self.remove_redis(name, 0)
 
-    async def crash_postgres(self, _, seconds):
+    async def remove_postgres(self, _, seconds):
         await asyncio.to_thread(self._space.servers.postgres.stop, immediate=True)
-        await asyncio.sleep(seconds / 3)
+        await asyncio.sleep(seconds)
         await asyncio.to_thread(self._space.servers.postgres.start)
+
+    async def crash_postgres(self, name, seconds):
+        await self.remove_postgres(name, seconds / 3)
 
     async def cut(self, name, seconds):
         for _ in range(3):

@@ -17,6 +17,7 @@ class Role(NamedTuple):
     build: str
     queues: tuple[str, ...]
     supported: str | None = None
+    cache: int = 10_000
 
     def serves(self, marker):
         return marker in (self.build, self.supported) or self.supported == "*"
@@ -25,7 +26,7 @@ class Role(NamedTuple):
 ROLES = {
     "a1": Role("a", ("default",)),
     "a2": Role("a", ("default", FAR)),
-    "b1": Role("b", ("default",)),
+    "b1": Role("b", ("default",), cache=0),
     "b2": Role("b", ("default", FAR), "a"),
     "far": Role("b", (FAR,), "*"),
 }
@@ -53,7 +54,7 @@ class Post:
         self.exits = []
         """The logs of processes that ended by themselves after they were ready."""
         self._folder = space.folder
-        self._command = [python, *DW[1:], "worker", app_of(role.build)]
+        self._command = [python, *DW[1:], "worker", app_of(role.build), f"--cache={role.cache}"]
         self._command += [f"--queue={queue}" for queue in role.queues]
         self._env = environment(space, marker=role.build, supported=role.supported, ttl=ttl)
         self._env |= {"WORKER": name, **(urls or {})}

@@ -156,7 +156,7 @@ async def _roll_out(space, load):
 
 async def _operate(space, *words):
     """Run a command as an operator would in an outage: again, until it works."""
-    for _ in range(20):
+    for _ in range(60):
         process = await asyncio.create_subprocess_exec(
             *DW,
             *words,
@@ -172,6 +172,7 @@ async def _operate(space, *words):
             return
         assert process.returncode in (1, 3), output.decode()
         await asyncio.sleep(0.5)
+    raise AssertionError(f"dw {words[0]} never worked: {output.decode()}")
 
 
 async def _while_runs_finish(work, load, plan, say):
