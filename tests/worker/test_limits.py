@@ -1,6 +1,7 @@
 """Runs that grow too long or too wide, and backlogs that would fill a worker's memory."""
 
 import asyncio
+import gc
 from contextlib import AsyncExitStack
 
 import pytest
@@ -146,3 +147,17 @@ async def test_results_that_cannot_be_committed_stop_further_claims(space, clien
                 assert len(flows.WORLDS["all"].done) == 4
             assert await run.result(timeout=30) == 30 * size
     await database.close()
+
+
+async def test_copies_that_are_discarded_do_not_keep_their_payloads(space, client, monkeypatch):
+    size = MIB // 8
+    monkeypatch.setattr(copies, "_GARBAGE_BYTES", 3 * size)
+    gc.collect()
+    gc.disable()
+    try:
+        async with space.worker(Heavy, weigh, cache=0, drain=0):
+            await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(12)))
+            await until(lambda: len(flows.WORLDS["all"].done) == 12)
+            assert sum(type(item) is steps.Step for item in gc.get_objects()) <= 2
+    finally:
+        gc.enable()

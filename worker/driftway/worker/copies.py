@@ -1,9 +1,10 @@
 """Copies of runs in memory: building them from history, and keeping the recent ones."""
 
 import contextlib
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -11,6 +12,7 @@ from driftway.definition import App
 from driftway.model.changes import ChangePoint
 from driftway.model.errors import DefinitionError
 from driftway.model.events import Turn, decode_events
+from driftway.model.limits import MIB
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store import fleet
 from driftway.store.database import Database
@@ -19,11 +21,14 @@ from driftway.worker.watchdog import WATCHDOG, Overrun
 
 T = TypeVar("T")
 
+_GARBAGE_BYTES = 64 * MIB
+
 
 class Copy:
     """A run as of the turn `seq`. Use it inside `with WATCHDOG`."""
 
     __slots__ = ("events", "execution", "row", "seq", "size")
+    _garbage: ClassVar[int] = 0
 
     def __init__(self, execution: Execution, row: Loaded) -> None:
         self.execution = execution
@@ -83,6 +88,12 @@ class Copy:
             return
         with WATCHDOG, contextlib.suppress(Blocked):
             self.call(self.execution.discard)
+        # Tasks and what they await point at each other. The collector counts objects, not bytes,
+        # so it would leave any number of large payloads lying.
+        Copy._garbage += self.size
+        if Copy._garbage > _GARBAGE_BYTES:
+            Copy._garbage = 0
+            gc.collect()
 
 
 class Definitions:
