@@ -1,1 +1,1 @@
-"""Driftway beside other engines, on the same servers in the same run. See docs/benchmarks.md."""
+"""Driftway beside other engines, on the same servers in the same run. See docs/performance.md."""

@@ -13,6 +13,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,16 +22,18 @@ import pytest
 from tests.docs.manual import MANUAL, blocks, title
 from tests.space import PATIENCE, Space, WorkerProcess
 
-RUN = ("python", "console")
-SHOWN = ("text", "sh", "json", "sql", "toml", "yaml", "ini", "diff", "dockerfile", "mermaid")
+RUN = ("python", "console", "diff")
+SHOWN = ("text", "sh", "json", "sql", "toml", "yaml", "ini", "dockerfile", "mermaid")
 PAGES = [page for page in MANUAL if any(block.language in RUN for block in blocks(page))]
 PROGRAMS = {"dw": ["-m", "driftway.cli"], "pytest": ["-m", "pytest"], "python": []}
+STATUS = "echo $?"
 SERVERS = ("DW_DATABASE_URL", "DW_REDIS_URL")
 
 
 class Reader:
     def __init__(self, space, monkeypatch, capsys, stack):
         self.space, self.monkeypatch, self.capsys, self.stack = space, monkeypatch, capsys, stack
+        self.jobs = []
 
     def python(self, block):
         named = re.match(r"# (\w+\.py)\n", block.text)
@@ -48,20 +51,41 @@ class Reader:
     def console(self, block):
         before, *commands = re.split(r"^\$ ", block.text, flags=re.MULTILINE)
         assert commands and not before, f"line {block.line}: begin each command with '$ '"
-        for text in commands:
+        for text, after in pairwise([*commands, ""]):
             line, _, shown = text.partition("\n")
             program, *args = shlex.split(line, comments=True)
-            command = [sys.executable, *PROGRAMS[program], *args]
-            if program == "dw" and args[0] == "dev":
-                compare(shown, self.dev(command), block)
-            else:
-                compare(shown, self.finish(command), block)
+            if program == "export":
+                self.monkeypatch.setenv(*args[0].split("=", 1))
+            elif program == "kill":
+                asyncio.run(self.jobs[int(args[0].removeprefix("%")) - 1].stop())
+            elif line != STATUS:
+                command = [sys.executable, *PROGRAMS[program], *args]
+                if program == "dw" and args[0] == "dev":
+                    compare(shown, self.dev(command), block)
+                elif args[-1] == "&":
+                    self.background(command[:-1])
+                else:
+                    status = int(after.removeprefix(STATUS)) if after.startswith(STATUS) else 0
+                    compare(shown, self.finish(command, status), block)
 
-    def finish(self, command):
+    def diff(self, block):
+        head, *lines = block.text.splitlines(keepends=True)
+        file = self.space.folder / head.removeprefix("--- ").strip()
+        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+        text = file.read_text("utf-8")
+        assert text.count(old) == 1, f"The diff at line {block.line} does not fit."
+        file.write_text(text.replace(old, new), "utf-8")
+
+    def background(self, command):
+        self.jobs.append(process := WorkerProcess(command, self.space.folder, None))
+        self.stack.callback(lambda: asyncio.run(process.stop()))
+        return asyncio.run(process.ready())
+
+    def finish(self, command, status):
         """What it prints. A redirection with `>` is honoured."""
         command, target = (command[:-2], command[-1]) if command[-2] == ">" else (command, None)
         done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 2)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == status, done.stdout + done.stderr
         if target is None:
             return done.stdout
         (self.space.folder / target).write_text(done.stdout, "utf-8")
@@ -71,10 +95,7 @@ class Reader:
         """What it has printed once its worker is ready. It serves the rest of the page."""
         for name in (*SERVERS, "DW_NAMESPACE"):
             self.monkeypatch.delenv(name)
-        process = WorkerProcess(command, self.space.folder, None)
-        self.stack.callback(lambda: asyncio.run(process.stop()))
-        asyncio.run(process.ready())
-        return process.log
+        return self.background(command).log
 
 
 def compare(shown, printed, block):
@@ -98,6 +119,7 @@ def reader(space, monkeypatch, capsys):
             monkeypatch.setenv(name, value)
     for name in SERVERS:
         monkeypatch.setenv(name.replace("DW_", "DW_TEST_"), os.environ[name])
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.chdir(space.folder)
     monkeypatch.syspath_prepend(space.folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # A page may save one name twice.

@@ -27,7 +27,7 @@ def test_the_readmes_first_commands_are_the_demo_and_the_tests():
     assert commands[:2] == ["scripts/demo", "scripts/test"]
 
 
-@pytest.mark.parametrize("module", ["workflow", "client", "worker", "testing"])
+@pytest.mark.parametrize("module", ["workflow", "client", "worker", "testing", "release"])
 def test_every_public_name_is_mentioned_as_code(module):
     prose = "".join(re.sub(r"(?s)```.*?```", "", page.read_text("utf-8")) for page in MANUAL)
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
