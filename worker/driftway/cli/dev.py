@@ -30,16 +30,18 @@ def dev(
     queue: Queues = None,
     log_level: logs.LogLevel = logs.Level.INFO,
 ) -> None:
-    """Run local servers, and a worker if APP is given.
+    """Run local servers and the console, and a worker if APP is given.
 
     The data is kept in .driftway between starts. Commands and clients in this folder find the
     servers by themselves.
     """
+    from driftway.console import Access, Console
     from driftway.worker import Worker
 
     if queue and app is None:
         raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
     logs.configure(log_level)
+    access = Access()
     if taken := [name for name in _URL_VARIABLES if os.environ.get(name, "").strip()]:
         output.note(f"Unset {' and '.join(taken)}, or other commands will not use these servers.")
     with LocalServers(keep=Path.cwd(), on_progress=output.note) as servers:
@@ -47,12 +49,14 @@ def dev(
         # A Client() in the app must reach these servers, whatever the shell had named.
         os.environ.update(zip(_URL_VARIABLES, urls, strict=True))
         uvloop.run(apply_migrations(load_settings()))
-        with advertise_dev(*urls):
+        console = Console(load_settings(), access, or_any_port=True)
+        with advertise_dev(*urls), console.in_background() as url:
             worker = None if app is None else Worker(serving.load(app), queues=queue or None)
             serving.serve(
                 worker or _Idle(),
                 "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
                 *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
+                f"The console is at {url}",
                 "Ctrl-C stops them. Deleting .driftway afterwards deletes their data.",
             )
 

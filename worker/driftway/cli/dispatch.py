@@ -16,7 +16,17 @@ from driftway.model.errors import (
     UsageError,
 )
 
-GROUPS: Final = ("demo", "dev", "worker", "workflow", "check", "patches", "rollout", "db")
+GROUPS: Final = (
+    "demo",
+    "dev",
+    "worker",
+    "workflow",
+    "check",
+    "patches",
+    "rollout",
+    "console",
+    "db",
+)
 """The modules of this package that have `commands = typer.Typer()`, in the order of the help.
 
 `dw db` and `dw db:anything` import the module `db` and no other.

@@ -1,0 +1,40 @@
+"""`dw console`."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from driftway.cli import logs, serving
+from driftway.model.settings import load_settings
+
+commands = typer.Typer()
+
+
+@commands.command("console")
+def console(
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs DW_CONSOLE_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None, Option(min=0, max=65535, metavar="N", help="8420 by default; 0 for any.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A name that browsers reach it by; repeat for more."),
+    ] = None,
+    read_only: Annotated[bool, Option("--read-only", help="Refuse every action.")] = False,
+    log_level: logs.LogLevel = logs.Level.INFO,
+) -> None:
+    """Serve the operator's web pages.
+
+    With DW_CONSOLE_TOKEN set, every page asks for that token.
+    """
+    from driftway.console import DEFAULT_PORT, Access, Console
+
+    logs.configure(log_level)
+    access = Access(hosts=allow_host or (), read_only=read_only)
+    server = Console(
+        load_settings(), access, host=host, port=DEFAULT_PORT if port is None else port
+    )
+    serving.serve(server, f"The console is at {server.url}")

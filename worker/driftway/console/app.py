@@ -1,0 +1,49 @@
+"""The routes, and the page that an error becomes."""
+
+from functools import partial
+from http import HTTPStatus
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from driftway.console.guard import SIGN_IN, Guard, sign_in
+from driftway.console.pages import PAGES
+from driftway.console.pages.actions import status_of
+from driftway.console.rendering import STATIC, templates
+from driftway.console.site import Site
+from driftway.model.errors import DriftwayError
+
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# Pages put a digest of the files in their addresses.
+_FOR_A_YEAR = {"cache-control": "max-age=31536000, immutable"}
+
+
+async def _static(body: bytes, type: str, request: Request) -> Response:
+    return Response(body, media_type=type, headers=_FOR_A_YEAR)
+
+
+def application(site: Site) -> ASGIApp:
+    async def explain(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            status, message = error.status_code, error.detail
+        elif isinstance(error, DriftwayError):
+            status, message = status_of(error), str(error)
+        else:
+            status, message = 500, "The console met a bug. Its log has the traceback."
+        title = HTTPStatus(status).phrase.capitalize()
+        return site.render("error.html", status, title=title, message=message)
+
+    templates()
+    routes = [Route(p.path, partial(p.show, site), methods=p.methods, name=p.path) for p in PAGES]
+    routes.append(Route(SIGN_IN, sign_in, methods=("GET", "POST")))
+    for file in STATIC.iterdir():
+        serve = partial(_static, file.read_bytes(), _TYPES[file.suffix])
+        routes.append(Route(f"/static/{file.name}", serve, name=file.name))
+    errors = (HTTPException, DriftwayError, Exception)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, explain))
+    app.state.site = site
+    return Guard(app, site.access)

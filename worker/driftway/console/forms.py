@@ -1,0 +1,72 @@
+"""Reading what a person typed into a form or an address."""
+
+import math
+from collections.abc import Mapping
+from typing import Final
+from urllib.parse import parse_qsl
+
+import msgspec
+from msgspec import Raw
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from driftway.model.errors import UsageError
+from driftway.model.limits import MIB, PAYLOAD_BYTES
+from driftway.model.names import trim
+
+FORM_BYTES: Final = 8 * PAYLOAD_BYTES
+"""A payload may triple by percent-encoding, and grow again by its indentation."""
+
+_MOST_FIELDS = 50
+
+Values = Mapping[str, str]
+
+
+async def read_form(request: Request, most: int = FORM_BYTES) -> dict[str, str]:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise HTTPException(413, f"The form is over {most / MIB:.2g} MiB. Send less.")
+    try:
+        return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MOST_FIELDS))
+    except ValueError:
+        raise UsageError("The form is malformed. Send it URL-encoded, in UTF-8.") from None
+
+
+def text(values: Values, name: str) -> str | None:
+    """None for a field that was left blank."""
+    return trim(values.get(name, "")) or None
+
+
+def integer(values: Values, name: str) -> int | None:
+    if (given := text(values, name)) is None:
+        return None
+    try:
+        return int(given)
+    except ValueError:
+        raise UsageError(f"The {name} is {given!r:.60}. Give a whole number.") from None
+
+
+def percentage(values: Values, name: str) -> float:
+    given = text(values, name) or ""
+    try:
+        number = float(given.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if math.isnan(number):
+        raise UsageError(f"The share is {given!r:.60}. Give a percentage, such as 12.5.")
+    return number
+
+
+def arguments(values: Values, name: str) -> list[Raw]:
+    """JSON values with commas between them. Their numbers stay as they were written."""
+    listed = f"[{text(values, name) or ''}]".encode()
+    try:
+        msgspec.json.decode(listed)  # Only this finds a number that is too large to read back.
+        return msgspec.json.decode(msgspec.json.format(listed, indent=-1), type=list[Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(
+            f"The arguments cannot be read: {error}. Give one JSON value for each, with commas "
+            'between them, as in: "text", {"approved": true}'
+        ) from None

@@ -1,0 +1,99 @@
+"""What every request must pass, and the headers that every response carries."""
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from driftway.console.access import SESSION_SECONDS, Access, is_loopback, name_in
+from driftway.console.forms import read_form
+from driftway.console.links import here
+from driftway.console.rendering import render
+
+SIGN_IN = "/sign-in"
+
+_SIGN_IN_BYTES = 32_000
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    # With no-referrer, browsers would send our own forms with the Origin null.
+    "referrer-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "cross-origin-opener-policy": "same-origin",
+    "cache-control": "no-store",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        await (self._refusal(Request(scope)) or self._app)(scope, receive, send_with_headers)
+
+    def _refusal(self, request: Request) -> Response | None:
+        access, headers, path = self._access, request.headers, request.scope["path"]
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        has_token = scheme.lower() == "bearer" and access.is_token(bearer)
+        writes = request.method not in ("GET", "HEAD")
+
+        # Another site can point its own name at this address, and then read what it answers.
+        name = name_in(host) or ""
+        if not (is_loopback(name) or name in access.hosts or name == request.scope["server"][0]):
+            return PlainTextResponse(
+                "The console does not answer to this host name. Add it with --allow-host.", 403
+            )
+        is_own = origin is not None and origin.lower() in (f"http://{host}", f"https://{host}")
+        if not is_own and (origin is not None or (writes and not has_token)):
+            return PlainTextResponse(
+                "This request did not come from the console's own pages: its Origin differs from "
+                "its Host. A proxy must pass on the Host header unchanged.",
+                403,
+            )
+        if path == SIGN_IN or (path.startswith("/static/") and not writes):
+            return None
+        signed_in = has_token or access.is_session(request.cookies.get(access.cookie, ""))
+        if access.needs_token and not signed_in:
+            return _ask_for_token("/" if writes else here(request), wrong=False)
+        if access.read_only and (writes or path.startswith("/actions/")):
+            return PlainTextResponse("This console is read-only. Use `dw` to make changes.", 403)
+        return None
+
+
+def _ask_for_token(then: str, *, wrong: bool) -> Response:
+    response = render("sign_in.html", 401, then=then, wrong=wrong)
+    response.headers["www-authenticate"] = "Bearer"
+    return response
+
+
+async def sign_in(request: Request) -> Response:
+    access: Access = request.app.state.site.access
+    if request.method != "POST":
+        return RedirectResponse("/", 303)
+    form = await read_form(request, _SIGN_IN_BYTES)
+    then = form.get("then", "")
+    if not then.startswith("/") or then[1:2] in ("/", "\\"):  # Browsers read those as hosts.
+        then = "/"
+    if not access.is_token(form.get("token", "")):
+        return _ask_for_token(then, wrong=True)
+    response = RedirectResponse(then, 303)
+    response.set_cookie(
+        access.cookie,
+        access.new_session(),
+        max_age=SESSION_SECONDS,
+        secure=request.headers.get("origin", "").startswith("https:"),
+        httponly=True,
+    )
+    return response

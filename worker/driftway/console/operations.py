@@ -1,0 +1,136 @@
+"""What an operator can do. Each is the call that the `dw` command of the same name makes."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, Literal, NamedTuple
+
+from driftway.client import Run
+from driftway.console import forms
+from driftway.console.forms import Values
+from driftway.release import RefusedError, Rollouts
+
+
+class Field(NamedTuple):
+    name: str
+    label: str
+    hint: str = ""
+    kind: Literal["text", "json", "checkbox"] = "text"
+    required: bool = False
+
+
+class Action(NamedTuple):
+    title: str
+    effect: str
+    """What the operator is asked to confirm."""
+    fields: tuple[Field, ...]
+    perform: Callable[[Any, Values], Awaitable[object]]
+    done: str | None
+    """What the next page says. With None, the form stays, and shows the answer."""
+    drastic: bool = False
+
+
+async def _signal(run: Run[Any], form: Values) -> None:
+    # The same form sent twice is one message, and one that was edited in between is two.
+    sent = repr([form.get(name) for name in ("nonce", "name", "args")])
+    id = hashlib.sha256(sent.encode()).hexdigest()[:32] if form.get("nonce") else None
+    await run.signal(form.get("name", ""), *forms.arguments(form, "args"), message_id=id)
+
+
+async def _query(run: Run[Any], form: Values) -> object:
+    return await run.query(form.get("name", ""), *forms.arguments(form, "args"))
+
+
+async def _cancel(run: Run[Any], form: Values) -> None:
+    await run.cancel(forms.text(form, "reason") or "")
+
+
+async def _terminate(run: Run[Any], form: Values) -> None:
+    await run.terminate(forms.text(form, "reason") or "")
+
+
+async def _repair(run: Run[Any], form: Values) -> None:
+    if not await run.repair():
+        raise RefusedError(f"Run {run.id} is not blocked, so there is nothing to repair.")
+
+
+def _reach(form: Values) -> dict[str, Any]:
+    return {"queues": forms.text(form, "queue"), "force": form.get("force") == "on"}
+
+
+async def _promote(rollouts: Rollouts, form: Values) -> None:
+    await rollouts.promote(form.get("marker", ""), **_reach(form))
+
+
+async def _ramp(rollouts: Rollouts, form: Values) -> None:
+    await rollouts.ramp(form.get("marker", ""), forms.percentage(form, "percent"), **_reach(form))
+
+
+async def _rollback(rollouts: Rollouts, form: Values) -> None:
+    await rollouts.rollback(**_reach(form))
+
+
+_CALL = (
+    Field("name", "Handler", required=True),
+    Field("args", "Arguments", "One JSON value for each, with commas between them.", "json"),
+)
+_REASON = (Field("reason", "Reason", "Kept in the run's history."),)
+_MARKER = Field("marker", "Marker", required=True)
+_QUEUE = Field("queue", "Queue", "Leave it empty for every queue where a worker serves the marker.")
+_FORCE = Field("force", "Even if no live worker serves the marker", kind="checkbox")
+
+ON_RUNS: Final = {
+    "signal": Action(
+        "Signal", "Send the run a message. It cannot be taken back.", _CALL, _signal, "Signal sent."
+    ),
+    "query": Action(
+        "Query", "Ask a worker for the run's state. Nothing changes.", _CALL, _query, None
+    ),
+    "cancel": Action(
+        "Cancel run",
+        "Ask the run to stop. Its code may clean up first.",
+        _REASON,
+        _cancel,
+        "The run was asked to cancel.",
+        drastic=True,
+    ),
+    "terminate": Action(
+        "Terminate",
+        "Close the run now. None of its code runs, so nothing that it did is undone.",
+        _REASON,
+        _terminate,
+        "The run was terminated.",
+        drastic=True,
+    ),
+    "repair": Action(
+        "Repair",
+        "Have the workers try this blocked run again. Its history is not changed.",
+        (),
+        _repair,
+        "The workers will try the run again.",
+    ),
+}
+ON_ROLLOUTS: Final = {
+    "promote": Action(
+        "Promote",
+        "Give all new runs this marker. Open runs keep theirs.",
+        (_MARKER, _QUEUE, _FORCE),
+        _promote,
+        "The marker was promoted.",
+    ),
+    "ramp": Action(
+        "Ramp",
+        "Give a share of new runs this marker. Open runs keep theirs.",
+        (_MARKER, Field("percent", "Percent", "From 0 to 100.", required=True), _QUEUE, _FORCE),
+        _ramp,
+        "The share was changed.",
+    ),
+    "rollback": Action(
+        "Roll back",
+        "End the queue's ramp, or else undo its last promotion. Open runs keep their markers.",
+        (Field("queue", "Queue", "Leave it empty for the queues that were last changed."), _FORCE),
+        _rollback,
+        "The last change was rolled back.",
+        drastic=True,
+    ),
+}
+ACTIONS: Final = ON_RUNS | ON_ROLLOUTS

@@ -1,0 +1,74 @@
+"""Confirming an action, and then doing it. Only a POST does anything."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from driftway.client import Run, RunNotFoundError
+from driftway.client.views import summary_of
+from driftway.console import forms
+from driftway.console.finding import find
+from driftway.console.links import here, link, run_link
+from driftway.console.operations import ACTIONS, ON_RUNS
+from driftway.console.site import Site
+from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
+from driftway.model.ids import new_id
+from driftway.model.payloads import UNTYPED
+from driftway.release import Rollouts
+from driftway.release.rollouts import operator_of
+
+
+def status_of(error: DriftwayError) -> int:
+    if isinstance(error, UnavailableError | SchemaError):
+        return 503
+    if isinstance(error, RunNotFoundError):
+        return 404
+    return 400 if isinstance(error, UsageError) else 409
+
+
+def confirmation(request: Request) -> str | None:
+    """The address names only the action, so that a link cannot put words on the page."""
+    action = ACTIONS.get(request.query_params.get("done", ""))
+    return None if action is None else action.done
+
+
+async def show(site: Site, request: Request) -> Response:
+    name, query = request.path_params["name"], request.query_params
+    if (action := ACTIONS.get(name)) is None:
+        raise HTTPException(404, f"There is no such action. Use one of: {', '.join(ACTIONS)}.")
+    target: object
+    if name in ON_RUNS:
+        _, row = await find(await site.database(), query.get("id", ""), query)
+        # By chain, so that a later run with the same id is never hit in its place.
+        target, run = Run(site.client, row.workflow_id, UNTYPED, row.chain), summary_of(row)
+        back = run_link(run.id, run=run.run_id)
+        then = run_link(run.id, run=run.run_id, done=name)
+        address = link(f"/actions/{name}", id=run.id, run=run.run_id)
+    else:
+        target, run = Rollouts(site.client, operator=f"{operator_of(None)} (console)"), None
+        back, then, address = "/rollouts", link("/rollouts", done=name), here(request)
+
+    values: forms.Values = query
+    status, problem, answers = 200, None, []
+    if request.method == "POST":
+        values = await forms.read_form(request)
+        try:
+            answers.append(await action.perform(target, values))
+        except DriftwayError as error:
+            status, problem = status_of(error), str(error)
+        else:
+            if action.done is not None:
+                site.outdate()
+                return RedirectResponse(then, 303)
+    return site.render(
+        "action.html",
+        status,
+        action=action,
+        run=run,
+        address=address,
+        back=back,
+        values=values,
+        nonce=(request.method == "POST" and values.get("nonce")) or new_id(),
+        problem=problem,
+        answers=answers,
+    )

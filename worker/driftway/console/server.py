@@ -1,0 +1,108 @@
+"""Listening on a port, until told to stop."""
+
+import errno
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Final
+
+import uvicorn
+import uvloop
+
+from driftway.console.access import Access
+from driftway.console.app import application
+from driftway.console.pages import PAGES
+from driftway.console.site import Site
+from driftway.model.errors import SchemaError, UsageError
+from driftway.model.settings import Settings
+
+DEFAULT_PORT: Final = 8420
+
+_DRAIN_SECONDS = 3
+_LOCAL_NAMES = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to whoever owns the process."""
+        yield
+
+
+def _listen(host: str, port: int, or_any_port: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
+        taken = getattr(error, "errno", None) == errno.EADDRINUSE
+        if taken and or_any_port:
+            return _listen(host, 0, False)
+        cause = "it is in use" if taken else str(error).partition(" (while")[0]
+        raise UsageError(
+            f"The console cannot listen on {host}, port {port}: {cause}. "
+            "Choose another --host or --port."
+        ) from None
+
+
+class Console:
+    """It listens from the moment that it is made, and answers once it runs. Port 0 is any.
+
+    with Console(load_settings()).in_background() as url:
+        print(url)
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        access: Access | None = None,
+        *,
+        host: str = "127.0.0.1",
+        port: int = DEFAULT_PORT,
+        or_any_port: bool = False,
+    ) -> None:
+        access, host = access or Access(), host.strip().strip("[]").lower()
+        if not host:
+            raise UsageError("The host is empty. Give an address, such as 127.0.0.1.")
+        access.serve_on(host)
+        self._site = Site(settings, access, PAGES)
+        config = uvicorn.Config(
+            application(self._site),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        config.load()
+        self._server = _Server(config)
+        self._socket = _listen(host, port, or_any_port)
+        name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
+        self.url = f"http://{name}:{self._socket.getsockname()[1]}"
+
+    async def run(self) -> None:
+        """Raises `UnavailableError` if Postgres cannot be reached at the start."""
+        try:
+            with suppress(SchemaError):  # A worker may be about to migrate. The pages say so.
+                await self._site.database()
+            await self._server.serve([self._socket])
+        finally:
+            self._socket.close()
+            await self._site.close()
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+    @contextmanager
+    def in_background(self) -> Iterator[str]:
+        """Serve from a thread, which a worker's busy event loop does not hold up."""
+        thread = threading.Thread(target=lambda: uvloop.run(self.run()), name="console")
+        thread.start()
+        try:
+            yield self.url
+        finally:
+            self.stop()
+            thread.join()
