@@ -23,10 +23,12 @@ from driftway.workflow import (
     now,
     random,
     side_effect,
+    signal,
     sleep,
     uuid4,
+    wait_condition,
 )
-from tests.replay.driver import START, decoded, raw
+from tests.replay.driver import START, Run, decoded, raw, signal_of
 from tests.replay.support import block_of, line_at, work
 
 
@@ -187,3 +189,22 @@ def test_continue_as_new_passes_through_handlers_of_errors_and_task_groups(start
                 return
 
     assert start(Renews, 1).closing == ev.WorkflowContinuedAsNew(raw([2]))
+
+
+class Listener(Workflow):
+    @signal
+    def ping(self) -> None: ...
+
+    async def handle(self) -> int:
+        await work()
+        await wait_condition(lambda: info().history_is_long)
+        return info().messages
+
+
+def test_code_is_told_that_its_history_is_long_even_if_it_is_all_signals():
+    run = Run(Listener, cache=False).start()
+    run.complete("work")
+    run.turn(*[signal_of("ping")] * 19_997, signal_of("unknown"))
+    assert run.closing is None
+    run.signal("ping")
+    assert run.result == 19_998

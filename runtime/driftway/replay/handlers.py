@@ -63,6 +63,7 @@ class Handlers:
                 run.replies.append(UpdateRefused(message.id, failure_of(error)))
                 return False
         run.journal.record(message)
+        run.messages += 1
         context = Context()
         context.run(HANDLING.set, f"a {kind} handler" if kind == "signal" else "an update handler")
         try:

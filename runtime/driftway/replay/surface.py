@@ -42,6 +42,7 @@ class Surface:
     error: BaseException | None = None
     """The cause of `block`."""
     querying = False
+    messages = 0
     undoing = 0
     """Sagas that are undoing. The run does not close over them."""
     undo_failures: tuple[Failure, ...] = ()
@@ -107,6 +108,7 @@ class Surface:
             started_at=datetime.fromtimestamp(self.started_at, UTC),
             parent_id=run.parent_id,
             steps=self.journal.steps,
+            messages=self.messages,
         )
 
     def time(self) -> float:

@@ -161,11 +161,13 @@ class Database:
     async def connection(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
         """A connection of its own, for a transaction. Nothing on it is retried."""
         try:
-            _, connection = await self._acquire()
+            pool, connection = await self._acquire()
             try:
                 yield connection
-            finally:
+            except BaseException:
                 _drop(connection)
+                raise
+            await pool.release(connection)
         except _GONE as error:
             raise self._unavailable(error) from None
 

@@ -68,7 +68,7 @@ def side_effect(fn: Callable[[], R], annotation: Any = None) -> R:
 def continue_as_new(*args: object) -> NoReturn:
     """End this run, and begin the same workflow again with these arguments and an empty history.
 
-    if info().steps > 10_000:
+    if info().history_is_long:
         continue_as_new(self.balance)
     """
     current("continue_as_new").continue_as_new(args)

@@ -45,6 +45,14 @@ class Info(Struct, frozen=True):
     parent_id: str | None
     steps: int
     """Activities, timers, children and side effects so far."""
+    messages: int
+    """Signals and updates handled so far."""
+
+    @property
+    def history_is_long(self) -> bool:
+        """True at about a tenth of the limit on history: it is time to continue as new."""
+        # Workflows branch on this, so the sum and its bound can never change.
+        return 2 * self.steps + self.messages >= 20_000
 
 
 class ChildCall(Struct, frozen=True):
