@@ -196,7 +196,7 @@ class Listener(Workflow):
     def ping(self) -> None: ...
 
     async def handle(self) -> int:
-        await work()
+        await work("first")
         await wait_condition(lambda: info().history_is_long)
         return info().messages
 
