@@ -1,0 +1,54 @@
+import asyncio
+import itertools
+import random
+
+import pytest
+
+from driftway.client.filters import filter_of
+from driftway.console.tallies import Tally
+from driftway.store import lists
+
+
+@pytest.mark.parametrize("few", [0, 1000])
+async def test_a_bounded_search_finds_what_the_list_does(space, monkeypatch, few):
+    monkeypatch.setattr(lists, "FEW", few)
+    monkeypatch.setattr(lists, "STRIDE", 7)
+    await space.migrate()
+    choose = random.Random(7).choice
+    async with space.client() as client:
+        ids = [f"{choose(['a', 'a%', 'a_', 'A', 'é'])}{number}" for number in range(40)]
+        for id in ids:
+            run = await client.start(choose("TU"), id=id, queue=choose("pq"))
+            if choose([True, False]):
+                await run.terminate()
+        for prefix in ("a", "a%", "a_", "é", "z"):
+            found = [run.id for run in await client.list(id_prefix=prefix)]
+            assert found == [id for id in reversed(ids) if id.startswith(prefix)]
+        database = await client.connection().database()
+        mixes = itertools.product([None, "running", "terminated"], [None, "p"], [None, "a"])
+        for status, queue, prefix in mixes:
+            given = {"status": status, "queue": queue, "id_prefix": prefix}
+            keys, before = [], None
+            while True:
+                page = await lists.search(database, filter_of(**given), before, 3, 0)
+                keys += [run.key for run in page.runs]
+                if (before := page.rest) is None:
+                    break
+            assert keys == [run.cursor for run in await client.list(**given)] != []
+
+
+async def test_a_slow_count_does_not_hold_the_page_and_is_redone_after_a_change():
+    gate, calls = asyncio.Event(), itertools.count(1)
+
+    async def count():
+        number = next(calls)
+        await gate.wait()
+        return number
+
+    tally = Tally(count, asyncio.Lock())
+    first = await tally.read()
+    assert (first.value, first.counting) == (None, True)
+    tally.outdate()
+    gate.set()
+    second = await tally.read()
+    assert (second.value, second.counting) == (2, False)
