@@ -10,7 +10,7 @@ from driftway.client import RunBlockedError, RunFailedError
 from driftway.model.limits import MIB
 from driftway.replay import steps
 from driftway.store import turns as store
-from driftway.worker import activities, copies, planning, turns
+from driftway.worker import copies, planning, pools, turns
 from driftway.workflow import Saga, Workflow, activity, signal
 from tests.space import until
 from tests.worker import flows
@@ -82,7 +82,7 @@ async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, cl
 
     monkeypatch.setattr(store, "load", measured)
     monkeypatch.setattr(turns, "_LOADED_BYTES", 3 * size)
-    monkeypatch.setattr(activities, "_POOL_BYTES", 4 * size)
+    monkeypatch.setattr(pools, "_POOL_BYTES", 4 * size)
     runs = await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(20)))
     async with space.worker(Heavy, weigh):
         await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 20"))
@@ -132,7 +132,7 @@ class Inflating(Workflow):
 
 async def test_results_that_cannot_be_committed_stop_further_claims(space, client, monkeypatch):
     size, database = MIB // 8, space.database()
-    monkeypatch.setattr(activities, "_POOL_BYTES", 4 * size)
+    monkeypatch.setattr(pools, "_POOL_BYTES", 4 * size)
     async with space.worker(Inflating, queues=["default"]):
         run = await client.start(Inflating, size)
         await until(run.history)

@@ -200,7 +200,7 @@ async def test_a_worker_with_no_free_slot_reads_no_offers(space, client):
         first, second = activities.pools
         with first.room.shut():
             with second.room.shut():
-                waiting = asyncio.create_task(activities.room_for_offers())
+                waiting = asyncio.create_task(activities.room_for_offers("default"))
                 await anyio.sleep(0.02)
                 assert not waiting.done()
             assert await waiting == second.room.free

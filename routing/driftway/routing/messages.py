@@ -28,6 +28,8 @@ class Hand(_Message, frozen=True):
     """Work that the worker who received it could not do."""
 
     entry: Entry
+    queue: str = ""
+    """For tasks, whose slots depend on it."""
 
 
 class Ask(_Message, frozen=True):

@@ -60,7 +60,7 @@ def _clean(text: str | None) -> str | None:
     return text or None
 
 
-def _variable(name: str) -> str | None:
+def read_variable(name: str) -> str | None:
     return _clean(os.environ.get(name))
 
 
@@ -115,7 +115,7 @@ def _ttl(value: Duration | None) -> float:
     if value is None:
         variable = "DW_V2_COMPATIBILITY_HEARTBEAT_TTL"
         what += f" ({variable})"
-        number = _SECONDS.fullmatch(_variable(variable) or "30")
+        number = _SECONDS.fullmatch(read_variable(variable) or "30")
         if number is None:
             raise UsageError(f"The {what} cannot be read. Give a number of seconds, such as 30.")
         value = float(number[1])
@@ -132,7 +132,7 @@ def load_markers(
     if compatibility is None:
         compatibility = os.environ.get("DW_V2_CURRENT_COMPATIBILITY")
     if supported is None:
-        supported = _variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
+        supported = read_variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
     compatibility = _clean(compatibility)
     return check_marker(compatibility) if compatibility else None, _markers(supported)
 
@@ -147,15 +147,17 @@ def load_settings(
     heartbeat_ttl: Duration | None = None,
 ) -> Settings:
     """Each keyword wins over its variable. `compatibility=""` means no marker."""
-    database_url = _clean(database_url) or _variable("DW_DATABASE_URL")
-    redis_url = _clean(redis_url) or _variable("DW_REDIS_URL")
+    database_url = _clean(database_url) or read_variable("DW_DATABASE_URL")
+    redis_url = _clean(redis_url) or read_variable("DW_REDIS_URL")
     if database_url is None and redis_url is None:
         database_url, redis_url = _dev_servers()
     compatibility, supported = load_markers(compatibility, supported)
     return Settings(
         database_url=_url(database_url, "DW_DATABASE_URL", _POSTGRES),
         redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
-        namespace=_namespace(_clean(namespace) or _variable("DW_NAMESPACE") or DEFAULT_NAMESPACE),
+        namespace=_namespace(
+            _clean(namespace) or read_variable("DW_NAMESPACE") or DEFAULT_NAMESPACE
+        ),
         compatibility=compatibility,
         supported=supported,
         heartbeat_ttl=_ttl(heartbeat_ttl),

@@ -86,6 +86,13 @@ class Surface:
             self._versions = Versions(self.definition, self.deployment, self.journal)
         return self._versions
 
+    def take_decisions(self) -> Sequence[tuple[str, int]]:
+        """The change ids that were first asked for since the last call, and their versions."""
+        if self._versions is None:
+            return ()
+        decided, self._versions.decided = self._versions.decided, []
+        return decided
+
     def reading(self, reader: str, fn: Callable[..., R], *args: Any) -> R:
         """Call code that replay may skip or repeat, and that must therefore issue nothing."""
         outer, self.journal.reader = self.journal.reader, reader

@@ -66,6 +66,8 @@ class Versions:
         """Those of the turn being replayed that the code has not yet asked for."""
         self._passed: set[str] = set()
         self.deprecated_early: list[str] = []
+        self.decided: list[tuple[str, int]] = []
+        """Answers that were given live. Those that write no marker are nowhere else."""
 
     def ask(
         self,
@@ -129,6 +131,8 @@ class Versions:
                 born_with=self._deployment.stored.get(fingerprint or "", {}).get(change_id),
             )
         )
+        if not self._journal.replaying:
+            self.decided.append((change_id, version))
         if write:
             self._journal.record(VersionMarkerRecorded(change_id, version, low, high, kind))
         if kind == "deprecate_patch" and version == DEFAULT_VERSION:

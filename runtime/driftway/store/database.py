@@ -75,6 +75,10 @@ class Database:
         self._reached: bool = beside is not None
         self._outage: Outage = Outage("Postgres") if beside is None else beside._outage
 
+    @property
+    def away(self) -> bool:
+        return self._outage.ongoing
+
     async def _acquire(self) -> tuple["asyncpg.Pool[Any]", Any]:
         try:
             if self._pool is None:

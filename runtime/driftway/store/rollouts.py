@@ -41,7 +41,6 @@ class Load(Struct, frozen=True):
     activity: str
     open: int
     blocked: int
-    backlog: int
 
 
 _TAKE_TURN = "LOCK TABLE driftway.rollouts IN EXCLUSIVE MODE"
@@ -73,16 +72,13 @@ _REVIVE = "DELETE FROM driftway.retired WHERE marker = $1"
 _UPGRADE = "SELECT * FROM driftway.upgrade_runs($1, $2, $3, $4, $5)"
 # One statement, so that a run which hands over to a child or a successor is always counted.
 _LOADS = """
-WITH clock AS MATERIALIZED (SELECT driftway.now() AS now)
-SELECT queue, marker, type, '', count(*), 0,
-       count(*) FILTER (WHERE due_at <= (SELECT now FROM clock))
+SELECT queue, marker, type, '', count(*), 0
 FROM driftway.runs WHERE closed_at IS NULL GROUP BY queue, marker, type
 UNION ALL
-SELECT queue, marker, type, '', 0, count(*), 0
+SELECT queue, marker, type, '', 0, count(*)
 FROM driftway.runs WHERE block IS NOT NULL AND status = 'blocked' GROUP BY queue, marker, type
 UNION ALL
-SELECT queue, marker, '', name, count(*), 0,
-       count(*) FILTER (WHERE due_at <= (SELECT now FROM clock))
+SELECT queue, marker, '', name, count(*), 0
 FROM driftway.tasks GROUP BY queue, marker, name
 """
 

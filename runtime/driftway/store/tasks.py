@@ -38,6 +38,7 @@ _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2, false)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
 _SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5)"
+_LANE = "SELECT queue, name FROM driftway.tasks WHERE key = $1"
 _HELD = "SELECT * FROM driftway.held_tasks($1)"
 
 
@@ -58,6 +59,11 @@ async def sweep(
 
 async def load(database: Database, keys: Sequence[str]) -> list[Leased]:
     return [Leased(*row) for row in await database.fetch(_LOAD, keys)]
+
+
+async def lane_of(database: Database, key: str) -> tuple[str, str] | None:
+    """The task's queue and activity."""
+    return next(((queue, name) for queue, name in await database.fetch(_LANE, key)), None)
 
 
 async def finish(database: Database, worker: str, ends: Sequence[Finished]) -> list[Notice]:

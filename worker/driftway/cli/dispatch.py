@@ -20,12 +20,14 @@ GROUPS: Final = (
     "demo",
     "dev",
     "worker",
+    "queue",
     "workflow",
     "check",
     "patches",
     "rollout",
     "console",
     "db",
+    "doctor",
 )
 """The modules of this package that have `commands = typer.Typer()`, in the order of the help.
 
@@ -70,7 +72,7 @@ def application(command: str = "") -> typer.Typer:
     return app
 
 
-def _status_of(error: Exception) -> int:
+def status_of(error: Exception) -> int:
     if isinstance(error, UnavailableError):
         return UNREACHABLE
     if isinstance(error, UsageError | DefinitionError | SchemaError):
@@ -95,4 +97,4 @@ def run(args: Sequence[str]) -> int:
         return error.exit_code
     except (DriftwayError, TimeoutError) as error:
         output.complain(str(error))
-        return _status_of(error)
+        return status_of(error)

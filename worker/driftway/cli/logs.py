@@ -29,7 +29,9 @@ class Level(StrEnum):
     ERROR = "error"
 
 
-LogLevel = Annotated[Level, Option(case_sensitive=False, help="The least that is logged.")]
+LogLevel = Annotated[
+    Level, Option(envvar="DW_LOG_LEVEL", case_sensitive=False, help="The least that is logged.")
+]
 
 
 def _identify(logger: logging.Logger, method: str, entry: EventDict) -> EventDict:

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 _INTERRUPTED = 130
@@ -17,13 +18,21 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
 
 
-def main() -> NoReturn:
+def start(program: Callable[[], int]) -> NoReturn:
     _fill_closed_streams()
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
-        # Here, so that Ctrl-C is quiet during the imports too.
-        from driftway.cli import dispatch
-
-        sys.exit(dispatch.run(sys.argv[1:] or ["--help"]))
+        sys.exit(program())
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _dispatch() -> int:
+    # Here, so that Ctrl-C is quiet during the imports too.
+    from driftway.cli import dispatch
+
+    return dispatch.run(sys.argv[1:] or ["--help"])
+
+
+def main() -> NoReturn:
+    start(_dispatch)

@@ -10,7 +10,10 @@ Queues = Annotated[
     Option(metavar="NAME", help="Serve only this queue; repeat for more."),
 ]
 AppName = Annotated[
-    str, Argument(metavar="APP", help="A module, such as shop.orders or shop/orders.py.")
+    str,
+    Argument(
+        metavar="APP", envvar="DW_APP", help="A module, such as shop.orders or shop/orders.py."
+    ),
 ]
 Strict = Annotated[
     bool, Option("--strict", help="Also fail a run whose arguments or timers would change.")

@@ -38,6 +38,11 @@ def load(spec: str) -> App:
         raise UsageError(str(error)) from None
 
 
+def exit_on_sigterm() -> None:
+    """Until there is work to drain. With no handler, a container's first process ignores it."""
+    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(0))
+
+
 def on_stop_signal(stop: Callable[[], None]) -> None:
     """Call `stop` in the running loop on SIGTERM or SIGINT. A second one ends the process."""
     loop = asyncio.get_running_loop()

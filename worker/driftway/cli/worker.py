@@ -1,34 +1,112 @@
-"""`dw worker`."""
+"""`dw worker` and `dw worker:list`."""
 
-from typing import Annotated
+import os
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import UTC
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
-from typer import Argument, Option
+from msgspec.json import encode
+from typer import Option
+from typer.core import TyperCommand
 
-from driftway.cli import logs, serving
-from driftway.cli.options import Queues
+from driftway.cli import logs, output, serving
+from driftway.cli.options import AppName, AsJson
+from driftway.model.errors import UsageError
+from driftway.model.settings import load_settings, read_variable
+
+if TYPE_CHECKING:
+    from driftway.cli.job import Job
+    from driftway.worker.meter import Reading
 
 commands = typer.Typer()
 
+MOST_PROCESSES: Final = 256
 
-@commands.command("worker")
+_SLOTS = re.compile(r"(?P<queue>.+)=(?P<slots>[0-9]{1,9})")
+
+
+class Only(StrEnum):
+    WORKFLOWS = "workflows"
+    ACTIVITIES = "activities"
+
+
+class _WithVariables(TyperCommand):
+    """Reads its variables as the settings' are read: without the quotes and space around them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.params:
+            if isinstance(name := parameter.envvar, str) and name in os.environ:
+                os.environ[name] = read_variable(name) or ""
+        return super().parse_args(ctx, args)
+
+
+def _items(values: Iterable[str]) -> list[str]:
+    return [item for value in values for item in value.split(",") if item.strip()]
+
+
+def _queues(values: list[str] | None) -> list[str] | None:
+    # A value with no name in it is passed on to be refused: it must not mean every queue.
+    return _items(values or ()) or values or None
+
+
+def _queue_slots(values: list[str] | None) -> dict[str, int]:
+    slots: dict[str, int] = {}
+    for item in _items([re.sub(r"\s*=\s*", "=", " ".join(values or ())).replace(" ", ",")]):
+        if (found := _SLOTS.fullmatch(item)) is None or found["queue"] in slots:
+            raise UsageError(
+                f"--queue-slots (DW_QUEUE_SLOTS) has {item!r}. Give each queue once, as "
+                "NAME=NUMBER, such as images=4."
+            )
+        slots[found["queue"]] = int(found["slots"])
+    return slots
+
+
+@commands.command("worker", cls=_WithVariables)
 def worker(
-    app: Annotated[
-        str, Argument(metavar="APP", help="A module, such as shop.orders or shop/orders.py.")
-    ],
-    queue: Queues = None,
-    migrate: Annotated[bool, Option(help="Create or migrate the schema at the start.")] = True,
+    app: AppName,
+    queue: Annotated[
+        list[str] | None,
+        Option(envvar="DW_QUEUES", metavar="NAME", help="Serve only this queue; repeat for more."),
+    ] = None,
+    only: Annotated[
+        Only | None, Option(envvar="DW_ONLY", case_sensitive=False, help="One kind of work.")
+    ] = None,
+    processes: Annotated[
+        int,
+        Option(
+            envvar="DW_PROCESSES", min=1, max=MOST_PROCESSES, metavar="N", help="One for each core."
+        ),
+    ] = 1,
+    http: Annotated[
+        str | None,
+        Option(envvar="DW_HTTP", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics."),
+    ] = None,
+    migrate: Annotated[
+        bool, Option(envvar="DW_MIGRATE", help="Create or migrate the schema at the start.")
+    ] = True,
     cache: Annotated[
-        int, Option(min=0, metavar="N", help="Runs kept in memory between turns.")
+        int,
+        Option(envvar="DW_CACHE", min=0, metavar="N", help="Runs kept in memory between turns."),
     ] = 10_000,
     activity_slots: Annotated[
-        int, Option(min=1, metavar="N", help="Activities that run at once.")
+        int,
+        Option(envvar="DW_ACTIVITY_SLOTS", min=1, metavar="N", help="Async activities at once."),
     ] = 1000,
     thread_slots: Annotated[
-        int, Option(min=1, metavar="N", help="Threads for plain def activities.")
+        int,
+        Option(envvar="DW_THREAD_SLOTS", min=1, metavar="N", help="Plain def activities at once."),
     ] = 64,
+    queue_slots: Annotated[
+        list[str] | None,
+        Option(envvar="DW_QUEUE_SLOTS", metavar="NAME=N", help="Give a queue slots of its own."),
+    ] = None,
     drain: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="How long activities may finish at a stop.")
+        float,
+        Option(envvar="DW_DRAIN", min=0, metavar="SECONDS", help="Time to finish at a stop."),
     ] = 25,
     log_level: logs.LogLevel = logs.Level.INFO,
 ) -> None:
@@ -36,18 +114,75 @@ def worker(
 
     SIGTERM or Ctrl-C drains the worker, and a second one exits at once.
     """
+    serving.exit_on_sigterm()
     # Before the app, whose folder could shadow a module that the engine imports.
-    from driftway.worker import Worker
+    from driftway.cli.job import Job, Keywords
 
     logs.configure(log_level)
-    serving.serve(
-        Worker(
-            serving.load(app),
-            queues=queue or None,
-            migrate=migrate,
-            cache=cache,
-            activity_slots=activity_slots,
-            thread_slots=thread_slots,
-            drain=drain,
-        )
+    keywords = Keywords(
+        queues=_queues(queue),
+        queue_slots=_queue_slots(queue_slots),
+        only=None if only is None else only.value,
+        migrate=migrate,
+        cache=cache,
+        activity_slots=activity_slots,
+        thread_slots=thread_slots,
+        drain=drain,
     )
+    raise typer.Exit(_serve(Job(app, keywords, log_level, http is not None), processes, http))
+
+
+def _serve(job: "Job", processes: int, http: str | None) -> int:
+    from driftway.cli.job import Reporting
+
+    probes = None
+
+    def hear(process: int, reading: "Reading") -> None:
+        if probes is not None:
+            probes.hear(process, reading)
+
+    async def report(reading: "Reading") -> None:
+        hear(0, reading)
+
+    with ExitStack() as stack:
+        if http is not None:
+            from driftway.operations.probes import Probes
+
+            probes = Probes(load_settings(), http, processes)
+            stack.enter_context(probes.in_background())
+        # A container's first process must reap orphans. In the worker itself, that would take
+        # exit statuses away from activities that wait for subprocesses.
+        if processes > 1 or os.getpid() == 1:
+            from driftway.cli.supervising import Supervisor
+
+            supervisor = Supervisor(job, processes, hear)
+            serving.serve(supervisor)
+            return supervisor.status
+        serving.serve(job.worker() if probes is None else Reporting(job.worker(), report))
+        return 0
+
+
+@commands.command("worker:list")
+def list_workers(as_json: AsJson = False) -> None:
+    """Show every worker process, what it serves, and how many activities it holds."""
+    from driftway.cli.calling import with_database
+    from driftway.store import health
+
+    found = with_database(health.workers)
+    if as_json:
+        output.say_json(encode(found))
+        return
+    head = ("NAME", "STATE", "MARKER", "SUPPORTS", "QUEUES", "WORKFLOWS", "ACTIVITIES", "RUNNING")
+    rows = [
+        (
+            one.name,
+            one.state,
+            one.compatibility or "-",
+            ",".join(one.supported) or "-",
+            ",".join(one.queues),
+            *(f"{n:,}" for n in (len(one.workflows), len(one.activities), one.running)),
+            f"{one.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}",
+        )
+        for one in found
+    ]
+    output.say_all(output.table([(*head, "STARTED (UTC)"), *rows]) if rows else ["No workers."])

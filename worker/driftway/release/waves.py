@@ -1,13 +1,13 @@
 """Where each build stands on each queue."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from driftway.model.names import EVERY_MARKER, NO_MARKER
 from driftway.routing.fleet import capable
-from driftway.store import fleet, rollouts
+from driftway.store import demand, fleet, rollouts
 from driftway.store.database import Database
 from driftway.store.fleet import Member
 from driftway.store.rollouts import Load, Policy
@@ -62,6 +62,9 @@ async def waves(database: Database) -> list[Wave]:
     loads: defaultdict[tuple[str, str], list[Load]] = defaultdict(list)
     for load in await rollouts.loads(database):
         loads[load.queue, load.marker].append(load)
+    backlog: Counter[tuple[str, str]] = Counter()
+    for row in await demand.read(database):
+        backlog[row.queue, row.marker] += row.ready
     aimed = {(p.queue, m) for p in policies.values() for m in (p.current, p.ramp) if m is not None}
     needed = {marker for _, marker in (*loads, *aimed)}
     own = {(queue, member.marker) for member in members for queue in member.queues}
@@ -94,7 +97,7 @@ async def waves(database: Database) -> list[Wave]:
                         serving, queue, marker, workflow=load.workflow, activity=load.activity
                     )
                 ),
-                backlog=sum(load.backlog for load in here),
+                backlog=backlog[queue, marker],
                 retired=marker in retired,
                 retirable=bool(marker) and marker not in needed,
                 warnings=_warnings(serving, marker),

@@ -1,11 +1,10 @@
 """The tasks that this worker holds: getting them, finding them a slot, and reporting on them."""
 
 import asyncio
-import contextlib
 import contextvars
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import anyio
 
@@ -16,7 +15,6 @@ from driftway.model.events import (
     decode_scheduled,
     to_text,
 )
-from driftway.model.limits import MIB
 from driftway.model.log import log
 from driftway.store import suspects, tasks
 from driftway.store.batches import Batches
@@ -25,66 +23,32 @@ from driftway.store.suspects import Suspect
 from driftway.store.tasks import Finished
 from driftway.store.turns import NewTask
 from driftway.worker.attempts import Task
-from driftway.worker.pacing import Alarm, Room
+from driftway.worker.meter import Meter
+from driftway.worker.pacing import Alarm
+from driftway.worker.pools import Pool, pools_for
 from driftway.worker.stalls import Stalls
 from driftway.worker.station import Station
 from driftway.workflow.attempt import Attempt
 
 _CLAIM_AT_ONCE = 200
-_POOL_BYTES = 128 * MIB
-"""Of arguments, and of results that are not yet committed."""
-_TASK_BYTES = 4096
-_OFFERS_KEPT = 1000
-"""Beyond these, offers are dropped, and sweeps find their tasks."""
-
-
-class Pool:
-    """The slots for async activities, or those for plain ones."""
-
-    def __init__(self, names: list[str], slots: int, opened: asyncio.Event) -> None:
-        self.names = names
-        self.room = Room(slots, opened)
-        """Counts tasks that are reserved, waiting or running."""
-        self.unused = slots
-        self.waiting: deque[Task] = deque()
-        self.offered: deque[str] = deque(maxlen=_OFFERS_KEPT)
-        self.has_offers = asyncio.Event()
-        self.alarm = Alarm()
-        """Rings when a retry that this worker committed is due."""
-        self._bytes = 0
-        self._shut = contextlib.ExitStack()
-
-    def admit(self, task: Task, size: int) -> None:
-        self.room.free -= 1
-        self.count(task, size + _TASK_BYTES)
-
-    def count(self, task: Task, size: int) -> None:
-        """Add to the task's bytes, or take from them. Over the limit, the pool has no room."""
-        was_full = self._bytes >= _POOL_BYTES
-        task.size += size
-        self._bytes += size
-        if self._bytes < _POOL_BYTES:
-            if was_full:
-                self._shut.close()
-        elif not was_full:
-            self._shut.enter_context(self.room.shut())
 
 
 class Activities:
     deliver: Callable[[Task], None]
     """Takes an outcome that can ride in its run's next turn."""
 
-    def __init__(self, station: Station, async_slots: int, thread_slots: int) -> None:
+    def __init__(
+        self, station: Station, async_slots: int, thread_slots: int, queue_slots: Mapping[str, int]
+    ) -> None:
         self._station = station
-        known = station.app.activities
+        known, queues = station.app.activities, station.member.queues
         self._opened = asyncio.Event()
         """Set when a pool gains room, or has claimed all that it was offered."""
         self._stalls = Stalls()
-        self.pools: list[Pool] = []
-        for is_async, slots in ((True, async_slots), (False, thread_slots)):
-            if names := [name for name in known if known[name].is_async is is_async]:
-                self.pools.append(Pool(names, slots, self._opened))
-        self._pool_of = {name: pool for pool in self.pools for name in pool.names}
+        self.pools = pools_for(known, queues, async_slots, thread_slots, queue_slots, self._opened)
+        self._pool_of = {
+            (q, n): pool for pool in self.pools for q in pool.queues for n in pool.names
+        }
         self._threads = anyio.CapacityLimiter(math.inf)  # The pool is the limit.
         self._context = contextvars.copy_context()
         self._held: dict[str, Task] = {}
@@ -104,10 +68,8 @@ class Activities:
 
     def reserve(self, new: NewTask, call: ActivityScheduled, workflow_id: str) -> Task | None:
         """Lease a task in the commit that schedules it, if it can start here at once."""
-        station, pool = self._station, self._pool_of.get(new.name)
-        if pool is None or pool.room.free <= 0 or station.draining:
-            return None
-        if new.queue not in station.member.queues or new.key in self._held:
+        station, pool = self._station, self._pool_of.get((new.queue, new.name))
+        if pool is None or pool.room.free <= 0 or station.draining or new.key in self._held:
             return None
         attempt = Attempt(new.name, workflow_id, new.key, 1, None)
         activity = station.app.activities[new.name]
@@ -125,7 +87,7 @@ class Activities:
     def drop(self, task: Task) -> None:
         """Let go of a task that was never started."""
         self._forget(task)
-        self._pool_of[task.call.name].room.give_back()
+        task.pool.room.give_back()
 
     def committed(self, finished: Iterable[Task], reserved: Iterable[Task]) -> None:
         for task in finished:
@@ -134,16 +96,17 @@ class Activities:
             self._reserved.remove(task)
             self.start(task)
 
-    def offer(self, name: str, keys: Sequence[str]) -> bool:
+    def offer(self, queue: str, name: str, keys: Sequence[str]) -> bool:
         """Note tasks that may be free. False if this worker does not have the activity."""
-        if (pool := self._pool_of.get(name)) is not None:
+        if (pool := self._pool_of.get((queue, name))) is not None:
             pool.offered += keys
             pool.has_offers.set()
         return pool is not None
 
-    async def room_for_offers(self) -> int:
-        """Wait until some pool has claimed all that it was offered and has free slots."""
-        while (free := max(0 if pool.offered else pool.room.free for pool in self.pools)) <= 0:
+    async def room_for_offers(self, queue: str) -> int:
+        """Wait until a pool of the queue has claimed all that it was offered and has free slots."""
+        pools = [pool for pool in self.pools if queue in pool.queues]
+        while (free := max(0 if pool.offered else pool.room.free for pool in pools)) <= 0:
             self._opened.clear()
             await self._opened.wait()
         return free
@@ -152,28 +115,41 @@ class Activities:
         station = self._station
         while True:
             await pool.has_offers.wait()
-            count = min(await pool.room.wait(), len(pool.offered), _CLAIM_AT_ONCE)
-            keys = [pool.offered.popleft() for _ in range(count)]
-            async with self._claiming:
-                await self._accept(await tasks.claim(station.database, station.member.id, keys))
+            await pool.room.wait()
+            await pool.swept.wait()
+            count = min(pool.room.free, len(pool.offered), _CLAIM_AT_ONCE)
+            if keys := [pool.offered.popleft() for _ in range(count)]:
+                async with self._claiming:
+                    found = await tasks.claim(station.database, station.member.id, keys)
+                    await self._accept(pool, found)
             if not pool.offered:
                 pool.has_offers.clear()
                 self._opened.set()
 
     async def sweep(self, pool: Pool, markers: Sequence[str]) -> list[Notice]:
         database, member = self._station.database, self._station.member
-        async with self._claiming:
-            room = min(pool.room.free, _CLAIM_AT_ONCE)
-            found = await tasks.sweep(database, member.id, member.queues, markers, pool.names, room)
-            await self._accept(found)
-        return found
+        pool.swept.clear()
+        try:
+            while True:
+                await pool.room.wait()
+                async with self._claiming:
+                    if (room := min(pool.room.free, _CLAIM_AT_ONCE)) > 0:
+                        lanes = pool.queues, markers, pool.names
+                        found = await tasks.sweep(database, member.id, *lanes, room)
+                        await self._accept(pool, found)
+                        return found
+        finally:
+            pool.swept.set()
 
     async def claim_suspect(self, seconds: float) -> tuple[Suspect | None, Task | None]:
         """A suspect run or task. A task is held, and the caller must `start` or `drop` it."""
         async with self._claiming:
             suspect = await suspects.claim(self._station.database, self._station.member.id, seconds)
-            keys = [suspect.key] if suspect is not None and suspect.kind == "task" else []
-            return suspect, next(iter(await self._hold(keys)), None)
+            if suspect is None or suspect.kind != "task":
+                return suspect, None
+            lane = await tasks.lane_of(self._station.database, suspect.key)
+            held = [] if lane is None else await self._hold(self._pool_of[lane], [suspect.key])
+            return suspect, next(iter(held), None)
 
     def only(self, task: Task | None) -> bool:
         """Whether no other task is held, running or on its way."""
@@ -187,12 +163,13 @@ class Activities:
                 task.abandon()
                 self._forget(task)
 
-    async def _accept(self, notices: list[Notice]) -> None:
+    async def _accept(self, pool: Pool, notices: list[Notice]) -> None:
         self._station.heed_all(notices)
-        for task in await self._hold([notice.item for notice in notices if notice.kind == "task"]):
+        keys = [notice.item for notice in notices if notice.kind == "task"]
+        for task in await self._hold(pool, keys):
             self.start(task)
 
-    async def _hold(self, keys: list[str]) -> list[Task]:
+    async def _hold(self, pool: Pool, keys: list[str]) -> list[Task]:
         station, held = self._station, []
         for row in await tasks.load(station.database, keys) if keys else ():
             call = decode_scheduled(row.call)
@@ -200,12 +177,12 @@ class Activities:
             attempt = Attempt(call.name, row.workflow_id, row.key, row.attempt, saved)
             activity = station.app.activities[call.name]
             task = self._held[row.key] = Task(activity, call, attempt, row.run, row.deadline, None)
-            self._pool_of[call.name].admit(task, len(row.call))
+            pool.admit(task, len(row.call))
             held.append(task)
         return held
 
     def start(self, task: Task) -> None:
-        pool = self._pool_of[task.call.name]
+        pool = task.pool
         if pool.unused:
             pool.unused -= 1
             # Its own context, so that nothing one activity sets is seen by another.
@@ -225,8 +202,10 @@ class Activities:
                 self.start(pool.waiting.popleft())
 
     def _ended(self, task: Task) -> None:
+        if (meter := self._station.meter) is not None:
+            _measure(meter, task)
         if type(task.outcome) is ActivityCompleted:
-            self._pool_of[task.call.name].count(task, len(task.outcome.result))
+            task.pool.count(task, len(task.outcome.result))
         elif type(task.outcome) is ActivityFailed:
             log().warning(
                 "An activity failed",
@@ -255,14 +234,14 @@ class Activities:
         for task, _ in batch:
             self._forget(task)
             if task.delay is not None:
-                self._pool_of[task.call.name].alarm.expect(task.delay)
+                task.pool.alarm.expect(task.delay)
 
     def _finish_failed(self, report: tuple[Task, Finished], error: Exception) -> None:
         log().error("An activity's outcome was not saved", task=report[0].key, exc_info=error)
         self._forget(report[0])  # The next check gives it back, to be run again.
 
     def _forget(self, task: Task) -> None:
-        self._pool_of[task.call.name].count(task, -task.size)
+        task.pool.count(task, -task.size)
         if self._held.get(task.key) is task:
             del self._held[task.key]
 
@@ -303,3 +282,10 @@ class Activities:
         for task in self._runners:
             task.abandon()
         return list(self._runners.values())
+
+
+def _measure(meter: Meter, task: Task) -> None:
+    name = task.call.name
+    meter.attempt(name, time.monotonic() - task.began)
+    if type(task.outcome) is ActivityFailed:
+        meter.count("activity_failures" if task.delay is None else "activity_retries", name)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from msgspec import Raw
@@ -22,6 +22,9 @@ from driftway.worker.stalls import Excuse, Stalls
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt
 
+if TYPE_CHECKING:
+    from driftway.worker.pools import Pool
+
 _MISFIT_SECONDS = 5.0
 
 
@@ -38,12 +41,12 @@ class Task:
 
     __slots__ = (
         "_beat",
-        "_began",
         "_excuse",
         "_runner",
         "_timer",
         "activity",
         "attempt",
+        "began",
         "call",
         "cancelled",
         "deadline",
@@ -52,12 +55,14 @@ class Task:
         "generation",
         "key",
         "outcome",
+        "pool",
         "run",
         "size",
         "spent",
         "stored",
     )
     outcome: ActivityOutcome
+    pool: "Pool"
 
     def __init__(
         self,
@@ -86,7 +91,7 @@ class Task:
         self.spent = True
         self.size = 0
         """The bytes that its pool counts for it."""
-        self._began = 0.0
+        self.began = 0.0
         self._excuse: Excuse | None = None
         self._beat = 0.0, 0.0
         """The last heartbeat that was looked at, and the seconds that were excused before it."""
@@ -102,7 +107,7 @@ class Task:
     ) -> None:
         """Return once the code has stopped. `end` is called once there is an outcome."""
         activity, attempt, step = self.activity, self.attempt, self.call.step
-        self._began = time.monotonic()
+        self.began = time.monotonic()
         ATTEMPT.set(attempt)
         try:
             if self._limit(now)[0] < math.inf:
@@ -173,14 +178,14 @@ class Task:
         policy = self.call.policy
         if policy.timeout is None and policy.heartbeat_timeout is None and self.deadline is None:
             return math.inf, ""
-        clock, beat_at = time.monotonic(), max(self._began, self.attempt.beat_at)
+        clock, beat_at = time.monotonic(), max(self.began, self.attempt.beat_at)
         excused = 0.0 if self._excuse is None else self._excuse.seconds()
         if beat_at != self._beat[0]:
             # Stalls since the last look may have come after the beat, as far as they fit.
             self._beat = beat_at, max(self._beat[1], excused - (clock - beat_at))
         beat_at += excused - self._beat[1]
         return min(
-            (self._began + excused + (policy.timeout or math.inf) - clock, "timeout"),
+            (self.began + excused + (policy.timeout or math.inf) - clock, "timeout"),
             (beat_at + (policy.heartbeat_timeout or math.inf) - clock, "heartbeat_timeout"),
             ((self.deadline or math.inf) - now(), "total_timeout"),
         )

@@ -9,6 +9,7 @@ class Busy:
     """A run that is being loaded or committed. It is in one batch at a time."""
 
     __slots__ = (
+        "began",
         "cancel_first",
         "commit",
         "copy",
@@ -24,6 +25,8 @@ class Busy:
         "whole",
         "woken",
     )
+    began: float
+    """When its turn did. Only set for a meter."""
 
     def __init__(self, id: str, copy: Copy | None) -> None:
         self.id = id

@@ -13,9 +13,10 @@ from driftway.routing.outbox import RUNS_PER_ENTRY, TASKS_PER_ENTRY
 from driftway.routing.streams import Reader
 from driftway.store import fleet, rollouts
 from driftway.store.notices import Notice
-from driftway.worker.activities import Activities, Pool
+from driftway.worker.activities import Activities
 from driftway.worker.duties import Duties
 from driftway.worker.pacing import Alarm, Room
+from driftway.worker.pools import Pool
 from driftway.worker.station import Station
 from driftway.worker.trials import Trials
 from driftway.worker.turns import Turns
@@ -73,9 +74,9 @@ class Intake:
         station = self._station
         async with Reader(self._redis, queue, "tasks") as reader:
             while True:
-                count = max(await self._activities.room_for_offers() // TASKS_PER_ENTRY, 1)
+                count = max(await self._activities.room_for_offers(queue) // TASKS_PER_ENTRY, 1)
                 for marker, entry in await self._read(reader, count):
-                    if not self._activities.offer(entry.activity, entry.ids):
+                    if not self._activities.offer(queue, entry.activity, entry.ids):
                         station.hand_over(await station.fleet.members(), queue, marker, entry)
 
     async def _sweep_runs(self) -> list[Notice]:

@@ -15,7 +15,7 @@ from driftway.store import fleet
 from driftway.store.database import Database
 
 _RENEWALS_PER_LEASE = 4
-_LONGEST_STALL = 10
+LONGEST_STALL = 10
 """In leases. After that the worker is taken to be stuck, and its work is left to move."""
 
 
@@ -35,7 +35,7 @@ async def hold(
         )
         try:
             while True:
-                if time.monotonic() - seen_alive < _LONGEST_STALL * ttl:
+                if time.monotonic() - seen_alive < LONGEST_STALL * ttl:
                     try:
                         if not await fleet.renew(database, worker, ttl):
                             loop.call_soon_threadsafe(on_lost)

@@ -26,6 +26,7 @@ from driftway.worker.answers import Answers
 from driftway.worker.clock import Clock
 from driftway.worker.copies import Definitions
 from driftway.worker.intake import Intake
+from driftway.worker.meter import Meter, Slots
 from driftway.worker.station import Station
 from driftway.worker.turns import Turns
 
@@ -37,12 +38,19 @@ class Capacity(Struct, frozen=True):
     cache: int
     activity_slots: int
     thread_slots: int
+    queue_slots: dict[str, int]
     drain: float
 
 
 class Shift:
     def __init__(
-        self, app: App, member: Member, settings: Settings, database: Database, capacity: Capacity
+        self,
+        app: App,
+        member: Member,
+        settings: Settings,
+        database: Database,
+        capacity: Capacity,
+        meter: Meter | None,
     ) -> None:
         self._settings = settings
         self._drain_seconds = capacity.drain
@@ -56,8 +64,11 @@ class Shift:
             definitions=Definitions(app, database, settings.compatibility),
             clock=Clock(),
             heed=self._heed,
+            meter=meter,
         )
-        self._activities = Activities(station, capacity.activity_slots, capacity.thread_slots)
+        self._activities = Activities(
+            station, capacity.activity_slots, capacity.thread_slots, capacity.queue_slots
+        )
         self._turns = Turns(station, self._activities, capacity.cache)
         self._activities.deliver = self._turns.deliver
         self._answers = Answers(station, self._turns.wake, capacity.cache)
@@ -86,6 +97,9 @@ class Shift:
     def resting(self) -> int | None:
         idle = self._turns.idle and self._activities.idle and not self._intake.claiming
         return self._turns.admitted if idle else None
+
+    def slots(self) -> list[Slots]:
+        return [pool.slots() for pool in self._activities.pools]
 
     async def _begin(self, lifelong: TaskGroup, on_ready: Callable[[], None]) -> None:
         station, settings = self.station, self._settings
@@ -154,7 +168,8 @@ class Shift:
     def _heed(self, notice: Notice) -> None:
         station, turns, kind = self.station, self._turns, notice.kind
         if kind == "wake" and not station.draining:
-            served = turns.room.free > 0 and station.member.serves(notice.target, notice.marker)
+            able = turns.room.free > 0 and station.member.workflows
+            served = able and station.member.serves(notice.target, notice.marker)
             if served or turns.has(notice.run):
                 turns.wake(notice.run)
                 return
@@ -177,7 +192,7 @@ class Shift:
         elif type(message) is messages.Hand and not self.station.draining:
             entry = message.entry
             if entry.activity:
-                self._activities.offer(entry.activity, entry.ids)
+                self._activities.offer(message.queue, entry.activity, entry.ids)
             elif self._turns.room.free > 0:  # Or else a sweep finds them.
                 for run in entry.ids:
                     self._turns.wake(run)

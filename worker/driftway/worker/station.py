@@ -14,6 +14,7 @@ from driftway.store.fleet import Member
 from driftway.store.notices import Notice
 from driftway.worker.clock import Clock
 from driftway.worker.copies import Definitions
+from driftway.worker.meter import Meter
 
 
 @dataclass(slots=True)
@@ -27,6 +28,7 @@ class Station:
     clock: Clock
     heed: Callable[[Notice], None]
     """Act on a notice here, or pass it on."""
+    meter: Meter | None = None
     draining: bool = False
     retired: bool = False
     """Its own marker is retired, so it gives that to no new run."""
@@ -43,4 +45,4 @@ class Station:
         """Give work that this worker cannot do to one that can. With none, it waits in Postgres."""
         able = capable(members, queue, marker, workflow=workflow, activity=entry.activity)
         if able := [member for member in able if member.id != self.member.id]:
-            self.outbox.post(random.choice(able).id, Hand(entry))
+            self.outbox.post(random.choice(able).id, Hand(entry, queue))

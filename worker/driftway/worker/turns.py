@@ -23,7 +23,8 @@ from driftway.worker import planning
 from driftway.worker.activities import Activities
 from driftway.worker.attempts import Task
 from driftway.worker.busy import Busy
-from driftway.worker.copies import Cache
+from driftway.worker.copies import Cache, Copy
+from driftway.worker.meter import Meter
 from driftway.worker.pacing import Alarm, Room
 from driftway.worker.station import Station
 from driftway.worker.watchdog import WATCHDOG
@@ -249,6 +250,8 @@ class Turns:
         copy, station = run.copy, self._station
         assert copy is not None
         riding, execution = run.results, copy.execution
+        if station.meter is not None:
+            run.began = time.monotonic()
         try:
             adopted = not station.retired and planning.adopt(copy.row, station.member.marker)
             inputs = planning.inputs_of(copy)
@@ -310,6 +313,8 @@ class Turns:
     def _won(self, run: Busy) -> None:
         copy, commit, station = run.copy, run.commit, self._station
         assert copy is not None and commit is not None
+        if station.meter is not None:
+            _measure(station.meter, copy, commit, time.monotonic() - run.began)
         self._activities.committed(run.riding, run.leased)
         run.commit, run.riding, run.leased = None, [], []
         run.whole = run.cancel_first = run.tried = False
@@ -367,6 +372,15 @@ class Turns:
                 cause=str(block),
             )
             self._let_go(run)
+
+
+def _measure(meter: Meter, copy: Copy, commit: Commit, seconds: float) -> None:
+    workflow = copy.row.type
+    meter.turn(workflow, seconds)
+    for change_id, version in copy.execution.take_decisions():
+        meter.count("version_decisions", workflow, change_id, str(version))
+    if copy.execution.closed:
+        meter.count("runs_closed", workflow, commit.status or "continued")
 
 
 def _body_for(notice: Notice, commit: Commit) -> str | None:

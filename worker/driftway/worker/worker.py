@@ -1,12 +1,13 @@
 """A worker: what it serves, and its life from start to stop."""
 
 import asyncio
+import dataclasses
 import math
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import anyio
 
@@ -19,6 +20,7 @@ from driftway.model.settings import load_settings
 from driftway.store import fleet, schema
 from driftway.store.database import Database
 from driftway.store.fleet import Member
+from driftway.worker.meter import Meter, Reading
 from driftway.worker.shift import Capacity, Shift
 from driftway.workflow import Activity, Workflow
 
@@ -36,13 +38,15 @@ class Worker:
 
     By default it serves the queue `default` and every queue that its code declares. `cache` is the
     number of runs kept in memory. `activity_slots` and `thread_slots` are how many async and plain
-    activities run at once. `drain` is how long running activities get to finish when it stops.
+    activities run at once, and `queue_slots` gives queues slots of their own. `only` limits it to
+    "workflows" or "activities". `drain` is how long running activities get to finish when it stops.
     """
 
     def __init__(
         self,
         *served: Served,
         queues: Iterable[str] | None = None,
+        only: Literal["workflows", "activities"] | None = None,
         database_url: str | None = None,
         redis_url: str | None = None,
         namespace: str | None = None,
@@ -53,6 +57,7 @@ class Worker:
         cache: int = 10_000,
         activity_slots: int = 1000,
         thread_slots: int = 64,
+        queue_slots: Mapping[str, int] | None = None,
         drain: Duration = 25,
     ) -> None:
         self.settings = load_settings(
@@ -63,18 +68,23 @@ class Worker:
             supported=supported,
             heartbeat_ttl=heartbeat_ttl,
         )
-        self.app = app_of(served)
-        self.queues = queues_of(self.app, queues)
+        app = app_of(served)
+        self.app = _part_of(app, only)
+        self.queues = queues_of(app, queues)
+        self.meter: Meter | None = None
+        """Set it before the worker runs, to have its work counted."""
         self._migrate = migrate
         self._capacity = Capacity(
             _count(cache, "cache", 0),
             _count(activity_slots, "activity_slots", 1),
             _count(thread_slots, "thread_slots", 1),
+            _own_slots(queue_slots or {}, self.queues),
             check_duration(drain, "drain", allow_zero=True),
         )
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
         self._shift: Shift | None = None
+        self._database: Database | None = None
         self._background: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -103,6 +113,7 @@ class Worker:
     async def run(self) -> None:
         """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first."""
         database = Database(self.settings, patience=math.inf, timeout=_SILENCE_SECONDS)
+        self._database = database
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
             await fleet.store_definitions(database, self.app.workflows.values())
@@ -113,7 +124,9 @@ class Worker:
                 if self._shift is not None:
                     log().warning("This worker was silent for longer than its lease; rejoining")
                 member = self._member()
-                self._shift = Shift(self.app, member, self.settings, database, self._capacity)
+                self._shift = Shift(
+                    self.app, member, self.settings, database, self._capacity, self.meter
+                )
                 try:
                     await self._shift.run(self._announce, self._stopping)
                 except ExceptionGroup as group:
@@ -126,6 +139,15 @@ class Worker:
             self._ready.clear()
             self._stopping.clear()
             await database.close()
+
+    def reading(self) -> Reading:
+        """Whether it takes work and, if it has a meter, what it has done."""
+        shift, database = self._shift, self._database
+        reached = database is not None and not database.away
+        ready = reached and self._ready.is_set() and not self._stopping.is_set()
+        if self.meter is None:
+            return Reading(ready)
+        return self.meter.read(ready, [] if shift is None else shift.slots())
 
     async def catch_up(self) -> None:
         """For the test kit, which moves Postgres's clock: look at once for what is due."""
@@ -175,6 +197,28 @@ def queues_of(app: App, given: Iterable[str] | None) -> list[str]:
         declared += [activity.queue for activity in app.activities.values()]
         names = [DEFAULT_QUEUE, *filter(None, declared)]
     return list(dict.fromkeys(map(check_queue, names)))
+
+
+def _part_of(app: App, only: str | None) -> App:
+    if only is None:
+        return app
+    if only not in ("workflows", "activities"):
+        raise UsageError(f'only is {only!r}. Give "workflows" or "activities".')
+    if not getattr(app, only):
+        raise UsageError(f"The worker is to serve only {only}, and its app has none.")
+    if only == "workflows":
+        return dataclasses.replace(app, activities={})
+    return dataclasses.replace(app, workflows={})
+
+
+def _own_slots(given: Mapping[str, int], queues: list[str]) -> dict[str, int]:
+    slots = {check_queue(q): _count(n, f"The number of slots for {q}", 1) for q, n in given.items()}
+    if strange := slots.keys() - set(queues):
+        raise UsageError(
+            f"The queue {min(strange)} is given slots, but this worker serves {', '.join(queues)}. "
+            "Check its name, or serve it too."
+        )
+    return slots
 
 
 def _count(value: int, name: str, least: int) -> int:

@@ -1,5 +1,7 @@
 -- Sweeps claim overdue work straight from the tables; they never publish it again. Each first
 -- looks at the head of every lane, which also tells it when to look next ('next', in seconds).
+-- The lanes that are due share the room evenly, in random order. Oldest first would keep a quiet
+-- queue or marker waiting until a busy one's whole backlog had gone.
 
 CREATE OR REPLACE FUNCTION driftway.sweep_runs(
     _queues text[], _markers text[], _types text[], _code text, _room integer, _claim float8
@@ -7,15 +9,17 @@ CREATE OR REPLACE FUNCTION driftway.sweep_runs(
 DECLARE
     _now timestamptz := driftway.now();
     _lane record;
+    _done integer := 0;
     _ids uuid[];
 BEGIN
     FOR _lane IN
-        SELECT q, m, t, head.due_at FROM unnest(_queues) q, unnest(_markers) m, unnest(_types) t,
+        SELECT q, m, t, head.due_at, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due
+        FROM unnest(_queues) q, unnest(_markers) m, unnest(_types) t,
         LATERAL (SELECT due_at FROM driftway.runs
                  WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
                    AND due_at IS NOT NULL AND (_code = ANY (refused)) IS NOT TRUE AND crashes < 2
                  ORDER BY due_at LIMIT 1) head
-        ORDER BY head.due_at
+        ORDER BY greatest(head.due_at, _now), random()
     LOOP
         IF _lane.due_at > _now OR _room <= 0 THEN
             RETURN NEXT driftway.say('next', NULL, extract(epoch FROM _lane.due_at - _now)::text);
@@ -25,12 +29,14 @@ BEGIN
                       WHERE queue = _lane.q AND marker = _lane.m AND type = _lane.t
                         AND closed_at IS NULL AND due_at <= _now
                         AND (_code = ANY (refused)) IS NOT TRUE AND crashes < 2
-                      ORDER BY due_at LIMIT _room FOR NO KEY UPDATE SKIP LOCKED);
+                      ORDER BY due_at LIMIT 1 + (_room - 1) / (_lane.due - _done)
+                      FOR NO KEY UPDATE SKIP LOCKED);
         -- The claim is only a later due time. It counts as a crash until a commit replaces it.
         RETURN QUERY UPDATE driftway.runs
         SET due_at = _now + make_interval(secs => _claim), crashes = crashes + 1
         WHERE id = ANY (_ids) RETURNING 'run', id::text, NULL, NULL, NULL;
         _room := _room - cardinality(_ids);
+        _done := _done + 1;
     END LOOP;
 END $$;
 
@@ -40,14 +46,16 @@ CREATE OR REPLACE FUNCTION driftway.sweep_tasks(
 DECLARE
     _now timestamptz := driftway.now();
     _lane record;
+    _done integer := 0;
     _keys text[];
 BEGIN
     FOR _lane IN
-        SELECT q, m, n, head.due_at FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
+        SELECT q, m, n, head.due_at, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due
+        FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
         LATERAL (SELECT due_at FROM driftway.tasks
                  WHERE queue = q AND marker = m AND name = n AND worker IS NULL AND crashes < 2
                  ORDER BY due_at LIMIT 1) head
-        ORDER BY head.due_at
+        ORDER BY greatest(head.due_at, _now), random()
     LOOP
         IF _lane.due_at > _now OR _room <= 0 THEN
             RETURN NEXT driftway.say('next', NULL, extract(epoch FROM _lane.due_at - _now)::text);
@@ -58,9 +66,11 @@ BEGIN
         _keys := ARRAY(SELECT key FROM driftway.tasks
                        WHERE queue = _lane.q AND marker = _lane.m AND name = _lane.n
                          AND worker IS NULL AND due_at <= _now AND crashes < 2
-                       ORDER BY due_at LIMIT _room FOR UPDATE SKIP LOCKED);
+                       ORDER BY due_at LIMIT 1 + (_room - 1) / (_lane.due - _done)
+                       FOR UPDATE SKIP LOCKED);
         RETURN QUERY SELECT * FROM driftway.claim_tasks(_worker, _keys);
         _room := _room - cardinality(_keys);
+        _done := _done + 1;
     END LOOP;
 END $$;
 

@@ -1,0 +1,67 @@
+"""What an operator asks about the server and the workers."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from driftway.store.database import Database
+
+
+class Server(Struct, frozen=True):
+    version: int
+    encoding: str
+    standby: bool
+    switched_off: list[str]
+    """Of the settings that durability and clean-up rest on."""
+    connections: int
+    most_connections: int
+    oldest_transaction: float
+    """In seconds, among those that this role may see."""
+
+
+class Incarnation(Struct, frozen=True):
+    """A row of `workers`."""
+
+    id: str
+    name: str
+    state: Literal["live", "draining", "silent"]
+    started_at: datetime
+    compatibility: str | None
+    supported: list[str]
+    queues: list[str]
+    workflows: list[str]
+    activities: list[str]
+    code: str
+    running: int
+
+
+_SERVER = """
+SELECT current_setting('server_version_num')::integer, current_setting('server_encoding'),
+       pg_is_in_recovery(),
+       ARRAY(SELECT name FROM pg_settings WHERE setting = 'off'
+             AND name IN ('fsync', 'synchronous_commit', 'full_page_writes', 'autovacuum')),
+       (SELECT sum(numbackends)::integer FROM pg_stat_database),
+       current_setting('max_connections')::integer,
+       (SELECT coalesce(extract(epoch FROM max(now() - xact_start)), 0)::float8
+        FROM pg_stat_activity
+        WHERE datname = current_database() AND backend_type = 'client backend')
+"""
+_WORKERS = """
+SELECT id::text, name,
+       CASE WHEN expires_at < clock_timestamp() THEN 'silent'
+            WHEN draining THEN 'draining' ELSE 'live' END,
+       started_at, nullif(marker, ''), array_remove(array_remove(markers, marker), ''),
+       queues, workflows, activities, code,
+       (SELECT count(*) FROM driftway.tasks t WHERE t.worker = w.id)
+FROM driftway.workers w ORDER BY marker, queues, started_at
+"""
+
+
+async def server(database: Database) -> Server:
+    [row] = await database.fetch(_SERVER)
+    return Server(*row)
+
+
+async def workers(database: Database) -> list[Incarnation]:
+    return [Incarnation(*row) for row in await database.fetch(_WORKERS)]

@@ -1,0 +1,71 @@
+-- The work that wants a worker, for each workflow and activity that has any open. With _queue, only
+-- that queue's. With _marker, what a worker of that marker serves: its own work and unmarked work.
+-- It hops along the indexes, so a run that sleeps past _soon costs nothing. Each row's waiting work
+-- is counted up to _most, the oldest first, so that a deep backlog cannot make it slow either.
+CREATE OR REPLACE FUNCTION driftway.demand(
+    _queue text = NULL, _marker text = NULL, _soon interval = '1 minute', _most bigint = 100000
+) RETURNS TABLE (
+    queue text, marker text, kind text, name text,
+    ready bigint, running bigint, soon bigint, total bigint, blocked bigint, age float8
+) LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+DECLARE
+    _now timestamptz := driftway.now();
+    _ready timestamptz := _now + driftway.grace();  -- New work is due only after its grace.
+    _horizon timestamptz := greatest(_now + _soon, _ready);
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE workflows AS (
+        (SELECT queue, marker, type FROM driftway.runs
+         WHERE closed_at IS NULL AND queue >= coalesce(_queue, '')
+         ORDER BY queue, marker, type LIMIT 1)
+        UNION ALL
+        SELECT next.* FROM workflows w, LATERAL (
+            SELECT queue, marker, type FROM driftway.runs
+            WHERE closed_at IS NULL AND (queue, marker, type) > (w.queue, w.marker, w.type)
+            ORDER BY queue, marker, type LIMIT 1) next
+        WHERE w.queue = coalesce(_queue, w.queue)
+    ), activities AS (
+        (SELECT queue, marker, name FROM driftway.tasks
+         WHERE worker IS NULL AND queue >= coalesce(_queue, '')
+         ORDER BY queue, marker, name LIMIT 1)
+        UNION ALL
+        SELECT next.* FROM activities a, LATERAL (
+            SELECT queue, marker, name FROM driftway.tasks
+            WHERE worker IS NULL AND (queue, marker, name) > (a.queue, a.marker, a.name)
+            ORDER BY queue, marker, name LIMIT 1) next
+        WHERE a.queue = coalesce(_queue, a.queue)
+    ), parts (queue, marker, kind, name, ready, soon, oldest, running, blocked) AS (
+        SELECT w.queue, w.marker, 'workflow', w.type, due.*, 0, 0 FROM workflows w, LATERAL (
+            SELECT count(*) FILTER (WHERE due_at <= _ready), count(*) FILTER (WHERE due_at > _ready),
+                   min(due_at)
+            FROM (SELECT due_at FROM driftway.runs
+                  WHERE queue = w.queue AND marker = w.marker AND type = w.type
+                    AND closed_at IS NULL AND due_at <= _horizon ORDER BY due_at LIMIT _most) r) due
+        UNION ALL
+        SELECT a.queue, a.marker, 'activity', a.name, due.*, 0, 0 FROM activities a, LATERAL (
+            SELECT count(*) FILTER (WHERE due_at <= _ready), count(*) FILTER (WHERE due_at > _ready),
+                   min(due_at)
+            FROM (SELECT due_at FROM driftway.tasks
+                  WHERE queue = a.queue AND marker = a.marker AND name = a.name
+                    AND worker IS NULL AND due_at <= _horizon ORDER BY due_at LIMIT _most) t) due
+        UNION ALL
+        -- A dead worker's too: it takes a live one to free them.
+        SELECT queue, marker, 'activity', name, 0, 0, NULL, 1, 0
+        FROM driftway.tasks WHERE worker IS NOT NULL
+        UNION ALL
+        -- A run's timeout is a timer like any other.
+        SELECT queue, marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM (
+            SELECT queue, marker, type, due_at FROM driftway.runs
+            WHERE deadline <= _horizon AND closed_at IS NULL ORDER BY deadline LIMIT _most) r
+        WHERE (due_at <= _horizon) IS NOT TRUE
+        UNION ALL
+        SELECT queue, marker, 'workflow', type, 0, 0, NULL, 0, 1
+        FROM driftway.runs WHERE block IS NOT NULL AND status = 'blocked'
+    )
+    SELECT queue COLLATE "default", marker COLLATE "default", kind, name COLLATE "default",
+           sum(ready)::bigint, sum(running), sum(soon)::bigint, sum(ready + running + soon)::bigint,
+           sum(blocked), greatest(extract(epoch FROM _now - min(oldest)), 0)::float8
+    FROM parts WHERE queue = coalesce(_queue, queue) AND marker IN (coalesce(_marker, marker), '')
+    GROUP BY queue, marker, kind, name;
+END $$;

@@ -1,0 +1,35 @@
+"""`dw doctor`."""
+
+import typer
+import uvloop
+from msgspec.json import encode
+
+from driftway.cli import output
+from driftway.cli.dispatch import ANSWER_IS_NO, UNREACHABLE
+from driftway.cli.options import AsJson
+from driftway.model.settings import load_settings
+from driftway.operations.doctor import examine
+
+commands = typer.Typer()
+
+
+@commands.command("doctor")
+def doctor(as_json: AsJson = False) -> None:
+    """Check the servers, the schema and the workers, and say how to cure what is wrong.
+
+    It changes nothing. A problem exits 1, and a server that cannot be reached 3.
+    """
+    findings = uvloop.run(examine(load_settings()))
+    if as_json:
+        output.say_json(encode(findings))
+    else:
+        rows: list[tuple[str, str, str]] = []
+        for found in findings:
+            rows.append((found.status.upper() if found.cure else "ok", found.check, found.detail))
+            if found.cure:
+                rows.append(("", "", f"Cure: {found.cure}"))
+        output.say_all(output.table(rows))
+    verdicts = {found.status for found in findings}
+    if "unreachable" in verdicts:
+        raise typer.Exit(UNREACHABLE)
+    raise typer.Exit(ANSWER_IS_NO if "problem" in verdicts else 0)

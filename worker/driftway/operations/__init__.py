@@ -1,0 +1,1 @@
+"""Watching a fleet: queues, a health check of the installation, probes and metrics."""
