@@ -243,6 +243,8 @@ class Execution(Surface):
     def _begin(self, started: WorkflowStarted) -> None:
         if started.scheduling > SCHEDULING:
             raise DefinitionError("A newer release of Driftway began this run. Upgrade the worker.")
+        if self.main is not None:  # The first body would be left to the garbage collector.
+            raise NondeterminismError("The history is damaged: it starts twice. Reset the run.")
         self.started, self.started_at = started, self.loop.now
         self.journal.record(started)
         interface, context = self.definition.interface, Context()
