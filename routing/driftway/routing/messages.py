@@ -4,8 +4,10 @@ from typing import Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from driftway.model.failures import Failure
+from driftway.model.sealing import Seals
 from driftway.model.status import Block
 
 
@@ -38,6 +40,15 @@ class Ask(_Message, frozen=True):
     run: str
     name: str
     args: Raw
+    """An array, or else an envelope."""
+
+    def sealed(self, seals: Seals) -> "Ask":
+        return self if seals.codec is None else replace(self, args=Raw(seals.write(self.args)))
+
+    def opened(self, seals: Seals) -> "Ask":
+        if memoryview(self.args)[:1] != b"{":
+            return self
+        return replace(self, args=Raw(seals.open(bytes(self.args).decode())))
 
 
 class Told(_Message, frozen=True):
@@ -51,10 +62,20 @@ class Told(_Message, frozen=True):
 
 class Answer(_Message, frozen=True):
     id: str
-    kind: Literal["result", "misuse", "failed", "blocked"]
+    kind: Literal["result", "misuse", "failed", "blocked", "sealed"]
     result: Raw = Raw(b"null")
     failure: Failure | None = None
     block: Block | None = None
+
+    def sealed(self, seals: Seals) -> "Answer":
+        if seals.codec is None:
+            return self
+        return Answer(self.id, "sealed", Raw(encode(seals.write_value(encode(self)))))
+
+    def opened(self, seals: Seals) -> "Answer":
+        if self.kind != "sealed":
+            return self
+        return msgspec.json.decode(seals.read_value(msgspec.json.decode(self.result)), type=Answer)
 
 
 Message = Poke | Hand | Ask | Told | Answer

@@ -33,6 +33,7 @@ class WorkflowStarted(_Event, frozen=True):
     workflow_definition_fingerprint: str | None
     scheduling: int
     parent_id: str | None = None
+    headers: dict[str, str] | None = None
 
 
 class SignalReceived(_Event, frozen=True):
@@ -87,6 +88,8 @@ class ActivityScheduled(_Event, frozen=True):
     queue: str | None = None
     """None for the run's own queue."""
     policy: Policy = DEFAULT_POLICY
+    headers: dict[str, str] | None = None
+    """The run's. Only a task has them: history keeps them once, in `WorkflowStarted`."""
 
 
 class ActivityCancelRequested(_Event, frozen=True):
@@ -255,6 +258,7 @@ class Start(Struct, frozen=True, omit_defaults=True, gc=False):
     args: Raw
     carried: tuple[Message, ...] = ()
     """Messages that reached the run before it, after that one had chosen to continue as new."""
+    headers: dict[str, str] | None = None
 
 
 _encode = msgspec.json.Encoder().encode

@@ -20,6 +20,9 @@ TURN_BYTES: Final = 256 * MIB
 NAME_LENGTH: Final = 255
 """Ids, and the names of types, queues, markers and handlers, in characters."""
 
+HEADER_BYTES: Final = 16_384
+"""All the headers of one run, as JSON. Each of its activities carries a copy."""
+
 ERROR_TEXT: Final = 16_000
 """Characters kept of an error's message, and of its traceback."""
 

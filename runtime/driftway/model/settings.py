@@ -13,7 +13,10 @@ import msgspec
 from msgspec import Struct
 
 from driftway.model.errors import UsageError
+from driftway.model.hooks import CodecSetting, InterceptorsSetting, load_interceptors, load_seals
+from driftway.model.interceptors import Chain
 from driftway.model.names import EVERY_MARKER, Duration, check_duration, check_marker, trim
+from driftway.model.sealing import UNSEALED, Seals
 
 DEV_FILE: Final = Path(".driftway", "dev.json")
 DEFAULT_NAMESPACE: Final = "driftway"
@@ -42,6 +45,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     compatibility: str | None = None
     supported: tuple[str, ...] = ()
     heartbeat_ttl: float = 30.0
+    seals: Seals = UNSEALED
+    interceptors: Chain | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For another client or worker on the same servers, with the same hooks."""
+        return {
+            "database_url": self.database_url,
+            "redis_url": self.redis_url,
+            "namespace": self.namespace,
+            "payload_codec": "" if self.seals.codec is None else self.seals.codec,
+            "interceptors": self.interceptors.members if self.interceptors else (),
+        }
 
     def __repr__(self) -> str:
         return f"Settings(namespace={self.namespace!r}, ...)"  # The URLs may hold passwords.
@@ -145,6 +160,8 @@ def load_settings(
     compatibility: str | None = None,
     supported: str | Iterable[str] | None = None,
     heartbeat_ttl: Duration | None = None,
+    payload_codec: CodecSetting = None,
+    interceptors: InterceptorsSetting = None,
 ) -> Settings:
     """Each keyword wins over its variable. `compatibility=""` means no marker."""
     database_url = _clean(database_url) or read_variable("DW_DATABASE_URL")
@@ -152,6 +169,10 @@ def load_settings(
     if database_url is None and redis_url is None:
         database_url, redis_url = _dev_servers()
     compatibility, supported = load_markers(compatibility, supported)
+    if payload_codec is None:
+        payload_codec = read_variable("DW_PAYLOAD_CODEC")
+    if interceptors is None:
+        interceptors = read_variable("DW_INTERCEPTORS")
     return Settings(
         database_url=_url(database_url, "DW_DATABASE_URL", _POSTGRES),
         redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
@@ -161,6 +182,8 @@ def load_settings(
         compatibility=compatibility,
         supported=supported,
         heartbeat_ttl=_ttl(heartbeat_ttl),
+        seals=load_seals(payload_codec),
+        interceptors=load_interceptors(interceptors),
     )
 
 

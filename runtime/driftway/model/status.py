@@ -2,6 +2,7 @@
 
 from typing import Literal, assert_never, get_args
 
+import msgspec
 from msgspec import Struct
 
 from driftway.model.events import (
@@ -36,6 +37,9 @@ class Block(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.error} at {self.location}: {self.message}"
+
+
+decode_block = msgspec.json.Decoder(Block).decode
 
 
 def status_after(closing: Closing) -> Status:

@@ -14,6 +14,7 @@ import asyncpg
 
 from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.log import Outage
+from driftway.model.sealing import UNSEALED, Seals
 from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
 
 CONNECT_SECONDS = 5
@@ -65,6 +66,7 @@ class Database:
         beside: "Database | None" = None,
     ) -> None:
         self.namespace = settings.namespace
+        self.seals = settings.seals
         self.patience = patience
         """Seconds to ride out an outage, once the server has been reached at all."""
         self._url = settings.database_url
@@ -181,7 +183,7 @@ class Database:
         try:
             async with self.connection() as connection, connection.transaction():
                 await connection.execute(_IMPATIENT)
-                yield Within(self.namespace, connection)
+                yield Within(self.namespace, connection, self.seals)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
             raise RowHeldError(
                 "Another transaction in Postgres holds what this needs. End it, and retry."
@@ -198,8 +200,11 @@ class Database:
 class Within(Database):
     """The statements of one transaction, on a connection that someone else looks after."""
 
-    def __init__(self, namespace: str, connection: "asyncpg.Connection[Any]") -> None:
+    def __init__(
+        self, namespace: str, connection: "asyncpg.Connection[Any]", seals: Seals = UNSEALED
+    ) -> None:
         self.namespace = namespace
+        self.seals = seals
         self._connection = connection
 
     async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:

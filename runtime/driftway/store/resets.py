@@ -40,14 +40,14 @@ async def existing_children(transaction: Database, run: RunRow, ids: Sequence[st
 
 
 async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
-    run_id = run_id_of(run.chain, run.generation + 1)
+    run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
     tasks = [
         (
             task_key(run_id, activity.step),
             activity.step,
             activity.queue or run.queue,
             activity.name,
-            e.to_text(activity),
+            write(activity),
             activity.policy.total_timeout,
         )
         for activity in new.activities
@@ -58,11 +58,11 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice
         run.chain,
         new_id(),
         new.turns,
-        e.to_text(new.ending),
-        e.to_text(new.event),
-        None if new.start is None else e.to_text(new.start),
+        write(new.ending),
+        write(new.event),
+        None if new.start is None else write(new.start),
         e.to_text(new.versions) if new.versions else None,
-        list(map(e.to_text, new.messages)),
+        list(map(write, new.messages)),
         new.children,
         new.cancelled,
         *columns(tasks, 6),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from driftway.model.events import WorkflowTerminated, WorkflowTimedOut, to_text
+from driftway.model.events import WorkflowTerminated, WorkflowTimedOut
 from driftway.model.status import status_after
 from driftway.store.database import Database
 from driftway.store.notices import Notice, call, columns
@@ -59,7 +59,7 @@ async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
 async def end(
     database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
 ) -> list[Notice]:
-    return await call(database, _END, runs, status_after(event), to_text(event))
+    return await call(database, _END, runs, status_after(event), database.seals.write(event))
 
 
 async def retry(database: Database, runs: Sequence[str], code: str | None = None) -> list[Notice]:

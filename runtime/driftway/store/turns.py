@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from driftway.model.events import to_text
 from driftway.model.limits import MIB
+from driftway.model.sealing import SealedError
 from driftway.model.status import Block, Status
 from driftway.store.database import Database
 from driftway.store.notices import Notice, call, columns
@@ -179,8 +180,16 @@ async def refuse(
     database: Database, code: str, refusals: Sequence[tuple[Loaded, Block]]
 ) -> list[Notice]:
     """Each is a run as it was loaded, and why this code cannot move it."""
-    batch = columns([(row.id, row.seq, row.sent, to_text(block)) for row, block in refusals], 4)
+    batch = columns(
+        [(row.id, row.seq, row.sent, _text_of(block, database)) for row, block in refusals], 4
+    )
     return await call(database, _REFUSE, code, *batch, may_split=True)
+
+
+def _text_of(block: Block, database: Database) -> str:
+    if block.error == SealedError.__name__:  # The codec is the trouble, so all must see why.
+        return to_text(replace(block, traceback=""))
+    return database.seals.write(block)
 
 
 async def hand_on(database: Database, runs: Sequence[str]) -> list[Notice]:

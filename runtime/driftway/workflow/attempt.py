@@ -2,11 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any, Self
 
 from driftway.model.ids import new_id
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped
+
+_NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 
 class Attempt:
@@ -16,6 +20,7 @@ class Attempt:
         "attempt",
         "beat_at",
         "cancelled",
+        "headers",
         "idempotency_key",
         "name",
         "saved",
@@ -33,6 +38,8 @@ class Attempt:
         """1 at first, and one more after each failure. A worker's crash is not a failure."""
         self.cancelled = False
         """Whether the code should stop: it was cancelled, or ran out of time."""
+        self.headers = _NO_HEADERS
+        """Those that the run was started with."""
         self.saved = saved
         self.beat_at = 0.0
 

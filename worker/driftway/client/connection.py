@@ -98,7 +98,7 @@ class Connection:
         if listener.error is not None:
             raise type(listener.error)(f"Queries travel over Redis. {listener.error}")
         if self._queries is None:
-            self._queries = Queries(self._redis, self.fleet, self.id)
+            self._queries = Queries(self._redis, self.fleet, self.id, self._database.seals)
         return self._queries
 
     def _hear(self, message: Message) -> None:

@@ -8,6 +8,7 @@ from msgspec import Raw
 from driftway.client.errors import NoWorkerError, QueryFailedError, run_blocked
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
+from driftway.model.sealing import Seals
 from driftway.routing import keys
 from driftway.routing.fleet import FleetView, capable
 from driftway.routing.link import Link, Redis
@@ -19,7 +20,8 @@ _ASK_ANOTHER_SECONDS = 2.0
 
 
 class Queries:
-    def __init__(self, server: Redis, fleet: FleetView, asker: str) -> None:
+    def __init__(self, server: Redis, fleet: FleetView, asker: str, seals: Seals) -> None:
+        self._seals = seals
         self._namespace = server.namespace
         self._link = Link(server)
         self._fleet = fleet
@@ -50,7 +52,7 @@ class Queries:
                     member, answer = await asyncio.wait_for(answers.get(), _ASK_ANOTHER_SECONDS)
                 except TimeoutError:
                     continue
-                awaited -= 1
+                awaited, answer = awaited - 1, answer.opened(self._seals)
                 if answer.kind == "result":
                     return answer.result
                 if answer.kind == "failed":
@@ -73,7 +75,7 @@ class Queries:
 
     async def _send(self, member: Member, ask: Ask) -> bool:
         channel = keys.channel(self._namespace, member.id)
-        [hearers] = await self._link.ask([("PUBLISH", channel, encode([ask]))])
+        [hearers] = await self._link.ask([("PUBLISH", channel, encode([ask.sealed(self._seals)]))])
         if isinstance(hearers, Exception):
             raise self._link.unavailable(hearers)
         return bool(hearers)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from driftway.client import errors
 from driftway.model import events as e
 from driftway.model.errors import UsageError
@@ -53,12 +55,16 @@ def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> re
         turns=keep,
         ending=e.WorkflowTerminated(f"Reset to turn {keep}{reason and ': '}{reason}"),
         event=e.WorkflowReset(run_id, run.run_id, run.marker or None, reason),
-        start=None if keep else e.Start(started.args),
+        start=None if keep else e.Start(started.args, headers=started.headers),
         versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
         messages=list(_messages(turns[keep:])),
         children=[step.run_id for step in steps if isinstance(step, e.ChildStarted)],
         cancelled=[step.step for step in activities if step.step in stopping],
-        activities=[step for step in activities if step.step not in stopping],
+        activities=[
+            replace(step, headers=started.headers)
+            for step in activities
+            if step.step not in stopping
+        ],
     )
 
 

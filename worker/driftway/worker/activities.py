@@ -15,14 +15,16 @@ from driftway.model.events import (
     decode_scheduled,
     to_text,
 )
+from driftway.model.failures import Failure
 from driftway.model.log import log
+from driftway.model.sealing import SealedError
 from driftway.store import suspects, tasks
 from driftway.store.batches import Batches
 from driftway.store.notices import Notice
 from driftway.store.suspects import Suspect
-from driftway.store.tasks import Finished
+from driftway.store.tasks import Finished, Leased
 from driftway.store.turns import NewTask
-from driftway.worker.attempts import Task
+from driftway.worker.attempts import MISFIT_SECONDS, Task
 from driftway.worker.meter import Meter
 from driftway.worker.pacing import Alarm
 from driftway.worker.pools import Pool, pools_for
@@ -57,7 +59,9 @@ class Activities:
         self._claiming = asyncio.Lock()
         """Held from a claim until its tasks are in `_held`, so that none looks forgotten."""
         self._reports: Batches[tuple[Task, Finished]] = Batches(
-            self._finish, self._finish_failed, lambda report: len(report[1].outcome)
+            self._finish,
+            lambda report, error: self._not_saved(report[0], error),
+            lambda report: len(report[1].outcome),
         )
         self.check = Alarm()
         """Rings when Postgres may disagree with this worker about what it holds."""
@@ -170,16 +174,36 @@ class Activities:
             self.start(task)
 
     async def _hold(self, pool: Pool, keys: list[str]) -> list[Task]:
-        station, held = self._station, []
+        station, seals, held, unopened = self._station, self._station.database.seals, [], []
         for row in await tasks.load(station.database, keys) if keys else ():
-            call = decode_scheduled(row.call)
-            saved = None if row.progress is None else row.progress.encode()
+            try:
+                call = seals.read(decode_scheduled, row.call)
+                saved = None if row.progress is None else seals.read_value(row.progress)
+            except SealedError as error:
+                unopened.append(self._put_back(row, error))
+                continue
             attempt = Attempt(call.name, row.workflow_id, row.key, row.attempt, saved)
             activity = station.app.activities[call.name]
             task = self._held[row.key] = Task(activity, call, attempt, row.run, row.deadline, None)
             pool.admit(task, len(row.call))
             held.append(task)
+        if unopened:
+            station.heed_all(await tasks.finish(station.database, station.member.id, unopened))
         return held
+
+    def _put_back(self, row: Leased, error: SealedError) -> Finished:
+        """For a worker that has the key. No attempt is used, and its progress stays as it is."""
+        call = self._station.database.seals.show(decode_scheduled, row.call)
+        log().error(
+            "An activity is left to other workers",
+            activity=call.name,
+            workflow_id=row.workflow_id,
+            cause=str(error),
+        )
+        failed = ActivityFailed(call.step, Failure(type(error).__name__, str(error)), row.attempt)
+        return Finished(
+            row.run, row.key, row.attempt, to_text(failed), MISFIT_SECONDS, row.progress, False
+        )
 
     def start(self, task: Task) -> None:
         pool = task.pool
@@ -193,7 +217,13 @@ class Activities:
 
     async def _perform(self, task: Task, pool: Pool) -> None:
         try:
-            await task.perform(self._station.clock.now, self._threads, self._stalls, self._ended)
+            await task.perform(
+                self._station.clock.now,
+                self._threads,
+                self._stalls,
+                self._ended,
+                self._station.interceptors,
+            )
         finally:
             del self._runners[task]
             pool.unused += 1
@@ -222,8 +252,13 @@ class Activities:
 
     def report(self, task: Task) -> None:
         """Commit the end of an attempt by itself: a retry, or an outcome for the run's inbox."""
-        attempt, outcome = task.attempt, to_text(task.outcome)
-        saved = None if attempt.saved is None else attempt.saved.decode()
+        attempt, seals = task.attempt, self._station.database.seals
+        try:
+            outcome = seals.write(task.outcome)
+            saved = None if attempt.saved is None else seals.write_value(attempt.saved)
+        except SealedError as error:
+            self._not_saved(task, error)
+            return
         end = Finished(task.run, task.key, attempt.attempt, outcome, task.delay, saved, task.spent)
         self._reports.add((task, end))
 
@@ -236,9 +271,9 @@ class Activities:
             if task.delay is not None:
                 task.pool.alarm.expect(task.delay)
 
-    def _finish_failed(self, report: tuple[Task, Finished], error: Exception) -> None:
-        log().error("An activity's outcome was not saved", task=report[0].key, exc_info=error)
-        self._forget(report[0])  # The next check gives it back, to be run again.
+    def _not_saved(self, task: Task, error: Exception) -> None:
+        log().error("An activity's outcome was not saved", task=task.key, exc_info=error)
+        self._forget(task)  # The next check gives it back, to be run again.
 
     def _forget(self, task: Task) -> None:
         task.pool.count(task, -task.size)
@@ -269,8 +304,8 @@ class Activities:
             if (saved := task.attempt.saved) is not None and saved != task.stored
         }
         if fresh:
-            texts = {key: saved.decode() for key, (_, saved) in fresh.items()}
-            station = self._station
+            station, write = self._station, self._station.database.seals.write_value
+            texts = {key: write(saved) for key, (_, saved) in fresh.items()}
             for key in await tasks.save_progress(station.database, station.member.id, texts):
                 fresh[key][0].stored = fresh[key][1]
 

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
 from msgspec import Raw
 
 from driftway.model.errors import UsageError
 from driftway.model.failures import Failure, failure_of
 from driftway.model.limits import MIB
-from driftway.model.status import Block
+from driftway.model.sealing import SealedError
+from driftway.model.status import decode_block
 from driftway.replay import Blocked
 from driftway.routing.messages import Answer, Ask
 from driftway.store import suspects, turns
@@ -43,7 +43,11 @@ class Answers:
         self._closed = False
 
     def hear(self, ask: Ask) -> None:
-        self._add(_Question(ask))
+        try:
+            self._add(_Question(ask.opened(self._station.database.seals)))
+        except SealedError as error:
+            failure = Failure(type(error).__name__, f"A worker cannot read the query. {error}")
+            self._station.outbox.post(ask.asker, Answer(ask.id, "misuse", failure=failure))
 
     def close(self) -> None:
         self._closed = True
@@ -55,7 +59,7 @@ class Answers:
             self._questions.add(question)
 
     def _reply(self, question: _Question, answer: Answer) -> None:
-        self._station.outbox.post(question.ask.asker, answer)
+        self._station.outbox.post(question.ask.asker, answer.sealed(self._station.database.seals))
 
     def _failed(self, question: _Question, error: Exception) -> None:
         self._reply(question, Answer(question.ask.id, "failed", failure=failure_of(error)))
@@ -91,7 +95,7 @@ class Answers:
         try:
             if row.block is not None and row.crashes > suspects.CRASHES:
                 # Replaying it could kill this worker, and then each one that is asked next.
-                raise Blocked(msgspec.json.decode(row.block, type=Block))
+                raise Blocked(copy.seals.show(decode_block, row.block))
             if not copy.catch_up(row):
                 return False
             while left:
@@ -116,7 +120,7 @@ class Answers:
                 pause = min(0.001 * question.pauses, _LONGEST_PAUSE)
                 asyncio.get_running_loop().call_later(pause, self._add, question)
         elif behind and row.block is not None:
-            block = msgspec.json.decode(row.block, type=Block)
+            block = copy.seals.show(decode_block, row.block)
             self._reply(question, Answer(ask.id, "blocked", block=block))
         elif row.start is not None:
             cause = (

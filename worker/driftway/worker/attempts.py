@@ -4,6 +4,8 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -18,6 +20,7 @@ from driftway.model.events import (
     ActivityScheduled,
 )
 from driftway.model.failures import ApplicationError, failure_of
+from driftway.model.interceptors import ActivityCall, Chain
 from driftway.worker.stalls import Excuse, Stalls
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt
@@ -25,7 +28,7 @@ from driftway.workflow.attempt import ATTEMPT, Attempt
 if TYPE_CHECKING:
     from driftway.worker.pools import Pool
 
-_MISFIT_SECONDS = 5.0
+MISFIT_SECONDS = 5.0
 
 
 class _Misfit(Exception):
@@ -76,6 +79,8 @@ class Task:
         self.activity = activity
         self.call = call
         self.attempt = attempt
+        if call.headers is not None:
+            attempt.headers = MappingProxyType(call.headers)
         self.key = attempt.idempotency_key
         self.run = run
         self.deadline = deadline
@@ -104,6 +109,7 @@ class Task:
         threads: anyio.CapacityLimiter,
         stalls: Stalls,
         end: Callable[["Task"], None],
+        interceptors: Chain | None,
     ) -> None:
         """Return once the code has stopped. `end` is called once there is an outcome."""
         activity, attempt, step = self.activity, self.attempt, self.call.step
@@ -115,7 +121,9 @@ class Task:
                 self._watch(now, end)
             if attempt.cancelled:
                 raise asyncio.CancelledError
-            if activity.is_async:
+            if interceptors is not None:
+                result = self._encode(await self._call_through(interceptors, threads))
+            elif activity.is_async:
                 self._runner = asyncio.current_task()
                 args, keywords = self._arguments()
                 code = activity.fn(*args, **keywords)
@@ -169,6 +177,19 @@ class Task:
         except PayloadError as error:
             raise _Unstorable(error) from None
 
+    async def _call_through(self, interceptors: Chain, threads: anyio.CapacityLimiter) -> object:
+        attempt, (args, keywords) = self.attempt, self._arguments()
+        proceed = partial(self.activity.fn, *args, **keywords)
+        if self.activity.is_async:
+            self._runner = asyncio.current_task()
+        else:
+            proceed = partial(anyio.to_thread.run_sync, proceed, limiter=threads)
+        call = ActivityCall(
+            attempt.name, attempt.workflow_id, attempt.attempt, args, keywords, attempt.headers
+        )
+        code = interceptors.activity(call, proceed)
+        return await (self._excuse.timing(code) if self._excuse else code)
+
     def _call_plain(self) -> Raw:
         args, keywords = self._arguments()
         return self._encode(self.activity.fn(*args, **keywords))
@@ -207,7 +228,7 @@ class Task:
         policy, number = self.call.policy, self.attempt.attempt
         delay = policy.delay_after(number)
         if isinstance(error, _Misfit):
-            error, delay, self.spent = error.args[0], _MISFIT_SECONDS, False
+            error, delay, self.spent = error.args[0], MISFIT_SECONDS, False
         elif isinstance(error, _Unstorable):
             error, delay = error.args[0], None
         elif (isinstance(error, ApplicationError) and not error.retryable) or not _names(

@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -12,7 +13,10 @@ from driftway.definition import App
 from driftway.model.changes import ChangePoint
 from driftway.model.errors import DefinitionError
 from driftway.model.events import Turn, decode_events
+from driftway.model.interceptors import ClosedRun
 from driftway.model.limits import MIB
+from driftway.model.sealing import SealedError, Seals
+from driftway.model.status import Status
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store import fleet
 from driftway.store.database import Database
@@ -27,10 +31,11 @@ _GARBAGE_BYTES = 64 * MIB
 class Copy:
     """A run as of the turn `seq`. Use it inside `with WATCHDOG`."""
 
-    __slots__ = ("events", "execution", "row", "seq", "size")
+    __slots__ = ("events", "execution", "row", "seals", "seq", "size")
     _garbage: ClassVar[int] = 0
 
-    def __init__(self, execution: Execution, row: Loaded) -> None:
+    def __init__(self, execution: Execution, row: Loaded, seals: Seals) -> None:
+        self.seals = seals
         self.execution = execution
         self.row = row
         """As it was last loaded or committed."""
@@ -42,6 +47,11 @@ class Copy:
     def catch_up(self, row: Loaded) -> bool:
         """Replay the page of history that came with the row. False if there is more."""
         if row.turns:
+            if self.seals.codec is not None:  # Now, or the codec would count as workflow code.
+                try:
+                    row.turns = list(map(self.seals.open, row.turns))
+                except SealedError as error:
+                    raise self.blocked(error) from None
             self.call(self.execution.replay_all, self._turns(row))
         row.times = row.turns = None
         self.row = row
@@ -72,7 +82,9 @@ class Copy:
 
     def decode(self, decoder: Callable[[str], T], text: str) -> T:
         try:
-            return decoder(text)
+            return self.seals.read(decoder, text)
+        except SealedError as error:
+            raise self.blocked(error) from None
         except msgspec.DecodeError as error:
             cause = f"This release cannot read the run's events ({error}). Upgrade the worker."
             raise self.blocked(DefinitionError(cause)) from None
@@ -81,6 +93,19 @@ class Copy:
         self.execution.fail(error)
         assert self.execution.block is not None
         return Blocked(self.execution.block)
+
+    def closed_as(self, status: Status) -> ClosedRun:
+        execution, started = self.execution, self.execution.started
+        return ClosedRun(
+            type=started.workflow_type,
+            workflow_id=started.workflow_id,
+            run_id=started.run_id,
+            parent_id=started.parent_id,
+            status=status,
+            started_at=datetime.fromtimestamp(execution.started_at, UTC),
+            closed_at=datetime.fromtimestamp(execution.loop.now, UTC),
+            headers=started.headers or {},
+        )
 
     def discard(self) -> None:
         if self.execution.closed:
@@ -120,7 +145,9 @@ class Definitions:
             if known.row.generation == row.generation:
                 return known
             known.discard()
-        return Copy(Execution(self._workflows[row.type], self._deployment), row)
+        return Copy(
+            Execution(self._workflows[row.type], self._deployment), row, self._database.seals
+        )
 
 
 class Cache:

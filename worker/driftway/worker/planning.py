@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from driftway.model import events as e
 from driftway.model.errors import LimitError
 from driftway.model.failures import Failure
@@ -50,6 +52,7 @@ def inputs_of(copy: Copy) -> list[e.Input]:
             row.fingerprint or copy.execution.definition.fingerprint,  # A reset keeps its own.
             e.SCHEDULING,
             row.parent_id,
+            headers=start.headers,
         )
         inputs += (started, *start.carried)
     for body in row.inbox or ():
@@ -63,7 +66,7 @@ def plan(
 ) -> tuple[t.Commit, list[tuple[t.NewTask, e.ActivityScheduled]]]:
     """The commit, and those of its tasks that are ready to run."""
     row, execution = copy.row, copy.execution
-    text = e.to_text(events) if events else None
+    text = copy.seals.write(events) if events else None
     if text is not None and len(text) > TURN_BYTES:
         raise copy.blocked(
             LimitError(
@@ -95,13 +98,13 @@ def plan(
             continue
         if type(event) is e.ActivityScheduled:
             if not execution.closed:
-                ready[event.step] = _add_task(commit, row, event), event
+                ready[event.step] = _add_task(commit, copy, event)
         elif type(event) is e.ActivityCancelRequested:
             ready.pop(event.step, None)
             key = task_key(run_id_of(row.id, row.generation), event.step)
             _extras(commit).task_cancels.append(t.Cancel(row.id, key))
         elif type(event) is e.ChildStarted:
-            _extras(commit).children.append(_child(row, event))
+            _extras(commit).children.append(_child(copy, event))
         elif type(event) is e.ChildCancelRequested:
             _extras(commit).child_cancels.append(t.Cancel(row.id, event.run_id))
         elif type(event) is e.VersionMarkerRecorded:
@@ -109,7 +112,7 @@ def plan(
                 versions.append(t.NewVersions(row.id, {}))
             versions[0].versions[event.change_id] = event.version
     for reply in execution.replies:
-        _extras(commit).replies.append(t.NewReply(row.id, reply.id, e.to_text(reply)))
+        _extras(commit).replies.append(t.NewReply(row.id, reply.id, copy.seals.write(reply)))
     if execution.closed:
         _close(commit, copy, events[-1])
     return commit, list(ready.values())
@@ -132,7 +135,12 @@ def _extras(commit: t.Commit) -> t.Extras:
     return commit.extras
 
 
-def _add_task(commit: t.Commit, row: t.Loaded, call: e.ActivityScheduled) -> t.NewTask:
+def _add_task(
+    commit: t.Commit, copy: Copy, call: e.ActivityScheduled
+) -> tuple[t.NewTask, e.ActivityScheduled]:
+    row = copy.row
+    if (headers := copy.execution.started.headers) is not None:
+        call = replace(call, headers=headers)
     total = call.policy.total_timeout
     task = t.NewTask(
         row.id,
@@ -142,15 +150,16 @@ def _add_task(commit: t.Commit, row: t.Loaded, call: e.ActivityScheduled) -> t.N
         call.queue or row.queue,
         row.marker,
         call.name,
-        e.to_text(call),
+        copy.seals.write(call),
         None if total is None else commit.at + total,
         False,
     )
     commit.tasks.append(task)
-    return task
+    return task, call
 
 
-def _child(row: t.Loaded, child: e.ChildStarted) -> t.NewChild:
+def _child(copy: Copy, child: e.ChildStarted) -> t.NewChild:
+    row, headers = copy.row, copy.execution.started.headers
     taken = Failure("AlreadyStartedError", f"An open run already has the id {child.workflow_id!r}.")
     return t.NewChild(
         run=row.id,
@@ -162,7 +171,7 @@ def _child(row: t.Loaded, child: e.ChildStarted) -> t.NewChild:
         type=child.name,
         queue=child.queue,
         marker=row.marker,
-        start=e.to_text(e.Start(child.args)),
+        start=copy.seals.write(e.Start(child.args, headers=headers)),
         timeout=child.timeout,
         on_parent_close=child.on_parent_close,
         if_taken=e.to_text(e.ChildClosed(child.step, e.WorkflowFailed(taken))),
@@ -173,10 +182,12 @@ def _close(commit: t.Commit, copy: Copy, ending: e.Event) -> None:
     assert isinstance(ending, e.Ending)
     row, execution = copy.row, copy.execution
     if isinstance(ending, e.WorkflowContinuedAsNew):
-        start = e.to_text(e.Start(ending.args, execution.carried))
-        continuation = t.Continuation(row.id, new_id(), e.to_text(ending), start)
+        start = copy.seals.write(
+            e.Start(ending.args, execution.carried, headers=execution.started.headers)
+        )
+        continuation = t.Continuation(row.id, new_id(), copy.seals.write(ending), start)
         _extras(commit).continuations.append(continuation)
     else:
-        commit.status, commit.outcome = status_after(ending), e.to_text(ending)
+        commit.status, commit.outcome = status_after(ending), copy.seals.write(ending)
     if execution.steps.open or (commit.status is not None and row.parent_id is not None):
         _extras(commit).untidy.append(row.id)

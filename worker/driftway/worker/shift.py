@@ -64,6 +64,7 @@ class Shift:
             definitions=Definitions(app, database, settings.compatibility),
             clock=Clock(),
             heed=self._heed,
+            interceptors=settings.interceptors,
             meter=meter,
         )
         self._activities = Activities(

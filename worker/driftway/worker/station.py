@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from driftway.definition import App
+from driftway.model.interceptors import Chain
 from driftway.routing.fleet import FleetView, capable
 from driftway.routing.messages import Entry, Hand
 from driftway.routing.outbox import Outbox
@@ -29,6 +30,7 @@ class Station:
     heed: Callable[[Notice], None]
     """Act on a notice here, or pass it on."""
     meter: Meter | None = None
+    interceptors: Chain | None = None
     draining: bool = False
     retired: bool = False
     """Its own marker is retired, so it gives that to no new run."""

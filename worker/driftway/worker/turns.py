@@ -12,6 +12,7 @@ from driftway.model.errors import LimitError
 from driftway.model.events import Event
 from driftway.model.limits import HISTORY_EVENTS, HISTORY_WARNING, MIB
 from driftway.model.log import log
+from driftway.model.sealing import SealedError
 from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
 from driftway.routing.messages import Entry
@@ -339,6 +340,8 @@ class Turns:
                 self.alarm.expect(delay)
             else:
                 run.woken = run.forced = True
+        if station.interceptors is not None and copy.execution.closed:
+            station.interceptors.run_closed(copy.closed_as(commit.status or "continued"))
         if copy.execution.closed or not self._caching:
             run.drop_copy()
         self._go_on(run)
@@ -353,7 +356,8 @@ class Turns:
         what = "The turn failed" if run.commit is None else "Postgres refused the turn"
         self._take_back(run)
         cause = LimitError(f"{what}: {error}. Mend that, then repair the run.")
-        self._refusals.add((run, run.copy.row, run.copy.blocked(cause).block))
+        blocked = run.copy.blocked(error if isinstance(error, SealedError) else cause)
+        self._refusals.add((run, run.copy.row, blocked.block))
 
     async def _refuse(self, batch: list[tuple[Busy, Loaded, Block]]) -> None:
         station = self._station

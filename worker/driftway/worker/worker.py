@@ -13,6 +13,7 @@ import anyio
 
 from driftway.definition import App
 from driftway.model.errors import UsageError
+from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.ids import new_id
 from driftway.model.log import log
 from driftway.model.names import DEFAULT_QUEUE, NO_MARKER, Duration, check_duration, check_queue
@@ -53,6 +54,8 @@ class Worker:
         compatibility: str | None = None,
         supported: str | Iterable[str] | None = None,
         heartbeat_ttl: Duration | None = None,
+        payload_codec: CodecSetting = None,
+        interceptors: InterceptorsSetting = None,
         migrate: bool = True,
         cache: int = 10_000,
         activity_slots: int = 1000,
@@ -67,6 +70,8 @@ class Worker:
             compatibility=compatibility,
             supported=supported,
             heartbeat_ttl=heartbeat_ttl,
+            payload_codec=payload_codec,
+            interceptors=interceptors,
         )
         app = app_of(served)
         self.app = _part_of(app, only)
@@ -164,7 +169,7 @@ class Worker:
         return Member(
             id=new_id(),
             name=f"{socket.gethostname()}:{os.getpid()}",
-            code=self.app.digest,
+            code=settings.seals.brand(self.app.digest),
             marker=marker,
             markers=list(dict.fromkeys((NO_MARKER, marker, *settings.supported))),
             queues=self.queues,
