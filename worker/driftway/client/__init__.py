@@ -17,15 +17,22 @@ from driftway.client.run import Run
 from driftway.client.sync import SyncClient, SyncRun
 from driftway.client.views import Description, HistoryEvent, RunSummary
 from driftway.model.errors import DriftwayError, PayloadError, UnavailableError, UsageError
+from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
+from driftway.model.sealing import PayloadCodec, SealedError
 
 __all__ = [
+    "ActivityCall",
     "AlreadyStartedError",
     "Client",
+    "ClientCall",
+    "ClosedRun",
     "Description",
     "DriftwayError",
     "HistoryEvent",
     "InboxFullError",
+    "Interceptor",
     "NoWorkerError",
+    "PayloadCodec",
     "PayloadError",
     "QueryFailedError",
     "Run",
@@ -34,6 +41,7 @@ __all__ = [
     "RunFailedError",
     "RunNotFoundError",
     "RunSummary",
+    "SealedError",
     "SyncClient",
     "SyncRun",
     "UnavailableError",

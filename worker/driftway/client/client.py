@@ -1,6 +1,6 @@
 """Starting runs, finding them, and getting handles on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 
 from driftway.client.connection import Connection
@@ -9,8 +9,10 @@ from driftway.client.filters import cursor_of, filter_of
 from driftway.client.run import Run, call_of, encode_args, message_id_of
 from driftway.client.views import RunSummary, summary_of
 from driftway.model.errors import UsageError
-from driftway.model.events import SignalReceived, Start, to_text
+from driftway.model.events import SignalReceived, Start
+from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.ids import new_id
+from driftway.model.interceptors import CallKind, ClientCall, check_headers
 from driftway.model.names import (
     DEFAULT_QUEUE,
     NO_MARKER,
@@ -39,6 +41,8 @@ class StartOptions(TypedDict, total=False):
     """By default the queue's rollout decides, else this client's marker, else its worker's."""
     timeout: Duration | None
     """After this long the run is closed as `timed_out`, across continue-as-new."""
+    headers: Mapping[str, str] | None
+    """Text that reaches the run's activities, its children and its continuations."""
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
@@ -59,12 +63,16 @@ class Client:
         redis_url: str | None = None,
         namespace: str | None = None,
         compatibility: str | None = None,
+        payload_codec: CodecSetting = None,
+        interceptors: InterceptorsSetting = None,
     ) -> None:
         self.settings = load_settings(
             database_url=database_url,
             redis_url=redis_url,
             namespace=namespace,
             compatibility=compatibility,
+            payload_codec=payload_codec,
+            interceptors=interceptors,
         )
         self._connection: Connection | None = None
 
@@ -112,7 +120,28 @@ class Client:
 
         Raises `AlreadyStartedError` if an open run has the id.
         """
-        return await self._start(*self._prepare(workflow, args, options))
+        return await self._through(
+            "start",
+            workflow,
+            args,
+            options,
+            lambda: self._start(*self._prepare(workflow, args, options)),
+        )
+
+    def _through(
+        self,
+        kind: CallKind,
+        workflow: object,
+        args: Sequence[Any],
+        options: Any,
+        work: Callable[[], Awaitable[Run[R]]],
+    ) -> Awaitable[Run[R]]:
+        """The work, inside the interceptors. The headers that they add are in `options`."""
+        if (interceptors := self.settings.interceptors) is None:
+            return work()
+        headers = options["headers"] = check_headers(options.get("headers") or {}) or {}
+        call = ClientCall(kind, workflow_of(workflow)[0], options.get("id"), args, headers)
+        return interceptors.client_call(call, work)
 
     async def signal_with_start(
         self,
@@ -132,7 +161,17 @@ class Client:
             raise UsageError("signal_with_start needs the id of the run to look for: id=...")
         name, data, _ = call_of(signal, "signal", signal_args)
         message = SignalReceived(message_id_of(message_id), name, data)
-        new, codec = self._prepare(workflow, args, options, message)
+        return await self._through(
+            "signal_with_start",
+            workflow,
+            args,
+            options,
+            lambda: self._signal_or_start(
+                message, *self._prepare(workflow, args, options, message)
+            ),
+        )
+
+    async def _signal_or_start(self, message: SignalReceived, new: NewRun, codec: Any) -> Run[R]:
         latest: Run[R] = Run(self, new.workflow_id, codec)
         while True:
             try:
@@ -159,13 +198,17 @@ class Client:
         elif signature is not None:
             queue = queue or DEFAULT_QUEUE
         chain, id, marker = new_id(), options.get("id"), options.get("compatibility")
+        if (headers := options.get("headers")) is not None:
+            headers = check_headers(headers)
         new = NewRun(
             chain,
             chain if id is None else check_name(id, "workflow id"),
             name,
             queue,
             (self.settings.compatibility or NO_MARKER) if marker is None else check_marker(marker),
-            to_text(Start(encode_args(name, signature, args), carried)),
+            self.settings.seals.write(
+                Start(encode_args(name, signature, args), carried, headers=headers)
+            ),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
             marker is not None,

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 import uvloop
@@ -15,6 +15,9 @@ T = TypeVar("T")
 
 
 class Portal:
+    carries_context = False
+    """Set once there are interceptors, which need the caller's context variables."""
+
     def __init__(self) -> None:
         self._loop = uvloop.new_event_loop()
         self.thread = threading.Thread(
@@ -23,8 +26,9 @@ class Portal:
         self.thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        # In an empty context, so that the client's own tasks keep no request's variables alive.
-        return Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+        # As a rule an empty one, so that the client's own tasks keep no request's variables alive.
+        context = copy_context() if self.carries_context else Context()
+        return context.run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         future = self.submit(work)

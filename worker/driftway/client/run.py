@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
 
-import msgspec
 from msgspec import Raw
 
 from driftway.client import describing, errors, resetting
@@ -15,11 +14,12 @@ from driftway.model.errors import UsageError
 from driftway.model.exports import Export
 from driftway.model.failures import storable
 from driftway.model.ids import new_id
+from driftway.model.interceptors import CallKind, ClientCall
 from driftway.model.limits import UNREAD_MESSAGES
 from driftway.model.names import Duration, check_duration, check_name
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
 from driftway.model.signatures import Signature
-from driftway.model.status import OPEN, Block
+from driftway.model.status import OPEN, decode_block
 from driftway.store import reads, runs
 from driftway.store.notices import Notice
 from driftway.store.reads import RunRow, Standing
@@ -103,7 +103,8 @@ class Run(Generic[R]):
         mark, self._mark = self._mark, None
         since = mark[1] if mark is not None and mark[0] is connection else None
         answer = await connection.waiting.wait((chain, None), since)
-        closing = e.decode_closing(answer if isinstance(answer, str) else self._outcome(answer))
+        outcome = answer if isinstance(answer, str) else self._outcome(answer)
+        closing = self._client.settings.seals.read(e.decode_closing, outcome)
         if type(closing) is not e.WorkflowCompleted:
             raise errors.run_failed(self.id, closing)
         result: R = self._codec.decode(closing.result)
@@ -112,7 +113,8 @@ class Run(Generic[R]):
     def _outcome(self, standing: Standing) -> str:
         if standing.outcome is None:
             assert standing.block is not None
-            raise errors.run_blocked(self.id, msgspec.json.decode(standing.block, type=Block))
+            block = self._client.settings.seals.show(decode_block, standing.block)
+            raise errors.run_blocked(self.id, block)
         return standing.outcome
 
     @overload
@@ -132,7 +134,9 @@ class Run(Generic[R]):
         """
         name, data, _ = call_of(handler, "signal", args)
         id = message_id_of(message_id)
-        await self._send(id, e.SignalReceived(id, name, data))
+        await self._through(
+            "signal", name, args, lambda: self._send(id, e.SignalReceived(id, name, data))
+        )
 
     @overload
     async def update(
@@ -177,10 +181,17 @@ class Run(Generic[R]):
         """
         name, data, codec = call_of(handler, "update", args)
         message = e.UpdateReceived(message_id_of(message_id), name, data)
+        return await self._through(
+            "update", name, args, lambda: self._update_within(timeout, message, codec)
+        )
+
+    async def _update_within(
+        self, timeout: Duration | None, message: e.UpdateReceived, codec: Codec
+    ) -> Any:
         if timeout is None:
             return codec.decode(await self._update(message))
         late = TimeoutError(
-            f"The update {name!r} has no answer yet, and may still be handled. "
+            f"The update {message.name!r} has no answer yet, and may still be handled. "
             f"To wait for it, send it again with the message id {message.id!r}."
         )
         return codec.decode(await _within(timeout, lambda: self._update(message), late))
@@ -198,7 +209,7 @@ class Run(Generic[R]):
                 self._outcome(answer)
                 raise errors.closed(self.id)
             answer = answer.reply
-        reply = e.decode_reply(answer)
+        reply = self._client.settings.seals.read(e.decode_reply, answer)
         if isinstance(reply, e.UpdateCompleted):
             return reply.result
         failure, what = reply.failure, f"The update {message.name!r}"
@@ -220,6 +231,11 @@ class Run(Generic[R]):
         status = await run.query(ApprovePublication.status)
         """
         name, data, codec = call_of(handler, "query", args)
+        return await self._through(
+            "query", name, args, lambda: self._query(name, data, codec, timeout)
+        )
+
+    async def _query(self, name: str, data: Raw, codec: Codec, timeout: Duration) -> Any:
         run, queries = await self._find(), await self._client.connection().queries()
         late = errors.NoWorkerError(
             f"No worker answered the query {name!r} in time. Check the workers, or wait longer."
@@ -228,10 +244,14 @@ class Run(Generic[R]):
 
     async def cancel(self, reason: str = "") -> None:
         """Ask the run to stop. Its code sees `asyncio.CancelledError`, and may clean up."""
-        await self._send(new_id(), e.CancelRequested(storable(reason)))
+        id, message = new_id(), e.CancelRequested(storable(reason))
+        await self._through("cancel", "", (reason,), lambda: self._send(id, message))
 
     async def terminate(self, reason: str = "") -> None:
         """Close the run now. None of its code runs, so nothing is undone."""
+        await self._through("terminate", "", (reason,), lambda: self._terminate(reason))
+
+    async def _terminate(self, reason: str) -> None:
         connection, run = self._client.connection(), await self._find_open()
         database, event = await connection.database(), e.WorkflowTerminated(storable(reason))
         notices = await runs.end(database, [run.chain], event)
@@ -274,9 +294,17 @@ class Run(Generic[R]):
         run = await self._find_generation(generation)
         return await describing.export_of(await self._client.connection().database(), run)
 
+    def _through(
+        self, kind: CallKind, name: str, args: Sequence[object], work: Callable[[], Awaitable[T]]
+    ) -> Awaitable[T]:
+        if (interceptors := self._client.settings.interceptors) is None:
+            return work()
+        return interceptors.client_call(ClientCall(kind, name, self.id, args, {}), work)
+
     async def _send(self, id: str, message: e.Message, watcher: str | None = None) -> Notice:
         most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
-        new = runs.NewMessage(self.id, self._chain, id, e.to_text(message), watcher, most)
+        body = self._client.settings.seals.write(message)
+        new = runs.NewMessage(self.id, self._chain, id, body, watcher, most)
         verdict = await self._client.connection().send(new)
         if verdict.kind == "missing":
             raise errors.not_found(self.id)

@@ -19,8 +19,9 @@ from typing import (
 )
 
 from driftway.client.client import Client, StartOptions
-from driftway.client.portal import leave_to_parent, portal
+from driftway.client.portal import Portal, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
+from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import Duration
 from driftway.workflow.declare import Handles
 
@@ -129,14 +130,20 @@ class SyncClient:
         redis_url: str | None = None,
         namespace: str | None = None,
         compatibility: str | None = None,
+        payload_codec: CodecSetting = None,
+        interceptors: InterceptorsSetting = None,
     ) -> None:
         self._inner = Client(
             database_url=database_url,
             redis_url=redis_url,
             namespace=namespace,
             compatibility=compatibility,
+            payload_codec=payload_codec,
+            interceptors=interceptors,
         )
         self.settings = self._inner.settings
+        if self.settings.interceptors is not None:
+            Portal.carries_context = True
         _OPEN.add(self._inner)
         weakref.finalize(self, _close_unused, self._inner)
 

@@ -91,7 +91,7 @@ async def check(
     )
     selection = await checks.select(database, scope, sample)
     async for page in sources.pages(database, selection, progress):
-        tally.add(sources.export_of(row, lineage) for row in page)
+        tally.add(sources.export_of(row, lineage, database.seals) for row in page)
     return tally.report(allow_empty, await checks.left_out(database, scope))
 
 

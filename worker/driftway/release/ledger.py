@@ -268,5 +268,5 @@ async def patches(
     ledger = Ledger(app, client.settings.compatibility, members, lineage)
     scope = Scope(markers=named, types=ledger.types, closed=closed)
     async for page in sources.pages(database, await checks.select(database, scope), progress):
-        ledger.add(sources.export_of(row, lineage) for row in page)
+        ledger.add(sources.export_of(row, lineage, database.seals) for row in page)
     return ledger.close()

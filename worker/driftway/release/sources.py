@@ -10,6 +10,7 @@ from driftway.model.errors import SchemaError
 from driftway.model.events import Turn, decode_delivery, decode_events, decode_start
 from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of
+from driftway.model.sealing import SealedError, Seals
 from driftway.release.lineage import Lineage
 from driftway.store import checks, fleet
 from driftway.store.checks import Selection, Stored
@@ -24,7 +25,7 @@ async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
     return Lineage(await checks.definitions(database, types), live)
 
 
-def export_of(row: Stored, lineage: Lineage) -> Export:
+def export_of(row: Stored, lineage: Lineage, seals: Seals) -> Export:
     try:
         return Export(
             format=FORMAT,
@@ -36,10 +37,14 @@ def export_of(row: Stored, lineage: Lineage) -> Export:
             status=row.status,
             fingerprint=row.fingerprint,
             change_points=lineage.points(row.type, row.fingerprint),
-            start=None if row.start is None else decode_start(row.start),
-            unread=list(map(decode_delivery, row.unread)),
-            turns=list(map(Turn, row.times, map(decode_events, row.turns))),
+            start=None if row.start is None else seals.read(decode_start, row.start),
+            unread=[seals.read(decode_delivery, body) for body in row.unread],
+            turns=list(
+                map(Turn, row.times, [seals.read(decode_events, text) for text in row.turns])
+            ),
         )
+    except SealedError as error:
+        raise SealedError(f"Run {row.workflow_id} cannot be replayed. {error}") from None
     except msgspec.DecodeError as error:
         raise SchemaError(
             f"This release cannot read the run {row.workflow_id}: {error}. Upgrade Driftway."

@@ -59,7 +59,7 @@ class _Mover:
             for row in rows:
                 if row.status not in OPEN or row.marker != event.previous:
                     continue
-                run = sources.export_of(row, self._judge.lineage)
+                run = sources.export_of(row, self._judge.lineage, database.seals)
                 judged[row.id] = self._judge.problems(
                     replace(run, compatibility=event.compatibility)
                 )

@@ -17,6 +17,7 @@ from driftway.client import Client
 from driftway.definition import App
 from driftway.local import ServerUrls
 from driftway.model.errors import UsageError
+from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import EVERY_MARKER, Duration, check_duration
 from driftway.routing.link import Redis
 from driftway.routing.streams import delete_streams
@@ -51,7 +52,11 @@ class WorkflowEnvironment:
         *served: Served,
         replace: Replacements | None = None,
         servers: ServerUrls | None = None,
+        payload_codec: CodecSetting = None,
+        interceptors: InterceptorsSetting = None,
     ) -> None:
+        self._payload_codec = payload_codec
+        self._interceptors = interceptors
         self._first = served, replace
         self._servers = servers
         self._app: App | None = None
@@ -69,6 +74,8 @@ class WorkflowEnvironment:
             redis_url=servers.redis_url,
             namespace=f"test_{secrets.token_hex(6)}",
             compatibility="",
+            payload_codec=self._payload_codec,
+            interceptors=self._interceptors,
         )
         self._database = Database(self.client.settings, patience=10)
         async with contextlib.AsyncExitStack() as stack:
@@ -128,13 +135,10 @@ class WorkflowEnvironment:
 
     async def _serve(self, queues: list[str] | None) -> None:
         assert self._app is not None
-        settings = self.client.settings
         worker = Worker(
             self._app,
             queues=queues,
-            database_url=settings.database_url,
-            redis_url=settings.redis_url,
-            namespace=settings.namespace,
+            **self.client.settings.keywords(),
             compatibility=self._compatibility,
             supported=EVERY_MARKER,
             heartbeat_ttl=3600,  # A test may stand at a breakpoint.
