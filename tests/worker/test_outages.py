@@ -66,9 +66,8 @@ async def test_connections_that_fall_silent_are_replaced_and_the_outage_is_logge
     monkeypatch.setattr(worker_module, "_SILENCE_SECONDS", 0.5)
     async with space.worker(flows) as worker:
         await (await client.start(Chain, 1)).result()
-        for holder in worker._shift.station.database._pool._holders:
-            if holder._con is not None:
-                holder._con._transport.pause_reading()  # No reply, and no error.
+        for connection in worker._shift.station.database._connections.open:
+            connection._transport.pause_reading()  # No reply, and no error.
         assert await (await client.start(Chain, 3)).result(timeout=30) == 3
         await until(lambda: "Postgres is reachable again" in caplog.text)
     assert caplog.text.count("Postgres is unreachable") == 1

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 BATCH_MEMBERS = 500
 BATCH_BYTES = 16 * MIB
+_WORTH_A_LANE = 48
+"""Members among which a statement's fixed cost no longer counts."""
 
 
 class Batches(Generic[T]):
@@ -32,7 +34,11 @@ class Batches(Generic[T]):
         size: Callable[[T], int | None] | None = None,
         patience: float = math.inf,
         around: AbstractContextManager[object] | None = None,
+        lanes: int = 1,
     ) -> None:
+        self._lanes = lanes
+        """Batches in flight at once under load, so that this process and Postgres both work.
+        With more than one, members may commit in another order than they came."""
         self._patience = patience
         """How long a member waits for a row that another transaction holds."""
         self._send = send
@@ -42,13 +48,14 @@ class Batches(Generic[T]):
         self._around = around or nullcontext()
         """Entered while a batch is put together."""
         self._waiting: deque[T] = deque()
-        self._sending = False
+        self._sending = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     def add(self, member: T) -> None:
         self._waiting.append(member)
-        if not self._sending:
-            self._sending = True
+        sending = self._sending
+        if not sending or (sending < self._lanes and len(self._waiting) >= _WORTH_A_LANE * sending):
+            self._sending += 1
             self._spawn(self._drain())
 
     @property
@@ -77,8 +84,9 @@ class Batches(Generic[T]):
         waiting, size = self._waiting, self._size
         batch: list[T] = []
         room = BATCH_BYTES
+        most = min(max(len(waiting) // self._lanes, _WORTH_A_LANE), BATCH_MEMBERS)
         with self._around:
-            while waiting and room > 0 and len(batch) < BATCH_MEMBERS:
+            while waiting and room > 0 and len(batch) < most:
                 member = waiting.popleft()
                 try:
                     taken = 0 if size is None else size(member)
@@ -97,7 +105,7 @@ class Batches(Generic[T]):
                     await self._attempt(batch)
                 await asyncio.sleep(0)  # Those whom that batch woke can join the next.
         finally:
-            self._sending = False
+            self._sending -= 1
 
     async def _attempt(self, batch: list[T], give_up: float = math.inf) -> None:
         try:

@@ -12,12 +12,12 @@ from typing import Any
 import anyio
 import asyncpg
 
-from driftway.model.errors import UnavailableError, UsageError
+from driftway.model.errors import UnavailableError
 from driftway.model.log import Outage
 from driftway.model.sealing import UNSEALED, Seals
 from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
+from driftway.store.connections import Connections
 
-CONNECT_SECONDS = 5
 STATEMENT_SECONDS = 30
 _LONGEST_STATEMENT = 120
 
@@ -44,15 +44,6 @@ def qualify(statement: str, namespace: str) -> str:
     return statement.replace(f"{DEFAULT_NAMESPACE}.", f'"{namespace}".')
 
 
-async def _prepare(connection: "asyncpg.Connection[Any]") -> None:
-    # So that the server notices a client that has vanished. PgBouncer would refuse it at start-up.
-    await connection.execute("SET tcp_user_timeout = '30s'", timeout=CONNECT_SECONDS)
-
-
-async def _keep(connection: object) -> None:
-    """The pool's own reset would cost a round trip after every statement."""
-
-
 class Database:
     """Every statement here may be sent twice: after a lost reply, nobody knows if it committed."""
 
@@ -70,8 +61,7 @@ class Database:
         self.patience = patience
         """Seconds to ride out an outage, once the server has been reached at all."""
         self._url = settings.database_url
-        self._connections = connections
-        self._pool: asyncpg.Pool[Any] | None = None
+        self._connections = Connections(self._url, connections)
         self._timeout = timeout or STATEMENT_SECONDS
         """Silence for this long means a dead connection. It doubles when a statement is resent."""
         self._reached: bool = beside is not None
@@ -81,30 +71,6 @@ class Database:
     def away(self) -> bool:
         return self._outage.ongoing
 
-    async def _acquire(self) -> tuple["asyncpg.Pool[Any]", Any]:
-        try:
-            if self._pool is None:
-                # With no connection to open, this does not yield, so only one pool is ever made.
-                self._pool = await asyncpg.create_pool(
-                    self._url,
-                    min_size=0,
-                    max_size=self._connections,
-                    max_queries=2**62,
-                    timeout=CONNECT_SECONDS,
-                    init=_prepare,
-                    reset=_keep,
-                    server_settings={"application_name": "driftway"},
-                )
-            return self._pool, await self._pool.acquire()
-        except (ValueError, IndexError):
-            # The parser's own message may quote part of the password.
-            raise UsageError(
-                "DW_DATABASE_URL is malformed. Write postgresql://user:password@host:port/database"
-                " and percent-encode any special characters."
-            ) from None
-        except asyncpg.PostgresError as error:
-            raise ConnectionError(str(error)) from None  # Such as a wrong password.
-
     def _unavailable(self, error: BaseException) -> UnavailableError:
         cause = str(error).partition("\n")[0].rstrip(".") or "no answer in time"
         return UnavailableError(
@@ -113,26 +79,22 @@ class Database:
         )
 
     async def _once(self, statement: str, args: tuple[Any, ...], timeout: float) -> list[Any]:
-        pool, connection = await self._acquire()
+        connections = self._connections
+        connection, sound = await connections.take(), True
         try:
             rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
         except asyncpg.InterfaceError as error:
             if isinstance(error, ValueError):
-                await pool.release(connection)
                 raise
-            _drop(connection)
+            sound = False
             raise ConnectionError(str(error)) from None
-        except TimeoutError:
-            _drop(connection)
-            await pool.expire_connections()  # The idle ones went the same way, as a rule.
+        except (*_GONE, asyncio.CancelledError) as error:
+            sound = False  # Using it again would wait for a server that may never answer.
+            if isinstance(error, TimeoutError):
+                connections.drop_idle()  # They went the same way, as a rule.
             raise
-        except (*_GONE, asyncio.CancelledError):
-            _drop(connection)  # Returning it would wait for a server that may never answer.
-            raise
-        except BaseException:
-            await pool.release(connection)
-            raise
-        await pool.release(connection)
+        finally:
+            connections.give_back(connection, sound)
         return rows
 
     async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
@@ -167,13 +129,12 @@ class Database:
     async def connection(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
         """A connection of its own, for a transaction. Nothing on it is retried."""
         try:
-            pool, connection = await self._acquire()
+            connection, sound = await self._connections.take(), False
             try:
                 yield connection
-            except BaseException:
-                _drop(connection)
-                raise
-            await pool.release(connection)
+                sound = not connection.is_in_transaction()
+            finally:
+                self._connections.give_back(connection, sound)
         except _GONE as error:
             raise self._unavailable(error) from None
 
@@ -190,11 +151,7 @@ class Database:
             ) from None
 
     async def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            with anyio.move_on_after(1, shield=True):
-                await pool.close()
-            pool.terminate()
+        self._connections.close()
 
 
 class Within(Database):
@@ -209,10 +166,3 @@ class Within(Database):
 
     async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
         return await self._connection.fetch(qualify(statement, self.namespace), *args)
-
-
-def _drop(connection: Any) -> None:
-    try:
-        connection.terminate()
-    except asyncpg.InterfaceError:
-        return  # It had closed, and the pool has already taken it back.

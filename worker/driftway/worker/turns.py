@@ -48,7 +48,7 @@ class Turns:
         self._busy: dict[str, Busy] = {}
         self._loads: Batches[Busy] = Batches(self._load, self._load_failed)
         self._commits: Batches[Busy] = Batches(
-            self._commit, self._commit_failed, self._take_turn, around=WATCHDOG
+            self._commit, self._commit_failed, self._take_turn, around=WATCHDOG, lanes=2
         )
         self._refusals: Batches[tuple[Busy, Loaded, Block]] = Batches(
             self._refuse, lambda refusal, error: self._load_failed(refusal[0], error)

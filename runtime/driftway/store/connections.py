@@ -1,0 +1,82 @@
+"""The open connections of one `Database`.
+
+asyncpg's own pool makes a task to take each connection back, which costs more than a short
+statement does.
+"""
+
+import asyncio
+from typing import Any, TypeAlias
+
+import asyncpg
+
+from driftway.model.errors import UsageError
+
+CONNECT_SECONDS = 5
+
+Connection: TypeAlias = "asyncpg.Connection[Any]"
+
+
+class Connections:
+    def __init__(self, url: str, most: int) -> None:
+        self._url = url
+        self._places = asyncio.Semaphore(most)
+        self._idle: list[Connection] = []
+        self.open: set[Connection] = set()
+
+    async def take(self) -> Connection:
+        """The one that was used last, whose server process has its plans at hand."""
+        await self._places.acquire()
+        while self._idle:
+            if not (connection := self._idle.pop()).is_closed():
+                return connection
+            self._drop(connection)
+        try:
+            return await self._connect()
+        except BaseException:
+            self._places.release()
+            raise
+
+    def give_back(self, connection: Connection, sound: bool) -> None:
+        if sound:
+            self._idle.append(connection)
+        else:
+            self._drop(connection)
+        self._places.release()
+
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._drop(self._idle.pop())
+
+    def close(self) -> None:
+        self._idle.clear()
+        for connection in list(self.open):
+            self._drop(connection)
+
+    def _drop(self, connection: Connection) -> None:
+        self.open.discard(connection)
+        connection.terminate()
+
+    async def _connect(self) -> Connection:
+        try:
+            connection = await asyncpg.connect(
+                self._url, timeout=CONNECT_SECONDS, server_settings={"application_name": "driftway"}
+            )
+        except (ValueError, IndexError):
+            # The parser's own message may quote part of the password.
+            raise UsageError(
+                "DW_DATABASE_URL is malformed. Write postgresql://user:password@host:port/database"
+                " and percent-encode any special characters."
+            ) from None
+        except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            raise ConnectionError(str(error)) from None  # Such as a wrong password.
+        self.open.add(connection)
+        try:
+            # So that the server notices a client that has vanished. PgBouncer would refuse it at
+            # start-up.
+            await connection.execute("SET tcp_user_timeout = '30s'", timeout=CONNECT_SECONDS)
+        except BaseException as error:
+            self._drop(connection)
+            if isinstance(error, asyncpg.PostgresError | asyncpg.InterfaceError):
+                raise ConnectionError(str(error)) from None
+            raise
+        return connection
