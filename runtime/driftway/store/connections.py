@@ -61,6 +61,8 @@ class Connections:
             connection = await asyncpg.connect(
                 self._url, timeout=CONNECT_SECONDS, server_settings={"application_name": "driftway"}
             )
+        except OSError:
+            raise  # A certificate that fails is a ValueError too.
         except (ValueError, IndexError):
             # The parser's own message may quote part of the password.
             raise UsageError(
