@@ -12,6 +12,11 @@ import asyncpg
 from driftway.model.errors import UsageError
 
 CONNECT_SECONDS = 5
+_NAMED_STATEMENTS = 100
+
+# The setting lets the server notice a client that has vanished; PgBouncer would refuse it at
+# start-up. The query finds no row behind a pooler, which makes up the id that it gives its client.
+_GREETING = "SET tcp_user_timeout = '30s'; SELECT WHERE pg_backend_pid() = {:d}"
 
 Connection: TypeAlias = "asyncpg.Connection[Any]"
 
@@ -21,6 +26,7 @@ class Connections:
         self._url = url
         self._places = asyncio.Semaphore(most)
         self._idle: list[Connection] = []
+        self._behind_pooler = False
         self.open: set[Connection] = set()
 
     async def take(self) -> Connection:
@@ -57,9 +63,15 @@ class Connections:
         connection.terminate()
 
     async def _connect(self) -> Connection:
+        # A pooler lends a server's connection for one transaction. A statement that was prepared
+        # under a name would be missing from the next one, or be another client's.
+        cached = not self._behind_pooler
         try:
             connection = await asyncpg.connect(
-                self._url, timeout=CONNECT_SECONDS, server_settings={"application_name": "driftway"}
+                self._url,
+                timeout=CONNECT_SECONDS,
+                statement_cache_size=_NAMED_STATEMENTS if cached else 0,
+                server_settings={"application_name": "driftway"},
             )
         except OSError:
             raise  # A certificate that fails is a ValueError too.
@@ -73,12 +85,15 @@ class Connections:
             raise ConnectionError(str(error)) from None  # Such as a wrong password.
         self.open.add(connection)
         try:
-            # So that the server notices a client that has vanished. PgBouncer would refuse it at
-            # start-up.
-            await connection.execute("SET tcp_user_timeout = '30s'", timeout=CONNECT_SECONDS)
+            greeting = _GREETING.format(connection.get_server_pid())
+            direct = await connection.execute(greeting, timeout=CONNECT_SECONDS) == "SELECT 1"
         except BaseException as error:
             self._drop(connection)
             if isinstance(error, asyncpg.PostgresError | asyncpg.InterfaceError):
                 raise ConnectionError(str(error)) from None
             raise
+        if cached and not direct:
+            self._behind_pooler = True
+            self._drop(connection)
+            return await self._connect()
         return connection
