@@ -1,0 +1,40 @@
+"""The next build. It screens each new order before it charges it."""
+
+import asyncio
+import contextlib
+import time
+
+from driftway.workflow import Workflow, activity, patched, signal, wait_condition
+
+
+@activity
+async def screen(order: str) -> None:
+    await asyncio.sleep(0.02)
+
+
+@activity
+async def charge(order: str) -> None:
+    await asyncio.sleep(0.02)
+
+
+@activity(queue="labels")
+def print_label(order: str) -> str:
+    time.sleep(0.02)
+    return f"label-{order}"
+
+
+class ShipOrder(Workflow):
+    def __init__(self) -> None:
+        self.released = False
+
+    @signal
+    def release(self) -> None:
+        self.released = True
+
+    async def handle(self, order: str, hold: float = 0) -> str:
+        if patched("screen-orders-v1"):
+            await screen(order)
+        await charge(order)
+        with contextlib.suppress(TimeoutError):
+            await wait_condition(lambda: self.released, timeout=hold)
+        return await print_label(order)

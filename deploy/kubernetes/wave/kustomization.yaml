@@ -1,0 +1,8 @@
+# What every wave has. For another queue, copy a folder in queues/ and list it here.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - migrate.yaml
+  - check.yaml
+  - queues/default
+  - queues/labels

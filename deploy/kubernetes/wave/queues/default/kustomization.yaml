@@ -1,0 +1,16 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../../worker
+nameSuffix: -default
+labels:
+  - pairs: {driftway/queue: default}
+    includeSelectors: true
+replacements:
+  - source: {kind: Deployment, fieldPath: metadata.labels.driftway/queue}
+    targets:
+      - select: {kind: Deployment}
+        fieldPaths: ["spec.template.spec.containers.0.env.[name=DW_QUEUES].value"]
+      - select: {kind: ScaledObject}
+        fieldPaths: [spec.triggers.0.metadata.query]
+        options: {delimiter: "'", index: 1}

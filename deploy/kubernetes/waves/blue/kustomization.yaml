@@ -1,0 +1,15 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../wave
+components:
+  - ../../wiring
+  # Without ../../warm, it has pods only while its runs have work.
+nameSuffix: -blue
+images:
+  - {name: driftway-app, newName: shop, newTag: blue}
+configMapGenerator:
+  - name: wave
+    literals: [marker=blue]
+    options:
+      annotations: {config.kubernetes.io/local-config: "true"}

@@ -1,0 +1,145 @@
+"""Slots, kinds of worker, and fairness between queues and markers."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from driftway.model.errors import UsageError
+from driftway.store import fleet
+from driftway.workflow import Workflow, activity
+from tests.space import until
+
+pytestmark = pytest.mark.anyio
+
+BACKLOG = 300
+began = []
+gates = {}
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    began.clear()
+    gates.clear()
+
+
+@activity
+async def note(label: str) -> None:
+    began.append(label)
+    if label in gates:
+        await gates[label].wait()
+
+
+class Fans(Workflow):
+    async def handle(self, label: str, count: int) -> None:
+        await asyncio.gather(*(note(label) for _ in range(count)))
+
+
+async def scheduled(space, count):
+    await until(lambda: space.sql(f"SELECT 1 FROM driftway.tasks HAVING count(*) = {count}"))
+
+
+async def make_overdue(space):
+    await space.sql("UPDATE driftway.clock SET skew = '5 seconds'")
+
+
+def forget_streams(space):
+    with space.redis() as server:
+        server.delete(*server.keys(f"{space.namespace}:*"))
+
+
+LANES = pytest.mark.parametrize(
+    "quiet", [{"queue": "quiet"}, {"compatibility": "quiet"}], ids=["queue", "marker"]
+)
+SERVING = {"queues": ["default", "quiet"], "supported": "quiet"}
+
+
+@LANES
+@pytest.mark.parametrize("streams", [True, False], ids=["streams", "sweeps alone"])
+async def test_a_backlog_of_activities_does_not_starve_a_quiet_lane(space, client, quiet, streams):
+    async with space.worker(Fans, only="workflows", **SERVING):
+        await client.start(Fans, "busy", BACKLOG)
+        await scheduled(space, BACKLOG)
+        await client.start(Fans, "quiet", 1, **quiet)
+        await scheduled(space, BACKLOG + 1)
+    assert began == []
+    await make_overdue(space)
+    if not streams:
+        forget_streams(space)
+    async with space.worker(Fans, only="activities", activity_slots=1, **SERVING):
+        await until(lambda: "quiet" in began)
+    assert began.index("quiet") < BACKLOG / 3
+
+
+async def test_a_busy_stream_does_not_starve_work_that_only_a_sweep_finds(space, client):
+    async with space.worker(Fans, only="workflows", **SERVING):
+        await client.start(Fans, "quiet", 1, queue="quiet")
+        await scheduled(space, 1)
+        forget_streams(space)  # As with a retry, which is on no stream.
+        await client.start(Fans, "busy", BACKLOG)
+        await scheduled(space, BACKLOG + 1)
+    await space.sql("UPDATE driftway.tasks SET due_at = now() + '1 hour'")
+    gates["busy"] = asyncio.Event()
+    async with space.worker(Fans, only="activities", activity_slots=1, **SERVING) as worker:
+        await until(lambda: began)
+        await space.sql("UPDATE driftway.tasks SET due_at = now() WHERE queue = 'quiet'")
+        await worker.catch_up()
+        gates["busy"].set()
+        await until(lambda: "quiet" in began)
+    assert began.index("quiet") < 10
+
+
+@LANES
+async def test_a_backlog_of_turns_does_not_starve_a_quiet_lane(space, client, quiet):
+    await asyncio.gather(*(client.start(Fans, "busy", 0) for _ in range(30)))
+    await client.start(Fans, "quiet", 0, id="quiet", **quiet)
+    await make_overdue(space)
+    member = fleet.Member("", "", "code", "", [], SERVING["queues"], ["Fans"], [], [])
+    database = space.database()
+    claimed = await fleet.sweep_runs(database, member, ["", "quiet"], 10, 60)
+    await database.close()
+    [(id,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE workflow_id = 'quiet'")
+    runs = [notice.run for notice in claimed if notice.kind == "run"]
+    assert id in runs and 5 < len(runs) <= 10
+
+
+async def test_a_queue_with_slots_of_its_own_neither_takes_nor_waits_for_others(space, client):
+    gates.update(slow=asyncio.Event(), shared=asyncio.Event())
+    options = {"queues": ["default", "slow"], "activity_slots": 3, "queue_slots": {"slow": 2}}
+    async with space.worker(Fans, **options):
+        slow = await client.start(Fans, "slow", 9, queue="slow")
+        await until(lambda: len(began) == 2)
+        shared = await client.start(Fans, "shared", 9)
+        await until(lambda: len(began) >= 5)
+        assert Counter(began) == {"slow": 2, "shared": 3}
+        gates["slow"].set()
+        await slow.result()
+        assert Counter(began) == {"slow": 9, "shared": 3}
+        gates["shared"].set()
+        await shared.result()
+
+
+async def test_a_worker_for_activities_takes_no_turn_and_the_two_kinds_make_a_whole(space, client):
+    async with space.worker(Fans, only="activities"):
+        run = await client.start(Fans, "one", 2)
+        [(workflows, activities)] = await space.sql(
+            "SELECT workflows, activities FROM driftway.workers"
+        )
+        assert (workflows, activities, await run.history()) == ([], ["note"], [])
+        async with space.worker(Fans, only="workflows"):
+            await run.result()
+    assert began == ["one", "one"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"only": "workflows"}, "its app has none"),
+        ({"only": "turns"}, '"workflows" or "activities"'),
+        ({"queue_slots": {"imags": 1}}, "imags is given slots, but this worker serves default"),
+        ({"queue_slots": {"default": 0}}, "1 or more"),
+    ],
+)
+def test_options_that_cannot_be_meant_are_refused(space, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        space.worker(note, **options)

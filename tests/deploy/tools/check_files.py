@@ -1,0 +1,125 @@
+"""The deployment files, given to the real tools. Run it with scripts/check-deploy."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from tests.deploy.files import ALERTS, ROOT, alert_rules, dashboard_queries
+
+MARKER = "DW_V2_CURRENT_COMPATIBILITY"
+TO_HAND_BACK = 10
+
+
+def run(*command):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_compose_has_two_waves_and_a_queue_that_can_scale_and_binds_only_loopback():
+    services = json.loads(run("docker-compose", "config", "--format", "json"))["services"]
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert "noeviction" in services["redis"]["command"]
+    for wave in ("blue", "green"):
+        assert services[wave]["environment"][MARKER] == services[wave]["build"]["args"]["MARKER"]
+        assert services[wave]["environment"][MARKER] == wave
+    assert not {"ports", "container_name"} & services["labels"].keys()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    objects = yaml.safe_load_all(run("kubectl", "kustomize", "deploy/kubernetes"))
+    return {(one["kind"], one["metadata"]["name"]): one for one in objects}
+
+
+def container_of(owner):
+    [container] = owner["spec"]["template"]["spec"]["containers"]
+    return container, {variable["name"]: variable["value"] for variable in container["env"]}
+
+
+@pytest.mark.parametrize("queue", ["default", "labels"])
+@pytest.mark.parametrize("wave", ["blue", "green"])
+def test_each_deployment_has_its_own_scaler_and_budget(cluster, queue, wave):
+    name = f"driftway-{queue}-{wave}"
+    deployment, scaler = cluster["Deployment", name]["spec"], cluster["ScaledObject", name]["spec"]
+    container, env = container_of(cluster["Deployment", name])
+    assert (env["DW_QUEUES"], env[MARKER], container["image"]) == (queue, wave, f"shop:{wave}")
+    grace = deployment["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert grace == int(env["DW_DRAIN"]) + TO_HAND_BACK
+    assert env["DW_HTTP"].endswith(f":{container['ports'][0]['containerPort']}")
+
+    [trigger] = scaler["triggers"]
+    assert trigger["metadata"]["query"].endswith(f"demand('{queue}', '{wave}')")
+    assert scaler["scaleTargetRef"]["name"] == name
+    assert scaler["minReplicaCount"] == (wave == "green")
+    assert ("TriggerAuthentication", trigger["authenticationRef"]["name"]) in cluster
+
+    selector = deployment["selector"]
+    assert cluster["PodDisruptionBudget", name]["spec"]["selector"] == selector
+    assert selected_by(cluster, selector) == [name]
+
+
+def selected_by(cluster, selector):
+    return [
+        name
+        for (kind, name), one in cluster.items()
+        if kind == "Deployment"
+        and selector["matchLabels"].items() <= one["spec"]["template"]["metadata"]["labels"].items()
+    ]
+
+
+@pytest.mark.parametrize("job", ["migrate", "check"])
+def test_a_waves_jobs_run_its_own_build(cluster, job):
+    container, env = container_of(cluster["Job", f"driftway-{job}-green"])
+    assert (container["image"], env[MARKER]) == ("shop:green", "green")
+
+
+def test_the_dashboards_queries_parse(tmp_path):
+    queries = [query.replace("$__rate_interval", "5m") for query in dashboard_queries()]
+    rules = [{"record": f"panel_{n}", "expr": query} for n, query in enumerate(queries)]
+    file = tmp_path / "panels.yml"
+    file.write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": rules}]}))
+    run("promtool", "check", "rules", file, ALERTS)
+
+
+LANE = '{queue="q", marker="m"}'
+SERIES = {  # For each series, its values when all is well and when the alert must fire.
+    "DriftwayBlockedRuns": {f"driftway_blocked_runs{LANE}": ("0+0", "1+0")},
+    "DriftwayUnservedWork": {f"driftway_unserved{LANE}": ("0+0", "1+0")},
+    "DriftwayOldBacklog": {f"driftway_backlog_age_seconds{LANE}": ("5+0", "0+60")},
+    "DriftwayPostgresDown": {"driftway_postgres_up": ("1+0", "0+0")},
+    "DriftwayRedisDown": {"driftway_redis_up": ("1+0", "0+0")},
+    "DriftwayProcessNotReady": {"driftway_process_ready": ("1+0", "0+0")},
+    "DriftwayNoMetrics": {"driftway_process_ready": ("1+0", "_")},
+    "DriftwayActivityRetries": {
+        'driftway_activity_retries_total{activity="a"}': ("0+1", "0+50"),
+        'driftway_activity_seconds_count{activity="a"}': ("0+100", "0+100"),
+    },
+    "DriftwaySlowTurns": {
+        'driftway_turn_seconds_bucket{le="1.0"}': ("0+100", "0+50"),
+        'driftway_turn_seconds_bucket{le="2.5"}': ("0+100", "0+100"),
+        'driftway_turn_seconds_bucket{le="+Inf"}': ("0+100", "0+100"),
+    },
+}
+
+
+def test_each_alert_fires_on_its_fault_and_not_otherwise(tmp_path):
+    def case(alert, faulty):
+        firing = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)'
+        expected = [{"labels": "{}", "value": int(faulty)}]
+        return {
+            "interval": "1m",
+            "input_series": [
+                {"series": series, "values": f"{values[faulty]}x30"}
+                for series, values in SERIES[alert].items()
+            ],
+            "promql_expr_test": [{"expr": firing, "eval_time": "25m", "exp_samples": expected}],
+        }
+
+    cases = [case(rule["alert"], faulty) for rule in alert_rules() for faulty in (False, True)]
+    file = tmp_path / "cases.yml"
+    file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": cases}))
+    run("promtool", "test", "rules", file)
