@@ -56,6 +56,8 @@ class ActivityCompleted(_Event, frozen=True):
     step: int
     result: Raw
     attempt: int = 1
+    outside: bool = False
+    """It was given by token, by a caller who could not check it against the annotation."""
 
 
 class ActivityFailed(_Event, frozen=True):

@@ -73,6 +73,7 @@ class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
     timeout: float | None = None
     total_timeout: float | None = None
     heartbeat_timeout: float | None = None
+    limit_key: str | None = None
 
     def delay_after(self, attempt: int) -> float | None:
         """Seconds until the next attempt, or None if `attempt` was the last."""

@@ -11,6 +11,7 @@ from msgspec import Raw
 from driftway.model.errors import DefinitionError, NondeterminismError, UsageError
 from driftway.model.events import (
     SCHEDULING,
+    ActivityCompleted,
     ActivityScheduled,
     CancelRequested,
     Event,
@@ -204,6 +205,8 @@ class Execution(Surface):
                 return
             if kind in _OUTCOMES:
                 if event.step in steps.open:
+                    if kind is ActivityCompleted and event.outside:
+                        event = steps.vet(event)
                     journal.record(event)
                     steps.resolve(event)
                     resolved = woken = True

@@ -152,6 +152,16 @@ class Steps:
                 self.held[command.step] = step
         return command.step in self.held
 
+    def vet(self, outcome: ActivityCompleted) -> Outcome:
+        """A result from outside that does not fit fails the step, where it would block for good."""
+        if not self._journal.replaying:
+            try:
+                self.open[outcome.step].codec.decode(outcome.result)
+            except PayloadError as error:
+                failure = Failure("PayloadError", str(error), outcome.result, retryable=False)
+                return ActivityFailed(outcome.step, failure, outcome.attempt)
+        return outcome
+
     def resolve(self, outcome: Outcome) -> None:
         step = self.open.pop(outcome.step)
         if step.scopes:

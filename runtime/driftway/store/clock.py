@@ -21,8 +21,14 @@ WITH work (queue, due) AS (
     FROM driftway.runs
     WHERE status = 'running' AND type = ANY ($1)
     UNION ALL
-    SELECT queue, CASE WHEN failure IS NULL OR worker IS NOT NULL THEN 'epoch' ELSE due_at END
-    FROM driftway.tasks WHERE name = ANY ($2)
+    SELECT queue, CASE WHEN worker IS NOT NULL THEN 'epoch'
+                       WHEN lapses_at IS NOT NULL THEN lapses_at
+                       ELSE greatest(CASE WHEN failure IS NULL THEN 'epoch' ELSE due_at END,
+                                     opens_at) END
+    FROM driftway.tasks LEFT JOIN (
+        SELECT queue, opens_at FROM driftway.limits, driftway.vacancies(queue, driftway.now())
+    ) rates USING (queue)
+    WHERE name = ANY ($2)
 )
 SELECT driftway.seconds(driftway.now()),
        driftway.seconds(least(

@@ -18,6 +18,7 @@ Kind = Literal[
     "lost",  # The run had moved on.
     "unread",  # It may not close over unread messages.
     "more",  # It was committed, and the inbox has more.
+    "withheld",  # The task `item` was not leased to the worker, as its queue has limits.
     "blocked",
     "dead",  # The worker's lease has ended.
     "retired",  # No new run may get the marker.
@@ -30,7 +31,8 @@ Kind = Literal[
     "full",
     # From sweeps.
     "run",
-    "task",
+    "task",  # The task `item` is leased, with the place `target` if it is limited.
+    "limited",  # Of the tasks that were offered, some may have to be claimed by a sweep.
     "next",
     "expired worker",
     "expired run",

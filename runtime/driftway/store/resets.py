@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from driftway.model import events as e
 from driftway.model.ids import new_id, run_id_of, task_key
+from driftway.store import flow
 from driftway.store.database import Database
 from driftway.store.notices import Notice, call, columns
 from driftway.store.reads import RunRow
@@ -52,7 +53,7 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice
         )
         for activity in new.activities
     ]
-    return await call(
+    notices = await call(
         transaction,
         _RESET,
         run.chain,
@@ -67,3 +68,7 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice
         new.cancelled,
         *columns(tasks, 6),
     )
+    keyed = {task_key(run_id, a.step): key for a in new.activities if (key := a.policy.limit_key)}
+    if keyed:
+        await flow.key_tasks(transaction, keyed)
+    return notices

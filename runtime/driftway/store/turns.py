@@ -89,6 +89,12 @@ class Cancel(Struct, frozen=True):
     target: str
 
 
+class LimitKey(Struct, frozen=True):
+    run: str
+    task: str
+    key: str
+
+
 class NewVersions(Struct, frozen=True):
     run: str
     versions: dict[str, int]
@@ -116,6 +122,7 @@ class Extras(Struct, omit_defaults=True):
     children: list[NewChild] = []
     child_cancels: list[Cancel] = []
     task_cancels: list[Cancel] = []
+    limit_keys: list[LimitKey] = []
     untidy: list[str] = []
     """Runs that end with a parent to tell, or with steps still open."""
     continuations: list[Continuation] = []

@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
     """The limit from the call to the outcome, across waiting and retries."""
     heartbeat_timeout: Duration | None
     """The longest that an attempt may go without calling `heartbeat()`."""
+    limit_key: str | None
+    """Such as a tenant. Of a queue's calls with one key, only its `per_key` run at once."""
 
 
 class Activity(Generic[P, R]):
@@ -65,7 +67,9 @@ class Activity(Generic[P, R]):
         if not isinstance(given.get("retry", Retry()), Retry):
             raise UsageError(f"retry is {given['retry']!r}. Use retry=Retry(max_attempts=...).")
         policy = options["retry"].policy() if "retry" in options else self.policy
-        policy = replace(policy, **timeouts)
+        key = options.get("limit_key", self.policy.limit_key)
+        key = None if key is None else check_name(key, "limit key")
+        policy = replace(policy, limit_key=key, **timeouts)
         self.policy = DEFAULT_POLICY if policy == DEFAULT_POLICY else policy
 
     @property

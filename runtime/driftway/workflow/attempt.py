@@ -5,12 +5,18 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
+from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped
+from driftway.model.tokens import token_of
 
 _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+
+
+class Later(BaseException):
+    """Ends the code of an attempt that goes on outside. `except Exception` lets it pass."""
 
 
 class Attempt:
@@ -22,8 +28,10 @@ class Attempt:
         "cancelled",
         "headers",
         "idempotency_key",
+        "issued",
         "name",
         "saved",
+        "secret",
         "workflow_id",
     )
 
@@ -42,6 +50,8 @@ class Attempt:
         """Those that the run was started with."""
         self.saved = saved
         self.beat_at = 0.0
+        self.secret: bytes | None = None
+        self.issued = False
 
     @classmethod
     def outside_a_workflow(cls, name: str) -> Self:
@@ -58,6 +68,24 @@ class Attempt:
         self.beat_at = time.monotonic()
         if self.cancelled:
             raise asyncio.CancelledError
+
+    def token(self) -> str:
+        """What lets someone else complete this call. It is a secret, and the same on every attempt.
+
+        await vendor.submit(order, callback=f"{HOOK}/{current_activity().token()}")
+        """
+        if self.secret is None:
+            raise UsageError(
+                f"{self.name} has no token, as no workflow called it. Test it in a "
+                "WorkflowEnvironment."
+            )
+        self.issued = True
+        return token_of(self.secret, self.idempotency_key)
+
+    def complete_later(self) -> NoReturn:
+        """Leave the function and its worker. The outcome comes from whoever has the token."""
+        self.token()
+        raise Later
 
     def progress(self, annotation: Any = Any) -> Any:
         """What `heartbeat` last saved, in this attempt or an earlier one, or None.

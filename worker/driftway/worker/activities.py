@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import anyio
 
@@ -18,15 +18,17 @@ from driftway.model.events import (
 from driftway.model.failures import Failure
 from driftway.model.log import log
 from driftway.model.sealing import SealedError
-from driftway.store import suspects, tasks
+from driftway.store import outside, suspects, tasks
 from driftway.store.batches import Batches
 from driftway.store.notices import Notice
+from driftway.store.outside import Deferred
 from driftway.store.suspects import Suspect
 from driftway.store.tasks import Finished, Leased
 from driftway.store.turns import NewTask
 from driftway.worker.attempts import MISFIT_SECONDS, Task
 from driftway.worker.meter import Meter
 from driftway.worker.pacing import Alarm
+from driftway.worker.places import Places
 from driftway.worker.pools import Pool, pools_for
 from driftway.worker.stalls import Stalls
 from driftway.worker.station import Station
@@ -38,6 +40,8 @@ _CLAIM_AT_ONCE = 200
 class Activities:
     deliver: Callable[[Task], None]
     """Takes an outcome that can ride in its run's next turn."""
+    secret: bytes
+    """What tokens are signed with."""
 
     def __init__(
         self, station: Station, async_slots: int, thread_slots: int, queue_slots: Mapping[str, int]
@@ -63,6 +67,10 @@ class Activities:
             lambda report, error: self._not_saved(report[0], error),
             lambda report: len(report[1].outcome),
         )
+        self._deferrals: Batches[tuple[Task, Deferred]] = Batches(
+            self._defer_all, lambda deferral, error: self._not_saved(deferral[0], error)
+        )
+        self.places = Places(station, self.pools)
         self.check = Alarm()
         """Rings when Postgres may disagree with this worker about what it holds."""
 
@@ -91,6 +99,7 @@ class Activities:
     def drop(self, task: Task) -> None:
         """Let go of a task that was never started."""
         self._forget(task)
+        self.places.leave(task)
         task.pool.room.give_back()
 
     def committed(self, finished: Iterable[Task], reserved: Iterable[Task]) -> None:
@@ -98,7 +107,10 @@ class Activities:
             self._forget(task)
         for task in reserved:
             self._reserved.remove(task)
-            self.start(task)
+            if self._held.get(task.key) is task:
+                self.start(task)
+            else:
+                self.drop(task)  # Its commit was sent twice, and a sweep leased it in between.
 
     def offer(self, queue: str, name: str, keys: Sequence[str]) -> bool:
         """Note tasks that may be free. False if this worker does not have the activity."""
@@ -169,13 +181,20 @@ class Activities:
 
     async def _accept(self, pool: Pool, notices: list[Notice]) -> None:
         self._station.heed_all(notices)
-        keys = [notice.item for notice in notices if notice.kind == "task"]
-        for task in await self._hold(pool, keys):
+        if any(notice.kind == "limited" for notice in notices):
+            pool.alarm.expect(0)
+        places = {notice.item: notice.target for notice in notices if notice.kind == "task"}
+        for task in await self._hold(pool, list(places)):
+            if place := places[task.key]:
+                self.places.taken[task] = int(place)
             self.start(task)
 
     async def _hold(self, pool: Pool, keys: list[str]) -> list[Task]:
         station, seals, held, unopened = self._station, self._station.database.seals, [], []
         for row in await tasks.load(station.database, keys) if keys else ():
+            known = self._held.get(row.key)
+            if known in self._runners and known.generation is not None and not known.ended:
+                continue  # Its commit was sent twice, and found this very lease the second time.
             try:
                 call = seals.read(decode_scheduled, row.call)
                 saved = None if row.progress is None else seals.read_value(row.progress)
@@ -216,6 +235,7 @@ class Activities:
             pool.waiting.append(task)
 
     async def _perform(self, task: Task, pool: Pool) -> None:
+        task.attempt.secret = self.secret
         try:
             await task.perform(
                 self._station.clock.now,
@@ -226,12 +246,17 @@ class Activities:
             )
         finally:
             del self._runners[task]
+            if self.places.taken:
+                self.places.leave(task)
             pool.unused += 1
             pool.room.give_back()
             if pool.waiting:
                 self.start(pool.waiting.popleft())
 
     def _ended(self, task: Task) -> None:
+        if task.deferred:
+            self._defer(task)
+            return
         if (meter := self._station.meter) is not None:
             _measure(meter, task)
         if type(task.outcome) is ActivityCompleted:
@@ -245,7 +270,8 @@ class Activities:
                 cause=str(task.outcome.failure),
                 retry_in=task.delay,
             )
-        if task.generation is not None and task.delay is None:
+        # Whoever has its token may have got there first, which only the task's row can tell.
+        if task.generation is not None and task.delay is None and not task.attempt.issued:
             self.deliver(task)
         else:
             self.report(task)
@@ -271,6 +297,25 @@ class Activities:
             if task.delay is not None:
                 task.pool.alarm.expect(task.delay)
 
+    def _defer(self, task: Task) -> None:
+        attempt, policy, seals = task.attempt, task.call.policy, self._station.database.seals
+        try:
+            fresh = attempt.saved if attempt.saved != task.stored else None
+            saved = None if fresh is None else seals.write_value(fresh)
+        except SealedError as error:
+            self._not_saved(task, error)
+            return
+        left = policy.timeout and task.began + policy.timeout - time.monotonic()
+        beat, delay = policy.heartbeat_timeout, policy.delay_after(attempt.attempt)
+        deferred = Deferred(task.run, task.key, attempt.attempt, left, beat, delay, saved)
+        self._deferrals.add((task, deferred))
+
+    async def _defer_all(self, batch: list[tuple[Task, Deferred]]) -> None:
+        station, deferred = self._station, [each for _, each in batch]
+        station.heed_all(await outside.defer(station.database, station.member.id, deferred))
+        for task, _ in batch:
+            self._forget(task)
+
     def _not_saved(self, task: Task, error: Exception) -> None:
         log().error("An activity's outcome was not saved", task=task.key, exc_info=error)
         self._forget(task)  # The next check gives it back, to be run again.
@@ -295,7 +340,25 @@ class Activities:
                     self._held[key].cancel()
             if forgotten := leased.keys() - self._held.keys() - {task.key for task in begun}:
                 self._station.heed_all(await tasks.release(database, me, list(forgotten)))
+            await self.places.reconcile(self._live())
         await self.save_progress()
+
+    def _live(self) -> Iterator[Task]:
+        """Those whose code runs, or is about to."""
+        yield from self._runners
+        yield from (task for task in self._held.values() if not task.ended)
+
+    async def linger(self) -> bool:
+        """After `close`. If code that has a place will not stop, give back all but its place."""
+        if not any(task in self._runners for task in self.places.taken):
+            return False
+        station, me = self._station, self._station.member.id
+        for task in self.places.taken.keys() - self._runners.keys():
+            self.places.leave(task)
+        await self.places.flush()
+        leased = await tasks.held(station.database, me)
+        station.heed_all(await tasks.release(station.database, me, list(leased)))
+        return True
 
     async def save_progress(self) -> None:
         fresh = {
@@ -312,6 +375,7 @@ class Activities:
     def close(self) -> list["asyncio.Task[None]"]:
         """Tell all code to stop, with no outcome. Gives the tasks in which it runs."""
         self._reports.abandon()
+        self._deferrals.abandon()
         for pool in self.pools:
             pool.waiting.clear()
         for task in self._runners:

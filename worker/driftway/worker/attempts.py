@@ -23,7 +23,7 @@ from driftway.model.failures import ApplicationError, failure_of
 from driftway.model.interceptors import ActivityCall, Chain
 from driftway.worker.stalls import Excuse, Stalls
 from driftway.workflow import Activity
-from driftway.workflow.attempt import ATTEMPT, Attempt
+from driftway.workflow.attempt import ATTEMPT, Attempt, Later
 
 if TYPE_CHECKING:
     from driftway.worker.pools import Pool
@@ -53,6 +53,7 @@ class Task:
         "call",
         "cancelled",
         "deadline",
+        "deferred",
         "delay",
         "ended",
         "generation",
@@ -94,6 +95,8 @@ class Task:
         self.delay: float | None = None
         """Seconds until the next attempt, if there is one."""
         self.spent = True
+        self.deferred = False
+        """Its code has ended with no outcome, and the attempt goes on outside."""
         self.size = 0
         """The bytes that its pool counts for it."""
         self.began = 0.0
@@ -135,6 +138,8 @@ class Task:
                 return
             if self.cancelled and isinstance(error, asyncio.CancelledError):
                 self.outcome = ActivityCancelled(step)
+            elif isinstance(error, Later):
+                self.deferred = True
             else:
                 self._judge(error, now())
         else:

@@ -98,7 +98,10 @@ def plan(
             continue
         if type(event) is e.ActivityScheduled:
             if not execution.closed:
-                ready[event.step] = _add_task(commit, copy, event)
+                task, _ = ready[event.step] = _add_task(commit, copy, event)
+                if (limit_key := event.policy.limit_key) is not None:
+                    del ready[event.step]
+                    _extras(commit).limit_keys.append(t.LimitKey(row.id, task.key, limit_key))
         elif type(event) is e.ActivityCancelRequested:
             ready.pop(event.step, None)
             key = task_key(run_id_of(row.id, row.generation), event.step)

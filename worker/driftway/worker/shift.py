@@ -16,7 +16,7 @@ from driftway.routing.fleet import FleetView
 from driftway.routing.link import Redis
 from driftway.routing.listener import Listener
 from driftway.routing.outbox import Outbox
-from driftway.store import fleet, runs
+from driftway.store import fleet, outside, runs
 from driftway.store.database import Database
 from driftway.store.fleet import Member
 from driftway.store.notices import Notice
@@ -106,6 +106,7 @@ class Shift:
         station, settings = self.station, self._settings
         # Listening comes first: whoever sees this worker in the fleet may write to it.
         await self._listener.tried.wait()
+        self._activities.secret = await outside.secret(station.database)
         await fleet.join(station.database, station.member, settings.heartbeat_ttl)
         lifelong.start_soon(
             lease.hold, settings, station.database, station.member.id, station.dead.set
@@ -153,9 +154,11 @@ class Shift:
             try:
                 await self._activities.save_progress()
                 me = station.member.id
-                station.heed_all(await fleet.end_lease(station.database, me, crashed=False))
+                if not await self._activities.linger():  # Or else its places lapse with the lease.
+                    station.heed_all(await fleet.end_lease(station.database, me, crashed=False))
             except Exception as error:  # It must not hide the error that ended the shift.
                 log().warning("The lease is left to expire", cause=str(error))
+        self._activities.places.close()
         await station.outbox.close()
 
     async def _check_tasks(self) -> None:

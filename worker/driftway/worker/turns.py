@@ -292,9 +292,12 @@ class Turns:
         commits = {run.id: run.commit for run in batch if run.commit is not None}
         notices = await turns.commit(station.database, station.member.id, list(commits.values()))
         verdicts: dict[str, str] = {}
+        withheld: set[str] = set()
         for notice in notices:
             if notice.kind in ("lost", "unread", "more"):
                 verdicts[notice.run] = notice.kind
+            elif notice.kind == "withheld":
+                withheld.add(notice.item)
             elif notice.kind == "tell" and notice.run in commits:
                 station.outbox.pass_on(notice, _body_for(notice, commits[notice.run]))
             else:
@@ -303,6 +306,8 @@ class Turns:
             return
         for run in batch:
             verdict = verdicts.get(run.id)
+            if withheld:
+                self._withhold(run, withheld)
             if verdict is None or verdict == "more":
                 run.woken |= verdict is not None
                 self._won(run)
@@ -310,6 +315,14 @@ class Turns:
                 run.whole |= verdict == "unread"
                 self._take_back(run)
                 self._start_over(run)
+
+    def _withhold(self, run: Busy, keys: set[str]) -> None:
+        """These tasks were not leased here after all. They are offered like any others."""
+        assert run.commit is not None
+        self._activities.unreserve(task for task in run.leased if task.key in keys)
+        run.leased = [task for task in run.leased if task.key not in keys]
+        for new in run.commit.tasks:
+            new.leased &= new.key not in keys
 
     def _won(self, run: Busy) -> None:
         copy, commit, station = run.copy, run.commit, self._station

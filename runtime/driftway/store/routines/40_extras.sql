@@ -101,6 +101,12 @@ BEGIN
         RETURN QUERY SELECT * FROM driftway.admit_cancels(_ids);
     END IF;
 
+    IF _extras -> 'limit_keys' IS NOT NULL THEN
+        PERFORM driftway.key_tasks(array_agg(k.task), array_agg(k.key))
+        FROM json_to_recordset(_extras -> 'limit_keys') k (run uuid, task text, key text)
+        WHERE k.run = ANY (_won);
+    END IF;
+
     SELECT array_agg(c.target) INTO _texts
     FROM json_to_recordset(_extras -> 'task_cancels') c (run uuid, target text)
     WHERE c.run = ANY (_won);

@@ -72,6 +72,7 @@ DECLARE
     _now timestamptz := driftway.now();
     _soon timestamptz := _now + driftway.grace();
     _serves text[];
+    _limited text[];
     _won uuid[];
     _lost uuid[] := '{}';
     _more uuid[];
@@ -86,6 +87,9 @@ BEGIN
         RETURN;
     END IF;
 
+    IF _task_keys <> '{}' THEN
+        _limited := driftway.hold_limits();
+    END IF;
     IF _adopted IS NOT NULL AND driftway.hold_markers(ARRAY[_adopted]) <> '{}' THEN
         RETURN NEXT driftway.say('retired', NULL);
         _adopted := NULL;
@@ -166,11 +170,19 @@ BEGIN
             (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at)
         SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name, t.call,
                to_timestamp(t.deadline),
-               CASE WHEN t.leased THEN _worker END, CASE WHEN NOT t.leased THEN _soon END
+               CASE WHEN t.leased AND t.queue <> ALL (_limited) THEN _worker END,
+               CASE WHEN t.queue = ANY (_limited) THEN _now WHEN NOT t.leased THEN _soon END
         FROM unnest(_task_runs, _task_keys, _task_generations, _task_steps, _task_queues,
                     _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
              t (id, key, generation, step, queue, marker, name, call, deadline, leased)
         WHERE t.id <> ALL (_lost);
+        -- From the rows: a commit that is sent again may have met other limits the first time.
+        IF _limited && _task_queues OR _lost <> '{}' THEN
+            RETURN QUERY SELECT 'withheld', NULL, t.key, NULL, NULL
+            FROM unnest(_task_keys, _task_leases) t (key, leased)
+            WHERE t.leased
+              AND (SELECT x.worker FROM driftway.tasks x WHERE x.key = t.key) IS DISTINCT FROM _worker;
+        END IF;
     END IF;
 
     IF _more IS NOT NULL THEN

@@ -19,11 +19,13 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
 END $$;
 
--- Lease those of these tasks that are free and that the worker may run.
+-- Lease those of these tasks that are free and that the worker may run. A sweep leases the limited.
 CREATE OR REPLACE FUNCTION driftway.claim_tasks(_worker uuid, _keys text[])
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _me driftway.workers;
+    _offered text[] := _keys;
+    _limited text[];
     _now timestamptz := driftway.now();
 BEGIN
     SELECT * INTO _me FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
@@ -31,13 +33,21 @@ BEGIN
         RETURN NEXT driftway.say('dead', NULL);
         RETURN;
     END IF;
+    _limited := driftway.hold_limits();
     _keys := ARRAY(
         SELECT key FROM driftway.tasks
         -- A stale stream entry must not cut a retry's delay short.
-        WHERE key = ANY (_keys) AND due_at IS NOT NULL AND (failure IS NULL OR due_at <= _now)
+        WHERE key = ANY (_keys) AND due_at < 'infinity' AND (failure IS NULL OR due_at <= _now)
+          AND limit_key = '' AND queue <> ALL (_limited)
           AND ARRAY[queue] <@ _me.queues AND ARRAY[name] <@ _me.activities
           AND driftway.serves(_me.markers, marker) AND crashes < 2
         FOR UPDATE SKIP LOCKED);
+    IF cardinality(_keys) < cardinality(_offered) THEN
+        RETURN QUERY SELECT 'limited', NULL, NULL, NULL, NULL FROM driftway.tasks t
+        WHERE t.key = ANY (_offered)
+          AND (t.limit_key <> '' OR (SELECT true FROM driftway.limits l WHERE l.queue = t.queue))
+        LIMIT 1;
+    END IF;
     -- The worker loads what it claims in one reply. Sweeps find the rest.
     _keys := ARRAY(
         SELECT t.key FROM (
@@ -126,17 +136,20 @@ BEGIN
     RETURNING 'task', NULL, t.key, NULL, NULL;
 END $$;
 
--- Fail tasks that reached their total timeout while nobody held them.
+-- Fail tasks that reached a timeout while nobody held them.
 CREATE OR REPLACE FUNCTION driftway.expire_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
+    _now timestamptz := driftway.now();
     _runs uuid[];
     _generations integer[];
     _bodies text[];
 BEGIN
     PERFORM driftway.lock_runs(ARRAY(SELECT run_id FROM driftway.tasks WHERE key = ANY (_keys)));
+    RETURN QUERY SELECT * FROM driftway.lapse_tasks(_keys);
     WITH gone AS (
-        DELETE FROM driftway.tasks WHERE key = ANY (_keys) AND due_at IS NOT NULL
+        DELETE FROM driftway.tasks
+        WHERE key = ANY (_keys) AND due_at < 'infinity' AND (deadline <= _now) IS TRUE
         RETURNING run_id, generation, step, attempt
     )
     SELECT array_agg(run_id), array_agg(generation), array_agg(format(

@@ -48,29 +48,45 @@ DECLARE
     _lane record;
     _done integer := 0;
     _keys text[];
+    _limited text[] := driftway.hold_limits();
+    _admitting text[] := driftway.limited_work(_queues, _markers, _names, _limited, _now);
+    _share integer;
+    _said driftway.notice;
 BEGIN
     FOR _lane IN
-        SELECT q, m, n, head.due_at, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due
-        FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
-        LATERAL (SELECT due_at FROM driftway.tasks
-                 WHERE queue = q AND marker = m AND name = n AND worker IS NULL AND crashes < 2
-                 ORDER BY due_at LIMIT 1) head
+        SELECT head.*, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due FROM (
+            SELECT q, m, n, first.due_at
+            FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
+            LATERAL (SELECT due_at FROM driftway.tasks
+                     WHERE queue = q AND marker = m AND name = n AND worker IS NULL
+                       AND limit_key = '' AND due_at < 'infinity' AND crashes < 2
+                     ORDER BY due_at LIMIT 1) first
+            WHERE q <> ALL (_limited)
+            UNION ALL  -- A queue's limited tasks are one lane.
+            SELECT unnest(_admitting), NULL, NULL, _now) head
         ORDER BY greatest(head.due_at, _now), random()
     LOOP
         IF _lane.due_at > _now OR _room <= 0 THEN
             RETURN NEXT driftway.say('next', NULL, extract(epoch FROM _lane.due_at - _now)::text);
             RETURN;
         END IF;
+        _share := 1 + (_room - 1) / (_lane.due - _done);
+        _done := _done + 1;
+        IF _lane.n IS NULL THEN
+            FOR _said IN SELECT * FROM driftway.admit(_worker, _lane.q, _markers, _names, _share) LOOP
+                RETURN NEXT _said;
+                _room := _room - (_said.kind = 'task')::integer;
+            END LOOP;
+            CONTINUE;
+        END IF;
         -- claim_tasks locks the worker's row after these. It cannot deadlock: whoever holds that
         -- row to end the lease waits only for tasks that are leased.
         _keys := ARRAY(SELECT key FROM driftway.tasks
                        WHERE queue = _lane.q AND marker = _lane.m AND name = _lane.n
-                         AND worker IS NULL AND due_at <= _now AND crashes < 2
-                       ORDER BY due_at LIMIT 1 + (_room - 1) / (_lane.due - _done)
-                       FOR UPDATE SKIP LOCKED);
+                         AND worker IS NULL AND limit_key = '' AND due_at <= _now AND crashes < 2
+                       ORDER BY due_at LIMIT _share FOR UPDATE SKIP LOCKED);
         RETURN QUERY SELECT * FROM driftway.claim_tasks(_worker, _keys);
         _room := _room - cardinality(_keys);
-        _done := _done + 1;
     END LOOP;
 END $$;
 
@@ -86,6 +102,8 @@ BEGIN
     WHERE deadline <= _now AND closed_at IS NULL ORDER BY deadline LIMIT 500;
     RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
     WHERE deadline <= _now AND worker IS NULL ORDER BY deadline LIMIT 500;
+    RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
+    WHERE lapses_at <= _now ORDER BY lapses_at LIMIT 500;
     -- Left to other code, which has since gone.
     RETURN QUERY SELECT 'unmovable', r.id::text, NULL, NULL, NULL FROM (
         SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
@@ -119,6 +137,8 @@ BEGIN
         RETURN QUERY SELECT * FROM driftway.blame(_gone);
     END IF;
     RETURN QUERY SELECT * FROM driftway.release_tasks(_worker, _keys, _crashed);
+    RETURN QUERY SELECT * FROM driftway.free_places(
+        ARRAY(SELECT id FROM driftway.held_places(_worker)));
 END $$;
 
 -- The markers that have work on these queues, by hopping along the indexes: for `*`.

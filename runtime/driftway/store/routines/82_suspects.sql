@@ -29,19 +29,26 @@ RETURNS TABLE (kind text, key text, crashes integer, struck boolean) LANGUAGE pl
 DECLARE
     _now timestamptz := driftway.now();
     _key text;
+    _limited text[];
 BEGIN
     PERFORM FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
     IF NOT FOUND THEN
         RETURN;
     END IF;
+    _limited := driftway.hold_limits();
+    PERFORM driftway.lock_limits(ARRAY(
+        SELECT t.queue FROM driftway.tasks t
+        WHERE t.key = ANY (ARRAY(SELECT s.key FROM driftway.suspects(_worker) s))
+          AND (t.limit_key <> '' OR t.queue = ANY (_limited))));
     FOR kind, _key, crashes, struck IN
         SELECT * FROM driftway.suspects(_worker) s ORDER BY s.struck DESC, s.crashes DESC
     LOOP
         key := _key;
         IF kind = 'task' THEN
-            PERFORM FROM driftway.tasks t WHERE t.key = _key AND t.due_at IS NOT NULL
+            PERFORM FROM driftway.tasks t WHERE t.key = _key AND t.due_at < 'infinity'
             FOR UPDATE SKIP LOCKED;
             CONTINUE WHEN NOT FOUND;
+            CONTINUE WHEN NOT driftway.admit_suspect(_worker, _key, _limited);
             UPDATE driftway.tasks t SET worker = _worker, due_at = NULL WHERE t.key = _key;
         ELSE
             PERFORM FROM driftway.runs r WHERE r.id = _key::uuid AND r.due_at <= _now

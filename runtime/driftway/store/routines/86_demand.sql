@@ -2,6 +2,7 @@
 -- that queue's. With _marker, what a worker of that marker serves: its own work and unmarked work.
 -- It hops along the indexes, so a run that sleeps past _soon costs nothing. Each row's waiting work
 -- is counted up to _most, the oldest first, so that a deep backlog cannot make it slow either.
+-- Tasks that wait for a place under a limit, or for their outcome from outside, are no demand.
 CREATE OR REPLACE FUNCTION driftway.demand(
     _queue text = NULL, _marker text = NULL, _soon interval = '1 minute', _most bigint = 100000
 ) RETURNS TABLE (
@@ -48,7 +49,17 @@ BEGIN
                    min(due_at)
             FROM (SELECT due_at FROM driftway.tasks
                   WHERE queue = a.queue AND marker = a.marker AND name = a.name
-                    AND worker IS NULL AND due_at <= _horizon ORDER BY due_at LIMIT _most) t) due
+                    AND worker IS NULL AND limit_key = '' AND due_at <= _horizon
+                  ORDER BY due_at LIMIT _most) t) due
+        WHERE a.queue <> ALL (driftway.limited_queues())
+        UNION ALL
+        SELECT a.queue, a.marker, 'activity', a.name, due.*, NULL, 0, 0 FROM activities a,
+        driftway.admissible(a.queue, a.marker, a.name, _now, _horizon, _most) due
+        UNION ALL
+        -- It takes a worker to time out what waits outside.
+        SELECT queue, marker, 'activity', name, 0, 1, NULL, 0, 0 FROM (
+            SELECT queue, marker, name FROM driftway.tasks
+            WHERE lapses_at <= _horizon ORDER BY lapses_at LIMIT _most) t
         UNION ALL
         -- A dead worker's too: it takes a live one to free them.
         SELECT queue, marker, 'activity', name, 0, 0, NULL, 1, 0

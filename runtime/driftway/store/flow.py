@@ -1,0 +1,70 @@
+"""Limits on a queue's activities, and the places that workers hold under them."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call
+
+REMOVE: Final = -1
+
+
+class QueueLimits(Struct, frozen=True):
+    """What a queue's activities may do across the fleet. None is no limit."""
+
+    queue: str
+    concurrency: int | None
+    per_key: int
+    rate: int | None
+    period: float | None
+    """The seconds in which `rate` attempts may begin."""
+    running: int
+    """The places that are taken."""
+    full_keys: int
+    """How many keys are at `per_key`."""
+
+
+_SET = "SELECT * FROM driftway.set_limits($1, $2, $3, $4, $5)"
+_LIMITS = """
+SELECT queue, concurrency, per_key, rate, extract(epoch FROM period)::float8, taken.*
+FROM driftway.limits l, LATERAL (
+    SELECT coalesce(sum(n), 0)::bigint, count(*) FILTER (WHERE limit_key <> '' AND n >= l.per_key)
+    FROM (SELECT limit_key, count(*) FROM driftway.places WHERE queue = l.queue
+          GROUP BY limit_key) k (limit_key, n)) taken
+WHERE queue = coalesce($1, queue) ORDER BY queue
+"""
+_KEY = "SELECT driftway.key_tasks($1, $2)"
+_HELD = "SELECT * FROM driftway.held_places($1)"
+_FREE = "SELECT * FROM driftway.free_places($1)"
+
+
+async def set_limits(
+    database: Database,
+    queue: str,
+    concurrency: int | None,
+    per_key: int | None,
+    rate: int | None,
+    period: float | None,
+) -> list[Notice]:
+    """None leaves a limit as it is."""
+    return await call(database, _SET, queue, concurrency, per_key, rate, period)
+
+
+async def limits(database: Database, queue: str | None = None) -> list[QueueLimits]:
+    return [QueueLimits(*row) for row in await database.fetch(_LIMITS, queue)]
+
+
+async def key_tasks(transaction: Database, limit_keys: dict[str, str]) -> None:
+    """Give tasks their keys, in the transaction that makes them."""
+    await transaction.fetch(_KEY, list(limit_keys), list(limit_keys.values()))
+
+
+async def held(database: Database, worker: str) -> dict[int, str]:
+    """The worker's places, and the task that each was taken for."""
+    return dict(await database.fetch(_HELD, worker))
+
+
+async def free(database: Database, places: Sequence[int]) -> list[Notice]:
+    return await call(database, _FREE, places)

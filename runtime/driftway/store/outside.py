@@ -1,0 +1,52 @@
+"""Activities that are completed from outside."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+
+
+class Deferred(Struct, frozen=True, gc=False):
+    run: str
+    key: str
+    attempt: int
+    timeout: float | None
+    """What is left of it, in seconds."""
+    heartbeat_timeout: float | None
+    delay: float | None
+    """Seconds until the next attempt if one of those passes. None on the last attempt."""
+    progress: str | None
+
+
+_SECRET = "SELECT secret FROM driftway.secret"
+_DEFER = "SELECT * FROM driftway.defer_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
+_ATTEMPT = "SELECT attempt FROM driftway.tasks WHERE key = $1"
+_SETTLE = "SELECT * FROM driftway.settle_task(left($1, 36)::uuid, $1, $2, $3)"
+_BEAT = "SELECT * FROM driftway.beat_task(left($1, 36)::uuid, $1, $2)"
+
+
+async def secret(database: Database) -> bytes:
+    [(value,)] = await database.fetch(_SECRET)
+    return bytes(value)
+
+
+async def defer(database: Database, worker: str, tasks: Sequence[Deferred]) -> list[Notice]:
+    return await call(database, _DEFER, worker, *columns(map(astuple, tasks), 7), may_split=True)
+
+
+async def attempt(database: Database, key: str) -> int:
+    rows = await database.fetch(_ATTEMPT, key)
+    return int(rows[0][0]) if rows else 1
+
+
+async def settle(database: Database, key: str, message_id: str, outcome: str) -> list[Notice]:
+    """The verdict comes first."""
+    # A line end, which no message's id can have, keeps these receipts apart from theirs.
+    return await call(database, _SETTLE, key, f"{key}\n{message_id}", outcome)
+
+
+async def beat(database: Database, key: str, progress: str | None) -> list[Notice]:
+    return await call(database, _BEAT, key, progress)

@@ -1,0 +1,89 @@
+-- A task that waits for its outcome from outside has no worker, and a due time that never comes.
+
+-- Give up the lease on attempts that go on outside. Only the holder, on that attempt, is heard.
+CREATE OR REPLACE FUNCTION driftway.defer_tasks(
+    _worker uuid, _runs uuid[], _keys text[], _attempts integer[], _timeouts float8[],
+    _beats float8[], _delays float8[], _progress text[]
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+BEGIN
+    PERFORM driftway.lock_runs(_runs);
+    UPDATE driftway.tasks t
+    SET worker = NULL, due_at = 'infinity', progress = coalesce(d.progress, t.progress),
+        times_out_at = _now + make_interval(secs => d.timeout),
+        beat = make_interval(secs => d.beat), retry_delay = make_interval(secs => d.delay),
+        lapses_at = coalesce(_now + make_interval(secs => least(d.timeout, d.beat)), 'infinity'),
+        crashes = 0, struck = false, fatal = NULL
+    FROM unnest(_keys, _attempts, _timeouts, _beats, _delays, _progress)
+         d (key, attempt, timeout, beat, delay, progress)
+    WHERE t.key = ANY (_keys) AND t.key = d.key
+      AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = d.attempt;
+    RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+END $$;
+
+-- Fail the attempts that have waited outside for too long. The runs are locked.
+CREATE OR REPLACE FUNCTION driftway.lapse_tasks(_keys text[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+    _task driftway.tasks;
+    _failure text;
+BEGIN
+    FOR _task IN SELECT * FROM driftway.tasks
+                 WHERE key = ANY (_keys) AND (least(lapses_at, deadline) <= _now) IS TRUE
+                   AND (due_at = 'infinity') IS TRUE LOOP
+        _failure := format(
+            '{"type":"ActivityFailed","step":%s,"attempt":%s,"failure":{"type":"TimeoutError",'
+            '"message":"Its %s passed while it waited to be completed from outside."}}',
+            _task.step, _task.attempt,
+            CASE WHEN _task.deadline <= _task.lapses_at THEN 'total_timeout'
+                 WHEN _task.times_out_at <= _task.lapses_at THEN 'timeout'
+                 ELSE 'heartbeat_timeout' END);
+        IF _now + _task.retry_delay < coalesce(_task.deadline, 'infinity') THEN
+            UPDATE driftway.tasks
+            SET attempt = attempt + 1, failure = _failure, due_at = _now + retry_delay,
+                lapses_at = NULL, times_out_at = NULL, beat = NULL, retry_delay = NULL
+            WHERE key = _task.key;
+        ELSE
+            DELETE FROM driftway.tasks WHERE key = _task.key;
+            RETURN QUERY SELECT * FROM
+                driftway.post(ARRAY[_task.run_id], ARRAY[_task.generation], ARRAY[_failure]);
+        END IF;
+    END LOOP;
+END $$;
+
+-- Record a task's outcome, whatever state it is in: its code may not have returned yet.
+CREATE OR REPLACE FUNCTION driftway.settle_task(
+    _run uuid, _key text, _message_id text, _outcome text
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _task driftway.tasks;
+BEGIN
+    PERFORM driftway.lock_runs(ARRAY[_run]);
+    DELETE FROM driftway.tasks WHERE key = _key RETURNING * INTO _task;
+    IF NOT FOUND THEN
+        PERFORM FROM driftway.receipts WHERE run_id = _run AND message_id = _message_id;
+        RETURN NEXT driftway.say(CASE WHEN FOUND THEN 'duplicate' ELSE 'closed' END, _run);
+        RETURN;
+    END IF;
+    INSERT INTO driftway.receipts (run_id, message_id) VALUES (_run, _message_id);
+    RETURN NEXT driftway.say('accepted', _run);
+    IF _task.worker IS NOT NULL THEN
+        RETURN NEXT driftway.say('poke', NULL, NULL, _task.worker::text);
+    END IF;
+    RETURN QUERY SELECT * FROM driftway.post(ARRAY[_run], ARRAY[_task.generation], ARRAY[_outcome]);
+END $$;
+
+CREATE OR REPLACE FUNCTION driftway.beat_task(_run uuid, _key text, _progress text)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+BEGIN
+    PERFORM driftway.lock_runs(ARRAY[_run]);
+    UPDATE driftway.tasks
+    SET progress = coalesce(_progress, progress),
+        lapses_at = coalesce(least(times_out_at, _now + beat), lapses_at)
+    WHERE key = _key AND NOT cancelled;
+    RETURN NEXT driftway.say(CASE WHEN FOUND THEN 'accepted' ELSE 'closed' END, _run);
+END $$;
