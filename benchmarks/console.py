@@ -66,19 +66,31 @@ _LONG_RUN = """
 INSERT INTO driftway.runs (id, workflow_id, type, queue, marker, started_at, seq, versions)
 VALUES ($1, $2, 'Type0', 'queue-0', 'build-2', now(), $3, '{"change-1": 1}')
 """
+_CHILDREN = """
+INSERT INTO driftway.runs
+    (id, workflow_id, type, queue, marker, started_at, parent, parent_generation, parent_step)
+SELECT ('00000000-0000-7000-8000-' || lpad(to_hex(n), 12, '0'))::uuid, 'child-' || n, 'Type0',
+       'queue-0', 'build-2', now(), $1, 0, n FROM generate_series(1, $2) n
+"""
 _ARGS = Raw(b'[{"order":"order-123456","amount":1250,"currency":"EUR"}]')
+_TASK_COLUMNS = ("run_id", "due_at", "generation", "step", "key", "queue", "marker", "name", "call")
 _NEXT = re.compile(r'href="([^"]*)" data-unfinished')
 
 
 def _shapes(steps: int) -> dict[str, list[list[e.Event]]]:
     """Open runs, each with its version marker in the last turn, where it is hardest to find."""
-    ask = [e.ActivityScheduled(n, "step", _ARGS) for n in range(1, steps + 1)]
-    done = [e.ActivityCompleted(n, _ARGS) for n in range(1, steps + 1)]
+    each = range(1, steps + 1)
+    ask = [e.ActivityScheduled(n, "step", _ARGS) for n in each]
+    done = [e.ActivityCompleted(n, _ARGS) for n in each]
     naps = [[e.TimerFired(n), e.TimerStarted(n + 1, 60)] for n in range(1, steps)]
     shapes: dict[str, list[list[e.Event]]] = {
         "sequence": [ask[:1], *map(list, zip(done, ask[1:], strict=False))],
         "fan-out": [ask, *(done[n : n + 500] for n in range(0, steps // 2, 500))],
         "timers": [[e.TimerStarted(1, 60)], *naps],
+        "alarms": [[e.TimerStarted(n, n) for n in each]],
+        "children": [
+            [e.ChildStarted(n, "Type0", _ARGS, f"child-{n}", new_id(), "q", "cancel") for n in each]
+        ],
     }
     for name, turns in shapes.items():
         started = e.WorkflowStarted(name, name, "Type0", "queue-0", _ARGS, "build-2", None, 1)
@@ -100,11 +112,12 @@ async def fill(url: str, runs: int, open_percent: int, steps: int) -> None:
             columns=("run_id", "at", "seq", "events"),
             records=[(id, now, seq, e.to_text(turn)) for seq, turn in enumerate(turns, 1)],
         )
+        await postgres.execute(_CHILDREN, id, steps if name == "children" else 0)
         waiting = range(steps // 2 + 1, steps + 1) if name == "fan-out" else ()
         await postgres.copy_records_to_table(
             "tasks",
             schema_name="driftway",
-            columns="run_id due_at generation step key queue marker name call".split(),  # noqa: SIM905
+            columns=_TASK_COLUMNS,
             records=[(id, now, 0, n, task_key(id, n), "queue-0", "", "step", "") for n in waiting],
         )
     await postgres.execute("VACUUM ANALYZE")
@@ -122,8 +135,8 @@ def addresses(steps: int) -> Iterator[str]:
     ):
         yield f"/runs?{query}"
     yield from ("/runs/legacy-1", "/actions/signal?id=sequence", "/event?id=fan-out&at=1.1")
-    for name in ("sequence", "fan-out", "timers"):
-        middle = f"1.{steps // 2}" if name == "fan-out" else steps // 2
+    for name in ("sequence", "timers", "fan-out", "alarms", "children"):
+        middle = steps // 2 if name in ("sequence", "timers") else f"1.{steps // 2}"
         for query in ("", "?from=1", f"?from={middle}", "?events=ActivityFailed"):
             yield f"/runs/{name}{query}"
 
@@ -174,7 +187,7 @@ def console(runs: int, open_percent: int, steps: int) -> Iterator[Probe]:
         subprocess.run([*dw, "db:migrate"], env=env, check=True, stdout=subprocess.DEVNULL)
         uvloop.run(fill(servers.database_url, runs, open_percent, steps))
         postmaster = asyncio.run(_postmaster(servers.database_url))
-        command = [*dw, "console", "--port", "0"]
+        command = [*dw, "console", "--port", "0", "--log-level", "warning"]
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
             try:
                 assert server.stdout is not None

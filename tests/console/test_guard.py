@@ -149,3 +149,21 @@ async def test_the_command_serves_until_stopped_and_prints_no_secret(unchanged):
             output = process.communicate()[0]
     assert url.startswith("http://127.0.0.1:")
     assert (process.returncode, TOKEN in greeting + output) == (0, False)
+
+
+def test_with_no_postgres_the_command_says_so_without_the_password(space, tmp_path):
+    env = space.env() | {"DW_DATABASE_URL": f"postgresql://me:hunter22@/db?host={tmp_path}"}
+    done = subprocess.run([*DW, "console", "--port", "0"], env=env, capture_output=True, text=True)
+    assert done.returncode == 3 and "cannot be reached" in done.stderr
+    assert "hunter22" not in done.stdout + done.stderr
+
+
+def test_dw_dev_serves_the_console(tmp_path):
+    with subprocess.Popen([*DW, "dev"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stdout if "The console is at" in line).split()[-1]
+            assert "No runs yet" in Page(httpx.get(url, trust_env=False)).text
+        finally:
+            process.terminate()
+            process.communicate()
+    assert process.returncode == 0

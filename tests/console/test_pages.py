@@ -52,11 +52,12 @@ async def test_markup_in_ids_payloads_names_and_errors_shows_as_text(web, client
 
 
 async def test_an_open_run_shows_what_it_waits_for_and_its_rejected_messages(web, client):
-    run = await waiting(client, "open", {"type": "TimerFired", "step": 2})
+    run = await waiting(client, "open", [{}, {"type": "TimerFired", "step": 2}])
     await run.signal("misspelt", 1)
 
     page = await until(lambda: "Rejected messages" in (p := Page(web.get("/runs/open"))).text and p)
     assert "Due in 7 d" in page.text or "Due in 6 d" in page.text
+    assert 'Input[[{}, {"type": "TimerFired", "step": 2}]]' in page.text
     assert "Rejected messages signal misspelt" in page.text
     assert "workflow_definition_matches_current true" in page.text
     assert [svg["class"] for svg in page.all("svg", height="28")] == [
@@ -127,7 +128,7 @@ async def test_actions_on_a_run(web, client):
     run = await waiting(client, "acted")
     for args in ("1.50", "1.50", '\ufeff "two"\r\n'):  # The second is the first form, sent again.
         assert act(web, "signal", "acted", name=" note ", args=args, nonce="n").status_code == 303
-    assert 'Answer[ 1.5, "two" ]' in Page(act(web, "query", "acted", name="noted")).text
+    assert 'Answer[1.5, "two"]' in Page(act(web, "query", "acted", name="noted")).text
     assert "not blocked" in Page(act(web, "repair", "acted"), 409).text
     act(web, "cancel", "acted", reason="Enough")
     with pytest.raises(RunFailedError, match="cancelled: Enough"):
@@ -178,7 +179,7 @@ async def test_overview_versions_and_waves_count_what_is_there(space):
                 await until(lambda: all(t in Page(web.get(address)).text for t in texts), texts)
 
             await shows("/", "4 runs and activities waiting", "the oldest for 10 min", "4 started")
-            await shows("/versions", "-1 or no marker 3", "Version 2 1", "fraud-check")
+            await shows("/versions", "-1 or no marker: 3 runs", "Version 2: 1 run", "fraud-check")
             assert "No live worker" in Page(act(web, "promote", marker="new"), 409).text
             act(web, "ramp", marker="new", percent=" 12.5% ", force="on")
             await shows("/rollouts", "12.5% of new runs get new", "87.5%", "(console)")

@@ -81,8 +81,9 @@ _RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"
 _FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
 _CHILDREN = f"""
-{COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2 OFFSET 0) r
-ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3
+{COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2
+                ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3) r
+ORDER BY closed_at IS NOT NULL, parent_step
 """
 _BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
 _STANDINGS = "SELECT * FROM driftway.standings($1, $2)"

@@ -94,17 +94,19 @@ def _activity(task: TaskRow, run: RunRow, members: Sequence[Member]) -> PendingA
         queue=task.queue,
         state=("cancelling" if task.cancelled else "running")
         if task.due_at is None
+        else "set aside"
+        if task.set_aside
         else ("retrying" if failure else "queued")
         if served
         else "waiting for a compatible worker",
         attempt=task.attempt,
         worker=task.worker,
-        retry_at=task.due_at if failure else None,
+        retry_at=task.due_at if failure and not task.set_aside else None,
         last_failure=failure,
     )
 
 
-def open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], list[PendingChild]]:
+def _open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], list[PendingChild]]:
     timers: dict[int, PendingTimer] = {}
     children: dict[int, PendingChild] = {}
     for item in history:
@@ -112,11 +114,11 @@ def open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], lis
             case e.TimerStarted(step=step, seconds=seconds):
                 timers[step] = PendingTimer(step, item.at + timedelta(seconds=seconds))
             case e.TimerFired(step=step) | e.TimerCancelled(step=step):
-                timers.pop(step, None)
+                del timers[step]
             case e.ChildStarted(step=step, name=name, workflow_id=id):
                 children[step] = PendingChild(step, name, id)
             case e.ChildClosed(step=step):
-                children.pop(step, None)
+                del children[step]
     return list(timers.values()), list(children.values())
 
 
@@ -153,7 +155,7 @@ def _in_words(
 async def describe(database: Database, run: RunRow, own_marker: str | None) -> Description:
     is_open = run.status in OPEN
     history = await history_of(database, run)
-    timers, children = open_steps(history) if is_open else ([], [])
+    timers, children = _open_steps(history) if is_open else ([], [])
     gathered = Gathered(
         first=history[0].event if history else None,
         tasks=await reads.tasks(database, run) if is_open else [],

@@ -36,7 +36,14 @@ class PendingActivity(Struct, frozen=True, kw_only=True):
     step: int
     name: str
     queue: str
-    state: Literal["running", "cancelling", "retrying", "queued", "waiting for a compatible worker"]
+    state: Literal[
+        "running",
+        "cancelling",
+        "retrying",
+        "queued",
+        "set aside",
+        "waiting for a compatible worker",
+    ]
     attempt: int
     worker: str | None
     retry_at: datetime | None

@@ -1,20 +1,20 @@
 """Where a run stands, from a bounded part of its history."""
 
 import asyncio
+import heapq
 from typing import Final
 
 from msgspec import Struct
 
-from driftway.client import Description, HistoryEvent, RunSummary
-from driftway.client.describing import Gathered, assemble, open_steps
+from driftway.client import Description, RunSummary
+from driftway.client.describing import Gathered, assemble
 from driftway.client.timeline import timeline
-from driftway.client.views import PendingChild, PendingTimer, TimelineEntry, summary_of
+from driftway.client.views import PendingChild, PendingTimer, TimelineEntry, moment, summary_of
 from driftway.console.history import FIRST, LAST, Window, opening_of, window
 from driftway.model import events as e
 from driftway.model.status import OPEN
-from driftway.store import excerpts, reads
-from driftway.store.database import Database
-from driftway.store.reads import RunRow
+from driftway.store import reads
+from driftway.store.excerpts import Reader
 
 SHOWN: Final = 25
 """The most of each list: activities, timers, children and messages."""
@@ -31,40 +31,41 @@ class Glance(Struct, frozen=True):
     children: list[RunSummary]
     timers_since: int | None
     """Timers that began before this turn were not looked for."""
+    repairable: bool
 
 
-async def _timers(database: Database, run: RunRow) -> tuple[list[PendingTimer], int | None]:
-    if run.status not in OPEN:
+async def _timers(reader: Reader) -> tuple[list[PendingTimer], int | None]:
+    if reader.run.status not in OPEN:
         return [], None
     having = opening_of("Timer")
-    excerpt = await excerpts.read(
-        database, run, LAST.turn, _TIMER_TURNS, backwards=True, having=having
-    )
-    ended: set[int] = set()
-    still_open: list[HistoryEvent] = []
-    for turn in excerpt.turns:
-        for event in reversed(e.decode_events(turn.events)):
-            if type(event) is e.TimerFired or type(event) is e.TimerCancelled:
-                ended.add(event.step)
-            elif type(event) is e.TimerStarted and event.step not in ended:
-                still_open.append(HistoryEvent(turn.number, turn.at, event))
-    soonest = sorted(open_steps(still_open)[0], key=lambda timer: timer.fires_at)
-    return soonest[: SHOWN + 1], excerpt.turns[-1].number if excerpt.cut else None
+    excerpt = await reader.read(LAST.turn, _TIMER_TURNS, backwards=True, having=having)
+    due: dict[int, float] = {}
+    for turn in reversed(excerpt.turns):
+        at = turn.at.timestamp()
+        for event in e.decode_events(turn.events):
+            if type(event) is e.TimerStarted:
+                due[event.step] = at + event.seconds
+            elif type(event) is e.TimerFired or type(event) is e.TimerCancelled:
+                due.pop(event.step, None)
+    soonest = heapq.nsmallest(SHOWN + 1, due, key=due.__getitem__)
+    timers = [PendingTimer(step, moment(due[step])) for step in soonest]
+    return timers, excerpt.turns[-1].number if excerpt.cut else None
 
 
-async def _markers(database: Database, run: RunRow) -> Window:
-    if not (count := min(len(summary_of(run).versions), _MARKERS_SHOWN)):
+async def _markers(reader: Reader) -> Window:
+    if not (count := min(len(summary_of(reader.run).versions), _MARKERS_SHOWN)):
         return _NOTHING
-    return await window(database, run, FIRST, count, backwards=False, type="VersionMarkerRecorded")
+    return await window(reader, FIRST, count, backwards=False, type="VersionMarkerRecorded")
 
 
-async def glance(database: Database, run: RunRow, own_marker: str | None) -> Glance:
+async def glance(reader: Reader, own_marker: str | None) -> Glance:
+    database, run = reader.database, reader.run
     # The searches run in Postgres, side by side.
     (timers, timers_since), markers, rejected, first, tasks, children = await asyncio.gather(
-        _timers(database, run),
-        _markers(database, run),
-        window(database, run, LAST, SHOWN + 1, backwards=True, type="MessageRejected"),
-        window(database, run, FIRST, 1, backwards=False),
+        _timers(reader),
+        _markers(reader),
+        window(reader, LAST, SHOWN + 1, backwards=True, type="MessageRejected"),
+        window(reader, FIRST, 1, backwards=False),
         reads.tasks(database, run, SHOWN + 1 if run.status in OPEN else 0),
         reads.children(database, run, SHOWN + 1),
     )
@@ -90,4 +91,5 @@ async def glance(database: Database, run: RunRow, own_marker: str | None) -> Gla
         timeline(placed.item for placed in markers.events),
         [summary_of(child) for child in children],
         timers_since,
+        run.status == "blocked" or any(task.set_aside for task in tasks),
     )

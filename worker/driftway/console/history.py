@@ -10,15 +10,12 @@ from msgspec import Raw, Struct
 from driftway.client import HistoryEvent
 from driftway.model import events as e
 from driftway.model.errors import UsageError
-from driftway.store import excerpts
-from driftway.store.database import Database
-from driftway.store.reads import RunRow
+from driftway.store.excerpts import Reader
 
 EVENT_TYPES: Final = tuple(sorted(kind.__name__ for kind in get_args(e.Event)))
 
 _LAST = 2**31
 _LOOK_BACK_SECONDS = 0.03
-_split = msgspec.json.Decoder(list[Raw]).decode
 _decode = msgspec.json.Decoder(e.Event).decode
 
 Opening = e.ActivityScheduled | e.ChildStarted | e.TimerStarted
@@ -71,17 +68,15 @@ def opening_of(type: str) -> str:
 
 
 async def window(
-    database: Database, run: RunRow, start: Place, size: int, *, backwards: bool, type: str = ""
+    reader: Reader, start: Place, size: int, *, backwards: bool, type: str = ""
 ) -> Window:
     """Up to `size` events from `start`, of the types that begin with `type`."""
     having = type and opening_of(type)
-    excerpt = await excerpts.read(
-        database, run, start.turn, size + 2, backwards=backwards, having=having
-    )
+    excerpt = await reader.read(start.turn, size + 2, backwards=backwards, having=having)
     head, found = having.encode(), list[Placed]()
     onward = None
     for turn in excerpt.turns:
-        parts = _split(turn.events)
+        parts = turn.parts
         indexes = range(len(parts))
         if turn.number == start.turn:
             bound = max(start.event + backwards, 0)
@@ -103,9 +98,7 @@ async def window(
     return Window(found, None if start == FIRST else start.moved(-1), onward)
 
 
-async def earlier_openings(
-    database: Database, run: RunRow, events: Iterable[Placed]
-) -> dict[int, HistoryEvent]:
+async def earlier_openings(reader: Reader, events: Iterable[Placed]) -> dict[int, HistoryEvent]:
     """The events before a page that began its steps: as many as a short search finds."""
     wanted: dict[int, str] = {}
     opened: set[int] = set()
@@ -125,7 +118,7 @@ async def earlier_openings(
     while wanted and time.monotonic() < give_up:
         step = max(wanted)
         having = f'"step":{step},"{wanted[step]}":'
-        excerpt = await excerpts.read(database, run, turn, 1, backwards=True, having=having)
+        excerpt = await reader.read(turn, 1, backwards=True, having=having)
         if not excerpt.turns:
             break
         [text] = excerpt.turns

@@ -15,6 +15,7 @@ from driftway.console.links import link, run_link
 
 STATIC = Path(__file__).with_name("static")
 
+_ONE_LINE_BYTES = 60
 _INDENTED_BYTES = 64_000
 _SHOWN_CHARACTERS = 3000
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -50,7 +51,7 @@ def payload(value: object, *, whole: bool = False) -> str:
     """JSON as it was stored, indented, and cut to a size that a page can hold many of."""
     data = memoryview(value if isinstance(value, Raw) else msgspec.json.encode(value))
     if len(data) <= _INDENTED_BYTES:
-        text = msgspec.json.format(data).decode()
+        text = msgspec.json.format(data, indent=2 if len(data) > _ONE_LINE_BYTES else 0).decode()
     else:
         text = str(data if whole else data[:_INDENTED_BYTES], "utf-8", "ignore")
     if whole or len(text) <= _SHOWN_CHARACTERS:

@@ -18,6 +18,7 @@ from driftway.console.pages.actions import confirmation
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
 from driftway.model.ids import run_id_of
+from driftway.store.excerpts import Reader
 
 PAGE_SIZE: Final = 100
 
@@ -34,15 +35,15 @@ async def show(site: Site, request: Request) -> Response:
             f"There is no such type of event. Use one of: {', '.join(_KINDS.values())}."
         )
     since, until = forms.text(query, "from"), forms.text(query, "until")
-    start = place_of(since or until or str(LAST))
+    start, reader = place_of(since or until or str(LAST)), Reader(database, row)
 
     async def read(type: str) -> tuple[history.Window, dict[int, HistoryEvent]]:
-        page = await history.window(database, row, start, PAGE_SIZE, backwards=not since, type=type)
-        return page, await history.earlier_openings(database, row, page.events)
+        page = await history.window(reader, start, PAGE_SIZE, backwards=not since, type=type)
+        return page, await history.earlier_openings(reader, page.events)
 
     # The drawing needs both ends of each step, so it is never filtered.
     seen, (drawn, drawn_earlier) = await asyncio.gather(
-        glance(database, row, site.client.settings.compatibility), read("")
+        glance(reader, site.client.settings.compatibility), read("")
     )
     page, earlier = await read(kind) if kind else (drawn, drawn_earlier)
     names = {step: getattr(item.event, "name", "") for step, item in earlier.items()}
@@ -71,7 +72,7 @@ async def show_event(site: Site, request: Request) -> Response:
     query, database = request.query_params, await site.database()
     row, _ = await find(database, query.get("id", ""), query)
     place = place_of(query.get("at", ""))
-    page = await history.window(database, row, place, 1, backwards=False)
+    page = await history.window(Reader(database, row), place, 1, backwards=False)
     if not page.events or page.events[0].place != place:
         raise HTTPException(404, f"The run has no event at {place}.")
     return Response(bytes(page.events[0].json), media_type="application/json")

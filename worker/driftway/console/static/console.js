@@ -11,8 +11,8 @@ function switchTheme() {
 }
 
 async function load(address, selector) {
-  const response = await fetch(address);
-  if (!response.ok) return null;
+  const response = await fetch(address).catch(() => null);
+  if (!response?.ok) return null;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   return page.querySelector(selector);
 }
