@@ -5,6 +5,7 @@ from typing import Final, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
 from driftway.model.failures import Failure
 from driftway.model.retry import DEFAULT_POLICY, Policy
@@ -34,6 +35,8 @@ class WorkflowStarted(_Event, frozen=True):
     scheduling: int
     parent_id: str | None = None
     headers: dict[str, str] | None = None
+    attributes: dict[str, Value] | None = None
+    """The search attributes that it was given, or has inherited."""
 
 
 class SignalReceived(_Event, frozen=True):
@@ -161,6 +164,11 @@ class VersionMarkerRecorded(_Event, frozen=True):
     kind: ChangeKind
 
 
+class AttributesSet(_Event, frozen=True):
+    attributes: dict[str, Value | None]
+    """Those that changed. None removes one."""
+
+
 class MessageRejected(_Event, frozen=True):
     kind: Literal["signal", "update"]
     id: str
@@ -239,6 +247,7 @@ Event = (
     | Command
     | Closing
     | VersionMarkerRecorded
+    | AttributesSet
     | MessageRejected
     | UpdateCompleted
     | UpdateFailed
@@ -261,6 +270,7 @@ class Start(Struct, frozen=True, omit_defaults=True, gc=False):
     carried: tuple[Message, ...] = ()
     """Messages that reached the run before it, after that one had chosen to continue as new."""
     headers: dict[str, str] | None = None
+    attributes: dict[str, Value] | None = None
 
 
 _encode = msgspec.json.Encoder().encode

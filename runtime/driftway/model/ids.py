@@ -2,6 +2,7 @@
 
 import os
 import time
+from datetime import datetime
 
 
 def ordered_id(at: float, entropy: bytes) -> str:
@@ -25,3 +26,19 @@ def run_id_of(chain: str, generation: int) -> str:
 def task_key(run_id: str, step: int) -> str:
     """The key of an activity's row, which is also its idempotency key."""
     return f"{run_id}:{step}"
+
+
+def tick_id(schedule: str, tick: datetime) -> str:
+    """The workflow id of the run that a schedule starts at a tick, which is in UTC."""
+    precision = "milliseconds" if tick.microsecond else "seconds"
+    return f"{schedule}-{tick.isoformat(timespec=precision).replace('+00:00', 'Z')}"
+
+
+def tick_in(workflow_id: str, schedule: object) -> datetime | None:
+    """None unless the id is that of a tick of this schedule."""
+    if schedule is None or not workflow_id.startswith(prefix := f"{schedule}-"):
+        return None
+    try:
+        return datetime.fromisoformat(workflow_id.removeprefix(prefix))
+    except ValueError:
+        return None

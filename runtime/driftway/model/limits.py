@@ -46,3 +46,12 @@ HISTORY_WARNING: Final = 20_000
 
 PENDING_STEPS: Final = 50_000
 """Activities and children that one run has open at once."""
+
+ATTRIBUTES: Final = 100
+"""Search attributes of one run. Their names and texts are as long as any other name."""
+
+SELECTED_RUNS: Final = 100_000
+"""Runs that are cancelled, signalled or repaired by one filter."""
+
+SCHEDULE_NAME_LENGTH: Final = 200
+"""In characters, so that the ids of its runs are within `NAME_LENGTH`."""

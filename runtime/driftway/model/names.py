@@ -12,6 +12,7 @@ Duration = float | timedelta
 DEFAULT_QUEUE: Final = "default"
 NO_MARKER: Final = ""
 EVERY_MARKER: Final = "*"
+UNITS: Final = {"day": 86400, "hour": 3600, "minute": 60, "second": 1, "week": 7 * 86400}
 
 # Controls, line ends, marks that reorder a terminal's line, marks of no width, lone surrogates.
 _UNPRINTABLE = re.compile(
@@ -61,6 +62,12 @@ def check_marker(value: object) -> str:
 
 def to_seconds(value: Duration) -> float:
     return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+def in_words(seconds: float) -> str:
+    name = next((name for name, size in UNITS.items() if seconds % size == 0), "second")
+    count = seconds / UNITS[name]
+    return f"{count:,.10g} {name}{'' if count == 1 else 's'}"
 
 
 def check_duration(value: Duration, what: str, *, allow_zero: bool = False) -> float:

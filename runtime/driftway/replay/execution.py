@@ -13,6 +13,7 @@ from driftway.model.events import (
     SCHEDULING,
     ActivityCompleted,
     ActivityScheduled,
+    AttributesSet,
     CancelRequested,
     Event,
     Input,
@@ -113,6 +114,7 @@ class Execution(Surface):
         expected = self.journal.expected
         for turn in turns:
             inputs: list[Any] = []
+            attributes = None
             for event in turn.events:
                 kind = type(event)
                 if kind in _INPUTS:
@@ -123,9 +125,15 @@ class Execution(Surface):
                     self.versions().markers[event.change_id] = event
                 elif isinstance(event, WorkflowUpgraded | WorkflowReset):
                     self.redirect(event)
+                elif type(event) is AttributesSet:
+                    attributes = event
+            if not inputs and self.main is None:
+                expected.clear()  # It was cancelled during its delay, with none of its code run.
             self._apply(turn.at, inputs, False)
             if self.loop.halted:
                 return
+            if attributes is not None:
+                self.attributes().replayed(attributes)
 
     def advance(
         self, at: float, inputs: Sequence[Input], *, timers: bool = True, cancel_first: bool = False
@@ -393,6 +401,10 @@ class Execution(Surface):
             self.journal.check_all_issued()
         if self._versions is not None and not loop.halted:
             self._versions.end_turn()
+        live = self._attributes is not None and not self.silent and self.journal.events
+        if live and (record := self.attributes().catch_up()):
+            events = self.journal.events
+            events.insert(len(events) - self.closed, record)  # An ending stays last.
 
 
 def _rank(event: Input, cancel_first: bool) -> int:

@@ -10,11 +10,13 @@ from typing import Any, NoReturn, TypeVar
 from msgspec.structs import replace
 
 from driftway.definition import Definition
+from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
 from driftway.model.errors import DriftwayError
 from driftway.model.events import WorkflowReset, WorkflowStarted, WorkflowUpgraded
 from driftway.model.failures import Failure, is_failure
 from driftway.model.status import Block
+from driftway.replay.attributes import Attributes
 from driftway.replay.closing import ContinueAsNew, exit_for
 from driftway.replay.discard import stop_code
 from driftway.replay.effects import side_effect
@@ -49,6 +51,7 @@ class Surface:
     _timers: Timers | None = None
     _versions: Versions | None = None
     _random: Random | None = None
+    _attributes: Attributes | None = None
 
     def __init__(self, definition: Definition, deployment: Deployment) -> None:
         self.definition = definition
@@ -93,6 +96,11 @@ class Surface:
         decided, self._versions.decided = self._versions.decided, []
         return decided
 
+    def attributes(self) -> Attributes:
+        if self._attributes is None:
+            self._attributes = Attributes(self.started.attributes or {})
+        return self._attributes
+
     def reading(self, reader: str, fn: Callable[..., R], *args: Any) -> R:
         """Call code that replay may skip or repeat, and that must therefore issue nothing."""
         outer, self.journal.reader = self.journal.reader, reader
@@ -115,6 +123,7 @@ class Surface:
             started_at=datetime.fromtimestamp(self.started_at, UTC),
             parent_id=run.parent_id,
             steps=self.journal.steps,
+            attributes=dict(run.attributes or {}),
             messages=self.messages,
         )
 
@@ -158,6 +167,10 @@ class Surface:
         if self.loop.halted:
             stop_code(self.loop)
         return side_effect(self, fn, annotation)
+
+    def set_attributes(self, changes: Mapping[str, Value | None]) -> None:
+        self.journal.writable("set_attributes()")
+        self.attributes().set(changes)
 
     def condition(self, predicate: Callable[[], object]) -> Future:
         if not callable(predicate):

@@ -33,6 +33,8 @@ WITH work (queue, due) AS (
 SELECT driftway.seconds(driftway.now()),
        driftway.seconds(least(
            (SELECT min(due) FROM work),
+           (SELECT min(due_at) FROM driftway.schedules
+            WHERE type = ANY ($1) AND NOT (overlap = 'wait' AND driftway.any_open(runs))),
            (SELECT min(deadline) FROM driftway.runs WHERE closed_at IS NULL),
            (SELECT min(deadline) FROM driftway.tasks))),
        ARRAY(SELECT DISTINCT queue FROM work)

@@ -39,6 +39,8 @@ Kind = Literal[
     "expired task",
     "unmovable",
     "suspect",
+    "tick",  # A schedule is due in `item` seconds.
+    "skipped",  # A tick of the schedule `target` started no run, because `item`.
     "retention",  # Closed runs are kept for `item` seconds.
     "oldest reader",  # Code that is older than the schema version `item` must stop.
     "set aside",  # Work of the workflow id `target`, for the reason `item`.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from driftway.model import events as e
+from driftway.model.attributes import Value
 from driftway.model.ids import new_id, run_id_of, task_key
 from driftway.store import flow
 from driftway.store.database import Database
@@ -21,6 +22,7 @@ class Restart(Struct, frozen=True, kw_only=True):
     start: e.Start | None
     """If no turn is kept."""
     versions: dict[str, int]
+    attributes: dict[str, Value]
     messages: Sequence[e.Message]
     children: Sequence[str]
     cancelled: Sequence[int]
@@ -29,6 +31,8 @@ class Restart(Struct, frozen=True, kw_only=True):
 
 _LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.family($1))"
 _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
+_FILE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
+_SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 17))})"
 
 
@@ -42,6 +46,9 @@ async def existing_children(transaction: Database, run: RunRow, ids: Sequence[st
 
 async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
     run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
+    filed = new_id()
+    await transaction.fetch(_FILE_ATTRIBUTES, run.chain, filed)
+    await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))
     tasks = [
         (
             task_key(run_id, activity.step),
@@ -57,7 +64,7 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice
         transaction,
         _RESET,
         run.chain,
-        new_id(),
+        filed,
         new.turns,
         write(new.ending),
         write(new.event),

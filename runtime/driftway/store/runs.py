@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from driftway.model.events import WorkflowTerminated, WorkflowTimedOut
+from driftway.model.attributes import Value
+from driftway.model.events import WorkflowTerminated, WorkflowTimedOut, to_text
 from driftway.model.status import status_after
 from driftway.store.database import Database
 from driftway.store.notices import Notice, call, columns
+
+
+class StartExtras(Struct, frozen=True):
+    """What most starts do not have."""
+
+    run: str
+    delay: float | None
+    at: float | None
+    attributes: dict[str, Value] | None
 
 
 class NewRun(Struct, frozen=True, gc=False):
@@ -23,6 +33,7 @@ class NewRun(Struct, frozen=True, gc=False):
     """The id of a message that `start` carries."""
     chosen: bool = False
     """The caller named the marker for this run, so no rollout policy applies."""
+    extras: StartExtras | None = None
 
 
 class NewMessage(Struct, frozen=True, gc=False):
@@ -35,7 +46,7 @@ class NewMessage(Struct, frozen=True, gc=False):
     most_unread: int | None
 
 
-_START = "SELECT * FROM driftway.start_runs($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+_START = "SELECT * FROM driftway.start_runs($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
 _SEND = "SELECT * FROM driftway.send_messages($1, $2, $3, $4, $5, $6)"
 _WATCH = "SELECT driftway.watch_runs($1, $2)"
 _END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
@@ -43,8 +54,10 @@ _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
 
 async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> list[Notice]:
-    batch = columns(map(astuple, runs), 9)
-    return await call(database, _START, *batch, watcher, may_split=True)
+    batch = columns(map(astuple, runs), 9)[:9]
+    given = [run.extras for run in runs if run.extras is not None]
+    extras = to_text(given) if given else None
+    return await call(database, _START, *batch, watcher, extras, may_split=True)
 
 
 async def send(database: Database, messages: Sequence[NewMessage]) -> list[Notice]:

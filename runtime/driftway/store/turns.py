@@ -1,10 +1,12 @@
 """Loading runs and committing their turns."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from driftway.model.attributes import Value
 from driftway.model.events import to_text
 from driftway.model.limits import MIB
 from driftway.model.sealing import SealedError
@@ -30,7 +32,7 @@ class Loaded(Struct, gc=False):
     type: str
     queue: str
     marker: str
-    status: Status
+    status: Status | Literal["delayed"]
     generation: int
     seq: int
     base_seq: int
@@ -100,6 +102,11 @@ class NewVersions(Struct, frozen=True):
     versions: dict[str, int]
 
 
+class NewAttributes(Struct, frozen=True):
+    run: str
+    changes: dict[str, Value | None]
+
+
 class NewReply(Struct, frozen=True):
     run: str
     id: str
@@ -118,6 +125,7 @@ class Extras(Struct, omit_defaults=True):
     """What most turns do not have."""
 
     versions: list[NewVersions] = []
+    attributes: list[NewAttributes] = []
     replies: list[NewReply] = []
     children: list[NewChild] = []
     child_cancels: list[Cancel] = []

@@ -1,12 +1,13 @@
 """Time, chance, waiting and other runs, in forms that replay."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from random import Random
 from typing import Any, NoReturn, TypedDict, TypeVar, TypeVarTuple, Unpack, get_args, overload
 from uuid import UUID
 
+from driftway.model.attributes import Given, check_changes
 from driftway.model.errors import UsageError
 from driftway.model.events import ParentClose
 from driftway.model.names import Duration, check_name, check_queue, check_timeout, to_seconds
@@ -63,6 +64,14 @@ def side_effect(fn: Callable[[], R], annotation: Any = None) -> R:
     """
     result: R = current("side_effect").side_effect(fn, annotation)
     return result
+
+
+def set_attributes(attributes: Mapping[str, Given | None] = {}, /, **named: Given | None) -> None:
+    """Set search attributes, or with None remove them. It takes no step, so it needs no patch.
+
+    set_attributes(stage="review", amount=order.total)
+    """
+    current("set_attributes").set_attributes(check_changes(attributes) | check_changes(named))
 
 
 def continue_as_new(*args: object) -> NoReturn:

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from msgspec import Struct
 
+from driftway.model.attributes import SCHEDULE, Value
 from driftway.model.changes import ChangeKind
 from driftway.model.events import ParentClose
 from driftway.model.failures import Failure
+from driftway.model.ids import tick_in
 from driftway.model.signatures import Signature
 
 if TYPE_CHECKING:
@@ -45,6 +47,14 @@ class Info(Struct, frozen=True):
     parent_id: str | None
     steps: int
     """Activities, timers, children and side effects so far."""
+    attributes: Mapping[str, Value]
+    """The search attributes that the run began with."""
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The tick that this run is for, however late it began. None if no tick started it."""
+        return tick_in(self.id, self.attributes.get(SCHEDULE))
+
     messages: int
     """Signals and updates handled so far."""
 
@@ -88,6 +98,8 @@ class Runtime(Protocol):
     def start_child(self, call: ChildCall) -> "Pending[Any]": ...
 
     def side_effect(self, fn: Callable[[], Any], annotation: Any) -> Any: ...
+
+    def set_attributes(self, changes: Mapping[str, Value | None]) -> None: ...
 
     def condition(self, predicate: Callable[[], object]) -> "asyncio.Future[None]": ...
 

@@ -1,6 +1,5 @@
 """`dw db:migrate`, `dw db:prune` and `dw db:retention`."""
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
 
@@ -11,8 +10,9 @@ from typer import Argument, Option
 
 from driftway.cli import output
 from driftway.cli.options import AsJson
+from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
-from driftway.model.names import check_duration, trim
+from driftway.model.names import in_words, trim
 from driftway.model.settings import Settings, load_settings
 from driftway.store import retention, schema
 from driftway.store.database import Database
@@ -23,8 +23,6 @@ commands = typer.Typer()
 
 _PATIENCE_SECONDS = 10
 _SHORTEST_POLICY = 60
-_UNITS = {"day": 86400, "hour": 3600, "minute": 60, "second": 1, "week": 7 * 86400}
-_DURATION = re.compile(r"([0-9]*\.?[0-9]+)\s*([smhdw]|(?:sec|min|second|minute|hour|day|week)s?)")
 
 
 async def _with_database(settings: Settings, work: Callable[[Database], Awaitable[T]]) -> T:
@@ -37,25 +35,6 @@ async def _with_database(settings: Settings, work: Callable[[Database], Awaitabl
 
 async def apply_migrations(settings: Settings) -> list[str]:
     return await _with_database(settings, schema.migrate)
-
-
-def _seconds(text: str) -> float:
-    text = trim(text)
-    found = _DURATION.fullmatch(text.lower())
-    # 6M may mean months, and taking it for minutes would delete what was meant to be kept.
-    if found is None or text.endswith("M"):
-        raise UsageError(
-            f"The duration {text!r} is unclear. Give a number and a unit, such as 90s, 15min, "
-            "12h, 30d or 4w."
-        )
-    unit = next(size for name, size in _UNITS.items() if name[0] == found[2][0])
-    return check_duration(float(found[1]) * unit, "duration", allow_zero=True)
-
-
-def _in_words(seconds: float) -> str:
-    name = next((name for name, size in _UNITS.items() if seconds % size == 0), "second")
-    count = seconds / _UNITS[name]
-    return f"{count:,.10g} {name}{'' if count == 1 else 's'}"
 
 
 @commands.command("db:migrate")
@@ -84,7 +63,7 @@ def prune(
 
     It works in small batches, and is safe to interrupt and while workers run.
     """
-    seconds = _seconds(older_than)
+    seconds = seconds_in(older_than)
 
     async def work(database: Database) -> int:
         await schema.check(database)
@@ -95,7 +74,7 @@ def prune(
         output.say_json(msgspec.json.encode({"deleted": count}))
     else:
         runs = f"{count:,} run{'' if count == 1 else 's'}"
-        output.say(f"Deleted {runs} that closed more than {_in_words(seconds)} ago.")
+        output.say(f"Deleted {runs} that closed more than {in_words(seconds)} ago.")
 
 
 @commands.command("db:retention")
@@ -106,7 +85,7 @@ def keep_for(
     as_json: AsJson = False,
 ) -> None:
     """Show or set how long workers keep closed runs."""
-    wanted = None if duration is None or trim(duration).lower() == "off" else _seconds(duration)
+    wanted = None if duration is None or trim(duration).lower() == "off" else seconds_in(duration)
     if wanted is not None and wanted < _SHORTEST_POLICY:
         raise UsageError(
             "Keep closed runs for a minute at least, so that callers can read their results. "
@@ -125,4 +104,4 @@ def keep_for(
     elif seconds is None:
         output.say("Closed runs are kept for ever.")
     else:
-        output.say(f"Workers delete runs {_in_words(seconds)} after they close.")
+        output.say(f"Workers delete runs {in_words(seconds)} after they close.")

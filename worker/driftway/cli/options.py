@@ -18,3 +18,17 @@ AppName = Annotated[
 Strict = Annotated[
     bool, Option("--strict", help="Also fail a run whose arguments or timers would change.")
 ]
+WorkflowType = Annotated[str, Argument(metavar="TYPE", help="The workflow's name.")]
+Args = Annotated[
+    list[str] | None,
+    Argument(metavar="JSON", help="One for each argument: JSON, @path, or - for standard input."),
+]
+RunQueue = Annotated[
+    str | None, Option(metavar="NAME", help="By default, the one that the workflow declares.")
+]
+RunTimeout = Annotated[
+    float | None, Option(metavar="SECONDS", help="Close the run as timed_out after this long.")
+]
+NewAttributes = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="A search attribute; repeat for more.")
+]

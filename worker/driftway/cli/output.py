@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import IO, Final, NoReturn, TextIO
 
+from msgspec.json import encode
+
 from driftway.model.errors import UsageError
 
 PIPE_CLOSED: Final = 141
@@ -82,6 +84,13 @@ def say_all(lines: Iterable[str]) -> None:
 def say_json(data: bytes) -> None:
     """Compact JSON as one line, in UTF-8 whatever the locale."""
     _write(sys.stdout, f"{printable(data.decode())}\n".encode())
+
+
+def confirm(as_json: bool, sentence: str, **facts: object) -> None:
+    if as_json:
+        say_json(encode(facts))
+    else:
+        say(sentence)
 
 
 def note(*lines: str) -> None:

@@ -1,6 +1,6 @@
 """Runs and their histories, laid out for people. All times are UTC."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 
@@ -21,7 +21,7 @@ def _time(moment: datetime | None) -> str:
     return "" if moment is None else moment.astimezone(UTC).isoformat(" ", "seconds")[:19]
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
     text = msgspec.json.encode(value).decode()
     return text if len(text) <= _VALUE_SHOWN else f"{text[:_VALUE_SHOWN]}... (--json has it all)"
 
@@ -55,13 +55,13 @@ def _retrying(activity: PendingActivity) -> str:
 
 def _message(message: MessageView) -> str:
     why = f": {message.reason}" if message.reason else ""
-    return f"{message.kind} {message.name}".rstrip() + f" {_brief(message.args)}{why}"
+    return f"{message.kind} {message.name}".rstrip() + f" {brief(message.args)}{why}"
 
 
 def _causes(failure: Failure | None) -> list[str]:
     lines: list[str] = []
     while failure is not None:
-        details = f" {_brief(failure.details)}" if failure.details else ""
+        details = f" {brief(failure.details)}" if failure.details else ""
         lines.append(f"{'caused by ' if lines else ''}{failure}{details}")
         failure = failure.cause
     return lines
@@ -89,8 +89,8 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         "Current fingerprint": [run.workflow_definition_current_fingerprint or "unknown"],
         "Matches current": [matches],
         "Versions": _few([f"{change} = {version}" for change, version in run.versions.items()]),
-        "Arguments": [_brief(run.args)],
-        "Result": [_brief(run.result)] if run.status == "completed" else [],
+        "Arguments": [brief(run.args)],
+        "Result": [brief(run.result)] if run.status == "completed" else [],
         "Failure": _causes(run.failure),
         "Undo failed": _few([str(failure) for failure in run.undo_failures]),
         "Blocked by": [str(run.block)] if run.block else [],
@@ -101,12 +101,20 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
     }
 
 
-def description_lines(run: Description) -> Iterator[str]:
-    yield from table(
+def attribute_lines(attributes: Mapping[str, object]) -> list[str]:
+    return [f"{key} = {brief(value)}" for key, value in sorted(attributes.items())]
+
+
+def field_lines(fields: Mapping[str, Sequence[str | None]]) -> list[str]:
+    return table(
         ("" if place else label, line)
-        for label, lines in _fields(run).items()
+        for label, lines in fields.items()
         for place, line in enumerate(filter(None, lines))
     )
+
+
+def description_lines(run: Description) -> Iterator[str]:
+    yield from field_lines(_fields(run))
     if (trouble := run.block or run.failure) and trouble.traceback:
         yield ""
         yield from block(trouble.traceback, "  | ")

@@ -11,10 +11,12 @@ from typer import Argument, Option
 
 from driftway.cli import arguments, output, reports
 from driftway.cli.calling import with_client
-from driftway.cli.options import AsJson
+from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
 from driftway.client import Client, DriftwayError, Run, UsageError
 from driftway.client.run import QUERY_SECONDS
+from driftway.client.terms import typed_attributes
 from driftway.client.timeline import timeline
+from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
 from driftway.model.status import STATUSES
 
@@ -24,10 +26,6 @@ T = TypeVar("T")
 
 Id = Annotated[str, Argument(metavar="ID", help="The workflow id.")]
 Name = Annotated[str, Argument(metavar="NAME", help="The handler's name.")]
-Args = Annotated[
-    list[str] | None,
-    Argument(metavar="JSON", help="One for each argument: JSON, @path, or - for standard input."),
-]
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="Stop waiting after this long. The run goes on.")
 ]
@@ -49,13 +47,6 @@ def _show_value(value: object, as_json: bool) -> None:
         output.say_all(reports.value_lines(value))
 
 
-def _confirm(as_json: bool, sentence: str, **facts: object) -> None:
-    if as_json:
-        output.say_json(encode(facts))
-    else:
-        output.say(sentence)
-
-
 async def _note_if_unserved(run: Run[Any], after: float = 0) -> None:
     """A misspelt type, or a worker that nobody started, would otherwise look like a hang."""
     await asyncio.sleep(after)
@@ -75,20 +66,23 @@ async def _wait(run: Run[Any], answer: Awaitable[T]) -> T:
 
 @commands.command("workflow:start")
 def start(
-    type: Annotated[str, Argument(metavar="TYPE", help="The workflow's name.")],
+    type: WorkflowType,
     args: Args = None,
     id: Annotated[
         str | None, Option("--id", metavar="ID", help="The workflow id. By default, a new UUID.")
     ] = None,
-    queue: Annotated[
-        str | None, Option(metavar="NAME", help="By default, the one that the workflow declares.")
-    ] = None,
+    queue: RunQueue = None,
     compatibility: Annotated[
         str | None, Option(metavar="MARKER", help="The build that the run belongs to.")
     ] = None,
-    run_timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="Close the run as timed_out after this long.")
+    run_timeout: RunTimeout = None,
+    delay: Annotated[
+        str | None, Option(metavar="DURATION", help="Begin after this: seconds, or such as 12h.")
     ] = None,
+    at: Annotated[
+        str | None, Option(metavar="TIME", help="Begin then, such as 2031-05-01T09:00+02:00.")
+    ] = None,
+    attribute: NewAttributes = None,
     wait: Annotated[bool, Option("--wait", help="Wait, and print the result.")] = False,
     timeout: Timeout = None,
     as_json: AsJson = False,
@@ -100,10 +94,18 @@ def start(
 
     async def work(client: Client) -> None:
         run = await client.start(
-            type, *values, id=id, queue=queue, compatibility=compatibility, timeout=run_timeout
+            type,
+            *values,
+            id=id,
+            queue=queue,
+            compatibility=compatibility,
+            timeout=run_timeout,
+            delay=None if delay is None else seconds_in(delay, bare=True),
+            at=None if at is None else moment_in(at),
+            attributes=typed_attributes(attribute or ()),
         )
         if not wait:
-            _confirm(as_json, run.id, id=run.id)
+            output.confirm(as_json, run.id, id=run.id)
             await _note_if_unserved(run)
             return
         if id is None:
@@ -206,7 +208,7 @@ def signal(
     """Send a run a message that has no answer."""
     values = arguments.read_all(args)
     with_client(lambda client: client.run(id).signal(name, *values, message_id=message_id))
-    _confirm(as_json, f"Sent {name} to {id}.", id=id, signal=name)
+    output.confirm(as_json, f"Sent {name} to {id}.", id=id, signal=name)
 
 
 @commands.command("workflow:query")
@@ -243,14 +245,14 @@ def update(
 def cancel(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
     """Ask a run to stop. Its code may clean up first."""
     with_client(lambda client: client.run(id).cancel(reason.strip()))
-    _confirm(as_json, f"Asked {id} to cancel.", id=id, cancel_requested=True)
+    output.confirm(as_json, f"Asked {id} to cancel.", id=id, cancel_requested=True)
 
 
 @commands.command("workflow:terminate")
 def terminate(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
     """Close a run now, with no clean-up."""
     with_client(lambda client: client.run(id).terminate(reason.strip()))
-    _confirm(as_json, f"Terminated {id}.", id=id, status="terminated")
+    output.confirm(as_json, f"Terminated {id}.", id=id, status="terminated")
 
 
 @commands.command("workflow:reset")
@@ -262,7 +264,7 @@ def reset(
 ) -> None:
     """Begin a new run from an earlier turn, and deliver the later signals again."""
     with_client(lambda client: client.run(id).reset(turn, reason.strip()))
-    _confirm(as_json, f"Reset {id} to turn {turn}.", id=id, turn=turn)
+    output.confirm(as_json, f"Reset {id} to turn {turn}.", id=id, turn=turn)
 
 
 @commands.command("workflow:repair")
@@ -270,4 +272,4 @@ def repair(id: Id, as_json: AsJson = False) -> None:
     """Have the workers try a blocked run again."""
     retried = with_client(lambda client: client.run(id).repair())
     sentence = f"The workers will try {id} again." if retried else f"Run {id} is not blocked."
-    _confirm(as_json, sentence, id=id, retried=retried)
+    output.confirm(as_json, sentence, id=id, retried=retried)

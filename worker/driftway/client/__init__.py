@@ -14,6 +14,12 @@ from driftway.client.errors import (
     UpdateRefusedError,
 )
 from driftway.client.run import Run
+from driftway.client.schedules import (
+    Schedule,
+    ScheduleDescription,
+    ScheduleExistsError,
+    ScheduleNotFoundError,
+)
 from driftway.client.sync import SyncClient, SyncRun
 from driftway.client.views import Description, HistoryEvent, RunSummary
 from driftway.model.errors import DriftwayError, PayloadError, UnavailableError, UsageError
@@ -42,6 +48,10 @@ __all__ = [
     "RunNotFoundError",
     "RunSummary",
     "SealedError",
+    "Schedule",
+    "ScheduleDescription",
+    "ScheduleExistsError",
+    "ScheduleNotFoundError",
     "SyncClient",
     "SyncRun",
     "UnavailableError",

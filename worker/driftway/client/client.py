@@ -1,13 +1,16 @@
 """Starting runs, finding them, and getting handles on them."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 
 from driftway.client.connection import Connection
 from driftway.client.errors import AlreadyStartedError, RunClosedError, RunNotFoundError
 from driftway.client.filters import cursor_of, filter_of
 from driftway.client.run import Run, call_of, encode_args, message_id_of
+from driftway.client.schedules import Schedules
 from driftway.client.views import RunSummary, summary_of
+from driftway.model.attributes import Given, check_attributes
 from driftway.model.errors import UsageError
 from driftway.model.events import SignalReceived, Start
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
@@ -17,6 +20,7 @@ from driftway.model.names import (
     DEFAULT_QUEUE,
     NO_MARKER,
     Duration,
+    check_duration,
     check_marker,
     check_name,
     check_queue,
@@ -25,7 +29,7 @@ from driftway.model.names import (
 from driftway.model.payloads import UNTYPED
 from driftway.model.settings import load_settings
 from driftway.store import lists
-from driftway.store.runs import NewRun
+from driftway.store.runs import NewRun, StartExtras
 from driftway.workflow.declare import Handles, workflow_of
 
 R = TypeVar("R")
@@ -41,11 +45,35 @@ class StartOptions(TypedDict, total=False):
     """By default the queue's rollout decides, else this client's marker, else its worker's."""
     timeout: Duration | None
     """After this long the run is closed as `timed_out`, across continue-as-new."""
+    delay: Duration | None
+    """Begin this long from now. The id is taken at once, and messages wait."""
+    at: datetime | None
+    """Begin at this time, or now if it has passed."""
+    attributes: Mapping[str, Given | None] | None
+    """Search attributes, by which `list` and `select` find the run."""
     headers: Mapping[str, str] | None
     """Text that reaches the run's activities, its children and its continuations."""
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
+
+
+def _extras(chain: str, options: StartOptions) -> StartExtras | None:
+    delay, at, attributes = options.get("delay"), options.get("at"), options.get("attributes")
+    if delay is None and at is None and attributes is None:
+        return None
+    if at is not None and delay is not None:
+        raise UsageError("A run begins either after a delay or at a time. Give one.")
+    if at is not None and (not isinstance(at, datetime) or at.utcoffset() is None):
+        raise UsageError(f"The time to begin is {at!r}. Give a datetime that has a tzinfo.")
+    if at is not None:
+        check_duration(max(at - datetime.now(at.tzinfo), timedelta()), "delay", allow_zero=True)
+    return StartExtras(
+        chain,
+        None if delay is None else check_duration(delay, "delay", allow_zero=True),
+        None if at is None else at.timestamp(),
+        None if attributes is None else check_attributes(attributes) or None,
+    )
 
 
 class Client:
@@ -89,6 +117,10 @@ class Client:
     @property
     def connected(self) -> bool:
         return self._connection is not None
+
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self)
 
     def disown(self) -> Connection | None:
         """For the engine's own use. The next call connects anew."""
@@ -200,6 +232,8 @@ class Client:
         chain, id, marker = new_id(), options.get("id"), options.get("compatibility")
         if (headers := options.get("headers")) is not None:
             headers = check_headers(headers)
+        extras = _extras(chain, options)
+        attributes = None if extras is None else extras.attributes
         new = NewRun(
             chain,
             chain if id is None else check_name(id, "workflow id"),
@@ -207,11 +241,17 @@ class Client:
             queue,
             (self.settings.compatibility or NO_MARKER) if marker is None else check_marker(marker),
             self.settings.seals.write(
-                Start(encode_args(name, signature, args), carried, headers=headers)
+                Start(
+                    encode_args(name, signature, args),
+                    carried,
+                    attributes=attributes,
+                    headers=headers,
+                )
             ),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
             marker is not None,
+            extras=extras,
         )
         return new, UNTYPED if signature is None else signature.result
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from driftway.client import errors
 from driftway.model import events as e
+from driftway.model.attributes import changed
 from driftway.model.errors import UsageError
 from driftway.model.histories import open_steps
 from driftway.model.ids import run_id_of
@@ -51,12 +52,19 @@ def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> re
     steps = open_steps(turns[:keep])
     activities = [step for step in steps if isinstance(step, e.ActivityScheduled)]
     run_id = run_id_of(run.chain, run.generation + 1)
+    attributes = started.attributes or {}
+    for event in kept:
+        if isinstance(event, e.AttributesSet):
+            attributes = changed(attributes, event.attributes)
     return resets.Restart(
         turns=keep,
         ending=e.WorkflowTerminated(f"Reset to turn {keep}{reason and ': '}{reason}"),
         event=e.WorkflowReset(run_id, run.run_id, run.marker or None, reason),
-        start=None if keep else e.Start(started.args, headers=started.headers),
+        start=None
+        if keep
+        else e.Start(started.args, attributes=started.attributes, headers=started.headers),
         versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
+        attributes=attributes,
         messages=list(_messages(turns[keep:])),
         children=[step.run_id for step in steps if isinstance(step, e.ChildStarted)],
         cancelled=[step.step for step in activities if step.step in stopping],

@@ -21,6 +21,7 @@ from typing import (
 from driftway.client.client import Client, StartOptions
 from driftway.client.portal import Portal, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
+from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import Duration
 from driftway.workflow.declare import Handles
@@ -115,6 +116,39 @@ class SyncRun(Generic[R]):
     export = _blocking(Run.export)
 
 
+class SyncSchedules:
+    """`Schedules` whose methods block."""
+
+    def __init__(self, inner: Schedules, client: "SyncClient") -> None:
+        self._inner = inner
+        self._client = client
+
+    @overload
+    def create(
+        self,
+        name: str,
+        workflow: Callable[[], Handles[*Ts, Any]],
+        /,
+        *args: *Ts,
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule: ...
+    @overload
+    def create(
+        self, name: str, workflow: str, /, *args: object, **options: Unpack[ScheduleOptions]
+    ) -> Schedule: ...
+    def create(self, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
+        return portal().call(self._inner.create(*args, **options))
+
+    def trigger(self, name: str) -> SyncRun[Any]:
+        return SyncRun(portal().call(self._inner.trigger(name)), self._client)
+
+    describe = _blocking(Schedules.describe)
+    pause = _blocking(Schedules.pause)
+    resume = _blocking(Schedules.resume)
+    delete = _blocking(Schedules.delete)
+    list = _blocking(Schedules.list)
+
+
 class SyncClient:
     """A `Client` whose methods block. One may be shared by threads, and kept across `fork`.
 
@@ -194,6 +228,10 @@ class SyncClient:
     def run(self, id: str, workflow: Callable[[], Handles[*Ts, T]]) -> SyncRun[T]: ...
     def run(self, id: str, workflow: Any = None) -> SyncRun[Any]:
         return SyncRun(self._inner.run(id, workflow), self)
+
+    @property
+    def schedules(self) -> SyncSchedules:
+        return SyncSchedules(self._inner.schedules, self)
 
     list = _blocking(Client.list)
     close = _blocking(Client.close)

@@ -123,9 +123,8 @@ class Answers:
             block = copy.seals.show(decode_block, row.block)
             self._reply(question, Answer(ask.id, "blocked", block=block))
         elif row.start is not None:
-            cause = (
-                f"Run {row.workflow_id} closed before its code ran, so it has no state to query."
-            )
+            state = "is delayed" if row.status == "delayed" else "closed before its code ran"
+            cause = f"Run {row.workflow_id} {state}, so it has no state to query."
             self._reply(question, Answer(ask.id, "misuse", failure=Failure("UsageError", cause)))
         else:
             self._reply(question, _ask(copy, ask))

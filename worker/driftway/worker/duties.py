@@ -10,6 +10,7 @@ from driftway.model.log import log
 from driftway.store import fleet, retention, runs, schema, tasks, turns
 from driftway.worker.pacing import Alarm
 from driftway.worker.station import Station
+from driftway.worker.ticking import Ticking
 from driftway.worker.trials import Trials
 
 _DUTY_SECONDS = 1.0
@@ -23,6 +24,7 @@ class Duties:
     def __init__(self, station: Station, trials: Trials) -> None:
         self._station = station
         self._trials = trials
+        self._ticking = Ticking(station.database)
         self._doing: set[str] = set()
         self._calm_from = 0.0
         self.alarm = Alarm()
@@ -43,6 +45,8 @@ class Duties:
                 if now < self._calm_from:
                     due.pop("expired worker", None)
                 last = now
+                if "tick" in due and float(due["tick"][0]) > 0:
+                    self.alarm.expect(float(due.pop("tick")[0]))
                 for kind in due.keys() - self._doing:
                     self._doing.add(kind)
                     group.start_soon(self._do, kind, due[kind])
@@ -64,6 +68,8 @@ class Duties:
             notices = await tasks.expire(database, found)
         elif kind == "unmovable":
             notices = await turns.hand_on(database, found)
+        elif kind == "tick":
+            notices = await self._ticking.fire_due()
         elif kind == "suspect":
             await self._trials.hold_all()
         elif kind == "retention":

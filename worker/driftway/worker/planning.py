@@ -52,6 +52,7 @@ def inputs_of(copy: Copy) -> list[e.Input]:
             row.fingerprint or copy.execution.definition.fingerprint,  # A reset keeps its own.
             e.SCHEDULING,
             row.parent_id,
+            attributes=start.attributes,
             headers=start.headers,
         )
         inputs += (started, *start.carried)
@@ -114,6 +115,8 @@ def plan(
             if not (versions := _extras(commit).versions):
                 versions.append(t.NewVersions(row.id, {}))
             versions[0].versions[event.change_id] = event.version
+        elif type(event) is e.AttributesSet:
+            _extras(commit).attributes.append(t.NewAttributes(row.id, event.attributes))
     for reply in execution.replies:
         _extras(commit).replies.append(t.NewReply(row.id, reply.id, copy.seals.write(reply)))
     if execution.closed:
@@ -186,7 +189,12 @@ def _close(commit: t.Commit, copy: Copy, ending: e.Event) -> None:
     row, execution = copy.row, copy.execution
     if isinstance(ending, e.WorkflowContinuedAsNew):
         start = copy.seals.write(
-            e.Start(ending.args, execution.carried, headers=execution.started.headers)
+            e.Start(
+                ending.args,
+                execution.carried,
+                headers=execution.started.headers,
+                attributes=execution.attributes().stored or None,
+            )
         )
         continuation = t.Continuation(row.id, new_id(), copy.seals.write(ending), start)
         _extras(commit).continuations.append(continuation)

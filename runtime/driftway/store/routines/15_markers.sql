@@ -45,7 +45,7 @@ BEGIN
         SET marker = _to, seq = r.seq + (r.start IS NULL)::integer, status = 'running',
             refused = NULL,
             due_at = CASE WHEN r.block IS NULL AND r.start IS NULL AND r.sent = r.read
-                          THEN r.due_at ELSE _now + driftway.grace() END
+                          THEN r.due_at ELSE greatest(_now + driftway.grace(), r.started_at) END
         FROM unnest(_ids, _seqs) u (id, seq)
         WHERE r.id = ANY (_ids) AND r.id = u.id AND r.seq = u.seq
           AND r.marker IS NOT DISTINCT FROM _from AND r.status IN ('running', 'blocked')

@@ -2,7 +2,8 @@
 -- unless it has a 'retired': the caller chose a marker that no new run may get.
 CREATE OR REPLACE FUNCTION driftway.start_runs(
     _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
-    _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _watcher text
+    _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _watcher text,
+    _extras json = NULL
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -11,10 +12,8 @@ DECLARE
     _made uuid[];
 BEGIN
     IF array_position(_queues, NULL) IS NOT NULL THEN
-        -- A caller that has only the type's name does not know the queue that it declares.
         _queues := ARRAY(
-            SELECT coalesce(s.queue, (SELECT d.queue FROM driftway.definitions d WHERE d.type = s.type
-                                      ORDER BY d.loaded_at DESC LIMIT 1), 'default')
+            SELECT coalesce(s.queue, driftway.declared_queue(s.type))
             FROM unnest(_queues, _types) s (queue, type));
     END IF;
     IF EXISTS (SELECT FROM driftway.rollouts WHERE queue = ANY (_queues)) THEN
@@ -49,6 +48,10 @@ BEGIN
         RETURNING id
     )
     SELECT array_agg(id) INTO _made FROM made;
+
+    IF _extras IS NOT NULL THEN
+        PERFORM driftway.start_extras(_made, _extras, _now);
+    END IF;
 
     IF array_remove(_message_ids, NULL) <> '{}' THEN
         INSERT INTO driftway.receipts (run_id, message_id)

@@ -60,6 +60,8 @@ BEGIN
     SELECT _filed, id, generation, workflow_id, type, queue, marker, 'continued', fingerprint,
            versions, seq, base_seq, started_at, _now, _outcome, parent_workflow_id
     FROM driftway.runs WHERE id = _id;
+    INSERT INTO driftway.attributes (run_id, key, value)
+    SELECT _filed, key, value FROM driftway.attributes WHERE run_id = _id;
     UPDATE driftway.runs
     SET generation = generation + 1, base_seq = seq, start = _start, started_at = _now,
         fingerprint = NULL, versions = NULL, due_at = _now + driftway.grace()
@@ -78,6 +80,11 @@ BEGIN
                  WHERE v.run = ANY (_won) LOOP
         UPDATE driftway.runs SET versions = coalesce(versions, '{}') || _each.versions
         WHERE id = _each.run;
+    END LOOP;
+
+    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'attributes') a (run uuid, changes jsonb)
+                 WHERE a.run = ANY (_won) LOOP
+        PERFORM driftway.set_attributes(_each.run, _each.changes);
     END LOOP;
 
     FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'replies') r (run uuid, id text, body text)

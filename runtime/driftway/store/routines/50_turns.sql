@@ -10,12 +10,17 @@ CREATE OR REPLACE FUNCTION driftway.load_runs(
     start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8,
     crashes integer, weight bigint, cut boolean
 ) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _now timestamptz := driftway.now();
 BEGIN
-    now := driftway.seconds(driftway.now());
+    now := driftway.seconds(_now);
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
         fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes IN
-    SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker, r.status, r.generation, r.seq,
-           r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id, r.start, r.block,
+    SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
+           -- Whatever woke the worker, it takes no turn of a run whose time has not come.
+           CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND r.started_at > _now
+                THEN 'delayed' ELSE r.status END,
+           r.generation, r.seq, r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id, r.start, r.block,
            r.refused, page.times, page.turns,
            CASE WHEN r.sent > r.read THEN ARRAY(
                SELECT e.body FROM (

@@ -86,6 +86,7 @@ END $$;
 CREATE OR REPLACE FUNCTION driftway.admit_cancels(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 BEGIN
+    RETURN QUERY SELECT * FROM driftway.cancel_delayed(_ids);
     RETURN QUERY SELECT * FROM driftway.retry_runs(ARRAY(
         SELECT id FROM driftway.runs
         WHERE id = ANY (_ids) AND starts_with(block || '', '{"error":"LimitError"')), NULL);

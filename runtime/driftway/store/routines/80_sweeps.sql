@@ -110,6 +110,10 @@ BEGIN
         ORDER BY status, id LIMIT 500) r
     WHERE r.refused <> '{}' AND driftway.mover(r) IS NULL;
     RETURN QUERY SELECT 'suspect', NULL, s.key, NULL, NULL FROM driftway.suspects(_worker) s LIMIT 1;
+    RETURN QUERY SELECT 'tick', NULL, extract(epoch FROM due_at - _now)::text, NULL, NULL
+    FROM driftway.schedules
+    WHERE due_at <= _now + interval '1 second' AND NOT (overlap = 'wait' AND driftway.any_open(runs))
+    ORDER BY due_at LIMIT 1;
     RETURN QUERY SELECT 'retention', NULL, seconds::text, NULL, NULL FROM driftway.retention
     WHERE seconds IS NOT NULL;
     RETURN QUERY SELECT 'oldest reader', NULL, max(oldest_reader)::text, NULL, NULL

@@ -65,6 +65,12 @@ BEGIN
         SELECT queue, marker, 'activity', name, 0, 0, NULL, 1, 0
         FROM driftway.tasks WHERE worker IS NOT NULL
         UNION ALL
+        -- Only a worker can start a tick's run.
+        SELECT coalesce(queue, driftway.declared_queue(type)), '', 'workflow', type,
+               (due_at <= _ready)::integer, (due_at > _ready)::integer, due_at, 0, 0
+        FROM driftway.schedules
+        WHERE due_at <= _horizon AND NOT (overlap = 'wait' AND driftway.any_open(runs))
+        UNION ALL
         -- A run's timeout is a timer like any other.
         SELECT queue, marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM (
             SELECT queue, marker, type, due_at FROM driftway.runs

@@ -1,0 +1,128 @@
+"""Schedules: rows that are due at their next tick."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from driftway.model.ticks import Missed, Overlap, Timing
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+
+
+class NewSchedule(Struct, frozen=True, kw_only=True):
+    id: str
+    """Tells a schedule from an earlier one with its name, and a resent create from a second."""
+    name: str
+    type: str
+    queue: str | None
+    timeout: float | None
+    attributes: str
+    cron: str | None
+    time_zone: str | None
+    every: float | None
+    created_at: datetime
+    overlap: Overlap
+    missed: Missed
+    due_at: datetime | None
+    """The next tick. None while it is paused."""
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.cron, self.time_zone, self.every, self.created_at)
+
+
+class ScheduleRow(NewSchedule, frozen=True, kw_only=True):
+    started: int
+    last_run: str | None
+    last_skip_at: datetime | None
+    last_skip: str | None
+    now: datetime
+
+
+class Firing(Struct, frozen=True):
+    """What a worker has decided for a schedule that was due."""
+
+    schedule: str
+    due_at: datetime
+    """As it was read: the fence."""
+    next_at: datetime
+    tick: datetime | None
+    """The tick that starts a run, if one does. Those before it were missed."""
+    run: str
+    workflow_id: str
+
+
+_READ = """
+SELECT id::text, name, type, queue, timeout, attributes, cron, time_zone, every, created_at,
+       overlap, missed, due_at, started, last_run, last_skip_at, last_skip,
+       (SELECT driftway.now()) AS now
+FROM driftway.schedules s
+"""
+_FIND = _READ + "WHERE name = $1"
+_LIST = _READ + "WHERE name > $1 ORDER BY name LIMIT $2"
+_DUE = f"""{_READ}
+WHERE due_at <= (SELECT driftway.now()) AND id <> ALL ($1)
+  AND NOT (overlap = 'wait' AND driftway.any_open(runs))
+ORDER BY due_at LIMIT 200
+"""
+_CREATE = """
+INSERT INTO driftway.schedules AS s (id, name, type, queue, timeout, attributes, cron, time_zone,
+                                     every, created_at, overlap, missed, due_at, start)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+ON CONFLICT (name) DO UPDATE SET id = s.id WHERE s.id = $1 RETURNING true
+"""
+_START = "SELECT start FROM driftway.schedules WHERE id = $1"
+_PAUSE = "UPDATE driftway.schedules SET due_at = NULL WHERE id = $1"
+_RESUME = "UPDATE driftway.schedules SET due_at = $2 WHERE id = $1 AND due_at IS NULL"
+_DELETE = "DELETE FROM driftway.schedules WHERE id = $1"
+_TRIGGER = "SELECT * FROM driftway.start_scheduled($1, $2, $3)"
+_FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
+
+
+async def create(database: Database, new: NewSchedule, start: str) -> bool:
+    """False if the name is taken."""
+    return bool(await database.fetch(_CREATE, *astuple(new), start))
+
+
+async def find(database: Database, name: str) -> ScheduleRow | None:
+    rows = await database.fetch(_FIND, name)
+    return ScheduleRow(**rows[0]) if rows else None
+
+
+async def page(database: Database, after: str, limit: int | None) -> list[ScheduleRow]:
+    return [ScheduleRow(**row) for row in await database.fetch(_LIST, after, limit)]
+
+
+async def start_of(database: Database, schedule: ScheduleRow) -> str | None:
+    rows = await database.fetch(_START, schedule.id)
+    return rows[0][0] if rows else None
+
+
+async def pause(database: Database, schedule: ScheduleRow) -> None:
+    await database.fetch(_PAUSE, schedule.id)
+
+
+async def resume(database: Database, schedule: ScheduleRow, next_at: datetime) -> None:
+    await database.fetch(_RESUME, schedule.id, next_at)
+
+
+async def delete(database: Database, schedule: ScheduleRow) -> None:
+    await database.fetch(_DELETE, schedule.id)
+
+
+async def trigger(
+    database: Database, schedule: ScheduleRow, run: str, workflow_id: str
+) -> list[Notice]:
+    """A 'wake' for the run, unless the schedule has gone."""
+    return await call(database, _TRIGGER, schedule.id, run, workflow_id)
+
+
+async def due(database: Database, but: Sequence[str]) -> list[ScheduleRow]:
+    """A page of those whose tick has come, the longest overdue first."""
+    return [ScheduleRow(**row) for row in await database.fetch(_DUE, but)]
+
+
+async def fire(database: Database, firings: Sequence[Firing]) -> list[Notice]:
+    return await call(database, _FIRE, *columns(map(astuple, firings), 6))

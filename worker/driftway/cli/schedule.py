@@ -1,0 +1,156 @@
+"""`dw schedule:*`: runs that start by the clock."""
+
+from datetime import datetime
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+import typer
+from msgspec.json import encode
+from typer import Argument, Option
+
+from driftway.cli import arguments, output, reports
+from driftway.cli.calling import with_client
+from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
+from driftway.client import Client, Schedule
+from driftway.client.terms import typed_attributes
+from driftway.model.durations import seconds_in
+from driftway.store import reads
+
+commands = typer.Typer()
+
+Name = Annotated[str, Argument(metavar="NAME", help="The schedule's name.")]
+
+
+def _time(at: datetime, schedule: Schedule) -> str:
+    return f"{at.astimezone(ZoneInfo(schedule.time_zone or 'UTC')):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _next(schedule: Schedule) -> str:
+    return "paused" if schedule.next_at is None else _time(schedule.next_at, schedule)
+
+
+def _report(done: str, schedule: Schedule, as_json: bool) -> None:
+    if as_json:
+        output.say_json(encode(schedule))
+    else:
+        output.say(f"{done} {schedule.name}. Next tick: {_next(schedule)}.")
+
+
+@commands.command("schedule:create")
+def create(
+    name: Name,
+    type: WorkflowType,
+    args: Args = None,
+    cron: Annotated[
+        str | None, Option(metavar="EXPR", help="Five fields, such as '30 6 * * MON-FRI'.")
+    ] = None,
+    time_zone: Annotated[
+        str | None,
+        Option("--time-zone", "--timezone", metavar="ZONE", help="For --cron. By default, UTC."),
+    ] = None,
+    every: Annotated[
+        str | None, Option(metavar="DURATION", help="Seconds, or such as 15min or 12h.")
+    ] = None,
+    overlap: Annotated[
+        str, Option(metavar="POLICY", help="While an earlier run is open: allow, skip or wait.")
+    ] = "allow",
+    missed: Annotated[
+        str, Option(metavar="POLICY", help="Ticks that no worker saw: all, latest or skip.")
+    ] = "all",
+    paused: Annotated[bool, Option("--paused", help="Start nothing until it is resumed.")] = False,
+    queue: RunQueue = None,
+    run_timeout: RunTimeout = None,
+    attribute: NewAttributes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a run at each tick of a cron expression or an interval."""
+    values = arguments.read_all(args)
+    options: dict[str, Any] = {
+        "cron": cron,
+        "time_zone": time_zone,
+        "every": None if every is None else seconds_in(every, bare=True),
+        "overlap": overlap,
+        "missed": missed,
+        "paused": paused,
+        "queue": queue,
+        "timeout": run_timeout,
+        "attributes": typed_attributes(attribute or ()),
+    }
+
+    async def work(client: Client) -> None:
+        made = await client.schedules.create(name, type, *values, **options)
+        _report("Created", made, as_json)
+        if await reads.last_loaded(await client.connection().database(), made.type) is None:
+            output.note(f"No worker has loaded {made.type} yet. Its runs will wait for one.")
+
+    with_client(work)
+
+
+@commands.command("schedule:list")
+def list_schedules(as_json: AsJson = False) -> None:
+    """List the schedules by name."""
+    found = with_client(lambda client: client.schedules.list())
+    if as_json:
+        output.say_json(encode(found))
+        return
+    head = ("NAME", "TYPE", "WHEN", "NEXT TICK", "RUNS", "LAST RUN")
+    rows = [
+        (s.name, s.type, s.when, _next(s), f"{s.runs_started:,}", s.last_run_id or "-")
+        for s in found
+    ]
+    output.say_all(output.table([head, *rows]) if rows else ["No schedules."])
+
+
+@commands.command("schedule:describe")
+def describe(name: Name, as_json: AsJson = False) -> None:
+    """Show a schedule, with its arguments and its next ticks."""
+    s = with_client(lambda client: client.schedules.describe(name))
+    if as_json:
+        output.say_json(encode(s))
+        return
+    skip = s.last_skip_at and f"{_time(s.last_skip_at, s)}, because {s.last_skip_reason}"
+    output.say_all(
+        reports.field_lines(
+            {
+                "Name": [s.name],
+                "Type": [s.type],
+                "Arguments": [reports.brief(s.args)],
+                "Queue": [s.queue],
+                "Attributes": reports.attribute_lines(s.attributes),
+                "Run timeout": [f"{s.timeout:.15g} s"] if s.timeout else [],
+                "When": [s.when],
+                "Overlap": [s.overlap],
+                "Missed ticks": [s.missed],
+                "Runs started": [f"{s.runs_started:,}"],
+                "Last run": [s.last_run_id],
+                "Last skipped": [skip],
+                "Next ticks": [_time(at, s) for at in s.upcoming] or ["paused"],
+            }
+        )
+    )
+
+
+@commands.command("schedule:pause")
+def pause(name: Name, as_json: AsJson = False) -> None:
+    """Start no more runs. Those that are open go on."""
+    _report("Paused", with_client(lambda client: client.schedules.pause(name)), as_json)
+
+
+@commands.command("schedule:resume")
+def resume(name: Name, as_json: AsJson = False) -> None:
+    """Go on from the next tick. Those of the pause start nothing."""
+    _report("Resumed", with_client(lambda client: client.schedules.resume(name)), as_json)
+
+
+@commands.command("schedule:trigger")
+def trigger(name: Name, as_json: AsJson = False) -> None:
+    """Start one run now, and print its id."""
+    run = with_client(lambda client: client.schedules.trigger(name))
+    output.confirm(as_json, run.id, id=run.id)
+
+
+@commands.command("schedule:delete")
+def delete(name: Name, as_json: AsJson = False) -> None:
+    """Delete a schedule. Its runs stay."""
+    with_client(lambda client: client.schedules.delete(name))
+    output.confirm(as_json, f"Deleted {name}.", name=name, deleted=True)

@@ -1,0 +1,271 @@
+"""Creating and operating schedules."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    TypedDict,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    cast,
+    get_args,
+    overload,
+)
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from driftway.client.run import Run, encode_args
+from driftway.client.views import moment
+from driftway.model.attributes import SCHEDULE, Given, Value, changed, check_attributes
+from driftway.model.errors import DriftwayError, UsageError
+from driftway.model.events import Start, decode_start, to_text
+from driftway.model.ids import new_id
+from driftway.model.limits import SCHEDULE_NAME_LENGTH
+from driftway.model.names import (
+    DEFAULT_QUEUE,
+    Duration,
+    check_name,
+    check_queue,
+    check_timeout,
+    in_words,
+)
+from driftway.model.payloads import UNTYPED
+from driftway.model.ticks import Missed, Overlap, timing_of
+from driftway.store import fleet, schedules
+from driftway.store.database import Database
+from driftway.store.schedules import NewSchedule, ScheduleRow
+from driftway.workflow.declare import Handles, workflow_of
+
+if TYPE_CHECKING:
+    from driftway.client.client import Client
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_UPCOMING = 5
+
+
+class ScheduleExistsError(DriftwayError):
+    """A schedule already has the name."""
+
+
+class ScheduleNotFoundError(DriftwayError):
+    """No schedule has the name."""
+
+
+class ScheduleOptions(TypedDict, total=False):
+    cron: str | None
+    """Five fields, as in `30 6 * * MON-FRI`."""
+    time_zone: str | None
+    """The IANA zone in which `cron` is read. By default, UTC."""
+    every: Duration | None
+    """In place of `cron`. The first tick is one interval from now."""
+    overlap: Overlap
+    """For a tick while an earlier run is open: `allow` (the default), `skip` or `wait`."""
+    missed: Missed
+    """For ticks that passed with no worker live: `all` (the default), `latest` or `skip`."""
+    paused: bool
+    queue: str | None
+    timeout: Duration | None
+    attributes: Mapping[str, Given | None] | None
+
+
+class Schedule(Struct, frozen=True, kw_only=True):
+    name: str
+    type: str
+    queue: str | None
+    """None for the one that the workflow declares."""
+    cron: str | None
+    time_zone: str | None
+    every: float | None
+    overlap: Overlap
+    missed: Missed
+    timeout: float | None
+    attributes: dict[str, Value]
+    paused: bool
+    next_at: datetime | None
+    """In the past, if the tick waits for a worker or for an earlier run."""
+    created_at: datetime
+    runs_started: int
+    last_run_id: str | None
+    """A workflow id."""
+    last_skip_at: datetime | None
+    """The last tick that started no run."""
+    last_skip_reason: str | None
+
+    @property
+    def when(self) -> str:
+        """Its timing, in words."""
+        return f"every {in_words(self.every)}" if self.every else f"{self.cron} ({self.time_zone})"
+
+
+class ScheduleDescription(Schedule, frozen=True, kw_only=True):
+    args: Any
+    upcoming: list[datetime]
+    """The next five ticks."""
+
+
+def _view(row: ScheduleRow) -> Schedule:
+    return Schedule(
+        name=row.name,
+        type=row.type,
+        queue=row.queue,
+        cron=row.cron,
+        time_zone=row.time_zone,
+        every=row.every,
+        overlap=row.overlap,
+        missed=row.missed,
+        timeout=row.timeout,
+        attributes=msgspec.json.decode(row.attributes),
+        paused=row.due_at is None,
+        next_at=row.due_at,
+        created_at=row.created_at,
+        runs_started=row.started,
+        last_run_id=row.last_run,
+        last_skip_at=row.last_skip_at,
+        last_skip_reason=row.last_skip,
+    )
+
+
+def _policy(given: T, what: str, kind: object) -> T:
+    word = given.strip().lower() if isinstance(given, str) else given
+    if word not in get_args(kind):
+        known = ", ".join(get_args(kind))
+        raise UsageError(f"There is no {what} policy {given!r}. Use one of: {known}.")
+    return cast(T, word)
+
+
+def _check_schedule_name(given: object) -> str:
+    name = check_name(given, "schedule name")
+    if len(name) > SCHEDULE_NAME_LENGTH:
+        raise UsageError(
+            f"The schedule name has {len(name)} characters. The limit is {SCHEDULE_NAME_LENGTH}."
+        )
+    return name
+
+
+def _attributes(name: str, given: object) -> dict[str, Value]:
+    attributes = check_attributes({} if given is None else given)
+    if SCHEDULE in attributes:
+        raise UsageError(f"A schedule sets the attribute {SCHEDULE!r} itself. Use another name.")
+    return changed(attributes, {SCHEDULE: name})
+
+
+def _not_found(name: str) -> ScheduleNotFoundError:
+    return ScheduleNotFoundError(f"No schedule is named {name!r}. `dw schedule:list` has them all.")
+
+
+class Schedules:
+    """`client.schedules`. Each tick of a schedule starts one run, whose id is its name and time.
+
+    await client.schedules.create("report", Report, "sales", cron="0 6 * * *", time_zone="Asia/Tokyo")
+    """
+
+    def __init__(self, client: "Client") -> None:
+        self._client = client
+
+    @overload
+    async def create(
+        self,
+        name: str,
+        workflow: Callable[[], Handles[*Ts, Any]],
+        /,
+        *args: *Ts,
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule: ...
+    @overload
+    async def create(
+        self, name: str, workflow: str, /, *args: object, **options: Unpack[ScheduleOptions]
+    ) -> Schedule: ...
+    async def create(self, name: str, workflow: Any, /, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
+        """Raises `ScheduleExistsError` if the name is taken."""
+        if unknown := options.keys() - ScheduleOptions.__annotations__.keys():
+            raise UsageError(
+                f"A schedule has no option {min(unknown)!r}. It has: "
+                f"{', '.join(ScheduleOptions.__annotations__)}. "
+                "Pass the workflow's own arguments by position."
+            )
+        type, signature, queue = workflow_of(workflow)
+        if (given := options.get("queue")) is not None:
+            queue = check_queue(given)
+        elif signature is not None:
+            queue = queue or DEFAULT_QUEUE
+        name = _check_schedule_name(name)
+        attributes = _attributes(name, options.get("attributes"))
+        start = Start(encode_args(type, signature, args), attributes=attributes)
+        database = await self._database()
+        now = moment(await fleet.now(database))
+        timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
+        first = timing.after(now)
+        new = NewSchedule(
+            id=new_id(),
+            name=name,
+            type=type,
+            queue=queue,
+            timeout=check_timeout(options.get("timeout")),
+            attributes=to_text(attributes),
+            **asdict(timing),
+            overlap=_policy(options.get("overlap", "allow"), "overlap", Overlap),
+            missed=_policy(options.get("missed", "all"), "missed-tick", Missed),
+            due_at=None if options.get("paused") else first,
+        )
+        if not await schedules.create(database, new, database.seals.write(start)):
+            raise ScheduleExistsError(
+                f"A schedule is already named {new.name!r}. Use another name, or delete that one."
+            )
+        return _view(await self._find(name))
+
+    async def describe(self, name: str) -> ScheduleDescription:
+        row, database = await self._find(name), await self._database()
+        if (start := await schedules.start_of(database, row)) is None:
+            raise _not_found(row.name)
+        upcoming = [] if row.due_at is None else [row.due_at]
+        while 0 < len(upcoming) < _UPCOMING:
+            upcoming.append(row.timing.after(upcoming[-1]))
+        decoded = UNTYPED.decode(database.seals.show(decode_start, start).args)
+        return ScheduleDescription(**asdict(_view(row)), args=decoded, upcoming=upcoming)
+
+    async def pause(self, name: str) -> Schedule:
+        """Start no more runs. Those that are open go on."""
+        await schedules.pause(await self._database(), await self._find(name))
+        return _view(await self._find(name))
+
+    async def resume(self, name: str) -> Schedule:
+        """Go on from the next tick. Those that passed during the pause start nothing."""
+        row = await self._find(name)
+        await schedules.resume(await self._database(), row, row.timing.after(row.now))
+        return _view(await self._find(name))
+
+    async def trigger(self, name: str) -> Run[Any]:
+        """Start one run now, even if the schedule is paused or an earlier run is open."""
+        row, chain = await self._find(name), new_id()
+        id = f"{row.name}-{chain}"
+        notices = await schedules.trigger(await self._database(), row, chain, id)
+        if not notices:
+            raise _not_found(row.name)
+        self._client.connection().pass_on(notices)
+        return Run(self._client, id, UNTYPED, chain)
+
+    async def delete(self, name: str) -> None:
+        """Its runs stay, open or closed."""
+        await schedules.delete(await self._database(), await self._find(name))
+
+    async def _database(self) -> Database:
+        return await self._client.connection().database()
+
+    async def _find(self, name: str) -> ScheduleRow:
+        name = _check_schedule_name(name)
+        if (row := await schedules.find(await self._database(), name)) is None:
+            raise _not_found(name)
+        return row
+
+    async def list(self, *, limit: int | None = None, after: str | None = None) -> list[Schedule]:
+        """By name. All of them, or `limit` of those whose names come `after` that one."""
+        if limit is not None and not 1 <= limit < 2**63:
+            raise UsageError(f"The limit is {limit}. Give a number of schedules, 1 or more.")
+        after = "" if after is None else _check_schedule_name(after)
+        return [_view(row) for row in await schedules.page(await self._database(), after, limit)]
