@@ -1,3 +1,9 @@
+-- Whether stored JSON begins so, or else the outline in its envelope does.
+CREATE OR REPLACE FUNCTION driftway.begins(_body text, _head text) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT starts_with(_body, _head) OR starts_with(_body, '{"outline":' || _head)
+$$;
+
 -- A live worker whose code has not yet given up on the run.
 CREATE OR REPLACE FUNCTION driftway.mover(_run driftway.runs) RETURNS uuid LANGUAGE plpgsql AS $$
 BEGIN
@@ -47,7 +53,7 @@ BEGIN
         WHERE r.id = ANY (_ids) AND r.id = b.id AND r.seq = b.seq
           -- A cancel that came after the run was loaded may be what moves it.
           AND (SELECT true FROM driftway.inbox i WHERE i.run_id = b.id AND i.n > b.seen
-               AND starts_with(i.body, '{"type":"CancelRequested"') LIMIT 1) IS NULL
+               AND driftway.begins(i.body, '{"type":"CancelRequested"') LIMIT 1) IS NULL
         RETURNING r.id
     )
     SELECT array_agg(id) INTO _refused FROM refused;
@@ -89,5 +95,5 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.cancel_delayed(_ids);
     RETURN QUERY SELECT * FROM driftway.retry_runs(ARRAY(
         SELECT id FROM driftway.runs
-        WHERE id = ANY (_ids) AND starts_with(block || '', '{"error":"LimitError"')), NULL);
+        WHERE id = ANY (_ids) AND driftway.begins(block || '', '{"error":"LimitError"')), NULL);
 END $$;
