@@ -27,7 +27,7 @@ def check_key(given: object) -> str:
     key = check_name(given, "attribute name")
     if not _KEY.fullmatch(key):
         raise UsageError(
-            f"The attribute name {key!r} may have only letters, digits, '_', '-' and '.'. Rename it."
+            f"The attribute name {key!r} may have only letters, digits, '_', '-' and '.'."
         )
     return key
 

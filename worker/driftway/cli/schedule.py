@@ -108,7 +108,7 @@ def describe(name: Name, as_json: AsJson = False) -> None:
     if as_json:
         output.say_json(encode(s))
         return
-    skip = s.last_skip_at and f"{_time(s.last_skip_at, s)}, because {s.last_skip_reason}"
+    skip = f"{_time(s.last_skip_at, s)}, because {s.last_skip_reason}" if s.last_skip_at else ""
     output.say_all(
         reports.field_lines(
             {

@@ -162,7 +162,7 @@ def _not_found(name: str) -> ScheduleNotFoundError:
 class Schedules:
     """`client.schedules`. Each tick of a schedule starts one run, whose id is its name and time.
 
-    await client.schedules.create("report", Report, "sales", cron="0 6 * * *", time_zone="Asia/Tokyo")
+    await client.schedules.create("report", Report, "sales", cron="0 6 * * *", time_zone="CET")
     """
 
     def __init__(self, client: "Client") -> None:

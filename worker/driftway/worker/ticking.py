@@ -1,4 +1,4 @@
-"""Starting the runs of schedules that are due. Every worker tries, and the row's fence picks one."""
+"""Starting the runs of schedules that are due. Every worker tries, and a fence picks one."""
 
 from zoneinfo import ZoneInfoNotFoundError
 
