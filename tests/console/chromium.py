@@ -11,8 +11,8 @@ from pathlib import Path
 from driftway.local.account import Account
 from driftway.local.places import cache_folder
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
-_PACKAGES = ("chromium-headless-shell", "fonts-dejavu-core")
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+_PACKAGES = ("chromium-headless-shell", "chromium-common", "fonts-dejavu-core")
 _FONTS = "<fontconfig><dir>{}/usr/share/fonts</dir><dir>/usr/share/fonts</dir></fontconfig>"
 
 
