@@ -15,15 +15,26 @@ from driftway.model.status import Status
 
 T = TypeVar("T")
 
-CallKind = Literal["start", "signal_with_start", "signal", "update", "query", "cancel", "terminate"]
+CallKind = Literal[
+    "start",
+    "signal_with_start",
+    "signal",
+    "update",
+    "query",
+    "cancel",
+    "terminate",
+    "complete_activity",
+    "fail_activity",
+    "heartbeat_activity",
+]
 
 
 class ClientCall(Struct, frozen=True):
     kind: CallKind
     name: str
-    """Of the workflow or the handler. Empty for a cancel or a terminate."""
+    """Of the workflow or the handler. Empty for the other kinds."""
     workflow_id: str | None
-    """None for a start that names no id."""
+    """None for a start that names no id, and for a call by token."""
     args: Sequence[object]
     headers: dict[str, str]
     """Add to them before proceeding. A run keeps those of the call that started it."""

@@ -44,6 +44,9 @@ HISTORY_EVENTS: Final = 200_000
 HISTORY_WARNING: Final = 20_000
 """Workers warn each time a run's history has grown by this many events."""
 
+QUEUE_LIMIT: Final = 1_000_000_000
+"""The highest concurrency, rate or limit per key that a queue can be given."""
+
 PENDING_STEPS: Final = 50_000
 """Activities and children that one run has open at once."""
 

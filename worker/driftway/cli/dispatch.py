@@ -22,6 +22,7 @@ GROUPS: Final = (
     "worker",
     "queue",
     "workflow",
+    "activity",
     "schedule",
     "check",
     "patches",

@@ -1,11 +1,19 @@
-"""`dw queue:list`."""
+"""`dw queue:list`, `dw queue:limit` and `dw queue:limits`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 from msgspec.json import encode
+from typer import Argument, Option
 
 from driftway.cli import output
-from driftway.cli.calling import with_database
+from driftway.cli.calling import with_client, with_database
 from driftway.cli.options import AsJson
+from driftway.client import Client, QueueLimits
+from driftway.model.durations import seconds_in
+from driftway.model.errors import UsageError
+from driftway.model.names import in_words, trim
 from driftway.operations.queues import Lane, lanes
 
 commands = typer.Typer()
@@ -29,3 +37,77 @@ def list_queues(as_json: AsJson = False) -> None:
         output.say_all(output.table([head, *map(_row, found)]))
     else:
         output.say("No workers and no open runs.")
+
+
+def _number(text: str, option: str) -> int | None:
+    if trim(text).lower() == "off":
+        return None
+    try:
+        return int(trim(text))
+    except ValueError:
+        raise UsageError(f"{option} is {text!r}. Give a whole number, or off.") from None
+
+
+def _limits_row(limits: QueueLimits) -> tuple[str, ...]:
+    return (
+        limits.queue,
+        "-" if limits.concurrency is None else f"{limits.concurrency:,}",
+        "-" if limits.period is None else f"{limits.rate:,} in {in_words(limits.period)}",
+        *(f"{count:,}" for count in (limits.per_key, limits.running, limits.full_keys)),
+    )
+
+
+def _say_limits(found: Sequence[QueueLimits]) -> None:
+    head = ("QUEUE", "CONCURRENCY", "RATE", "PER KEY", "RUNNING", "FULL KEYS")
+    output.say_all(output.table([head, *map(_limits_row, found)]))
+
+
+@commands.command("queue:limit")
+def limit(
+    queue: Annotated[str, Argument(metavar="QUEUE")],
+    concurrency: Annotated[
+        str | None, Option(metavar="N", help="Activities that run at once; 0 pauses; or off.")
+    ] = None,
+    rate: Annotated[
+        str | None, Option(metavar="N", help="Attempts that begin in any period, or off.")
+    ] = None,
+    period: Annotated[
+        str | None, Option(metavar="DURATION", help="Of the rate, such as 1min. By default, 1s.")
+    ] = None,
+    per_key: Annotated[
+        int | None, Option(metavar="N", help="Activities with one limit_key that run at once.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Limit a queue's activities across the fleet.
+
+    A limit that is not named stays as it is.
+    """
+    given: dict[str, Any] = {}
+    if concurrency is not None:
+        given["concurrency"] = _number(concurrency, "--concurrency")
+    if rate is not None:
+        given["rate"] = _number(rate, "--rate")
+    if period is not None:
+        given["period"] = seconds_in(period, bare=True)
+    if per_key is not None:
+        given["per_key"] = per_key
+    if not given:
+        raise UsageError("Give --concurrency, --rate or --per-key. `dw queue:limits` shows them.")
+    limits = with_client(lambda client: client.set_limits(queue, **given))
+    if as_json:
+        output.say_json(encode(limits))
+    else:
+        _say_limits([limits])
+
+
+@commands.command("queue:limits")
+def list_limits(as_json: AsJson = False) -> None:
+    """Show each queue's limits, and how much of them is in use."""
+    found = with_client(Client.limits)
+    if as_json:
+        output.say_json(encode(found))
+    elif found:
+        _say_limits(found)
+    else:
+        output.say("No queue has limits. Set them with `dw queue:limit`.")

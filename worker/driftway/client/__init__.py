@@ -2,6 +2,7 @@
 
 from driftway.client.client import Client
 from driftway.client.errors import (
+    ActivityClosedError,
     AlreadyStartedError,
     InboxFullError,
     NoWorkerError,
@@ -25,9 +26,11 @@ from driftway.client.views import Description, HistoryEvent, RunSummary
 from driftway.model.errors import DriftwayError, PayloadError, UnavailableError, UsageError
 from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
 from driftway.model.sealing import PayloadCodec, SealedError
+from driftway.store.flow import QueueLimits
 
 __all__ = [
     "ActivityCall",
+    "ActivityClosedError",
     "AlreadyStartedError",
     "Client",
     "ClientCall",
@@ -41,17 +44,18 @@ __all__ = [
     "PayloadCodec",
     "PayloadError",
     "QueryFailedError",
+    "QueueLimits",
     "Run",
     "RunBlockedError",
     "RunClosedError",
     "RunFailedError",
     "RunNotFoundError",
     "RunSummary",
-    "SealedError",
     "Schedule",
     "ScheduleDescription",
     "ScheduleExistsError",
     "ScheduleNotFoundError",
+    "SealedError",
     "SyncClient",
     "SyncRun",
     "UnavailableError",

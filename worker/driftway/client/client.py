@@ -2,11 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 
+from driftway.client import limiting, outside
 from driftway.client.connection import Connection
 from driftway.client.errors import AlreadyStartedError, RunClosedError, RunNotFoundError
 from driftway.client.filters import cursor_of, filter_of
+from driftway.client.limiting import LimitOptions
 from driftway.client.run import Run, call_of, encode_args, message_id_of
 from driftway.client.schedules import Schedules
 from driftway.client.views import RunSummary, summary_of
@@ -28,7 +31,9 @@ from driftway.model.names import (
 )
 from driftway.model.payloads import UNTYPED
 from driftway.model.settings import load_settings
-from driftway.store import lists
+from driftway.store import flow, lists
+from driftway.store.borrowed import Borrowed
+from driftway.store.flow import QueueLimits
 from driftway.store.runs import NewRun, StartExtras
 from driftway.workflow.declare import Handles, workflow_of
 
@@ -53,6 +58,8 @@ class StartOptions(TypedDict, total=False):
     """Search attributes, by which `list` and `select` find the run."""
     headers: Mapping[str, str] | None
     """Text that reaches the run's activities, its children and its continuations."""
+    connection: "Borrowed | None"
+    """An asyncpg connection that is in a transaction. The run exists only if that commits."""
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
@@ -157,7 +164,7 @@ class Client:
             workflow,
             args,
             options,
-            lambda: self._start(*self._prepare(workflow, args, options)),
+            lambda: self._start(*self._prepare(workflow, args, options), options.get("connection")),
         )
 
     def _through(
@@ -199,19 +206,22 @@ class Client:
             args,
             options,
             lambda: self._signal_or_start(
-                message, *self._prepare(workflow, args, options, message)
+                message, *self._prepare(workflow, args, options, message), options.get("connection")
             ),
         )
 
-    async def _signal_or_start(self, message: SignalReceived, new: NewRun, codec: Any) -> Run[R]:
+    async def _signal_or_start(
+        self, message: SignalReceived, new: NewRun, codec: Any, within: "Borrowed | None"
+    ) -> Run[R]:
         latest: Run[R] = Run(self, new.workflow_id, codec)
         while True:
             try:
-                return Run(self, latest.id, codec, (await latest._send(message.id, message)).run)
+                verdict = await latest._send(message.id, message, None, within)
+                return Run(self, latest.id, codec, verdict.run)
             except (RunNotFoundError, RunClosedError):
                 pass
             try:
-                return await self._start(new, codec)
+                return await self._start(new, codec, within)
             except AlreadyStartedError:
                 continue
 
@@ -255,12 +265,16 @@ class Client:
         )
         return new, UNTYPED if signature is None else signature.result
 
-    async def _start(self, new: NewRun, codec: Any) -> Run[Any]:
+    async def _start(self, new: NewRun, codec: Any, within: "Borrowed | None") -> Run[Any]:
         connection = self.connection()
         if not connection.listening:
             await connection.listen()
         mark = connection, connection.waiting.mark
-        if not await connection.start(new):
+        if within is None:
+            started = await connection.start(new)
+        else:
+            started = await connection.borrowing.start(within, new, connection.id)
+        if not started:
             raise AlreadyStartedError(
                 f"An open run already has the id {new.workflow_id!r}. "
                 "Use another id, or wait for that run to close."
@@ -276,6 +290,50 @@ class Client:
         signature = None if workflow is None else workflow_of(workflow)[1]
         codec = UNTYPED if signature is None else signature.result
         return Run(self, check_name(id, "workflow id"), codec)
+
+    async def complete_activity(
+        self, token: str, result: object = None, *, message_id: str | None = None
+    ) -> None:
+        """Give an activity its result. Raises `ActivityClosedError` if it has ended already.
+
+        A second call with the same `message_id` is acknowledged, and changes nothing.
+
+            await client.complete_activity(token, verdict, message_id=webhook.id)
+        """
+        work = partial(
+            outside.complete, self.connection(), token, result, message_id_of(message_id)
+        )
+        await self._by_token("complete_activity", result, work)
+
+    async def fail_activity(
+        self, token: str, error: Exception | str, *, message_id: str | None = None
+    ) -> None:
+        """End an activity with an error, and no retry. Otherwise like `complete_activity`."""
+        work = partial(outside.fail, self.connection(), token, error, message_id_of(message_id))
+        await self._by_token("fail_activity", error, work)
+
+    async def heartbeat_activity(self, token: str, progress: object = None) -> None:
+        """Say that the work goes on outside. Raises `ActivityClosedError` if it should stop."""
+        work = partial(outside.heartbeat, self.connection(), token, progress)
+        await self._by_token("heartbeat_activity", progress, work)
+
+    def _by_token(
+        self, kind: CallKind, value: object, work: Callable[[], Awaitable[None]]
+    ) -> Awaitable[None]:
+        if (interceptors := self.settings.interceptors) is None:
+            return work()
+        return interceptors.client_call(ClientCall(kind, "", None, (value,), {}), work)
+
+    async def set_limits(self, queue: str, **limits: Unpack[LimitOptions]) -> QueueLimits:
+        """Limit a queue's activities across the fleet. A limit that is not named stays as it is.
+
+        await client.set_limits("mail", concurrency=20, rate=100, period=60, per_key=2)
+        """
+        return await limiting.set_limits(self.connection(), queue, limits)
+
+    async def limits(self) -> Sequence[QueueLimits]:
+        """Every queue that has had a limit set, or an activity with a `limit_key`."""
+        return await flow.limits(await self.connection().database())
 
     async def list(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from driftway.client.borrowing import Borrowing
 from driftway.client.errors import retired
 from driftway.client.queries import Queries
 from driftway.client.waiting import Waiting
@@ -18,8 +19,9 @@ from driftway.routing.link import LONGEST_PAUSE, Redis
 from driftway.routing.listener import Listener
 from driftway.routing.messages import Answer, Message, Told
 from driftway.routing.outbox import Outbox
-from driftway.store import runs, schema
+from driftway.store import outside, runs, schema
 from driftway.store.batches import Batches
+from driftway.store.borrowed import Borrowed
 from driftway.store.database import Database
 from driftway.store.notices import Notice
 from driftway.store.runs import NewMessage, NewRun
@@ -50,7 +52,9 @@ class Connection:
         self._listener: Listener | None = None
         self._queries: Queries | None = None
         self._background: list[asyncio.Task[None]] = []
+        self._secret: bytes | None = None
         self.listening = False
+        self.borrowing = Borrowing(self._database, self.pass_on)
         self.fleet = FleetView(self._database)
         self.waiting = Waiting(self._database, self.id)
         self._starts: Batches[_Start] = Batches(
@@ -68,6 +72,11 @@ class Connection:
             await asyncio.shield(self._checking)
             self._checked = True
         return self._database
+
+    async def secret(self) -> bytes:
+        if self._secret is None:
+            self._secret = await outside.secret(await self.database())
+        return self._secret
 
     def outbox(self) -> Outbox:
         if self._outbox is None:
@@ -123,13 +132,17 @@ class Connection:
             elif not future.done():
                 future.set_result(run.id in verdicts)
 
-    async def send(self, message: NewMessage) -> Notice:
+    async def send(self, message: NewMessage, within: "Borrowed | None" = None) -> Notice:
         """The verdict on the message, once the run is not holding senders back to close."""
         pause = 0.002
         while True:
-            future: asyncio.Future[Notice] = self.loop.create_future()
-            self._sends.add((message, future))
-            verdict = await future
+            if within is None:
+                future: asyncio.Future[Notice] = self.loop.create_future()
+                self._sends.add((message, future))
+                verdict = await future
+            else:
+                await self.database()
+                verdict = await self.borrowing.send(within, message)
             if verdict.kind != "gated":
                 return verdict
             await anyio.sleep(pause)
@@ -156,6 +169,7 @@ class Connection:
                 with anyio.move_on_after(PATIENCE_SECONDS):
                     await batches.flush()
                 batches.abandon(DriftwayError("The client was closed before this call was sent."))
+            await self.borrowing.close()
             self.waiting.close()
             for task in self._background:
                 task.cancel()

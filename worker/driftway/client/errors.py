@@ -33,6 +33,10 @@ class AlreadyStartedError(DriftwayError):
     """An open run already has this workflow id."""
 
 
+class ActivityClosedError(DriftwayError):
+    """The token's activity has ended, so it takes no outcome or heartbeat."""
+
+
 class InboxFullError(DriftwayError):
     """The run has too many unread messages. This one was not accepted."""
 

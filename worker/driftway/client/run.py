@@ -21,6 +21,7 @@ from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
 from driftway.model.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.store import reads, runs
+from driftway.store.borrowed import Borrowed
 from driftway.store.notices import Notice
 from driftway.store.reads import RunRow, Standing
 from driftway.workflow.declare import HandlerKind, handler_of
@@ -119,24 +120,41 @@ class Run(Generic[R]):
 
     @overload
     async def signal(
-        self, handler: Callable[[Any, *Ts], object], /, *args: *Ts, message_id: str | None = None
+        self,
+        handler: Callable[[Any, *Ts], object],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        connection: "Borrowed | None" = None,
     ) -> None: ...
     @overload
     async def signal(
-        self, handler: str, /, *args: object, message_id: str | None = None
+        self,
+        handler: str,
+        /,
+        *args: object,
+        message_id: str | None = None,
+        connection: "Borrowed | None" = None,
     ) -> None: ...
-    async def signal(self, handler: Any, /, *args: Any, message_id: str | None = None) -> None:  # type: ignore[misc]
+    async def signal(  # type: ignore[misc]
+        self,
+        handler: Any,
+        /,
+        *args: Any,
+        message_id: str | None = None,
+        connection: "Borrowed | None" = None,
+    ) -> None:
         """Send a message. Once this returns, it will reach its handler once and in order.
 
-        A second message with the same `message_id` is acknowledged and not delivered.
+        A second message with the same `message_id` is acknowledged and not delivered. With
+        an asyncpg `connection`, the message is sent only if its transaction commits.
 
             await run.signal(ApprovePublication.decide, decision, message_id=request.id)
         """
         name, data, _ = call_of(handler, "signal", args)
         id = message_id_of(message_id)
-        await self._through(
-            "signal", name, args, lambda: self._send(id, e.SignalReceived(id, name, data))
-        )
+        message = e.SignalReceived(id, name, data)
+        await self._through("signal", name, args, lambda: self._send(id, message, None, connection))
 
     @overload
     async def update(
@@ -301,11 +319,17 @@ class Run(Generic[R]):
             return work()
         return interceptors.client_call(ClientCall(kind, name, self.id, args, {}), work)
 
-    async def _send(self, id: str, message: e.Message, watcher: str | None = None) -> Notice:
+    async def _send(
+        self,
+        id: str,
+        message: e.Message,
+        watcher: str | None = None,
+        within: "Borrowed | None" = None,
+    ) -> Notice:
         most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
         body = self._client.settings.seals.write(message)
         new = runs.NewMessage(self.id, self._chain, id, body, watcher, most)
-        verdict = await self._client.connection().send(new)
+        verdict = await self._client.connection().send(new, within)
         if verdict.kind == "missing":
             raise errors.not_found(self.id)
         if verdict.kind == "closed":

@@ -22,6 +22,7 @@ from driftway.client.client import Client, StartOptions
 from driftway.client.portal import Portal, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
+from driftway.model.errors import UsageError
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import Duration
 from driftway.workflow.declare import Handles
@@ -45,6 +46,15 @@ def _blocking(
     return call
 
 
+def _unborrowed(options: Any) -> Any:
+    if options.get("connection") is not None:
+        raise UsageError(
+            "An asyncpg connection belongs to its own event loop, so SyncClient cannot use it. "
+            "Pass connection= to a Client on that loop."
+        )
+    return options
+
+
 class SyncRun(Generic[R]):
     """A `Run` whose methods block."""
 
@@ -66,7 +76,7 @@ class SyncRun(Generic[R]):
     @overload
     def signal(self, handler: str, /, *args: object, message_id: str | None = None) -> None: ...
     def signal(self, *args: Any, **options: Any) -> None:  # type: ignore[misc]
-        portal().call(self._inner.signal(*args, **options))
+        portal().call(self._inner.signal(*args, **_unborrowed(options)))
 
     @overload
     def update(
@@ -200,7 +210,7 @@ class SyncClient:
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> SyncRun[Any]: ...
     def start(self, *args: Any, **options: Any) -> SyncRun[Any]:  # type: ignore[misc]
-        return SyncRun(portal().call(self._inner.start(*args, **options)), self)
+        return SyncRun(portal().call(self._inner.start(*args, **_unborrowed(options))), self)
 
     def signal_with_start(
         self,
@@ -218,7 +228,7 @@ class SyncClient:
             signal=signal,
             signal_args=signal_args,
             message_id=message_id,
-            **options,
+            **_unborrowed(options),
         )
         return SyncRun(portal().call(started), self)
 
@@ -233,6 +243,11 @@ class SyncClient:
     def schedules(self) -> SyncSchedules:
         return SyncSchedules(self._inner.schedules, self)
 
+    complete_activity = _blocking(Client.complete_activity)
+    fail_activity = _blocking(Client.fail_activity)
+    heartbeat_activity = _blocking(Client.heartbeat_activity)
+    set_limits = _blocking(Client.set_limits)
+    limits = _blocking(Client.limits)
     list = _blocking(Client.list)
     close = _blocking(Client.close)
 

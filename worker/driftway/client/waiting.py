@@ -20,6 +20,10 @@ Key = tuple[str, str | None]
 _EARLY_PUSHES = 10_000
 _EARLY_BYTES = 1024
 _POLL_SECONDS = 1.0
+_GONE = (
+    "The run has closed and has since been pruned, or the transaction that started it has not "
+    "committed."
+)
 
 
 class Waiting:
@@ -92,7 +96,7 @@ class Waiting:
         for standing in await reads.standings(self._database, ids, message_ids):
             key = standing.run, standing.message_id
             if standing.status is None:
-                self._fail(key, RunNotFoundError("The run has closed, and has since been pruned."))
+                self._fail(key, RunNotFoundError(_GONE))
             else:
                 self._settle(key, standing)
 

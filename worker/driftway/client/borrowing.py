@@ -1,0 +1,97 @@
+"""Starts and messages that are part of the caller's own transaction.
+
+Their rows have due times like any other. But a worker that is woken before the commit finds
+nothing, so the wake-up is kept back until Postgres says that the transaction has committed.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from contextvars import Context
+
+import anyio
+
+from driftway.client.errors import retired
+from driftway.store import borrowed, rollouts, runs
+from driftway.store.borrowed import Borrowed
+from driftway.store.database import Database
+from driftway.store.notices import Notice
+from driftway.store.runs import NewMessage, NewRun
+
+_FIRST_LOOK = 0.002
+_LONGEST_PAUSE = 0.05
+
+
+class _Refused(Exception):
+    """Leaves the savepoint, so that the caller does not keep a lock for nothing."""
+
+
+class Borrowing:
+    def __init__(self, database: Database, pass_on: Callable[[Iterable[Notice]], None]) -> None:
+        self._database = database
+        self._pass_on = pass_on
+        self._wakes: dict[str, list[Notice]] = {}
+        """By the id of the transaction that they wait for."""
+        self._newest = 0.0
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def start(self, connection: Borrowed, run: NewRun, watcher: str) -> bool:
+        """False if the workflow id is taken."""
+        async with borrowed.savepoint(self._database.namespace, connection) as transaction:
+            notices = await runs.start(transaction, [run], watcher)
+            if not notices:
+                return False
+            id, frozen = await borrowed.about(transaction)
+            kind, marker = notices[0].kind, notices[0].marker or run.marker
+            # The marker's lock is held by now, but an old snapshot misses that it was retired.
+            if kind == "retired" or (
+                frozen
+                and notices[0].marker
+                and await rollouts.retired_among(self._database, [marker])
+            ):
+                raise retired(marker)
+        self._keep_back(id, notices)
+        return True
+
+    async def send(self, connection: Borrowed, message: NewMessage) -> Notice:
+        with contextlib.suppress(_Refused):
+            async with borrowed.savepoint(self._database.namespace, connection) as transaction:
+                verdict, *wakes = await runs.send(transaction, [message])
+                if verdict.kind != "accepted":
+                    raise _Refused
+                if wakes:
+                    self._keep_back((await borrowed.about(transaction))[0], wakes)
+        return verdict
+
+    def _keep_back(self, id: str, wakes: list[Notice]) -> None:
+        self._wakes.setdefault(id, []).extend(wakes)
+        self._newest = time.monotonic()
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch(), context=Context())
+
+    async def _watch(self) -> None:
+        while self._wakes:
+            # Most transactions end within moments. One that lingers is asked about less often.
+            age = time.monotonic() - self._newest
+            await anyio.sleep(min(max(age / 4, _FIRST_LOOK), _LONGEST_PAUSE))
+            await self._look()
+
+    async def _look(self) -> None:
+        try:
+            ended = await borrowed.ended(self._database, list(self._wakes))
+        except Exception:
+            self._wakes.clear()  # Sweeps find whatever was committed.
+            return
+        for id, committed in ended.items():
+            wakes = self._wakes.pop(id)
+            if committed:
+                self._pass_on(wakes)
+
+    async def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        if self._wakes:
+            with anyio.move_on_after(1):
+                await self._look()

@@ -1,0 +1,55 @@
+"""Setting the limits on a queue's activities."""
+
+from typing import TypedDict
+
+from driftway.client.connection import Connection
+from driftway.model.errors import UsageError
+from driftway.model.limits import QUEUE_LIMIT
+from driftway.model.names import Duration, check_duration, check_queue
+from driftway.store import flow
+from driftway.store.flow import QueueLimits
+
+
+class LimitOptions(TypedDict, total=False):
+    concurrency: int | None
+    """How many of the queue's activities run at once. 0 pauses them, and None is no limit."""
+    rate: int | None
+    """How many attempts begin in any `period`. None is no limit."""
+    period: Duration
+    """By default, one second."""
+    per_key: int
+    """How many with one `limit_key` run at once. Until it is set, 1."""
+
+
+async def set_limits(connection: Connection, queue: str, given: LimitOptions) -> QueueLimits:
+    queue = check_queue(queue)
+    if unknown := given.keys() - LimitOptions.__annotations__.keys():
+        known = ", ".join(LimitOptions.__annotations__)
+        raise UsageError(f"A queue has no limit {min(unknown)!r}. It has: {known}.")
+    concurrency = per_key = rate = period = None
+    if "concurrency" in given:
+        concurrency = _removable(given["concurrency"], "concurrency", 0)
+    if "per_key" in given:
+        per_key = _count(given["per_key"], "limit per key", 1)
+    if "rate" in given:
+        rate = _removable(given["rate"], "rate", 1)
+    if given.get("rate") is not None:
+        period = check_duration(given.get("period", 1), "period")
+    elif "period" in given:
+        raise UsageError("A period needs a rate: how many attempts may begin in it.")
+    database = await connection.database()
+    connection.pass_on(await flow.set_limits(database, queue, concurrency, per_key, rate, period))
+    [limits] = await flow.limits(database, queue)
+    return limits
+
+
+def _removable(value: int | None, what: str, least: int) -> int:
+    return flow.REMOVE if value is None else _count(value, what, least)
+
+
+def _count(value: object, what: str, least: int) -> int:
+    if type(value) is not int or not least <= value <= QUEUE_LIMIT:
+        raise UsageError(
+            f"The {what} is {value!r}. Give a whole number from {least} to {QUEUE_LIMIT:,}."
+        )
+    return value
