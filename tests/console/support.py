@@ -34,9 +34,10 @@ class Page(HTMLParser):
 
 
 @contextmanager
-def serving(space, **access):
+def serving(space, payload_codec=None, **access):
     """An HTTP client that sends what the console's own pages would."""
-    console = Console(load_settings(**space.options), Access(**access), port=0)
+    settings = load_settings(**space.options, payload_codec=payload_codec)
+    console = Console(settings, Access(**access), port=0)
     with console.in_background() as url:
         # Loading the certificates, which plain HTTP has no use for, is slow.
         options = {"headers": {"origin": url}, "trust_env": False, "verify": False}

@@ -8,7 +8,9 @@ from functools import cached_property
 import msgspec
 from msgspec import Raw, Struct
 
+from driftway.model.events import decode_events, to_text
 from driftway.model.limits import MIB
+from driftway.model.sealing import SealedError
 from driftway.store.database import Database
 from driftway.store.reads import RunRow
 
@@ -72,7 +74,7 @@ class Reader:
             args = (run.chain, low, high, having, limit, _BYTES)
             rows = await self.database.fetch(_BACKWARDS if backwards else _FORWARDS, *args)
             for seq, at, size, text in rows:
-                turn = TurnText(seq - run.base_seq, at, text) if text else await self._whole(seq)
+                turn = self._turn(seq, at, text) if text else await self._whole(seq)
                 if turn is not None and having in turn.events:
                     turns.append(turn)
                     room -= size
@@ -82,11 +84,19 @@ class Reader:
                 return Excerpt(turns, False)
             seq += -1 if backwards else 1
 
+    def _turn(self, seq: int, at: datetime, text: str) -> TurnText:
+        seals = self.database.seals
+        try:
+            text = seals.open(text)
+        except SealedError:
+            text = to_text(seals.show(decode_events, text))
+        return TurnText(seq - self.run.base_seq, at, text)
+
     async def _whole(self, seq: int) -> TurnText | None:
         """None if the run has just been pruned."""
         number = seq - self.run.base_seq
         async with self._fetching:
             if self._large is None or self._large.number != number:
                 rows = await self.database.fetch(_ONE, self.run.chain, seq)
-                self._large = TurnText(number, *rows[0]) if rows else None
+                self._large = self._turn(seq, *rows[0]) if rows else None
             return self._large

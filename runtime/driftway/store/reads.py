@@ -130,9 +130,11 @@ async def standings(
     return [Standing(*row) for row in await database.fetch(_STANDINGS, runs, message_ids)]
 
 
-async def history(database: Database, run: RunRow) -> list[Turn]:
+async def history(database: Database, run: RunRow, *, for_people: bool = False) -> list[Turn]:
+    """For people, a turn that cannot be unsealed comes as its outline."""
+    read = database.seals.show if for_people else database.seals.read
     rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
-    return [Turn(at, decode_events(events)) for at, events in rows]
+    return [Turn(at, read(decode_events, events)) for at, events in rows]
 
 
 async def tasks(database: Database, run: RunRow, limit: int | None = None) -> list[TaskRow]:

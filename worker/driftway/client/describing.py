@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
@@ -23,7 +22,8 @@ from driftway.client.views import (
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
 from driftway.model.payloads import UNTYPED
-from driftway.model.status import OPEN, Block, failure_in
+from driftway.model.sealing import Seals
+from driftway.model.status import OPEN, decode_block, failure_in
 from driftway.routing.fleet import capable
 from driftway.store import fleet, reads, rollouts
 from driftway.store.database import Database
@@ -48,7 +48,7 @@ class Gathered(Struct, frozen=True, kw_only=True):
 
 async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
     found: list[HistoryEvent] = []
-    for number, turn in enumerate(await reads.history(database, run), 1):
+    for number, turn in enumerate(await reads.history(database, run, for_people=True), 1):
         at = moment(turn.at)
         found += [HistoryEvent(number, at, event) for event in turn.events]
     return found
@@ -56,6 +56,7 @@ async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
 
 async def export_of(database: Database, run: RunRow) -> Export:
     start = (await reads.bodies(database, run)).start if run.seq == run.base_seq else None
+    read = database.seals.read
     return Export(
         format=FORMAT,
         workflow_id=run.workflow_id,
@@ -66,8 +67,8 @@ async def export_of(database: Database, run: RunRow) -> Export:
         status=run.status,
         fingerprint=run.fingerprint,
         change_points=await fleet.change_points(database, run.type, run.fingerprint or ""),
-        start=None if start is None else e.decode_start(start),
-        unread=[e.decode_delivery(body) for body in await reads.unread(database, run, None)],
+        start=None if start is None else read(e.decode_start, start),
+        unread=[read(e.decode_delivery, body) for body in await reads.unread(database, run, None)],
         turns=await reads.history(database, run),
     )
 
@@ -84,8 +85,10 @@ async def _current_fingerprint(
     return await reads.last_loaded(database, run.type)
 
 
-def _activity(task: TaskRow, run: RunRow, members: Sequence[Member]) -> PendingActivity:
-    failed = None if task.failure is None else e.decode_delivery(task.failure)
+def _activity(
+    task: TaskRow, run: RunRow, members: Sequence[Member], seals: Seals
+) -> PendingActivity:
+    failed = None if task.failure is None else seals.show(e.decode_delivery, task.failure)
     failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
     served = capable(members, task.queue, run.marker, activity=task.name)
     return PendingActivity(
@@ -180,12 +183,16 @@ async def assemble(
     members = await fleet.live(database)
     current = await _current_fingerprint(database, run, members, own_marker)
 
+    show = database.seals.show
     # The row was read first, and may have moved on since.
-    outcome = None if is_open or bodies.outcome is None else e.decode_closing(bodies.outcome)
-    start = None if bodies.start is None else e.decode_start(bodies.start)
+    outcome = None if is_open or bodies.outcome is None else show(e.decode_closing, bodies.outcome)
+    start = None if bodies.start is None else show(e.decode_start, bodies.start)
     begun = gathered.first if isinstance(gathered.first, e.WorkflowStarted) else start
-    unread = [*(start.carried if start else ()), *map(e.decode_delivery, gathered.inbox)]
-    activities = [_activity(task, run, members) for task in gathered.tasks]
+    unread = [
+        *(start.carried if start else ()),
+    ]
+    unread += [show(e.decode_delivery, body) for body in gathered.inbox]
+    activities = [_activity(task, run, members, database.seals) for task in gathered.tasks]
     timers, children = gathered.timers, gathered.children
     served = not is_open or bool(capable(members, run.queue, run.marker, workflow=run.type))
     unserved = any(a.state == "waiting for a compatible worker" for a in activities)
@@ -204,7 +211,7 @@ async def assemble(
         result=decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
         failure=failure_in(outcome) if failed and outcome is not None else None,
         undo_failures=list(getattr(outcome, "undo_failures", ())),
-        block=None if block is None else msgspec.json.decode(block, type=Block),
+        block=None if block is None else show(decode_block, block),
         pending_activities=activities,
         pending_timers=timers,
         pending_children=children,

@@ -32,9 +32,9 @@ class Site:
         self.access = access
         self.namespace = settings.namespace
         self.menu = [page for page in pages if page.title]
-        self.client = _client(settings)
+        self.client = Client(**settings.keywords(), compatibility=settings.compatibility)
         # Its own connections, so that slow counts never hold up a page.
-        self._counter = _client(settings)
+        self._counter = Client(**settings.keywords(), compatibility=settings.compatibility)
         self._one_count_at_a_time = asyncio.Lock()
         self._tallies: dict[Hashable, Tally[Any]] = {}
 
@@ -60,12 +60,3 @@ class Site:
             await tally.close()
         await self._counter.close()
         await self.client.close()
-
-
-def _client(settings: Settings) -> Client:
-    return Client(
-        database_url=settings.database_url,
-        redis_url=settings.redis_url,
-        namespace=settings.namespace,
-        compatibility=settings.compatibility,
-    )
