@@ -46,7 +46,7 @@ class Ask(_Message, frozen=True):
         return self if seals.codec is None else replace(self, args=Raw(seals.write(self.args)))
 
     def opened(self, seals: Seals) -> "Ask":
-        if memoryview(self.args)[:1] != b"{":
+        if memoryview(self.args)[0] != ord("{"):
             return self
         return replace(self, args=Raw(seals.open(bytes(self.args).decode())))
 
