@@ -1,8 +1,11 @@
 import os
+import shutil
 
 import pytest
 
 from driftway.local import LocalServers, servers_for_tests
+from driftway.local.account import postgres_account
+from driftway.local.kept import _choose_home
 from tests.space import Space
 
 
@@ -19,6 +22,14 @@ def _no_real_servers():
             if name.startswith("DW_") and not name.startswith("DW_TEST_"):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_data_left_behind(tmp_path_factory):
+    """Under root, `dw dev` keeps a private folder's data outside it."""
+    yield
+    for key in tmp_path_factory.getbasetemp().glob("**/.driftway/postgres.key"):
+        shutil.rmtree(_choose_home(key.parent, postgres_account()), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -141,3 +141,9 @@ async def test_a_typed_value_comes_back_equal(space, client, cache, size):
     )
     async with space.worker(Bill, cache=cache):
         assert await (await client.start(Bill, invoice)).result() == invoice
+
+
+async def test_a_wait_that_times_out_says_if_no_worker_has_the_type(client, monkeypatch):
+    monkeypatch.setattr(run_module, "_EXPLAIN_SECONDS", 30)
+    with pytest.raises(TimeoutError, match="Start one that has Chian"):
+        await (await client.start("Chian")).result(timeout=0.01)

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -6,7 +7,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from driftway.client import RunFailedError, UsageError
+from driftway.client import RunFailedError, SyncClient, UsageError
 from driftway.testing import WorkflowEnvironment
 from driftway.workflow import Retry, Workflow, activity, current_activity, now, query, sleep
 from tests.worker import flows
@@ -100,6 +101,29 @@ async def test_a_mock_can_stand_in_and_an_unknown_name_is_refused(env):
     assert [call.args for call in bank.await_args_list] == [(0,), (1,)]
     with pytest.raises(UsageError, match=r"These are: .*charge"):
         env.replace("chrage", bank)
+
+
+APPLICATIONS_CLIENT = SyncClient()
+
+
+@activity
+def tell_inbox() -> None:
+    APPLICATIONS_CLIENT.run("inbox").signal("close")
+
+
+class Teller(Workflow):
+    async def handle(self) -> None:
+        await tell_inbox()
+
+
+async def test_the_applications_own_client_reaches_each_environment(shared_servers, monkeypatch):
+    monkeypatch.setenv("DW_DATABASE_URL", real := "postgresql:///real?host=/nowhere")
+    for _ in range(2):
+        async with WorkflowEnvironment(Teller, flows, servers=shared_servers) as env:
+            inbox = await env.client.start(flows.Inbox, id="inbox")
+            await (await env.client.start(Teller)).result(timeout=30)
+            assert await inbox.result(timeout=30) == []
+    assert (os.environ["DW_DATABASE_URL"], os.environ.get("DW_NAMESPACE")) == (real, None)
 
 
 async def test_an_environment_leaves_nothing_on_the_servers(space):

@@ -161,6 +161,10 @@ class Inbox(Workflow):
         return self.items
 
     @query
+    def careless(self) -> int:
+        return self.items.pop()
+
+    @query
     def broken(self) -> int:
         return 1 // 0
 

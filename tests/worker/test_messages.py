@@ -100,11 +100,19 @@ async def test_an_update_is_answered_refused_or_failed(client, worker):
 
 async def test_a_bad_query_names_its_cause_and_harms_nothing(client, worker):
     run = await client.start(Inbox)
-    with pytest.raises(UsageError, match="It has: broken, contents"):
+    with pytest.raises(UsageError, match="It has: broken, careless, contents"):
         await run.query("content")
     with pytest.raises(QueryFailedError, match="ZeroDivisionError"):
         await run.query(Inbox.broken)
     assert await run.query(Inbox.contents) == []
+
+
+async def test_a_query_that_changes_the_run_is_seen_by_nobody(client, worker):
+    run = await client.start(Inbox)
+    for n in range(2):
+        await run.signal(Inbox.put, n)
+    assert await asyncio.gather(*(run.query(Inbox.careless) for _ in range(3))) == [1] * 3
+    assert await run.query(Inbox.contents) == [0, 1]
 
 
 async def test_signal_with_start_starts_one_run_for_all_senders(client, worker):
@@ -131,7 +139,7 @@ async def test_a_signal_that_wins_cancels_the_timer_and_silence_fails_the_run(cl
     await answered.result()
     timers = [e.type for e in await answered.history() if e.type.startswith("Timer")]
     assert timers == ["TimerStarted", "TimerCancelled"]
-    with pytest.raises(RunFailedError, match="TimeoutError"):
+    with pytest.raises(RunFailedError, match=r"TimeoutError: The wait at .*flows.py:\d+ ran out"):
         await silent.result()
 
 

@@ -187,6 +187,29 @@ def load_settings(
     )
 
 
+class Surroundings:
+    """Counts the times that the test kit has pointed this process at other servers."""
+
+    changes = 0
+
+
+@contextmanager
+def pointed_at(settings: Settings) -> Iterator[None]:
+    """Send every client that takes its servers from the environment to these instead."""
+    names = ("DW_DATABASE_URL", "DW_REDIS_URL", "DW_NAMESPACE")
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    values = (settings.database_url, settings.redis_url, settings.namespace)
+    os.environ.update(zip(names, values, strict=True))
+    Surroundings.changes += 1
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+        Surroundings.changes += 1
+
+
 def _dev_servers() -> tuple[str, str]:
     try:
         with DEV_FILE.open("rb") as file:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
+from driftway.definition import Definition
 from driftway.model.events import (
     CancelRequested,
     Ending,
@@ -15,7 +17,7 @@ from driftway.model.events import (
     WorkflowFailed,
 )
 from driftway.model.failures import Failure, failure_of, is_failure
-from driftway.model.signatures import Signature
+from driftway.replay.faults import locate
 
 
 class ContinueAsNew(BaseException):
@@ -45,11 +47,16 @@ def exit_for(error: BaseException, cancel: CancelRequested | None) -> Exit | Non
     return None
 
 
-def ending_for(exit: Exit, signature: Signature, undo_failures: tuple[Failure, ...]) -> Ending:
+def ending_for(exit: Exit, definition: Definition, undo_failures: tuple[Failure, ...]) -> Ending:
+    signature = definition.interface.signature
     if exit.kind is WorkflowCompleted:
         return WorkflowCompleted(Raw(signature.result.encode(exit.value)), undo_failures)
     if exit.kind is WorkflowFailed:
-        return WorkflowFailed(failure_of(exit.value), undo_failures)
+        failure = failure_of(exit.value)
+        if type(exit.value) is TimeoutError and not failure.message:
+            where = locate(exit.value, definition, None)
+            failure = replace(failure, message=f"The wait at {where} ran out of time")
+        return WorkflowFailed(failure, undo_failures)
     if exit.kind is WorkflowCancelled:
         return WorkflowCancelled(exit.value, undo_failures)
     return WorkflowContinuedAsNew(signature.encode(exit.value), undo_failures)

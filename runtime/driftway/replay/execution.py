@@ -374,8 +374,7 @@ class Execution(Surface):
         else:
             if self.steps.open:
                 self._report_unstarted()
-            signature = self.definition.interface.signature
-            journal.events.append(ending_for(exit, signature, self.undo_failures))
+            journal.events.append(ending_for(exit, self.definition, self.undo_failures))
 
     def _report_unstarted(self) -> None:
         for event in self.journal.events:

@@ -23,7 +23,14 @@ from driftway.client.schedules import (
 )
 from driftway.client.sync import SyncClient, SyncRun
 from driftway.client.views import Description, HistoryEvent, RunSummary
-from driftway.model.errors import DriftwayError, PayloadError, UnavailableError, UsageError
+from driftway.model.errors import (
+    DefinitionError,
+    DriftwayError,
+    PayloadError,
+    SchemaError,
+    UnavailableError,
+    UsageError,
+)
 from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
 from driftway.model.sealing import PayloadCodec, SealedError
 from driftway.store.flow import QueueLimits
@@ -35,6 +42,7 @@ __all__ = [
     "Client",
     "ClientCall",
     "ClosedRun",
+    "DefinitionError",
     "Description",
     "DriftwayError",
     "HistoryEvent",
@@ -55,6 +63,7 @@ __all__ = [
     "ScheduleDescription",
     "ScheduleExistsError",
     "ScheduleNotFoundError",
+    "SchemaError",
     "SealedError",
     "SyncClient",
     "SyncRun",

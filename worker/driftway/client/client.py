@@ -1,5 +1,6 @@
 """Starting runs, finding them, and getting handles on them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
@@ -30,7 +31,7 @@ from driftway.model.names import (
     check_timeout,
 )
 from driftway.model.payloads import UNTYPED
-from driftway.model.settings import load_settings
+from driftway.model.settings import Settings, Surroundings, load_settings
 from driftway.store import flow, lists
 from driftway.store.borrowed import Borrowed
 from driftway.store.flow import QueueLimits
@@ -101,7 +102,8 @@ class Client:
         payload_codec: CodecSetting = None,
         interceptors: InterceptorsSetting = None,
     ) -> None:
-        self.settings = load_settings(
+        self._load = partial(
+            load_settings,
             database_url=database_url,
             redis_url=redis_url,
             namespace=namespace,
@@ -110,8 +112,22 @@ class Client:
             interceptors=interceptors,
         )
         self._connection: Connection | None = None
+        self._named = None if database_url is None and redis_url is None else self._load()
+        self._found: tuple[int, Settings] | None = None
+
+    @property
+    def settings(self) -> Settings:
+        """The environment is read at first use, so that a module may make a client on import."""
+        if self._named is not None:
+            return self._named
+        if self._found is None or self._found[0] != Surroundings.changes:
+            self._found = Surroundings.changes, self._load()
+            if (stale := self.disown()) is not None and not stale.loop.is_closed():
+                asyncio.run_coroutine_threadsafe(stale.close(), stale.loop)
+        return self._found[1]
 
     async def __aenter__(self) -> Self:
+        _ = self.settings
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -136,8 +152,9 @@ class Client:
 
     def connection(self) -> Connection:
         """For the engine's own use."""
+        settings = self.settings
         if self._connection is None:
-            self._connection = Connection(self.settings)
+            self._connection = Connection(settings)
         else:
             self._connection.check_loop()
         return self._connection

@@ -4,6 +4,7 @@ from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.events import Closing, WorkflowCancelled, WorkflowFailed
 from driftway.model.failures import ApplicationError, CausedError
 from driftway.model.status import Block, Status, explain, failure_in, status_after
+from driftway.store.reads import RunRow
 
 
 class RunFailedError(CausedError):
@@ -90,4 +91,12 @@ def retired(marker: str) -> UsageError:
     return UsageError(
         f"The compatibility marker {marker!r} is retired, so no run may get it. "
         "Use another, or bring it back with `dw rollout:promote`."
+    )
+
+
+def unserved(run: RunRow) -> str:
+    marker = f" and the compatibility marker {run.marker!r}" if run.marker else ""
+    return (
+        f"It is waiting for a compatible worker. Start one that has {run.type} and serves the "
+        f"queue {run.queue!r}{marker}."
     )

@@ -5,7 +5,7 @@ import random
 
 from msgspec import Raw
 
-from driftway.client.errors import NoWorkerError, QueryFailedError, run_blocked
+from driftway.client.errors import NoWorkerError, QueryFailedError, run_blocked, unserved
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
 from driftway.model.sealing import Seals
@@ -93,8 +93,4 @@ def _no_answer(run: RunRow, name: str, answers: list[Answer]) -> Exception:
     for answer in answers:
         if answer.block is not None:
             return run_blocked(run.workflow_id, answer.block)
-    marker = f" and the compatibility marker {run.marker!r}" if run.marker else ""
-    return NoWorkerError(
-        f"Run {run.workflow_id} is waiting for a compatible worker. Start one that has "
-        f"{run.type} and serves the queue {run.queue!r}{marker}."
-    )
+    return NoWorkerError(f"Run {run.workflow_id} cannot be queried. {unserved(run)}")

@@ -1,6 +1,7 @@
 """A handle on one workflow id."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
 
@@ -10,7 +11,7 @@ from driftway.client import describing, errors, resetting
 from driftway.client.connection import Connection
 from driftway.client.views import Description, HistoryEvent
 from driftway.model import events as e
-from driftway.model.errors import UsageError
+from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.exports import Export
 from driftway.model.failures import storable
 from driftway.model.ids import new_id
@@ -20,6 +21,7 @@ from driftway.model.names import Duration, check_duration, check_name
 from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
 from driftway.model.signatures import Signature
 from driftway.model.status import OPEN, decode_block
+from driftway.routing.fleet import capable
 from driftway.store import reads, runs
 from driftway.store.borrowed import Borrowed
 from driftway.store.notices import Notice
@@ -34,6 +36,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 QUERY_SECONDS = 10.0
+_EXPLAIN_SECONDS = 0.25
 
 
 def encode_args(name: str, signature: Signature | None, args: Sequence[object]) -> Raw:
@@ -96,7 +99,10 @@ class Run(Generic[R]):
         """
         if timeout is not None:
             late = TimeoutError(f"Run {self.id} is still open. It goes on; wait again later.")
-            return await _within(timeout, self.result, late)
+            try:
+                return await _within(timeout, self.result, late)
+            except TimeoutError:
+                raise await self._unserved() or late from None
         connection = self._client.connection()
         if not connection.listening:
             await connection.listen()
@@ -110,6 +116,16 @@ class Run(Generic[R]):
             raise errors.run_failed(self.id, closing)
         result: R = self._codec.decode(closing.result)
         return result
+
+    async def _unserved(self) -> TimeoutError | None:
+        """A misspelt type, or a worker that nobody started, would otherwise look like slowness."""
+        with contextlib.suppress(DriftwayError, TimeoutError):
+            async with asyncio.timeout(_EXPLAIN_SECONDS):
+                run = await self._find()
+                members = await self._client.connection().fleet.members()
+                if not capable(members, run.queue, run.marker, workflow=run.type):
+                    return TimeoutError(f"Run {self.id} is still open. {errors.unserved(run)}")
+        return None
 
     def _outcome(self, standing: Standing) -> str:
         if standing.outcome is None:

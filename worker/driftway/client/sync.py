@@ -25,6 +25,7 @@ from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.model.errors import UsageError
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import Duration
+from driftway.model.settings import Settings, read_variable
 from driftway.workflow.declare import Handles
 
 P = ParamSpec("P")
@@ -185,13 +186,17 @@ class SyncClient:
             payload_codec=payload_codec,
             interceptors=interceptors,
         )
-        self.settings = self._inner.settings
-        if self.settings.interceptors is not None:
+        if interceptors or read_variable("DW_INTERCEPTORS"):
             Portal.carries_context = True
         _OPEN.add(self._inner)
         weakref.finalize(self, _close_unused, self._inner)
 
+    @property
+    def settings(self) -> Settings:
+        return self._inner.settings
+
     def __enter__(self) -> Self:
+        _ = self.settings
         return self
 
     def __exit__(self, *exception: object) -> None:

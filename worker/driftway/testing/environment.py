@@ -19,6 +19,7 @@ from driftway.local import ServerUrls
 from driftway.model.errors import UsageError
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import EVERY_MARKER, Duration, check_duration
+from driftway.model.settings import pointed_at
 from driftway.routing.link import Redis
 from driftway.routing.streams import delete_streams
 from driftway.store import clock, fleet, reads, schema
@@ -83,6 +84,7 @@ class WorkflowEnvironment:
             await schema.migrate(self._database)
             stack.push_async_callback(schema.drop, self._database)
             stack.push_async_callback(delete_streams, Redis(self.client.settings))
+            stack.enter_context(pointed_at(self.client.settings))
             stack.push_async_exit(self.client)
             stack.push_async_exit(self._serving)
             served, replace = self._first
