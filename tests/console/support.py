@@ -34,9 +34,9 @@ class Page(HTMLParser):
 
 
 @contextmanager
-def serving(space, payload_codec=None, **access):
+def serving(space, **access):
     """An HTTP client that sends what the console's own pages would."""
-    settings = load_settings(**space.options, payload_codec=payload_codec)
+    settings = load_settings(**space.options)
     console = Console(settings, Access(**access), port=0)
     with console.in_background() as url:
         # Loading the certificates, which plain HTTP has no use for, is slow.

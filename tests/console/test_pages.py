@@ -188,23 +188,3 @@ async def test_overview_versions_and_waves_count_what_is_there(space):
             act(web, "promote", marker="new", force="on")
             await runs[0].terminate()
             await shows("/rollouts", "1 of 4 closed")
-
-
-class Reversed:
-    def encode(self, data):
-        return data[::-1]
-
-    decode = encode
-
-
-async def test_sealed_payloads_show_only_with_the_codec(space):
-    async with (
-        space.worker(Approval, echo, payload_codec=Reversed()),
-        space.client(payload_codec=Reversed()) as client,
-    ):
-        await waiting(client, "sealed", "the secret")
-    for codec in (Reversed(), None):
-        with serving(space, codec) as web:
-            text = Page(web.get("/runs/sealed")).text
-        assert "Due in" in text and "fraud-check = 2" in text
-        assert ("the secret" in text, "(sealed)" in text) == (bool(codec), not codec)

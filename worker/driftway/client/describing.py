@@ -188,9 +188,7 @@ async def assemble(
     outcome = None if is_open or bodies.outcome is None else show(e.decode_closing, bodies.outcome)
     start = None if bodies.start is None else show(e.decode_start, bodies.start)
     begun = gathered.first if isinstance(gathered.first, e.WorkflowStarted) else start
-    unread = [
-        *(start.carried if start else ()),
-    ]
+    unread: list[e.Delivery] = list(start.carried if start else ())
     unread += [show(e.decode_delivery, body) for body in gathered.inbox]
     activities = [_activity(task, run, members, database.seals) for task in gathered.tasks]
     timers, children = gathered.timers, gathered.children
