@@ -9,6 +9,7 @@ LAST_LINES = {
     "approval": "The expense was approved",
     "order_saga": "Run o-2 failed: ActivityError: Activity ship failed: "
     "ApplicationError: The order has no address.",
+    "orders_api": "The order is shipped",
     "subscription": "Paid 428.70 for 37 periods, over 4 runs",
 }
 
