@@ -45,6 +45,15 @@ async def linger(text: str) -> None:
     await asyncio.Event().wait()
 
 
+TOKENS = []
+
+
+@activity
+async def ask_outside() -> str:
+    TOKENS.append(current_activity().token())
+    current_activity().complete_later()
+
+
 class Echo(Workflow):
     async def handle(self, text: str, again: bool = False) -> str:
         text = await echo(text, also=text)
@@ -79,7 +88,16 @@ class Parent(Workflow):
 
 class Remote(Workflow):
     async def handle(self, text: str) -> str:
-        return await echo.options(queue="remote")(text)
+        retry = Retry(max_attempts=2, initial_delay=60)
+        try:
+            return await stumble.options(queue="remote", retry=retry)(text)
+        except ActivityError as error:
+            return f"{error.cause.details} on attempt {error.attempts}"
+
+
+class Asks(Workflow):
+    async def handle(self) -> str:
+        return await ask_outside()
 
 
 class Tour(Workflow):
