@@ -8,12 +8,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 import typer
 
 from driftway.cli import dispatch
+from driftway.model.settings import load_settings
+from driftway.operations.probes import Probes
+from driftway.worker.meter import Reading
 from tests.deploy.files import alert_rules, dashboard
 from tests.deploy.support import answers, entries, get, ready_times, scrape
 from tests.docs.manual import table
@@ -122,6 +128,25 @@ async def test_an_outage_makes_a_worker_unready_but_not_unhealthy(own_space):
     assert (await get(worker, "/healthz")).status_code == 200
     scraped = await scrape(worker)
     assert (scraped("postgres_up"), scraped("redis_up"), scraped("backlog")) == (0, 0, None)
+
+
+async def test_a_process_that_stops_reporting_is_unhealthy(space, monkeypatch):
+    probes = Probes(load_settings(**space.options, heartbeat_ttl=1), "127.0.0.1:0", 2)
+    url = f"http://127.0.0.1:{probes.port}"
+
+    async def statuses():
+        return [(await http.get(f"{url}/{path}")).status_code for path in ("healthz", "readyz")]
+
+    async with httpx.AsyncClient(trust_env=False, timeout=30) as http:
+        with probes.in_background():
+            probes.hear(0, Reading(ready=True))
+            assert await statuses() == [200, 503]
+            probes.hear(1, Reading(ready=True))
+            assert await statuses() == [200, 200]
+            later = SimpleNamespace(monotonic=lambda: time.monotonic() + 11)
+            monkeypatch.setattr("driftway.operations.probes.time", later)
+            probes.hear(0, Reading(ready=True))
+            assert await statuses() == [503, 503]
 
 
 async def test_variables_stand_for_flags_and_nothing_is_imported_for_http(space, client, dw_in):

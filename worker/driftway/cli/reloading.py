@@ -13,6 +13,7 @@ from driftway.cli.child import Child
 from driftway.cli.job import Job
 from driftway.model.settings import DEV_FILE
 
+_PATIENCE_SECONDS = 10
 _IGNORED = (DEV_FILE.parent.name, "site-packages", *PythonFilter.ignore_dirs)
 
 
@@ -57,6 +58,8 @@ class Reloader:
         self._woken.set()
         if self._child is not None:
             self._child.stop()
+            # The edit may be the cure for code that blocks the loop, and so never hears a stop.
+            asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._child.process.kill)
 
     async def run(self) -> None:
         logging.getLogger("watchfiles").setLevel(logging.WARNING)

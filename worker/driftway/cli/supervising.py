@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 import anyio
+import typer
 
 from driftway.cli.child import Child
 from driftway.cli.dispatch import BAD_USAGE
@@ -31,7 +32,7 @@ class Supervisor:
         self._proven = asyncio.Event()
         """Some process has been ready, so the app and the settings are sound."""
         self._stopping = asyncio.Event()
-        self.status = 0
+        self._status = 0
 
     def stop(self) -> None:
         self._stopping.set()
@@ -50,6 +51,8 @@ class Supervisor:
                 for place in range(1, self._processes):
                     group.start_soon(self._keep, place)
             duties.cancel_scope.cancel()
+        if self._status:
+            raise typer.Exit(self._status)
 
     async def _pause(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):
@@ -74,12 +77,12 @@ class Supervisor:
             self._hear(place, Reading(ready=False))
             if self._stopping.is_set():
                 # One that was still starting may have had the group's signal with no handler yet.
-                self.status = self.status or (status if was_ready else 0)
+                self._status = self._status or (status if was_ready else 0)
             elif not self._proven.is_set() or (status == BAD_USAGE and not was_ready):
-                self.status = status
+                self._status = status
                 self.stop()
             else:
-                log().error("A worker process ended; starting another", process=place, exit=status)
+                log().error("A worker process ended; starting another", place=place, exit=status)
                 settled = time.monotonic() - began > _SETTLED_SECONDS
                 pause = _SHORTEST_PAUSE if settled else min(pause * 2, _LONGEST_PAUSE)
                 await self._pause(pause)

@@ -129,10 +129,10 @@ def worker(
         thread_slots=thread_slots,
         drain=drain,
     )
-    raise typer.Exit(_serve(Job(app, keywords, log_level, http is not None), processes, http))
+    _serve(Job(app, keywords, log_level, http is not None), processes, http)
 
 
-def _serve(job: "Job", processes: int, http: str | None) -> int:
+def _serve(job: "Job", processes: int, http: str | None) -> None:
     from driftway.cli.job import Reporting
 
     probes = None
@@ -155,11 +155,9 @@ def _serve(job: "Job", processes: int, http: str | None) -> int:
         if processes > 1 or os.getpid() == 1:
             from driftway.cli.supervising import Supervisor
 
-            supervisor = Supervisor(job, processes, hear)
-            serving.serve(supervisor)
-            return supervisor.status
-        serving.serve(job.worker() if probes is None else Reporting(job.worker(), report))
-        return 0
+            serving.serve(Supervisor(job, processes, hear))
+        else:
+            serving.serve(job.worker() if probes is None else Reporting(job.worker(), report))
 
 
 @commands.command("worker:list")

@@ -56,6 +56,7 @@ class Probes:
             raise UsageError(
                 f"The worker cannot listen on {found[0]}: {cause}. Choose another --http."
             ) from None
+        self.port: int = self._socket.getsockname()[1]
         self._settings = settings
         self._heard = [(time.monotonic(), Reading(ready=False))] * processes
         self._database = Database(settings, patience=0, connections=1, timeout=_ANSWER_SECONDS)
@@ -80,7 +81,7 @@ class Probes:
                 await self._database.close()
                 await self._redis.close()
 
-        log().info("Serving probes and metrics", port=self._socket.getsockname()[1])
+        log().info("Serving probes and metrics", port=self.port)
         thread = threading.Thread(target=lambda: uvloop.run(run()), name="driftway-http")
         thread.start()
         try:
