@@ -4,14 +4,18 @@ import os
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any, Literal, Protocol
+
+import psutil
 
 Order = dict[str, Any]
 Goal = Literal["throughput", "latency"]
 """What an engine is tuned for. Driftway runs on its defaults for both."""
 
 ORDER: Order = {"n": 0, "customer": "c-12345", "amount": 19.99, "tags": ["a", "b"]}
+_STOP_SECONDS = 10
 
 
 def count_up(order: Order) -> Order:
@@ -31,12 +35,25 @@ class Engine(Protocol):
 
 
 @contextmanager
-def worker(*arguments: str, **variables: str) -> Iterator[None]:
-    command = [sys.executable, "-m", *arguments]
+def process(*command: str | Path, **variables: str) -> Iterator[psutil.Process]:
+    """Run a program until the block ends."""
     with subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.DEVNULL
-    ) as process:
+        command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    ) as child:
         try:
-            yield
+            yield psutil.Process(child.pid)
         finally:
-            process.terminate()
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_STOP_SECONDS)
+            child.kill()
+
+
+def worker(*arguments: str, **variables: str) -> AbstractContextManager[psutil.Process]:
+    return process(sys.executable, "-m", *arguments, **variables)
+
+
+def forget_settings() -> None:
+    """Driftway is timed on its defaults, whatever the shell has set."""
+    for name in [name for name in os.environ if name.startswith("DW_")]:
+        del os.environ[name]

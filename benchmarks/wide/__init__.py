@@ -1,0 +1,1 @@
+"""Driftway alone, on each of its paths, at two sizes."""

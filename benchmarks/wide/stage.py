@@ -1,0 +1,148 @@
+"""What a case works with: an empty schema, a client, and workers and commands on demand."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, Self
+
+import asyncpg
+from redis.asyncio import Redis
+
+from benchmarks.engine import worker
+from benchmarks.figures import expect
+from benchmarks.wide import flows
+from driftway.client import Client
+from driftway.local import LocalServers
+from driftway.store import schema
+from driftway.store.database import Database
+
+_WORKERS = "SELECT array_agg(id) FROM driftway.workers"
+# In the order of an index, so that asking is cheap however many runs have closed.
+_ANY_OPEN = """
+SELECT true FROM driftway.runs WHERE closed_at IS NULL ORDER BY queue, marker, type, due_at LIMIT 1
+"""
+_WAITING = """
+SELECT count(*) FROM driftway.runs WHERE status = 'running' AND due_at > now() + '1 day'
+"""
+_RIGHT = """
+SELECT count(*) FROM driftway.runs
+WHERE status = 'completed' AND (outcome::json ->> 'result')::integer = workflow_id::integer + 1
+"""
+
+
+class Timing(NamedTuple):
+    seconds: float
+    items: int
+    item: str
+    limit: float | None = None
+    """The seconds that it should stay under, if it has a target."""
+
+
+Timings = dict[str, Timing]
+
+
+async def timed(call: Awaitable[Any], expected: object) -> float:
+    began = time.perf_counter()
+    found = await call
+    seconds = time.perf_counter() - began
+    expect(found, expected)
+    return seconds
+
+
+async def each(count: int, lanes: int, call: Callable[[int], Awaitable[object]]) -> float:
+    """Make `count` calls, `lanes` at a time, and give the seconds."""
+    numbers = iter(range(count))
+
+    async def lane() -> None:
+        for n in numbers:
+            await call(n)
+
+    began = time.perf_counter()
+    async with asyncio.TaskGroup() as group:
+        for _ in range(min(lanes, count)):
+            group.create_task(lane())
+    return time.perf_counter() - began
+
+
+async def until(check: Callable[[], Awaitable[object]], share: float = 0.02) -> float:
+    """Ask ever more rarely, so that the seconds are too many by `share` at most."""
+    began = time.perf_counter()
+    while not await check():
+        await asyncio.sleep(max(0.005, share * (time.perf_counter() - began)))
+    return time.perf_counter() - began
+
+
+class Stage:
+    def __init__(self, servers: LocalServers) -> None:
+        self.urls = {"database_url": servers.database_url, "redis_url": servers.redis_url}
+        self.variables = {f"DW_{name.upper()}": url for name, url in self.urls.items()}
+        self.client = Client(**self.urls)
+        self.database = Database(self.client.settings, patience=0)
+
+    async def __aenter__(self) -> Self:
+        await schema.drop(self.database)
+        await schema.migrate(self.database)
+        async with Redis.from_url(self.urls["redis_url"]) as redis:
+            await redis.flushdb()
+        self.postgres = await asyncpg.connect(self.urls["database_url"])
+        await self.postgres.execute("CHECKPOINT")  # No case pays for the writes of the last.
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.client.close()
+        await self.database.close()
+        await self.postgres.close()
+
+    @asynccontextmanager
+    async def worker(
+        self, app: str = flows.__name__, queues: Sequence[str] = ()
+    ) -> AsyncIterator[None]:
+        """A new `dw worker` on its defaults. The block begins when it has joined."""
+        others = set(await self.postgres.fetchval(_WORKERS) or ())
+        options = ["--log-level=error", *(f"--queue={queue}" for queue in queues)]
+        with worker("driftway.cli", "worker", app, *options, **self.variables) as process:
+            while others.issuperset(await self.postgres.fetchval(_WORKERS) or ()):
+                if process.status() == "zombie":
+                    raise ChildProcessError("dw worker ended before it was ready.")
+                await asyncio.sleep(0.005)
+            yield
+
+    async def dw(self, *arguments: str) -> tuple[float, bytes]:
+        """Run a command in a new process, and give its seconds and its output."""
+        command = [sys.executable, "-m", "driftway.cli", *arguments]
+        began = time.perf_counter()
+        done = await asyncio.to_thread(
+            subprocess.run, command, env=os.environ | self.variables, capture_output=True
+        )
+        if done.returncode:
+            raise ChildProcessError(f"dw {arguments[0]}: {(done.stderr or done.stdout).decode()}")
+        return time.perf_counter() - began, done.stdout
+
+    async def result(self, workflow: Any, *args: object) -> Any:
+        return await (await self.client.start(workflow, *args)).result()
+
+    async def start_many(self, count: int, workflow: Any, *args: object) -> float:
+        """Each run has its number as its id and as its first argument."""
+        return await each(count, 1000, lambda n: self.client.start(workflow, n, *args, id=str(n)))
+
+    async def all_waiting(self, count: int, share: float = 0.1) -> None:
+        """Until that many runs have nothing to do but wait for a distant timer."""
+
+        async def they_are() -> bool:
+            return await self.postgres.fetchval(_WAITING) == count
+
+        await until(they_are, share)
+
+    async def drained(self, count: int) -> float:
+        """The seconds until each run of `start_many` has given its number plus one."""
+
+        async def all_closed() -> bool:
+            return not await self.postgres.fetchval(_ANY_OPEN)
+
+        seconds = await until(all_closed)
+        expect(await self.postgres.fetchval(_RIGHT), count)
+        return seconds

@@ -1,0 +1,124 @@
+"""Cases that first fill the database, and then time a new process on what is there."""
+
+import json
+import statistics
+import time
+from typing import Any
+
+from benchmarks.figures import expect
+from benchmarks.sleepers import _ID, _copy
+from benchmarks.wide import flows
+from benchmarks.wide.stage import Stage, Timing, Timings, timed
+from driftway.store import clock
+
+COLD_START_SECONDS = 0.3
+_PAGE = 100
+_SAMPLES = 5
+
+
+async def timers(stage: Stage, count: int) -> Timings:
+    async with stage.worker():
+        await stage.start_many(count, flows.Sleep)
+        await stage.all_waiting(count)
+    await clock.skip_to(stage.database, time.time() + 2 * flows.MONTH)
+    async with stage.worker():
+        return {"": Timing(await stage.drained(count), count, "timer")}
+
+
+async def backlog(stage: Stage, count: int) -> Timings:
+    filling = await stage.start_many(count, flows.Count, 1)
+    async with stage.worker():
+        draining = await stage.drained(count)
+    return {"start": Timing(filling, count, "run"), "drain": Timing(draining, count, "run")}
+
+
+async def cold_run(stage: Stage, steps: int) -> Timings:
+    async with stage.worker():
+        began = time.perf_counter()
+        run = await stage.client.start(flows.Counter, 0, steps)
+        await stage.all_waiting(1, share=0.02)
+        building = time.perf_counter() - began
+
+    async def finish() -> int:
+        await run.signal(flows.Counter.finish)
+        return await run.result()
+
+    async with stage.worker():
+        expect(await stage.result(flows.Count, 0, 1), 1)
+        waking = await timed(finish(), steps)
+    return {"first time": Timing(building, steps, "step"), "wake": Timing(waking, steps, "step")}
+
+
+async def check(stage: Stage, count: int) -> Timings:
+    async with stage.worker():
+        await stage.start_many(count, flows.Counter, 10)
+        await stage.all_waiting(count)
+    seconds, output = await stage.dw("check", flows.__name__, "--json")
+    report = json.loads(output)
+    expect((report["ok"], report["replayed"]), (True, count))
+    return {"": Timing(seconds, count, "run")}
+
+
+async def _fill(stage: Stage, count: int) -> list[str]:
+    """Copies of one real run, of which the oldest is unlike the rest. Their ids, newest first."""
+    async with stage.worker():
+        expect(await stage.result(flows.Count, 0, 1), 1)
+    rare = {"type": "Rare", "queue": "rare", "marker": "rare", "status": "failed"}
+    changes = {name: f"CASE n WHEN 1 THEN '{it}' ELSE {name} END" for name, it in rare.items()}
+    await _copy(
+        stage.postgres,
+        "driftway.runs",
+        "true",
+        count,
+        id=_ID,
+        workflow_id="'order-' || n",
+        started_at=f"started_at - ({count} - n) * interval '1 second'",
+        **changes,
+    )
+    await stage.postgres.execute("DELETE FROM driftway.runs WHERE workflow_id = id::text")
+    await stage.postgres.execute("VACUUM ANALYZE driftway.runs")
+    return [f"order-{n}" for n in range(count, 0, -1)]
+
+
+async def lists(stage: Stage, count: int) -> Timings:
+    ids = await _fill(stage, count)
+
+    async def page(expected: list[str], **by: Any) -> Timing:
+        async def found() -> list[str]:
+            return [run.id for run in await stage.client.list(**by)]
+
+        samples = [await timed(found(), expected[:_PAGE]) for _ in range(_SAMPLES)]
+        return Timing(statistics.median(samples), 1, "page")
+
+    middle = count // 2
+    [halfway] = await stage.client.list(id=ids[middle])
+    return {
+        "newest": await page(ids),
+        "halfway": await page(ids[middle + 1 :], before=halfway.cursor),
+        "id": await page([halfway.id], id=halfway.id),
+        "id prefix": await page(
+            [id for id in ids if id.startswith("order-1")], id_prefix="order-1"
+        ),
+        "common type": await page(ids[:-1], type="Count"),
+        "rare type": await page(ids[-1:], type="Rare"),
+        "rare status": await page(ids[-1:], status="failed"),
+        "rare queue": await page(ids[-1:], queue="rare"),
+        "rare marker": await page(ids[-1:], compatibility="rare"),
+        "none running": await page([], status="running"),
+    }
+
+
+async def cold_start(stage: Stage, count: int) -> Timings:
+    ids = await _fill(stage, count)
+    helping, listing = [], []
+    for _ in range(min(_SAMPLES, count)):
+        seconds, output = await stage.dw("--help")
+        expect(b"workflow:list" in output, True)
+        helping.append(seconds)
+        seconds, output = await stage.dw("workflow:list")
+        expect([word for word in output.decode().split() if "order-" in word], ids[:_PAGE])
+        listing.append(seconds)
+    return {
+        "dw --help": Timing(statistics.median(helping), 1, "call", COLD_START_SECONDS),
+        "dw workflow:list": Timing(statistics.median(listing), 1, "call", COLD_START_SECONDS),
+    }
