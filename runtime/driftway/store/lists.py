@@ -3,10 +3,12 @@
 Most filters have no index, because each index on `runs` would slow every start and turn.
 """
 
+import math
 import time
 
 from msgspec import Struct
 
+from driftway.store.attributes import Term
 from driftway.store.database import Database
 from driftway.store.reads import COLUMNS, RunRow
 
@@ -43,6 +45,8 @@ class Filter(Struct, frozen=True, kw_only=True):
     id_prefix: str | None = None
     change_id: str | None = None
     version: int | None = None
+    terms: tuple[Term, ...] = ()
+    open: bool = False
 
 
 class Found(Struct, frozen=True):
@@ -66,13 +70,17 @@ class _Statement:
         given = [field for field in fields if getattr(by, field) is not None]
         return [self.bind(_CONDITIONS[field], getattr(by, field)) for field in given]
 
+    def having(self, term: Term) -> str:
+        """The ids of one more than `FEW` of the runs whose attribute fits."""
+        return self.bind(f"({term.runs} LIMIT {FEW + 1})", term.key, term.values)
+
     def candidates(self, by: Filter) -> str | None:
         """One more than `FEW` of the runs that an index allows, if one fits the filter."""
         if where := self.matching(by, "workflow_id", "id_prefix"):
             order = "workflow_id"
         elif by.status == "blocked":
             where, order = [_IMPLIED["blocked"], "status = 'blocked'"], "id"
-        elif by.status == "running":
+        elif by.status == "running" or by.open:
             lane = self.matching(by, "queue", "marker") if by.queue else []
             where, order = [_IMPLIED["running"], *lane], "queue, marker, type"
         elif by.status is not None:
@@ -86,6 +94,9 @@ class _Statement:
         self, database: Database, source: str, by: Filter, before: str | None, limit: int
     ) -> list[RunRow]:
         where = [_IMPLIED.get(by.status or "", "true"), *self.matching(by, *_CONDITIONS)]
+        where += [self.bind(term.holds, term.key, term.values) for term in by.terms]
+        if by.open:
+            where.append("closed_at IS NULL")
         if before is not None:
             where.append(self.bind("r.id < ${}", before))
         if by.change_id is not None and by.version is not None:
@@ -100,6 +111,8 @@ class _Statement:
 
 async def page(database: Database, by: Filter, before: str | None, limit: int) -> list[RunRow]:
     """A full page, however much of the table that takes."""
+    if by.terms:
+        return (await search(database, by, before, limit, math.inf)).runs
     return await _Statement().runs(database, "driftway.runs", by, before, limit)
 
 
@@ -107,13 +120,19 @@ async def search(
     database: Database, by: Filter, before: str | None, limit: int, seconds: float
 ) -> Found:
     """As much of a page as can be found in about `seconds`, and where to go on from."""
-    give_up, statement = time.monotonic() + seconds, _Statement()
+    give_up = time.monotonic() + seconds
     runs: list[RunRow] = []
     rest: str | None = before or _LAST_KEY
-    if source := statement.candidates(by):
+    for term in (*by.terms, None):
+        statement = _Statement()
+        if not (source := statement.having(term) if term else statement.candidates(by)):
+            continue
         [(count,)] = await database.fetch(f"SELECT count(*) FROM {source} r", *statement.args)
         if count <= FEW:
+            if term:
+                source = f"(SELECT * FROM driftway.runs WHERE id = ANY (ARRAY{source}) OFFSET 0)"
             runs, rest = await statement.runs(database, source, by, before, limit + 1), None
+            break
     while rest is not None and len(runs) <= limit:
         ends = await database.fetch(_STRIDE_END, rest, STRIDE - 1)
         end, statement = ends[0][0] if ends else None, _Statement()

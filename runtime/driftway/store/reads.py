@@ -8,6 +8,7 @@ from msgspec import Struct
 from driftway.model.events import Turn, decode_events
 from driftway.model.ids import run_id_of
 from driftway.model.status import Status
+from driftway.store.attributes import OF_RUN
 from driftway.store.database import Database
 
 
@@ -34,6 +35,8 @@ class RunRow(Struct, frozen=True):
     """The parent's chain."""
     parent_generation: int | None
     parent_step: int | None
+    delayed: bool
+    attributes: str | None
 
     @property
     def run_id(self) -> str:
@@ -72,10 +75,12 @@ class TaskRow(Struct, frozen=True):
     """It kills the workers that run it, as `failure` says."""
 
 
-COLUMNS = """
+COLUMNS = f"""
 SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type, queue, marker,
        status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq,
-       sent, versions::text, parent::text, parent_generation, parent_step
+       sent, versions::text, parent::text, parent_generation, parent_step,
+       CASE WHEN start IS NULL OR closed_at IS NOT NULL THEN false
+            ELSE started_at > driftway.now() END, {OF_RUN}
 """
 _RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"

@@ -23,6 +23,7 @@ GROUPS: Final = (
     "queue",
     "workflow",
     "activity",
+    "batch",
     "schedule",
     "check",
     "patches",

@@ -32,3 +32,7 @@ RunTimeout = Annotated[
 NewAttributes = Annotated[
     list[str] | None, Option(metavar="NAME=VALUE", help="A search attribute; repeat for more.")
 ]
+MessageId = Annotated[
+    str | None, Option(metavar="ID", help="A second message with this id is not delivered.")
+]
+Reason = Annotated[str, Option(metavar="TEXT", help="Kept in history.", show_default=False)]

@@ -73,7 +73,8 @@ def _few(lines: list[str]) -> list[str]:
 
 
 def _fields(run: Description) -> dict[str, Sequence[str | None]]:
-    moments = {"Started": run.started_at, "Closed": run.closed_at, "Times out": run.deadline}
+    begin = "Delayed until" if run.delayed else "Started"
+    moments = {begin: run.started_at, "Closed": run.closed_at, "Times out": run.deadline}
     matches = {True: "yes", False: "no", None: "unknown"}[run.workflow_definition_matches_current]
     return {
         "Id": [run.id],
@@ -89,6 +90,7 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         "Current fingerprint": [run.workflow_definition_current_fingerprint or "unknown"],
         "Matches current": [matches],
         "Versions": _few([f"{change} = {version}" for change, version in run.versions.items()]),
+        "Attributes": attribute_lines(run.attributes),
         "Arguments": [brief(run.args)],
         "Result": [brief(run.result)] if run.status == "completed" else [],
         "Failure": _causes(run.failure),

@@ -9,16 +9,24 @@ import typer
 from msgspec.json import encode
 from typer import Argument, Option
 
-from driftway.cli import arguments, output, reports
+from driftway.cli import arguments, filters, output, reports
 from driftway.cli.calling import with_client
-from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
+from driftway.cli.options import (
+    Args,
+    AsJson,
+    MessageId,
+    NewAttributes,
+    Reason,
+    RunQueue,
+    RunTimeout,
+    WorkflowType,
+)
 from driftway.client import Client, DriftwayError, Run, UsageError
 from driftway.client.run import QUERY_SECONDS
 from driftway.client.terms import typed_attributes
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
-from driftway.model.status import STATUSES
 
 commands = typer.Typer()
 
@@ -29,10 +37,6 @@ Name = Annotated[str, Argument(metavar="NAME", help="The handler's name.")]
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="Stop waiting after this long. The run goes on.")
 ]
-MessageId = Annotated[
-    str | None, Option(metavar="ID", help="A second message with this id is not delivered.")
-]
-Reason = Annotated[str, Option(metavar="TEXT", help="Kept in history.", show_default=False)]
 Generation = Annotated[
     int | None, Option(metavar="N", help="An earlier run of a continue-as-new chain, from 0.")
 ]
@@ -116,23 +120,9 @@ def start(
 
 
 @commands.command("workflow:list")
+@filters.filtered
 def list_runs(
-    status: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(STATUSES)}.")] = None,
-    type: Annotated[str | None, Option(metavar="NAME", help="Runs of this workflow.")] = None,
-    queue: Annotated[str | None, Option(metavar="NAME", help="Runs on this queue.")] = None,
-    compatibility: Annotated[
-        str | None, Option(metavar="MARKER", help="Runs of this build.")
-    ] = None,
-    id: Annotated[str | None, Option("--id", metavar="ID", help="Runs that had this id.")] = None,
-    id_prefix: Annotated[
-        str | None, Option(metavar="TEXT", help="Runs whose id begins with this.")
-    ] = None,
-    change: Annotated[
-        str | None, Option(metavar="ID", help="Runs that recorded a version of this change.")
-    ] = None,
-    version: Annotated[
-        int | None, Option(metavar="N", help="With --change: that version, or -1 for no marker.")
-    ] = None,
+    by: dict[str, Any],
     limit: Annotated[int, Option(min=1, metavar="N", help="The most runs to print.")] = 100,
     before: Annotated[
         str | None, Option(metavar="CURSOR", help="Go on from the end of the last page.")
@@ -140,20 +130,7 @@ def list_runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, the newest first."""
-    found = with_client(
-        lambda client: client.list(
-            status=status,
-            type=type,
-            queue=queue,
-            compatibility=compatibility,
-            id=id,
-            id_prefix=id_prefix,
-            change=change,
-            version=version,
-            limit=limit + 1,
-            before=before,
-        )
-    )
+    found = with_client(lambda client: client.list(**by, limit=limit + 1, before=before))
     runs = found[:limit]
     if as_json:
         output.say_json(encode(runs))

@@ -21,6 +21,7 @@ from driftway.client.schedules import (
     ScheduleExistsError,
     ScheduleNotFoundError,
 )
+from driftway.client.selection import Selection, Tally
 from driftway.client.sync import SyncClient, SyncRun
 from driftway.client.views import Description, HistoryEvent, RunSummary
 from driftway.model.errors import (
@@ -65,8 +66,10 @@ __all__ = [
     "ScheduleNotFoundError",
     "SchemaError",
     "SealedError",
+    "Selection",
     "SyncClient",
     "SyncRun",
+    "Tally",
     "UnavailableError",
     "UpdateFailedError",
     "UpdateRefusedError",

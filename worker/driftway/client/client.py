@@ -9,10 +9,11 @@ from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
 from driftway.client import limiting, outside
 from driftway.client.connection import Connection
 from driftway.client.errors import AlreadyStartedError, RunClosedError, RunNotFoundError
-from driftway.client.filters import cursor_of, filter_of
+from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.limiting import LimitOptions
 from driftway.client.run import Run, call_of, encode_args, message_id_of
 from driftway.client.schedules import Schedules
+from driftway.client.selection import Selection, select
 from driftway.client.views import RunSummary, summary_of
 from driftway.model.attributes import Given, check_attributes
 from driftway.model.errors import UsageError
@@ -352,35 +353,19 @@ class Client:
         """Every queue that has had a limit set, or an activity with a `limit_key`."""
         return await flow.limits(await self.connection().database())
 
+    async def select(self, **filters: Unpack[Filters]) -> Selection:
+        """The open runs that match, to count and then to cancel, signal or repair."""
+        return await select(self, filter_of(**filters))
+
     async def list(
-        self,
-        *,
-        status: str | None = None,
-        type: str | None = None,
-        queue: str | None = None,
-        compatibility: str | None = None,
-        id: str | None = None,
-        id_prefix: str | None = None,
-        change: str | None = None,
-        version: int | None = None,
-        limit: int = 100,
-        before: str | None = None,
+        self, *, limit: int = 100, before: str | None = None, **filters: Unpack[Filters]
     ) -> list[RunSummary]:
         """A page of runs, the newest first. `before` is the `cursor` that ended the last page.
 
-        With `change` and `version`, the runs on that branch; -1 finds those with no marker.
+        await client.list(status="running", attributes={"tenant": "acme", "amount>=": 100})
         """
         if not 1 <= limit < 2**63:
             raise UsageError(f"The limit is {limit}. Give a number of runs, 1 or more.")
-        by = filter_of(
-            status=status,
-            type=type,
-            queue=queue,
-            compatibility=compatibility,
-            id=id,
-            id_prefix=id_prefix,
-            change=change,
-            version=version,
-        )
+        by = filter_of(**filters)
         rows = await lists.page(await self.connection().database(), by, cursor_of(before), limit)
         return [summary_of(row) for row in rows]

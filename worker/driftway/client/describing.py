@@ -147,6 +147,8 @@ def _in_words(
     waits += [f"a timer, due {timer.fires_at:%Y-%m-%d %H:%M:%S} UTC" for timer in timers]
     if len(waits) > _WAITS_SHOWN:
         waits[_WAITS_SHOWN:] = [f"{len(waits) - _WAITS_SHOWN:,} more"]
+    if run.delayed:
+        waits.insert(0, f"its start, due {run.started_at:%Y-%m-%d %H:%M:%S} UTC")
     if run.status == "blocked":
         waits.insert(0, "code that can move it")
     if not served:

@@ -1,24 +1,38 @@
 """Checking what a list of runs is filtered by, for the client, `dw` and the console alike."""
 
+from collections.abc import Mapping
+from typing import TypedDict, Unpack
 from uuid import UUID
 
+from driftway.client.terms import terms_of
+from driftway.model.attributes import Given
 from driftway.model.errors import UsageError
 from driftway.model.names import check_marker, check_name, check_queue
 from driftway.model.status import STATUSES
 from driftway.store.lists import Filter
 
 
-def filter_of(
-    *,
-    status: str | None = None,
-    type: str | None = None,
-    queue: str | None = None,
-    compatibility: str | None = None,
-    id: str | None = None,
-    id_prefix: str | None = None,
-    change: str | None = None,
-    version: int | None = None,
-) -> Filter:
+class Filters(TypedDict, total=False):
+    status: str | None
+    type: str | None
+    queue: str | None
+    compatibility: str | None
+    id: str | None
+    id_prefix: str | None
+    change: str | None
+    version: int | None
+    """With `change`, the runs on that branch. -1 finds those with no marker."""
+    attributes: Mapping[str, Given] | None
+    """All must hold. A name may end in a comparison: `{"tenant": "acme", "amount>=": 100}`."""
+
+
+def filter_of(**given: Unpack[Filters]) -> Filter:
+    if unknown := given.keys() - Filters.__annotations__.keys():
+        known = ", ".join(Filters.__annotations__)
+        raise UsageError(f"There is no filter {min(unknown)!r}. There are: {known}.")
+    status, type, queue = given.get("status"), given.get("type"), given.get("queue")
+    marker, id, prefix = given.get("compatibility"), given.get("id"), given.get("id_prefix")
+    change, version, attributes = given.get("change"), given.get("version"), given.get("attributes")
     if status is not None and (status := status.strip().lower()) not in STATUSES:
         raise UsageError(f"There is no status {status!r}. Use one of: {', '.join(STATUSES)}.")
     if version is not None and change is None:
@@ -27,11 +41,12 @@ def filter_of(
         status=status,
         type=None if type is None else check_name(type, "workflow name"),
         queue=None if queue is None else check_queue(queue),
-        marker=None if compatibility is None else check_marker(compatibility),
+        marker=None if marker is None else check_marker(marker),
         workflow_id=None if id is None else check_name(id, "workflow id"),
-        id_prefix=None if id_prefix is None else check_name(id_prefix, "id prefix"),
+        id_prefix=None if prefix is None else check_name(prefix, "id prefix"),
         change_id=None if change is None else check_name(change, "change id"),
         version=version,
+        terms=() if attributes is None else terms_of(attributes),
     )
 
 

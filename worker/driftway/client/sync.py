@@ -19,9 +19,11 @@ from typing import (
 )
 
 from driftway.client.client import Client, StartOptions
+from driftway.client.filters import Filters
 from driftway.client.portal import Portal, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
+from driftway.client.selection import Selection
 from driftway.model.errors import UsageError
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import Duration
@@ -125,6 +127,19 @@ class SyncRun(Generic[R]):
     describe = _blocking(Run.describe)
     history = _blocking(Run.history)
     export = _blocking(Run.export)
+
+
+class SyncSelection:
+    """A `Selection` whose methods block."""
+
+    def __init__(self, inner: Selection, client: "SyncClient") -> None:
+        self.runs, self.count = inner.runs, inner.count
+        self._inner = inner
+        self._client = client
+
+    cancel = _blocking(Selection.cancel)
+    signal = _blocking(Selection.signal)
+    repair = _blocking(Selection.repair)
 
 
 class SyncSchedules:
@@ -253,6 +268,10 @@ class SyncClient:
     heartbeat_activity = _blocking(Client.heartbeat_activity)
     set_limits = _blocking(Client.set_limits)
     limits = _blocking(Client.limits)
+
+    def select(self, **filters: Unpack[Filters]) -> SyncSelection:
+        return SyncSelection(portal().call(self._inner.select(**filters)), self)
+
     list = _blocking(Client.list)
     close = _blocking(Client.close)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from driftway.model.attributes import Value
 from driftway.model.events import Event, to_text
 from driftway.model.failures import Failure
 from driftway.model.status import Block, Status
@@ -23,8 +24,11 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     status: Status
     compatibility: str | None
     started_at: datetime
+    delayed: bool
+    """It has not begun, and `started_at` is when it will."""
     closed_at: datetime | None
     parent_id: str | None
+    attributes: dict[str, Value]
     versions: dict[str, int]
     """Recorded versions, by change id. A fallback to `DEFAULT_VERSION` is not recorded."""
     workflow_definition_fingerprint: str | None
@@ -133,8 +137,10 @@ def summary_of(run: RunRow) -> RunSummary:
         status=run.status,
         compatibility=run.marker or None,
         started_at=run.started_at,
+        delayed=run.delayed,
         closed_at=run.closed_at,
         parent_id=run.parent_id,
+        attributes=msgspec.json.decode(run.attributes) if run.attributes else {},
         versions=msgspec.json.decode(run.versions) if run.versions else {},
         workflow_definition_fingerprint=run.fingerprint,
         cursor=run.key,

@@ -1,0 +1,53 @@
+"""The options by which commands pick runs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Option
+
+from driftway.client.terms import typed_filter
+from driftway.model.status import STATUSES
+
+
+def _options(
+    *,
+    status: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(STATUSES)}.")] = None,
+    type: Annotated[str | None, Option(metavar="NAME", help="Runs of this workflow.")] = None,
+    queue: Annotated[str | None, Option(metavar="NAME", help="Runs on this queue.")] = None,
+    compatibility: Annotated[
+        str | None, Option(metavar="MARKER", help="Runs of this build.")
+    ] = None,
+    id: Annotated[str | None, Option("--id", metavar="ID", help="Runs that had this id.")] = None,
+    id_prefix: Annotated[
+        str | None, Option(metavar="TEXT", help="Runs whose id begins with this.")
+    ] = None,
+    change: Annotated[
+        str | None, Option(metavar="ID", help="Runs that recorded a version of this change.")
+    ] = None,
+    version: Annotated[
+        int | None, Option(metavar="N", help="With --change: that version, or -1 for no marker.")
+    ] = None,
+    attribute: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="Or with <, <=, > or >=. Repeat it, and all must hold."),
+    ] = None,
+) -> None: ...
+
+
+def filtered(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command these options, as keywords for the client in its first parameter."""
+    shared = inspect.signature(_options).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        by = {name: given.pop(name) for name in shared}
+        by["attributes"] = typed_filter(by.pop("attribute") or ())
+        command(by, **given)
+
+    every = [*shared.values(), *(p.replace(kind=p.KEYWORD_ONLY) for p in own)]
+    vars(call)["__signature__"] = inspect.Signature(every)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+    return call

@@ -1,0 +1,97 @@
+"""Acting on all the open runs that a filter finds."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from driftway.client.errors import InboxFullError, RunClosedError, RunNotFoundError
+from driftway.client.run import Run
+from driftway.client.views import RunSummary, summary_of
+from driftway.model.errors import UsageError
+from driftway.model.limits import SELECTED_RUNS
+from driftway.model.payloads import UNTYPED
+from driftway.model.status import OPEN
+from driftway.store import lists, runs
+from driftway.store.batches import BATCH_MEMBERS
+from driftway.store.lists import Filter
+
+if TYPE_CHECKING:
+    from driftway.client.client import Client
+
+
+class Tally(Struct, frozen=True):
+    done: int
+    skipped: int
+    """They had closed since they were selected or, for a repair, were not blocked."""
+    full: list[str] = []
+    """The ids of those that took no signal, having too many unread messages."""
+
+
+class Selection:
+    """The open runs that matched a filter at one moment. No run that matches later is touched.
+
+    late = await client.select(type="Order", attributes={"tenant": "acme"})
+    if input(f"Cancel {late.count} runs? ") == "yes":
+        await late.cancel("The tenant has left")
+    """
+
+    def __init__(self, client: "Client", runs: list[RunSummary]) -> None:
+        self._client = client
+        self.runs = runs
+        """The newest first."""
+        self.count = len(runs)
+
+    def __repr__(self) -> str:
+        return f"<Selection of {self.count:,} runs>"
+
+    async def cancel(self, reason: str = "") -> Tally:
+        return await self._each(lambda run: run.cancel(reason))
+
+    async def signal(self, handler: Any, /, *args: object, message_id: str | None = None) -> Tally:
+        """With a `message_id`, it can be repeated after an error, and no run gets it twice."""
+        return await self._each(lambda run: run.signal(handler, *args, message_id=message_id))
+
+    async def repair(self) -> Tally:
+        connection, done = self._client.connection(), 0
+        for batch in self._batches():
+            notices = await runs.retry(await connection.database(), [run.cursor for run in batch])
+            connection.pass_on(notices)
+            done += len({notice.run for notice in notices})
+        return Tally(done, self.count - done)
+
+    def _batches(self) -> Iterator[Sequence[RunSummary]]:
+        return (self.runs[n : n + BATCH_MEMBERS] for n in range(0, self.count, BATCH_MEMBERS))
+
+    async def _each(self, send: Callable[[Run[Any]], Awaitable[None]]) -> Tally:
+        skipped, full = 0, []
+        for batch in self._batches():
+            # An open run's cursor is its chain, so a later run with its id is not reached.
+            sends = [send(Run(self._client, run.id, UNTYPED, run.cursor)) for run in batch]
+            errors = await asyncio.gather(*sends, return_exceptions=True)
+            for run, error in zip(batch, errors, strict=True):
+                if isinstance(error, RunClosedError | RunNotFoundError):
+                    skipped += 1
+                elif isinstance(error, InboxFullError):
+                    full.append(run.id)
+                elif error is not None:
+                    raise error
+        return Tally(self.count - skipped - len(full), skipped, full)
+
+
+async def select(client: "Client", by: Filter) -> Selection:
+    if by == Filter():
+        raise UsageError(
+            "Give at least one filter. For every running run, give the status running."
+        )
+    if by.status not in (None, *OPEN):
+        raise UsageError(f"Only open runs can be selected. Drop the status {by.status}.")
+    database = await client.connection().database()
+    rows = await lists.page(database, replace(by, open=True), None, SELECTED_RUNS + 1)
+    if len(rows) > SELECTED_RUNS:
+        raise UsageError(
+            f"More than {SELECTED_RUNS:,} open runs match, which is the limit. Narrow the filter."
+        )
+    return Selection(client, [summary_of(row) for row in rows])
