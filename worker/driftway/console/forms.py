@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from driftway.model.errors import UsageError
+from driftway.model.json_text import compact
 from driftway.model.limits import MIB, PAYLOAD_BYTES
 from driftway.model.names import trim
 
@@ -61,12 +62,6 @@ def percentage(values: Values, name: str) -> float:
 
 def arguments(values: Values, name: str) -> list[Raw]:
     """JSON values with commas between them. Their numbers stay as they were written."""
-    listed = f"[{text(values, name) or ''}]".encode()
-    try:
-        msgspec.json.decode(listed)  # Only this finds a number that is too large to read back.
-        return msgspec.json.decode(msgspec.json.format(listed, indent=-1), type=list[Raw])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(
-            f"The arguments cannot be read: {error}. Give one JSON value for each, with commas "
-            'between them, as in: "text", {"approved": true}'
-        ) from None
+    hint = 'Give one JSON value for each, with commas between them, as in: "text", {"a": true}'
+    listed = compact(f"[{text(values, name) or ''}]", "The list of arguments", hint)
+    return msgspec.json.decode(listed, type=list[Raw])

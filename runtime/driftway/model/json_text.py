@@ -1,0 +1,45 @@
+"""JSON that a person has typed or saved."""
+
+import json
+import math
+from collections import Counter
+
+import msgspec
+from msgspec import Raw
+
+from driftway.model.errors import UsageError
+from driftway.model.payloads import check_size
+
+
+def compact(text: str, what: str, hint: str) -> Raw:
+    """Without its white space. Its numbers stay as they were written."""
+
+    def finite(number: str) -> None:
+        if not math.isfinite(float(number)):
+            raise UsageError(
+                f"{what} has {number:.40}, which is not a number that can be stored. "
+                "Use null or a string."
+            )
+
+    def distinct(pairs: list[tuple[str, object]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise UsageError(f"{what} has the key {key!r:.60} twice in one object. Keep one.")
+
+    if not text.strip():
+        raise UsageError(f"{what} is empty. {hint}")
+    try:
+        # The standard parser only checks: it can name a line and a column, which msgspec cannot.
+        json.loads(text, parse_float=finite, parse_constant=finite, object_pairs_hook=distinct)
+        return Raw(check_size(msgspec.json.format(text.encode(), indent=-1), what))
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+        raise UsageError(f"{what} is not JSON: {cause}. {hint}") from None
+    except RecursionError:
+        raise UsageError(f"{what} is nested too deeply. Flatten it.") from None
+    except UsageError:
+        raise
+    except (UnicodeEncodeError, msgspec.DecodeError):
+        raise UsageError(f"{what} has text that is not valid Unicode. Give it as UTF-8.") from None
+    except ValueError:
+        raise UsageError(f"{what} has a number with too many digits. Use a string.") from None
