@@ -1,6 +1,7 @@
 """Reading what a person typed into a form or an address."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Final
 from urllib.parse import parse_qsl
@@ -19,6 +20,7 @@ FORM_BYTES: Final = 8 * PAYLOAD_BYTES
 """A payload may triple by percent-encoding, and grow again by its indentation."""
 
 _MOST_FIELDS = 50
+_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
 
 Values = Mapping[str, str]
 
@@ -38,6 +40,11 @@ async def read_form(request: Request, most: int = FORM_BYTES) -> dict[str, str]:
 def text(values: Values, name: str) -> str | None:
     """None for a field that was left blank."""
     return trim(values.get(name, "")) or None
+
+
+def listed(values: Values, name: str) -> list[str]:
+    """Items with commas between them. A comma inside double quotes is part of its item."""
+    return [item for item in _ITEM.findall(text(values, name) or "") if item.strip()]
 
 
 def integer(values: Values, name: str) -> int | None:

@@ -4,9 +4,12 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Literal, NamedTuple
 
-from driftway.client import Run
+from driftway.client import Run, Selection, Tally
+from driftway.client.schedules import Schedules
+from driftway.client.terms import typed_attributes
 from driftway.console import forms
 from driftway.console.forms import Values
+from driftway.model.durations import seconds_in
 from driftway.release import RefusedError, Rollouts
 
 
@@ -29,19 +32,19 @@ class Action(NamedTuple):
     drastic: bool = False
 
 
-async def _signal(run: Run[Any], form: Values) -> None:
+async def _signal(run: Run[Any] | Selection, form: Values) -> Tally | None:
     # The same form sent twice is one message, and one that was edited in between is two.
     sent = repr([form.get(name) for name in ("nonce", "name", "args")])
     id = hashlib.sha256(sent.encode()).hexdigest()[:32] if form.get("nonce") else None
-    await run.signal(form.get("name", ""), *forms.arguments(form, "args"), message_id=id)
+    return await run.signal(form.get("name", ""), *forms.arguments(form, "args"), message_id=id)
 
 
 async def _query(run: Run[Any], form: Values) -> object:
     return await run.query(form.get("name", ""), *forms.arguments(form, "args"))
 
 
-async def _cancel(run: Run[Any], form: Values) -> None:
-    await run.cancel(forms.text(form, "reason") or "")
+async def _cancel(run: Run[Any] | Selection, form: Values) -> Tally | None:
+    return await run.cancel(forms.text(form, "reason") or "")
 
 
 async def _terminate(run: Run[Any], form: Values) -> None:
@@ -67,6 +70,22 @@ async def _ramp(rollouts: Rollouts, form: Values) -> None:
 
 async def _rollback(rollouts: Rollouts, form: Values) -> None:
     await rollouts.rollback(**_reach(form))
+
+
+async def _create_schedule(target: tuple[Schedules, None], form: Values) -> None:
+    words = ("cron", "time_zone", "overlap", "missed", "queue")
+    options: dict[str, Any] = {name: text for name in words if (text := forms.text(form, name))}
+    if every := forms.text(form, "every"):
+        options["every"] = seconds_in(every, bare=True)
+    options["attributes"] = typed_attributes(forms.listed(form, "attributes"))
+    name, type = form.get("name", ""), form.get("type", "")
+    await target[0].create(name, type, *forms.arguments(form, "args"), **options)
+
+
+def _on_schedule(method: Callable[[Schedules, str], Awaitable[object]], *words: str) -> Action:
+    title, effect, done = words
+    drastic = method is Schedules.delete
+    return Action(title, effect, (), lambda target, _: method(*target), done, drastic)
 
 
 _CALL = (
@@ -133,4 +152,69 @@ ON_ROLLOUTS: Final = {
         drastic=True,
     ),
 }
-ACTIONS: Final = ON_RUNS | ON_ROLLOUTS
+ON_SCHEDULES: Final = {
+    "create-schedule": Action(
+        "Create schedule",
+        "Start a run at each tick. Give either a cron expression or an interval.",
+        (
+            Field("name", "Name", required=True),
+            Field("type", "Workflow", required=True),
+            _CALL[1],
+            Field("cron", "Cron expression", "Five fields, such as 30 6 * * MON-FRI."),
+            Field("time_zone", "Time zone", "Such as Europe/Oslo. By default, UTC."),
+            Field("every", "Interval", "Such as 90s, 15min or 12h."),
+            Field("overlap", "While an earlier run is open", "allow (the default), skip or wait."),
+            Field("missed", "Missed ticks", "all (the default), latest or skip."),
+            Field("queue", "Queue", "By default, the one that the workflow declares."),
+            Field("attributes", "Attributes", "Such as tenant=acme, tier=2."),
+        ),
+        _create_schedule,
+        "The schedule was created.",
+    ),
+    "pause": _on_schedule(
+        Schedules.pause, "Pause", "Start no more runs. Open ones go on.", "The schedule is paused."
+    ),
+    "resume": _on_schedule(
+        Schedules.resume,
+        "Resume",
+        "Go on from the next tick. Those of the pause start nothing.",
+        "The schedule was resumed.",
+    ),
+    "trigger": _on_schedule(
+        Schedules.trigger,
+        "Trigger",
+        "Start one run now, even if one is open.",
+        "A run was started.",
+    ),
+    "delete": _on_schedule(
+        Schedules.delete,
+        "Delete",
+        "Delete the schedule. Its runs stay.",
+        "The schedule was deleted.",
+    ),
+}
+ACTIONS: Final = ON_RUNS | ON_ROLLOUTS | ON_SCHEDULES
+ON_SELECTIONS: Final = {
+    "signal": Action(
+        "Signal all",
+        "Send each a message. It cannot be taken back.",
+        _CALL,
+        _signal,
+        "got the signal",
+    ),
+    "cancel": Action(
+        "Cancel all",
+        "Ask each to stop. Its code may clean up first.",
+        _REASON,
+        _cancel,
+        "got the cancel",
+        drastic=True,
+    ),
+    "repair": Action(
+        "Repair all",
+        "Have the workers try each again. No history is changed.",
+        (),
+        lambda chosen, _: chosen.repair(),
+        "will be tried again",
+    ),
+}

@@ -1,15 +1,17 @@
 """Confirming an action, and then doing it. Only a POST does anything."""
 
+from collections.abc import Mapping
+
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from driftway.client import Run, RunNotFoundError
+from driftway.client import Run, RunNotFoundError, ScheduleNotFoundError
 from driftway.client.views import summary_of
 from driftway.console import forms
 from driftway.console.finding import find
 from driftway.console.links import here, link, run_link
-from driftway.console.operations import ACTIONS, ON_RUNS
+from driftway.console.operations import ACTIONS, ON_RUNS, ON_SCHEDULES, Action
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id
@@ -21,7 +23,7 @@ from driftway.release.rollouts import operator_of
 def status_of(error: DriftwayError) -> int:
     if isinstance(error, UnavailableError | SchemaError):
         return 503
-    if isinstance(error, RunNotFoundError):
+    if isinstance(error, RunNotFoundError | ScheduleNotFoundError):
         return 404
     return 400 if isinstance(error, UsageError) else 409
 
@@ -32,10 +34,19 @@ def confirmation(request: Request) -> str | None:
     return None if action is None else action.done
 
 
+def action_in(actions: Mapping[str, Action], request: Request) -> Action:
+    if (action := actions.get(request.path_params["name"])) is None:
+        raise HTTPException(404, f"There is no such action. Use one of: {', '.join(actions)}.")
+    return action
+
+
+def nonce_of(request: Request, values: forms.Values) -> str:
+    return (request.method == "POST" and values.get("nonce")) or new_id()
+
+
 async def show(site: Site, request: Request) -> Response:
     name, query = request.path_params["name"], request.query_params
-    if (action := ACTIONS.get(name)) is None:
-        raise HTTPException(404, f"There is no such action. Use one of: {', '.join(ACTIONS)}.")
+    action, schedule = action_in(ACTIONS, request), None
     target: object
     if name in ON_RUNS:
         _, row = await find(await site.database(), query.get("id", ""), query)
@@ -44,6 +55,17 @@ async def show(site: Site, request: Request) -> Response:
         back = run_link(run.id, run=run.run_id)
         then = run_link(run.id, run=run.run_id, done=name)
         address = link(f"/actions/{name}", id=run.id, run=run.run_id)
+    elif name in ON_SCHEDULES:
+        if name != "create-schedule":
+            schedule = await site.client.schedules.describe(query.get("schedule", ""))
+        target, run, address = (
+            (site.client.schedules, schedule and schedule.name),
+            None,
+            here(request),
+        )
+        back = link("/schedule", name=schedule.name) if schedule else "/schedules"
+        stays = schedule is not None and name != "delete"
+        then = f"{back}&done={name}" if stays else link("/schedules", done=name)
     else:
         target, run = Rollouts(site.client, operator=f"{operator_of(None)} (console)"), None
         back, then, address = "/rollouts", link("/rollouts", done=name), here(request)
@@ -68,7 +90,8 @@ async def show(site: Site, request: Request) -> Response:
         address=address,
         back=back,
         values=values,
-        nonce=(request.method == "POST" and values.get("nonce")) or new_id(),
+        schedule=schedule,
+        nonce=nonce_of(request, values),
         problem=problem,
         answers=answers,
     )

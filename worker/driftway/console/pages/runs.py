@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from driftway.client.filters import cursor_of, filter_of
+from driftway.client.terms import typed_filter
 from driftway.client.views import summary_of
 from driftway.console import forms
 from driftway.console.site import Site
@@ -34,14 +35,23 @@ FILTERS: Final = (
     Criterion("compatibility", "Marker"),
     Criterion("change", "Change id"),
     Criterion("version", "Version", forms.integer),
+    Criterion("attributes", "Attributes", lambda *field: typed_filter(forms.listed(*field))),
 )
+
+
+def filters_in(query: forms.Values) -> dict[str, Any]:
+    return {each.name: each.read(query, each.name) for each in FILTERS}
+
+
+def typed_in(query: forms.Values) -> dict[str, str]:
+    return {each.name: forms.text(query, each.name) or "" for each in FILTERS}
 
 
 async def show(site: Site, request: Request) -> Response:
     query, database = request.query_params, await site.database()
     found, before, problem = lists.Found([], None), None, None
     try:
-        by = filter_of(**{each.name: each.read(query, each.name) for each in FILTERS})
+        by = filter_of(**filters_in(query))
         before = cursor_of(forms.text(query, "before"))
         found = await lists.search(database, by, before, PAGE_SIZE, SEARCH_SECONDS)
     except UsageError as error:
@@ -51,7 +61,7 @@ async def show(site: Site, request: Request) -> Response:
         "runs.html",
         400 if problem else 200,
         filters=FILTERS,
-        given={each.name: forms.text(query, each.name) or "" for each in FILTERS},
+        given=typed_in(query),
         suggestions={
             "type": sorted({name for member in members for name in member.workflows}),
             "queue": sorted({name for member in members for name in member.queues}),
