@@ -28,6 +28,7 @@ async def note(label: str) -> None:
     began.append(label)
     if label in gates:
         await gates[label].wait()
+        await asyncio.sleep(0.01)  # So that a slot is seldom found free by luck.
 
 
 class Fans(Workflow):

@@ -20,6 +20,7 @@ from driftway.model.settings import advertise_dev, load_settings
 commands = typer.Typer()
 
 _URL_VARIABLES = ("DW_DATABASE_URL", "DW_REDIS_URL")
+_DRAIN_SECONDS = 1
 
 
 @commands.command("dev")
@@ -33,10 +34,11 @@ def dev(
     """Run local servers and the console, and a worker if APP is given.
 
     The data is kept in .driftway between starts. Commands and clients in this folder find the
-    servers by themselves.
+    servers by themselves. Saving a Python file reloads the worker.
     """
+    from driftway.cli.job import Job, Keywords
+    from driftway.cli.reloading import Reloader
     from driftway.console import Access, Console
-    from driftway.worker import Worker
 
     if queue and app is None:
         raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
@@ -51,9 +53,9 @@ def dev(
         uvloop.run(apply_migrations(load_settings()))
         console = Console(load_settings(), access, or_any_port=True)
         with advertise_dev(*urls), console.in_background() as url:
-            worker = None if app is None else Worker(serving.load(app), queues=queue or None)
+            keywords = Keywords(queues=queue or None, drain=_DRAIN_SECONDS)
             serving.serve(
-                worker or _Idle(),
+                _Idle() if app is None else Reloader(Job(app, keywords, log_level)),
                 "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
                 *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
                 f"The console is at {url}",

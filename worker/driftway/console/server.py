@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Final
 
-import uvicorn
 import uvloop
 
 from driftway.console.access import Access
@@ -16,24 +15,16 @@ from driftway.console.pages import PAGES
 from driftway.console.site import Site
 from driftway.model.errors import SchemaError, UsageError
 from driftway.model.settings import Settings
+from driftway.operations import web
 
 DEFAULT_PORT: Final = 8420
 
-_DRAIN_SECONDS = 3
 _LOCAL_NAMES = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals belong to whoever owns the process."""
-        yield
-
-
 def _listen(host: str, port: int, or_any_port: bool) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return web.listen(host, port)
     except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
         taken = getattr(error, "errno", None) == errno.EADDRINUSE
         if taken and or_any_port:
@@ -66,19 +57,7 @@ class Console:
             raise UsageError("The host is empty. Give an address, such as 127.0.0.1.")
         access.serve_on(host)
         self._site = Site(settings, access, PAGES)
-        config = uvicorn.Config(
-            application(self._site),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
-        config.load()
-        self._server = _Server(config)
+        self._server = web.Server(application(self._site))
         self._socket = _listen(host, port, or_any_port)
         name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
