@@ -59,6 +59,18 @@ async def test_a_huge_backlog_neither_starves_other_keys_nor_is_read(store):
     assert 7 <= after - before < 200
 
 
+async def test_a_freed_key_is_found_wherever_it_lies_among_full_ones(store):
+    member, database = await store.join(), store.database
+    await backlog(store, **dict.fromkeys(("A", "Z", "a", "a b", "ab", "b", "é"), 4))
+    claimed = await sweep(database, member)
+    assert len(claimed) == 7
+    for freed in ([0], [6], [2, 3], [1, 4, 5], [0, 3, 6]):
+        await flow.free(database, [int(claimed[n].target) for n in freed])
+        again = {keys([notice])[0]: notice for notice in await sweep(database, member)}
+        assert set(again) == set(keys([claimed[n] for n in freed]))
+        claimed = [again.get(keys([notice])[0], notice) for notice in claimed]
+
+
 async def test_a_new_limit_counts_a_lease_that_is_on_its_way_in(store):
     member, database = await store.join(), store.database
     first, second = [await store.load(id) for id in await store.start(2)]

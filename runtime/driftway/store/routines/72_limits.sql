@@ -140,6 +140,25 @@ BEGIN
     RETURN _queues;
 END $$;
 
+-- The first key from _from on that has a task due and is not one of _full, which is sorted; or else
+-- a text past every key. It looks only between the full keys, and in one statement.
+CREATE OR REPLACE FUNCTION driftway.open_key(
+    _queue text, _markers text[], _names text[], _full text[], _from text, _now timestamptz
+) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _end text := repeat(chr(1114111), 256);
+BEGIN
+    RETURN coalesce((
+        SELECT min(first.limit_key) FROM unnest(_markers, _names) lane (m, n), LATERAL (
+            SELECT head.limit_key FROM unnest(''::text || _full, _full || _end) gap (low, high),
+            LATERAL (SELECT limit_key FROM driftway.tasks
+                     WHERE queue = _queue AND marker = lane.m AND name = lane.n AND worker IS NULL
+                       AND limit_key >= greatest(gap.low || chr(1), _from COLLATE "C")
+                       AND limit_key < gap.high AND due_at <= _now AND crashes < 2
+                     ORDER BY limit_key, due_at LIMIT 1) head
+            WHERE gap.high > _from COLLATE "C" LIMIT 1) first), _end);
+END $$;
+
 -- Lease as many limited tasks as the limits allow, on a queue whose row is locked. Keys take turns,
 -- a task at a time. Each step is one descent of the index, however long a key's backlog is.
 -- A 'task' has its place as the target.
@@ -155,6 +174,7 @@ DECLARE
     _from text;
     _next text;
     _suspects text[];
+    _full text[];
     _size integer;
     _place bigint;
     _bytes bigint := 0;
@@ -202,10 +222,17 @@ BEGIN
             CONTINUE;
         END IF;
         _from := _head.limit_key || chr(1);
-        CONTINUE WHEN _head.limit_key <> '' AND _limit.per_key <=
+        IF _head.limit_key <> '' AND _limit.per_key <=
             cardinality(array_positions(_suspects, _head.limit_key COLLATE "default"))
             + (SELECT count(*) FROM driftway.places
-               WHERE queue = _queue AND limit_key = _head.limit_key);
+               WHERE queue = _queue AND limit_key = _head.limit_key)
+        THEN
+            _full := coalesce(_full, ARRAY(
+                SELECT limit_key FROM driftway.places WHERE queue = _queue AND limit_key > ''
+                GROUP BY limit_key HAVING count(*) >= _limit.per_key ORDER BY limit_key));
+            _from := driftway.open_key(_queue, _markers, _names, _full, _from, _now);
+            CONTINUE;
+        END IF;
         SELECT octet_length(call) INTO _size FROM driftway.tasks
         WHERE key = _head.key AND due_at <= _now FOR UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;

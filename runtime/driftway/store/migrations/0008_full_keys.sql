@@ -1,0 +1,2 @@
+-- No table changes. Claims step past full keys in one statement.
+SELECT;
