@@ -73,6 +73,12 @@ class TaskRow(Struct, frozen=True):
     failure: str | None
     set_aside: bool
     """It kills the workers that run it, as `failure` says."""
+    limit_key: str | None
+    limited: bool
+    """It is due, and a limit has no room for it."""
+    outside: bool
+    times_out_at: datetime | None
+    """When its wait outside ends."""
 
 
 COLUMNS = f"""
@@ -99,7 +105,15 @@ WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
 _TASKS = """
 SELECT step, name, queue, attempt, crashes,
        (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
-       fatal IS NOT NULL
+       fatal IS NOT NULL, nullif(limit_key, ''),
+       (due_at <= driftway.now() AND (
+           queue IN (SELECT queue FROM driftway.limits
+                     WHERE (driftway.vacancies(queue, driftway.now())).free = 0)
+           OR (limit_key <> '' AND (queue, limit_key) IN (
+               SELECT queue, limit_key FROM driftway.places JOIN driftway.limits USING (queue)
+               GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE,
+       lapses_at IS NOT NULL,
+       CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END
 FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step LIMIT $2
 """
 _INBOX = """

@@ -99,13 +99,17 @@ def _activity(
         if task.due_at is None
         else "set aside"
         if task.set_aside
-        else ("retrying" if failure else "queued")
+        else "to be completed from outside"
+        if task.outside
+        else ("held by a limit" if task.limited else "retrying" if failure else "queued")
         if served
         else "waiting for a compatible worker",
         attempt=task.attempt,
         worker=task.worker,
-        retry_at=task.due_at if failure and not task.set_aside else None,
+        retry_at=task.due_at if failure and not (task.set_aside or task.outside) else None,
         last_failure=failure,
+        limit_key=task.limit_key,
+        times_out_at=task.times_out_at,
     )
 
 

@@ -45,6 +45,8 @@ class PendingActivity(Struct, frozen=True, kw_only=True):
         "cancelling",
         "retrying",
         "queued",
+        "held by a limit",
+        "to be completed from outside",
         "set aside",
         "waiting for a compatible worker",
     ]
@@ -52,6 +54,9 @@ class PendingActivity(Struct, frozen=True, kw_only=True):
     worker: str | None
     retry_at: datetime | None
     last_failure: Failure | None
+    limit_key: str | None = None
+    times_out_at: datetime | None = None
+    """When its wait to be completed from outside ends."""
 
 
 class PendingTimer(Struct, frozen=True):

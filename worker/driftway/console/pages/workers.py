@@ -8,7 +8,8 @@ from starlette.responses import Response
 
 from driftway.console.pages.rollouts import Standing, count_waves
 from driftway.console.site import Site
-from driftway.store import fleet
+from driftway.model.names import in_words
+from driftway.store import fleet, flow
 
 
 async def show(site: Site, request: Request) -> Response:
@@ -24,4 +25,6 @@ async def show(site: Site, request: Request) -> Response:
         queues=sorted(queues.items()),
         serving=serving,
         members=members,
+        limits=await flow.limits(database),
+        in_words=in_words,
     )
