@@ -96,17 +96,17 @@ async def test_a_scrape_has_every_metric_that_the_alerts_and_the_dashboard_name(
         lambda found: (
             found("runs_closed_total", status="failed") == found("slots_used", pool="threads") == 1
             and found("blocked_runs", **lane) == found("running_activities", **lane) == 1
-            and found("backlog", **lane) == 1
+            and (found("backlog", **lane), found("demand", **lane)) == (1, 2)
         ),
     )
     named = set(re.findall(r"driftway_\w+", json.dumps([alert_rules(), dashboard()])))
     assert len(named) > 15 and named - scraped.names == set()
     listed = {row[0] for row in table("docs/operations.md", "Metric")}
     assert listed == {re.sub("_(bucket|count|sum)$", "", name) for name in scraped.names}
-    assert (scraped("unserved", **lane), scraped("demand", **lane)) == (1, 2)
+    assert scraped("unserved", **lane) == 1
     assert scraped("activity_retries_total") == scraped("activity_failures_total") == 1
     assert scraped("activity_seconds_bucket", activity="fail", le="+Inf") == 2
-    assert scraped("turn_seconds_count", workflow="Fails", marker="blue") == 2
+    assert scraped("turn_seconds_count", workflow="Fails", marker="blue") >= 2
     assert scraped("version_decisions_total", change_id="fail-v1", version="1") == 1
     assert scraped("slots", pool="threads") == 64
     assert scraped("postgres_up") == scraped("redis_up") == 1

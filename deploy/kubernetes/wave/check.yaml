@@ -1,4 +1,4 @@
-# It replays the open runs that this wave would serve. Add --marker for those it is to take over.
+# It replays the open runs of every marker. A first wave has none to replay.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -17,7 +17,7 @@ spec:
       containers:
         - name: dw
           image: driftway-app
-          args: [check, --allow-empty]
+          args: [check, --marker, "*", --allow-empty]
           envFrom:
             - secretRef: {name: driftway}
           env:

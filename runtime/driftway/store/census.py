@@ -57,16 +57,6 @@ _COHORTS = """
 SELECT type, fingerprint, coalesce(versions::text, '{}'), count(*)
 FROM driftway.runs WHERE closed_at IS NULL GROUP BY type, fingerprint, versions
 """
-_OLDEST_DUE = """
-WITH clock AS MATERIALIZED (SELECT driftway.now() AS now)
-SELECT queue, marker, min(due_at) FROM (
-    SELECT queue, marker, due_at FROM driftway.runs
-    WHERE closed_at IS NULL AND due_at <= (SELECT now FROM clock)
-    UNION ALL
-    SELECT queue, marker, due_at FROM driftway.tasks
-    WHERE worker IS NULL AND due_at <= (SELECT now FROM clock)
-) due GROUP BY queue, marker
-"""
 _CLOSED_SINCE_CHANGE = """
 SELECT r.queue, r.marker, count(*) FROM driftway.runs r JOIN driftway.rollouts p USING (queue)
 WHERE r.closed_at >= (SELECT min(changed_at) FROM driftway.rollouts)
@@ -91,11 +81,6 @@ async def cohorts(database: Database) -> list[Cohort]:
         Cohort(type, fingerprint, msgspec.json.decode(versions), count)
         for type, fingerprint, versions, count in await database.fetch(_COHORTS)
     ]
-
-
-async def oldest_due(database: Database) -> dict[Lane, datetime]:
-    """Since when each lane's oldest turn or activity has been waiting to be taken."""
-    return {(queue, marker): at for queue, marker, at in await database.fetch(_OLDEST_DUE)}
 
 
 async def closed_since_change(database: Database) -> dict[Lane, int]:

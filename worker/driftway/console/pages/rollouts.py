@@ -9,9 +9,10 @@ from starlette.responses import Response
 from driftway.client import Client
 from driftway.console.pages.actions import confirmation
 from driftway.console.site import Site
+from driftway.operations.queues import lanes
 from driftway.release import Rollouts, Wave
 from driftway.release.rollouts import in_words
-from driftway.store import census, fleet
+from driftway.store import census
 
 
 class Standing(Struct, frozen=True):
@@ -24,14 +25,14 @@ class Standing(Struct, frozen=True):
 
 async def count_waves(client: Client) -> list[Standing]:
     database = await client.connection().database()
-    waves, now = await Rollouts(client).status(), await fleet.now(database)
-    due = await census.oldest_due(database) if any(wave.backlog for wave in waves) else {}
+    waves = await Rollouts(client).status()
+    ages = {(lane.queue, lane.marker): lane.age for lane in await lanes(database, most=1)}
     draining = any(wave.share == 0 and wave.open for wave in waves)
     closed = await census.closed_since_change(database) if draining else {}
     standings = []
     for wave in waves:
         lane = wave.queue, wave.marker or ""
-        waited = now - due[lane].timestamp() if lane in due else 0
+        waited = ages.get((wave.queue, wave.marker), 0.0)
         standings.append(Standing(wave, waited, closed.get(lane, 0) if wave.share == 0 else None))
     return standings
 
