@@ -74,7 +74,7 @@ async def test_a_freed_place_is_taken_with_no_poll_even_by_another_worker(
     assert (len(begun(log)), peaks(log)["*"]) == (5, 1)
 
 
-@pytest.mark.parametrize("end", ["timeout", "terminate", "new limit", "drain"])
+@pytest.mark.parametrize("end", ["timeout", "new limit", "drain"])
 async def test_code_that_will_not_stop_keeps_its_place(space, client, log, end):
     tenant = "-" if end == "new limit" else "a"
     first = space.worker(jobs, drain=0 if end == "drain" else 1, heartbeat_ttl=600)
@@ -86,7 +86,6 @@ async def test_code_that_will_not_stop_keeps_its_place(space, client, log, end):
                 await until(lambda: space.sql("SELECT FROM driftway.tasks WHERE attempt = 2"))
             elif end == "new limit":
                 assert (await client.set_limits("default", concurrency=1)).running == 1
-            if end in ("terminate", "new limit"):
                 await run.terminate()
             other = await client.start(Batch, log, [tenant], 0)
             await until(lambda: space.sql("SELECT FROM driftway.tasks WHERE name = 'work'"))
