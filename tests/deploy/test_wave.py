@@ -26,9 +26,8 @@ pytestmark = pytest.mark.anyio
 
 SERVICES = documents("docker-compose.yml")[0]["services"]
 APP_STAGE, BUILD_STAGE, LAST_STAGE = dockerfile_stages()
-[CHECK_JOB] = documents("deploy/kubernetes/wave/check.yaml")[0]["spec"]["template"]["spec"][
-    "containers"
-]
+[JOB] = documents("deploy/kubernetes/wave/check.yaml")
+[CHECK] = JOB["spec"]["template"]["spec"]["containers"]
 DOT_ENV = {"DW_CONSOLE_TOKEN": "a-token-for-this-test"}
 
 
@@ -143,7 +142,7 @@ async def test_a_full_wave_under_load_fails_no_run(space):
         async with asyncio.TaskGroup() as group:
             group.create_task(load())
             green = compose.up("green")
-            assert "Passed: replayed" in await compose.ok("green", *CHECK_JOB["args"])
+            assert "Passed: replayed" in await compose.ok("green", *CHECK["args"])
             await compose.healthy(green)
             await compose.ok("console", "rollout:promote", "green")
             assert (await compose.run("console", "rollout:retire", "blue")).returncode == 1
