@@ -1,3 +1,5 @@
+import inspect
+
 from driftway.release import patches
 from tests.release.support import DEPRECATED, PATCH, UNGUARDED, finish, waiting
 
@@ -68,3 +70,16 @@ async def test_a_run_that_does_not_replay_holds_every_edit_back(space, client, b
         await waiting(client, "a")
     patch = await only(client, build(first=UNGUARDED, later=PATCH))
     assert (patch.unreplayable, patch.next_step, patch.blocking_examples) == (1, "keep", ["a"])
+
+
+async def test_a_call_that_two_workflows_share_has_one_next_step(space, client, build, load):
+    def both(first):
+        return load(inspect.getsource(build(first=first)) + "class Refund(Order): ...\n")
+
+    async with space.worker(both("pass")):
+        await waiting(client, "old")
+    found = await patches(client, both(PATCH))
+    assert [(p.workflow, p.open, p.next_step, p.blocking_examples) for p in found] == [
+        ("Order", {-1: 1}, "keep", ["old"]),
+        ("Refund", {}, "keep", ["old"]),
+    ]

@@ -100,6 +100,12 @@ class _Account:
                 counts[at.version] += count
         return dict(sorted(counts.items()))
 
+    def absorb(self, other: "_Account") -> None:
+        self.peers += other.peers
+        self.counts += other.counts
+        for position, ids in other.examples.items():
+            self.examples.setdefault(position, []).extend(ids)
+
     def _in_the_way(self, floor: int, removing: bool) -> tuple[list[_Position], list[_Peer]]:
         """Of dropping the versions below `floor` and, if `removing`, the call too."""
         positions = [
@@ -116,16 +122,17 @@ class _Account:
         ]
         return positions, peers
 
-    def close(self) -> Patch:
+    def close(self, site: "_Account") -> Patch:
+        """`site` has the runs and workers of every workflow that shares this call."""
         point = self.point
         low, high = point.min_supported, point.max_supported
         removing = low == high
-        in_use = [at.version for at in self.counts if at.is_open and at.version is not None]
+        in_use = [at.version for at in site.counts if at.is_open and at.version is not None]
         in_use += [
-            DEFAULT_VERSION if p.point is None else p.point.max_supported for p in self.peers
+            DEFAULT_VERSION if p.point is None else p.point.max_supported for p in site.peers
         ]
         floor = high if removing else min(max(min(in_use, default=high), low + 1), high)
-        positions, peers = self._in_the_way(floor, removing)
+        positions, peers = site._in_the_way(floor, removing)
         runs = [at for at in positions if at.is_open]
         step: Step = (
             "keep"
@@ -150,10 +157,10 @@ class _Account:
             next_step=step,
             next_min_supported=floor if step == "raise_min_supported" else None,
             edit=_edit(point, step, floor),
-            blocking_runs=sum(self.counts[at] for at in runs),
-            blocking_examples=[id for at in runs for id in self.examples[at]][:_EXAMPLES],
-            blocking_workers=sorted(peer.member.name for peer in peers),
-            breaks_closed=sum(self.counts[at] for at in positions if not at.is_open),
+            blocking_runs=sum(site.counts[at] for at in runs),
+            blocking_examples=[id for at in runs for id in site.examples[at]][:_EXAMPLES],
+            blocking_workers=sorted({peer.member.id: peer.member.name for peer in peers}.values()),
+            breaks_closed=sum(site.counts[at] for at in positions if not at.is_open),
         )
 
 
@@ -240,7 +247,13 @@ class Ledger:
         return min([own, *versions])
 
     def close(self) -> list[Patch]:
-        return [account.close() for accounts in self._accounts.values() for account in accounts]
+        accounts = [account for accounts in self._accounts.values() for account in accounts]
+        # A call in a helper or a base class is one line to edit, for every workflow that has it.
+        sites: dict[ChangePoint, _Account] = {}
+        for account in accounts:
+            empty = _Account(account.definition, account.point, [])
+            sites.setdefault(account.point, empty).absorb(account)
+        return [account.close(sites[account.point]) for account in accounts]
 
 
 async def patches(
