@@ -103,3 +103,20 @@ async def test_a_reset_that_cannot_work_is_refused_and_changes_nothing(space, cl
     with pytest.raises(AlreadyStartedError):
         await run.reset(1)
     assert [found.generation for found in await client.list()] == [0, 0]
+
+
+async def test_it_is_refused_while_a_later_child_holds_an_id_that_it_needs(space, client):
+    async with space.worker(flows):
+        named = await client.start(flows.Guardian, "Inbox", [], "kid")
+        unnamed = await client.start(flows.Guardian, "Inbox", [])
+        for run in (named, unnamed):
+            await reaches(run, "ChildStarted")
+        await unnamed.reset(0)
+        with pytest.raises(UsageError, match="child kid began after turn 0 and is still open"):
+            await named.reset(0)
+        await client.run("kid").cancel()
+        await named.result()
+        await named.reset(0)
+        await reaches(named, "ChildStarted")
+        await client.run("kid").signal("close")
+        assert await named.result(timeout=30) == [[]]

@@ -31,6 +31,7 @@ class Restart(Struct, frozen=True, kw_only=True):
 
 _LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.family($1))"
 _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
+_OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
 _FILE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 17))})"
@@ -42,6 +43,11 @@ async def lock(transaction: Database, chain: str) -> None:
 
 async def existing_children(transaction: Database, run: RunRow, ids: Sequence[str]) -> set[str]:
     return {id for (id,) in await transaction.fetch(_EXISTING, ids, run.chain)}
+
+
+async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
+    """The workflow id of one of these runs that is still open."""
+    return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
 
 
 async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:

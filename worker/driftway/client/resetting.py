@@ -27,14 +27,33 @@ async def reset(database: Database, found: RunRow, turn: int, reason: str) -> li
             )
         if not await rollouts.hold(transaction, run.marker):
             raise errors.retired(run.marker)
-        restart = _restart(run, await reads.history(transaction, run), turn, reason)
+        turns = await reads.history(transaction, run)
+        restart = _restart(run, turns, turn, reason)
         present = await resets.existing_children(transaction, run, restart.children)
         if len(present) < len(restart.children):
             raise UsageError(
                 f"At turn {turn}, {run.workflow_id} waits for a child that never began or has been "
                 "pruned. Choose a turn before the child, or after its outcome."
             )
+        if taken := await resets.one_open(transaction, _named_children(turns, turn)):
+            raise UsageError(
+                f"The child {taken} began after turn {turn} and is still open, so the new run "
+                "could not start it again. Cancel it and let it close, or choose a later turn."
+            )
         return await resets.reset(transaction, run, restart)
+
+
+def _named_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
+    """The later children whose ids the code chose, less those that the reset itself ends."""
+    events = [event for turn in turns for event in turn.events]
+    runs = [x.run_id for x in events if isinstance(x, e.WorkflowStarted | e.WorkflowReset)]
+    return [
+        child.run_id
+        for child in open_steps(turns[keep:])
+        if isinstance(child, e.ChildStarted)
+        and child.on_parent_close != "terminate"
+        and not any(child.workflow_id.endswith(f"{run}-{child.step}") for run in runs)
+    ]
 
 
 def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.Restart:
