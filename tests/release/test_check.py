@@ -183,3 +183,34 @@ async def test_the_command_gives_its_answer_as_its_status(space, build, orders):
     assert failed.returncode == 1 and json.loads(failed.stdout)["findings"][0]["count"] == 3
     empty = space.dw("check", build().__name__, "--type", "Other")
     assert empty.returncode == 1 and "nothing was replayed" in empty.stdout
+
+
+async def test_a_build_that_drops_a_queue_with_open_runs_fails(space, client, load):
+    def app(name="Digest", queue="reports"):
+        return load(f"""
+            from driftway.workflow import *
+
+            class Order(Workflow):
+                async def handle(self):
+                    await sleep(3600)
+
+            class {name}(Order, queue="{queue}"): ...
+        """)
+
+    async with space.worker(app()):
+        for name in ("Order", "Digest"):
+            await reaches(await client.start(name), "TimerStarted")
+        moved, gone = app(queue="digests"), app("Other", "default")
+        assert summary(await check(client, app())) == (True, [])
+        assert summary(await check(client, moved)) == (False, [("dropped queue", 1)])
+        assert summary(await check(client, gone)) == (False, [("missing workflow", 1)])
+        assert (await check(client, moved, queues=["default", "digests", "reports"])).ok
+        assert (await check(client, gone, queues="default")).ok
+
+
+async def test_an_activity_on_a_queue_that_it_would_not_serve_is_shown(space, client, build):
+    module = build(queue='"far"')
+    async with space.worker(module):
+        await reaches(await client.start("Order"), "ActivityScheduled")
+    report = await check(client, module, strict=True)
+    assert summary(report) == (True, [("activity on another queue", 1)])

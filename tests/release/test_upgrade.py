@@ -44,7 +44,7 @@ async def test_an_upgraded_run_keeps_its_fingerprint_and_is_no_longer_foreign(sp
         [run] = await waiting(client, "1")
     before = await run.describe()
     done = space.dw("rollout:upgrade", module.__name__, "--from", "a", marker="b")
-    assert (done.returncode, done.stdout) == (0, "Moved 1 run from a to b; 0 stayed.\n")
+    assert done.returncode == 0 and done.stdout.startswith("Moved 1 run from a to b; 0 stayed.\n")
     async with space.worker(module, compatibility="b"):
         await finish(run)
     after = await run.describe()
@@ -96,3 +96,13 @@ async def test_a_missing_or_retired_target_is_refused(client, rollouts):
     for to, cause in ((None, "no marker to move to"), ("a", "already"), ("gone", "retired")):
         with pytest.raises(UsageError, match=cause):
             await upgrade(client, flows, from_marker="a", to=to)
+
+
+async def test_it_warns_when_no_worker_can_take_what_it_moved(space, client, build):
+    module = build()
+    async with space.worker(module, compatibility="a"):
+        await waiting(client, "1")
+        shown = space.dw("rollout:upgrade", module.__name__, "--from", "a", "--to", "typo").stdout
+        assert "Warning: on the queue default, typo has work that no live worker" in shown
+        back = await upgrade(client, module, from_marker="typo", to="a")
+        assert (back.moved, back.unserved) == (1, {})

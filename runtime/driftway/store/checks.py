@@ -90,6 +90,9 @@ _DEFINITIONS = """
 SELECT type, fingerprint, change_points FROM driftway.definitions WHERE type = ANY ($1)
 ORDER BY first_loaded_at, fingerprint
 """
+_DECLARED = """
+SELECT DISTINCT type, queue FROM driftway.definitions WHERE type = ANY ($1) AND queue IS NOT NULL
+"""
 
 
 async def select(database: Database, scope: Scope, sample: int | None = None) -> Selection:
@@ -116,6 +119,11 @@ async def read(database: Database, ids: Sequence[str]) -> tuple[list[Stored], in
 
 async def hold_still(transaction: Database, run: str) -> None:
     await transaction.fetch(_HOLD_STILL, [run])
+
+
+async def declared_queues(database: Database, types: Sequence[str]) -> set[tuple[str, str]]:
+    """Each of these types with each queue that a stored definition of it has named."""
+    return {(type, queue) for type, queue in await database.fetch(_DECLARED, types)}
 
 
 async def definitions(database: Database, types: Sequence[str]) -> list[StoredDefinition]:

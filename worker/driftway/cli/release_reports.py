@@ -98,6 +98,11 @@ def upgrade_lines(done: Upgrade) -> Iterator[str]:
     moved, stay = ("Would move", "would stay") if done.dry_run else ("Moved", "stayed")
     route = f"from {done.previous} to {done.compatibility}"
     yield f"{moved} {runs(done.moved)} {route}; {done.stayed:,} {stay}."
+    for queue in done.unserved:
+        yield (
+            f"Warning: on the queue {queue}, {done.compatibility} has work that no live worker can "
+            "take. Start one, or move the runs back."
+        )
 
 
 def policy_lines(policies: Sequence[Policy]) -> list[str]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from driftway.client import Client
+from driftway.definition import App
 from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name
@@ -13,8 +14,9 @@ from driftway.release.findings import Findings, Report
 from driftway.release.judging import Judge
 from driftway.release.lineage import Lineage
 from driftway.release.sources import Progress
-from driftway.store import checks
+from driftway.store import checks, fleet
 from driftway.store.checks import Scope
+from driftway.store.database import Database
 from driftway.worker.watchdog import WATCHDOG
 from driftway.worker.worker import Served, app_of, queues_of
 
@@ -49,6 +51,16 @@ class Tally:
         )
 
 
+async def _dropped(database: Database, app: App, queues: list[str]) -> frozenset[tuple[str, str]]:
+    """A type was an earlier build's if this one has it, or a live worker has it beside its own."""
+    types = set(app.workflows)
+    for member in await fleet.live(database):
+        if not app.workflows.keys().isdisjoint(member.workflows):
+            types.update(member.workflows)
+    declared = await checks.declared_queues(database, list(types))
+    return frozenset((type, queue) for type, queue in declared if queue not in queues)
+
+
 async def check(
     client: Client,
     *served: Served,
@@ -75,12 +87,15 @@ async def check(
     database = await client.connection().database()
     lineage = await sources.lineage_of(database, list(app.workflows))
     own_queues = queues_of(app, queues)
-    tally = Tally(Judge(app, settings.compatibility, frozenset(own_queues), lineage), strict)
+    # Whoever names the queues has left the others to other workers.
+    dropped = frozenset() if queues else await _dropped(database, app, own_queues)
+    judge = Judge(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
+    tally = Tally(judge, strict)
     named = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     named += load_markers("", markers)[1]
     scope = Scope(
         markers=named,
-        types=list(app.workflows),
+        types=[*app.workflows, *(type for type, _ in dropped)],
         queues=own_queues,
         only=[
             check_name(t, "workflow name") for t in ([types] if isinstance(types, str) else types)

@@ -12,6 +12,7 @@ Kind = Literal[
     "error in workflow code",
     "missing workflow",
     "missing activity",
+    "dropped queue",
     "misused change id",
     "will block later",
     "deprecated too early",
@@ -19,6 +20,7 @@ Kind = Literal[
     "changed timer",
     "old branch by marker",
     "new branch by deprecation",
+    "activity on another queue",
 ]
 Severity = Literal["error", "warning", "note"]
 
@@ -27,6 +29,7 @@ _SEVERITIES: Final[dict[Kind, Severity]] = {
     "changed timer": "warning",
     "old branch by marker": "note",
     "new branch by deprecation": "note",
+    "activity on another queue": "note",
 }
 _EXAMPLES = 5
 _MOST_CAUSES = 500

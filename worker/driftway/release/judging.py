@@ -25,6 +25,8 @@ class Judge:
     queues: frozenset[str] | None
     """None if every run that it is shown is one that it must take over."""
     lineage: Lineage
+    dropped: frozenset[tuple[str, str]] = frozenset()
+    """The types and queues that an earlier build declared, and that this one does not serve."""
 
     def definition_problems(self) -> list[Problem]:
         return [p for d in self.app.workflows.values() for p in self.lineage.misuses(d)]
@@ -32,6 +34,7 @@ class Judge:
     def problems(self, run: Export) -> list[Problem]:
         """Use it inside `with WATCHDOG`."""
         definition = self.app.workflows.get(run.type)
+        dropped = (run.type, run.queue) in self.dropped and run.status in OPEN
         if definition is not None:
             replayed = replay_run(run, definition)
             problems = replayed.problems
@@ -39,7 +42,12 @@ class Judge:
                 for point in definition.change_points.values():
                     answer = replayed.answers.get(point.change_id)
                     problems += self._ahead(run, definition, point, answer)
-        elif self.queues is None or (run.queue in self.queues and self.app.workflows):
+            if dropped:
+                cause = f"These runs are on the queue {run.queue}, which this build does not serve."
+                cure = f"Until they close, add --queue {run.queue} to its workers and this check."
+                now = ", ".join(sorted(self.queues or ()))
+                problems.append(Problem("dropped queue", run.type, "", cause, cure, run.queue, now))
+        elif dropped or self.queues is None or (run.queue in self.queues and self.app.workflows):
             cause = f"This build has no workflow named {run.type}."
             cure = "Keep it until its runs have closed, or leave them to the build that has it."
             return [Problem("missing workflow", run.type, "", cause, cure, run.type, "nothing")]
@@ -101,6 +109,12 @@ class Judge:
         for call in _unfinished(run):
             queue = call.queue or run.queue
             if queue not in (self.queues or ()) and not (own_run and queue == run.queue):
+                if self.queues is not None and call.name in self.app.activities:
+                    cause = (
+                        f"{call.name} waits on the queue {queue}, which this build does not serve."
+                    )
+                    cure = "Keep a worker on that queue until those calls have finished."
+                    problems.append(Problem("activity on another queue", run.type, "", cause, cure))
                 continue
             if (activity := self.app.activities.get(call.name)) is None:
                 cause = (

@@ -16,6 +16,7 @@ from driftway.release.findings import Finding, Findings
 from driftway.release.judging import Judge
 from driftway.release.rollouts import RefusedError, operator_of
 from driftway.release.sources import Progress
+from driftway.release.waves import waves
 from driftway.store import checks, rollouts
 from driftway.store.checks import Scope, Stored
 from driftway.store.database import Database
@@ -37,6 +38,8 @@ class Upgrade(Struct, frozen=True, kw_only=True):
     reasons: dict[str, str]
     """Why each run stayed, by workflow id."""
     findings: list[Finding]
+    unserved: dict[str, int]
+    """After a move: the new marker's runs and activities that no live worker can take, by queue."""
 
 
 class _Mover:
@@ -138,6 +141,7 @@ async def upgrade(
         if mover.moved and not dry_run:
             detail = f"{mover.moved:,} runs moved from {previous}, and {len(mover.stayed):,} stayed"
             await rollouts.record(database, event.operator, "upgrade", None, to, detail)
+    after = await waves(database) if mover.moved and not dry_run else []
     return Upgrade(
         previous=previous,
         compatibility=to,
@@ -146,4 +150,5 @@ async def upgrade(
         stayed=len(mover.stayed),
         reasons=mover.reasons,
         findings=mover.findings.worst_first(),
+        unserved={w.queue: w.unserved for w in after if w.marker == to and w.unserved},
     )
