@@ -1,5 +1,6 @@
 from datetime import UTC, datetime, timedelta
 
+import asyncpg
 import pytest
 
 from driftway.client import AlreadyStartedError, RunClosedError, RunFailedError, UsageError
@@ -73,3 +74,12 @@ async def test_a_bad_delay_starts_nothing(client):
         with pytest.raises(UsageError, match=cause):
             await client.start(Job, **options)
     assert await client.list() == []
+
+
+async def test_a_start_in_the_callers_transaction_keeps_its_delay_and_attributes(space, client):
+    connection = await asyncpg.connect(space.servers.database_url)
+    async with connection.transaction():
+        await client.start(Job, delay=DAY, attributes={"tenant": "acme"}, connection=connection)
+    await connection.close()
+    [run] = await client.list(attributes={"tenant": "acme"})
+    assert run.delayed
