@@ -71,4 +71,7 @@ async def ask(log: str, mode: str) -> int:
 class Ask(Workflow):
     async def handle(self, log: str, mode: str = "later", options: dict | None = None) -> int:
         retry = Retry(max_attempts=2, initial_delay=1)
-        return await ask.options(retry=retry, **options or {})(log, mode)
+        result = await ask.options(retry=retry, **options or {})(log, mode)
+        if mode == "race":
+            await asyncio.sleep(0.001)  # A turn that closed the run would read the inbox first.
+        return result
