@@ -135,10 +135,17 @@ async def test_an_environment_leaves_nothing_on_the_servers(space):
         assert server.keys(f"{namespace}:*") == []
 
 
-def test_the_plugin_gives_a_users_project_its_fixtures_and_spares_its_real_servers(space):
+async def test_an_environment_refuses_another_event_loop(shared_servers):
+    async with WorkflowEnvironment(servers=shared_servers) as env:
+        with pytest.raises(UsageError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, env.deploy(flows))
+
+
+@pytest.mark.parametrize("mark", ["anyio", "asyncio"])
+def test_the_plugin_gives_a_users_project_its_fixtures_and_spares_its_real_servers(space, mark):
     space.write(
         "test_nap",
-        """
+        f"""
         import pytest
         from driftway.workflow import Workflow, sleep
 
@@ -147,7 +154,7 @@ def test_the_plugin_gives_a_users_project_its_fixtures_and_spares_its_real_serve
                 await sleep(86400)
                 return "rested"
 
-        @pytest.mark.anyio
+        @pytest.mark.{mark}
         async def test_nap(workflow_env):
             await workflow_env.deploy(Nap)
             assert await (await workflow_env.client.start(Nap)).result() == "rested"

@@ -69,6 +69,7 @@ class WorkflowEnvironment:
         self._sleeps: list[float] = []
 
     async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
         servers = self._servers or shared_servers()
         self.client = Client(
             database_url=servers.database_url,
@@ -102,6 +103,11 @@ class WorkflowEnvironment:
         self, *served: Served, replace: Replacements | None = None, compatibility: str = ""
     ) -> None:
         """Serve this code in place of what was served. Open runs stay, as in a real deploy."""
+        if asyncio.get_running_loop() is not self._loop:
+            raise UsageError(
+                "The environment was opened on another event loop than this test's. Have one "
+                "plugin run both: with pytest-asyncio's auto mode, leave out the anyio mark."
+            )
         app = app_of(served)
         async with self._stepping:
             await self._serving.aclose()
