@@ -38,7 +38,6 @@ async def test_a_run_begins_at_a_time_or_now_if_that_has_passed(env):
 
 async def test_a_cancel_during_the_delay_closes_the_run_with_no_code_run(env):
     run = await env.client.start(Job, delay=DAY)
-    await run.signal(Job.note, "unread")
     await run.cancel("Called off")
     with pytest.raises(RunFailedError, match="cancelled: Called off"):
         await run.result()
@@ -50,9 +49,23 @@ async def test_a_cancel_during_the_delay_closes_the_run_with_no_code_run(env):
 
     found = await run.describe()
     assert [entry.type for entry in found.timeline] == ["WorkflowCancelled"]
-    assert [message.args for message in found.unread_messages] == [["unread"]]
     assert (found.delayed, found.started_at) == (False, found.closed_at)
     assert replay(await run.export(), Job) == 1
+
+
+@pytest.mark.parametrize("carried", [False, True])
+async def test_a_delayed_run_that_is_cancelled_first_gets_the_messages_that_waited(env, carried):
+    if not carried:
+        await env.client.start(Job, 60, id="job", delay=DAY)
+    run = await env.client.signal_with_start(
+        Job, 60, id="job", delay=DAY, signal=Job.note, signal_args=["early"]
+    )
+    began = await env.now()
+    await run.cancel("Called off")
+    with pytest.raises(RunFailedError, match="cancelled: Called off"):
+        await run.result()
+    assert await run.query(Job.noted) == ["early"]
+    assert await env.now() - began < DAY / 2
 
 
 async def test_neither_a_signal_nor_an_upgrade_makes_a_delayed_run_due(space, client):
