@@ -1,79 +1,128 @@
 """Time each engine on each workload, and print the medians side by side."""
 
 import argparse
-import importlib
-import json
-import statistics
+import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
-import asyncpg
+import msgspec
 import uvloop
 
-from benchmarks.workloads import WORKLOADS, throughput
+from benchmarks import charts, delay, tools, trial
+from benchmarks.engine import forget_settings
+from benchmarks.entrants import ENTRANTS
+from benchmarks.figures import cause, number, positive, require_durability
+from benchmarks.report import report
+from benchmarks.results import Row
+from benchmarks.trial import Outcome, Trial
+from benchmarks.workloads import WORKLOADS
 from driftway.local import LocalServers
 
-ENGINES = ("driftway", "absurd")
-DURABILITY = ("fsync", "synchronous_commit", "full_page_writes")
-
-Results = dict[str, dict[str, list[float]]]
+_DELAYED = "AB"
 
 
-async def require_durability(url: str) -> None:
-    connection = await asyncpg.connect(url)
-    for setting in DURABILITY:
-        if (value := await connection.fetchval("SELECT current_setting($1)", setting)) != "on":
-            raise SystemExit(f"Postgres has {setting}={value}, so no figure would mean anything.")
-    await connection.close()
+def _attempt(plan: Trial, milliseconds: float) -> dict[str, Outcome]:
+    entrant = ENTRANTS[plan.entrant]
+    if entrant.module == "on_restate":
+        tools.restate()
+        # Its server looks for new releases even with telemetry off.
+        if subprocess.run([*tools.ISOLATED, "true"]).returncode:
+            raise PermissionError("Restate runs only in a network namespace, which was refused.")
+        return trial.run(plan, tools.ISOLATED)
+    if entrant.module == "on_temporal":
+        tools.temporal()
+        return trial.run(plan)
+    with ExitStack() as stack:
+        # New servers each time, so that no engine pays for another's vacuum or checkpoint.
+        servers = stack.enter_context(LocalServers())
+        uvloop.run(require_durability(servers.database_url))
+        plan.database_url, plan.redis_url = servers.database_url, servers.redis_url
+        plan.pids = {name: getattr(servers, name).pid for name in entrant.servers}
+        if milliseconds:
+            proxy = stack.enter_context(delay.proxy(servers.database_url, milliseconds))
+            plan.database_url, plan.pids["proxy"] = proxy
+        return trial.run(plan)
 
 
-async def measure(
-    servers: LocalServers, name: str, letters: list[str], repeat: int, into: Results
-) -> None:
-    await require_durability(servers.database_url)
-    running = importlib.import_module(f"benchmarks.on_{name}").running
-    async with running(
-        servers.database_url, servers.redis_url, WORKLOADS[letters[0]].goal
-    ) as engine:
-        await engine.in_sequence(1)
-        await throughput(engine, 0.5)
-        for letter in letters:
-            figures = [await WORKLOADS[letter].measure(engine) for _ in range(repeat)]
-            into[letter][name] = figures
-            print(name, letter, *(f"{figure:.4g}" for figure in figures), file=sys.stderr)
+def _measure(rows: list[Row], name: str, options: argparse.Namespace) -> None:
+    """The rows have one goal and one delay."""
+    letters = [row.letter for row in rows]
+    try:
+        outcomes = _attempt(Trial(name, letters, options.repeat, options.scale), rows[0].delay)
+    except (OSError, subprocess.SubprocessError) as error:
+        outcomes = dict.fromkeys(letters, Outcome(failure=cause(error)))
+    for row in rows:
+        row.outcomes[name] = outcome = outcomes[row.letter]
+        figures = " ".join(number(figures["value"]) for figures in outcome.repeats)
+        print(f"{name}, {row.title}: {outcome.failure or figures}", file=sys.stderr)
 
 
-def table(results: Results, engines: list[str]) -> str:
-    lines = [["Workload", *engines, "Driftway's lead"], ["---"] * (len(engines) + 2)]
-    for letter, by_engine in results.items():
-        workload = WORKLOADS[letter]
-        medians = {name: statistics.median(by_engine[name]) for name in engines}
-        cells = [f"{m:,.0f}" if m >= 100 else f"{m:.3g}" for m in medians.values()]
-        ours, lead = medians.pop("driftway", None), ""
-        if ours and medians:
-            more_is_better = workload.goal == "throughput"
-            lead = f"{min(ours / m if more_is_better else m / ours for m in medians.values()):.1f}x"
-        lines.append([f"{letter}: {workload.title} ({workload.unit})", *cells, lead])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description=__doc__,
+        epilog="`scripts/bench wide` times Driftway alone, on each of its paths, at two sizes.",
+    )
+    letters = "".join(WORKLOADS)
+    add = parser.add_argument
+    add("--only", type=str.upper, default=letters, help="such as AB; I is the idle worker")
+    add("--engine", action="append", type=str.lower, choices=ENTRANTS, help="all by default")
+    add("--repeat", type=int, default=3, help="3 by default")
+    add("--scale", type=positive, default=1, help="multiplies every size and duration")
+    add("--delay", type=positive, metavar="MS", help="also A and B with Postgres this far away")
+    add("--svg", type=Path, metavar="FILE", help="also save the chart")
+    add("--json", action="store_true", help="print every figure")
+    options = parser.parse_args()
+    options.only = set(options.only) - set(", ")
+    if not options.only or not options.only.issubset(letters):
+        parser.error(f"--only takes letters from {letters}")
+    if options.repeat < 1:
+        parser.error("--repeat must be 1 or more")
+    if options.delay and options.only.isdisjoint(_DELAYED):
+        parser.error("--delay repeats A and B, so --only must have one of them")
+    if options.svg and (options.svg.is_dir() or not options.svg.parent.is_dir()):
+        parser.error(f"--svg takes a file in a folder that exists, not {options.svg}")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--only", type=str.upper, default="".join(WORKLOADS), help="such as AB")
-    parser.add_argument("--engine", action="append", choices=ENGINES, help="all by default")
-    parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--json", action="store_true", help="print every figure")
-    options = parser.parse_args()
-    engines = options.engine or list(ENGINES)
-    results: Results = {letter: {} for letter in WORKLOADS if letter in options.only}
-    if not results:
-        parser.error(f"--only takes letters from {''.join(WORKLOADS)}")
-    for goal in ("throughput", "latency"):
-        letters = [letter for letter in results if WORKLOADS[letter].goal == goal]
-        for name in engines if letters else ():
-            # New servers each time, so that no engine pays for another's vacuum or checkpoint.
-            with LocalServers() as servers:
-                uvloop.run(measure(servers, name, letters, options.repeat, results))
-    print(json.dumps(results) if options.json else table(results, engines))
+    options = _options()
+    forget_settings()
+    rows = [Row(letter) for letter in WORKLOADS if letter in options.only]
+    trips = None
+    if options.delay:
+        rows += [Row(letter, options.delay) for letter in _DELAYED if letter in options.only]
+        with LocalServers() as servers:
+            trips = delay.round_trips(servers.database_url, options.delay)
+    groups: dict[object, list[Row]] = {}
+    for row in rows:
+        groups.setdefault((WORKLOADS[row.letter].goal, row.delay), []).append(row)
+    for group in groups.values():
+        for name in dict.fromkeys(options.engine or ENTRANTS):
+            entrant = ENTRANTS[name]
+            able = [row for row in group if row.letter in entrant.letters]
+            if able and ("postgres" in entrant.servers or not able[0].delay):
+                _measure(able, name, options)
+    rows = [row for row in rows if row.outcomes]
+    if not rows:
+        raise SystemExit("None of those engines does any of those workloads.")
+    if options.json:
+        everything = {
+            "scale": options.scale,
+            "rows": [msgspec.structs.asdict(row) | {"medians": row.medians()} for row in rows],
+            "targets": [verdict for row in rows for verdict in row.verdicts()],
+            "round_trip_ms": trips and trips._asdict(),
+        }
+        print(msgspec.json.encode(everything).decode())
+    else:
+        if options.scale != 1:
+            print(f"Every size and duration is {options.scale:g} of what its title says.\n")
+        print(report(rows, trips), charts.as_text(rows), sep="\n")
+    if options.svg:
+        options.svg.write_text(charts.as_svg(rows), encoding="utf-8")
+    sys.exit(any(outcome.failure for row in rows for outcome in row.outcomes.values()))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-import psutil
-
 Order = dict[str, Any]
-Goal = Literal["throughput", "latency"]
-"""What an engine is tuned for. Driftway runs on its defaults for both."""
+Process = subprocess.Popen[bytes]
+Goal = Literal["throughput", "latency", "routing"]
+"""What an engine is set up for: with "routing", a second worker runs every activity.
+
+Driftway runs on its defaults for all three.
+"""
 
 ORDER: Order = {"n": 0, "customer": "c-12345", "amount": 19.99, "tags": ["a", "b"]}
 _STOP_SECONDS = 10
@@ -26,6 +28,9 @@ def count_up(order: Order) -> Order:
 class Engine(Protocol):
     """Each call starts one workflow, waits for it, and gives a count that the caller checks."""
 
+    pids: dict[str, int]
+    """Of its "worker", and of its "server" if it has one of its own."""
+
     async def in_sequence(self, steps: int) -> int: ...
 
     async def at_once(self, width: int) -> int: ...
@@ -34,14 +39,26 @@ class Engine(Protocol):
         """Start a workflow that waits. The returned call signals it and gives its result."""
 
 
+class Replaying(Engine, Protocol):
+    async def recorded(self, steps: int) -> Callable[[], Awaitable[int]]:
+        """Finish a workflow. The returned call replays its history and counts the activities."""
+
+
+def result_pause(goal: Goal, steps: int) -> float:
+    """For a client that polls: seconds between asks, so that asking does not slow its worker."""
+    if goal == "throughput":
+        return 0.02
+    return 0.001 if steps < 100 else 0.01
+
+
 @contextmanager
-def process(*command: str | Path, **variables: str) -> Iterator[psutil.Process]:
+def process(*command: str | Path, **variables: str) -> Iterator[Process]:
     """Run a program until the block ends."""
     with subprocess.Popen(
         command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
     ) as child:
         try:
-            yield psutil.Process(child.pid)
+            yield child
         finally:
             child.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -49,7 +66,7 @@ def process(*command: str | Path, **variables: str) -> Iterator[psutil.Process]:
             child.kill()
 
 
-def worker(*arguments: str, **variables: str) -> AbstractContextManager[psutil.Process]:
+def worker(*arguments: str, **variables: str) -> AbstractContextManager[Process]:
     return process(sys.executable, "-m", *arguments, **variables)
 
 

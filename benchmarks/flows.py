@@ -11,10 +11,21 @@ async def step(order: Order) -> Order:
     return count_up(order)
 
 
+ELSEWHERE = "elsewhere"
+_step_elsewhere = step.options(queue=ELSEWHERE)
+
+
 class InSequence(Workflow):
     async def handle(self, order: Order, steps: int) -> Order:
         for _ in range(steps):
             order = await step(order)
+        return order
+
+
+class Routed(Workflow):
+    async def handle(self, order: Order, steps: int) -> Order:
+        for _ in range(steps):
+            order = await _step_elsewhere(order)
         return order
 
 

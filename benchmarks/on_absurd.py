@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import uvloop
 from absurd_sdk import AsyncAbsurd, AsyncTaskContext
 
-from benchmarks.engine import ORDER, Engine, Goal, Order, count_up, worker
+from benchmarks.engine import ORDER, Engine, Goal, Order, count_up, result_pause, worker
 
 QUEUE = "bench"
 
@@ -22,35 +22,36 @@ class Tuning(NamedTuple):
     loops: int
     """Worker loops, each with a connection and ten tasks at once."""
     claim_poll: float
-    result_poll: float
 
 
 # On its defaults it runs one task at a time and polls four times a second.
-TUNING = {"throughput": Tuning(8, 0.005, 0.02), "latency": Tuning(1, 0.001, 0.001)}
+TUNING = {"throughput": Tuning(8, 0.005), "latency": Tuning(1, 0.001)}
 
 
 class Absurd:
-    def __init__(self, url: str, tuning: Tuning) -> None:
+    def __init__(self, url: str, goal: Goal) -> None:
+        self.pids: dict[str, int] = {}
         self.sender, self.poller = AsyncAbsurd(url, QUEUE), AsyncAbsurd(url, QUEUE)
-        self._pause = tuning.result_poll
+        self._goal = goal
         self._pollers = asyncio.Semaphore(4)  # More would take the processor from its worker.
 
     async def _spawn(self, task: str, params: object) -> str:
         return (await self.sender.spawn(task, params, queue=QUEUE))["task_id"]
 
-    async def _outcome(self, task_id: str) -> Any:
+    async def _outcome(self, task_id: str, steps: int = 0) -> Any:
         async with self._pollers:
             while True:
                 found = await self.poller.fetch_task_result(task_id)
                 if found is not None and found.state in ("completed", "failed", "cancelled"):
                     return found.result
-                await asyncio.sleep(self._pause)
+                await asyncio.sleep(result_pause(self._goal, steps))
 
     async def in_sequence(self, steps: int) -> int:
-        return (await self._outcome(await self._spawn("in_sequence", [ORDER, steps])))["n"]
+        task_id = await self._spawn("in_sequence", [ORDER, steps])
+        return (await self._outcome(task_id, steps))["n"]
 
     async def at_once(self, width: int) -> int:
-        return await self._outcome(await self._spawn("at_once", [ORDER, width]))
+        return await self._outcome(await self._spawn("at_once", [ORDER, width]), width)
 
     async def waiting(self) -> Callable[[], Awaitable[int]]:
         event = str(uuid.uuid4())
@@ -67,10 +68,11 @@ class Absurd:
 async def running(database_url: str, redis_url: str, goal: Goal) -> AsyncIterator[Engine]:
     install = [Path(sys.executable).parent / "absurdctl", "init", "-d", database_url]
     subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
-    absurd = Absurd(database_url, TUNING[goal])
+    absurd = Absurd(database_url, goal)
     await absurd.sender.create_queue()
     try:
-        with worker(__name__, goal, ABSURD_DATABASE_URL=database_url):
+        with worker(__name__, goal, ABSURD_DATABASE_URL=database_url) as process:
+            absurd.pids["worker"] = process.pid
             yield absurd
     finally:
         await absurd.sender.close()

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import asyncpg
 import psutil
 
-from benchmarks import flows
 from benchmarks.on_driftway import Driftway, running
+from benchmarks.workloads import MB
 from driftway.local import LocalServers
 
-MB = 1_000_000
+__all__ = ["MB", "Rig", "judge", "rig"]
 
 
 class Rig(NamedTuple):
@@ -22,14 +22,9 @@ class Rig(NamedTuple):
 
 @asynccontextmanager
 async def rig(servers: LocalServers) -> AsyncIterator[Rig]:
-    before = set(psutil.Process().children())
     async with running(servers.database_url, servers.redis_url, "throughput") as engine:
         await engine.in_sequence(1)
-        [worker] = [
-            process
-            for process in set(psutil.Process().children()) - before
-            if flows.__name__ in process.cmdline()
-        ]
+        worker = psutil.Process(engine.pids["worker"])
         postgres = await asyncpg.connect(servers.database_url)
         try:
             yield Rig(engine, worker, postgres)

@@ -1,79 +1,149 @@
-"""The workloads. Every result is checked."""
+"""The workloads and their targets. Every result is checked."""
 
 import asyncio
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from benchmarks.engine import Engine, Goal
+import psutil
+
+from benchmarks.engine import Engine, Goal, Replaying
+from benchmarks.figures import expect, scaled
 
 IN_FLIGHT = 200
 LONG = 1000
+MB = 1_000_000
+
+Figures = dict[str, float]
+"""A workload's own figure is "value". The others are details."""
 
 
 async def seconds_for(call: Awaitable[int], expected: int) -> float:
     began = time.perf_counter()
-    if (count := await call) != expected:
-        raise AssertionError(f"The workflow counted {count}, not {expected}.")
+    expect(await call, expected)
     return time.perf_counter() - began
 
 
-async def throughput(engine: Engine, seconds: float = 5) -> float:
+def _cpu_seconds(pid: int) -> float:
+    """Of a process and all that it has started, whether they still run or not."""
+    root, total = psutil.Process(pid), 0.0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def _cpu_by_part(engine: Engine) -> Figures:
+    parts = {part: _cpu_seconds(pid) for part, pid in engine.pids.items()}
+    return {"client": time.process_time(), **parts}
+
+
+async def keep_busy(engine: Engine, lanes: int, seconds: float) -> int:
+    """Keep `lanes` runs in flight, let the last ones finish, and count them all."""
     began = time.perf_counter()
 
     async def keep_one_in_flight() -> int:
         finished = 0
-        while time.perf_counter() - began < seconds:
+        while not finished or time.perf_counter() - began < seconds:
             await seconds_for(engine.in_sequence(3), 3)
             finished += 1
         return finished
 
-    counts = await asyncio.gather(*(keep_one_in_flight() for _ in range(IN_FLIGHT)))
-    return sum(counts) / (time.perf_counter() - began)
+    return sum(await asyncio.gather(*(keep_one_in_flight() for _ in range(lanes))))
+
+
+async def throughput(engine: Engine, scale: float) -> AsyncIterator[Figures]:
+    """Its details are each part's milliseconds of CPU for one run."""
+    while True:
+        before, began = _cpu_by_part(engine), time.perf_counter()
+        runs = await keep_busy(engine, min(IN_FLIGHT, scaled(IN_FLIGHT, scale)), 4 * scale)
+        rate = runs / (time.perf_counter() - began)
+        after = _cpu_by_part(engine)
+        yield {"value": rate} | {part: 1000 * (after[part] - before[part]) / runs for part in after}
 
 
 async def _pause(least: float) -> None:
     await asyncio.sleep(least + random.random() * 0.005)  # Never in step with a worker's polling.
 
 
-async def latency(engine: Engine) -> float:
-    samples = []
-    for _ in range(200):
-        await _pause(0)
-        samples.append(await seconds_for(engine.in_sequence(3), 3))
-    return statistics.median(samples) * 1000
+async def latency(engine: Engine, scale: float) -> AsyncIterator[Figures]:
+    while True:
+        samples = []
+        for _ in range(scaled(100, scale)):
+            await _pause(0)
+            samples.append(await seconds_for(engine.in_sequence(3), 3))
+        yield {"value": statistics.median(samples) * 1000}
 
 
-async def long_run(engine: Engine) -> float:
-    return await seconds_for(engine.in_sequence(LONG), LONG)
+async def long_run(engine: Engine, scale: float) -> AsyncIterator[Figures]:
+    steps = scaled(LONG, scale)
+    while True:
+        yield {"value": await seconds_for(engine.in_sequence(steps), steps)}
 
 
-async def fan_out(engine: Engine) -> float:
-    return await seconds_for(engine.at_once(LONG), LONG)
+async def fan_out(engine: Engine, scale: float) -> AsyncIterator[Figures]:
+    width = scaled(LONG, scale)
+    while True:
+        yield {"value": await seconds_for(engine.at_once(width), width)}
 
 
-async def signal_latency(engine: Engine) -> float:
-    samples = []
-    for _ in range(30):
-        wake = await engine.waiting()
-        await _pause(0.05)
-        samples.append(await seconds_for(wake(), 1))
-    return statistics.median(samples) * 1000
+async def signal_latency(engine: Engine, scale: float) -> AsyncIterator[Figures]:
+    while True:
+        samples = []
+        for _ in range(scaled(30, scale)):
+            wake = await engine.waiting()
+            await _pause(0.05)
+            samples.append(await seconds_for(wake(), 1))
+        yield {"value": statistics.median(samples) * 1000}
+
+
+async def replay(engine: Replaying, scale: float) -> AsyncIterator[Figures]:
+    steps = scaled(LONG, scale)
+    again = await engine.recorded(steps)
+    await asyncio.sleep(2 * scale)  # A server finishes its background work.
+    while True:
+        yield {"value": steps / await seconds_for(again(), steps)}
+
+
+async def idle(engine: Engine, scale: float) -> AsyncIterator[Figures]:
+    pid = engine.pids["worker"]
+    await asyncio.sleep(scale)
+    before, began = _cpu_seconds(pid), time.perf_counter()
+    await asyncio.sleep(5 * scale)
+    share = (_cpu_seconds(pid) - before) / (time.perf_counter() - began)
+    yield {"value": psutil.Process(pid).memory_info().rss / MB, "cpu": 100 * share}
 
 
 class Workload(NamedTuple):
     title: str
     unit: str
     goal: Goal
-    measure: Callable[[Engine], Awaitable[float]]
+    measure: Callable[[Any, float], AsyncIterator[Figures]]
+    """Gives figures for each repeat that is asked of it."""
+    leads: dict[str, float]
+    """The targets: how many times better than the "best" peer, or than a named one."""
 
 
 WORKLOADS = {
-    "A": Workload(f"3 activities, {IN_FLIGHT} runs in flight", "runs/s", "throughput", throughput),
-    "B": Workload("3 activities, one run at a time, median", "ms", "latency", latency),
-    "C": Workload(f"{LONG:,} activities in sequence", "s", "latency", long_run),
-    "D": Workload(f"{LONG:,} activities at once", "s", "latency", fan_out),
-    "E": Workload("signal to result, median", "ms", "latency", signal_latency),
+    "A": Workload(
+        f"3 activities, {IN_FLIGHT} runs in flight",
+        "runs/s",
+        "throughput",
+        throughput,
+        {"restate": 3, "absurd": 6.5},
+    ),
+    "B": Workload("3 activities, one run, median", "ms", "latency", latency, {"best": 2}),
+    "C": Workload(f"{LONG:,} activities in sequence", "s", "latency", long_run, {"best": 2}),
+    "D": Workload(f"{LONG:,} activities at once", "s", "latency", fan_out, {"best": 4}),
+    "E": Workload("Signal to result, median", "ms", "latency", signal_latency, {"best": 2}),
+    "F": Workload("Replay", "activities/s", "latency", replay, {"best": 50}),
+    "G": Workload(
+        "As A, activities on another worker", "runs/s", "routing", throughput, {"best": 15}
+    ),
+    "I": Workload("Idle worker", "MB", "latency", idle, {}),
 }
+IDLE_MB = 60
+IDLE_PERCENT = 1

@@ -106,7 +106,7 @@ class Stage:
         options = ["--log-level=error", *(f"--queue={queue}" for queue in queues)]
         with worker("driftway.cli", "worker", app, *options, **self.variables) as process:
             while others.issuperset(await self.postgres.fetchval(_WORKERS) or ()):
-                if process.status() == "zombie":
+                if process.poll() is not None:
                     raise ChildProcessError("dw worker ended before it was ready.")
                 await asyncio.sleep(0.005)
             yield
