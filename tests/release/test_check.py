@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from driftway.client import UsageError
+from driftway.client import RunBlockedError, UsageError
 from driftway.model.errors import DefinitionError, NondeterminismError
 from driftway.release import check, check_histories, patches
 from driftway.testing import replay
@@ -214,3 +214,16 @@ async def test_an_activity_on_a_queue_that_it_would_not_serve_is_shown(space, cl
         await reaches(await client.start("Order"), "ActivityScheduled")
     report = await check(client, module, strict=True)
     assert summary(report) == (True, [("activity on another queue", 1)])
+
+
+async def test_a_run_that_is_blocked_now_is_shown(space, client, build, orders):
+    module = build(later="1 / 0")
+    async with space.worker(module):
+        with pytest.raises(RunBlockedError):
+            await finish(orders[0])
+    assert summary(await check(client, module)) == (True, [("already blocked", 1)])
+
+
+async def test_a_misspelt_type_is_refused(client, build, orders):
+    with pytest.raises(UsageError, match="named 'Ordre'"):
+        await check(client, build(), types=["Order", "Ordre"])

@@ -61,6 +61,19 @@ async def _dropped(database: Database, app: App, queues: list[str]) -> frozenset
     return frozenset((type, queue) for type, queue in declared if queue not in queues)
 
 
+async def _known(database: Database, app: App, types: Names) -> list[str]:
+    """A misspelt name would leave its runs unchecked, and the rest could still pass."""
+    names = [check_name(t, "workflow name") for t in ([types] if isinstance(types, str) else types)]
+    stored = {definition.type for definition in await checks.definitions(database, names)}
+    unknown = set(names) - stored - app.workflows.keys()
+    if unknown and unknown != set(names):  # With no other name, the check finds nothing and fails.
+        raise UsageError(
+            f"No build has had a workflow named {min(unknown)!r}. "
+            f"This one has: {', '.join(app.workflows) or 'none'}."
+        )
+    return names
+
+
 async def check(
     client: Client,
     *served: Served,
@@ -97,9 +110,7 @@ async def check(
         markers=named,
         types=[*app.workflows, *(type for type, _ in dropped)],
         queues=own_queues,
-        only=[
-            check_name(t, "workflow name") for t in ([types] if isinstance(types, str) else types)
-        ],
+        only=await _known(database, app, types),
         closed=closed,
         strangers=bool(app.workflows),
         activities=True,

@@ -21,6 +21,7 @@ Kind = Literal[
     "old branch by marker",
     "new branch by deprecation",
     "activity on another queue",
+    "already blocked",
 ]
 Severity = Literal["error", "warning", "note"]
 
@@ -30,6 +31,7 @@ _SEVERITIES: Final[dict[Kind, Severity]] = {
     "old branch by marker": "note",
     "new branch by deprecation": "note",
     "activity on another queue": "note",
+    "already blocked": "note",
 }
 _EXAMPLES = 5
 _MOST_CAUSES = 500

@@ -55,6 +55,10 @@ class Judge:
             problems = []
         if run.status in OPEN:
             problems += self._activities(run, definition is not None)
+        if run.status == "blocked" and not any(problem.fails(False) for problem in problems):
+            cause = "These runs are blocked. Their history replays, but their next turn is untried."
+            cure = "See why with `dw workflow:describe`, and make sure that this build mends it."
+            problems.append(Problem("already blocked", run.type, "", cause, cure))
         return problems
 
     def _ahead(
