@@ -177,5 +177,6 @@ async def test_the_commands_refuse_with_status_1(space, client):
     assert space.dw("rollout:promote", "b").returncode == 1
     assert "12.5% of new runs get b" in space.dw("rollout:ramp", "b", "12.5%", "--force").stdout
     assert space.dw("rollout:retire", "a").returncode == 1
+    assert "In use: a, b." in space.dw("rollout:retire", "A").stderr
     waves = json.loads(space.dw("rollout:status", "--json").stdout)
     assert [(wave["marker"], wave["open"]) for wave in waves] == [("a", 1), ("b", 0)]

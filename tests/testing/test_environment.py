@@ -103,6 +103,11 @@ async def test_a_mock_can_stand_in_and_an_unknown_name_is_refused(env):
         env.replace("chrage", bank)
 
 
+async def test_waiting_for_a_workflow_that_is_not_served_fails_at_once(env):
+    with pytest.raises(UsageError, match="No workflow named 'Yaer'"):
+        await (await env.client.start("Yaer")).result(timeout=30)
+
+
 APPLICATIONS_CLIENT = SyncClient()
 
 

@@ -38,6 +38,14 @@ def _show(policies: list[Policy], as_json: bool) -> None:
         output.say_all(release_reports.policy_lines(policies) or ["No queue has a policy."])
 
 
+def _note_if_unknown(marker: str) -> None:
+    """It may be long gone, or it may be misspelt."""
+    known = {wave.marker for wave in _with_rollouts(None, Rollouts.status) if wave.marker}
+    if marker not in known:
+        others = ", ".join(sorted(known)) or "none"
+        output.note(f"No worker and no open run has the marker {marker}. In use: {others}.")
+
+
 @commands.command("rollout:status")
 def status(queue: Queues = None, as_json: AsJson = False) -> None:
     """Show each marker's workers and runs, and whether it can be retired."""
@@ -130,6 +138,8 @@ def upgrade(
                 progress=advance,
             )
         )
+    if not done.moved and not done.stayed:
+        _note_if_unknown(done.previous)
     if as_json:
         output.say_json(encode(done))
     else:
@@ -141,6 +151,8 @@ def upgrade(
 def retire(marker: Marker, operator: Operator = None, as_json: AsJson = False) -> None:
     """Give no run a marker again, and delete its streams. Refused while a run needs it."""
     deleted, marker = _with_rollouts(operator, lambda r: r.retire(marker)), marker.strip()
+    if not deleted:
+        _note_if_unknown(marker)
     if as_json:
         output.say_json(encode({"marker": marker, "retired": True, "streams_deleted": deleted}))
     else:

@@ -31,8 +31,8 @@ class Waiting:
         self._database = database
         self._watcher = watcher
         self._waiters: dict[Key, list[asyncio.Future[Standing | str]]] = {}
-        self._checks: Batches[Key] = Batches(self._check, self._fail)
-        self._watches: Batches[Key] = Batches(self._watch, self._fail)
+        self._checks: Batches[Key] = Batches(self._check, self.fail)
+        self._watches: Batches[Key] = Batches(self._watch, self.fail)
         self._early: OrderedDict[Key, tuple[int, str | None]] = OrderedDict()
         self._forgotten = 0
         self.mark = 0
@@ -96,7 +96,7 @@ class Waiting:
         for standing in await reads.standings(self._database, ids, message_ids):
             key = standing.run, standing.message_id
             if standing.status is None:
-                self._fail(key, RunNotFoundError(_GONE))
+                self.fail(key, RunNotFoundError(_GONE))
             else:
                 self._settle(key, standing)
 
@@ -105,7 +105,7 @@ class Waiting:
             if not future.done():
                 future.set_result(answer)
 
-    def _fail(self, key: Key, error: Exception) -> None:
+    def fail(self, key: Key, error: Exception) -> None:
         for future in self._waiters.get(key, ()):
             if not future.done():
                 future.set_exception(error)
@@ -114,4 +114,4 @@ class Waiting:
         self._checks.abandon()
         self._watches.abandon()
         for key in self._waiters:
-            self._fail(key, DriftwayError("The client was closed while this call was waiting."))
+            self.fail(key, DriftwayError("The client was closed while this call was waiting."))

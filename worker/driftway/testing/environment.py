@@ -126,7 +126,8 @@ class WorkflowEnvironment:
             raise UsageError(f"No activity named {name!r} is served. These are: {known}.")
         stand_in = self._activities[name] = copy.copy(self._activities[name])
         stand_in.fn = fake.fn if isinstance(fake, Activity) else fake
-        stand_in.is_async = inspect.iscoroutinefunction(stand_in.fn)
+        called = (stand_in.fn, type(stand_in.fn).__call__)
+        stand_in.is_async = any(map(inspect.iscoroutinefunction, called))
 
     async def now(self) -> datetime:
         return datetime.fromtimestamp(await fleet.now(self._database), UTC)
@@ -187,11 +188,23 @@ class WorkflowEnvironment:
                 return True
             target = min([due, *self._sleeps])
             if target == math.inf:
+                await self._refuse_hopeless_waits()
                 return False
             await clock.skip_to(self._database, target)
             for worker in self._workers:
                 await worker.catch_up()
             return False
+
+    async def _refuse_hopeless_waits(self) -> None:
+        """A test that waits for a workflow which was never deployed would hang."""
+        waiting = self.client.connection().waiting
+        served = [] if self._app is None else list(self._app.workflows)
+        for key in waiting.keys():  # noqa: SIM118
+            run = await reads.find(self._database, "", key[0])
+            if run is not None and run.type not in served:
+                known = ", ".join(served) or "none"
+                cause = f"No workflow named {run.type!r} is served. These are: {known}."
+                waiting.fail(key, UsageError(cause))
 
     async def _answered(self) -> bool:
         """Whether the test is about to go on, so that skipping now would overshoot."""

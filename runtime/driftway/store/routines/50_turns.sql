@@ -100,12 +100,12 @@ BEGIN
         _adopted := NULL;
     END IF;
 
-    IF _extras IS NULL THEN
-        PERFORM driftway.lock_runs(_ids);
-    ELSE
+    IF _extras IS NOT NULL THEN
         PERFORM driftway.lock_runs(_ids
             || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
             || driftway.family(ARRAY(SELECT json_array_elements_text(_extras -> 'untidy')::uuid)));
+    ELSIF cardinality(_ids) > 1 THEN  -- One run needs no order: the update locks it.
+        PERFORM driftway.lock_runs(_ids);
     END IF;
 
     WITH won AS (
