@@ -8,8 +8,8 @@ BEGIN
     FOR _routine IN
         SELECT p.oid FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
         WHERE l.lanname = 'plpgsql'
-          -- Settings cost a few microseconds a call. These are called by every commit, and have its.
-          AND p.proname NOT IN ('now', 'lock_runs', 'hold_markers', 'hold_limits', 'limited_queues')
+          -- Settings cost microseconds a call. Every commit calls these, which read only tiny tables.
+          AND p.proname NOT IN ('now', 'hold_markers', 'hold_limits', 'limited_queues')
           AND p.pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'driftway.runs'::regclass)
     LOOP
         EXECUTE format(
