@@ -71,7 +71,7 @@ def _options() -> argparse.Namespace:
     add("--repeat", type=int, default=3, help="3 by default")
     add("--scale", type=positive, default=1, help="multiplies every size and duration")
     add("--delay", type=positive, metavar="MS", help="also A and B with Postgres this far away")
-    add("--svg", type=Path, metavar="FILE", help="also save the chart")
+    add("--svg", type=Path, metavar="FILE", help="also save the chart; from the repository's root")
     add("--json", action="store_true", help="print every figure")
     options = parser.parse_args()
     options.only = set(options.only) - set(", ")

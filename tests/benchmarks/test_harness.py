@@ -22,6 +22,7 @@ from driftway.local import LocalServers
 from driftway.worker import Worker
 
 ROOT = Path(__file__).parents[2]
+TWINS = {"sync-1", "payloads-large"}  # The code of another case, at another size.
 
 
 def test_every_workload_runs_and_is_reported(tmp_path):
@@ -52,7 +53,7 @@ def servers():
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - TWINS))
 async def test_every_wide_case_runs(name, servers, monkeypatch):
     monkeypatch.chdir(ROOT)
     async with QuickStage(servers) as stage:
