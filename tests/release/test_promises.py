@@ -121,7 +121,7 @@ def with_site(sites, number, site):
 def apps(load):
     @functools.cache
     def app_for(sites, edits):
-        return App({"W": define(load(source_of(sites, edits)).W)}, {"work": work}, "")
+        return App({"W": define(load(source_of(sites, edits)).W)}, {"work": work})
 
     return app_for
 

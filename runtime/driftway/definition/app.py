@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import inspect
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType, ModuleType
 from typing import Any
 
@@ -30,8 +31,12 @@ class App:
 
     workflows: Mapping[str, Definition]
     activities: Mapping[str, Activity[..., Any]]
-    digest: str
-    """A short hash of the source of the project's loaded modules. Any edit changes it."""
+    homes: Sequence[Namespace] = field(default=(), repr=False)
+
+    @cached_property
+    def digest(self) -> str:
+        """A short hash of the source of the project's loaded modules. Any edit changes it."""
+        return _digest(self.homes)
 
     @staticmethod
     def of(*items: ModuleType | type[Workflow] | Activity[..., Any]) -> App:
@@ -71,7 +76,7 @@ class App:
                 pending += definition.reaches
             elif (other := workflows[found.workflow_name].cls) is not found:
                 raise _clash("workflows", found.workflow_name, other, found)
-        return App(MappingProxyType(workflows), MappingProxyType(activities), _digest(homes))
+        return App(MappingProxyType(workflows), MappingProxyType(activities), homes)
 
 
 def _home(item: Any) -> Namespace:
@@ -93,7 +98,7 @@ def _describe(rival: Any) -> str:
     return f"{name} ({place(code.co_filename, code.co_firstlineno)})" if code else name
 
 
-def _digest(homes: list[Namespace]) -> str:
+def _digest(homes: Sequence[Namespace]) -> str:
     own = {id(home): home for home in homes}
     projects = {project.key: project for project in map(Project, own.values())}
     for name, module in list(sys.modules.items()):

@@ -4,18 +4,18 @@ import json
 import logging
 import os
 import sys
+from collections.abc import MutableMapping
 from datetime import UTC, datetime
 from enum import StrEnum
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
-from structlog.processors import format_exc_info
-from structlog.stdlib import ExtraAdder, ProcessorFormatter
-from structlog.typing import EventDict
 from typer import Option
 
 from driftway.cli.output import block, printable
 from driftway.model.log import Entry
+
+EventDict = MutableMapping[str, Any]
 
 _COLOURS = {"debug": "2", "info": "32", "warning": "33"}
 _RED = "31"
@@ -36,6 +36,8 @@ LogLevel = Annotated[
 
 def _identify(logger: logging.Logger, method: str, entry: EventDict) -> EventDict:
     """Put the fixed fields first. An `extra` of the same name is kept, and cannot replace one."""
+    from structlog.stdlib import ExtraAdder
+
     record: logging.LogRecord = entry["_record"]
     event = entry.pop("event")
     fixed: EventDict = {
@@ -78,6 +80,10 @@ def _quoted(value: object) -> str:
 
 def configure(level: Level) -> None:
     """Call before importing the user's code, so that its `logging.basicConfig` changes nothing."""
+    # Imported here, since help lists the commands that log and must start quickly.
+    from structlog.processors import format_exc_info
+    from structlog.stdlib import ProcessorFormatter
+
     colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     render = partial(_as_text, colour=colour) if sys.stderr.isatty() else _as_json
     handler = logging.StreamHandler()

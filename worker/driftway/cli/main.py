@@ -25,6 +25,8 @@ def start(program: Callable[[], int]) -> NoReturn:
         sys.exit(program())
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    finally:
+        gc.freeze()  # Python's last collection would take a tenth of a short command's time.
 
 
 def _dispatch() -> int:
