@@ -114,6 +114,15 @@ async def test_a_tick_that_is_near_is_demand_for_a_fleet_of_none(space, client):
     assert await space.sql(demand) == [("default", 1, 0)]
 
 
+async def test_a_tick_wakes_the_promoted_wave_and_not_a_drained_one(space, client):
+    await client.schedules.create("job", "Job", every=30)
+    demand = """SELECT m FROM unnest(ARRAY['blue', 'green']) m
+                WHERE (SELECT sum(total) FROM driftway.demand('default', m)) > 0"""
+    assert await space.sql(demand) == [("blue",), ("green",)]
+    await Rollouts(client).promote("green", queues="default", force=True)
+    assert await space.sql(demand) == [("green",)]
+
+
 async def test_a_worker_that_froze_over_a_tick_starts_nothing(space, client):
     await client.schedules.create("job", Job, every=HOUR)
     await fall_behind(space, 1)

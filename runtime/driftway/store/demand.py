@@ -20,7 +20,7 @@ class Demand(Struct, frozen=True):
     ready: int
     running: int
     soon: int
-    """Timers, retries and run timeouts that are due within a minute."""
+    """Timers, ticks, retries and timeouts that are due within a minute."""
     total: int
     blocked: int
     age: float

@@ -21,7 +21,7 @@ _OF_LANES = {
     "backlog": ("ready", "Turns and activities that wait for a worker."),
     "backlog_age_seconds": ("age", "How long the oldest ready work has been overdue."),
     "running_activities": ("running", "Activities that a worker holds."),
-    "due_soon": ("soon", "Timers, retries and run timeouts that are due within a minute."),
+    "due_soon": ("soon", "Timers, ticks, retries and timeouts that are due within a minute."),
     "blocked_runs": ("blocked", "Runs that no live code can move."),
     "unserved": ("unserved", "Ready turns and activities that no live worker can take."),
     "workers": ("workers", "Live worker processes that serve the queue and marker."),

@@ -22,7 +22,7 @@ class Lane(Struct, frozen=True, kw_only=True):
     running: int
     """Activities that a worker holds."""
     soon: int
-    """Timers, retries and run timeouts that are due within a minute."""
+    """Timers, ticks, retries and timeouts that are due within a minute."""
     demand: int
     """The sum of those three."""
     age: float

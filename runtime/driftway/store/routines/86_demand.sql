@@ -65,11 +65,12 @@ BEGIN
         SELECT queue, marker, 'activity', name, 0, 0, NULL, 1, 0
         FROM driftway.tasks WHERE worker IS NOT NULL
         UNION ALL
-        -- Only a worker can start a tick's run.
-        SELECT coalesce(queue, driftway.declared_queue(type)), '', 'workflow', type,
-               (due_at <= _ready)::integer, (due_at > _ready)::integer, due_at, 0, 0
-        FROM driftway.schedules
-        WHERE due_at <= _horizon AND NOT (overlap = 'wait' AND driftway.any_open(runs))
+        -- Only a worker can start a tick's run. Unmarked, a tick would keep drained waves up too.
+        SELECT s.queue, coalesce((SELECT current FROM driftway.rollouts WHERE queue = s.queue), ''),
+               'workflow', type, (due_at <= _ready)::integer, (due_at > _ready)::integer, due_at, 0, 0
+        FROM (SELECT coalesce(queue, driftway.declared_queue(type)) AS queue, type, due_at
+              FROM driftway.schedules
+              WHERE due_at <= _horizon AND NOT (overlap = 'wait' AND driftway.any_open(runs))) s
         UNION ALL
         -- A run's timeout is a timer like any other.
         SELECT queue, marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM (
