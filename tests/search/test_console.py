@@ -53,8 +53,27 @@ async def test_runs_are_found_by_attribute_and_only_those_counted_are_cancelled(
         address = href(found, f"/actions/batch/{action}")
         asked = Page(web.get(address))
         assert "1 open run matches" in asked.text
+        assert 'Attributes firm="A, B", total > 99' in asked.text
         if action == "cancel":
             await start("later", 700)
         form = {field["name"]: field["value"] for field in asked.all("input", type="hidden")}
         assert f"1 run got the {action}" in Page(web.post(address, data=form | more)).text
-    assert [run.id for run in await client.list(status="cancelled")] == ["large"]
+    # A delayed run that is cancelled with a signal waiting begins at once, to get both.
+    delayed = {run.id: run.delayed for run in await client.list()}
+    assert delayed == {"small": True, "large": False, "later": True}
+
+
+@pytest.mark.parametrize("text", ['27" screen, black', 'a", b="c', '""', MARKUP])
+async def test_a_schedule_shows_its_attributes_and_links_to_runs_through_quotes(web, client, text):
+    await client.schedules.create(text, "Job", every=3600, attributes={"item": text})
+    run = await client.schedules.trigger(text)
+    page = Page(web.get(link("/schedule", name=text)))
+    assert page.all("b", id="planted") == []
+    for key in ("schedule", "item"):
+        assert run.id in Page(web.get(href(page, f"/runs?attributes={key}"))).text
+
+
+async def test_the_schedule_form_offers_its_policies_and_keeps_those_chosen(web):
+    page = Page(web.post("/actions/create-schedule", data={"overlap": "wait"}), 400)
+    options = {option["value"]: "selected" in option for option in page.all("option")}
+    assert options == {"allow": False, "skip": False, "wait": True, "all": False, "latest": False}

@@ -64,7 +64,7 @@ def _split(words: Iterable[str]) -> dict[tuple[str, str], str]:
 
 
 def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+    return text[1:-1].replace('""', '"') if len(text) > 1 and text[0] == text[-1] == '"' else text
 
 
 def typed_filter(words: Iterable[str]) -> dict[str, str]:
@@ -78,7 +78,9 @@ def typed_attributes(words: Iterable[str]) -> dict[str, Value]:
     for (key, operator), text in _split(words).items():
         if operator != "=":
             raise UsageError(f"The attribute {key!r} is set with '=', not with {operator!r}.")
-        value = attributes[key] = _reading(key, text) if text == _unquoted(text) else text[1:-1]
+        value = attributes[key] = (
+            _reading(key, text) if text == _unquoted(text) else _unquoted(text)
+        )
         if type(value) in (int, float) and to_text(value) != text:
             raise UsageError(
                 f"As a number, the attribute {key!r} would be {value}. "

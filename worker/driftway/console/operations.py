@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, get_args
 
 from driftway.client import Run, Selection, Tally
 from driftway.client.schedules import Schedules
@@ -10,6 +10,7 @@ from driftway.client.terms import typed_attributes
 from driftway.console import forms
 from driftway.console.forms import Values
 from driftway.model.durations import seconds_in
+from driftway.model.ticks import Missed, Overlap
 from driftway.release import RefusedError, Rollouts
 
 
@@ -19,6 +20,8 @@ class Field(NamedTuple):
     hint: str = ""
     kind: Literal["text", "json", "checkbox"] = "text"
     required: bool = False
+    choices: tuple[str, ...] = ()
+    """The first is the default."""
 
 
 class Action(NamedTuple):
@@ -163,8 +166,8 @@ ON_SCHEDULES: Final = {
             Field("cron", "Cron expression", "Five fields, such as 30 6 * * MON-FRI."),
             Field("time_zone", "Time zone", "Such as Europe/Oslo. By default, UTC."),
             Field("every", "Interval", "Such as 90s, 15min or 12h."),
-            Field("overlap", "While an earlier run is open", "allow (the default), skip or wait."),
-            Field("missed", "Missed ticks", "all (the default), latest or skip."),
+            Field("overlap", "While an earlier run is open", choices=get_args(Overlap)),
+            Field("missed", "Missed ticks", choices=get_args(Missed)),
             Field("queue", "Queue", "By default, the one that the workflow declares."),
             Field("attributes", "Attributes", "Such as tenant=acme, tier=2."),
         ),

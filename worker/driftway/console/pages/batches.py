@@ -8,7 +8,7 @@ from driftway.console import forms
 from driftway.console.links import here, link
 from driftway.console.operations import ON_SELECTIONS
 from driftway.console.pages.actions import action_in, nonce_of, status_of
-from driftway.console.pages.runs import filters_in, typed_in
+from driftway.console.pages.runs import FILTERS, filters_in, typed_in
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError
 
@@ -37,6 +37,7 @@ async def show(site: Site, request: Request) -> Response:
         action=action,
         run=None,
         chosen=chosen,
+        filters=[(each.label, text) for each in FILTERS if (text := forms.text(query, each.name))],
         tally=tally,
         address=here(request),
         back=link("/runs", **typed_in(query)),
