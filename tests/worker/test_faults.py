@@ -97,7 +97,7 @@ async def test_an_activity_that_blocks_the_event_loop_keeps_its_lease(space, cli
 
 
 async def test_sigterm_lets_a_running_activity_finish_and_takes_no_more(space, client):
-    app = space.write("jobs", JOBS)
+    app = space.write("jobs", f'{JOBS}audit = open("audit", "w")\naudit.write("buffered")')
     leaving = await space.spawn(app)
     run = await client.start("Job")
     await until(lambda: began(space))
@@ -106,6 +106,7 @@ async def test_sigterm_lets_a_running_activity_finish_and_takes_no_more(space, c
     later = await client.start("Job")
     (space.folder / "go").touch()
     assert await leaving.exited() == 0
+    assert (space.folder / "audit").read_text() == "buffered"
     assert await outcomes(run) == [1] and await later.history() == []
     assert all("event" in json.loads(line) for line in leaving.log.splitlines())
     assert await space.sql("SELECT name FROM driftway.workers") == []

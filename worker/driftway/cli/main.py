@@ -26,7 +26,10 @@ def start(program: Callable[[], int]) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     finally:
-        gc.freeze()  # Python's last collection would take a tenth of a short command's time.
+        if gc.get_freeze_count():
+            gc.unfreeze()  # A worker's app may have files that only the last collection closes.
+        else:
+            gc.freeze()  # That collection would take a tenth of a short command's time.
 
 
 def _dispatch() -> int:

@@ -10,14 +10,16 @@ import time
 from collections.abc import Callable
 from contextvars import Context
 from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import uvloop
 
 from driftway.cli import output
-from driftway.definition import App, AppImportError, load_app
 from driftway.model.errors import UsageError
 from driftway.model.log import log
+
+if TYPE_CHECKING:
+    from driftway.definition import App
 
 # A wrapper such as `uv run` passes on a signal that its process group has already had.
 _ECHO_SECONDS = 0.1
@@ -29,8 +31,10 @@ class Service(Protocol):
     def stop(self) -> None: ...
 
 
-def load(spec: str) -> App:
+def load(spec: str) -> "App":
     """The user's app. If importing it raises, their traceback is shown."""
+    from driftway.definition import AppImportError, load_app
+
     try:
         return load_app(spec)
     except AppImportError as error:
