@@ -72,8 +72,9 @@ def test_a_batch_counts_and_asks_first(dw, monkeypatch):
     assert "would cancel 2 runs" in dw("batch:cancel", *acme).refused(2)
     assert dw("batch:cancel", *acme, "--dry-run", "--json").json["ids"] == ["b", "a"]
     assert dw("batch:repair", *acme, "--json").json["matched"] == 0
-    assert dw("batch:signal", "note", '"hi"', *acme, "--yes", "--json").json["done"] == 2
-    assert dw("workflow:describe", "a", "--json").json["unread_messages"][0]["args"] == ["hi"]
+    other = ("--attribute", "tenant=other")
+    assert dw("batch:signal", "note", '"hi"', *other, "--yes", "--json").json["done"] == 1
+    assert dw("workflow:describe", "c", "--json").json["unread_messages"][0]["args"] == ["hi"]
 
     for answer, status, cancelled in [("\n", 1, []), (" Yes\r\n", 0, ["b", "a"])]:
         monkeypatch.setattr(sys, "stdin", Terminal(answer))
