@@ -1,15 +1,18 @@
+from pathlib import Path
+
 import asyncpg
 import pytest
 
 from driftway.client import (
     AlreadyStartedError,
     RunClosedError,
+    RunFailedError,
     RunNotFoundError,
     SyncClient,
     UnavailableError,
     UsageError,
 )
-from driftway.workflow import Workflow, signal, wait_condition
+from driftway.workflow import Workflow, activity, signal, wait_condition
 from tests.hooks.keys import NEW
 from tests.space import until
 
@@ -27,6 +30,16 @@ class Cart(Workflow):
     async def handle(self, owner: str = "") -> list[str]:
         await wait_condition(lambda: "last" in self.items)
         return self.items
+
+
+class Gated(Workflow):
+    async def handle(self, log: str) -> None:
+        await wait_for_file(log)
+
+
+@activity
+async def wait_for_file(path: str) -> None:
+    await until(Path(path).exists)
 
 
 @pytest.fixture
@@ -119,3 +132,25 @@ async def test_what_is_written_in_the_transaction_is_sealed(space, client, mine)
         await run.signal(Cart.add, "a secret", connection=mine)
     texts = await space.sql("SELECT start FROM driftway.runs UNION SELECT body FROM driftway.inbox")
     assert ["sealed" in text and "a secret" not in text for (text,) in texts] == [True] * 2
+
+
+async def test_a_long_transaction_holds_up_only_the_runs_that_it_signalled(
+    space, client, mine, log
+):
+    async with space.worker(Cart, Gated, wait_for_file):
+        # More than a worker has connections, and each with a turn to commit.
+        held = [await client.start(Gated, log) for _ in range(30)]
+        late = [await client.start(Cart, timeout=3600) for _ in range(2)]
+        for run in (*held, *late):
+            await until(run.history)
+        async with mine.transaction():
+            for run in (*held, late[0]):
+                await run.signal("add", "x", connection=mine)
+            Path(log).touch()
+            await space.sql("UPDATE driftway.clock SET skew = '2 hours'")
+            await until(lambda: client.list(status="timed_out"))
+            await (await client.start(Gated, log)).result(20)
+        for run in held:
+            await run.result(20)
+        with pytest.raises(RunFailedError):
+            await late[0].result(20)

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from driftway.model.errors import SchemaError, UnavailableError, UsageError
 from driftway.model.limits import MIB
-from driftway.store.database import RowHeldError
+from driftway.store.database import HURRIED, RowHeldError
 
 T = TypeVar("T")
 
@@ -18,6 +18,9 @@ BATCH_MEMBERS = 500
 BATCH_BYTES = 16 * MIB
 _WORTH_A_LANE = 48
 """Members among which a statement's fixed cost no longer counts."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+"""Between the attempts of a member whose row is held."""
+_WARY_SECONDS = 2.0
 
 
 class Batches(Generic[T]):
@@ -49,6 +52,8 @@ class Batches(Generic[T]):
         """Entered while a batch is put together."""
         self._waiting: deque[T] = deque()
         self._sending = 0
+        self._wary_until = 0.0
+        """While some transaction keeps a row for long, no batch waits for one."""
         self._tasks: set[asyncio.Task[None]] = set()
 
     def add(self, member: T) -> None:
@@ -107,14 +112,22 @@ class Batches(Generic[T]):
         finally:
             self._sending -= 1
 
-    async def _attempt(self, batch: list[T], give_up: float = math.inf) -> None:
+    async def _attempt(self, batch: list[T], give_up: float = math.inf, pause: float = 0) -> None:
+        if pause:
+            await asyncio.sleep(pause)
+        wary = pause > 0 or time.monotonic() < self._wary_until
+        HURRIED.set(wary)  # This task is the batches' own.
         try:
             await self._send(batch)
         except Exception as error:
             held = isinstance(error, RowHeldError)
             shared = isinstance(error, UnavailableError | SchemaError | UsageError)
-            if held and len(batch) == 1 and time.monotonic() < give_up:
-                self._spawn(self._attempt(batch, min(give_up, time.monotonic() + self._patience)))
+            now = time.monotonic()
+            if held and (pause == _LONGEST_PAUSE or not wary):
+                self._wary_until = now + _WARY_SECONDS
+            if held and len(batch) == 1 and now < give_up:
+                pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
+                self._spawn(self._attempt(batch, min(give_up, now + self._patience), pause))
             elif len(batch) == 1 or (shared and not held):
                 for member in batch:
                     self._fail(member, error)

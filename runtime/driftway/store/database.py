@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,11 @@ _LONGEST_STATEMENT = 120
 
 # A command that freezes must not keep its locks.
 _IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+
+# Postgres works this out before it calls the routine, and `lock_runs` reads it.
+_WITHOUT_WAITING = " WHERE (SELECT set_config('dw.hurried', 'on', true)) IS NOT NULL"
+HURRIED = ContextVar("hurried", default=False)
+"""A statement that may be split fails at once on a held run, and so ties up no connection."""
 
 _GONE = (
     OSError,
@@ -100,6 +106,8 @@ class Database:
     async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
         """With `may_split`, a row that stays held raises `RowHeldError`, and is not waited for."""
         statement = qualify(statement, self.namespace)
+        if may_split and HURRIED.get():
+            statement += _WITHOUT_WAITING
         give_up, pause, timeout = math.inf, 0.02, self._timeout
         while True:
             try:

@@ -72,7 +72,8 @@ async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
 async def end(
     database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
 ) -> list[Notice]:
-    return await call(database, _END, runs, status_after(event), database.seals.write(event))
+    ending, duty = database.seals.write(event), isinstance(event, WorkflowTimedOut)
+    return await call(database, _END, runs, status_after(event), ending, may_split=duty)
 
 
 async def retry(database: Database, runs: Sequence[str], code: str | None = None) -> list[Notice]:

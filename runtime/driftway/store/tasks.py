@@ -82,7 +82,7 @@ async def save_progress(database: Database, worker: str, saved: Mapping[str, str
 
 
 async def expire(database: Database, keys: Sequence[str]) -> list[Notice]:
-    return await call(database, _EXPIRE, keys)
+    return await call(database, _EXPIRE, keys, may_split=True)
 
 
 async def held(database: Database, worker: str) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 """What any worker does for all, since it needs no workflow code."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
@@ -8,6 +9,8 @@ import anyio
 from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.store import fleet, retention, runs, schema, tasks, turns
+from driftway.store.database import HURRIED, RowHeldError
+from driftway.store.notices import Notice
 from driftway.worker.pacing import Alarm
 from driftway.worker.station import Station
 from driftway.worker.ticking import Ticking
@@ -16,6 +19,20 @@ from driftway.worker.trials import Trials
 _DUTY_SECONDS = 1.0
 _GAP = 0.002
 _PRUNE_SECONDS = 60.0
+
+
+async def _past_held(
+    work: Callable[[list[str]], Awaitable[list[Notice]]], found: list[str]
+) -> list[Notice]:
+    """Those whose runs a long transaction holds are left for a later round."""
+    with contextlib.suppress(RowHeldError):
+        return await work(found)
+    notices, token = [], HURRIED.set(True)
+    for each in found:
+        with contextlib.suppress(RowHeldError):
+            notices += await work([each])
+    HURRIED.reset(token)
+    return notices
 
 
 class Duties:
@@ -63,9 +80,11 @@ class Duties:
                 station.heed_all(ended)
             self.alarm.expect(_GAP)
         elif kind == "expired run":
-            notices = await runs.end(database, found, WorkflowTimedOut())
+            notices = await _past_held(
+                lambda ids: runs.end(database, ids, WorkflowTimedOut()), found
+            )
         elif kind == "expired task":
-            notices = await tasks.expire(database, found)
+            notices = await _past_held(lambda keys: tasks.expire(database, keys), found)
         elif kind == "unmovable":
             notices = await turns.hand_on(database, found)
         elif kind == "tick":

@@ -29,7 +29,11 @@ $$;
 
 CREATE OR REPLACE FUNCTION driftway.lock_runs(_ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM FROM driftway.runs WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
+    IF current_setting('dw.hurried', true) = 'on' THEN
+        PERFORM FROM driftway.runs WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE NOWAIT;
+    ELSE
+        PERFORM FROM driftway.runs WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
+    END IF;
 END $$;
 
 -- The chain that a workflow id means now: the open one, or else the last to close.

@@ -104,7 +104,8 @@ BEGIN
         PERFORM driftway.lock_runs(_ids
             || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
             || driftway.family(ARRAY(SELECT json_array_elements_text(_extras -> 'untidy')::uuid)));
-    ELSIF cardinality(_ids) > 1 THEN  -- One run needs no order: the update locks it.
+    -- One run needs no order: the update locks it, but would wait.
+    ELSIF cardinality(_ids) > 1 OR current_setting('dw.hurried', true) = 'on' THEN
         PERFORM driftway.lock_runs(_ids);
     END IF;
 
