@@ -143,3 +143,25 @@ async def test_only_work_that_has_a_place_is_demand(store):
     await limit(database, concurrency=flow.REMOVE, rate=1, period=30)
     await sweep(database, member)
     assert await wanted() == (0, 5, 1)
+
+
+async def test_suspects_on_a_paused_queue_hide_no_other_queues(store):
+    member, database = await store.join(), store.database
+    await limit(database, concurrency=0)
+    await backlog(store, _=20, other=1)
+    await database.fetch("UPDATE driftway.workers SET queues = '{q,r}'")
+    await database.fetch("UPDATE driftway.tasks SET crashes = 3")
+    await database.fetch("UPDATE driftway.tasks SET crashes = 2, queue = 'r' WHERE limit_key > ''")
+    assert ":other:" in (await suspects.claim(database, member.id, 1)).key
+
+
+async def test_a_limit_that_is_set_as_a_lease_ends_leaves_no_place_behind(store):
+    leaving, database = await store.join(), store.database
+    await backlog(store, _=1)
+    assert len(await sweep(database, leaving)) == 1
+    async with database.transaction() as transaction:
+        await fleet.end_lease(transaction, leaving.id, crashed=False)
+        setting = asyncio.create_task(limit(database, concurrency=1))
+        await asyncio.wait([setting], timeout=0.1)
+    await setting
+    assert len(await sweep(database, await store.join())) == 1

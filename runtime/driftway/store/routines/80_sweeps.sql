@@ -128,6 +128,8 @@ DECLARE
     _keys text[];
     _runs uuid[];
 BEGIN
+    -- Or a limit that is being set would give places to this worker, and nobody would free them.
+    PERFORM driftway.hold_limits();
     DELETE FROM driftway.workers
     WHERE id = _worker AND (NOT _crashed OR expires_at < clock_timestamp()) RETURNING * INTO _gone;
     IF NOT FOUND THEN

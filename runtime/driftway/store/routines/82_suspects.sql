@@ -9,11 +9,13 @@ DECLARE
     _now timestamptz := driftway.now();
 BEGIN
     SELECT * INTO _me FROM driftway.workers WHERE id = _worker;
-    RETURN QUERY SELECT 'task', t.key COLLATE "default", t.crashes, t.struck FROM driftway.tasks t
-    WHERE t.crashes >= 2 AND t.due_at <= _now AND (_me.code = ANY (t.fatal)) IS NOT TRUE
-      AND ARRAY[t.queue] <@ _me.queues AND ARRAY[t.name] <@ _me.activities
-      AND driftway.serves(_me.markers, t.marker)
-    ORDER BY t.crashes DESC LIMIT 8;
+    -- Some of each queue, so that those which a limit holds back hide no other queue's.
+    RETURN QUERY SELECT 'task', s.* FROM unnest(_me.queues) q, LATERAL (
+        SELECT t.key COLLATE "default", t.crashes, t.struck FROM driftway.tasks t
+        WHERE t.crashes >= 2 AND t.due_at <= _now AND (_me.code = ANY (t.fatal)) IS NOT TRUE
+          AND t.queue IS NOT DISTINCT FROM q AND ARRAY[t.name] <@ _me.activities
+          AND driftway.serves(_me.markers, t.marker)
+        ORDER BY t.crashes DESC LIMIT 8) s;
     RETURN QUERY SELECT 'run', r.id::text, r.crashes, r.struck FROM driftway.runs r
     WHERE r.crashes >= 2 AND r.due_at <= _now AND (_me.code = ANY (r.refused)) IS NOT TRUE
       AND ARRAY[r.queue] <@ _me.queues AND ARRAY[r.type] <@ _me.workflows
