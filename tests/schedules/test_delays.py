@@ -68,6 +68,14 @@ async def test_a_delayed_run_that_is_cancelled_first_gets_the_messages_that_wait
     assert await env.now() - began < DAY / 2
 
 
+async def test_a_timeout_counts_from_a_beginning_that_a_cancel_brought_forward(space, client):
+    run = await client.start(Job, delay=DAY, timeout=60)
+    await run.signal(Job.note, "early")
+    await run.cancel()
+    left = await space.sql("SELECT deadline - started_at FROM driftway.runs")
+    assert left == [(timedelta(seconds=60),)]
+
+
 async def test_neither_a_signal_nor_an_upgrade_makes_a_delayed_run_due(space, client):
     run = await client.start(Job, delay=DAY, compatibility="a")
     await run.signal(Job.note, "early")

@@ -28,6 +28,8 @@ def test_a_schedule_from_create_to_delete(dw):
     assert "06:00:00 JST" in made.out and "No worker has loaded Report" in made.err
     assert "already named" in dw("schedule:create", "report", "Report", *cron).refused(1)
     assert "either a cron" in dw("schedule:create", "other", "Report").refused(2)
+    unquoted = ("--cron", "0", "3", "README.md", "docs")  # The shell has expanded each *.
+    assert "Quote it" in dw("schedule:create", "other", "Report", *unquoted).refused(2)
     assert "unclear" in dw("schedule:create", "other", "Report", "--every", "6M").refused(2)
     assert dw("schedule:create", "poll", "Poll", "--every", "900", "--json").json["every"] == 900
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from driftway.cli import arguments, output, reports
 from driftway.cli.calling import with_client
 from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
-from driftway.client import Client, Schedule
+from driftway.client import Client, Schedule, UsageError
 from driftway.client.terms import typed_attributes
 from driftway.model.durations import seconds_in
 from driftway.store import reads
@@ -64,6 +64,8 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Start a run at each tick of a cron expression or an interval."""
+    if args and cron is not None and len(cron.split()) == 1 and "@" not in cron:
+        raise UsageError("The cron expression is cut short. Quote it, as in --cron '0 3 * * *'.")
     values = arguments.read_all(args)
     options: dict[str, Any] = {
         "cron": cron,

@@ -182,7 +182,10 @@ def result(id: Id, timeout: Timeout = None, as_json: AsJson = False) -> None:
 def signal(
     id: Id, name: Name, args: Args = None, message_id: MessageId = None, as_json: AsJson = False
 ) -> None:
-    """Send a run a message that has no answer."""
+    """Send a run a message that has no answer.
+
+    For all the runs that a filter finds, use `dw batch:signal`.
+    """
     values = arguments.read_all(args)
     with_client(lambda client: client.run(id).signal(name, *values, message_id=message_id))
     output.confirm(as_json, f"Sent {name} to {id}.", id=id, signal=name)
@@ -220,7 +223,10 @@ def update(
 
 @commands.command("workflow:cancel")
 def cancel(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
-    """Ask a run to stop. Its code may clean up first."""
+    """Ask a run to stop. Its code may clean up first.
+
+    For all the runs that a filter finds, use `dw batch:cancel`.
+    """
     with_client(lambda client: client.run(id).cancel(reason.strip()))
     output.confirm(as_json, f"Asked {id} to cancel.", id=id, cancel_requested=True)
 
@@ -246,7 +252,10 @@ def reset(
 
 @commands.command("workflow:repair")
 def repair(id: Id, as_json: AsJson = False) -> None:
-    """Have the workers try a blocked run again."""
+    """Have the workers try a blocked run again.
+
+    For all the runs that a filter finds, use `dw batch:repair`.
+    """
     retried = with_client(lambda client: client.run(id).repair())
     sentence = f"The workers will try {id} again." if retried else f"Run {id} is not blocked."
     output.confirm(as_json, sentence, id=id, retried=retried)

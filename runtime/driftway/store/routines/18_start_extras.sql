@@ -55,7 +55,9 @@ BEGIN
            -- A signal that the start carries has a receipt, and no place in the inbox.
            OR (SELECT count(*) FROM driftway.receipts WHERE run_id = _id)
               > (SELECT sent FROM driftway.runs WHERE id = _id) THEN
-            RETURN QUERY UPDATE driftway.runs SET started_at = _now, due_at = _now WHERE id = _id
+            RETURN QUERY UPDATE driftway.runs
+            SET started_at = _now, due_at = _now, deadline = deadline - (started_at - _now)
+            WHERE id = _id
             RETURNING 'wake', id::text, NULL, queue, marker;
             CONTINUE;
         END IF;
