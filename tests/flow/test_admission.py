@@ -165,3 +165,13 @@ async def test_a_limit_that_is_set_as_a_lease_ends_leaves_no_place_behind(store)
         await asyncio.wait([setting], timeout=0.1)
     await setting
     assert len(await sweep(database, await store.join())) == 1
+
+
+async def test_no_place_is_left_for_a_suspect_whose_key_is_full(store):
+    member, database = await store.join(), store.database
+    await limit(database, concurrency=3)
+    await backlog(store, a=3)
+    assert keys(await sweep(database, member)) == ["a"]
+    await database.fetch("UPDATE driftway.tasks SET crashes = 2 WHERE worker IS NULL")
+    await backlog(store, b=1, c=1)
+    assert keys(await sweep(database, member)) == ["b", "c"]

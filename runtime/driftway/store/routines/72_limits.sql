@@ -197,8 +197,12 @@ BEGIN
     _first := driftway.first_key(_limit.concurrency IS NOT NULL OR _limit.rate IS NOT NULL);
     -- Trials are slower to claim, and on a busy queue would never find a place unless one is left.
     _suspects := ARRAY(SELECT key FROM driftway.suspects(_worker) WHERE kind = 'task');
-    _suspects := ARRAY(SELECT limit_key FROM driftway.tasks
-                       WHERE key = ANY (_suspects) AND queue IS NOT DISTINCT FROM _queue);
+    _suspects := ARRAY(SELECT t.limit_key FROM driftway.tasks t
+                       WHERE t.key = ANY (_suspects) AND t.queue IS NOT DISTINCT FROM _queue
+                         -- One whose key is full could not use it.
+                         AND (t.limit_key = '' OR _limit.per_key > (
+                             SELECT count(*) FROM driftway.places p
+                             WHERE p.queue = _queue AND p.limit_key = t.limit_key)));
     _room := least(_room, _open.free - cardinality(_suspects));
     SELECT array_agg(m), array_agg(n) INTO _markers, _names
     FROM unnest(_markers) m, unnest(_names) n,
