@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import re
 import sys
 from asyncio import wait_for
 from random import Random
@@ -222,7 +223,8 @@ def play(seed, cache):
 
 
 def _plain(text):
-    """JSON without tracebacks, whose layout belongs to the Python that printed them."""
+    """JSON without tracebacks and line numbers, which say nothing of the order of work."""
+    text = re.sub(r"The wait at \S+ ran out of time", "", text)
     return json.loads(text, object_hook=lambda item: {**item, "traceback": None})
 
 

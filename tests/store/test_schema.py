@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 
 import pytest
 
@@ -38,3 +39,9 @@ async def test_a_schema_that_something_else_uses_is_left_alone(space):
         await space.migrate()
     tables = "SELECT tablename FROM pg_tables WHERE schemaname = $1"
     assert await space.sql(tables, space.namespace) == [("tasks",)]
+
+
+def test_routines_change_only_with_a_new_migration():
+    """Without one, a namespace that exists would keep the old routines."""
+    text = b"".join(file.read_bytes() for file in (*schema.MIGRATIONS, *schema.ROUTINES))
+    assert (schema.VERSION, hashlib.sha256(text).hexdigest()[:16]) == (0, "")

@@ -69,6 +69,7 @@ class Intake:
                 for _, entry in await self._read(reader, count):
                     for run in entry.ids:
                         self._turns.wake(run)
+                await anyio.lowlevel.checkpoint()  # Their load goes out before the next read.
 
     async def _read_tasks(self, queue: str) -> None:
         station = self._station
