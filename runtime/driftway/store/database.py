@@ -140,7 +140,7 @@ class Database:
             connection, sound = await self._connections.take(), False
             try:
                 yield connection
-                sound = not connection.is_in_transaction()
+                sound = not (connection.is_closed() or connection.is_in_transaction())
             finally:
                 self._connections.give_back(connection, sound)
         except _GONE as error:
