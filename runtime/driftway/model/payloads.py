@@ -110,6 +110,14 @@ def encode_untyped(value: object, what: str) -> bytes:
     return data
 
 
+def encodes_as(args: Sequence[object], stored: Raw) -> bool:
+    """A quick look, with none of the checks. False does not prove that they differ."""
+    try:
+        return Raw(_encode(args)) == stored
+    except Exception:  # A user's serializer may raise anything.
+        return False
+
+
 def encode_untyped_args(args: Sequence[object], what: str) -> Raw:
     parts = [encode_untyped(value, f"Argument {n} of {what}") for n, value in enumerate(args, 1)]
     return join_args(parts, what)

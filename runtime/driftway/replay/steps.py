@@ -24,7 +24,7 @@ from driftway.model.events import (
 from driftway.model.failures import ActivityError, ChildError, Failure
 from driftway.model.ids import ordered_id
 from driftway.model.limits import NAME_LENGTH, PENDING_STEPS
-from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
+from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args, encodes_as
 from driftway.model.signatures import NO_KEYWORDS
 from driftway.model.status import explain, failure_in, status_after
 from driftway.replay.journal import Journal
@@ -95,7 +95,9 @@ class Steps:
         number = journal.next_step("An activity")
         if journal.replaying:
             command = journal.match(ActivityScheduled, number, activity.name)
-            if journal.witness is not None:
+            if journal.witness is not None and (
+                keywords or command.keywords or not encodes_as(args, command.args)
+            ):
                 journal.witness(command, partial(signature.encode_call, args, keywords))
         else:
             try:
