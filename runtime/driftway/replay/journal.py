@@ -54,8 +54,8 @@ class Journal:
         self.reader: str | None = None
         """What is running, when it is code that may only read, such as a query."""
         self.witness: Callable[[Any, Any], None] | None = None
-        """On replay, is shown each step that may differ, with the length of the timer that the code asks
-        for now, or a function that gives its arguments and keywords as JSON."""
+        """On replay, is shown each step that may differ, with the length of the timer that the
+        code asks for now, or a function that gives its arguments and keywords as JSON."""
 
     def record(self, event: Event) -> None:
         if not self.replaying:
