@@ -21,14 +21,14 @@ SELECT attname FROM pg_attribute
 WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
 """
 # Ids in order and in the past, as those of runs started earlier are.
-_ID = "('00000000-0000-7000-8000-' || lpad(to_hex(n), 12, '0'))::uuid"
+NTH_ID = "('00000000-0000-7000-8000-' || lpad(to_hex(n), 12, '0'))::uuid"
 _ASLEEP = """
 SELECT count(*) FROM driftway.runs r JOIN driftway.history h ON h.run_id = r.id
 WHERE r.status = 'running' AND r.due_at > now() + '1 day'
 """
 
 
-async def _copy(
+async def copy_rows(
     postgres: asyncpg.Connection, table: str, where: str, count: int, **changes: str
 ) -> None:
     names = [name for (name,) in await postgres.fetch(_COLUMNS, table)]
@@ -48,14 +48,14 @@ async def fill(servers: LocalServers, count: int) -> None:
         while not await run.history():
             await asyncio.sleep(0.01)
         is_it = f"= (SELECT id FROM driftway.runs WHERE workflow_id = '{_ORIGINAL}')"
-        await _copy(postgres, "driftway.history", f"run_id {is_it}", count - 1, run_id=_ID)
-        await _copy(
+        await copy_rows(postgres, "driftway.history", f"run_id {is_it}", count - 1, run_id=NTH_ID)
+        await copy_rows(
             postgres,
             "driftway.runs",
             f"id {is_it}",
             count - 1,
-            id=_ID,
-            workflow_id=f"{_ID}::text",
+            id=NTH_ID,
+            workflow_id=f"{NTH_ID}::text",
             due_at="due_at + n * interval '1 second'",
         )
         # They would have come over days, with these two long done.

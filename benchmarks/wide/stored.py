@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from benchmarks.figures import expect
-from benchmarks.sleepers import _ID, _copy
+from benchmarks.sleepers import NTH_ID, copy_rows
 from benchmarks.wide import flows
 from benchmarks.wide.stage import Stage, Timing, Timings, timed
 from driftway.store import clock
@@ -65,12 +65,12 @@ async def _fill(stage: Stage, count: int) -> list[str]:
         expect(await stage.result(flows.Count, 0, 1), 1)
     rare = {"type": "Rare", "queue": "rare", "marker": "rare", "status": "failed"}
     changes = {name: f"CASE n WHEN 1 THEN '{it}' ELSE {name} END" for name, it in rare.items()}
-    await _copy(
+    await copy_rows(
         stage.postgres,
         "driftway.runs",
         "true",
         count,
-        id=_ID,
+        id=NTH_ID,
         workflow_id="'order-' || n",
         started_at=f"started_at - ({count} - n) * interval '1 second'",
         **changes,

@@ -111,7 +111,7 @@ class _Statement:
 
 async def page(database: Database, by: Filter, before: str | None, limit: int) -> list[RunRow]:
     """A full page, however much of the table that takes."""
-    if by.terms:
+    if by.terms or by.id_prefix:
         return (await search(database, by, before, limit, math.inf)).runs
     return await _Statement().runs(database, "driftway.runs", by, before, limit)
 
