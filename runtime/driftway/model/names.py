@@ -1,6 +1,7 @@
 """Checks on the names and durations that users hand in."""
 
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Final
 
@@ -50,6 +51,11 @@ def _check_route(value: object, what: str) -> str:
             f"The {what} {name!r} has {found[0]!r}. Use no comma, brace, '*' or white space."
         )
     return name
+
+
+def listed(given: Iterable[str] | str | None) -> list[str]:
+    """One name, several or none."""
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 def check_queue(value: object) -> str:

@@ -54,6 +54,12 @@ def one_line(error: BaseException) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
 
+def brief(data: Raw, most: int) -> str:
+    """The start of some JSON, to show."""
+    text = str(memoryview(data)[:most], "utf-8", "ignore")
+    return text if len(data) <= most else f"{text}..."
+
+
 def check_size(data: bytes, what: str) -> bytes:
     if len(data) > PAYLOAD_BYTES:
         raise PayloadError(f"{what}: {len(data):,} bytes of JSON is {TOO_BIG}")

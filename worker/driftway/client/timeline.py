@@ -7,14 +7,14 @@ from msgspec import Raw
 
 from driftway.client.views import HistoryEvent, TimelineEntry
 from driftway.model import events as e
+from driftway.model.payloads import brief
 from driftway.model.status import explain
 
 _SHOWN_BYTES = 120
 
 
 def _brief(data: Raw) -> str:
-    text = str(memoryview(data)[:_SHOWN_BYTES], "utf-8", "ignore")
-    return text if len(data) <= _SHOWN_BYTES else f"{text}..."
+    return brief(data, _SHOWN_BYTES)
 
 
 def _call(name: str, args: Raw) -> str:

@@ -7,7 +7,7 @@ from driftway.client import Client
 from driftway.definition import App
 from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
-from driftway.model.names import NO_MARKER, check_name
+from driftway.model.names import NO_MARKER, check_name, listed
 from driftway.model.settings import load_markers
 from driftway.release import sources
 from driftway.release.findings import Findings, Report
@@ -63,7 +63,7 @@ async def _dropped(database: Database, app: App, queues: list[str]) -> frozenset
 
 async def _known(database: Database, app: App, types: Names) -> list[str]:
     """A misspelt name would leave its runs unchecked, and the rest could still pass."""
-    names = [check_name(t, "workflow name") for t in ([types] if isinstance(types, str) else types)]
+    names = [check_name(t, "workflow name") for t in listed(types)]
     stored = {definition.type for definition in await checks.definitions(database, names)}
     unknown = set(names) - stored - app.workflows.keys()
     if unknown and unknown != set(names):  # With no other name, the check finds nothing and fails.

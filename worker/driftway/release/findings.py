@@ -48,7 +48,6 @@ class Problem(Struct, frozen=True):
     cure: str
     history: str = ""
     code: str = ""
-    traceback: str = ""
 
     @property
     def severity(self) -> Severity:

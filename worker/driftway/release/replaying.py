@@ -13,6 +13,7 @@ from driftway.model import events as e
 from driftway.model.changes import ChangePoint
 from driftway.model.errors import NondeterminismError, PayloadError
 from driftway.model.exports import Export
+from driftway.model.payloads import brief
 from driftway.model.places import place
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
@@ -103,17 +104,12 @@ def _blocked(run: Export, block: Block, error: BaseException | None) -> Problem:
     cause, cure = split_cure(block.message)
     if block.error not in _KINDS:
         cause = f"{block.error}: {cause}"
-    return Problem(kind, run.type, block.location, cause, cure, traceback=block.traceback)
-
-
-def brief(data: Raw | bytes) -> str:
-    text = str(memoryview(data)[:_SHOWN], "utf-8", "ignore")
-    return text if len(data) <= _SHOWN else f"{text}..."
+    return Problem(kind, run.type, block.location, cause, cure)
 
 
 def _call(name: str, args: Raw, keywords: Raw) -> str:
-    inside = brief(args).removeprefix("[").removesuffix("]")
-    return f"{name}({inside}{f', {brief(keywords)}' if keywords else ''})"
+    inside = brief(args, _SHOWN).removeprefix("[").removesuffix("]")
+    return f"{name}({inside}{f', {brief(keywords, _SHOWN)}' if keywords else ''})"
 
 
 def _same(first: Raw, second: Raw) -> bool:
@@ -156,7 +152,9 @@ def misfit(run: Export, what: str, fn: Any, data: Raw, read: Callable[[], object
         read()
     except PayloadError as error:
         cause, cure = split_cure(f"{what}: {error}")
-        return [Problem("does not decode", run.type, place_of(fn), cause, cure, brief(data))]
+        return [
+            Problem("does not decode", run.type, place_of(fn), cause, cure, brief(data, _SHOWN))
+        ]
     return []
 
 

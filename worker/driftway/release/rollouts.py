@@ -3,23 +3,25 @@
 import getpass
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from driftway.client import Client
 from driftway.model.errors import DriftwayError, UsageError
-from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue
+from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
 from driftway.release.waves import Wave, waves
 from driftway.routing.link import Redis
 from driftway.routing.streams import delete_streams
 from driftway.store import fleet, rollouts
 from driftway.store.database import Database
+from driftway.store.fleet import Member
 from driftway.store.rollouts import Change, Policy
 
 _ROLLBACKS_KEPT = 50
 
 Queues = Iterable[str] | str | None
+_DefaultQueues = Callable[[list[Member], list[Policy]], list[str]]
 
 
 class RefusedError(DriftwayError):
@@ -144,16 +146,16 @@ class Rollouts:
         action: str,
         edit: Callable[[Policy], Policy],
         queues: Queues,
-        default_queues: Callable[[Database, list[Policy]], Awaitable[list[str]]],
+        default_queues: _DefaultQueues,
         force: bool,
     ) -> list[Policy]:
-        named = [check_queue(q) for q in ([queues] if isinstance(queues, str) else queues or ())]
+        named = [check_queue(q) for q in listed(queues)]
         changed = []
         async with (await self._database()).transaction() as transaction:
             await rollouts.take_turn(transaction)
             stored = await rollouts.policies(transaction)
             members = await fleet.live(transaction)
-            for queue in sorted(set(named or await default_queues(transaction, stored))):
+            for queue in sorted(set(named or default_queues(members, stored))):
                 old = next((policy for policy in stored if policy.queue == queue), Policy(queue))
                 new = edit(old)
                 target = new.ramp or (new.current if action != "ramp" else None)
@@ -173,19 +175,18 @@ class Rollouts:
         return changed
 
 
-def _serving(marker: str) -> Callable[[Database, list[Policy]], Awaitable[list[str]]]:
-    async def queues(database: Database, stored: list[Policy]) -> list[str]:
-        members = await fleet.live(database)
+def _serving(marker: str) -> _DefaultQueues:
+    def queues(members: list[Member], stored: list[Policy]) -> list[str]:
         served = [q for member in members for q in member.queues if member.serves(q, marker)]
         return served or [DEFAULT_QUEUE, *(q for member in members for q in member.queues)]
 
     return queues
 
 
-async def _last_changed(database: Database, stored: list[Policy]) -> list[str]:
+def _last_changed(members: list[Member], stored: list[Policy]) -> list[str]:
     last = max((policy.changed_at for policy in stored if policy.changed_at), default=None)
     return [policy.queue for policy in stored if policy.changed_at == last] or [DEFAULT_QUEUE]
 
 
-async def _every(database: Database, stored: list[Policy]) -> list[str]:
+def _every(members: list[Member], stored: list[Policy]) -> list[str]:
     return [policy.queue for policy in stored if policy.current or policy.ramp]

@@ -9,7 +9,7 @@ from driftway.client import Client
 from driftway.client.errors import retired
 from driftway.model.errors import UsageError
 from driftway.model.events import WorkflowUpgraded
-from driftway.model.names import check_marker, check_queue
+from driftway.model.names import check_marker, check_queue, listed
 from driftway.model.status import OPEN
 from driftway.release import sources
 from driftway.release.findings import Finding, Findings
@@ -120,7 +120,7 @@ async def upgrade(
         raise RefusedError(f"{misuses[0].location}: {misuses[0].cause} {misuses[0].cure}")
     event = WorkflowUpgraded(previous, to, operator_of(operator))
     mover = _Mover(judge, event, strict, dry_run)
-    named = [check_queue(queue) for queue in ([queues] if isinstance(queues, str) else queues)]
+    named = [check_queue(queue) for queue in listed(queues)]
     scope = Scope(markers=[previous], queues=named, everything=not named)
     try:
         for number in range(1 if dry_run else _PASSES):

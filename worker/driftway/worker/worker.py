@@ -16,7 +16,14 @@ from driftway.model.errors import UsageError
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.ids import new_id
 from driftway.model.log import log
-from driftway.model.names import DEFAULT_QUEUE, NO_MARKER, Duration, check_duration, check_queue
+from driftway.model.names import (
+    DEFAULT_QUEUE,
+    NO_MARKER,
+    Duration,
+    check_duration,
+    check_queue,
+    listed,
+)
 from driftway.model.settings import load_settings
 from driftway.store import fleet, schema
 from driftway.store.database import Database
@@ -196,7 +203,7 @@ def app_of(served: Sequence[Any]) -> App:
 
 
 def queues_of(app: App, given: Iterable[str] | None) -> list[str]:
-    names = [given] if isinstance(given, str) else list(given or ())
+    names = listed(given)
     if not names:
         declared = [d.queue for d in app.workflows.values()]
         declared += [activity.queue for activity in app.activities.values()]
