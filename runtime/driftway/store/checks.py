@@ -117,8 +117,8 @@ async def read(database: Database, ids: Sequence[str]) -> tuple[list[Stored], in
     return [Stored(*row[1:]) for row in rows], rows[-1][0] if rows else len(ids)
 
 
-async def hold_still(transaction: Database, run: str) -> None:
-    await transaction.fetch(_HOLD_STILL, [run])
+async def hold_still(transaction: Database, runs: Sequence[str]) -> None:
+    await transaction.fetch(_HOLD_STILL, runs)
 
 
 async def declared_queues(database: Database, types: Sequence[str]) -> set[tuple[str, str]]:

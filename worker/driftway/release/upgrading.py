@@ -130,11 +130,12 @@ async def upgrade(
             async for page in sources.pages(database, selection, None if number else progress):
                 notices, raced = await mover.move(database, page)
                 connection.pass_on(notices)
-                for run in raced:
-                    # A busy run could win every race, so it is held still while it is checked.
+                while raced:
+                    # Busy runs could win every race, so they are held still while they are checked.
                     async with database.transaction() as transaction:
-                        await checks.hold_still(transaction, run)
-                        rows, _ = await checks.read(transaction, [run])
+                        await checks.hold_still(transaction, raced)
+                        rows, taken = await checks.read(transaction, raced)
+                        del raced[:taken]
                         notices, _ = await mover.move(transaction, rows)
                     connection.pass_on(notices)
     finally:
