@@ -21,7 +21,8 @@ def install_from_wheel(venv):
 
     uv("venv", "--python", sys.executable, venv)
     uv("build", "--wheel", "--python", sys.executable, "--out-dir", venv / "dist")
-    uv("pip", "install", "--python", venv, "--no-deps", *venv.glob("dist/*.whl"))
+    [wheel] = venv.glob("dist/*.whl")
+    uv("pip", "install", "--python", venv, "--no-deps", "--compile-bytecode", wheel)
     [packages] = venv.glob("lib/*/site-packages")
     # Python does not read the .pth files in a borrowed folder, so the checkout stays unseen.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

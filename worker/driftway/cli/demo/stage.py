@@ -19,7 +19,8 @@ from driftway.local import LocalServers
 from driftway.local.account import Account
 from driftway.local.keeper import Child, Keeper
 
-PATIENCE_SECONDS: Final = 30
+PATIENCE_SECONDS: Final = 100
+"""Only a guard against a hang: the story waits for events, never for a time."""
 _POLL_SECONDS = 0.02
 # Well below the default, so that any work that the killed worker held moves on quickly.
 _HEARTBEAT_TTL = 3

@@ -12,6 +12,8 @@ from driftway.cli import output
 from driftway.cli.demo.stage import BUILD_A, BUILD_B, UNGUARDED, Build, DemoError, Stage
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
+from driftway.local.keeper import Child
+from driftway.store import health
 
 CHANGE: Final = "validate-submission-v1"
 
@@ -131,6 +133,18 @@ class Story:
         verify(found, status, build, outline)
         return found
 
+    async def _await_only_worker(self, worker: Child) -> None:
+        """A killed worker counts as live until its lease expires, and `dw patches` heeds it."""
+        database = await self._client.connection().database()
+
+        async def alone() -> bool:
+            return all(
+                one.state != "live" or one.name.endswith(f":{worker.pid}")
+                for one in await health.workers(database)
+            )
+
+        await self._stage.until(alone, "the killed worker's lease to expire")
+
     async def tell(self) -> None:
         stage, waited = self._stage, len(STARTED) + len(WAITING)
 
@@ -158,7 +172,8 @@ class Story:
 
         self._heading("3. Validation is added with no guard, and the check stops it")
         self._show_change(UNGUARDED)
-        self._ask(UNGUARDED, "check", 1, "divergence", "pub-2, pub-3")
+        self._ask(UNGUARDED, "check", 1, "divergence", "pub-2", "pub-3")
+        await self._await_only_worker(worker)
 
         self._heading("4. Build B guards it, and ships while pub-2 and pub-3 still wait")
         self._show_change(BUILD_B)
@@ -207,7 +222,7 @@ class Story:
                 run.compatibility or "",
                 str(run.versions.get(CHANGE, "no marker")),
             )
-            for run in reversed(await self._client.list())
+            for run in sorted(await self._client.list(), key=lambda run: run.id)
         ]
         for line in output.table([("ID", "STATUS", "COMPATIBILITY", CHANGE), *rows]):
             self._say(line)
