@@ -1,5 +1,7 @@
 """A run in memory: what a worker does around `Execution`, with no servers and no pytest."""
 
+import re
+
 import msgspec
 from msgspec import Raw
 
@@ -64,6 +66,11 @@ class Run:
                 self.evict()
                 raise
         return self.copy
+
+    def without_origins(self):
+        """Make its history as schema 9 recorded it."""
+        self.rows = [(at, re.sub(r',"origin":"[^"]*"', "", text)) for at, text in self.rows]
+        return self
 
     def reload(self):
         self.evict()

@@ -288,6 +288,6 @@ def test_version_call_in_one_of_two_branches_keeps_their_order(start):
         run = start(Before)
         run.turn(run.result_of("work", "a0"), run.result_of("work", "b0"))
         run.deploy(last).turn(run.result_of("work", "a1"), run.result_of("work", "b1"))
-        return run.finish().rows
+        return run.finish().without_origins().rows
 
     assert history(After) == history(Before)

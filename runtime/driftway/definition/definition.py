@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+from driftway.definition.call_sites import CallSites
 from driftway.definition.changes import change_points
 from driftway.definition.classes import home_of
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
 from driftway.definition.project import Project
+from driftway.definition.revision import revision
 from driftway.definition.scan import Scanner, Unit
 from driftway.definition.sources import Source
 from driftway.model.changes import ChangePoint
@@ -33,8 +36,19 @@ class Definition:
     """`sha256:` and 64 hex digits."""
     change_points: Mapping[str, ChangePoint]
     hazards: tuple[Hazard, ...]
-    reaches: tuple[Any, ...] = field(default=(), repr=False)
+    reaches: tuple[Any, ...] = field(repr=False)
     """The activities and workflow classes that its code names."""
+    covered: list[Unit] = field(repr=False)
+    project: Project = field(repr=False)
+
+    @cached_property
+    def call_sites(self) -> CallSites:
+        return CallSites(self.covered)
+
+    @cached_property
+    def revision(self) -> str:
+        """Changes with any edit, constant or installed package that could change its calls."""
+        return revision(self.fingerprint, self.covered, self.project)
 
 
 def define(cls: type[Workflow]) -> Definition:
@@ -76,6 +90,8 @@ def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
         change_points=MappingProxyType(points),
         hazards=hazards(lineage, scanner.resolver),
         reaches=_reaches(cls, covered),
+        covered=covered,
+        project=scanner.project,
     )
 
 

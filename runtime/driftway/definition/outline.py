@@ -45,6 +45,19 @@ def outline(root: Code, syntax: Syntax) -> Outline:
     return Outline((*parts, "".join(text)), tuple(calls))
 
 
+def spelling(root: ast.AST, *, literals: bool = True) -> str:
+    """An expression as text that ignores formatting and the Python release."""
+    text: list[str] = []
+    pending: list[str | ast.AST] = [root]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            text.append(item)
+        elif literals or not isinstance(item, ast.Constant):
+            pending.extend(reversed(_expand(item)))
+    return "".join(text)
+
+
 def local_path(node: ast.expr, root: ast.AST, syntax: Syntax) -> str | None:
     """`a.b.c` as text, if `a` is assigned here or is a variable that `root` itself makes."""
     chain = dotted(node)

@@ -95,6 +95,8 @@ class ActivityScheduled(_Event, frozen=True):
     policy: Policy = DEFAULT_POLICY
     headers: dict[str, str] | None = None
     """The run's. Only a task has them: history keeps them once, in `WorkflowStarted`."""
+    origin: str = ""
+    """Digests of the build and of the statement that made the call. Replay alone reads them."""
 
 
 class ActivityCancelRequested(_Event, frozen=True):
@@ -104,6 +106,7 @@ class ActivityCancelRequested(_Event, frozen=True):
 class TimerStarted(_Event, frozen=True):
     step: int
     seconds: float
+    origin: str = ""
 
 
 class TimerCancelled(_Event, frozen=True):
@@ -119,6 +122,7 @@ class ChildStarted(_Event, frozen=True):
     queue: str
     on_parent_close: ParentClose
     timeout: float | None = None
+    origin: str = ""
 
 
 class ChildCancelRequested(_Event, frozen=True):
@@ -131,6 +135,7 @@ class SideEffectRecorded(_Event, frozen=True):
     result: Raw
     result_type: str | None = None
     """The standard type of a result that had no annotation, such as `datetime`."""
+    origin: str = ""
 
 
 class WorkflowCompleted(_Event, frozen=True):

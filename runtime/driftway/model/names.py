@@ -1,7 +1,7 @@
 """Checks on the names and durations that users hand in."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import timedelta
 from typing import Final
 
@@ -88,3 +88,11 @@ def check_duration(value: Duration, what: str, *, allow_zero: bool = False) -> f
 
 def check_timeout(value: Duration | None, what: str = "timeout") -> float | None:
     return None if value is None else check_duration(value, what)
+
+
+def check_volatile(names: object) -> frozenset[str]:
+    """The `volatile=` option: one name, or several."""
+    given = [names] if isinstance(names, str) else names
+    if not isinstance(given, Collection) or not all(isinstance(name, str) for name in given):
+        raise UsageError(f'volatile is {names!r}. Name parameters or fields: volatile=["sent_at"].')
+    return frozenset(given)

@@ -49,6 +49,7 @@ class Signature:
         hints = _annotations(fn, name)
         parameters = list(inspect.signature(fn).parameters.values())[method:]
         self._signature = inspect.Signature(parameters)
+        self.positional_names: list[str] = []
         self._positional: list[Codec] = []
         self._keywords: dict[str, Codec] = {}
         self._more_positional: Codec | None = None
@@ -68,6 +69,7 @@ class Signature:
             else:
                 if parameter.kind is not Parameter.POSITIONAL_ONLY:
                     self._keywords[parameter.name] = codec
+                self.positional_names.append(parameter.name)
                 self._positional.append(codec)
                 self._fewest += required
         returns = hints.get("return", Any)

@@ -47,12 +47,14 @@ def side_effect(run: "Surface", fn: Callable[[], Any], annotation: Any) -> Any:
             annotation = typing.get_type_hints(fn, include_extras=True)["return"]
         if journal.replaying:
             event = journal.match(SideEffectRecorded, step)
+            run.matcher.check_side_effect(event)
         else:
             value = run.reading(SIDE_EFFECT, fn)
             standard = annotation is None and type(value) in _STANDARD.values()
             stored_as: Any = type(value) if standard else annotation or Any
             data = _codec(stored_as).encode(value)
-            event = SideEffectRecorded(step, Raw(data), type(value).__name__ if standard else None)
+            result_type = type(value).__name__ if standard else None
+            event = SideEffectRecorded(step, Raw(data), result_type, run.matcher.origin())
             journal.events.append(event)
         return _codec(annotation or _STANDARD.get(event.result_type or "", Any)).decode(
             event.result

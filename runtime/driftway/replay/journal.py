@@ -41,7 +41,7 @@ _WORDS: dict[type, str] = {
 
 
 class Journal:
-    __slots__ = ("cure", "events", "expected", "fail", "reader", "replaying", "steps", "witness")
+    __slots__ = ("cure", "events", "expected", "fail", "reader", "replaying", "steps")
 
     def __init__(self, fail: Callable[[Any], Any], cure: Callable[[], str]) -> None:
         self.fail = fail
@@ -53,9 +53,6 @@ class Journal:
         self.steps = 0
         self.reader: str | None = None
         """What is running, when it is code that may only read, such as a query."""
-        self.witness: Callable[[Any, Any], None] | None = None
-        """On replay, is shown each step that may differ, with the length of the timer that the
-        code asks for now, or a function that gives its arguments and keywords as JSON."""
 
     def record(self, event: Event) -> None:
         if not self.replaying:
@@ -98,10 +95,14 @@ class Journal:
         if recorded is not None:
             fields = {key: getattr(recorded, key, None) for key in ("step", "name")}
             had, step = _WORDS[type(recorded)].format(**fields), step or fields["step"]
-        cure = self.cure()
-        error = NondeterminismError(
-            f"Step {step or self.steps + 1}: history has {had}, the code asked for {asked}. {cure}"
-        )
+        return self.diverge(step or self.steps + 1, had, asked, self.cure())
+
+    def diverge(
+        self, step: int, had: str, asked: str, cure: str, cause: str = ""
+    ) -> NondeterminismError:
+        """Block the run, because the code has not done what history has."""
+        difference = f"Step {step}: history has {had}, the code asked for {asked}."
+        error = NondeterminismError(" ".join(filter(None, (difference, cause, cure))))
         error.sides = had, asked, cure
         self.fail(error)
         return error

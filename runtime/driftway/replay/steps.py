@@ -2,10 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
-
-from msgspec import Raw
 
 from driftway.model.errors import LimitError, PayloadError
 from driftway.model.events import (
@@ -24,11 +21,12 @@ from driftway.model.events import (
 from driftway.model.failures import ActivityError, ChildError, Failure
 from driftway.model.ids import ordered_id
 from driftway.model.limits import NAME_LENGTH, PENDING_STEPS
-from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args, encodes_as
-from driftway.model.signatures import NO_KEYWORDS
+from driftway.model.payloads import UNTYPED, Codec, encodes_as
 from driftway.model.status import explain, failure_in, status_after
+from driftway.replay.arguments import Call, Encoded
 from driftway.replay.journal import Journal
 from driftway.replay.loop import Future, Loop
+from driftway.replay.matching import CallMatcher
 from driftway.workflow.activities import Activity
 from driftway.workflow.runtime import SCOPES, ChildCall
 
@@ -58,9 +56,10 @@ class Steps:
     closing = False
     """Set while the tasks that outlived the body are being cancelled."""
 
-    def __init__(self, loop: Loop, journal: Journal) -> None:
+    def __init__(self, loop: Loop, journal: Journal, matcher: CallMatcher) -> None:
         self._loop = loop
         self._journal = journal
+        self._matcher = matcher
         self.open: dict[int, Step] = {}
         self.held: dict[int, Step] = {}
         """Steps that the run's cancel reached. They all raise it once the last has stopped."""
@@ -91,48 +90,58 @@ class Steps:
     def schedule(
         self, activity: Activity[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Step:
-        journal, signature = self._journal, activity.signature
+        journal, signature, name = self._journal, activity.signature, activity.name
         number = journal.next_step("An activity")
+        call = Call(name, signature, args, keywords, activity.volatile)
         if journal.replaying:
-            command = journal.match(ActivityScheduled, number, activity.name)
-            if journal.witness is not None and (
-                keywords or command.keywords or not encodes_as(args, command.args)
-            ):
-                journal.witness(command, partial(signature.encode_call, args, keywords))
+            command = journal.match(ActivityScheduled, number, name)
+            if keywords or command.keywords or not encodes_as(args, command.args):
+                self._matcher.check_call(command, call)
         else:
-            try:
-                positional, named = signature.encode_call(args, keywords)
-            except PayloadError as error:
-                # Replay encodes nothing, so code that caught this error would not replay.
-                raise journal.fail(error) from None
+            positional, named = self._encode(number, call)
             command = ActivityScheduled(
-                number, activity.name, positional, named, activity.queue, activity.policy
+                number,
+                name,
+                positional,
+                named,
+                activity.queue,
+                activity.policy,
+                origin=self._matcher.origin(),
             )
             journal.events.append(command)
         return self._open(command, signature.result)
 
+    def _encode(self, number: int, call: Call) -> Encoded:
+        try:
+            encoded = call.encode()
+        except PayloadError as error:
+            # Code that caught this error would not replay, since history has no step for it.
+            raise self._journal.fail(error) from None
+        if self._matcher.has_differences:
+            self._matcher.check_new(number, call, encoded)
+        return encoded
+
     def start_child(self, call: ChildCall, parent: WorkflowStarted) -> Step:
         journal, signature = self._journal, call.signature
         number = journal.next_step("A child workflow")
+        arguments = Call(call.name, signature, call.args, {}, call.volatile)
         if journal.replaying:
             command = journal.match(ChildStarted, number, call.name)
-            if journal.witness is not None:
-                journal.witness(command, lambda: (_child_args(call), NO_KEYWORDS))
+            if not encodes_as(call.args, command.args):
+                self._matcher.check_call(command, arguments)
         else:
-            try:
-                args = _child_args(call)
-            except PayloadError as error:
-                raise journal.fail(error) from None
-            origin = f"{parent.run_id}-{number}"
+            args, _ = self._encode(number, arguments)
+            seed = f"{parent.run_id}-{number}"
             command = ChildStarted(
                 step=number,
                 name=call.name,
                 args=args,
-                workflow_id=call.id or f"{call.name}-{origin}"[-NAME_LENGTH:],
-                run_id=ordered_id(self._loop.now, hashlib.sha256(origin.encode()).digest()),
+                workflow_id=call.id or f"{call.name}-{seed}"[-NAME_LENGTH:],
+                run_id=ordered_id(self._loop.now, hashlib.sha256(seed.encode()).digest()),
                 queue=call.queue or parent.queue,
                 on_parent_close=call.on_parent_close,
                 timeout=call.timeout,
+                origin=self._matcher.origin(),
             )
             journal.events.append(command)
         return self._open(command, UNTYPED if signature is None else signature.result)
@@ -217,12 +226,6 @@ class Steps:
                     waiter = self._loop.create_future()
                     self._settling.setdefault(step.command.step, []).append(waiter)
                     await waiter
-
-
-def _child_args(call: ChildCall) -> Raw:
-    if call.signature is None:
-        return encode_untyped_args(call.args, call.name)
-    return call.signature.encode(call.args)
 
 
 def _activity_error(name: str, failure: Failure, attempts: int) -> ActivityError:

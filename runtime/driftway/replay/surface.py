@@ -24,6 +24,7 @@ from driftway.replay.faults import block_for
 from driftway.replay.handlers import HANDLING
 from driftway.replay.journal import Journal
 from driftway.replay.loop import Future, Loop
+from driftway.replay.matching import CallMatcher
 from driftway.replay.steps import Steps
 from driftway.replay.timers import Timers
 from driftway.replay.versions import Deployment, Versions
@@ -58,7 +59,8 @@ class Surface:
         self.deployment = deployment
         self.loop = Loop(self)  # type: ignore[abstract, arg-type]
         self.journal = Journal(self.fail, self._cure)
-        self.steps = Steps(self.loop, self.journal)
+        self.matcher = CallMatcher(definition, self.journal)
+        self.steps = Steps(self.loop, self.journal, self.matcher)
 
     def fail(self, error: E) -> E:
         """Block the run. The loop halts, so it does not matter whether the code catches this."""
@@ -81,7 +83,7 @@ class Surface:
 
     def timers(self) -> Timers:
         if self._timers is None:
-            self._timers = Timers(self.loop, self.journal)
+            self._timers = Timers(self.loop, self.journal, self.matcher)
         return self._timers
 
     def versions(self) -> Versions:

@@ -11,6 +11,7 @@ from driftway.model.events import TimerCancelled, TimerStarted
 from driftway.model.limits import DURATION_SECONDS
 from driftway.replay.journal import Journal
 from driftway.replay.loop import Callback, Loop
+from driftway.replay.matching import CallMatcher
 
 
 class Timer(Callback):
@@ -32,9 +33,10 @@ def _length(delay: float) -> float:
 
 
 class Timers:
-    def __init__(self, loop: Loop, journal: Journal) -> None:
+    def __init__(self, loop: Loop, journal: Journal, matcher: CallMatcher) -> None:
         self._loop = loop
         self._journal = journal
+        self._matcher = matcher
         self.open: dict[int, Timer] = {}
         self._heap: list[tuple[float, int]] = []
 
@@ -51,10 +53,10 @@ class Timers:
         timer.step = journal.next_step("A timer")
         if journal.replaying:
             started = journal.match(TimerStarted, timer.step)
-            if journal.witness is not None:
-                journal.witness(started, _length(delay))
+            if started.seconds != delay and started.seconds != _length(delay):
+                self._matcher.check_timer(started, _length(delay))
         else:
-            started = TimerStarted(timer.step, _length(delay))
+            started = TimerStarted(timer.step, _length(delay), self._matcher.origin())
             journal.events.append(started)
         timer.due = self._loop.now + started.seconds
         self.open[timer.step] = timer

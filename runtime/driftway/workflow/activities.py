@@ -4,13 +4,13 @@ import asyncio
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, UsageError
-from driftway.model.names import Duration, check_name, check_queue, check_timeout
+from driftway.model.names import Duration, check_name, check_queue, check_timeout, check_volatile
 from driftway.model.retry import DEFAULT_POLICY, Retry
 from driftway.model.signatures import Signature
 from driftway.workflow.attempt import ATTEMPT, Attempt
@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     """The longest that an attempt may go without calling `heartbeat()`."""
     limit_key: str | None
     """Such as a tenant. Of a queue's calls with one key, only its `per_key` run at once."""
+    volatile: Collection[str]
+    """Parameters and fields, such as a timestamp, that replay does not compare with history."""
 
 
 class Activity(Generic[P, R]):
@@ -49,6 +51,7 @@ class Activity(Generic[P, R]):
         self.is_async = inspect.iscoroutinefunction(fn)
         self.queue: str | None = None
         self.policy = DEFAULT_POLICY
+        self.volatile = frozenset[str]()
         # Shared with the copies that options() makes, so annotations are resolved once.
         self._signature = functools.cache(lambda: Signature(fn, self.name))
         self._configure(options)
@@ -59,6 +62,8 @@ class Activity(Generic[P, R]):
             raise UsageError(f"An activity has no option {min(unknown)!r}. It has: {known}.")
         if "queue" in options:
             self.queue = None if options["queue"] is None else check_queue(options["queue"])
+        if "volatile" in options:
+            self.volatile = check_volatile(options["volatile"])
         given: dict[str, Any] = dict(options)
         timeouts = {
             name: check_timeout(given.get(name, getattr(self.policy, name)), name)

@@ -1,7 +1,7 @@
 """Time, chance, waiting and other runs, in forms that replay."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from random import Random
 from typing import Any, NoReturn, TypedDict, TypeVar, TypeVarTuple, Unpack, get_args, overload
@@ -10,7 +10,14 @@ from uuid import UUID
 from driftway.model.attributes import Given, check_changes
 from driftway.model.errors import UsageError
 from driftway.model.events import ParentClose
-from driftway.model.names import Duration, check_name, check_queue, check_timeout, to_seconds
+from driftway.model.names import (
+    Duration,
+    check_name,
+    check_queue,
+    check_timeout,
+    check_volatile,
+    to_seconds,
+)
 from driftway.workflow.declare import Handles, workflow_of
 from driftway.workflow.runtime import ChildCall, Info, Pending, current
 
@@ -90,6 +97,8 @@ class ChildOptions(TypedDict, total=False):
     timeout: Duration | None
     on_parent_close: ParentClose
     """For a child that is still open: `cancel` (the default), `terminate` or `abandon`."""
+    volatile: Collection[str]
+    """Parameters and fields, such as a timestamp, that replay does not compare with history."""
 
 
 @overload
@@ -119,5 +128,6 @@ def child(workflow: Any, /, *args: *Ts, **options: Any) -> Pending[Any]:
         own_queue if queue is None else check_queue(queue),
         check_timeout(options.get("timeout")),
         policy,
+        check_volatile(options.get("volatile", ())),
     )
     return current("child").start_child(call)

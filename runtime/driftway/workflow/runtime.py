@@ -74,6 +74,7 @@ class ChildCall(Struct, frozen=True):
     queue: str | None
     timeout: float | None
     on_parent_close: ParentClose
+    volatile: frozenset[str]
 
 
 class Runtime(Protocol):

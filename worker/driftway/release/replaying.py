@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
 from driftway.definition import Definition
@@ -18,7 +17,9 @@ from driftway.model.places import place
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
 from driftway.replay import Blocked, Deployment, Execution
+from driftway.replay.arguments import show_call
 from driftway.replay.faults import locate
+from driftway.replay.matching import Difference
 from driftway.replay.versions import Question, resolve
 from driftway.worker.watchdog import WATCHDOG
 from driftway.workflow.declare import HandlerKind
@@ -63,17 +64,13 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
     execution = Execution(definition, _DEPLOYMENT)
     problems: list[Problem] = []
 
-    def witness(recorded: Any, asked: Any) -> None:
-        if problem := _compare(recorded, asked, execution):
-            problems.append(problem)
-
     def watched() -> Iterator[e.Turn]:
         for turn in run.turns:
             WATCHDOG.watch(execution)
             yield turn
 
     if compare:
-        execution.journal.witness = witness
+        execution.matcher.on_difference = lambda found: problems.append(_changed(found, execution))
     try:
         execution.replay_all(watched())
         if run.status in OPEN:
@@ -83,7 +80,6 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
     finally:
         complete = execution.block is None
         answers = execution.versions().answers if definition.change_points else {}
-        execution.journal.witness = None
         execution.discard()
         WATCHDOG.watch(None)
     return Replayed(complete, answers, problems)
@@ -107,43 +103,16 @@ def _blocked(run: Export, block: Block, error: BaseException | None) -> Problem:
     return Problem(kind, run.type, block.location, cause, cure)
 
 
-def _call(name: str, args: Raw, keywords: Raw) -> str:
-    inside = brief(args, _SHOWN).removeprefix("[").removesuffix("]")
-    return f"{name}({inside}{f', {brief(keywords, _SHOWN)}' if keywords else ''})"
-
-
-def _same(first: Raw, second: Raw) -> bool:
-    if first == second:
-        return True
-    return bool(first and second) and msgspec.json.decode(first) == msgspec.json.decode(second)
-
-
-def _compare(
-    recorded: e.ActivityScheduled | e.ChildStarted | e.TimerStarted,
-    asked: Any,
-    execution: Execution,
-) -> Problem | None:
+def _changed(difference: Difference, execution: Execution) -> Problem:
     kind: Kind
-    if isinstance(recorded, e.TimerStarted):
-        if recorded.seconds == asked:
-            return None
+    if difference.kind == "timer":
         kind, cause = "changed timer", "A timer has another length."
-        history, code = f"{recorded.seconds:.15g} s", f"{asked:.15g} s"
     else:
-        name, keywords = recorded.name, getattr(recorded, "keywords", Raw())
-        try:
-            now = asked()
-            if _same(recorded.args, now[0]) and _same(keywords, now[1]):
-                return None
-            code = _call(name, *now)
-        except PayloadError as error:
-            code = str(error)
-        kind, cause = "changed arguments", f"{name} is called with other arguments."
-        history = _call(name, recorded.args, keywords)
+        kind, cause = "changed arguments", f"{difference.name} is called with other arguments."
     definition = execution.definition
     where = locate(None, definition, execution.main and execution.main.get_coro())
     cure = "These runs keep what history has. If that matters, guard the change with patched()."
-    return Problem(kind, definition.name, where, cause, cure, history, code)
+    return Problem(kind, definition.name, where, cause, cure, difference.history, difference.code)
 
 
 def misfit(run: Export, what: str, fn: Any, data: Raw, read: Callable[[], object]) -> list[Problem]:
@@ -172,7 +141,10 @@ def _unread(run: Export, execution: Execution) -> list[Problem]:
             if (handler := interface.handlers.get((kind, entry.name))) is None:
                 cause = f"An unread {kind} has no handler. {interface.missing(kind, entry.name)}"
                 cure = "Keep the handler until such messages have been read."
-                where, history = place_of(interface.body), _call(entry.name, entry.args, Raw())
+                where, history = (
+                    place_of(interface.body),
+                    show_call(entry.name, (entry.args, Raw())),
+                )
                 problems.append(Problem("does not decode", run.type, where, cause, cure, history))
             else:
                 read = partial(handler.signature.decode, entry.args)
