@@ -15,6 +15,7 @@ from driftway.model.events import (
     ActivityScheduled,
     AttributesSet,
     CancelRequested,
+    Ending,
     Event,
     Input,
     Message,
@@ -74,6 +75,8 @@ class Execution(Surface):
     replies: list[Reply]
     """The answers to updates that the last live turn gave."""
     closed = False
+    on_replayed_result: Callable[[Ending | Reply], None] | None = None
+    """If set, replay also works out the run's ending and each update's reply, and passes them."""
 
     _handlers: Handlers | None = None
     _exit: Exit | None = None
@@ -371,6 +374,8 @@ class Execution(Surface):
             self._handlers.abandon()
         if journal.replaying:
             journal.match(exit.kind)
+            if self.on_replayed_result is not None:
+                self.on_replayed_result(ending_for(exit, self.definition, self.undo_failures))
         else:
             if self.steps.open:
                 self._report_unstarted()

@@ -110,7 +110,8 @@ class Handlers:
     def _returned(
         self, handler: Handler, message: SignalReceived | UpdateReceived, result: object
     ) -> None:
-        if isinstance(message, UpdateReceived) and not self._run.silent:
+        wanted = not self._run.silent or self._run.on_replayed_result is not None
+        if isinstance(message, UpdateReceived) and wanted:
             try:
                 self._reply(
                     UpdateCompleted(message.id, Raw(handler.signature.result.encode(result)))
@@ -133,3 +134,5 @@ class Handlers:
         if not self._run.silent:
             self._run.journal.record(reply)
             self._run.replies.append(reply)
+        elif self._run.on_replayed_result is not None and not self._run.loop.halted:
+            self._run.on_replayed_result(reply)

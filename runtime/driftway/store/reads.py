@@ -91,6 +91,7 @@ SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type,
 _RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"
 _FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
+_EVERY_RUN = _RUN + "ORDER BY started_at, generation"
 _CHILDREN = f"""
 {COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2
                 ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3) r
@@ -135,6 +136,11 @@ async def find_filed(
 ) -> RunRow | None:
     rows = await database.fetch(_FIND_FILED, workflow_id, chain, generation)
     return RunRow(*rows[0]) if rows else None
+
+
+async def every_run(database: Database) -> list[RunRow]:
+    """Every generation of every run, oldest first. Only for a namespace as small as a test's."""
+    return [RunRow(*row) for row in await database.fetch(_EVERY_RUN)]
 
 
 async def bodies(database: Database, run: RunRow) -> Bodies:

@@ -24,6 +24,7 @@ from driftway.routing.link import Redis
 from driftway.routing.streams import delete_streams
 from driftway.store import clock, fleet, reads, schema
 from driftway.store.database import Database
+from driftway.testing.determinism import ReplayCheck
 from driftway.testing.servers import shared_servers
 from driftway.worker import Worker
 from driftway.worker.worker import Served, app_of
@@ -44,9 +45,15 @@ class WorkflowEnvironment:
 
     Time skips to the next timer, retry or deadline during `sleep`, and while the test waits for a
     result or an update. It never skips while an activity runs.
+
+    Each run is also replayed from its history, as after a worker restart. If the code then does
+    anything else, closing the environment raises `NondeterminismError`. `check_replay=False`
+    turns that off.
     """
 
     client: Client
+    check_replay: bool
+    """Whether runs are replayed. A test that is given its environment by a fixture can set it."""
 
     def __init__(
         self,
@@ -55,7 +62,9 @@ class WorkflowEnvironment:
         servers: ServerUrls | None = None,
         payload_codec: CodecSetting = None,
         interceptors: InterceptorsSetting = None,
+        check_replay: bool = True,
     ) -> None:
+        self.check_replay = check_replay
         self._payload_codec = payload_codec
         self._interceptors = interceptors
         self._first = served, replace
@@ -80,6 +89,7 @@ class WorkflowEnvironment:
             interceptors=self._interceptors,
         )
         self._database = Database(self.client.settings, patience=10)
+        self._replays = ReplayCheck(self._database)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._database.close)
             await schema.migrate(self._database)
@@ -87,6 +97,7 @@ class WorkflowEnvironment:
             stack.push_async_callback(delete_streams, Redis(self.client.settings))
             stack.enter_context(pointed_at(self.client.settings))
             stack.push_async_exit(self.client)
+            stack.push_async_exit(self._finish_replay_check)
             stack.push_async_exit(self._serving)
             served, replace = self._first
             if served or replace:
@@ -95,9 +106,9 @@ class WorkflowEnvironment:
             self._open = stack.pop_all()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
+    async def __aexit__(self, *exception: Any) -> None:
         with anyio.CancelScope(shield=True):
-            await self._open.aclose()
+            await self._open.__aexit__(*exception)
 
     async def deploy(
         self, *served: Served, replace: Replacements | None = None, compatibility: str = ""
@@ -111,6 +122,7 @@ class WorkflowEnvironment:
         app = app_of(served)
         async with self._stepping:
             await self._serving.aclose()
+            await self._replay_new_turns()
             self._workers, self._activities = [], dict(app.activities)
             self._app = dataclasses.replace(app, activities=self._activities)
             self._compatibility = compatibility
@@ -141,6 +153,16 @@ class WorkflowEnvironment:
                 await anyio.sleep(_LOOK_SECONDS)
         finally:
             self._sleeps.remove(end)
+
+    async def _replay_new_turns(self) -> None:
+        """Call it once a build's workers have stopped, and before the next build's start."""
+        if self.check_replay:
+            await self._replays.replay_new_turns({} if self._app is None else self._app.workflows)
+
+    async def _finish_replay_check(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and self.check_replay:  # The test's own exception is the one to report.
+            await self._replay_new_turns()
+            self._replays.raise_differences()
 
     async def _serve(self, queues: list[str] | None) -> None:
         assert self._app is not None
