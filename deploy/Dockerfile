@@ -22,10 +22,15 @@ COPY worker worker
 RUN uv sync --frozen --no-dev --no-editable
 COPY --from=app /requirements.txt ./
 RUN uv pip install --python /opt/venv --requirements requirements.txt
+# Secrets are removed in this stage, so that no layer of the image has them. The app's folder is a
+# context of its own, which this repository's .dockerignore does not cover.
+COPY --from=app / /app
+RUN find /app '(' -name .git -o -name .env -o -name '.env.*' -o -name .driftway ')' \
+    -prune -exec rm -rf {} +
 
 FROM ${BASE}
 COPY --from=build /opt/venv /opt/venv
-COPY --from=app --chown=10001:10001 / /app
+COPY --from=build --chown=10001:10001 /app /app
 WORKDIR /app
 USER 10001:10001
 ARG APP=shop

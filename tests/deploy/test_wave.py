@@ -49,13 +49,28 @@ def install(source, venv):
     assert pairs(BUILD_STAGE, "ENV")["UV_PROJECT_ENVIRONMENT"] == "/opt/venv"
     for keyword, rest in BUILD_STAGE:
         words = shlex.split(rest.replace("/opt/venv", str(venv)))
-        if keyword == "COPY":
+        if keyword == "COPY" and words[-1] != "/app":
             context = app_folder({}) if words[0] == "--from=app" else ROOT
             for name in (word.lstrip("/") for word in words[:-1] if not word.startswith("--")):
                 copy = shutil.copytree if (context / name).is_dir() else shutil.copy
                 copy(context / name, source / words[-1])
         elif keyword == "RUN" and words[0] == "uv":
             subprocess.run([uv, *words[1:]], cwd=source, env=env, check=True)
+
+
+def test_the_image_has_no_secrets_from_the_apps_folder(tmp_path):
+    secrets = [".env", ".env.prod", ".git/config", "a b/.env", "lib/.git", ".driftway/dev.json"]
+    kept = ["shop.py", "a b/env.py", "lib/.environment"]
+    for name in secrets + kept:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for keyword, rest in BUILD_STAGE[BUILD_STAGE.index(("COPY", "--from=app / /app")) :]:
+        if keyword == "RUN":
+            subprocess.run(rest.replace("/app", "."), shell=True, cwd=tmp_path, check=True)
+
+    left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    assert left == set(kept)
+    assert {rest.split()[0] for key, rest in LAST_STAGE if key == "COPY"} == {"--from=build"}
 
 
 class Compose:
