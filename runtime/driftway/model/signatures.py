@@ -1,9 +1,10 @@
 """A function's arguments and result as JSON, by its annotations."""
 
+import asyncio
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, TypeVar
 
@@ -73,6 +74,8 @@ class Signature:
                 self._positional.append(codec)
                 self._fewest += required
         returns = hints.get("return", Any)
+        if typing.get_origin(returns) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
+            returns = (Any, *typing.get_args(returns))[-1]  # It is awaited, and that is stored.
         never = returns in (typing.NoReturn, typing.Never)
         self.result = Codec(Any if never else returns, f"The result of {name}")
 

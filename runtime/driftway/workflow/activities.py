@@ -3,8 +3,7 @@
 import asyncio
 import copy
 import functools
-import inspect
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from driftway.model.names import Duration, check_name, check_queue, check_timeou
 from driftway.model.retry import DEFAULT_POLICY, Retry
 from driftway.model.signatures import Signature
 from driftway.workflow.attempt import ATTEMPT, Attempt
+from driftway.workflow.functions import Unfinished, call_in_thread, is_async, name_of
 from driftway.workflow.runtime import Pending, running
 
 P = ParamSpec("P")
@@ -47,8 +47,8 @@ class Activity(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         """The undecorated function."""
-        self.name = check_name(fn.__name__ if name is None else name, "activity name")
-        self.is_async = inspect.iscoroutinefunction(fn)
+        self.name = check_name(name_of(fn) if name is None else name, "activity name")
+        self.is_async = is_async(fn)
         self.queue: str | None = None
         self.policy = DEFAULT_POLICY
         self.volatile = frozenset[str]()
@@ -98,7 +98,8 @@ class Activity(Generic[P, R]):
         try:
             if self.is_async:
                 return await self.fn(*args, **keywords)
-            return await asyncio.to_thread(self.fn, *args, **keywords)
+            result = await asyncio.to_thread(call_in_thread, self.fn, args, keywords)
+            return await result.finish() if type(result) is Unfinished else result
         finally:
             ATTEMPT.reset(token)
 
@@ -108,13 +109,13 @@ class Activity(Generic[P, R]):
 
 class _Decorator(Protocol):
     @overload
-    def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    def __call__(self, fn: Callable[P, Awaitable[R]], /) -> Activity[P, R]: ...
     @overload
     def __call__(self, fn: Callable[P, R], /) -> Activity[P, R]: ...
 
 
 @overload
-def activity(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+def activity(fn: Callable[P, Awaitable[R]], /) -> Activity[P, R]: ...
 @overload
 def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
 @overload

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
-import inspect
 import math
 import secrets
 from collections.abc import Callable, Mapping
@@ -29,6 +28,7 @@ from driftway.testing.servers import shared_servers
 from driftway.worker import Worker
 from driftway.worker.worker import Served, app_of
 from driftway.workflow import Activity
+from driftway.workflow.functions import is_async
 
 _LOOK_SECONDS = 0.002
 
@@ -138,8 +138,7 @@ class WorkflowEnvironment:
             raise UsageError(f"No activity named {name!r} is served. These are: {known}.")
         stand_in = self._activities[name] = copy.copy(self._activities[name])
         stand_in.fn = fake.fn if isinstance(fake, Activity) else fake
-        called = (stand_in.fn, type(stand_in.fn).__call__)
-        stand_in.is_async = any(map(inspect.iscoroutinefunction, called))
+        stand_in.is_async = is_async(stand_in.fn)
 
     async def now(self) -> datetime:
         return datetime.fromtimestamp(await fleet.now(self._database), UTC)

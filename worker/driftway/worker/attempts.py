@@ -24,6 +24,7 @@ from driftway.model.interceptors import ActivityCall, Chain
 from driftway.worker.stalls import Excuse, Stalls
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt, Later
+from driftway.workflow.functions import Unfinished, call_in_thread
 
 if TYPE_CHECKING:
     from driftway.worker.pools import Pool
@@ -132,7 +133,11 @@ class Task:
                 code = activity.fn(*args, **keywords)
                 result = self._encode(await (self._excuse.timing(code) if self._excuse else code))
             else:
-                result = await anyio.to_thread.run_sync(self._call_plain, limiter=threads)
+                left = await anyio.to_thread.run_sync(self._call_plain, limiter=threads)
+                if isinstance(left, Unfinished):
+                    code = self._finish(left)
+                    left = self._encode(await (self._excuse.timing(code) if self._excuse else code))
+                result = left
         except BaseException as error:
             if self.ended:
                 return
@@ -188,16 +193,33 @@ class Task:
         if self.activity.is_async:
             self._runner = asyncio.current_task()
         else:
-            proceed = partial(anyio.to_thread.run_sync, proceed, limiter=threads)
+            proceed = partial(self._call_from_thread, args, keywords, threads)
         call = ActivityCall(
             attempt.name, attempt.workflow_id, attempt.attempt, args, keywords, attempt.headers
         )
         code = interceptors.activity(call, proceed)
         return await (self._excuse.timing(code) if self._excuse else code)
 
-    def _call_plain(self) -> Raw:
-        args, keywords = self._arguments()
-        return self._encode(self.activity.fn(*args, **keywords))
+    async def _call_from_thread(
+        self, args: list[Any], keywords: dict[str, Any], threads: anyio.CapacityLimiter
+    ) -> object:
+        call = partial(call_in_thread, self.activity.fn, args, keywords)
+        result = await anyio.to_thread.run_sync(call, limiter=threads)
+        return await self._finish(result) if type(result) is Unfinished else result
+
+    def _call_plain(self) -> Raw | Unfinished:
+        result = call_in_thread(self.activity.fn, *self._arguments())
+        return result if type(result) is Unfinished else self._encode(result)
+
+    async def _finish(self, call: Unfinished) -> object:
+        if self.attempt.cancelled:
+            call.discard()
+            raise asyncio.CancelledError
+        self._runner = asyncio.current_task()
+        try:
+            return await call.finish()
+        finally:
+            self._runner = None  # An interceptor may call again, and a thread is never cancelled.
 
     def _limit(self, now: Callable[[], float]) -> tuple[float, str]:
         """Seconds until the nearest timeout, and its name."""
