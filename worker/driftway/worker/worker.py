@@ -28,6 +28,7 @@ from driftway.model.settings import load_settings
 from driftway.store import fleet, schema
 from driftway.store.database import Database
 from driftway.store.fleet import Member
+from driftway.worker.forks import default_signals_in_forks
 from driftway.worker.meter import Meter, Reading
 from driftway.worker.shift import Capacity, Shift
 from driftway.workflow import Activity, Workflow
@@ -140,7 +141,8 @@ class Worker:
                     self.app, member, self.settings, database, self._capacity, self.meter
                 )
                 try:
-                    await self._shift.run(self._announce, self._stopping)
+                    with default_signals_in_forks():
+                        await self._shift.run(self._announce, self._stopping)
                 except ExceptionGroup as group:
                     with anyio.move_on_after(_SILENCE_SECONDS):
                         await schema.check(database)  # A schema that is too new is the real cause.
