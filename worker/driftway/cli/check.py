@@ -7,7 +7,7 @@ import typer
 from msgspec.json import encode
 from typer import Option
 
-from driftway.cli import output, progress
+from driftway.cli import output, progress, seeding
 from driftway.cli.options import AppName, AsJson, Strict
 from driftway.model.errors import UsageError
 
@@ -45,13 +45,15 @@ def check(
 
     On an older build, it says whether you can roll back. It writes nothing, and runs no activity.
     """
+    if histories is not None and (marker or queue or type or closed or sample or allow_empty):
+        raise UsageError("--histories replays every file. Leave out the options that choose runs.")
+    need: seeding.Need = "required" if histories is None else "optional"
+    seeding.adopt(need)  # Before the engine's imports, which a restart would repeat.
     from driftway import release
     from driftway.cli import release_reports, serving
     from driftway.cli.calling import with_client
 
-    if histories is not None and (marker or queue or type or closed or sample or allow_empty):
-        raise UsageError("--histories replays every file. Leave out the options that choose runs.")
-    served = serving.load(app)
+    served = serving.load(app, need)
     if histories is not None:
         report = release.check_histories(histories, served, strict=strict)
     else:

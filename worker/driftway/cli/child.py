@@ -17,7 +17,7 @@ from contextvars import Context
 
 import msgspec
 
-from driftway.cli import dispatch, logs, output, serving
+from driftway.cli import dispatch, logs, output, seeding, serving
 from driftway.cli.job import Job, Reporting
 from driftway.cli.main import start
 from driftway.model.errors import DriftwayError
@@ -36,7 +36,7 @@ class Child:
         orders, self._orders = os.pipe()
         passed = orders, theirs.fileno()
         command = [*_COMMAND, msgspec.json.encode(job).decode(), *map(str, passed)]
-        self.process = subprocess.Popen(command, pass_fds=passed)
+        self.process = subprocess.Popen(command, pass_fds=passed, env=seeding.environment())
         os.close(orders)
         theirs.close()
 
@@ -66,8 +66,7 @@ class Child:
 
 class _Obedient:
     def __init__(self, orders: int, readings: int) -> None:
-        for inherited in (orders, readings):
-            os.set_inheritable(inherited, False)
+        self._inherited = orders, readings
         self._readings = socket.socket(fileno=readings)
         self._on_order: Callable[[], object] = lambda: os._exit(0)  # It holds no work yet.
         threading.Thread(target=self._obey, args=(orders,), daemon=True).start()
@@ -80,6 +79,8 @@ class _Obedient:
 
     def serve(self, job: Job) -> None:
         self._service = Reporting(job.worker(), self._report)
+        for inherited in self._inherited:  # Only now, as loading may start this process again.
+            os.set_inheritable(inherited, False)
         serving.serve(self)
 
     async def run(self) -> None:
@@ -98,6 +99,7 @@ class _Obedient:
 
 def _main() -> int:
     job = msgspec.json.decode(sys.argv[1], type=Job)
+    seeding.enable()
     logs.configure(job.log_level)
     serving.exit_on_sigterm()
     try:

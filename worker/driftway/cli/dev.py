@@ -10,7 +10,7 @@ import typer
 import uvloop
 from typer import Argument
 
-from driftway.cli import logs, output, serving
+from driftway.cli import logs, output, seeding, serving
 from driftway.cli.db import apply_migrations
 from driftway.cli.options import Queues
 from driftway.local import LocalServers
@@ -51,6 +51,7 @@ def dev(
         # A Client() in the app must reach these servers, whatever the shell had named.
         os.environ.update(zip(_URL_VARIABLES, urls, strict=True))
         uvloop.run(apply_migrations(load_settings()))
+        seeding.prepare("required")
         console = Console(load_settings(), access, or_any_port=True)
         with advertise_dev(*urls), console.in_background() as url:
             keywords = Keywords(queues=queue or None, drain=_DRAIN_SECONDS)

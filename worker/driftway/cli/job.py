@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from driftway.cli import logs, serving
+from driftway.cli import logs, seeding, serving
 from driftway.worker import Worker
 from driftway.worker.meter import Meter, Reading
 
@@ -36,7 +36,9 @@ class Job(Struct, frozen=True):
 
     def worker(self) -> Worker:
         given = {name: value for name, value in asdict(self.keywords).items() if value is not None}
-        worker = Worker(serving.load(self.app), **given)
+        worker = Worker(
+            serving.load(self.app, seeding.need_of_worker(self.keywords.migrate)), **given
+        )
         if self.metered:
             worker.meter = Meter()
         return worker

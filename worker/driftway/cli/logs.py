@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from driftway.cli.log_sources import quieten_libraries
 from driftway.cli.output import block, printable
 from driftway.model.log import Entry
 
@@ -30,7 +31,12 @@ class Level(StrEnum):
 
 
 LogLevel = Annotated[
-    Level, Option(envvar="DW_LOG_LEVEL", case_sensitive=False, help="The least that is logged.")
+    Level,
+    Option(
+        envvar="DW_LOG_LEVEL",
+        case_sensitive=False,
+        help="For your code and Driftway. Libraries log from warning up.",
+    ),
 ]
 
 
@@ -94,4 +100,5 @@ def configure(level: Level) -> None:
         )
     )
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    quieten_libraries(handler)
     logging.captureWarnings(True)

@@ -34,8 +34,9 @@ def start(program: Callable[[], int]) -> NoReturn:
 
 def _dispatch() -> int:
     # Here, so that Ctrl-C is quiet during the imports too.
-    from driftway.cli import dispatch
+    from driftway.cli import dispatch, seeding
 
+    seeding.enable()
     return dispatch.run(sys.argv[1:] or ["--help"])
 
 

@@ -6,7 +6,7 @@ import typer
 from msgspec.json import encode
 from typer import Option
 
-from driftway.cli import output, progress
+from driftway.cli import output, progress, seeding
 from driftway.cli.options import AppName, AsJson
 
 commands = typer.Typer()
@@ -23,6 +23,7 @@ def patches(
     as_json: AsJson = False,
 ) -> None:
     """Show the runs on each version of each change, and the next safe edit."""
+    seeding.adopt("required")  # Before the engine's imports, which a restart would repeat.
     from driftway import release
     from driftway.cli import release_reports, serving
     from driftway.cli.calling import with_client

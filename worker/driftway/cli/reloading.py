@@ -1,7 +1,6 @@
 """A worker that starts again whenever its source is saved, for `dw dev`."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -62,7 +61,6 @@ class Reloader:
             asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._child.process.kill)
 
     async def run(self) -> None:
-        logging.getLogger("watchfiles").setLevel(logging.WARNING)
         async with anyio.create_task_group() as group:
             group.start_soon(self._watch)
             while not self._stopping.is_set():

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import uvloop
 
-from driftway.cli import output
+from driftway.cli import output, seeding
+from driftway.cli.log_sources import SOURCES
 from driftway.model.errors import UsageError
 from driftway.model.log import log
 
@@ -31,15 +32,22 @@ class Service(Protocol):
     def stop(self) -> None: ...
 
 
-def load(spec: str) -> "App":
-    """The user's app. If importing it raises, their traceback is shown."""
-    from driftway.definition import AppImportError, load_app
+def load(spec: str, need: seeding.Need = "required") -> "App":
+    """The user's app, under the namespace's hash seed. For that, the process may start again.
 
-    try:
-        return load_app(spec)
-    except AppImportError as error:
-        output.note(*output.block(error.user_traceback, ""))
-        raise UsageError(str(error)) from None
+    If importing the app raises, the user's traceback is shown.
+    """
+    with seeding.loading_app(need):
+        from driftway.definition import AppImportError, load_app
+
+        SOURCES.expect(spec)
+        try:
+            app = load_app(spec)
+        except AppImportError as error:
+            output.note(*output.block(error.user_traceback, ""))
+            raise UsageError(str(error)) from None
+    SOURCES.learn(app)
+    return app
 
 
 def exit_on_sigterm() -> None:

@@ -13,7 +13,7 @@ from msgspec.json import encode
 from typer import Option
 from typer.core import TyperCommand
 
-from driftway.cli import logs, output, serving
+from driftway.cli import logs, output, seeding, serving
 from driftway.cli.options import AppName, AsJson
 from driftway.model.errors import UsageError
 from driftway.model.settings import load_settings, read_variable
@@ -115,6 +115,11 @@ def worker(
     SIGTERM or Ctrl-C drains the worker, and a second one exits at once.
     """
     serving.exit_on_sigterm()
+    # A container's first process must reap orphans. In the worker itself, that would take
+    # exit statuses away from activities that wait for subprocesses.
+    supervised = processes > 1 or os.getpid() == 1
+    # Before the engine's imports, which a restart would repeat. A supervisor needs no restart.
+    (seeding.prepare if supervised else seeding.adopt)(seeding.need_of_worker(migrate))
     # Before the app, whose folder could shadow a module that the engine imports.
     from driftway.cli.job import Job, Keywords
 
@@ -129,10 +134,10 @@ def worker(
         thread_slots=thread_slots,
         drain=drain,
     )
-    _serve(Job(app, keywords, log_level, http is not None), processes, http)
+    _serve(Job(app, keywords, log_level, http is not None), processes, http, supervised)
 
 
-def _serve(job: "Job", processes: int, http: str | None) -> None:
+def _serve(job: "Job", processes: int, http: str | None, supervised: bool) -> None:
     from driftway.cli.job import Reporting
 
     probes = None
@@ -150,9 +155,7 @@ def _serve(job: "Job", processes: int, http: str | None) -> None:
 
             probes = Probes(load_settings(), http, processes)
             stack.enter_context(probes.in_background())
-        # A container's first process must reap orphans. In the worker itself, that would take
-        # exit statuses away from activities that wait for subprocesses.
-        if processes > 1 or os.getpid() == 1:
+        if supervised:
             from driftway.cli.supervising import Supervisor
 
             serving.serve(Supervisor(job, processes, hear))
