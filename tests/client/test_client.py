@@ -24,14 +24,14 @@ from tests.worker import flows
 from tests.worker.flows import Chain, Inbox
 
 
-async def test_an_id_is_taken_while_its_run_is_open_and_free_afterwards(space, client):
+async def test_an_id_is_taken_while_its_run_is_open_and_a_handle_stays_with_its_run(space, client):
     starts = (client.start(Inbox, id=" order-1 ") for _ in range(5))
     first, *others = await asyncio.gather(*starts, return_exceptions=True)
     assert [type(other) for other in others] == [AlreadyStartedError] * 4
     async with space.worker(flows):
         await first.signal(Inbox.close)
         await first.result()
-        await client.start(Chain, 2, id="order-1")
+        await client.start(Chain, 2, id="order-1", reuse="always")
         assert (await first.result(), await client.run("order-1").result()) == ([], 2)
 
 

@@ -19,7 +19,7 @@ async def settled(client, *args, **options):
 
 
 async def waiting(client, id, subject="x"):
-    run = await client.start("Approval", subject, id=id)
+    run = await client.start("Approval", subject, id=id, reuse="always")
 
     async def has_timer():
         return (await run.describe()).pending_timers

@@ -39,6 +39,7 @@ DO $$ DECLARE _table text; BEGIN
     END LOOP;
 END $$
 """
+ALLOW_PLAINTEXT = "UPDATE driftway.plaintext SET policy = 'allow'"
 PLACES = {
     *("history.events", "inbox.body", "receipts.reply", "runs.start", "runs.outcome"),
     *("runs.block", "tasks.call", "tasks.failure", "tasks.progress", "schedules.start"),
@@ -140,6 +141,7 @@ async def test_a_run_goes_from_no_codec_through_two_keys(space):
 @pytest.mark.parametrize(("codec", "cause"), [(None, "has no codec"), (NEW, "needs the key")])
 async def test_a_worker_without_the_key_blocks_the_run_and_harms_nothing(space, codec, cause):
     await space.migrate()
+    await space.sql(ALLOW_PLAINTEXT)
     async with space.client(payload_codec=OLD) as client:
         async with space.worker(vault, payload_codec=OLD):
             begun = await client.start(Box, SECRET)
@@ -177,7 +179,7 @@ async def test_an_activity_waits_unharmed_for_a_worker_with_the_key(space, monke
         async with space.worker(vault, queues=["remote"], payload_codec=OLD):
             await until(lambda: failed_by("OSError"))
         await space.sql("UPDATE driftway.tasks SET due_at = now()")
-        async with space.worker(vault, queues=["remote"]):
+        async with space.worker(vault, queues=["remote"], payload_codec=NEW):
             await until(lambda: failed_by("SealedError"))
         async with space.worker(vault, queues=["remote"], payload_codec=OLD):
             assert await run.result() == f"{SECRET} on attempt 2"

@@ -99,7 +99,7 @@ async def test_a_reset_that_cannot_work_is_refused_and_changes_nothing(space, cl
     await rollouts.retire("old")
     with pytest.raises(UsageError, match="retired"):
         await run.reset(1)
-    await client.start(flows.Chain, 1, id="a")
+    await client.start(flows.Chain, 1, id="a", reuse="always")
     with pytest.raises(AlreadyStartedError):
         await run.reset(1)
     assert [found.generation for found in await client.list()] == [0, 0]

@@ -13,7 +13,9 @@ from tests.worker import flows
 
 async def markers(client, count=1, **options):
     """The markers that new runs with the ids 0, 1 and so on get."""
-    runs = await asyncio.gather(*(client.start("Idle", id=f"{n}", **options) for n in range(count)))
+    runs = await asyncio.gather(
+        *(client.start("Idle", id=f"{n}", reuse="always", **options) for n in range(count))
+    )
     found = {run.id: run.compatibility for run in await client.list(status="running", limit=9999)}
     await asyncio.gather(*(run.terminate() for run in runs))
     return [found[run.id] for run in runs]

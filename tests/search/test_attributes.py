@@ -168,7 +168,7 @@ async def test_a_selection_reaches_only_the_runs_that_it_counted(space, client, 
     chosen = await client.select(attributes=acme)
     assert [run.id for run in chosen.runs] == ["d", "c", "b"]
     await runs["b"].terminate()
-    await client.start(Case, id="b", attributes=acme)
+    await client.start(Case, id="b", reuse="always", attributes=acme)
 
     for _ in range(2):
         assert await chosen.signal(Case.go, "end", message_id="once") == Tally(done=2, skipped=1)

@@ -29,7 +29,7 @@ async def test_a_commit_sent_again_after_a_lost_reply_learns_that_it_won(space, 
 
 
 async def test_a_start_and_a_message_sent_again_count_once(space, store):
-    new = runs.NewRun(new_id(), "mine", "W", "q", "", "{}", None, None)
+    new = runs.NewRun(new_id(), "mine", "W", "q", "", "{}", None, None, reuse="never")
     for _ in range(2):
         assert [n.run for n in await runs.start(store.database, [new], "w")] == [new.id]
     assert await store.send("mine", "mine", message="m") == ["accepted", "duplicate", "wake"]

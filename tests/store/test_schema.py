@@ -44,4 +44,4 @@ async def test_a_schema_that_something_else_uses_is_left_alone(space):
 def test_routines_change_only_with_a_new_migration():
     """Without one, a namespace that exists would keep the old routines."""
     text = b"".join(file.read_bytes() for file in (*schema.MIGRATIONS, *schema.ROUTINES))
-    assert (schema.VERSION, hashlib.sha256(text).hexdigest()[:16]) == (9, "3a7bcf78357b9cca")
+    assert (schema.VERSION, hashlib.sha256(text).hexdigest()[:16]) == (10, "a94d13889b3e9e03")

@@ -28,7 +28,7 @@ WHERE status IS DISTINCT FROM 'in progress'
 
 
 @contextlib.asynccontextmanager
-async def savepoint(namespace: str, connection: Any) -> AsyncIterator[Database]:
+async def savepoint(database: Database, connection: Any) -> AsyncIterator[Database]:
     """An error inside undoes what was written, frees its locks and leaves the transaction whole."""
     if not isinstance(connection, asyncpg.Connection):
         raise UsageError(
@@ -46,7 +46,7 @@ async def savepoint(namespace: str, connection: Any) -> AsyncIterator[Database]:
         )
     await connection.execute(_BEGIN)
     try:
-        yield Within(namespace, connection)
+        yield Within(database, connection)
     except BaseException as error:
         if not connection.is_closed():
             with anyio.move_on_after(_UNDO_SECONDS, shield=True):
@@ -58,8 +58,9 @@ async def savepoint(namespace: str, connection: Any) -> AsyncIterator[Database]:
             ) from None
         if isinstance(error, asyncpg.InvalidSchemaNameError | asyncpg.InsufficientPrivilegeError):
             raise UsageError(
-                f"The connection cannot use the namespace {namespace!r}: {error}. Connect to the "
-                "database of DW_DATABASE_URL, as a role that may use that schema and its tables."
+                f"The connection cannot use the namespace {database.namespace!r}: {error}. "
+                "Connect to the database of DW_DATABASE_URL, as a role that may use that schema "
+                "and its tables."
             ) from None
         raise
     await connection.execute(_KEEP)

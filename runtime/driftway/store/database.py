@@ -15,7 +15,7 @@ import asyncpg
 
 from driftway.model.errors import UnavailableError
 from driftway.model.log import Outage
-from driftway.model.sealing import UNSEALED, Seals
+from driftway.model.sealing import SealedError
 from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
 from driftway.store.connections import Connections
 
@@ -29,6 +29,10 @@ _IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_sessi
 _WITHOUT_WAITING = " WHERE (SELECT set_config('dw.hurried', 'on', true)) IS NOT NULL"
 HURRIED = ContextVar("hurried", default=False)
 """A statement that may be split fails at once on a held run, and so ties up no connection."""
+
+# One statement, so that a write pays no round trip for the check.
+_IF_PLAINTEXT_IS_ALLOWED = "SELECT * FROM ({}) s WHERE (SELECT driftway.check_plaintext())"
+_PLAINTEXT_REFUSED = "DW001"
 
 _GONE = (
     OSError,
@@ -103,11 +107,30 @@ class Database:
             connections.give_back(connection, sound)
         return rows
 
-    async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
-        """With `may_split`, a row that stays held raises `RowHeldError`, and is not waited for."""
-        statement = qualify(statement, self.namespace)
+    async def fetch(
+        self, statement: str, *args: Any, may_split: bool = False, payloads: bool = False
+    ) -> list[Any]:
+        """With `may_split`, a row that stays held raises `RowHeldError`, and is not waited for.
+
+        `payloads` marks a SELECT by which users' data leaves this process. It raises `SealedError`,
+        and does nothing, if the namespace requires a codec and this process has none.
+        """
         if may_split and HURRIED.get():
             statement += _WITHOUT_WAITING
+        if payloads and self.seals.codec is None:
+            statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
+        try:
+            return await self._fetch(qualify(statement, self.namespace), args, may_split)
+        except asyncpg.PostgresError as error:
+            if error.sqlstate != _PLAINTEXT_REFUSED:
+                raise
+            raise SealedError(
+                f"The namespace {self.namespace!r} requires a payload codec, and this process has "
+                "none, so it may not send payloads as plaintext. Set DW_PAYLOAD_CODEC as on the "
+                "workers. For a gradual change, run `dw db:plaintext allow`."
+            ) from None
+
+    async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
         give_up, pause, timeout = math.inf, 0.02, self._timeout
         while True:
             try:
@@ -152,7 +175,7 @@ class Database:
         try:
             async with self.connection() as connection, connection.transaction():
                 await connection.execute(_IMPATIENT)
-                yield Within(self.namespace, connection, self.seals)
+                yield Within(self, connection)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
             raise RowHeldError(
                 "Another transaction in Postgres holds what this needs. End it, and retry."
@@ -165,12 +188,10 @@ class Database:
 class Within(Database):
     """The statements of one transaction, on a connection that someone else looks after."""
 
-    def __init__(
-        self, namespace: str, connection: "asyncpg.Connection[Any]", seals: Seals = UNSEALED
-    ) -> None:
-        self.namespace = namespace
-        self.seals = seals
+    def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:
+        self.namespace = database.namespace
+        self.seals = database.seals
         self._connection = connection
 
-    async def fetch(self, statement: str, *args: Any, may_split: bool = False) -> list[Any]:
-        return await self._connection.fetch(qualify(statement, self.namespace), *args)
+    async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
+        return await self._connection.fetch(statement, *args)

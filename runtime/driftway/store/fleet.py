@@ -44,9 +44,15 @@ SELECT change_points FROM driftway.definitions WHERE type = $1 AND fingerprint =
 """
 _JOIN = """
 INSERT INTO driftway.workers
-    (id, name, code, marker, markers, queues, workflows, fingerprints, activities, expires_at)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(secs => $10))
+    (id, name, code, marker, markers, queues, workflows, fingerprints, activities, expires_at,
+     has_codec)
+SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(secs => $10), $11
+WHERE driftway.admit_worker($11)
 ON CONFLICT DO NOTHING
+"""
+_WITHOUT_CODEC = """
+SELECT id::text, name FROM driftway.workers
+WHERE NOT has_codec AND (SELECT policy FROM driftway.plaintext) = 'refuse'
 """
 _RENEW = """
 UPDATE driftway.workers SET expires_at = clock_timestamp() + make_interval(secs => $2)
@@ -84,7 +90,22 @@ async def change_points(database: Database, type: str, fingerprint: str) -> dict
 
 
 async def join(database: Database, member: Member, ttl: float) -> None:
-    await database.fetch(_JOIN, *astuple(member), ttl)
+    """Raises `SealedError` if the namespace requires a codec and this worker has none."""
+    has_codec = database.seals.codec is not None
+    await database.fetch(_JOIN, *astuple(member), ttl, has_codec)
+    if has_codec:
+        await evict_without_codec(database)
+
+
+async def evict_without_codec(database: Database) -> list[str]:
+    """If plaintext is refused, end the leases of the workers with no codec, and name them.
+
+    Turns, outcomes and progress are written only under a lease, so they need no check of their own.
+    """
+    workers = await database.fetch(_WITHOUT_CODEC)
+    for id, _ in workers:
+        await end_lease(database, id, crashed=False)  # Sweeps find the tasks that this frees.
+    return [name for _, name in workers]
 
 
 async def renew(database: Database, worker: str, ttl: float) -> bool:

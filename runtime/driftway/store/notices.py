@@ -22,9 +22,12 @@ Kind = Literal[
     "blocked",
     "dead",  # The worker's lease has ended.
     "retired",  # No new run may get the marker.
+    # On a start.
+    "taken",  # The run `item`, with the status `target` and the type `marker`, has its id.
     # On a message, whose place in its batch is `item`.
     "accepted",
     "duplicate",
+    "conflict",  # Its id was used for another handler, `target`.
     "closed",
     "missing",
     "gated",
@@ -58,9 +61,10 @@ class Notice(Struct, frozen=True, gc=False):
 
 
 async def call(
-    database: Database, statement: str, *args: Any, may_split: bool = False
+    database: Database, statement: str, *args: Any, may_split: bool = False, payloads: bool = False
 ) -> list[Notice]:
-    return [Notice(*row) for row in await database.fetch(statement, *args, may_split=may_split)]
+    rows = await database.fetch(statement, *args, may_split=may_split, payloads=payloads)
+    return [Notice(*row) for row in rows]
 
 
 def columns(rows: Iterable[Sequence[Any]], width: int) -> list[Sequence[Any]]:

@@ -45,8 +45,8 @@ async def attempt(database: Database, key: str) -> int:
 async def settle(database: Database, key: str, message_id: str, outcome: str) -> list[Notice]:
     """The verdict comes first."""
     # A line end, which no message's id can have, keeps these receipts apart from theirs.
-    return await call(database, _SETTLE, key, f"{key}\n{message_id}", outcome)
+    return await call(database, _SETTLE, key, f"{key}\n{message_id}", outcome, payloads=True)
 
 
 async def beat(database: Database, key: str, progress: str | None) -> list[Notice]:
-    return await call(database, _BEAT, key, progress)
+    return await call(database, _BEAT, key, progress, payloads=progress is not None)

@@ -125,9 +125,14 @@ SELECT fingerprint FROM driftway.definitions WHERE type = $1 ORDER BY loaded_at 
 """
 
 
-async def find(database: Database, workflow_id: str, chain: str | None) -> RunRow | None:
-    """The last run of the chain, or of the workflow id's latest chain."""
-    rows = await database.fetch(_FIND, workflow_id, chain)
+async def find(
+    database: Database, workflow_id: str, chain: str | None, *, to_query: bool = False
+) -> RunRow | None:
+    """The last run of the chain, or of the workflow id's latest chain.
+
+    A query's payloads go through Redis, so this is where one is refused for want of a codec.
+    """
+    rows = await database.fetch(_FIND, workflow_id, chain, payloads=to_query)
     return RunRow(*rows[0]) if rows else None
 
 

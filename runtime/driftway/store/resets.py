@@ -80,6 +80,7 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice
         new.children,
         new.cancelled,
         *columns(tasks, 6),
+        payloads=True,
     )
     keyed = {task_key(run_id, a.step): key for a in new.activities if (key := a.policy.limit_key)}
     if keyed:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from driftway.model.ticks import Missed, Overlap, Timing
+from driftway.store import plaintext
 from driftway.store.database import Database
 from driftway.store.notices import Notice, call, columns
 
@@ -83,6 +84,7 @@ _FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
 
 async def create(database: Database, new: NewSchedule, start: str) -> bool:
     """False if the name is taken."""
+    await plaintext.check(database)
     return bool(await database.fetch(_CREATE, *astuple(new), start))
 
 

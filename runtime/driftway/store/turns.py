@@ -198,7 +198,9 @@ async def refuse(
     batch = columns(
         [(row.id, row.seq, row.sent, _text_of(block, database)) for row, block in refusals], 4
     )
-    return await call(database, _REFUSE, code, *batch, may_split=True)
+    # The worker's other writes need its lease, which it loses once plaintext is refused.
+    payloads = any(block.error != SealedError.__name__ for _, block in refusals)
+    return await call(database, _REFUSE, code, *batch, may_split=True, payloads=payloads)
 
 
 def _text_of(block: Block, database: Database) -> str:

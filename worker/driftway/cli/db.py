@@ -1,7 +1,7 @@
-"""`dw db:migrate`, `dw db:prune` and `dw db:retention`."""
+"""`dw db:migrate`, `dw db:prune`, `dw db:retention` and `dw db:plaintext`."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, TypeVar, cast
 
 import msgspec
 import typer
@@ -10,11 +10,12 @@ from typer import Argument, Option
 
 from driftway.cli import output
 from driftway.cli.options import AsJson
+from driftway.client.policies import check_policy
 from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
 from driftway.model.settings import Settings, load_settings
-from driftway.store import retention, schema
+from driftway.store import fleet, plaintext, retention, schema
 from driftway.store.database import Database
 
 T = TypeVar("T")
@@ -23,6 +24,11 @@ commands = typer.Typer()
 
 _PATIENCE_SECONDS = 10
 _SHORTEST_POLICY = 60
+_PLAINTEXT = {
+    "auto": "Plaintext is allowed until a worker with a payload codec starts.",
+    "allow": "Plaintext is allowed: a process with no payload codec may write payloads.",
+    "refuse": "Plaintext is refused: a process needs a payload codec to write payloads.",
+}
 
 
 async def _with_database(settings: Settings, work: Callable[[Database], Awaitable[T]]) -> T:
@@ -105,3 +111,32 @@ def keep_for(
         output.say("Closed runs are kept for ever.")
     else:
         output.say(f"Workers delete runs {in_words(seconds)} after they close.")
+
+
+@commands.command("db:plaintext")
+def plaintext_policy(
+    policy: Annotated[
+        str | None, Argument(metavar="[POLICY]", help="allow, refuse, or auto as at first.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or set whether a process with no payload codec may write payloads.
+
+    The first worker with a codec turns auto into refuse, which stops the workers that have none.
+    """
+    wanted = None if policy is None else check_policy(policy, "plaintext", plaintext.Policy)
+
+    async def work(database: Database) -> tuple[plaintext.Policy, list[str]]:
+        await schema.check(database)
+        stopped = []
+        if wanted is not None:
+            await plaintext.set_policy(database, cast(plaintext.Policy, wanted))
+            stopped = await fleet.evict_without_codec(database)
+        return await plaintext.policy(database), stopped
+
+    found, stopped = uvloop.run(_with_database(load_settings(), work))
+    if as_json:
+        output.say_json(msgspec.json.encode({"policy": found, "stopped_workers": stopped}))
+    else:
+        output.say(_PLAINTEXT[found])
+        output.say_all(f"The worker {name} has no codec, and will stop." for name in stopped)

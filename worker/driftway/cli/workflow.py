@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import typer
 from msgspec.json import encode
@@ -22,11 +22,13 @@ from driftway.cli.options import (
     WorkflowType,
 )
 from driftway.client import Client, DriftwayError, Run, UsageError
+from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
 from driftway.client.terms import typed_attributes
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
+from driftway.store.runs import Reuse
 
 commands = typer.Typer()
 
@@ -75,6 +77,16 @@ def start(
     id: Annotated[
         str | None, Option("--id", metavar="ID", help="The workflow id. By default, a new UUID.")
     ] = None,
+    reuse: Annotated[
+        str,
+        Option(
+            metavar="POLICY",
+            help="Run an id again after its run has closed: never, if_failed or always.",
+        ),
+    ] = "never",
+    if_open: Annotated[
+        str, Option(metavar="POLICY", help="If an open run has the id: refuse, or join that run.")
+    ] = "refuse",
     queue: RunQueue = None,
     compatibility: Annotated[
         str | None, Option(metavar="MARKER", help="The build that the run belongs to.")
@@ -101,6 +113,8 @@ def start(
             type,
             *values,
             id=id,
+            reuse=cast(Reuse, reuse),
+            if_open=cast(IfOpen, if_open),
             queue=queue,
             compatibility=compatibility,
             timeout=run_timeout,

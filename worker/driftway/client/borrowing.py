@@ -13,7 +13,7 @@ from contextvars import Context
 import anyio
 
 from driftway.client.errors import retired
-from driftway.store import borrowed, rollouts, runs
+from driftway.store import borrowed, plaintext, rollouts, runs
 from driftway.store.borrowed import Borrowed
 from driftway.store.database import Database
 from driftway.store.notices import Notice
@@ -36,32 +36,43 @@ class Borrowing:
         self._newest = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
-    async def start(self, connection: Borrowed, run: NewRun, watcher: str) -> bool:
-        """False if the workflow id is taken."""
-        async with borrowed.savepoint(self._database.namespace, connection) as transaction:
-            notices = await runs.start(transaction, [run], watcher)
-            if not notices:
-                return False
-            id, frozen = await borrowed.about(transaction)
-            kind, marker = notices[0].kind, notices[0].marker or run.marker
-            # The marker's lock is held by now, but an old snapshot misses that it was retired.
-            if kind == "retired" or (
-                frozen
-                and notices[0].marker
-                and await rollouts.retired_among(self._database, [marker])
-            ):
-                raise retired(marker)
-        self._keep_back(id, notices)
-        return True
+    async def start(self, connection: Borrowed, run: NewRun, watcher: str) -> Notice | None:
+        """The verdict, as from `Connection.start`."""
+        with contextlib.suppress(_Refused):
+            async with borrowed.savepoint(self._database, connection) as transaction:
+                verdict = next(iter(await runs.start(transaction, [run], watcher)), None)
+                if verdict is None or verdict.kind == "taken":
+                    raise _Refused
+                if verdict.kind == "retired":
+                    raise retired(run.marker)
+                id, frozen = await borrowed.about(transaction)
+                if frozen and (taken := await self._check_afresh(run, verdict.marker)):
+                    verdict = taken
+                    raise _Refused
+            self._keep_back(id, [verdict])
+        return verdict
+
+    async def _check_afresh(self, run: NewRun, marker: str) -> Notice | None:
+        """Repeat a start's checks outside the caller's snapshot, which may be old.
+
+        The caller holds the marker's lock and the workflow id by now, so the answers stay true.
+        """
+        await plaintext.check(self._database)
+        if marker and await rollouts.retired_among(self._database, [marker]):
+            raise retired(marker)
+        return None if run.reuse == "always" else await runs.holder(self._database, run)
 
     async def send(self, connection: Borrowed, message: NewMessage) -> Notice:
         with contextlib.suppress(_Refused):
-            async with borrowed.savepoint(self._database.namespace, connection) as transaction:
+            async with borrowed.savepoint(self._database, connection) as transaction:
                 verdict, *wakes = await runs.send(transaction, [message])
                 if verdict.kind != "accepted":
                     raise _Refused
+                id, frozen = await borrowed.about(transaction)
+                if frozen:  # Its snapshot may be from before a codec was required.
+                    await plaintext.check(self._database)
                 if wakes:
-                    self._keep_back((await borrowed.about(transaction))[0], wakes)
+                    self._keep_back(id, wakes)
         return verdict
 
     def _keep_back(self, id: str, wakes: list[Notice]) -> None:

@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, overload
+from typing import Any, Literal, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 
 from driftway.client import limiting, outside
 from driftway.client.connection import Connection
-from driftway.client.errors import AlreadyStartedError, RunClosedError, RunNotFoundError
+from driftway.client.errors import RunClosedError, RunNotFoundError, already_started
 from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.limiting import LimitOptions
-from driftway.client.run import Run, call_of, encode_args, message_id_of
+from driftway.client.policies import check_policy
+from driftway.client.run import Run, call_of, encode_args, handler_label, message_id_of
 from driftway.client.schedules import Schedules
 from driftway.client.selection import Selection, select
 from driftway.client.views import RunSummary, summary_of
@@ -33,19 +34,24 @@ from driftway.model.names import (
 )
 from driftway.model.payloads import UNTYPED
 from driftway.model.settings import Settings, Surroundings, load_settings
+from driftway.model.status import OPEN, Status
 from driftway.store import flow, lists
 from driftway.store.borrowed import Borrowed
 from driftway.store.flow import QueueLimits
-from driftway.store.runs import NewRun, StartExtras
+from driftway.store.notices import Notice
+from driftway.store.runs import NewRun, Reuse, StartExtras
 from driftway.workflow.declare import Handles, workflow_of
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 
-class StartOptions(TypedDict, total=False):
+IfOpen = Literal["refuse", "join"]
+
+
+class RunOptions(TypedDict, total=False):
     id: str | None
-    """The workflow id. One open run may have it at a time. By default, a new UUID."""
+    """The workflow id. By default, a new UUID."""
     queue: str | None
     """By default the queue that the class declares, or else `default`."""
     compatibility: str | None
@@ -62,6 +68,14 @@ class StartOptions(TypedDict, total=False):
     """Text that reaches the run's activities, its children and its continuations."""
     connection: "Borrowed | None"
     """An asyncpg connection that is in a transaction. The run exists only if that commits."""
+
+
+class StartOptions(RunOptions, total=False):
+    reuse: Reuse
+    """If the id's last run has closed and is not yet pruned: start another `never` (the default),
+    `if_failed` (it closed with no result) or `always`."""
+    if_open: IfOpen
+    """If an open run has the id: `refuse` (the default) raises, and `join` gives that run."""
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
@@ -82,6 +96,24 @@ def _extras(chain: str, options: StartOptions) -> StartExtras | None:
         None if delay is None else check_duration(delay, "delay", allow_zero=True),
         None if at is None else at.timestamp(),
         None if attributes is None else check_attributes(attributes) or None,
+    )
+
+
+def _why_taken(new: NewRun, status: Status, type: str) -> str:
+    if status not in OPEN:
+        cure = '"always"' if status == "completed" else '"if_failed" or "always"'
+        return (
+            f"The id {new.workflow_id!r} has already run ({type}, {status}), so nothing was "
+            f"started. Use another id or, to run it again, set reuse to {cure}."
+        )
+    if type != new.type:
+        return (
+            f"An open run of {type}, not of {new.type}, already has the id {new.workflow_id!r}. "
+            "Use another id."
+        )
+    return (
+        f"An open run already has the id {new.workflow_id!r}, so nothing was started. "
+        'Use another id or, to get that run, set if_open to "join".'
     )
 
 
@@ -175,14 +207,11 @@ class Client:
     async def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:  # type: ignore[misc]
         """Start a run of a workflow class, or of its name. It is durable once this returns.
 
-        Raises `AlreadyStartedError` if an open run has the id.
+        An id runs once, until its run is pruned. A second start raises `AlreadyStartedError`,
+        which has the first run, unless `reuse` or `if_open` says otherwise.
         """
         return await self._through(
-            "start",
-            workflow,
-            args,
-            options,
-            lambda: self._start(*self._prepare(workflow, args, options), options.get("connection")),
+            "start", workflow, args, options, lambda: self._start(workflow, args, options)
         )
 
     def _through(
@@ -208,14 +237,21 @@ class Client:
         signal: Callable[..., object] | str,
         signal_args: Sequence[object] = (),
         message_id: str | None = None,
-        **options: Unpack[StartOptions],
+        **options: Unpack[RunOptions],
     ) -> Run[R]:
         """Signal the open run that has the id, or start one that begins with the signal.
+
+        With a `message_id` that some run with this id has had, it only gives that run.
 
         await client.signal_with_start(Cart, id="cart-7", signal=Cart.add, signal_args=[item])
         """
         if options.get("id") is None:
             raise UsageError("signal_with_start needs the id of the run to look for: id=...")
+        if "reuse" in options or "if_open" in options:
+            raise UsageError(
+                "signal_with_start takes neither reuse nor if_open: it signals the open run, or "
+                "else starts one. To make a repeated call harmless, give message_id."
+            )
         name, data, _ = call_of(signal, "signal", signal_args)
         message = SignalReceived(message_id_of(message_id), name, data)
         return await self._through(
@@ -234,14 +270,12 @@ class Client:
         latest: Run[R] = Run(self, new.workflow_id, codec)
         while True:
             try:
-                verdict = await latest._send(message.id, message, None, within)
+                verdict = await latest._send(message.id, message, None, within, may_start=True)
                 return Run(self, latest.id, codec, verdict.run)
             except (RunNotFoundError, RunClosedError):
                 pass
-            try:
-                return await self._start(new, codec, within)
-            except AlreadyStartedError:
-                continue
+            if isinstance(started := await self._try_start(new, codec, within), Run):
+                return started
 
     def _prepare(
         self, workflow: object, args: Sequence[Any], options: Any, *carried: SignalReceived
@@ -260,6 +294,9 @@ class Client:
         chain, id, marker = new_id(), options.get("id"), options.get("compatibility")
         if (headers := options.get("headers")) is not None:
             headers = check_headers(headers)
+        reuse: Reuse = (
+            check_policy(options["reuse"], "reuse", Reuse) if "reuse" in options else "never"
+        )
         extras = _extras(chain, options)
         attributes = None if extras is None else extras.attributes
         new = NewRun(
@@ -279,24 +316,45 @@ class Client:
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
             marker is not None,
-            extras=extras,
+            "always" if id is None or carried else reuse,  # A new UUID needs no look-up.
+            handler_label(carried[0]) if carried else None,
+            extras,
         )
         return new, UNTYPED if signature is None else signature.result
 
-    async def _start(self, new: NewRun, codec: Any, within: "Borrowed | None") -> Run[Any]:
+    async def _start(self, workflow: object, args: Sequence[Any], options: Any) -> Run[Any]:
+        new, codec = self._prepare(workflow, args, options)
+        join = (
+            "if_open" in options and check_policy(options["if_open"], "if_open", IfOpen) == "join"
+        )
+        verdict = None
+        while verdict is None:
+            verdict = await self._try_start(new, codec, options.get("connection"))
+        if isinstance(verdict, Run):
+            return verdict
+        status, type = cast(Status, verdict.target), verdict.marker
+        # Another workflow's result must not be decoded as this one's.
+        holder: Run[Any] = Run(
+            self, new.workflow_id, codec if type == new.type else UNTYPED, verdict.item
+        )
+        if join and status in OPEN and type == new.type:
+            return holder
+        raise already_started(_why_taken(new, status, type), holder, status)
+
+    async def _try_start(
+        self, new: NewRun, codec: Any, within: "Borrowed | None"
+    ) -> Run[Any] | Notice | None:
+        """The new run, a 'taken', or None if the start lost a race and may be tried again."""
         connection = self.connection()
         if not connection.listening:
             await connection.listen()
         mark = connection, connection.waiting.mark
         if within is None:
-            started = await connection.start(new)
+            verdict = await connection.start(new)
         else:
-            started = await connection.borrowing.start(within, new, connection.id)
-        if not started:
-            raise AlreadyStartedError(
-                f"An open run already has the id {new.workflow_id!r}. "
-                "Use another id, or wait for that run to close."
-            )
+            verdict = await connection.borrowing.start(within, new, connection.id)
+        if verdict is None or verdict.kind == "taken":
+            return verdict
         return Run(self, new.workflow_id, codec, new.id, mark)
 
     @overload

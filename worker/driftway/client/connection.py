@@ -13,6 +13,7 @@ from driftway.client.queries import Queries
 from driftway.client.waiting import Waiting
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.ids import new_id
+from driftway.model.sealing import SealedError
 from driftway.model.settings import Settings
 from driftway.routing.fleet import FleetView
 from driftway.routing.link import LONGEST_PAUSE, Redis
@@ -29,7 +30,7 @@ from driftway.store.runs import NewMessage, NewRun
 PATIENCE_SECONDS = 10.0
 """How long a call rides out an outage of Postgres."""
 
-_Start = tuple[NewRun, "asyncio.Future[bool]"]
+_Start = tuple[NewRun, "asyncio.Future[Notice | None]"]
 _Send = tuple[NewMessage, "asyncio.Future[Notice]"]
 
 
@@ -116,21 +117,22 @@ class Connection:
         elif type(message) is Answer and self._queries is not None:
             self._queries.answered(message)
 
-    def start(self, run: NewRun) -> "asyncio.Future[bool]":
-        """False if the workflow id is taken."""
-        future: asyncio.Future[bool] = self.loop.create_future()
+    def start(self, run: NewRun) -> "asyncio.Future[Notice | None]":
+        """A 'wake' if the run now exists, a 'taken' if another has its id, or no verdict."""
+        future: asyncio.Future[Notice | None] = self.loop.create_future()
         self._starts.add((run, future))
         return future
 
     async def _start_all(self, batch: list[_Start]) -> None:
         notices = await runs.start(self._database, [run for run, _ in batch], self.id)
         self.pass_on(notices)
-        verdicts = {notice.run: notice.kind for notice in notices}
+        verdicts = {notice.run: notice for notice in notices}
         for run, future in batch:
-            if verdicts.get(run.id) == "retired":
+            verdict = verdicts.get(run.id)
+            if verdict is not None and verdict.kind == "retired":
                 _fail((run, future), retired(run.marker))
             elif not future.done():
-                future.set_result(run.id in verdicts)
+                future.set_result(verdict)
 
     async def send(self, message: NewMessage, within: "Borrowed | None" = None) -> Notice:
         """The verdict on the message, once the run is not holding senders back to close."""
@@ -150,7 +152,16 @@ class Connection:
 
     async def _send_all(self, batch: list[_Send]) -> None:
         outbox, database = self.outbox(), await self.database()
-        for notice in await runs.send(database, [message for message, _ in batch]):
+        try:
+            notices = await runs.send(database, [message for message, _ in batch])
+        except SealedError as error:  # A cancel with no reason needs no codec, and goes on.
+            for member in batch:
+                if member[0].has_payload:
+                    _fail(member, error)
+                else:
+                    self._sends.add(member)
+            return
+        for notice in notices:
             if notice.kind == "wake":
                 outbox.pass_on(notice)
             elif not (future := batch[int(notice.item) - 1][1]).done():

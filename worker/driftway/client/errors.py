@@ -1,5 +1,7 @@
 """What a call on a run can raise."""
 
+from typing import Any
+
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.events import Closing, WorkflowCancelled, WorkflowFailed
 from driftway.model.failures import ApplicationError, CausedError
@@ -31,7 +33,22 @@ class RunClosedError(DriftwayError):
 
 
 class AlreadyStartedError(DriftwayError):
-    """An open run already has this workflow id."""
+    """Another run has this workflow id, or has had it. Nothing was started.
+
+    try:
+        run = await client.start(Pay, order, id=event.id)
+    except AlreadyStartedError as error:
+        run = error.run
+    """
+
+    run: Any
+    """A handle on that run: a `Run`, or from a `SyncClient` a `SyncRun`."""
+    status: Status
+    """Its status when the call was refused."""
+
+
+class MessageIdConflictError(UsageError):
+    """The run has had a message with this id for another handler. This one was not accepted."""
 
 
 class ActivityClosedError(DriftwayError):
@@ -76,6 +93,12 @@ def run_failed(id: str, closing: Closing) -> RunFailedError:
 def run_blocked(id: str, block: Block) -> RunBlockedError:
     error = RunBlockedError(f"Run {id} is blocked by {block}")
     error.id, error.block = id, block
+    return error
+
+
+def already_started(message: str, run: object, status: Status) -> AlreadyStartedError:
+    error = AlreadyStartedError(message)
+    error.run, error.status = run, status
     return error
 
 

@@ -17,14 +17,13 @@ from driftway.store.notices import Notice
 from driftway.store.reads import RunRow
 
 
-async def reset(database: Database, found: RunRow, turn: int, reason: str) -> list[Notice]:
+async def reset(database: Database, found: RunRow, turn: int, reason: str) -> list[Notice] | None:
+    """None if a later run has the workflow id."""
     async with database.transaction() as transaction:
         await resets.lock(transaction, found.chain)
         run = await reads.find(transaction, found.workflow_id, None)
         if run is None or run.chain != found.chain:
-            raise errors.AlreadyStartedError(
-                f"A later run has the id {found.workflow_id!r}. Only the latest can be reset."
-            )
+            return None
         if not await rollouts.hold(transaction, run.marker):
             raise errors.retired(run.marker)
         turns = await reads.history(transaction, run)

@@ -54,6 +54,13 @@ def message_id_of(given: str | None) -> str:
     return new_id() if given is None else check_name(given, "message id")
 
 
+def handler_label(message: e.Message) -> str | None:
+    """What a message's receipt keeps, to tell a repeat from another message with its id."""
+    if isinstance(message, e.CancelRequested):
+        return None
+    return f"{'signal' if isinstance(message, e.SignalReceived) else 'update'} {message.name}"
+
+
 async def _within(timeout: Duration, work: Callable[[], Awaitable[T]], late: Exception) -> T:
     try:
         async with asyncio.timeout(check_duration(timeout, "timeout")) as limit:
@@ -162,8 +169,9 @@ class Run(Generic[R]):
     ) -> None:
         """Send a message. Once this returns, it will reach its handler once and in order.
 
-        A second message with the same `message_id` is acknowledged and not delivered. With
-        an asyncpg `connection`, the message is sent only if its transaction commits.
+        A second message with the same `message_id` is acknowledged and not delivered, or raises
+        `MessageIdConflictError` if it is for another handler. With an asyncpg `connection`, the
+        message is sent only if its transaction commits.
 
             await run.signal(ApprovePublication.decide, decision, message_id=request.id)
         """
@@ -270,7 +278,7 @@ class Run(Generic[R]):
         )
 
     async def _query(self, name: str, data: Raw, codec: Codec, timeout: Duration) -> Any:
-        run, queries = await self._find(), await self._client.connection().queries()
+        run, queries = await self._find(to_query=True), await self._client.connection().queries()
         late = errors.NoWorkerError(
             f"No worker answered the query {name!r} in time. Check the workers, or wait longer."
         )
@@ -309,7 +317,15 @@ class Run(Generic[R]):
         """
         connection, run = self._client.connection(), await self._find()
         database = await connection.database()
-        connection.pass_on(await resetting.reset(database, run, turn, storable(reason)))
+        notices = await resetting.reset(database, run, turn, storable(reason))
+        if notices is None:
+            later = await Run(self._client, self.id, UNTYPED)._find()
+            raise errors.already_started(
+                f"A later run has the id {self.id!r}. Only the latest can be reset.",
+                Run(self._client, self.id, UNTYPED, later.chain),
+                later.status,
+            )
+        connection.pass_on(notices)
         self._mark = None
 
     async def describe(self, *, generation: int | None = None) -> Description:
@@ -341,15 +357,25 @@ class Run(Generic[R]):
         message: e.Message,
         watcher: str | None = None,
         within: "Borrowed | None" = None,
+        may_start: bool = False,
     ) -> Notice:
         most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
         body = self._client.settings.seals.write(message)
-        new = runs.NewMessage(self.id, self._chain, id, body, watcher, most)
+        handler = handler_label(message)
+        has_payload = type(message) is not e.CancelRequested or bool(message.reason)
+        new = runs.NewMessage(
+            self.id, self._chain, id, body, watcher, most, handler, may_start, has_payload
+        )
         verdict = await self._client.connection().send(new, within)
         if verdict.kind == "missing":
             raise errors.not_found(self.id)
         if verdict.kind == "closed":
             raise errors.closed(self.id)
+        if verdict.kind == "conflict":
+            raise errors.MessageIdConflictError(
+                f"Run {self.id} already had a message with the id {id!r} ({verdict.target}), so "
+                f"this one ({handler}) was not sent. Give each message its own message_id."
+            )
         if verdict.kind == "full":
             raise errors.InboxFullError(
                 f"Run {self.id} has {UNREAD_MESSAGES:,} unread messages, which is the limit. "
@@ -357,9 +383,9 @@ class Run(Generic[R]):
             )
         return verdict
 
-    async def _find(self, chain: str | None = None) -> RunRow:
+    async def _find(self, chain: str | None = None, *, to_query: bool = False) -> RunRow:
         database = await self._client.connection().database()
-        run = await reads.find(database, self.id, chain or self._chain)
+        run = await reads.find(database, self.id, chain or self._chain, to_query=to_query)
         if run is None:
             raise errors.not_found(self.id)
         return run

@@ -2,22 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    TypedDict,
-    TypeVar,
-    TypeVarTuple,
-    Unpack,
-    cast,
-    get_args,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVarTuple, Unpack, overload
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from driftway.client.policies import check_policy
 from driftway.client.run import Run, encode_args
 from driftway.client.views import moment
 from driftway.model.attributes import SCHEDULE, Given, Value, changed, check_attributes
@@ -43,7 +34,6 @@ from driftway.workflow.declare import Handles, workflow_of
 if TYPE_CHECKING:
     from driftway.client.client import Client
 
-T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _UPCOMING = 5
@@ -131,14 +121,6 @@ def _view(row: ScheduleRow) -> Schedule:
     )
 
 
-def _policy(given: T, what: str, kind: object) -> T:
-    word = given.strip().lower() if isinstance(given, str) else given
-    if word not in get_args(kind):
-        known = ", ".join(get_args(kind))
-        raise UsageError(f"There is no {what} policy {given!r}. Use one of: {known}.")
-    return cast(T, word)
-
-
 def _check_schedule_name(given: object) -> str:
     name = check_name(given, "schedule name")
     if len(name) > SCHEDULE_NAME_LENGTH:
@@ -209,8 +191,8 @@ class Schedules:
             timeout=check_timeout(options.get("timeout")),
             attributes=to_text(attributes),
             **asdict(timing),
-            overlap=_policy(options.get("overlap", "allow"), "overlap", Overlap),
-            missed=_policy(options.get("missed", "all"), "missed-tick", Missed),
+            overlap=check_policy(options.get("overlap", "allow"), "overlap", Overlap),
+            missed=check_policy(options.get("missed", "all"), "missed-tick", Missed),
             due_at=None if options.get("paused") else first,
         )
         if not await schedules.create(database, new, database.seals.write(start)):

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -18,7 +18,8 @@ from typing import (
     overload,
 )
 
-from driftway.client.client import Client, StartOptions
+from driftway.client.client import Client, RunOptions, StartOptions
+from driftway.client.errors import AlreadyStartedError
 from driftway.client.filters import Filters
 from driftway.client.portal import Portal, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
@@ -56,6 +57,15 @@ def _unborrowed(options: Any) -> Any:
             "Pass connection= to a Client on that loop."
         )
     return options
+
+
+@contextlib.contextmanager
+def _sync_handle_in_error(client: "SyncClient") -> Iterator[None]:
+    try:
+        yield
+    except AlreadyStartedError as error:
+        error.run = SyncRun(error.run, client)
+        raise
 
 
 class SyncRun(Generic[R]):
@@ -120,10 +130,13 @@ class SyncRun(Generic[R]):
     def query(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         return portal().call(self._inner.query(*args, **options))
 
+    def reset(self, turn: int, reason: str = "") -> None:
+        with _sync_handle_in_error(self._client):
+            portal().call(self._inner.reset(turn, reason))
+
     cancel = _blocking(Run.cancel)
     terminate = _blocking(Run.terminate)
     repair = _blocking(Run.repair)
-    reset = _blocking(Run.reset)
     describe = _blocking(Run.describe)
     history = _blocking(Run.history)
     export = _blocking(Run.export)
@@ -230,7 +243,8 @@ class SyncClient:
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> SyncRun[Any]: ...
     def start(self, *args: Any, **options: Any) -> SyncRun[Any]:  # type: ignore[misc]
-        return SyncRun(portal().call(self._inner.start(*args, **_unborrowed(options))), self)
+        with _sync_handle_in_error(self):
+            return SyncRun(portal().call(self._inner.start(*args, **_unborrowed(options))), self)
 
     def signal_with_start(
         self,
@@ -240,7 +254,7 @@ class SyncClient:
         signal: Callable[..., object] | str,
         signal_args: Sequence[object] = (),
         message_id: str | None = None,
-        **options: Unpack[StartOptions],
+        **options: Unpack[RunOptions],
     ) -> SyncRun[T]:
         started = self._inner.signal_with_start(
             workflow,

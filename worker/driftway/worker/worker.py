@@ -25,7 +25,7 @@ from driftway.model.names import (
     listed,
 )
 from driftway.model.settings import load_settings
-from driftway.store import fleet, schema
+from driftway.store import fleet, plaintext, schema
 from driftway.store.database import Database
 from driftway.store.fleet import Member
 from driftway.worker.forks import default_signals_in_forks
@@ -129,12 +129,14 @@ class Worker:
         self._database = database
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
+            await plaintext.check(database)
             await fleet.store_definitions(database, self.app.workflows.values())
             for definition in self.app.workflows.values():
                 for hazard in definition.hazards:
                     log().warning(str(hazard), workflow_type=definition.name)
             while not self._stopping.is_set():
                 if self._shift is not None:
+                    await plaintext.check(database)  # That may be why the lease was ended.
                     log().warning("This worker was silent for longer than its lease; rejoining")
                 member = self._member()
                 self._shift = Shift(

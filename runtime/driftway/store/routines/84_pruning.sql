@@ -27,6 +27,7 @@ BEGIN
         WHERE run_id = coalesce(_run.chain, _run.id) AND seq > _run.base_seq AND seq <= _run.seq;
         DELETE FROM driftway.inbox WHERE run_id = _run.id;
         DELETE FROM driftway.receipts WHERE run_id = _run.id;
+        DELETE FROM driftway.start_receipts WHERE run_id = _run.id;
         DELETE FROM driftway.attributes WHERE run_id = _run.id;
         deleted := deleted + 1;
         _rows := _rows + _run.seq - _run.base_seq + _run.sent;

@@ -9,7 +9,8 @@ BEGIN
         SELECT p.oid FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
         WHERE l.lanname = 'plpgsql'
           -- Settings cost microseconds a call. Every commit calls these, which read only tiny tables.
-          AND p.proname NOT IN ('now', 'hold_markers', 'hold_limits', 'limited_queues')
+          AND p.proname NOT IN ('now', 'hold_markers', 'hold_limits', 'limited_queues',
+                                'check_plaintext')
           AND p.pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'driftway.runs'::regclass)
     LOOP
         EXECUTE format(

@@ -1,0 +1,36 @@
+-- Tables are altered in the order in which routines lock them.
+-- Both columns are NULL in rows that code of schema 9 writes.
+ALTER TABLE driftway.workers ADD has_codec boolean;
+ALTER TABLE driftway.receipts ADD handler text;   -- Its kind and name, such as "signal approve".
+
+-- The run that took each message of `signal_with_start`. A receipt is found by its run, but such a
+-- message must be recognised after later runs have had the workflow id.
+CREATE TABLE driftway.start_receipts (
+    run_id uuid NOT NULL,
+    workflow_id text COLLATE "C" NOT NULL,
+    message_id text COLLATE "C" NOT NULL,
+    PRIMARY KEY (workflow_id, message_id)
+) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
+
+CREATE INDEX start_receipts_run ON driftway.start_receipts (run_id);
+
+-- One row: whether a process with no payload codec may write payloads.
+CREATE TABLE driftway.plaintext (
+    one boolean PRIMARY KEY DEFAULT true CHECK (one),
+    policy text NOT NULL CHECK (policy IN ('auto', 'allow', 'refuse'))
+);
+INSERT INTO driftway.plaintext (policy) VALUES ('auto');
+
+-- A role that was granted the tables one by one, to start runs in its own transactions, would
+-- otherwise be refused from now on.
+DO $$
+DECLARE
+    _grant record;
+BEGIN
+    FOR _grant IN SELECT a.* FROM pg_class c, aclexplode(c.relacl) a
+                  WHERE c.oid = 'driftway.receipts'::regclass LOOP
+        EXECUTE format('GRANT %s ON driftway.start_receipts, driftway.plaintext TO %s',
+                       _grant.privilege_type,
+                       CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
+    END LOOP;
+END $$;

@@ -1,0 +1,30 @@
+"""Whether a process with no payload codec may write payloads to the namespace."""
+
+from typing import Literal
+
+from driftway.store.database import Database
+
+Policy = Literal["auto", "allow", "refuse"]
+"""`auto` allows it until the namespace has a worker with a codec, and then becomes `refuse`."""
+
+_POLICY = "SELECT policy FROM driftway.plaintext"
+_SET_POLICY = """
+UPDATE driftway.plaintext SET policy = CASE
+    WHEN $1 = 'auto' AND EXISTS (SELECT FROM driftway.workers WHERE has_codec) THEN 'refuse'
+    ELSE $1 END
+"""
+
+
+async def check(database: Database) -> None:
+    """Raise `SealedError` if this process needs a codec and has none."""
+    if database.seals.codec is None:
+        await database.fetch("SELECT", payloads=True)
+
+
+async def policy(database: Database) -> Policy:
+    found: Policy = (await database.fetch(_POLICY))[0][0]
+    return found
+
+
+async def set_policy(database: Database, wanted: Policy) -> None:
+    await database.fetch(_SET_POLICY, wanted)

@@ -1,0 +1,82 @@
+-- One verdict for each message, with its place in the batch as the item.
+CREATE OR REPLACE FUNCTION driftway.accept_messages(
+    _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
+    _most_unread bigint[], _handlers text[], _may_start boolean[]
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _verdicts text[];
+    _earlier text[];
+    _accepted uuid[];
+    _accepted_bodies text[];
+BEGIN
+    -- A repeat of `signal_with_start` goes to the run that took the first, which has its receipt.
+    _runs := ARRAY(
+        SELECT coalesce(m.id,
+                        CASE WHEN m.may_start THEN (
+                            SELECT s.run_id FROM driftway.start_receipts s
+                            WHERE s.workflow_id = m.workflow_id AND s.message_id = m.message_id) END,
+                        driftway.latest(m.workflow_id))
+        FROM unnest(_runs, _workflow_ids, _message_ids, _may_start)
+             m (id, workflow_id, message_id, may_start));
+    PERFORM driftway.lock_runs(_runs);
+
+    WITH message AS MATERIALIZED (
+        SELECT m.*, row_number() OVER same_id > 1 AS repeated,
+               first_value(m.handler) OVER same_id AS first_handler,
+               -- A receipt of schema 9 has no handler, but only an update's has a watcher.
+               (SELECT coalesce(x.handler, CASE
+                           WHEN (x.watcher IS NULL) = (m.watcher IS NULL) THEN coalesce(m.handler, '')
+                           WHEN x.watcher IS NULL THEN 'signal' ELSE 'update' END)
+                FROM driftway.receipts x
+                WHERE x.run_id = m.id AND x.message_id = m.message_id) AS received
+        FROM unnest(_runs, _message_ids, _bodies, _watchers, _most_unread, _handlers)
+             WITH ORDINALITY m (id, message_id, body, watcher, most_unread, handler, place)
+        WINDOW same_id AS (PARTITION BY m.id, m.message_id ORDER BY m.place)
+    ), judged AS (
+        SELECT m.*, CASE
+            WHEN r.id IS NULL THEN 'missing'
+            WHEN m.received <> m.handler THEN 'conflict'
+            WHEN m.received IS NOT NULL THEN 'duplicate'
+            WHEN r.closed_at IS NOT NULL THEN 'closed'
+            WHEN r.gated_until > clock_timestamp() THEN 'gated'
+            WHEN r.sent - r.read >= m.most_unread THEN 'full'
+            WHEN m.first_handler <> m.handler THEN 'conflict'
+            WHEN m.repeated THEN 'duplicate'
+            ELSE 'accepted' END AS verdict
+        FROM message m LEFT JOIN driftway.runs r ON r.id = ANY (_runs) AND r.id = m.id
+    ), receipt AS (
+        INSERT INTO driftway.receipts (run_id, message_id, watcher, handler)
+        SELECT id, message_id, watcher, handler FROM judged WHERE verdict = 'accepted'
+    )
+    SELECT array_agg(verdict ORDER BY place),
+           array_agg(CASE WHEN verdict = 'conflict' THEN coalesce(received, first_handler) END
+                     ORDER BY place),
+           array_agg(id ORDER BY place) FILTER (WHERE verdict = 'accepted'),
+           array_agg(body ORDER BY place) FILTER (WHERE verdict = 'accepted')
+    INTO _verdicts, _earlier, _accepted, _accepted_bodies FROM judged;
+
+    IF true = ANY (_may_start) THEN
+        INSERT INTO driftway.start_receipts (run_id, workflow_id, message_id)
+        SELECT m.id, m.workflow_id, m.message_id
+        FROM unnest(_runs, _workflow_ids, _message_ids, _may_start, _verdicts)
+             m (id, workflow_id, message_id, may_start, verdict)
+        WHERE m.may_start AND m.verdict IN ('accepted', 'duplicate') ON CONFLICT DO NOTHING;
+    END IF;
+
+    RETURN QUERY SELECT v.verdict, v.id::text, v.place::text, v.earlier, NULL
+    FROM unnest(_verdicts, _runs, _earlier) WITH ORDINALITY v (verdict, id, earlier, place);
+    RETURN QUERY SELECT * FROM driftway.post(_accepted, NULL, _accepted_bodies);
+    IF array_position(_most_unread, NULL) IS NOT NULL THEN  -- Only a cancel has no limit.
+        RETURN QUERY SELECT * FROM driftway.admit_cancels(ARRAY(
+            SELECT m.id FROM unnest(_runs, _most_unread) m (id, most) WHERE m.most IS NULL));
+    END IF;
+END $$;
+
+-- For clients of schema 9, which name no handler and so are never told of a conflict.
+CREATE OR REPLACE FUNCTION driftway.send_messages(
+    _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
+    _most_unread bigint[]
+) RETURNS SETOF driftway.notice LANGUAGE sql AS $$
+    SELECT * FROM driftway.accept_messages(
+        _workflow_ids, _runs, _message_ids, _bodies, _watchers, _most_unread, NULL, NULL)
+$$;
