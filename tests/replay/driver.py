@@ -100,7 +100,7 @@ class Run:
             self.evict()
         return events
 
-    def start(self, *args, marker=None, fingerprint=_OWN, carried=()):
+    def start(self, *args, marker=None, fingerprint=_OWN, carried=(), scheduling=ev.SCHEDULING):
         definition = self.definition
         started = ev.WorkflowStarted(
             workflow_id="wf-1",
@@ -112,7 +112,7 @@ class Run:
             workflow_definition_fingerprint=(
                 definition.fingerprint if fingerprint is _OWN else fingerprint
             ),
-            scheduling=ev.SCHEDULING,
+            scheduling=scheduling,
         )
         self.turn(started, *carried)
         return self
@@ -164,7 +164,11 @@ class Run:
         return self
 
     def query(self, name, *args):
-        return decoded(self.load().query(name, raw(args)))
+        try:
+            return decoded(self.load().query(name, raw(args)))
+        finally:
+            if self.copy is not None and self.copy.spoiled:
+                self.evict()
 
     # What history says.
 

@@ -15,7 +15,7 @@ SEEDS = 200
 
 # The order of work is a stored format. If this changes while generated.py has not, histories that
 # exist will not replay: put the new order behind a higher SCHEDULING.
-PINNED = "abe381875a0d12fe"
+PINNED = "abe73ba2737c2ab4"
 
 
 @functools.cache

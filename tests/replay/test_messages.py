@@ -158,11 +158,12 @@ def test_async_update_answers_in_the_turn_that_finishes_it(start):
     assert (run.replies, run.result) == ([ev.UpdateCompleted("u", raw(30))], [])
 
 
-@pytest.mark.parametrize("ending", [signal_of("close"), ev.CancelRequested()])
-def test_update_that_cannot_finish_is_answered_when_the_run_closes(start, ending):
+@pytest.mark.parametrize("before", [[signal_of("close")], []])
+def test_update_that_cannot_finish_is_answered_when_the_run_closes(start, before):
     run = start(Cart)
     run.update("hang", id="u")
-    run.turn(ending)
+    run.turn(*before)
+    run.cancel()
     assert [(type(reply), reply.id) for reply in run.replies] == [(ev.UpdateFailed, "u")]
     assert run.closing is not None
 

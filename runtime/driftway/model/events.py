@@ -11,8 +11,8 @@ from driftway.model.failures import Failure
 from driftway.model.retry import DEFAULT_POLICY, Policy
 from driftway.model.signatures import NO_KEYWORDS
 
-SCHEDULING: Final = 1
-"""The version of the rules by which a turn orders its work. Each run keeps the one it began on."""
+SCHEDULING: Final = 2
+"""The version of the rules by which a turn orders its work. A run's history says which it is on."""
 
 ParentClose = Literal["cancel", "terminate", "abandon"]
 
@@ -174,6 +174,22 @@ class AttributesSet(_Event, frozen=True):
     """Those that changed. None removes one."""
 
 
+class GeneratorClosed(_Event, frozen=True):
+    """An async generator that the code had left unfinished began its clean-up."""
+
+    name: str
+    number: int
+    """It was the nth of that name to be iterated."""
+    pause: int
+    """It was the nth time in this turn that every task was waiting."""
+
+
+class SchedulingRaised(_Event, frozen=True):
+    """A run that began on older scheduling rules follows these, from the start of this turn."""
+
+    scheduling: int
+
+
 class MessageRejected(_Event, frozen=True):
     kind: Literal["signal", "update"]
     id: str
@@ -253,6 +269,8 @@ Event = (
     | Closing
     | VersionMarkerRecorded
     | AttributesSet
+    | GeneratorClosed
+    | SchedulingRaised
     | MessageRejected
     | UpdateCompleted
     | UpdateFailed

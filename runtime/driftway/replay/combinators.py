@@ -5,6 +5,7 @@ addresses. Either would reorder a run's commands. What these do is part of the s
 """
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Coroutine, Iterable, Iterator
 from contextvars import Context
 from types import TracebackType
@@ -88,7 +89,7 @@ def gather(*awaitables: Awaitable[Any], return_exceptions: bool = False) -> AnyF
 
 
 class _InOrder(set[AnyFuture]):
-    """A set that gives its members in the order in which `wait` got them."""
+    """A set that gives its members in the order of their `ranks`."""
 
     ranks: dict[AnyFuture, int]
     _to_pop: list[AnyFuture] | None = None
@@ -107,6 +108,18 @@ class _InOrder(set[AnyFuture]):
             if (first := self._to_pop.pop()) in self:
                 self.remove(first)
                 return first
+
+
+def all_tasks(loop: asyncio.AbstractEventLoop | None = None) -> set[AnyFuture]:
+    """The run's unfinished tasks, oldest first."""
+    ours = running_loop()
+    if loop is not None and loop is not ours:
+        return set(inspect.unwrap(asyncio.all_tasks)(loop))
+    others = ours.tasks.values() if ours.tasks and ours.runtime.follows(2) else ()
+    tasks = [task for task in (ours.runtime.main, *others) if task and not task.done()]
+    found = _InOrder(tasks)
+    found.ranks = {task: rank for rank, task in enumerate(tasks)}
+    return found
 
 
 async def wait(

@@ -1,7 +1,7 @@
 """Ending the coroutines of a copy that is no longer wanted.
 
-Left to the garbage collector, their `finally` blocks would run outside any workflow, where calling
-an activity runs it. So they are unwound here, on a halted loop, where every call does nothing.
+Left to the garbage collector, their `finally` blocks would run without their task and its context
+variables. So they are unwound here, on a halted loop, where every call does nothing.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from driftway.replay.faults import stack_in_turn
-from driftway.replay.loop import Loop
+from driftway.replay.loop import Loop, Task
 
 _THROWS = 100
 
@@ -39,7 +39,7 @@ def _raise_at_next_line(frame: FrameType, event: str, argument: object) -> Any:
     return _raise_at_next_line
 
 
-def unwind(loop: Loop, tasks: "Iterable[asyncio.Task[Any]]") -> None:
+def unwind(loop: Loop, tasks: Iterable[Task]) -> None:
     for task in tasks:
         _end(loop, task)
     for _ in range(_THROWS):  # Their clean-up may have started more.
@@ -52,13 +52,13 @@ def unwind(loop: Loop, tasks: "Iterable[asyncio.Task[Any]]") -> None:
         _keep_for_ever(task.get_coro())
 
 
-def _end(loop: Loop, task: "asyncio.Task[Any]") -> None:
+def _end(loop: Loop, task: Task) -> None:
     coroutine: Any = task.get_coro()
     # As the current task, or `asyncio.timeout` would raise at once, and a retry loop would spin.
     asyncio._enter_task(loop, task)
     try:
         for _ in range(_THROWS):
-            coroutine.throw(Discarded())
+            task.context.run(coroutine.throw, Discarded())
     except BaseException:
         return
     finally:

@@ -1,7 +1,6 @@
 """One copy of a run in memory, and the turn function that moves it."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context
 from typing import Any, get_args
@@ -17,10 +16,12 @@ from driftway.model.events import (
     CancelRequested,
     Ending,
     Event,
+    GeneratorClosed,
     Input,
     Message,
     Outcome,
     Reply,
+    SchedulingRaised,
     SignalReceived,
     TimerFired,
     Turn,
@@ -35,10 +36,12 @@ from driftway.model.events import (
 from driftway.model.limits import TURN_CALLBACKS
 from driftway.replay.closing import Exit, ending_for, exit_for
 from driftway.replay.discard import unwind
-from driftway.replay.faults import Blocked, bug_in
+from driftway.replay.faults import Blocked
+from driftway.replay.finalizers import finalizing_context, isolate_finalizers
 from driftway.replay.guards import install_guards
 from driftway.replay.handlers import Handlers
 from driftway.replay.journal import COMMANDS
+from driftway.replay.orphans import Orphans, unseen_error
 from driftway.replay.pinning import pin_asyncio
 from driftway.replay.surface import Surface
 from driftway.workflow.logs import logger
@@ -48,6 +51,7 @@ _OUTCOMES = frozenset(get_args(Outcome))
 
 pin_asyncio()
 install_guards()
+isolate_finalizers()
 
 
 class CancelMissed(Exception):
@@ -66,12 +70,11 @@ class Execution(Surface):
 
     Once the body has ended, the run waits for sagas that are undoing and for tasks that are
     cleaning up; unless it failed or was cancelled, for its handlers too. Then it cancels the tasks
-    that are left, waits for their clean-up, and closes.
+    that are left, closes its async generators, waits for their clean-up, and closes.
 
     After `Blocked` or `CancelMissed` the copy is spent. Always end with `discard`.
     """
 
-    instance: Any = None
     replies: list[Reply]
     """The answers to updates that the last live turn gave."""
     closed = False
@@ -86,7 +89,9 @@ class Execution(Surface):
     _body_ended = False
     _hurried = False
     _swept = False
-    _orphans: "list[asyncio.Task[Any]] | None" = None
+    _orphans: Orphans | None = None
+    _pauses = 0
+    """How often in this turn every task has been waiting."""
 
     @property
     def carried(self) -> tuple[Message, ...]:
@@ -130,6 +135,10 @@ class Execution(Surface):
                     self.redirect(event)
                 elif type(event) is AttributesSet:
                     attributes = event
+                elif type(event) is GeneratorClosed:
+                    self.generators().recorded.append(event)
+                elif type(event) is SchedulingRaised:
+                    self._set_scheduling(event.scheduling)
             if not inputs and self.main is None:
                 expected.clear()  # It was cancelled during its delay, with none of its code run.
             self._apply(turn.at, inputs, False)
@@ -161,13 +170,14 @@ class Execution(Surface):
         self.journal.replaying, self.querying = False, True
         entered = self.loop.enter()
         try:
-            result = Context().run(
-                self.reading, "a query handler", handler.fn, self.instance, *values
-            )
+            with self.leaving_no_trace(handler.fn):
+                result = Context().run(
+                    self.reading, "a query handler", handler.fn, self.instance, *values
+                )
+                return handler.signature.result.encode(result)
         finally:
             self.querying = False
             self.loop.leave(entered)
-        return handler.signature.result.encode(result)
 
     def discard(self) -> None:
         if not vars(self):
@@ -181,18 +191,23 @@ class Execution(Surface):
                 Context().run(unwind, loop, unfinished)
             finally:
                 loop.leave(entered)
+        del main, unfinished
+        finalizing_context().run(self._release)
+
+    def _release(self) -> None:
+        loop = self.loop
         # The parts all point at each other. Without this, only a full collection would free them.
         del self.journal.fail, self.journal.cure
         self.steps.clear()
-        vars(loop).clear()
+        # Replaced whole, so that the finalizers which this sets off already find the loop halted.
+        loop.__dict__ = {"halted": True}
         vars(self).clear()
-        loop.halted = True
 
     def _turn(self, work: Callable[..., None], *args: object) -> None:
         loop = self.loop
         entered = loop.enter()
         try:
-            work(*args)
+            Context().run(work, *args)
         except (CancelMissed, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -204,7 +219,7 @@ class Execution(Surface):
 
     def _apply(self, at: float, inputs: Sequence[Any], timers: bool) -> None:
         loop, journal, steps = self.loop, self.journal, self.steps
-        loop.budget = TURN_CALLBACKS
+        loop.budget, self._pauses = TURN_CALLBACKS, 0
         if at > loop.now:
             loop.now = at
         older_steps = journal.steps
@@ -254,9 +269,14 @@ class Execution(Surface):
             self._fire(timer.step)
         self._end_turn()
 
+    def _set_scheduling(self, scheduling: int) -> None:
+        if scheduling > SCHEDULING:
+            raise DefinitionError("A newer release of Driftway wrote this run. Upgrade the worker.")
+        self.scheduling = scheduling
+
     def _begin(self, started: WorkflowStarted) -> None:
-        if started.scheduling > SCHEDULING:
-            raise DefinitionError("A newer release of Driftway began this run. Upgrade the worker.")
+        if started.scheduling != SCHEDULING:
+            self._set_scheduling(max(started.scheduling, vars(self).get("scheduling", 0)))
         if self.main is not None:  # The first body would be left to the garbage collector.
             raise NondeterminismError("The history is damaged: it starts twice. Reset the run.")
         self.started, self.started_at = started, self.loop.now
@@ -264,9 +284,7 @@ class Execution(Surface):
         interface, context = self.definition.interface, Context()
         args = interface.signature.decode(started.args)
         self.instance = context.run(self.definition.cls)
-        self.main = asyncio.Task(
-            interface.body(self.instance, *args), loop=self.loop, context=context
-        )
+        self.main = self.loop.new_task(interface.body(self.instance, *args), 0, context)
         # The body goes first, so that it cannot overwrite what an early message has set.
         self._drain()
 
@@ -285,6 +303,9 @@ class Execution(Surface):
 
     def _drain(self) -> None:
         self.loop.drain()
+        self._pauses += 1
+        while self._generators is not None and self._close_generators(everything=False):
+            pass
         main = self.main
         if main is None or not main.done() or self._body_ended:
             return
@@ -298,6 +319,13 @@ class Execution(Surface):
         else:
             self._exit = self._exit or Exit(WorkflowCompleted, result)
 
+    def _close_generators(self, everything: bool) -> bool:
+        if self.loop.halted or not self.generators().close_due(self._pauses, everything):
+            return False
+        self.loop.drain()
+        self._pauses += 1
+        return True
+
     def raised(self, error: BaseException) -> None:
         """An error left the body or a handler."""
         if (exit := exit_for(error, self._cancel)) is None:
@@ -305,25 +333,25 @@ class Execution(Surface):
         self._exit = self._exit or exit
 
     def task_ended(self, task: "asyncio.Task[Any]") -> None:
-        if getattr(task, "_log_traceback", False) and not self.silent:
+        # A history of scheduling 1 may have gone past such an error, and must still finish.
+        if unseen_error(task) is not None and (self.scheduling > 1 or not self.silent):
             if self._orphans is None:
-                self._orphans = []
-            self._orphans.append(task)
+                self._orphans = Orphans()
+            self._orphans.new.append(task)
 
-    def _report_orphans(self, orphans: "list[asyncio.Task[Any]]") -> None:
-        """Tasks that raised in this turn, and whose error nothing has looked at."""
-        only_here = object()
-        while orphans:
-            task = orphans.pop()
-            error = getattr(task, "_exception", None)
-            if error is None or not getattr(task, "_log_traceback", False):
-                continue
-            lost = self.closed or sys.getrefcount(task) <= sys.getrefcount(only_here)
-            bug = exit_for(error, None) is None
-            if bug and lost:
-                self.fail(error)
-            elif bug or lost:
-                logger.warning("A task that nothing awaits has raised %r", bug_in(error))
+    def _check_orphans(self, orphans: Orphans) -> None:
+        loop = self.loop
+        if not self.silent:
+            roots = self.instance, self.main, loop.tasks, loop.conditions, self._timer_callbacks()
+            if (bug := orphans.lost_bug(roots, self.closed)) is not None:
+                self.fail(bug)
+        if self.scheduling > 1:
+            orphans.carry_over()
+        else:
+            self._orphans = None
+
+    def _timer_callbacks(self) -> list[object]:
+        return [(t.fn, t.args) for t in self._timers.open.values()] if self._timers else []
 
     def cancel_is_next(self) -> bool:
         if self._cancel_due is None or asyncio.current_task() is not self.main:
@@ -351,19 +379,46 @@ class Execution(Surface):
         if self._exit is None or self.undoing:
             return False
         if not (self.steps.open or (self._timers and self._timers.open)):
-            return True  # Nothing could wake whatever still waits.
+            return not self._awaits_message()  # Nothing else could wake whatever still waits.
         if self.loop.cleaning or self.steps.held:
             return False
+        if self._swept and self._generators is not None and self._generators.closing:
+            return False
+        return not self._awaits_handlers()
+
+    def _awaits_handlers(self) -> bool:
+        assert self._exit is not None
         patient = self._exit.kind in (WorkflowCompleted, WorkflowContinuedAsNew)
-        handling = self._handlers is not None and self._handlers.running
-        return not (patient and handling) or self._hurried or self._swept
+        handling = self._handlers is not None and bool(self._handlers.running)
+        if not (patient and handling) or self._hurried:
+            return False
+        # A message can still start a handler while the tasks that were left are cleaning up.
+        return not self._swept or (self._exit.kind is WorkflowCompleted and self.follows(2))
+
+    def _awaits_message(self) -> bool:
+        """Whether the run stays open for a handler that only a later message can wake."""
+        if self._handlers is None or not self._awaits_handlers():
+            return False
+        assert self._exit is not None
+        if self._exit.kind is WorkflowCompleted:
+            return self.follows(2)
+        # An update's caller is told that it was cut short. A signal's sender would never know.
+        if not self.silent and (name := self._handlers.waiting_signal()):
+            raise UsageError(
+                f"continue_as_new() would drop the handler of the signal {name!r}: it waits for "
+                "a message, and messages now go to the next run. Wait for the handler to finish "
+                "first, or keep its work on `self` and pass that to the next run."
+            )
+        return False
 
     def _sweep(self) -> None:
         """Cancel the tasks that are left, as `asyncio.run` does, so that they clean up."""
         assert self.main is not None
         self._swept = self.steps.closing = True
+        closing = () if self._generators is None else self._generators.closing
         for task in (self.main, *self.loop.tasks.values()):
-            task.cancel()
+            if task not in closing:
+                task.cancel()
         self._drain()
         self.steps.closing = False
 
@@ -393,12 +448,17 @@ class Execution(Surface):
     def _end_turn(self) -> None:
         loop, exit = self.loop, self._exit
         if exit is not None and not self.closed and not loop.halted:
-            if not self._swept and (loop.tasks or not self._body_ended) and self._may_close():
+            left = loop.tasks or not self._body_ended or self._generators is not None
+            if not self._swept and left and self._may_close():
                 self._sweep()
+            while self._generators is not None and self._may_close():
+                self._pauses += 1  # Or replay would close them in the pause before.
+                if not self._close_generators(everything=True):
+                    break
             if not loop.halted and self._may_close():
                 self._close(exit)
-        if self._orphans:
-            self._report_orphans(self._orphans)
+        if self._orphans is not None and (self._orphans.new or self.closed):
+            self._check_orphans(self._orphans)
         if loop.halted:
             return
         if self.journal.expected:

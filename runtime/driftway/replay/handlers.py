@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from driftway.model.errors import NondeterminismError, PayloadError
+from driftway.model.errors import NondeterminismError, PayloadError, UsageError
 from driftway.model.events import (
     MessageRejected,
     Reply,
@@ -19,6 +19,7 @@ from driftway.model.events import (
     UpdateRefused,
 )
 from driftway.model.failures import Failure, failure_of, is_failure, storable
+from driftway.model.places import place
 from driftway.workflow.declare import Handler
 
 if TYPE_CHECKING:
@@ -55,13 +56,9 @@ class Handlers:
                 raise
             self._reject(message, storable(str(error)))
             return False
-        if handler.validator is not None and not run.journal.replaying:
-            try:
-                checked = handler.signature.decode(message.args)  # Its own copy, to change or not.
-                run.reading("an update's validator", handler.validator, run.instance, *checked)
-            except Exception as error:
-                run.replies.append(UpdateRefused(message.id, failure_of(error)))
-                return False
+        validates = handler.validator is not None and not run.journal.replaying
+        if validates and not self._validate(handler, message):
+            return False
         run.journal.record(message)
         run.messages += 1
         context = Context()
@@ -78,6 +75,30 @@ class Handlers:
         else:
             self._returned(handler, message, result)
         return True
+
+    def _validate(self, handler: Handler, message: SignalReceived | UpdateReceived) -> bool:
+        run, validator, refusal = self._run, handler.validator, None
+        assert validator is not None
+        with run.leaving_no_trace(validator):
+            try:
+                args = handler.signature.decode(message.args)  # Its own copy, to change or not.
+                Context().run(run.reading, "an update's validator", validator, run.instance, *args)
+            except Exception as error:
+                refusal = UpdateRefused(message.id, failure_of(error))
+        if run.spoiled is not None:
+            code = inspect.unwrap(validator).__code__
+            raise UsageError(
+                f"The validator of {message.name!r} ({place(code.co_filename, code.co_firstlineno)}"
+                f") changed a {run.spoiled}. Replay skips validators, so they may only read. "
+                "Make the change in the update's handler."
+            )
+        if refusal is not None:
+            run.replies.append(refusal)
+        return refusal is None
+
+    def waiting_signal(self) -> str | None:
+        """The name of a signal whose handler has not finished."""
+        return next((m.name for m in self.running.values() if type(m) is SignalReceived), None)
 
     def abandon(self) -> None:
         """The run is closing over handlers that would not stop. Their callers must hear."""

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from itertools import count
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from driftway.model.errors import LimitError
+from driftway.model.errors import LimitError, UsageError
 from driftway.model.limits import TURN_CALLBACKS
 from driftway.replay import cleanup
+from driftway.replay.finalizers import COLLECTOR
 
 if TYPE_CHECKING:
     from driftway.replay.execution import Execution
@@ -53,15 +54,13 @@ class Future(asyncio.Future[Any]):
 
 
 class Task(asyncio.Task[Any]):
-    __slots__ = ("number",)
+    __slots__ = ("context", "number")
     number: int
+    context: Context
+    """Python 3.11 has no `get_context()`."""
 
     def __hash__(self) -> int:
         return self.number
-
-
-def _ignore(generator: object) -> None:
-    """An abandoned async generator must not be finished by the worker's own loop."""
 
 
 class Loop(asyncio.AbstractEventLoop):
@@ -69,11 +68,13 @@ class Loop(asyncio.AbstractEventLoop):
 
     refusals = 0
     """Calls that have been turned away since it halted."""
+    outer: asyncio.AbstractEventLoop | None = None
+    """The loop that was running when this one was entered."""
 
     def __init__(self, runtime: "Execution") -> None:
         self.runtime = runtime
         self.ready: deque[Callback] = deque()
-        self.tasks: dict[int, asyncio.Task[Any]] = {}
+        self.tasks: dict[int, Task] = {}
         """Those that have not ended, by number. The body's is not among them."""
         self.cleaning: dict[asyncio.Task[Any], cleanup.Handling] = {}
         self.conditions: dict[int, tuple[Future, Callable[[], object]]] = {}
@@ -86,12 +87,12 @@ class Loop(asyncio.AbstractEventLoop):
         self._outer_error: BaseException | None = None
 
     def enter(self) -> tuple[Any, ...]:
-        outer = _get_running_loop()
+        outer = self.outer = _get_running_loop()
         task = None if outer is None else asyncio.current_task(outer)
         if outer is not None and task is not None:
             asyncio._leave_task(outer, task)  # Python 3.14 allows a thread one current task.
         hooks = sys.get_asyncgen_hooks()
-        sys.set_asyncgen_hooks(None, _ignore)
+        sys.set_asyncgen_hooks(self._generator_began, self._generator_dropped)
         _set_running_loop(self)
         self._outer_error = sys.exception()
         return outer, task, hooks
@@ -99,9 +100,30 @@ class Loop(asyncio.AbstractEventLoop):
     def leave(self, entered: tuple[Any, ...]) -> None:
         outer, task, hooks = entered
         _set_running_loop(outer)
+        self._outer_error = None
         sys.set_asyncgen_hooks(*hooks)
         if task is not None:
             asyncio._enter_task(outer, task)
+
+    def _generator_began(self, generator: Any) -> None:
+        if not (self.halted or self.runtime.journal.reader or COLLECTOR.is_caller()):
+            self.runtime.generators().began(generator)
+
+    def _generator_dropped(self, generator: Any) -> None:
+        if not self.halted:
+            self.runtime.generators().dropped(generator)
+
+    def refuses_caller(self) -> bool:
+        """Whether the caller must not affect the run: it has halted, or this is a finalizer."""
+        if COLLECTOR.thread is not None and not self.halted and COLLECTOR.is_caller():
+            self.runtime.fail(
+                UsageError(
+                    "Clean-up that the garbage collector started woke or cancelled a part of this "
+                    "run, at a moment that replay cannot repeat. Close the generator or object "
+                    "explicitly, as with contextlib.closing()."
+                )
+            )
+        return self.halted
 
     def drain(self) -> None:
         """Run until every task waits for an input."""
@@ -142,6 +164,8 @@ class Loop(asyncio.AbstractEventLoop):
 
     def run_newest(self) -> None:
         """Take the first step of the task that was just made, ahead of everything else."""
+        if self.halted:
+            return
         callback = self.ready.pop()
         assert callback.fn is not None
         callback.context.run(callback.fn, *callback.args)
@@ -163,14 +187,19 @@ class Loop(asyncio.AbstractEventLoop):
             return coro
         self.runtime.journal.writable("A task")
         self.note_wait()
+        number = self._task_number = self._task_number + 1
+        context = options.get("context")
+        context = copy_context() if context is None else context
+        task = self.tasks[number] = self.new_task(coro, number, context, options.get("name"))
+        task.add_done_callback(self._forget)
+        return task
+
+    def new_task(self, coro: Any, number: int, context: Context, name: str | None = None) -> Task:
         task = Task.__new__(Task)
-        number = task.number = self._task_number = self._task_number + 1
-        name = options.get("name") or f"Task-{number}"
-        Task.__init__(task, coro, loop=self, name=name, context=options.get("context"))
+        task.number, task.context = number, context
+        Task.__init__(task, coro, loop=self, name=name or f"Task-{number}", context=context)
         # Every run numbers from one, so these hashes would collide in asyncio's set of all tasks.
         asyncio._unregister_task(task)
-        self.tasks[number] = task
-        task.add_done_callback(self._forget)
         return task
 
     def _forget(self, task: Any) -> None:
@@ -181,7 +210,8 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         handle = Callback(callback, args, copy_context() if context is None else context)
-        self.ready.append(handle)
+        if not (self.halted if COLLECTOR.thread is None else self.refuses_caller()):
+            self.ready.append(handle)
         return handle
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
@@ -197,6 +227,12 @@ class Loop(asyncio.AbstractEventLoop):
     def get_debug(self) -> bool:
         return False
 
+    def get_task_factory(self) -> None:
+        return None
+
+    def get_exception_handler(self) -> None:
+        return None
+
     def is_running(self) -> bool:
         return True
 
@@ -205,3 +241,19 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Called when a future is collected, at no set time. `task_ended` does its job instead."""
+
+
+def _lack(name: str) -> None:
+    def lacking(loop: Loop, *args: object, **keywords: object) -> NoReturn:
+        raise NotImplementedError(
+            f"A workflow's event loop has no {name}(), because Driftway runs the loop itself. "
+            "Use `await`, or move the code that needs it into an activity."
+        )
+
+    setattr(Loop, name, lacking)
+
+
+# The base class raises NotImplementedError with no message. The guards replace those that do I/O.
+for _name in vars(asyncio.AbstractEventLoop).keys() - vars(Loop).keys():
+    if not _name.startswith("_"):
+        _lack(_name)

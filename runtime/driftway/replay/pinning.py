@@ -55,6 +55,8 @@ def pin_asyncio() -> None:
     _divert(asyncio.tasks.gather, combinators.gather)
     _divert(asyncio.tasks.wait, combinators.wait)
     _divert(asyncio.tasks.as_completed, combinators.AsCompleted)
+    if inspect.isfunction(asyncio.all_tasks):  # From Python 3.14 it is in C, and finds our tasks.
+        _divert(asyncio.all_tasks, combinators.all_tasks)
     _divert(asyncio.Semaphore.acquire, locks.acquire)
     _divert(asyncio.Condition.wait, locks.wait)
     _divert_class(asyncio.TaskGroup, combinators.TaskGroup)

@@ -148,7 +148,7 @@ class Steps:
 
     def stop(self, step: Step) -> bool:
         """Ask a step to stop. True if whoever awaits it must wait until it has."""
-        if self._loop.halted:
+        if self._loop.refuses_caller():
             return False
         command = step.command
         if not step.stopping:

@@ -1,8 +1,11 @@
 """The engine as workflow code sees it: the calls of `driftway.workflow.runtime.Runtime`."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import Context, copy_context
 from datetime import UTC, datetime
+from functools import partial
 from random import Random
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
@@ -13,7 +16,13 @@ from driftway.definition import Definition
 from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
 from driftway.model.errors import DriftwayError
-from driftway.model.events import WorkflowReset, WorkflowStarted, WorkflowUpgraded
+from driftway.model.events import (
+    SCHEDULING,
+    SchedulingRaised,
+    WorkflowReset,
+    WorkflowStarted,
+    WorkflowUpgraded,
+)
 from driftway.model.failures import Failure, is_failure
 from driftway.model.status import Block
 from driftway.replay.attributes import Attributes
@@ -21,15 +30,17 @@ from driftway.replay.closing import ContinueAsNew, exit_for
 from driftway.replay.discard import stop_code
 from driftway.replay.effects import side_effect
 from driftway.replay.faults import block_for
+from driftway.replay.generators import Generators
 from driftway.replay.handlers import HANDLING
 from driftway.replay.journal import Journal
-from driftway.replay.loop import Future, Loop
+from driftway.replay.loop import Future, Loop, Task
 from driftway.replay.matching import CallMatcher
+from driftway.replay.snapshots import Snapshot
 from driftway.replay.steps import Steps
 from driftway.replay.timers import Timers
 from driftway.replay.versions import Deployment, Versions
 from driftway.workflow.activities import Activity
-from driftway.workflow.runtime import ChildCall, Info
+from driftway.workflow.runtime import UNDOING, ChildCall, Info
 
 E = TypeVar("E", bound=BaseException)
 R = TypeVar("R")
@@ -40,17 +51,22 @@ class Surface:
     started_at: float
 
     # Most runs never need these, so they start as class attributes and cost nothing.
-    main: "asyncio.Task[Any] | None" = None
+    main: Task | None = None
     block: Block | None = None
     error: BaseException | None = None
     """The cause of `block`."""
+    instance: Any = None
+    scheduling = SCHEDULING
     querying = False
+    spoiled: str | None = None
+    """The type of an object that a validator or a query has changed for good."""
     messages = 0
     undoing = 0
     """Sagas that are undoing. The run does not close over them."""
     undo_failures: tuple[Failure, ...] = ()
     _timers: Timers | None = None
     _versions: Versions | None = None
+    _generators: Generators | None = None
     _random: Random | None = None
     _attributes: Attributes | None = None
 
@@ -86,6 +102,24 @@ class Surface:
             self._timers = Timers(self.loop, self.journal, self.matcher)
         return self._timers
 
+    def generators(self) -> Generators:
+        if self._generators is None:
+            self._generators = Generators(self.loop, self.journal)
+        return self._generators
+
+    def follows(self, scheduling: int) -> bool:
+        """Whether the run is on these scheduling rules. Ask wherever they differ from older ones.
+
+        An older run moves to them in the first live turn that asks. Up to that point the turn was
+        the same under both, so replay can apply them to all of it.
+        """
+        if self.querying and not self.journal.replaying:
+            return True
+        if self.scheduling < scheduling and not self.silent:
+            self.scheduling = scheduling
+            self.journal.record(SchedulingRaised(scheduling))
+        return self.scheduling >= scheduling
+
     def versions(self) -> Versions:
         if self._versions is None:
             self._versions = Versions(self.definition, self.deployment, self.journal)
@@ -110,6 +144,20 @@ class Surface:
             return fn(*args)
         finally:
             self.journal.reader = outer
+
+    @contextmanager
+    def leaving_no_trace(self, handler: Callable[..., object]) -> Iterator[None]:
+        """Undo what a handler that replay skips does to the run's state, or else set `spoiled`."""
+        snapshot, pending = Snapshot(self.instance, handler), self._pending()
+        try:
+            yield
+        finally:
+            self.spoiled = snapshot.restore() or self.spoiled
+            if self._pending() != pending:
+                self.spoiled = "task, future or timer"
+
+    def _pending(self) -> tuple[int, int]:
+        return len(self.loop.ready), len(self._timers.open) if self._timers else 0
 
     @property
     def silent(self) -> bool:
@@ -158,6 +206,8 @@ class Surface:
     ) -> Any:
         if self.loop.halted:
             return self.loop.create_future()
+        if self.undoing and UNDOING.get():
+            activity = activity.as_undo_step()
         return self.steps.schedule(activity, args, keywords)
 
     def start_child(self, call: ChildCall) -> Any:
@@ -179,8 +229,13 @@ class Surface:
             raise TypeError("wait_condition takes a function: wait_condition(lambda: self.done).")
         future = self.loop.create_future()
         if not self.loop.halted and not self.loop.check(future, predicate):
+            if context := copy_context():
+                predicate = partial(self._ask_in, context, predicate)
             self.loop.conditions[id(future)] = future, predicate
         return future
+
+    def _ask_in(self, context: Context, predicate: Callable[[], object]) -> object:
+        return context.run(predicate) if self.follows(2) else predicate()
 
     def continue_as_new(self, args: Sequence[Any]) -> NoReturn:
         self.journal.writable("continue_as_new()")

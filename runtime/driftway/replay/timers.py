@@ -64,7 +64,7 @@ class Timers:
         return timer
 
     def cancel(self, timer: Timer) -> None:
-        if self.open.pop(timer.step, None) is None or self._loop.halted:
+        if self.open.pop(timer.step, None) is None or self._loop.refuses_caller():
             return
         self._journal.issue(TimerCancelled(timer.step))
         if len(self._heap) > 2 * len(self.open) + 64:

@@ -14,7 +14,7 @@ from driftway.model.retry import DEFAULT_POLICY, Retry
 from driftway.model.signatures import Signature
 from driftway.workflow.attempt import ATTEMPT, Attempt
 from driftway.workflow.functions import Unfinished, call_in_thread, is_async, name_of
-from driftway.workflow.runtime import Pending, running
+from driftway.workflow.runtime import Pending, refuse_in_finalizer, running
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,6 +52,7 @@ class Activity(Generic[P, R]):
         self.queue: str | None = None
         self.policy = DEFAULT_POLICY
         self.volatile = frozenset[str]()
+        self._has_retry = False
         # Shared with the copies that options() makes, so annotations are resolved once.
         self._signature = functools.cache(lambda: Signature(fn, self.name))
         self._configure(options)
@@ -71,6 +72,7 @@ class Activity(Generic[P, R]):
         }
         if not isinstance(given.get("retry", Retry()), Retry):
             raise UsageError(f"retry is {given['retry']!r}. Use retry=Retry(max_attempts=...).")
+        self._has_retry |= "retry" in options
         policy = options["retry"].policy() if "retry" in options else self.policy
         key = options.get("limit_key", self.policy.limit_key)
         key = None if key is None else check_name(key, "limit key")
@@ -87,9 +89,14 @@ class Activity(Generic[P, R]):
         other._configure(options)
         return other
 
+    def as_undo_step(self) -> Self:
+        """This activity as a saga undoes with it: retried for ever, unless it has a `retry`."""
+        return self if self._has_retry else self.options(retry=Retry(max_attempts=None))
+
     def __call__(self, *args: P.args, **keywords: P.kwargs) -> Pending[R]:
         runtime = running()
         if runtime is None:
+            refuse_in_finalizer(self.name)
             return self._run_here(args, keywords)  # type: ignore[return-value]
         return runtime.schedule(self, args, keywords)
 

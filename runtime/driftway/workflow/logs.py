@@ -4,13 +4,14 @@ import logging
 from collections.abc import MutableMapping
 from typing import Any
 
-from driftway.workflow.runtime import running
+from driftway.workflow.runtime import FINALIZING, running
 
 
 class _WorkflowLogger(logging.LoggerAdapter[logging.Logger]):
     def isEnabledFor(self, level: int) -> bool:
         runtime = running()
-        return (runtime is None or not runtime.silent) and super().isEnabledFor(level)
+        silent = FINALIZING.get() if runtime is None else runtime.silent
+        return not silent and super().isEnabledFor(level)
 
     def process(
         self, msg: Any, kwargs: MutableMapping[str, Any]

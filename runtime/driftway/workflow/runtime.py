@@ -33,6 +33,16 @@ else:
 SCOPES: ContextVar[tuple[object, ...]] = ContextVar("scopes", default=())
 """The sagas that the running task is inside. Each step remembers them."""
 
+UNDOING: ContextVar[bool] = ContextVar("undoing", default=False)
+"""Whether the running task is one of a saga's undo steps, or was started by one."""
+
+FINALIZING: ContextVar[bool] = ContextVar("finalizing", default=False)
+"""Whether the garbage collector, or the eviction of a run, started the running code."""
+
+
+class FinalizerExit(GeneratorExit):
+    """Stops a finalizer at a workflow call. It ends an abandoned generator without a warning."""
+
 
 class Info(Struct, frozen=True):
     """The run that this code belongs to."""
@@ -127,9 +137,18 @@ def running() -> Runtime | None:
     return getattr(asyncio._get_running_loop(), "runtime", None)
 
 
+def refuse_in_finalizer(call: str) -> None:
+    if FINALIZING.get():
+        raise FinalizerExit(
+            f"{call}() was called during garbage collection, which belongs to no run, so it did "
+            "nothing. Clean up in a `with` block or a `finally` of the workflow's own code."
+        )
+
+
 def current(call: str) -> Runtime:
     runtime = running()
     if runtime is None:
+        refuse_in_finalizer(call)
         raise RuntimeError(
             f"{call}() belongs in workflow code. It cannot be called from an activity, "
             "or outside a workflow."

@@ -9,7 +9,7 @@ from typing import ParamSpec, Self
 
 from driftway.model.failures import failure_of
 from driftway.workflow.logs import logger
-from driftway.workflow.runtime import SCOPES, current
+from driftway.workflow.runtime import SCOPES, UNDOING, current
 
 P = ParamSpec("P")
 
@@ -18,6 +18,7 @@ class Saga:
     """Runs its undo steps, newest first, if the block fails or is cancelled.
 
     Register each undo before its step: a step that was interrupted may have had its effect.
+    An undo activity with no `retry` option is retried until it succeeds.
 
         async with Saga() as saga:
             saga.undo(release_slot, submission.id)
@@ -54,6 +55,8 @@ class Saga:
             if self._runtime.cancel_is_next():
                 await self._unwind()
                 raise asyncio.CancelledError
+        elif isinstance(error, GeneratorExit):
+            return  # The block is in a generator whose reader has left, as if by `return`.
         elif self._runtime.should_undo(error) and await self._unwind():
             raise asyncio.CancelledError from error
 
@@ -72,6 +75,7 @@ class Saga:
         return interrupted
 
     async def _undo_all(self) -> None:
+        UNDOING.set(True)
         # Before each one: a task that the block started may still be adding steps and their undos.
         await self._runtime.settle(self)
         while self._undo:

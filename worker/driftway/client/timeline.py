@@ -57,8 +57,10 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             return f"{event.change_id} = {event.version} of {supported}"
         case e.AttributesSet():
             return _brief(Raw(e.to_text(event.attributes)))
-        case e.AttributesSet():
-            return _brief(Raw(e.to_text(event.attributes)))
+        case e.GeneratorClosed():
+            return event.name
+        case e.SchedulingRaised():
+            return f"to {event.scheduling}"
         case e.MessageRejected():
             return f"{event.kind} {_call(event.name, event.args)}: {event.reason}"
         case e.WorkflowUpgraded():

@@ -1,7 +1,6 @@
 """Answering queries. They use copies of their own, so that a handler cannot disturb a turn."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -99,11 +98,10 @@ class Answers:
                 raise Blocked(copy.seals.show(decode_block, row.block))
             if not copy.catch_up(row):
                 return False
-            before = _outline(copy)
             while left:
                 self._answer(copy, left[-1])
                 left.pop()
-                if _differs(before, _outline(copy)):
+                if copy.execution.spoiled:
                     copy.discard()  # The handler changed it, and no later query may see that.
                     copies[row.id] = None
                     while left:
@@ -135,18 +133,6 @@ class Answers:
             self._reply(question, Answer(ask.id, "misuse", failure=Failure("UsageError", cause)))
         else:
             self._reply(question, _ask(copy, ask))
-
-
-def _outline(copy: Copy) -> list[tuple[object, int]]:
-    """The run's attributes and their lengths: enough to notice most changes, at a fixed cost."""
-    values = getattr(copy.execution.instance, "__dict__", {}).values()
-    return [(v, len(v) if isinstance(v, list | dict | set | deque) else 0) for v in values]
-
-
-def _differs(before: list[tuple[object, int]], after: list[tuple[object, int]]) -> bool:
-    return len(before) != len(after) or any(
-        old is not new or was != size for (old, was), (new, size) in zip(before, after, strict=True)
-    )
 
 
 def _ask(copy: Copy, ask: Ask) -> Answer:

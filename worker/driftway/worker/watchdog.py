@@ -9,7 +9,7 @@ from types import FrameType
 
 from driftway.model.errors import LimitError
 from driftway.model.limits import TURN_SECONDS
-from driftway.replay import Execution
+from driftway.replay import Execution, finalizers
 
 _TICKS = 10
 """The limit is counted in ticks, so time that the process spent frozen is not held against it."""
@@ -49,9 +49,9 @@ class _Watchdog(threading.local):
     def watch(self, execution: Execution | None) -> None:
         self._watched, self._ticks = execution, 0
 
-    def tick(self) -> None:
+    def tick(self, may_raise: bool = True) -> None:
         self._ticks += 1
-        if self._watched is not None and self._ticks > _TICKS:
+        if self._watched is not None and self._ticks > _TICKS and may_raise:
             # First, so that the turn is thrown away even if the code swallows the exception.
             self._watched.fail(
                 LimitError(
@@ -66,4 +66,5 @@ WATCHDOG = _Watchdog()
 
 
 def _on_alarm(number: int, frame: FrameType | None) -> None:
-    WATCHDOG.tick()
+    # The collector's callback would swallow the exception, and leave the turn half restored.
+    WATCHDOG.tick(may_raise=frame is None or frame.f_globals is not vars(finalizers))

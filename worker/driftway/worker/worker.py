@@ -13,6 +13,7 @@ import anyio
 
 from driftway.definition import App
 from driftway.model.errors import UsageError
+from driftway.model.events import SCHEDULING
 from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.ids import new_id
 from driftway.model.log import log
@@ -180,7 +181,9 @@ class Worker:
         return Member(
             id=new_id(),
             name=f"{socket.gethostname()}:{os.getpid()}",
-            code=settings.seals.brand(self.app.digest),
+            # With the scheduling version, so that a run which an older release of Driftway has
+            # refused is still offered to the same workflow code on this one.
+            code=settings.seals.brand(f"{self.app.digest}.{SCHEDULING}"),
             marker=marker,
             markers=list(dict.fromkeys((NO_MARKER, marker, *settings.supported))),
             queues=self.queues,

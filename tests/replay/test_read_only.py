@@ -1,0 +1,121 @@
+"""Validators and queries leave the cached copy of a run equal to a replayed one."""
+
+import asyncio
+import collections
+import dataclasses
+import functools
+import itertools
+
+import msgspec
+import pytest
+
+from driftway.workflow import Workflow, query, random, update, wait_condition
+from tests.replay.driver import Run
+from tests.replay.support import block_of
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    tags: list
+
+
+class Packed(msgspec.Struct, gc=False):
+    count: int
+
+
+class Stock(Workflow):
+    def __init__(self):
+        self.counts = collections.defaultdict(int, rope=1)
+        self.recent = collections.OrderedDict(a=1, b=2)
+        self.nested = {"rows": ([Slotted(["x"]), Packed(1)], collections.deque([1], 1))}
+        self.seen, self.ids, self.rest = {1}, itertools.count(), iter([1, 2])
+        self.bytes, self.total = bytearray(b"a"), 0
+        self.dice, self.ready = random(), asyncio.Future()
+
+    @functools.cached_property
+    def size(self):
+        return len(self.counts)
+
+    @property
+    def rows(self):
+        return self.nested["rows"][0]
+
+    @update
+    def take(self, change: str, refuse: bool): ...
+
+    @take.validator
+    def check(self, change: str, refuse: bool):
+        CHANGES[change](self)
+        if refuse:
+            raise ValueError("None left")
+
+    @query
+    def careless(self, change: str):
+        CHANGES[change](self)
+
+    def tag(self):
+        return [self.rows[0].tags.append(tag) for tag in "yz"]
+
+    @query
+    def through_methods(self) -> list[str]:
+        self.tag()
+        self.total += self.counts["ghost"] + 1
+        return self.nested["rows"][0][0].tags
+
+    @query
+    def state(self) -> str:
+        shown = {**vars(self), "dice": self.dice.getstate(), "rest": self.rest.__length_hint__()}
+        return repr({**shown, "alarm": self.alarm.cancelled()})
+
+    async def handle(self):
+        self.alarm = asyncio.get_running_loop().call_later(60, print)
+        await wait_condition(lambda: False)
+
+
+UNDONE = {
+    "missing key": lambda run: run.counts["ghost"],
+    "cached property": lambda run: run.size,
+    "order": lambda run: run.recent.move_to_end("a"),
+    "deep list": lambda run: run.rows[0].tags.append("y"),
+    "slot": lambda run: setattr(run.rows[0], "tags", None),
+    "struct": lambda run: setattr(run.rows[1], "count", 2),
+    "deque": lambda run: run.nested["rows"][1].append(2),
+    "deleted": lambda run: delattr(run, "total"),
+    "random": lambda run: run.dice.random(),
+}
+LASTING = {
+    "set": lambda run: run.seen.add(2),
+    "counter": lambda run: next(run.ids),
+    "iterator": lambda run: next(run.rest),
+    "bytes": lambda run: run.bytes.append(1),
+    "timer": lambda run: run.alarm.cancel(),
+    "future": lambda run: run.ready.set_result(1),
+}
+CHANGES = UNDONE | LASTING
+
+
+@pytest.mark.parametrize("change", UNDONE)
+def test_change_is_undone_without_a_replay(change):
+    run = Run(Stock).start()
+    copy, before = run.copy, run.query("state")
+    for refuse in (True, False):
+        run.update("take", change, refuse)
+        assert run.query("state") == before
+    run.query("careless", change)
+    assert (run.query("state"), run.copy) == (before, copy)
+
+
+@pytest.mark.parametrize("change", LASTING)
+def test_change_that_cannot_be_undone_costs_a_query_its_copy_and_blocks_a_validator(change):
+    run = Run(Stock).start()
+    before = run.query("state")
+    run.query("careless", change)
+    assert run.query("state") == before
+    assert "The validator of 'take'" in block_of(run.update, "take", change, True).message
+
+
+def test_query_answers_with_its_change_and_then_forgets_it():
+    run = Run(Stock).start()
+    before = run.query("state")
+    assert [run.query("through_methods") for _ in range(2)] == [["x", "y", "z"]] * 2
+    assert run.query("state") == before
