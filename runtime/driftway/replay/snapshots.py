@@ -43,12 +43,6 @@ _CONSTANTS = frozenset(
 _LOCKS = frozenset((type(threading.Lock()), type(threading.RLock())))
 _NOT_STATE = (type, ModuleType, Enum, asyncio.AbstractEventLoop)
 _PROCESS_WIDE = ("logging", "structlog", "loguru", "driftway.replay.", Activity.__module__)
-    "logging",
-    "structlog",
-    "loguru",
-    "driftway.replay.",
-    "driftway.workflow.activities",
-)
 
 
 class _Aspect(NamedTuple):
