@@ -11,7 +11,7 @@ import pydantic
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from driftway.model.errors import PayloadError
+from driftway.model.errors import DefinitionError, PayloadError
 from tests.model.samples import Approved, Colour, Level, Point, Point3, Rejected, User, through
 
 quick = settings(
@@ -95,7 +95,7 @@ def test_any_value_comes_back_equal_or_is_refused_in_one_line(case):
     annotation, value = case
     try:
         back = through(annotation, value)
-    except PayloadError as error:
+    except (PayloadError, DefinitionError) as error:
         assert str(error).isprintable()
     else:
         assert back == value

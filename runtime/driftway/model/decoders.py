@@ -9,20 +9,20 @@ import enum
 import functools
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import NODEFAULT, UNSET, Raw, Struct
 
+from driftway.model.annotations import examine
+from driftway.model.converters import converter_for
 from driftway.model.limits import UNION_DEPTH
-from driftway.model.pydantic_models import dump_model, is_model, load_model
-from driftway.model.values import RefusalError, canonical, difference
+from driftway.model.pydantic_models import is_model, load_model
+from driftway.model.values import RefusalError, canonical, difference, to_json
 
 Decode = Callable[[bytes | Raw], Any]
 Read = Callable[[Any, "_Reading"], Any]
-
-_plain = msgspec.json.Encoder(enc_hook=lambda model: Raw(dump_model(model))).encode
 
 
 class _StandIn(type):
@@ -32,6 +32,12 @@ class _StandIn(type):
 
     def __instancecheck__(cls, instance: object) -> bool:
         return True
+
+
+class _Seen(dict[Any, _StandIn]):
+    """The stand-ins of one annotation, and what was learnt while making them."""
+
+    has_sets = False
 
 
 class _Reading:
@@ -68,22 +74,37 @@ def _read_custom(cls: Any, parsed: Any) -> Any:
     if isinstance(cls, _StandIn):
         return cls.read(parsed, _Reading())
     if is_model(cls):
-        return load_model(cls, _plain(parsed))
-    if cls is object:
-        return parsed
-    raise TypeError(f"{_name(cls)} is not a type that can be stored")
+        return load_model(cls, to_json(parsed), _read_custom)
+    if converter := converter_for(get_origin(cls) or cls):
+        stored = _stored_form(converter.stored_as)(to_json(parsed))
+        try:
+            return converter.decode(stored)
+        except Exception as error:  # In a union, this only rules out one member.
+            raise ValueError(f"The converter of {_name(cls)} raised {error!r}") from None
+    return parsed  # The annotation is `object`.
 
 
-def decoder_for(annotation: Any) -> Decode:
-    """Raises `TypeError` for a type that cannot be read, and `NameError` for an undefined one."""
+@functools.cache
+def _stored_form(annotation: Any) -> Decode:
+    return decoder_for(annotation)[0]
+
+
+def decoder_for(annotation: Any) -> tuple[Decode, bool]:
+    """The decoder, and whether its values may hold sets.
+
+    Raises `TypeError` for a type that cannot be read, and `NameError` for an undefined one.
+    """
+    seen = _Seen()
+    readable = _readable(annotation, seen)
     if isinstance(annotation, type) and is_model(annotation):
-        return lambda data: load_model(annotation, bytes(data))
-    return msgspec.json.Decoder(_readable(annotation, {}), dec_hook=_read_custom).decode
+        return lambda data: load_model(annotation, bytes(data), _read_custom), seen.has_sets
+    return msgspec.json.Decoder(readable, dec_hook=_read_custom).decode, seen.has_sets
 
 
-def _readable(annotation: Any, seen: dict[Any, _StandIn]) -> Any:
+def _readable(annotation: Any, seen: _Seen) -> Any:
     try:
         msgspec.json.Decoder(annotation)
+        seen.has_sets |= examine(annotation, _StandIn)
     except (TypeError, RecursionError):  # The second for a `type` alias that contains itself.
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
@@ -92,6 +113,8 @@ def _readable(annotation: Any, seen: dict[Any, _StandIn]) -> Any:
             return Annotated[inner, *args[1:]] if origin is Annotated else inner
         if hasattr(annotation, "__supertype__"):
             return _readable(annotation.__supertype__, seen)
+        if cls is Iterable:
+            return _readable(types.GenericAlias(list, args or Any), seen)
         if annotation in seen:
             return seen[annotation]
         if origin in (typing.Union, types.UnionType):
@@ -102,10 +125,13 @@ def _readable(annotation: Any, seen: dict[Any, _StandIn]) -> Any:
             build = _alias
         elif isinstance(cls, type) and _is_record(cls):
             build = _record
-        elif isinstance(origin, type):
-            return types.GenericAlias(
+        elif isinstance(origin, type) and origin.__module__ in ("builtins", "collections.abc"):
+            examine(origin, _StandIn)
+            collection = types.GenericAlias(
                 origin, tuple(arg if arg is ... else _readable(arg, seen) for arg in args)
             )
+            seen.has_sets |= examine(collection, _StandIn)
+            return collection
         else:
             raise
         # Known before it is built, as a type may contain itself.
@@ -130,19 +156,19 @@ def _applied(hint: Any, generic: Any) -> Any:
     return hint
 
 
-def _choice(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
-    choices = {_plain(choice): choice for choice in get_args(annotation) or annotation}
+def _choice(annotation: Any, seen: _Seen) -> Read:
+    choices = {to_json(choice): choice for choice in get_args(annotation) or annotation}
 
     def read(parsed: Any, reading: _Reading) -> Any:
         try:
-            return choices[_plain(parsed)]
+            return choices[to_json(parsed)]
         except KeyError:
             raise ValueError(f"Expected one of {b', '.join(choices).decode()}") from None
 
     return read
 
 
-def _alias(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+def _alias(annotation: Any, seen: _Seen) -> Read:
     meant = _readable(_applied(annotation.__value__, annotation), seen)
     return lambda parsed, reading: reading.convert(parsed, meant)
 
@@ -156,7 +182,7 @@ def _is_record(cls: type) -> bool:
     )
 
 
-def _record(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+def _record(annotation: Any, seen: _Seen) -> Read:
     """Reads into a struct with the same JSON, and builds the real class from that."""
     cls: Any = get_origin(annotation) or annotation
     hints = typing.get_type_hints(cls, include_extras=True)
@@ -201,6 +227,8 @@ def _record(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
     def read(parsed: Any, reading: _Reading) -> Any:
         held = msgspec.structs.asdict(reading.convert(parsed, struct))
         found = {name: value for name, value in held.items() if value is not UNSET}
+        if issubclass(cls, dict):
+            return {name: found[name] for name in parsed if name in found}
         record = cls(**{name: value for name, value in found.items() if name not in late})
         for name in found.keys() & late:
             object.__setattr__(record, name, found[name])
@@ -209,7 +237,7 @@ def _record(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
     return read
 
 
-def _union(annotation: Any, seen: dict[Any, _StandIn]) -> Read:
+def _union(annotation: Any, seen: _Seen) -> Read:
     members = [
         (_name(member), _readable(member, seen))
         for member in get_args(annotation)
@@ -247,7 +275,7 @@ def _read_union(members: list[tuple[str, Any]], stored: Any, reading: _Reading) 
 
 def _misfit(stored: Any, value: Any) -> tuple[int, bool, int, bool]:
     """What a reading loses, whether it is bare JSON (which fits anything), and what it adds."""
-    again = msgspec.json.decode(_plain(canonical(value, _plain)))
+    again = msgspec.json.decode(to_json(canonical(value)))
     bare = type(value) in (str, dict, list, float)
     if isinstance(stored, dict) and isinstance(again, dict):
         lost, added = stored.keys() - again.keys(), again.keys() - stored.keys()

@@ -1,50 +1,47 @@
 """Values as JSON, by their annotations. A value that would come back changed is refused."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from driftway.model.annotations import UnstorableError
 from driftway.model.decoders import decoder_for
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES
-from driftway.model.pydantic_models import dump_model, is_model, load_model
+from driftway.model.notes import (
+    NO_NOTES,
+    Notes,
+    as_base64,
+    attach,
+    detach,
+    restore,
+    starts_with_notes,
+    take_notes,
+    without_notes,
+)
+from driftway.model.pydantic_models import VALIDATED, checks_of
 from driftway.model.values import (
+    HAS_MODEL,
     HAS_OWN_EQUALITY,
+    NEEDS_NOTES,
     NOT_CANONICAL,
     TOO_BIG,
     RefusalError,
+    UnknownTypeError,
     canonical,
     difference,
     is_json_value,
+    outermost_models,
     place_of,
     survey,
+    to_json,
 )
 
 UNRESOLVED = "Define or import the type at module level, outside `if TYPE_CHECKING`."
 
-
-class _UnknownTypeError(Exception):
-    """Carries the object that has no JSON form."""
-
-
-def _write_custom(value: Any) -> Raw:
-    if not is_model(value.__class__):
-        raise _UnknownTypeError(value)
-    return Raw(dump_model(value))
-
-
-def _write_checked(value: object) -> Raw:
-    """With no annotation to read it back by, a model is read back by its own class."""
-    data = _write_custom(value)
-    if found := difference(value, load_model(type(value), bytes(data))):
-        raise RefusalError(f"at {type(value).__name__}{found[0]} {found[1]}")
-    return data
-
-
-_encode = msgspec.json.Encoder(enc_hook=_write_custom).encode
-_encode_checked = msgspec.json.Encoder(enc_hook=_write_checked).encode
 _parse = msgspec.json.Decoder().decode
 
 
@@ -56,6 +53,7 @@ def one_line(error: BaseException) -> str:
 
 def brief(data: Raw, most: int) -> str:
     """The start of some JSON, to show."""
+    data = without_notes(data)
     text = str(memoryview(data)[:most], "utf-8", "ignore")
     return text if len(data) <= most else f"{text}..."
 
@@ -66,18 +64,18 @@ def check_size(data: bytes, what: str) -> bytes:
     return data
 
 
-def _to_json(value: object, what: str, encode: Callable[[Any], bytes]) -> tuple[bytes, int]:
+def _to_json(value: object, what: str, *, untyped: bool) -> tuple[bytes, int]:
     """The JSON, and the flags of `survey`."""
     try:
         kind = type(value)
         if kind is int or value is None or (type(value) is str and len(value) < PAYLOAD_BYTES):
             flags = 0
         else:
-            flags = survey(value, check_keys=encode is _encode_checked)
-        data = encode(canonical(value, encode) if flags & NOT_CANONICAL else value)
+            flags = survey(value, untyped=untyped)
+        data = to_json(canonical(value) if flags & NOT_CANONICAL else value)
     except RefusalError as refusal:
         raise PayloadError(f"{what} {refusal}") from None
-    except _UnknownTypeError as error:
+    except UnknownTypeError as error:
         part = error.args[0]
         if is_json_value(part):
             raise PayloadError(
@@ -86,7 +84,7 @@ def _to_json(value: object, what: str, encode: Callable[[Any], bytes]) -> tuple[
             ) from None
         raise PayloadError(
             f"{what} has {type(part).__name__} at {place_of(part, value)}, which cannot be "
-            "encoded. Convert it to JSON values, a dataclass, a struct or a pydantic model."
+            "encoded. Convert it to JSON values or a dataclass, or call register_converter for it."
         ) from None
     except UnicodeEncodeError as error:
         raise PayloadError(
@@ -104,24 +102,57 @@ def _to_json(value: object, what: str, encode: Callable[[Any], bytes]) -> tuple[
     return data, flags
 
 
+def _noted(value: object, data: bytes, flags: int) -> tuple[Notes, bytes]:
+    """The value's notes, and its JSON with the sets inside models sorted."""
+    unsorted = flags & HAS_MODEL and flags & NOT_CANONICAL
+    if not (unsorted or flags & NEEDS_NOTES):
+        return NO_NOTES, data
+    stored = _parse(data)
+    return take_notes(value, stored), to_json(stored) if unsorted else data
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_codec(cls: Any, what: str) -> "Codec":
+    try:
+        return Codec(cls, what)
+    except DefinitionError as error:
+        raise PayloadError(str(error)) from None
+
+
 def encode_untyped(value: object, what: str) -> bytes:
     """JSON for a receiver whose annotation is not known here."""
-    data = _to_json(value, what, _encode_checked)[0]
+    data, flags = _to_json(value, what, untyped=True)
     try:
         _parse(data)
     except msgspec.DecodeError as error:
         raise PayloadError(
             f"{what} could not be read back: {one_line(error)}. Convert that part to a string."
         ) from None
-    return data
+    notes, data = _noted(value, data, flags)
+    if flags & HAS_MODEL:
+        # With no annotation to read it back by, a model is read back by its own class.
+        for model in outermost_models(value):
+            cls = model.__class__
+            alone = _own_codec(cls, what).encode(model, root=cls.__name__)
+            if checks_of(cls) and not detach(alone)[0].validated:
+                notes.validated = ()
+    return check_size(attach(notes, data), what)
 
 
 def encodes_as(args: Sequence[object], stored: Raw) -> bool:
-    """A quick look, with none of the checks. False does not prove that they differ."""
+    """A quick look at the plain JSON, with no checks. False does not prove that they differ."""
     try:
-        return Raw(_encode(args)) == stored
+        data = Raw(to_json(args))
+        if data == stored or data == (plain := without_notes(stored)):
+            return True
+        return Raw(_noted(args, *_to_json(args, "The arguments", untyped=False))[1]) == plain
     except Exception:  # A user's serializer may raise anything.
         return False
+
+
+def decode_shown(data: Raw) -> Any:
+    """A result, or a call's arguments or keywords, as plain values to show or to compare."""
+    return UNTYPED.decode(without_notes(data))
 
 
 def encode_untyped_args(args: Sequence[object], what: str) -> Raw:
@@ -139,12 +170,14 @@ def join_args(parts: Sequence[bytes], what: str) -> Raw:
 class Codec:
     """Encodes and decodes the values of one annotation. `what` starts each of its errors."""
 
-    __slots__ = ("_decode", "what")
+    __slots__ = ("_decode", "_has_sets", "what")
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
         try:
-            self._decode = decoder_for(annotation)
+            self._decode, self._has_sets = decoder_for(annotation)
+        except UnstorableError as error:
+            raise DefinitionError(f"{what} has a type that cannot be stored: {error}.") from None
         except NameError as error:
             raise DefinitionError(
                 f"{what} has a type that cannot be resolved: {one_line(error)}. {UNRESOLVED}"
@@ -154,9 +187,23 @@ class Codec:
                 f"{what} has a type that cannot be stored: {one_line(error)}. Change the type."
             ) from None
 
-    def encode(self, value: object) -> bytes:
-        """The value's JSON, once it has been read back and found equal."""
-        data, flags = _to_json(value, self.what, _encode)
+    def encode(self, value: object, root: str = "$") -> bytes:
+        """The value's JSON, once it has been read back and found equal. Paths start at `root`."""
+        data, flags = _to_json(value, self.what, untyped=False)
+        if not flags and not starts_with_notes(data):
+            return self._verified(value, data, flags, root)
+        notes, data = _noted(value, data, flags)
+        if notes.validated:
+            try:
+                return self._verified(value, attach(notes, data), flags, root)
+            except PayloadError:
+                # Its validators are part of reading it: they undo a serializer, or pick a member.
+                notes.validated = ()
+        return self._verified(value, attach(notes, data), flags, root)
+
+    def _verified(self, value: object, data: bytes, flags: int, root: str) -> bytes:
+        if flags:
+            check_size(data, self.what)
         back = self.decode(data)
         try:
             if not flags & HAS_OWN_EQUALITY and back == value:
@@ -164,11 +211,28 @@ class Codec:
         except ArithmeticError:  # A signalling Decimal refuses to be compared.
             pass
         if found := difference(value, back):
-            raise PayloadError(f"{self.what} at ${found[0]} {found[1]}")
+            raise PayloadError(f"{self.what} at {root}{found[0]} {found[1]}")
         return data
+
+    def _decode_with_notes(self, payload: bytes | Raw) -> Any:
+        notes, data = detach(payload)
+        stored = _parse(data)
+        token = VALIDATED.set(notes.validated)
+        try:
+            value = self._decode(data)
+        except msgspec.ValidationError:
+            stored = as_base64(stored, notes)
+            if (again := to_json(stored)) == data:
+                raise
+            value = self._decode(again)
+        finally:
+            VALIDATED.reset(token)
+        return restore(value, stored, notes, has_sets=self._has_sets)
 
     def decode(self, data: bytes | Raw) -> Any:
         try:
+            if self._has_sets or starts_with_notes(data):
+                return self._decode_with_notes(data)
             return self._decode(data)
         except RefusalError as refusal:
             raise PayloadError(f"{self.what} {refusal}") from None

@@ -2,7 +2,15 @@
 
 import functools
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
+
+from driftway.model import pydantic_schemas as schemas
+from driftway.model.converters import converter_for
+
+VALIDATED: ContextVar[tuple[str, ...]] = ContextVar("validated", default=())
+"""The names of the checks that the payload being read passed at its sender."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,15 +28,82 @@ def model_state(model: Any) -> dict[str, Any]:
     return state
 
 
-def dump_model(model: Any) -> bytes:
+def unset_fields(model: Any) -> list[str]:
+    given = model.__pydantic_fields_set__
+    return [name for name in type(model).__pydantic_fields__ if name not in given]
+
+
+def field_alias(record: Any, name: str) -> str:
+    field = getattr(type(record), "__pydantic_fields__", {}).get(name)
+    return field.validation_alias if field and isinstance(field.validation_alias, str) else name
+
+
+def _schema(cls: Any) -> schemas.Schema:
+    if not cls.__pydantic_complete__:
+        cls.model_rebuild()
+    return dict(cls.__pydantic_core_schema__)
+
+
+@functools.lru_cache(maxsize=4096)
+def checks_of(cls: Any) -> frozenset[str]:
+    return frozenset(filter(None, map(schemas.check_name, schemas.nodes(_schema(cls)))))
+
+
+def may_hold_sets(cls: Any) -> bool:
+    kinds = ("set", "frozenset", "function-plain")
+    return any(node["type"] in kinds for node in schemas.nodes(_schema(cls)))
+
+
+def arbitrary_types(cls: Any) -> list[type]:
+    """The classes that the model checks with `isinstance` alone, and so cannot read from JSON."""
+    nodes = list(schemas.nodes(_schema(cls)))
+    # A validator that runs first may build the instance, and a lax schema may stand in for it.
+    builders = ("function-before", "function-wrap", "chain", "lax-or-strict")
+    built = {id(inner) for n in nodes if n["type"] in builders for inner in schemas.nodes(n)}
+    return [n["cls"] for n in nodes if n["type"] == "is-instance" and id(n) not in built]
+
+
+def dump_model(model: Any, convert: Callable[[Any], Any]) -> bytes:
     # By field name, as the alias for writing need not be the alias for reading.
-    text: str = model.model_dump_json(by_alias=False, round_trip=True, warnings=False)
+    text: str = model.model_dump_json(
+        by_alias=False, round_trip=True, warnings=False, fallback=convert
+    )
     return text.encode()
 
 
-def load_model(cls: Any, data: bytes) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _validator(cls: Any, validated: tuple[str, ...], convert: Callable[[type, Any], Any]) -> Any:
+    """The model's own method, unless its schema has to be adapted."""
+
+    def converts(node: schemas.Schema) -> bool:
+        return node["type"] == "is-instance" and converter_for(node["cls"]) is not None
+
+    def change(node: schemas.Schema) -> schemas.Schema:
+        if converts(node):
+            kind = node["cls"]
+            return schemas.after(
+                {"type": "any"}, lambda v: v if isinstance(v, kind) else convert(kind, v)
+            )
+        if schemas.check_name(node) in validated:
+            return schemas.already_validated(node)
+        return schemas.by_turn_time(node)
+
+    schema = _schema(cls)
+    if not any(
+        converts(node) or "now_op" in node or schemas.check_name(node) in validated
+        for node in schemas.nodes(schema)
+    ):
+        return cls.model_validate_json
+    core = sys.modules["pydantic_core"]
+    config = next((n.get("config") for n in schemas.nodes(schema) if n.get("cls") is cls), None)
+    # Otherwise each model in the schema is read by the validator that its class already has.
+    adapted = core.SchemaValidator(schemas.rewritten(schema, change), config, _use_prebuilt=False)
+    return adapted.validate_json
+
+
+def load_model(cls: Any, data: bytes, convert: Callable[[type, Any], Any]) -> Any:
     try:
-        return cls.model_validate_json(data, by_alias=True, by_name=True)
+        return _validator(cls, VALIDATED.get(), convert)(data, by_alias=True, by_name=True)
     except sys.modules["pydantic_core"].ValidationError as error:
         # pydantic's own text has many lines, and quotes the input.
         first = error.errors()[0]

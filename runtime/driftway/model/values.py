@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator
-from datetime import datetime, time, timedelta
+from collections.abc import Iterator
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Final
 
@@ -14,8 +14,16 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import force_setattr
 
+from driftway.model.converters import converter_for
 from driftway.model.limits import MIB, PAYLOAD_BYTES, PAYLOAD_DEPTH
-from driftway.model.pydantic_models import is_model, model_state
+from driftway.model.pydantic_models import (
+    checks_of,
+    dump_model,
+    is_model,
+    model_state,
+    unset_fields,
+)
+from driftway.model.zones import has_foreign_zone, zone_of
 
 TOO_BIG: Final = (
     f"over the limit of {PAYLOAD_BYTES // MIB} MiB. "
@@ -24,14 +32,44 @@ TOO_BIG: Final = (
 
 NOT_CANONICAL: Final = 1
 HAS_OWN_EQUALITY: Final = 2
+NEEDS_NOTES: Final = 4
+HAS_MODEL: Final = 8
 
-_COLLECTIONS = (list, tuple, set, frozenset)
+_SETS = (set, frozenset)
+_COLLECTIONS = (list, tuple, *_SETS)
 _MINUTE = timedelta(minutes=1)
 _INFINITY = float("inf")
+_FOREIGN_ZONE = "a time zone that cannot be stored by name. Convert it to a zoneinfo.ZoneInfo."
 
 
 class RefusalError(Exception):
     """The rest of a sentence that begins with the name of the payload."""
+
+
+class UnknownTypeError(Exception):
+    """Carries the object that has no JSON form."""
+
+
+def _write_custom(value: Any) -> Any:
+    if is_model(value.__class__):
+        return Raw(dump_model(value, lambda part: msgspec.json.decode(to_json(part))))
+    if converter := converter_for(type(value)):
+        return canonical(converter.encode(value))
+    raise UnknownTypeError(value)
+
+
+def _write_anything(value: Any) -> Any:
+    """A set in a model may hold what only pydantic can write, such as a URL."""
+    known = is_model(value.__class__) or converter_for(type(value))
+    return _write_custom(value) if known else str(value)
+
+
+to_json = msgspec.json.Encoder(enc_hook=_write_custom).encode
+_any_to_json = msgspec.json.Encoder(enc_hook=_write_anything).encode
+
+
+def sort_key(member: Any) -> bytes:
+    return _any_to_json(member if type(member) is str else canonical(member))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,7 +93,7 @@ def _layout(cls: Any) -> tuple[tuple[str, ...], bool, bool] | None:
     return None
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def fields_of(value: Any) -> dict[str, Any] | None:
     if layout := _layout(value.__class__):
         return {name: getattr(value, name, UNSET) for name in layout[0]}
     return model_state(value) if is_model(value.__class__) else None
@@ -68,8 +106,16 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r:.40}]", member
     elif isinstance(value, _COLLECTIONS):
         yield from ((f"[{index}]", member) for index, member in enumerate(value))
-    elif fields := _fields(value):
+    elif fields := fields_of(value):
         yield from ((f".{name}", member) for name, member in fields.items())
+
+
+def outermost_models(value: Any) -> Iterator[Any]:
+    if is_model(value.__class__):
+        yield value
+    else:
+        for _, member in _members(value):
+            yield from outermost_models(member)
 
 
 def is_json_value(part: Any) -> bool:
@@ -88,7 +134,7 @@ def place_of(part: object, root: object) -> str:
     return "$"
 
 
-def survey(root: object, *, check_keys: bool = False) -> int:
+def survey(root: object, *, untyped: bool = False) -> int:
     """Refuse what must not reach the encoder, and return the flags above for the rest.
 
     msgspec writes NaN as null, and cannot be stopped at a size: a list that holds one object many
@@ -119,7 +165,7 @@ def survey(root: object, *, check_keys: bool = False) -> int:
             elif isinstance(value, dict):
                 below += value
                 below += value.values()
-                if check_keys and len(set(map(type, value))) > 1:
+                if untyped and len(set(map(type, value))) > 1:
                     _check_keys(value, root)
             elif layout := _layout(kind):
                 names, thorough, in_vars = layout
@@ -127,24 +173,28 @@ def survey(root: object, *, check_keys: bool = False) -> int:
                     below.append(getattr(value, name, None))
                     if in_vars and name not in value.__dict__:
                         flags |= NOT_CANONICAL
-                if not thorough:
+                if not thorough or (in_vars and len(value.__dict__) > len(names)):
                     flags |= HAS_OWN_EQUALITY
             elif isinstance(value, _COLLECTIONS):
                 below += value
                 if isinstance(value, set | frozenset):
                     flags |= NOT_CANONICAL
             elif isinstance(value, datetime | time):
-                if (offset := value.utcoffset()) and offset % _MINUTE:
-                    raise RefusalError(
-                        f"has a UTC offset at {place_of(value, root)} that is not whole minutes. "
-                        "Convert it to UTC."
-                    )
+                if value.fold or (value.tzinfo is not UTC and value.tzinfo is not None):
+                    flags |= _survey_zone(value, root, untyped)
             elif isinstance(value, bytes | bytearray | memoryview):
                 room -= len(value)
+                if value is not root:
+                    flags |= NEEDS_NOTES
             elif kind is Raw:
                 below.append(msgspec.json.decode(value))
             elif is_model(kind):
                 below += model_state(value).values()
+                flags |= HAS_OWN_EQUALITY | HAS_MODEL
+                if checks_of(kind) or unset_fields(value):
+                    flags |= NEEDS_NOTES
+            elif converter := converter_for(kind):
+                below.append(converter.encode(value))
                 flags |= HAS_OWN_EQUALITY
             if len(below) > room:
                 break
@@ -159,6 +209,19 @@ def survey(root: object, *, check_keys: bool = False) -> int:
     )
 
 
+def _survey_zone(value: datetime | time, root: object, untyped: bool) -> int:
+    if (offset := value.utcoffset()) and offset % _MINUTE:
+        raise RefusalError(
+            f"has a UTC offset at {place_of(value, root)} that is not whole minutes. "
+            "Convert it to UTC."
+        )
+    if has_foreign_zone(value):
+        if untyped:  # Otherwise it is read back, and a validator may give it its zone again.
+            raise RefusalError(f"at {place_of(value, root)} has {_FOREIGN_ZONE}")
+        return HAS_OWN_EQUALITY
+    return NEEDS_NOTES | HAS_OWN_EQUALITY if zone_of(value) else 0
+
+
 def _check_keys(value: dict[Any, Any], root: object) -> None:
     if len(msgspec.to_builtins(dict.fromkeys(value), str_keys=True)) < len(value):
         raise RefusalError(
@@ -167,23 +230,23 @@ def _check_keys(value: dict[Any, Any], root: object) -> None:
         )
 
 
-def canonical(value: Any, key: Callable[[Any], bytes]) -> Any:
+def canonical(value: Any) -> Any:
     """A copy whose JSON is the same wherever the value came from.
 
     Sets become sorted lists, as their own order differs between processes. Dataclasses get all
     their fields: msgspec leaves a default on the class when it reads, and then does not write it.
     """
     if isinstance(value, dict):
-        return {name: canonical(member, key) for name, member in value.items()}
+        return {name: canonical(member) for name, member in value.items()}
     if isinstance(value, _COLLECTIONS):
-        members = [canonical(member, key) for member in value]
-        return sorted(members, key=key) if isinstance(value, set | frozenset) else members
+        members = [canonical(member) for member in value]
+        return sorted(members, key=_any_to_json) if isinstance(value, set | frozenset) else members
     if layout := _layout(value.__class__):
         value = copy.copy(value)
         assign: Any = force_setattr if isinstance(value, Struct) else object.__setattr__
         for name in layout[0]:
             if hasattr(value, name):
-                assign(value, name, canonical(getattr(value, name), key))
+                assign(value, name, canonical(getattr(value, name)))
     return value
 
 
@@ -197,6 +260,9 @@ def difference(value: Any, back: Any) -> tuple[str, str] | None:
     if isinstance(value, dict) and isinstance(back, dict):
         if value.keys() != back.keys():
             return "", _key_change(value, back)
+        for key, twin in zip(value, back, strict=True):
+            if isinstance(key, datetime | time) and key == twin and not _same(key, twin):
+                return f"[{key}]", _changed(key)
         step, pairs = "[{!r:.40}]", ((key, member, back[key]) for key, member in value.items())
     elif isinstance(value, list | tuple) and isinstance(
         back, list if isinstance(value, list) else tuple
@@ -204,16 +270,26 @@ def difference(value: Any, back: Any) -> tuple[str, str] | None:
         if len(value) != len(back):
             return "", _changed(value)
         step, pairs = "[{}]", zip(range(len(value)), value, back, strict=True)
-    elif kind is type(back) and (ours := _fields(value)) is not None:
-        theirs = _fields(back) or {}
+    elif kind is type(back) and (ours := fields_of(value)) is not None:
+        theirs = fields_of(back) or {}
+        if found := _hidden_change(value, back):
+            return found
         step = ".{}"
         pairs = ((name, ours.get(name, UNSET), theirs.get(name, UNSET)) for name in ours | theirs)
+    elif isinstance(value, set | frozenset) and value == back:
+        twins = {member: member for member in back}
+        step, pairs = "[...]", ((None, member, twins[member]) for member in value)
+    elif kind is type(back) and (converter := converter_for(kind)):
+        # `==` may compare identities, or give an array. Where it gives a verdict, that counts.
+        if _is_unequal(value, back):
+            return "", _changed(value)
+        step, pairs = "", iter([(None, converter.encode(value), converter.encode(back))])
     elif _same(value, back):
         return None
-    elif kind is type(back):
+    elif kind is type(back) or (isinstance(value, _SETS) and isinstance(back, _SETS)):
         return "", _changed(value)
     else:
-        was, now = kind.__name__, type(back).__name__
+        was, now = _type_name(value), _type_name(back)
         return "", f"is {was}, and would come back as {now}. Annotate it as {was}, or pass {now}."
     for name, member, other in pairs:
         if found := difference(member, other):
@@ -221,19 +297,57 @@ def difference(value: Any, back: Any) -> tuple[str, str] | None:
     return None
 
 
+def _type_name(value: object) -> str:
+    if isinstance(value, _SETS):
+        return "set" if isinstance(value, set) else "frozenset"
+    return type(value).__name__
+
+
+def _is_unequal(value: Any, back: Any) -> bool:
+    if value.__class__.__eq__ is object.__eq__:
+        return False
+    if hasattr(value, "dtype"):  # An array's `==` overlooks the type of its elements.
+        return bool(value.dtype != back.dtype or value.shape != back.shape)
+    return (value == back) is False
+
+
+def _hidden_change(value: Any, back: Any) -> tuple[str, str] | None:
+    """What a record has besides the values of its fields."""
+    if is_model(value.__class__):
+        return ("", _changed(value)) if set(unset_fields(value)) - set(unset_fields(back)) else None
+    held, kept = getattr(value, "__dict__", {}), getattr(back, "__dict__", {})
+    for name in held.keys() - (fields_of(value) or {}).keys():
+        cached = isinstance(getattr(type(value), name, None), functools.cached_property)
+        if cached or name.startswith("__"):
+            continue
+        # What __post_init__ builds, such as a lock, need not be equal to count as rebuilt.
+        is_data = held[name] is None or isinstance(held[name], (str, int, float, dict, list, set))
+        if name not in kept or (is_data and difference(held[name], kept[name])):
+            return f".{name}", "is not a field, and would be lost. Make it a field."
+    return None
+
+
 def _same(value: Any, back: Any) -> bool:
-    if isinstance(value, datetime) and isinstance(back, datetime):
-        # In the hour that clocks repeat, `==` is false between any two zones.
-        return value.isoformat() == back.isoformat()
+    if isinstance(value, datetime | time) and isinstance(back, datetime | time):
+        # `==` overlooks the zone, and in the hour that clocks repeat it is false between zones.
+        if has_foreign_zone(value) and type(value.tzinfo) is not type(back.tzinfo):
+            return False
+        return value.isoformat() == back.isoformat() and zone_of(value) == zone_of(back)
     if isinstance(value, Decimal) and isinstance(back, Decimal):
         return not value.compare_total(back)
-    return _fields(value) is None and bool(value == back)
+    if converter_for(type(value)) or converter_for(type(back)):
+        return False
+    return fields_of(value) is None and bool(value == back)
 
 
 def _changed(value: object) -> str:
     name = type(value).__name__
     if name.startswith("Secret"):
         return f"is a {name}, and history is not secret. Pass the secret's name instead."
+    if isinstance(value, datetime | time) and has_foreign_zone(value):
+        return f"has {_FOREIGN_ZONE}"
+    if converter_for(type(value)):
+        return "would come back changed. Make its converter keep all of the value."
     if isinstance(value, set | frozenset):
         return "has members that would come back changed. Annotate their type, as in set[UUID]."
     return (

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from driftway.model.payloads import brief, encode_untyped_args
+from driftway.model.payloads import brief, decode_shown, encode_untyped_args
 from driftway.model.signatures import NO_KEYWORDS, Signature
 
 Encoded = tuple[Raw, Raw]
@@ -31,8 +31,8 @@ class Call(Struct, frozen=True, gc=False):
 
     def meaning(self, encoded: Encoded) -> bytes:
         """JSON that is equal for equal calls, whatever the order of their keys."""
-        args = msgspec.json.decode(encoded[0])
-        keywords = msgspec.json.decode(encoded[1]) if encoded[1] else {}
+        args = decode_shown(encoded[0])
+        keywords = decode_shown(encoded[1]) if encoded[1] else {}
         if self.volatile:
             names = () if self.signature is None else self.signature.positional_names
             for index, name in enumerate(names[: len(args)]):

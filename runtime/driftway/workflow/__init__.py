@@ -1,6 +1,7 @@
 """What the author of a workflow imports."""
 
 from driftway.model.changes import DEFAULT_VERSION
+from driftway.model.converters import register_converter
 from driftway.model.errors import NondeterminismError, VersionNotSupportedError
 from driftway.model.failures import ActivityError, ApplicationError, ChildError
 from driftway.model.retry import Retry
@@ -49,6 +50,7 @@ __all__ = [
     "patched",
     "query",
     "random",
+    "register_converter",
     "set_attributes",
     "side_effect",
     "signal",

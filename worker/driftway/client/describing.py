@@ -21,7 +21,7 @@ from driftway.client.views import (
 )
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
-from driftway.model.payloads import UNTYPED
+from driftway.model.payloads import decode_shown
 from driftway.model.sealing import Seals
 from driftway.model.status import OPEN, decode_block, failure_in
 from driftway.routing.fleet import capable
@@ -174,7 +174,7 @@ async def describe(database: Database, run: RunRow, own_marker: str | None) -> D
         rejected=[item.event for item in history if isinstance(item.event, e.MessageRejected)],
         timeline=timeline(history),
     )
-    return await assemble(database, run, own_marker, gathered, UNTYPED.decode)
+    return await assemble(database, run, own_marker, gathered, decode_shown)
 
 
 async def assemble(

@@ -24,7 +24,7 @@ from driftway.model.names import (
     check_timeout,
     in_words,
 )
-from driftway.model.payloads import UNTYPED
+from driftway.model.payloads import UNTYPED, decode_shown
 from driftway.model.ticks import Missed, Overlap, timing_of
 from driftway.store import fleet, schedules
 from driftway.store.database import Database
@@ -208,7 +208,7 @@ class Schedules:
         upcoming = [] if row.due_at is None else [row.due_at]
         while 0 < len(upcoming) < _UPCOMING:
             upcoming.append(row.timing.after(upcoming[-1]))
-        decoded = UNTYPED.decode(database.seals.show(decode_start, start).args)
+        decoded = decode_shown(database.seals.show(decode_start, start).args)
         return ScheduleDescription(**asdict(_view(row)), args=decoded, upcoming=upcoming)
 
     async def pause(self, name: str) -> Schedule:

@@ -1,0 +1,283 @@
+"""Notes: what code can see of a value and its JSON does not say.
+
+The JSON itself stays plain. A payload that needs notes has them under a first key, `$driftway`:
+
+    {"$driftway": {"unset": ["phone"]}, "name": "Ada", "phone": null}
+    {"$driftway": {"zone": {"key": "Europe/Berlin"}}, "$value": "2025-03-29T09:00:00+01:00"}
+
+They are applied to the decoded value, so they need no annotation from the sender, and a receiver
+that reads the part as something else ignores them.
+"""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterator
+from datetime import datetime, time
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import force_setattr
+
+from driftway.model import sets
+from driftway.model.pydantic_models import checks_of, field_alias, is_model, unset_fields
+from driftway.model.values import fields_of, sort_key, to_json
+from driftway.model.zones import Zone, in_zone, zone_of
+
+
+class Notes(Struct, omit_defaults=True):
+    zone: Zone | None = None
+    unset: list[str] = []
+    """The fields of a pydantic model that were not set."""
+    encoding: Literal["base64", "utf8"] | None = None
+    """Of bytes. pydantic writes UTF-8 and msgspec base64, and either may be the reader."""
+    key: Zone | None = None
+    """The zone of the dict key that this part is under."""
+    parts: dict[str, "Notes"] = {}
+    """By JSON key or array index."""
+    validated: tuple[str, ...] = ()
+    """The checks of the sender's pydantic models, by name. They have accepted the payload."""
+
+
+class _Head(Struct):
+    notes: Raw = msgspec.field(name="$driftway")
+
+
+NO_NOTES = Notes()
+starts_with_notes = re.compile(rb'\s*\{\s*"\$driftway"\s*:\s*').match
+_mentions_notes = re.compile(rb'"\$driftway"').search
+_after_notes = re.compile(rb'\s*,?\s*("\$value"\s*:\s*)?').match
+_head = msgspec.json.Decoder(_Head).decode
+_notes = msgspec.json.Decoder(Notes).decode
+_split = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+def attach(notes: Notes, data: bytes) -> bytes:
+    """Also wraps a user's object that begins with one of the two reserved keys."""
+    if notes == NO_NOTES and not starts_with_notes(data):
+        return data
+    head = b'{"$driftway":' + msgspec.json.encode(notes)
+    if data.startswith(b'{"') and not data.startswith((b'{"$driftway"', b'{"$value"')):
+        return b"%b,%b" % (head, data[1:])
+    return b'%b,"$value":%b}' % (head, data)
+
+
+def detach(payload: bytes | Raw) -> tuple[Notes, bytes]:
+    data = bytes(payload)
+    if not (start := starts_with_notes(data)):
+        return NO_NOTES, data
+    notes = _head(data).notes
+    rest = _after_notes(data, start.end() + len(notes))
+    assert rest is not None, "every part of the pattern is optional"
+    tail = data[rest.end() :]
+    return _notes(notes), tail.rstrip()[:-1] if rest[1] else b"{" + tail
+
+
+def without_notes(data: Raw) -> Raw:
+    """The plain JSON of a payload, or of a call's arguments or keywords, to show or to compare."""
+    if not _mentions_notes(data):
+        return data
+    try:
+        if starts_with_notes(data):
+            return Raw(detach(data)[1])
+        parts = _split(data)
+        if isinstance(parts, list):
+            return Raw(to_json([Raw(detach(part)[1]) for part in parts]))
+        return Raw(to_json({name: Raw(detach(part)[1]) for name, part in parts.items()}))
+    except msgspec.DecodeError:  # The key is the user's own.
+        return data
+
+
+def _parts(value: Any, stored: Any) -> Iterator[tuple[Any, str, Any, Any]]:
+    """For each part: where the value has it, its name in the notes, itself, and its JSON.
+
+    The JSON is None where the two do not line up, as under a custom serializer.
+    """
+    keyed = stored if isinstance(stored, dict) else {}
+    if isinstance(value, dict):
+        texts = list(keyed) if len(keyed) == len(value) else range(len(value))
+        for (key, part), text in zip(value.items(), texts, strict=True):
+            name = key if type(key) is str else str(text)
+            yield key, name, part, keyed.get(name)
+    elif isinstance(value, list | tuple):
+        row = stored if isinstance(stored, list) else []
+        for index, part in enumerate(value):
+            yield index, str(index), part, row[index] if index < len(row) else None
+    elif isinstance(value, Struct):
+        names: Any = value.__struct_encode_fields__
+        if isinstance(stored, list):
+            row = stored[value.__struct_config__.tag is not None :]
+            keyed = dict(zip(names, row, strict=False))
+        for field, name in zip(value.__struct_fields__, names, strict=True):
+            yield field, name, getattr(value, field), keyed.get(name)
+    elif getattr(value, "__pydantic_root_model__", False):
+        yield "root", "root", value.root, stored
+    elif fields := fields_of(value):
+        for field, part in fields.items():
+            name = field if field in keyed else field_alias(value, field)
+            yield field, name if name in keyed else field, part, keyed.get(name)
+
+
+def _positions(members: Any, stored: Any) -> dict[Any, int]:
+    """Where the array has each member of a set. One that a validator has changed has no place."""
+    if not isinstance(stored, list):
+        return {}
+    if all(type(member) is str for member in members):
+        texts = reversed(list(enumerate(stored)))  # Of two that are equal, the first counts.
+        return {text: n for n, text in texts if type(text) is str and text in members}
+    ours = [msgspec.json.decode(sort_key(member)) for member in members]
+    # A class may have gained or lost fields since, so only those on both sides are compared.
+    objects = [part for part in (*ours, *stored) if isinstance(part, dict)]
+    shared = sorted(set(objects[0]).intersection(*objects)) if objects else []
+
+    def places(parts: list[Any], fields: list[str] | None) -> list[bytes]:
+        return [
+            msgspec.json.encode(
+                [part[field] for field in fields] if fields and isinstance(part, dict) else part,
+                order="sorted",
+            )
+            for part in parts
+        ]
+
+    found: dict[Any, int] = {}
+    for fields in (None, shared):
+        index = {text: n for n, text in reversed(list(enumerate(places(stored, fields))))}
+        for member, text in zip(members, places(ours, fields), strict=True):
+            if text in index:
+                found.setdefault(member, index[text])
+        if len(found) == len(members):
+            break
+    return found
+
+
+def _readings(text: str) -> dict[str, bytes]:
+    """The bytes that the text stands for, in each encoding that it could be in."""
+    try:
+        return {"utf8": text.encode(), "base64": base64.b64decode(text, validate=True)}
+    except (binascii.Error, ValueError):
+        return {"utf8": text.encode()}
+
+
+def take_notes(value: Any, stored: Any) -> Notes:
+    """Also sorts, in `stored`, the arrays of the sets that pydantic wrote in hash order."""
+    validated: set[str] = set()
+
+    def take(value: Any, stored: Any, in_field: bool) -> Notes:
+        notes = Notes()
+        if isinstance(value, datetime | time):
+            notes.zone = zone_of(value)
+        elif isinstance(value, bytes | bytearray):
+            if in_field and value and isinstance(stored, str):
+                notes.encoding = "utf8" if stored.encode() == value else None
+                if _readings(stored).get("base64") == value:
+                    notes.encoding = "base64"
+        elif isinstance(value, set | frozenset):
+            if isinstance(stored, list) and not _SCALARS.issuperset(map(type, value)):
+                # Members first: sorting the sets inside them changes how they sort.
+                places = _positions(value, stored)
+                taken = {id(stored[n]): take(m, stored[n], in_field) for m, n in places.items()}
+            else:
+                taken = {}
+            if isinstance(stored, list):
+                stored.sort(key=msgspec.json.encode)
+                found = ((str(n), taken.get(id(part), NO_NOTES)) for n, part in enumerate(stored))
+                notes.parts = {name: inner for name, inner in found if inner != NO_NOTES}
+        else:
+            if is_model(value.__class__):
+                notes.unset = unset_fields(value)
+                validated.update(checks_of(value.__class__))
+            in_field = in_field or not isinstance(value, list | tuple)
+            for place, name, part, text in _parts(value, stored):
+                key = zone_of(place) if isinstance(place, datetime | time) else None
+                if key or type(part) not in _SCALARS:
+                    inner = take(part, text, in_field)
+                    inner.key = key
+                    if inner != NO_NOTES:
+                        notes.parts[name] = inner
+        return notes
+
+    notes = take(value, stored, False)
+    notes.validated = tuple(sorted(validated))
+    return notes
+
+
+def as_base64(stored: Any, notes: Notes) -> Any:
+    """JSON that a pydantic model wrote, with its bytes as a dataclass or a struct reads them."""
+    if notes.encoding == "utf8" and isinstance(stored, str):
+        notes.encoding = "base64"
+        return base64.b64encode(stored.encode()).decode()
+    for name, inner in notes.parts.items():
+        if isinstance(stored, dict) and name in stored:
+            stored[name] = as_base64(stored[name], inner)
+        elif isinstance(stored, list) and name.isdigit():
+            stored[int(name)] = as_base64(stored[int(name)], inner)
+    return stored
+
+
+def restore(value: Any, stored: Any, notes: Notes, *, has_sets: bool) -> Any:
+    """Apply the notes to a value that was just decoded, and put its sets in their stored order."""
+    if type(value) in _SCALARS or not (has_sets or notes is not NO_NOTES):
+        return value
+    if isinstance(value, datetime | time):
+        # A validator that has moved it to another zone has the last word.
+        if notes.zone and (not isinstance(stored, str) or msgspec.to_builtins(value) == stored):
+            return in_zone(value, notes.zone)
+        return value
+    if isinstance(value, bytes | bytearray):
+        readings = _readings(stored) if notes.encoding and isinstance(stored, str) else {}
+        if notes.encoding in readings and value in readings.values():
+            return type(value)(readings[notes.encoding])
+        return value
+    if isinstance(value, set | frozenset):
+        return _restore_set(value, stored, notes)
+    changed, keys = {}, {}
+    for place, name, part, text in _parts(value, stored):
+        inner = notes.parts.get(name, NO_NOTES)
+        if (restored := restore(part, text, inner, has_sets=has_sets)) is not part:
+            changed[place] = restored
+        if inner.key and isinstance(place, datetime | time):
+            keys[place] = in_zone(place, inner.key)
+    if notes.unset and is_model(value.__class__):
+        value.__pydantic_fields_set__.difference_update(notes.unset)
+    value = _with(value, changed) if changed else value
+    if keys:
+        items = [(keys.get(key, key), part) for key, part in value.items()]
+        value.clear()
+        for key, part in items:
+            value[key] = part
+    return value
+
+
+def _restore_set(value: Any, stored: Any, notes: Notes) -> Any:
+    if value and all(map(sets.hashes_alike_everywhere, value)):
+        # Every process agrees on the built-in order, and stored histories have followed it.
+        return value
+    places = _positions(value, stored)
+    unplaced = sorted((member for member in value if member not in places), key=sort_key)
+    if unplaced and notes.parts:
+        raise ValueError("The members of a set no longer match the stored ones")
+    members = [
+        restore(member, stored[n], notes.parts.get(str(n), NO_NOTES), has_sets=True)
+        for member, n in sorted(places.items(), key=lambda pair: (pair[1], sort_key(pair[0])))
+    ]
+    members += [restore(member, None, NO_NOTES, has_sets=True) for member in unplaced]
+    return sets.like(value, members)
+
+
+def _with(value: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), (changed.get(n, part) for n, part in enumerate(value)))
+    for place, part in changed.items():
+        if isinstance(value, dict | list):
+            value[place] = part
+        elif isinstance(value, Struct):
+            force_setattr(value, place, part)
+        elif is_model(value.__class__):
+            for held in (vars(value), value.__pydantic_extra__, value.__pydantic_private__):
+                if held and place in held:
+                    held[place] = part
+        else:
+            object.__setattr__(value, place, part)
+    return value

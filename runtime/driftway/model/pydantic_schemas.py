@@ -1,0 +1,115 @@
+"""A pydantic model's core schema, adapted to reading values that were stored some time ago."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any
+
+Schema = dict[str, Any]
+
+_FUNCTIONS = ("function-after", "function-before", "function-wrap")
+_DATA = ("default", "metadata", "config", "serialization", "expected", "custom_error_context")
+
+
+def _is_node(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("type"), str)
+
+
+def nodes(part: Any) -> Iterator[Schema]:
+    """Every schema inside this one that takes part in reading JSON."""
+    if _is_node(part):
+        if not part.get("serialization_exclude"):
+            yield part
+            for key, inner in part.items():
+                if key not in _DATA and key != "python_schema":
+                    yield from nodes(inner)
+    elif isinstance(part, dict | list | tuple):
+        for inner in part.values() if isinstance(part, dict) else part:
+            yield from nodes(inner)
+
+
+def rewritten(part: Any, change: Callable[[Schema], Schema]) -> Any:
+    if _is_node(part):
+        node = {k: inner if k in _DATA else rewritten(inner, change) for k, inner in part.items()}
+        ref = node.pop("ref", None)
+        return change(node) | ({"ref": ref} if ref else {})
+    if type(part) is dict:
+        return {key: rewritten(inner, change) for key, inner in part.items()}
+    if type(part) in (list, tuple):
+        return type(part)(rewritten(inner, change) for inner in part)
+    return part
+
+
+def check_name(node: Schema) -> str | None:
+    """The name of a check that may read the clock: a user's validator, "future" or "past"."""
+    if node["type"] not in _FUNCTIONS:
+        return node.get("now_op")
+    function = node["function"]["function"]
+    function = getattr(function, "func", function)
+    if (getattr(function, "__module__", None) or "").startswith(("pydantic.", "collections")):
+        return None
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def by_turn_time(node: Schema) -> Schema:
+    """`FutureDate` and the like, judged by the turn's time, which is the same on every replay.
+
+    Outside a turn there is nothing to judge: what activities and clients read, a run has written.
+    """
+    if "now_op" not in node:
+        return node
+    side = node.pop("now_op")
+
+    def check(value: Any) -> Any:
+        runtime = getattr(asyncio._get_running_loop(), "runtime", None)
+        if runtime is not None:
+            now: Any = datetime.fromtimestamp(runtime.time(), getattr(value, "tzinfo", None))
+            if not isinstance(value, datetime):
+                now = now.date()
+            if not (value > now if side == "future" else value < now):
+                raise ValueError(f"Input should be in the {side}")
+        return value
+
+    return after(node, check)
+
+
+def after(node: Schema, function: Callable[[Any], Any]) -> Schema:
+    return {
+        "type": "function-after",
+        "function": {"type": "no-info", "function": function},
+        "schema": node,
+    }
+
+
+def already_validated(node: Schema) -> Schema:
+    """The validator still runs, as it may build things, but cannot refuse or alter stored data."""
+    if node.pop("now_op", None):
+        return node
+    validator, kind = node["function"]["function"], node["type"]
+
+    def lenient(value: Any, *rest: Any) -> Any:
+        try:
+            return validator(value, *rest)
+        except (ValueError, AssertionError):
+            return rest[0](value) if kind == "function-wrap" else value
+
+    def keeping(value: Any, *rest: Any) -> Any:
+        if (given := getattr(value, "__pydantic_fields_set__", None)) is None:
+            return _unless_altered(value, lenient(value, *rest))
+        fields = {name: part for name, part in vars(value).items() if name in given}
+        result = lenient(value, *rest)
+        held = vars(value)
+        held.update({name: _unless_altered(part, held[name]) for name, part in fields.items()})
+        return result
+
+    function = keeping if kind == "function-after" else lenient
+    return node | {"function": node["function"] | {"function": function}}
+
+
+def _unless_altered(stored: Any, result: Any) -> Any:
+    """The validator's result if it is the same data in another form, such as another class."""
+    from pydantic_core import to_json
+
+    if result is stored or to_json(result, fallback=str) == to_json(stored, fallback=str):
+        return result
+    return stored
