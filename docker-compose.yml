@@ -2,8 +2,8 @@
 name: driftway
 
 x-settings: &settings
-  DW_DATABASE_URL: postgresql://driftway:${POSTGRES_PASSWORD:-driftway}@postgres:5432/driftway
-  DW_REDIS_URL: redis://redis:6379/0
+  DW_DATABASE_URL: postgresql://driftway:${POSTGRES_PASSWORD:?Set it in .env}@postgres:5432/driftway
+  DW_REDIS_URL: redis://:${REDIS_PASSWORD:?Set it in .env}@redis:6379/0
   DW_MIGRATE: "false"
 
 x-blue: &blue
@@ -34,7 +34,7 @@ services:
     command: [postgres, -c, max_connections=200, -c, shared_buffers=256MB]
     environment:
       POSTGRES_USER: driftway
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-driftway}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?Set it in .env}
     volumes: ["postgres:/var/lib/postgresql/data"]
     ports: ["127.0.0.1:${POSTGRES_PORT:-5432}:5432"]
     healthcheck:
@@ -46,7 +46,10 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    command: [redis-server, --maxmemory, 256mb, --maxmemory-policy, noeviction, --save, ""]
+    command: [redis-server, --maxmemory, 256mb, --maxmemory-policy, noeviction, --save, "",
+              --requirepass, "${REDIS_PASSWORD:?Set it in .env}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?Set it in .env}
     ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]
     healthcheck:
       test: [CMD, redis-cli, ping]

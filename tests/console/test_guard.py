@@ -158,11 +158,17 @@ def test_with_no_postgres_the_command_says_so_without_the_password(space, tmp_pa
     assert "hunter22" not in done.stdout + done.stderr
 
 
-def test_dw_dev_serves_the_console(tmp_path):
+def test_dw_dev_serves_the_console_only_to_the_first_who_opens_its_link(tmp_path):
     with subprocess.Popen([*DW, "dev"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stdout if "The console is at" in line).split()[-1]
-            assert "No runs yet" in Page(httpx.get(url, trust_env=False)).text
+            home = url.partition("/sign-in")[0]
+            owner, other = (httpx.Client(follow_redirects=True, trust_env=False) for _ in range(2))
+            with owner, other:
+                assert [other.get(guess).status_code for guess in (home, url[:-1])] == [401, 401]
+                assert "No runs yet" in Page(owner.get(url)).text
+                assert "It works once" in Page(other.get(url), 401).text
+                assert [web.get(home).status_code for web in (owner, other)] == [200, 401]
         finally:
             process.terminate()
             process.communicate()

@@ -88,7 +88,7 @@ class Compose:
         for variable, value in service["environment"].items():
             env[variable] = re.sub(r"\$\{(\w+):-(.*?)}", lambda m: DOT_ENV.get(m[1], m[2]), value)
         assert re.search(r"@postgres:5432/", env["DW_DATABASE_URL"])
-        assert env["DW_REDIS_URL"].startswith("redis://redis:6379")
+        assert re.search(r"@redis:6379/", env["DW_REDIS_URL"])
         env |= {k: v for k, v in self.space.env().items() if k.startswith("DW_")}
         env["PATH"] = env["PATH"].replace("/opt/venv", str(self.venv))
         env["DW_HTTP"] = env["DW_HTTP"].replace("0.0.0.0:9464", "127.0.0.1:0")

@@ -18,7 +18,9 @@ def run(*command):
     return done.stdout
 
 
-def test_compose_has_two_waves_and_a_queue_that_can_scale_and_binds_only_loopback():
+def test_compose_has_two_waves_and_a_queue_that_can_scale_and_binds_only_loopback(monkeypatch):
+    for name in ("POSTGRES_PASSWORD", "REDIS_PASSWORD"):
+        monkeypatch.setenv(name, "a-password-for-this-test")
     services = json.loads(run("docker-compose", "config", "--format", "json"))["services"]
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}

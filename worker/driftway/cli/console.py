@@ -28,13 +28,14 @@ def console(
 ) -> None:
     """Serve the operator's web pages.
 
-    With DW_CONSOLE_TOKEN set, every page asks for that token.
+    With DW_CONSOLE_TOKEN set, every page asks for that token. Otherwise, open the link that it
+    prints, which signs one browser in.
     """
     from driftway.console import DEFAULT_PORT, Access, Console
 
     logs.configure(log_level)
-    access = Access(hosts=allow_host or (), read_only=read_only)
+    access = Access(hosts=allow_host or (), read_only=read_only, or_link=True)
     server = Console(
         load_settings(), access, host=host, port=DEFAULT_PORT if port is None else port
     )
-    serving.serve(server, f"The console is at {server.url}")
+    serving.serve(server, f"The console is at {server.link}")

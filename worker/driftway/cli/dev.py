@@ -43,7 +43,7 @@ def dev(
     if queue and app is None:
         raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
     logs.configure(log_level)
-    access = Access()
+    access = Access(or_link=True)
     if taken := [name for name in _URL_VARIABLES if os.environ.get(name, "").strip()]:
         output.note(f"Unset {' and '.join(taken)}, or other commands will not use these servers.")
     with LocalServers(keep=Path.cwd(), on_progress=output.note) as servers:
@@ -53,13 +53,13 @@ def dev(
         uvloop.run(apply_migrations(load_settings()))
         seeding.prepare("required")
         console = Console(load_settings(), access, or_any_port=True)
-        with advertise_dev(*urls), console.in_background() as url:
+        with advertise_dev(*urls), console.in_background():
             keywords = Keywords(queues=queue or None, drain=_DRAIN_SECONDS)
             serving.serve(
                 _Idle() if app is None else Reloader(Job(app, keywords, log_level)),
                 "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
                 *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
-                f"The console is at {url}",
+                f"The console is at {console.link}",
                 "Ctrl-C stops them. Deleting .driftway afterwards deletes their data.",
             )
 

@@ -5,7 +5,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from driftway.console.access import SESSION_SECONDS, Access, is_loopback, name_in
+from driftway.console.access import Access, is_loopback, name_in
 from driftway.console.forms import read_form
 from driftway.console.links import here
 from driftway.console.rendering import render
@@ -66,14 +66,14 @@ class Guard:
             return None
         signed_in = has_token or access.is_session(request.cookies.get(access.cookie, ""))
         if access.needs_token and not signed_in:
-            return _ask_for_token("/" if writes else here(request), wrong=False)
+            return _ask_for_token(access, "/" if writes else here(request), wrong=False)
         if access.read_only and (writes or path.startswith("/actions/")):
             return PlainTextResponse("This console is read-only. Use `dw` to make changes.", 403)
         return None
 
 
-def _ask_for_token(then: str, *, wrong: bool) -> Response:
-    response = render("sign_in.html", 401, then=then, wrong=wrong)
+def _ask_for_token(access: Access, then: str, *, wrong: bool) -> Response:
+    response = render("sign_in.html", 401, then=then, wrong=wrong, by_link=access.by_link)
     response.headers["www-authenticate"] = "Bearer"
     return response
 
@@ -81,18 +81,24 @@ def _ask_for_token(then: str, *, wrong: bool) -> Response:
 async def sign_in(request: Request) -> Response:
     access: Access = request.app.state.site.access
     if request.method != "POST":
+        if request.method == "GET" and access.use_link(request.query_params.get("code", "")):
+            return _start_session(request, access, "/")
         return RedirectResponse("/", 303)
     form = await read_form(request, _SIGN_IN_BYTES)
     then = form.get("then", "")
     if not then.startswith("/") or then[1:2] in ("/", "\\"):  # Browsers read those as hosts.
         then = "/"
     if not access.is_token(form.get("token", "")):
-        return _ask_for_token(then, wrong=True)
+        return _ask_for_token(access, then, wrong=True)
+    return _start_session(request, access, then)
+
+
+def _start_session(request: Request, access: Access, then: str) -> Response:
     response = RedirectResponse(then, 303)
     response.set_cookie(
         access.cookie,
         access.new_session(),
-        max_age=SESSION_SECONDS,
+        max_age=access.session_seconds,
         secure=request.headers.get("origin", "").startswith("https:"),
         httponly=True,
     )

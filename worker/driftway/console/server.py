@@ -11,6 +11,7 @@ import uvloop
 
 from driftway.console.access import Access
 from driftway.console.app import application
+from driftway.console.guard import SIGN_IN
 from driftway.console.pages import PAGES
 from driftway.console.site import Site
 from driftway.model.errors import SchemaError, UsageError
@@ -61,6 +62,8 @@ class Console:
         self._socket = _listen(host, port, or_any_port)
         name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
+        self.link = f"{self.url}{SIGN_IN}?code={access.link_code}" if access.by_link else self.url
+        """What to show whoever started it."""
 
     async def run(self) -> None:
         """Raises `UnavailableError` if Postgres cannot be reached at the start."""
