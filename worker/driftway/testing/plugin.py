@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 class _Servers:
     @pytest.fixture(scope="session")
-    def workflow_servers(self) -> "ServerUrls":
+    @staticmethod
+    def workflow_servers() -> "ServerUrls":
         """The Postgres and Redis that test environments use."""
         from driftway.testing.servers import shared_servers
 
