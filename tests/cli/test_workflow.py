@@ -32,6 +32,16 @@ def test_a_run_is_started_signalled_queried_updated_and_read(dw):
     assert rows[1].endswith("add(-5)")
 
 
+def test_an_id_is_joined_or_run_again_only_on_request(dw):
+    start = "workflow:start", "Counter", "--id", "again"
+    assert dw(*start).out == dw(*start, "--if-open", "Join").out == "again\n"
+    dw("workflow:terminate", "again")
+    assert "has already run (Counter, terminated)" in dw(*start).refused(1)
+    assert "never, if_failed, always" in dw(*start, "--reuse", "yes").refused(2)
+    assert dw(*start, "--reuse", "if-failed").out == "again\n"
+    assert len(dw("workflow:list", "--id", "again", "--json").json) == 2
+
+
 def test_a_message_id_makes_a_second_send_harmless(dw):
     id = dw("workflow:start", "Counter", "--json").json["id"]
     for _ in range(2):

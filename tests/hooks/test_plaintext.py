@@ -6,6 +6,8 @@ import asyncpg
 import pytest
 
 from driftway.client import SealedError
+from tests.console.support import Page, serving
+from tests.console.test_pages import act
 from tests.hooks import vault
 from tests.hooks.keys import OLD, SECRET
 from tests.hooks.test_codec import SPY, monitored
@@ -49,6 +51,9 @@ async def test_a_client_that_connected_earlier_is_refused_on_every_path(space, c
                     with pytest.raises(SealedError, match=REFUSAL):
                         await call
     await own.close()
+    with serving(space) as web:
+        page = Page(act(web, "signal", "box", name="put", args=f'"{SECRET}"'), 400)
+    assert "requires a payload codec" in page.text
     assert await space.sql("SELECT FROM driftway.spied WHERE strpos(value, $1) > 0", SECRET) == []
     assert not [command for command in commands if SECRET in command]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import asyncpg
 from msgspec import Struct
 
 from driftway.model import events as e
@@ -50,7 +51,17 @@ async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
     return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
 
 
-async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
+async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice] | None:
+    """None if a start has just taken the workflow id. The transaction then commits nothing."""
+    try:
+        return await _reset(transaction, run, new)
+    except asyncpg.UniqueViolationError as error:
+        if error.as_dict().get("constraint_name") != "runs_workflow_id":
+            raise
+        return None
+
+
+async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
     run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
     filed = new_id()
     await transaction.fetch(_FILE_ATTRIBUTES, run.chain, filed)
