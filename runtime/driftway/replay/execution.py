@@ -207,7 +207,7 @@ class Execution(Surface):
         loop = self.loop
         entered = loop.enter()
         try:
-            Context().run(work, *args)
+            work(*args)
         except (CancelMissed, KeyboardInterrupt):
             raise
         except BaseException as error:

@@ -20,6 +20,9 @@ _get_running_loop = asyncio._get_running_loop
 _set_running_loop = asyncio._set_running_loop
 running_loop = cast("Callable[[], Loop]", asyncio.get_running_loop)
 
+NATIVE_TASK_LIST = sys.version_info >= (3, 14)
+"""Whether asyncio keeps its tasks in a list, which `all_tasks` reads in C."""
+
 
 class Callback:
     __slots__ = ("args", "context", "fn")
@@ -198,8 +201,9 @@ class Loop(asyncio.AbstractEventLoop):
         task = Task.__new__(Task)
         task.number, task.context = number, context
         Task.__init__(task, coro, loop=self, name=name or f"Task-{number}", context=context)
-        # Every run numbers from one, so these hashes would collide in asyncio's set of all tasks.
-        asyncio._unregister_task(task)
+        if not NATIVE_TASK_LIST:
+            # Every run numbers from zero, so the hashes would collide in asyncio's set of tasks.
+            asyncio._unregister_task(task)
         return task
 
     def _forget(self, task: Any) -> None:

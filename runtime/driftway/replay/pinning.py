@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from driftway.replay import combinators, deadlines, locks
-from driftway.replay.loop import Loop
+from driftway.replay.loop import NATIVE_TASK_LIST, Loop
 
 
 def _in_workflow() -> bool:
@@ -50,13 +50,21 @@ def _divert_class(standard: type, ours: type) -> None:
     setattr(standard, "__new__", staticmethod(new))  # noqa: B010
 
 
+_standard_all_tasks = asyncio.all_tasks
+
+
+def _all_tasks(loop: asyncio.AbstractEventLoop | None = None) -> set[asyncio.Task[Any]]:
+    return _standard_all_tasks(loop)
+
+
 def pin_asyncio() -> None:
     _divert(asyncio.tasks.wait_for, deadlines.wait_for)
     _divert(asyncio.tasks.gather, combinators.gather)
     _divert(asyncio.tasks.wait, combinators.wait)
     _divert(asyncio.tasks.as_completed, combinators.AsCompleted)
-    if inspect.isfunction(asyncio.all_tasks):  # From Python 3.14 it is in C, and finds our tasks.
-        _divert(asyncio.all_tasks, combinators.all_tasks)
+    if NATIVE_TASK_LIST:  # A function in C has no code to replace.
+        asyncio.all_tasks = asyncio.tasks.all_tasks = _all_tasks
+    _divert(asyncio.all_tasks, combinators.all_tasks)
     _divert(asyncio.Semaphore.acquire, locks.acquire)
     _divert(asyncio.Condition.wait, locks.wait)
     _divert_class(asyncio.TaskGroup, combinators.TaskGroup)

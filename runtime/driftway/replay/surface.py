@@ -229,13 +229,13 @@ class Surface:
             raise TypeError("wait_condition takes a function: wait_condition(lambda: self.done).")
         future = self.loop.create_future()
         if not self.loop.halted and not self.loop.check(future, predicate):
-            if context := copy_context():
-                predicate = partial(self._ask_in, context, predicate)
-            self.loop.conditions[id(future)] = future, predicate
+            context = copy_context()
+            ask = partial(self._ask_in, context) if context else context.run
+            self.loop.conditions[id(future)] = future, partial(ask, predicate)
         return future
 
     def _ask_in(self, context: Context, predicate: Callable[[], object]) -> object:
-        return context.run(predicate) if self.follows(2) else predicate()
+        return (context if self.follows(2) else Context()).run(predicate)
 
     def continue_as_new(self, args: Sequence[Any]) -> NoReturn:
         self.journal.writable("continue_as_new()")
