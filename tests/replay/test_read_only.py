@@ -5,6 +5,8 @@ import collections
 import dataclasses
 import functools
 import itertools
+import threading
+import types
 
 import msgspec
 import pytest
@@ -52,6 +54,11 @@ class Stock(Workflow):
     @query
     def careless(self, change: str):
         CHANGES[change](self)
+
+    @query
+    def count(self):
+        for counter in self.counters:
+            counter.count += 1
 
     def tag(self):
         return [self.rows[0].tags.append(tag) for tag in "yz"]
@@ -112,6 +119,15 @@ def test_change_that_cannot_be_undone_costs_a_query_its_copy_and_blocks_a_valida
     run.query("careless", change)
     assert run.query("state") == before
     assert "The validator of 'take'" in block_of(run.update, "take", change, True).message
+
+
+def test_object_that_threads_share_keeps_its_changes():
+    run = Run(Stock).start()
+    metric = types.SimpleNamespace(lock=threading.Lock(), count=0)
+    own = types.SimpleNamespace(count=0)
+    run.copy.instance.counters = [metric, own]
+    run.query("count")
+    assert (metric.count, own.count) == (1, 0)
 
 
 def test_query_answers_with_its_change_and_then_forgets_it():

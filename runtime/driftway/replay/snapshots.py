@@ -14,13 +14,13 @@ import itertools
 import threading
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import chain, pairwise
-from operator import is_, length_hint
+from itertools import accumulate, chain, pairwise
+from operator import eq, is_, length_hint, methodcaller
 from random import Random
 from types import (
     CellType,
@@ -37,6 +37,7 @@ from uuid import UUID
 from driftway.workflow.activities import Activity
 
 _UNSET = object()
+_values = methodcaller("values")
 _CONSTANTS = frozenset(
     (type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta)
 )
@@ -48,62 +49,95 @@ _PROCESS_WIDE = ("logging", "structlog", "loguru", "driftway.replay.", Activity.
 class _Aspect(NamedTuple):
     """One part of an object's state."""
 
-    read: Callable[[Any], list[Any]]
+    read: Callable[[Any], Collection[Any]]
     write: Callable[[Any, list[Any]], None] | None = None
     """None if a change cannot be undone exactly."""
     by_value: bool = False
     """It is read as plain values, not as the objects that it refers to."""
+    mapping: bool = False
+    """It is read as a dict, and written as its keys and then its values."""
+
+
+class _Saved:
+    """One aspect of many objects of one type, in flat lists so that its loops run in C."""
+
+    def __init__(self, aspect: _Aspect, items: list[Any]) -> None:
+        self.aspect, self.items = aspect, items
+        states = list(map(aspect.read, items))
+        self.sizes = list(map(len, states))
+        self.members = list(chain.from_iterable(states))
+        self.values = list(chain.from_iterable(map(_values, states))) if aspect.mapping else []
+
+    def same_as(self, other: "_Saved") -> bool:
+        same = eq if self.aspect.by_value else is_
+        return (
+            self.sizes == other.sizes
+            and all(map(same, self.members, other.members))
+            and all(map(is_, self.values, other.values))
+        )
+
+    def states(self) -> Iterator[list[Any]]:
+        for start, end in pairwise(accumulate(self.sizes, initial=0)):
+            yield self.members[start:end] + self.values[start:end]
+
+    def restore(self) -> bool:
+        """False if something has changed that cannot be put back."""
+        now = _Saved(self.aspect, self.items)
+        if self.same_as(now):
+            return True
+        if self.aspect.write is None:
+            return False
+        for item, before, after in zip(self.items, self.states(), now.states(), strict=True):
+            if len(before) != len(after) or not all(map(is_, before, after)):
+                self.aspect.write(item, before)
+        return True
 
 
 class Snapshot:
-    """Every object that a handler can reach through `self`, one level deep each."""
+    """A shallow copy of every object that a handler can reach through `self`."""
 
     def __init__(self, instance: object, handler: Callable[..., object]) -> None:
-        self._saved: list[tuple[object, _Aspect, list[Any]]] = []
-        attributes = getattr(instance, "__dict__", {})
-        level = self._save(instance)
+        self._saved: list[_Saved] = []
+        level = self._save(type(instance), [instance], own=True)
         names = _attributes_used(type(instance), handler)  # type: ignore[arg-type]
         if names is not None:
-            level = [attributes[name] for name in names if name in attributes]
+            level = [getattr(instance, "__dict__", {}).get(name) for name in names]
+            level += [part for saved in self._saved[1:] for part in saved.members]  # Its slots.
         seen = {id(instance)}
         while level:
-            following: list[object] = []
+            by_type: dict[type, list[Any]] = {}
             for item in level:
-                if type(item) not in _CONSTANTS and id(item) not in seen:
-                    seen.add(id(item))
-                    following += self._save(item)
-            level = following
+                if (key := id(item)) not in seen:
+                    seen.add(key)
+                    by_type.setdefault(type(item), []).append(item)
+            level = [part for kind, items in by_type.items() for part in self._save(kind, items)]
 
-    def _save(self, item: object) -> list[Any]:
+    def _save(self, kind: type, items: list[Any], own: bool = False) -> list[Any]:
+        """Returns the objects that these refer to."""
         parts: list[Any] = []
-        for aspect in _aspects(type(item)):  # type: ignore[arg-type]
-            state = aspect.read(item)
-            kinds = set(map(type, state))
-            if aspect is _ATTRIBUTES and not kinds.isdisjoint(_LOCKS):
-                return []  # Threads share it, as they do a metric. Their changes must stay.
-            self._saved.append((item, aspect, state))
-            if not aspect.by_value and not kinds <= _CONSTANTS:
-                parts += state
+        for aspect in _aspects(kind):
+            saved = _Saved(aspect, items)
+            kinds = set(map(type, saved.values))
+            if aspect is _ATTRIBUTES and not own and not kinds.isdisjoint(_LOCKS):
+                # Threads share an object with a lock, such as a metric. Their changes must stay.
+                unshared = [x for x in items if _LOCKS.isdisjoint(map(type, vars(x).values()))]
+                return self._save(kind, unshared, own=True)
+            self._saved.append(saved)
+            if not kinds <= _CONSTANTS:
+                parts += saved.values
+            named = aspect is _ATTRIBUTES or aspect.by_value
+            if not named and not _CONSTANTS.issuperset(map(type, saved.members)):
+                parts += saved.members
         return parts
 
     def restore(self) -> str | None:
         """Undo every change. Returns the type of an object for which that was not possible."""
-        spoiled = None
-        for item, aspect, before in self._saved:
-            after = aspect.read(item)
-            if len(before) == len(after) and (
-                before == after if aspect.by_value else all(map(is_, before, after))
-            ):
-                continue
-            if aspect.write is None:
-                spoiled = type(item).__name__
-            else:
-                aspect.write(item, before)
-        return spoiled
+        spoiled = [saved.items[0] for saved in self._saved if not saved.restore()]
+        return type(spoiled[0]).__name__ if spoiled else None
 
 
-def _read_dict(mapping: dict[Any, Any]) -> list[Any]:
-    return [*mapping.keys(), *mapping.values()]
+def _itself(item: Any) -> Any:
+    return item
 
 
 def _write_dict(mapping: dict[Any, Any], state: list[Any]) -> None:
@@ -145,14 +179,12 @@ def _bytes_of(item: Any) -> bytes | None:
     return None
 
 
-_ATTRIBUTES = _Aspect(
-    lambda item: _read_dict(vars(item)), lambda item, state: _write_dict(vars(item), state)
-)
+_ATTRIBUTES = _Aspect(vars, lambda item, state: _write_dict(vars(item), state), mapping=True)
 _BUILT_IN: tuple[tuple[Any, _Aspect], ...] = (
-    (dict, _Aspect(_read_dict, _write_dict)),
-    (list | deque, _Aspect(list, _write_sequence)),
+    (dict, _Aspect(_itself, _write_dict, mapping=True)),
+    (list | deque, _Aspect(_itself, _write_sequence)),
     # A set's order depends on all that it has ever held, so it cannot be put back.
-    (set | frozenset | tuple, _Aspect(list)),
+    (set | frozenset | tuple, _Aspect(_itself)),
     (CellType, _slot(vars(CellType)["cell_contents"])),
     (FunctionType, _Aspect(lambda function: list(function.__closure__ or ()))),
     (MethodType | partial, _Aspect(gc.get_referents)),
@@ -172,15 +204,16 @@ _BUILT_IN: tuple[tuple[Any, _Aspect], ...] = (
 def _aspects(kind: type) -> tuple[_Aspect, ...]:
     if issubclass(kind, asyncio.Future):
         return (_value(kind.done),)
-    if issubclass(kind, _NOT_STATE) or (
-        str(kind.__module__).startswith(_PROCESS_WIDE) and not issubclass(kind, set | Random)
+    if (
+        kind in _CONSTANTS
+        or issubclass(kind, _NOT_STATE)
+        or (str(kind.__module__).startswith(_PROCESS_WIDE) and not issubclass(kind, set | Random))
     ):
         return ()
-    aspects = [aspect for base, aspect in _BUILT_IN if issubclass(kind, base)]
+    aspects = [_ATTRIBUTES] if kind.__dictoffset__ else []
+    aspects += [aspect for base, aspect in _BUILT_IN if issubclass(kind, base)]
     if issubclass(kind, bytearray | array) or hasattr(kind, "__array_interface__"):
         aspects.append(_value(_bytes_of))
-    if kind.__dictoffset__:
-        aspects.append(_ATTRIBUTES)
     for base in kind.__mro__:
         if "__slots__" in vars(base):
             aspects += [_slot(v) for v in vars(base).values() if type(v) is MemberDescriptorType]
