@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypedDict
 from zoneinfo import ZoneInfo
 
@@ -243,7 +244,7 @@ def test_a_model_keeps_which_fields_were_set_and_the_values_of_the_others(holder
         assert take(back).model_dump(exclude_unset=True) == {"name": "a", "next": [{"phone": None}]}
 
 
-@pytest.mark.parametrize("body", [b"hello", b"abcd", "é".encode(), b""])
+@pytest.mark.parametrize("body", [b"hello", b"abcd", "é".encode(), b"", b"\xff\xfe\xfd", b"\xc3"])
 def test_bytes_stay_the_same_between_dataclasses_and_models(body):
     kinds = [make_dataclass("Document", [("a", list[bytes])]), model_of(list[bytes])]
     for writer in kinds:
@@ -282,6 +283,34 @@ def test_validators_cannot_refuse_or_alter_what_they_accepted_before():
     for data in (b'[{"day":5}]', encode_untyped([other(a=1)], "It")):
         with pytest.raises(PayloadError, match="too late"):
             codec.decode(data)
+
+
+@pytest.mark.parametrize("kind", ["bare", "struct", "dict", "union"])
+def test_a_post_init_that_reads_the_clock_cannot_refuse_or_alter_what_it_accepted(kind):
+    clock = SimpleNamespace(today=1)
+
+    @dataclass
+    class Booking:
+        day: int
+        days_left: int = field(init=False, default=0)
+
+        def __post_init__(self):
+            self.days_left = self.day - clock.today
+            if self.days_left < 0:
+                raise ValueError("too late")
+
+    annotation, put, take, place = HOLDERS[kind](Booking)
+    stored = Codec(annotation, "It").encode(put(Booking(5)))
+    for clock.today in (3, 9):
+        assert vars(take(read(annotation, stored))) == {"day": 5, "days_left": 4}
+    with pytest.raises(PayloadError, match="too late"):
+        read(annotation, json.dumps(place({"day": 5})).encode())
+
+
+def test_a_deque_in_a_model_keeps_its_zones_and_is_refused_if_it_would_lose_its_bound():
+    cls = model_of(deque[datetime])
+    assert through(cls, cls(a=[NINE])).a[0].tzinfo is BERLIN
+    assert "at $.a would come back changed" in refusal(cls, cls(a=deque([NINE], maxlen=2)))
 
 
 def test_a_future_date_that_has_passed_is_still_read_and_passed_on():
@@ -355,6 +384,7 @@ class Socket:
         Counter[str],
         Callable[[int], int],
         type[Point],
+        model_of(Iterable[int]),
         list[Socket | None],
         Box[Socket | Approved | Rejected],
         dict[tuple[int, int], str],

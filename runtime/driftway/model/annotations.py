@@ -1,6 +1,9 @@
 """What an annotation implies for every value: whether it can be stored, and may hold a set."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, get_origin
 
 import msgspec.inspect as info
@@ -8,6 +11,9 @@ import msgspec.inspect as info
 from driftway.model.converters import converter_for
 from driftway.model.pydantic_models import arbitrary_types, is_model, may_hold_sets
 
+POST_INIT = "__post_init__"
+
+_CLOCK_NAME = re.compile(r"(^|_|utc)(now|today)($|_)|^time(_ns)?$").search
 _NOT_KEYS = (
     info.BoolType,
     info.NoneType,
@@ -21,6 +27,15 @@ _NOT_KEYS = (
 
 class UnstorableError(TypeError):
     """Its text ends with the cure."""
+
+
+@functools.lru_cache(maxsize=4096)
+def reads_clock(cls: Any) -> bool:
+    """Whether a dataclass's `__post_init__` names the clock. Others need no note, and stay fast."""
+    codes = (getattr(vars(base).get(POST_INIT), "__code__", None) for base in cls.__mro__)
+    return dataclasses.is_dataclass(cls) and any(
+        _CLOCK_NAME(name) for code in codes if code for name in code.co_names
+    )
 
 
 def _types(annotation: Any) -> Iterator[info.Type]:
@@ -44,17 +59,26 @@ def _refuse(cls: Any, where: str = "") -> UnstorableError:
     name = getattr(cls, "__name__", str(cls))
     if isinstance(cls, type) and issubclass(cls, dict | list | tuple | set):
         cure = "Annotate the built-in collection that it extends"
+    elif cls is Iterable:
+        cure = "Use a list, as pydantic makes it an iterator that can be read only once"
     else:
         cure = "Use another type, or call register_converter for it"
     return UnstorableError(f"{name}{where} has no JSON form. {cure}")
 
 
-def examine(annotation: Any, known: type) -> bool:
-    """Whether values may hold sets. Classes whose metaclass is `known` are examined already."""
+def examine(annotation: Any, known: type, *, validated: bool = False) -> bool:
+    """Whether values may hold sets. Classes whose metaclass is `known` are examined already.
+
+    For payloads that are `validated` already, a dataclass that reads the clock is a `TypeError`:
+    msgspec would let it refuse them, so it needs a stand-in.
+    """
     has_sets = False
     for part in _types(annotation):
         if isinstance(part, info.SetType | info.FrozenSetType):
             has_sets = True
+        elif validated and isinstance(part, info.DataclassType):
+            if reads_clock(get_origin(part.cls) or part.cls):
+                raise TypeError("__post_init__ reads the clock")
         elif isinstance(part, info.DictType) and isinstance(part.key_type, _NOT_KEYS):
             raise UnstorableError(
                 "the keys of a dict must be text in JSON. Use str, int, UUID, date or enum keys, "

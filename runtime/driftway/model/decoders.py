@@ -4,6 +4,7 @@ Those are pydantic models, unions whose members look alike in JSON (two dataclas
 str`), enums of mixed values or in a `Literal`, and any class with one of these in a field.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -15,7 +16,7 @@ from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get
 import msgspec
 from msgspec import NODEFAULT, UNSET, Raw, Struct
 
-from driftway.model.annotations import examine
+from driftway.model.annotations import examine, reads_clock
 from driftway.model.converters import converter_for
 from driftway.model.limits import UNION_DEPTH
 from driftway.model.pydantic_models import is_model, load_model
@@ -37,7 +38,9 @@ class _StandIn(type):
 class _Seen(dict[Any, _StandIn]):
     """The stand-ins of one annotation, and what was learnt while making them."""
 
-    has_sets = False
+    def __init__(self, validated: bool) -> None:
+        self.validated = validated
+        self.has_sets = False
 
 
 class _Reading:
@@ -89,12 +92,13 @@ def _stored_form(annotation: Any) -> Decode:
     return decoder_for(annotation)[0]
 
 
-def decoder_for(annotation: Any) -> tuple[Decode, bool]:
+def decoder_for(annotation: Any, *, validated: bool = False) -> tuple[Decode, bool]:
     """The decoder, and whether its values may hold sets.
 
+    If `validated`, it is for payloads that the `__post_init__` methods have accepted before.
     Raises `TypeError` for a type that cannot be read, and `NameError` for an undefined one.
     """
-    seen = _Seen()
+    seen = _Seen(validated)
     readable = _readable(annotation, seen)
     if isinstance(annotation, type) and is_model(annotation):
         return lambda data: load_model(annotation, bytes(data), _read_custom), seen.has_sets
@@ -104,7 +108,7 @@ def decoder_for(annotation: Any) -> tuple[Decode, bool]:
 def _readable(annotation: Any, seen: _Seen) -> Any:
     try:
         msgspec.json.Decoder(annotation)
-        seen.has_sets |= examine(annotation, _StandIn)
+        seen.has_sets |= examine(annotation, _StandIn, validated=seen.validated)
     except (TypeError, RecursionError):  # The second for a `type` alias that contains itself.
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
@@ -223,14 +227,22 @@ def _record(annotation: Any, seen: _Seen) -> Read:
         for name, needed in required.items()
     ]
     struct = msgspec.defstruct(cls.__name__, shadow, kw_only=True, **options)
+    trusted = seen.validated and reads_clock(cls)
 
     def read(parsed: Any, reading: _Reading) -> Any:
         held = msgspec.structs.asdict(reading.convert(parsed, struct))
         found = {name: value for name, value in held.items() if value is not UNSET}
         if issubclass(cls, dict):
             return {name: found[name] for name in parsed if name in found}
-        record = cls(**{name: value for name, value in found.items() if name not in late})
-        for name in found.keys() & late:
+        given = {name: value for name, value in found.items() if name not in late}
+        if trusted:
+            record = cls.__new__(cls)
+            # `__post_init__` may build things, but cannot refuse or alter what it once accepted.
+            with contextlib.suppress(Exception):
+                record.__init__(**given)
+        else:
+            record = cls(**given)
+        for name in found if trusted else found.keys() & late:
             object.__setattr__(record, name, found[name])
         return record
 

@@ -12,6 +12,7 @@ that reads the part as something else ignores them.
 import base64
 import binascii
 import re
+from collections import deque
 from collections.abc import Iterator
 from datetime import datetime, time
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import force_setattr
 
 from driftway.model import sets
+from driftway.model.annotations import POST_INIT, reads_clock
 from driftway.model.pydantic_models import checks_of, field_alias, is_model, unset_fields
 from driftway.model.values import fields_of, sort_key, to_json
 from driftway.model.zones import Zone, in_zone, zone_of
@@ -37,7 +39,7 @@ class Notes(Struct, omit_defaults=True):
     parts: dict[str, "Notes"] = {}
     """By JSON key or array index."""
     validated: tuple[str, ...] = ()
-    """The checks of the sender's pydantic models, by name. They have accepted the payload."""
+    """The validators that accepted the payload at its sender, by name."""
 
 
 class _Head(Struct):
@@ -101,7 +103,7 @@ def _parts(value: Any, stored: Any) -> Iterator[tuple[Any, str, Any, Any]]:
         for (key, part), text in zip(value.items(), texts, strict=True):
             name = key if type(key) is str else str(text)
             yield key, name, part, keyed.get(name)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         row = stored if isinstance(stored, list) else []
         for index, part in enumerate(value):
             yield index, str(index), part, row[index] if index < len(row) else None
@@ -188,6 +190,8 @@ def take_notes(value: Any, stored: Any) -> Notes:
             if is_model(value.__class__):
                 notes.unset = unset_fields(value)
                 validated.update(checks_of(value.__class__))
+            elif reads_clock(value.__class__):
+                validated.add(POST_INIT)
             in_field = in_field or not isinstance(value, list | tuple)
             for place, name, part, text in _parts(value, stored):
                 key = zone_of(place) if isinstance(place, datetime | time) else None
@@ -270,7 +274,7 @@ def _with(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         return tuple.__new__(type(value), (changed.get(n, part) for n, part in enumerate(value)))
     for place, part in changed.items():
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list | deque):
             value[place] = part
         elif isinstance(value, Struct):
             force_setattr(value, place, part)

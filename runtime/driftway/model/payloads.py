@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from driftway.model.annotations import UnstorableError
-from driftway.model.decoders import decoder_for
+from driftway.model.annotations import POST_INIT, UnstorableError
+from driftway.model.decoders import Decode, decoder_for
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES
 from driftway.model.notes import (
@@ -170,10 +170,12 @@ def join_args(parts: Sequence[bytes], what: str) -> Raw:
 class Codec:
     """Encodes and decodes the values of one annotation. `what` starts each of its errors."""
 
-    __slots__ = ("_decode", "_has_sets", "what")
+    __slots__ = ("_annotation", "_decode", "_decode_validated", "_has_sets", "what")
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
+        self._annotation = annotation
+        self._decode_validated: Decode | None = None
         try:
             self._decode, self._has_sets = decoder_for(annotation)
         except UnstorableError as error:
@@ -190,7 +192,7 @@ class Codec:
     def encode(self, value: object, root: str = "$") -> bytes:
         """The value's JSON, once it has been read back and found equal. Paths start at `root`."""
         data, flags = _to_json(value, self.what, untyped=False)
-        if not flags and not starts_with_notes(data):
+        if not flags and not data.startswith(b'{"$'):
             return self._verified(value, data, flags, root)
         notes, data = _noted(value, data, flags)
         if notes.validated:
@@ -217,14 +219,19 @@ class Codec:
     def _decode_with_notes(self, payload: bytes | Raw) -> Any:
         notes, data = detach(payload)
         stored = _parse(data)
+        decode = self._decode
+        if POST_INIT in notes.validated:
+            if self._decode_validated is None:
+                self._decode_validated = decoder_for(self._annotation, validated=True)[0]
+            decode = self._decode_validated
         token = VALIDATED.set(notes.validated)
         try:
-            value = self._decode(data)
-        except msgspec.ValidationError:
+            value = decode(data)
+        except ValueError:  # Perhaps a model wrote bytes as UTF-8, and the reader wants base64.
             stored = as_base64(stored, notes)
-            if (again := to_json(stored)) == data:
+            if not notes.parts or (again := to_json(stored)) == data:
                 raise
-            value = self._decode(again)
+            value = decode(again)
         finally:
             VALIDATED.reset(token)
         return restore(value, stored, notes, has_sets=self._has_sets)

@@ -2,12 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 from driftway.model import pydantic_schemas as schemas
 from driftway.model.converters import converter_for
+
+_NOT_DATA = {"callable": Callable, "generator": Iterable, "is-subclass": type}
 
 VALIDATED: ContextVar[tuple[str, ...]] = ContextVar("validated", default=())
 """The names of the checks that the payload being read passed at its sender."""
@@ -55,20 +57,40 @@ def may_hold_sets(cls: Any) -> bool:
 
 
 def arbitrary_types(cls: Any) -> list[type]:
-    """The classes that the model checks with `isinstance` alone, and so cannot read from JSON."""
+    """The classes in a model that pydantic cannot read from JSON."""
     nodes = list(schemas.nodes(_schema(cls)))
     # A validator that runs first may build the instance, and a lax schema may stand in for it.
     builders = ("function-before", "function-wrap", "chain", "lax-or-strict")
     built = {id(inner) for n in nodes if n["type"] in builders for inner in schemas.nodes(n)}
-    return [n["cls"] for n in nodes if n["type"] == "is-instance" and id(n) not in built]
+    unread = [node for node in nodes if id(node) not in built]
+    found: list[Any] = [node["cls"] for node in unread if node["type"] == "is-instance"]
+    return found + [_NOT_DATA[node["type"]] for node in unread if node["type"] in _NOT_DATA]
+
+
+def _adapted(kind: str, cls: Any, change: Callable[[schemas.Schema], schemas.Schema]) -> Any:
+    """A pydantic-core validator or serializer, from the model's schema with each part changed."""
+    schema = _schema(cls)
+    config = next((n.get("config") for n in schemas.nodes(schema) if n.get("cls") is cls), None)
+    make = getattr(sys.modules["pydantic_core"], kind)
+    # Otherwise each model in the schema uses the one that its class already has.
+    return make(schemas.rewritten(schema, change), config, _use_prebuilt=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _binary_serializer(cls: Any) -> Any:
+    return _adapted("SchemaSerializer", cls, schemas.with_any_bytes)
 
 
 def dump_model(model: Any, convert: Callable[[Any], Any]) -> bytes:
     # By field name, as the alias for writing need not be the alias for reading.
-    text: str = model.model_dump_json(
-        by_alias=False, round_trip=True, warnings=False, fallback=convert
-    )
-    return text.encode()
+    options = {"by_alias": False, "round_trip": True, "warnings": False, "fallback": convert}
+    try:
+        data: bytes = model.model_dump_json(**options).encode()
+    except ValueError as error:
+        if "utf-8" not in str(error):
+            raise
+        data = bytes(_binary_serializer(model.__class__).to_json(model, **options))
+    return data
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,17 +110,12 @@ def _validator(cls: Any, validated: tuple[str, ...], convert: Callable[[type, An
             return schemas.already_validated(node)
         return schemas.by_turn_time(node)
 
-    schema = _schema(cls)
     if not any(
         converts(node) or "now_op" in node or schemas.check_name(node) in validated
-        for node in schemas.nodes(schema)
+        for node in schemas.nodes(_schema(cls))
     ):
         return cls.model_validate_json
-    core = sys.modules["pydantic_core"]
-    config = next((n.get("config") for n in schemas.nodes(schema) if n.get("cls") is cls), None)
-    # Otherwise each model in the schema is read by the validator that its class already has.
-    adapted = core.SchemaValidator(schemas.rewritten(schema, change), config, _use_prebuilt=False)
-    return adapted.validate_json
+    return _adapted("SchemaValidator", cls, change).validate_json
 
 
 def load_model(cls: Any, data: bytes, convert: Callable[[type, Any], Any]) -> Any:

@@ -1,6 +1,7 @@
 """A pydantic model's core schema, adapted to reading values that were stored some time ago."""
 
 import asyncio
+import base64
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
@@ -81,6 +82,20 @@ def after(node: Schema, function: Callable[[Any], Any]) -> Schema:
     }
 
 
+def with_any_bytes(node: Schema) -> Schema:
+    """Bytes that are not UTF-8, which pydantic refuses to write, as base64."""
+
+    def write(data: bytes) -> str:
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(data).decode()
+
+    if node["type"] == "bytes":
+        node.setdefault("serialization", {"type": "function-plain", "function": write})
+    return node
+
+
 def already_validated(node: Schema) -> Schema:
     """The validator still runs, as it may build things, but cannot refuse or alter stored data."""
     if node.pop("now_op", None):
@@ -90,7 +105,7 @@ def already_validated(node: Schema) -> Schema:
     def lenient(value: Any, *rest: Any) -> Any:
         try:
             return validator(value, *rest)
-        except (ValueError, AssertionError):
+        except Exception:  # A validator may refuse with an error of its own.
             return rest[0](value) if kind == "function-wrap" else value
 
     def keeping(value: Any, *rest: Any) -> Any:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import force_setattr
 
+from driftway.model.annotations import reads_clock
 from driftway.model.converters import converter_for
 from driftway.model.limits import MIB, PAYLOAD_BYTES, PAYLOAD_DEPTH
 from driftway.model.pydantic_models import (
@@ -36,7 +37,7 @@ NEEDS_NOTES: Final = 4
 HAS_MODEL: Final = 8
 
 _SETS = (set, frozenset)
-_COLLECTIONS = (list, tuple, *_SETS)
+_COLLECTIONS = (list, tuple, deque, *_SETS)
 _MINUTE = timedelta(minutes=1)
 _INFINITY = float("inf")
 _FOREIGN_ZONE = "a time zone that cannot be stored by name. Convert it to a zoneinfo.ZoneInfo."
@@ -73,11 +74,11 @@ def sort_key(member: Any) -> bytes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(cls: Any) -> tuple[tuple[str, ...], bool, bool] | None:
-    """A record's fields, whether `==` is known to compare them all, and if `vars()` holds them."""
+def _layout(cls: Any) -> tuple[tuple[str, ...], int, bool] | None:
+    """A record's fields, the flags that its class implies, and whether `vars()` holds them."""
     bases = cls.__mro__
     if issubclass(cls, Struct):
-        return cls.__struct_fields__, not inspect.isfunction(cls.__eq__), False
+        return cls.__struct_fields__, HAS_OWN_EQUALITY * inspect.isfunction(cls.__eq__), False
     if dataclasses.is_dataclass(cls):
         fields = dataclasses.fields(cls)
         code = getattr(vars(cls).get("__eq__"), "__code__", None)
@@ -85,11 +86,11 @@ def _layout(cls: Any) -> tuple[tuple[str, ...], bool, bool] | None:
         thorough = generated and all(f.compare for f in fields)
         return (
             tuple(f.name for f in fields),
-            thorough,
+            (0 if thorough else HAS_OWN_EQUALITY) | (NEEDS_NOTES if reads_clock(bases[0]) else 0),
             any("__dict__" in vars(base) for base in bases),
         )
     if hasattr(cls, "__attrs_attrs__"):
-        return tuple(f.name for f in cls.__attrs_attrs__), False, False
+        return tuple(f.name for f in cls.__attrs_attrs__), HAS_OWN_EQUALITY, False
     return None
 
 
@@ -120,7 +121,11 @@ def outermost_models(value: Any) -> Iterator[Any]:
 
 def is_json_value(part: Any) -> bool:
     """Whether the encoder would take this as a value, so that it can only have refused a key."""
-    return part is None or isinstance(part, (bool, *_COLLECTIONS)) or bool(_layout(part.__class__))
+    return (
+        part is None
+        or isinstance(part, (bool, list, tuple, *_SETS))
+        or bool(_layout(part.__class__))
+    )
 
 
 def place_of(part: object, root: object) -> str:
@@ -168,12 +173,13 @@ def survey(root: object, *, untyped: bool = False) -> int:
                 if untyped and len(set(map(type, value))) > 1:
                     _check_keys(value, root)
             elif layout := _layout(kind):
-                names, thorough, in_vars = layout
+                names, implied, in_vars = layout
+                flags |= implied
                 for name in names:
                     below.append(getattr(value, name, None))
                     if in_vars and name not in value.__dict__:
                         flags |= NOT_CANONICAL
-                if not thorough or (in_vars and len(value.__dict__) > len(names)):
+                if in_vars and len(value.__dict__) > len(names):
                     flags |= HAS_OWN_EQUALITY
             elif isinstance(value, _COLLECTIONS):
                 below += value
@@ -238,7 +244,7 @@ def canonical(value: Any) -> Any:
     """
     if isinstance(value, dict):
         return {name: canonical(member) for name, member in value.items()}
-    if isinstance(value, _COLLECTIONS):
+    if isinstance(value, _COLLECTIONS) and not isinstance(value, deque):
         members = [canonical(member) for member in value]
         return sorted(members, key=_any_to_json) if isinstance(value, set | frozenset) else members
     if layout := _layout(value.__class__):
@@ -264,10 +270,8 @@ def difference(value: Any, back: Any) -> tuple[str, str] | None:
             if isinstance(key, datetime | time) and key == twin and not _same(key, twin):
                 return f"[{key}]", _changed(key)
         step, pairs = "[{!r:.40}]", ((key, member, back[key]) for key, member in value.items())
-    elif isinstance(value, list | tuple) and isinstance(
-        back, list if isinstance(value, list) else tuple
-    ):
-        if len(value) != len(back):
+    elif any(isinstance(value, row) and isinstance(back, row) for row in (list, tuple, deque)):
+        if len(value) != len(back) or (kind is deque and value.maxlen != back.maxlen):
             return "", _changed(value)
         step, pairs = "[{}]", zip(range(len(value)), value, back, strict=True)
     elif kind is type(back) and (ours := fields_of(value)) is not None:

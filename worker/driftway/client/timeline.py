@@ -7,6 +7,7 @@ from msgspec import Raw
 
 from driftway.client.views import HistoryEvent, TimelineEntry
 from driftway.model import events as e
+from driftway.model.notes import without_notes
 from driftway.model.payloads import brief
 from driftway.model.status import explain
 
@@ -18,6 +19,7 @@ def _brief(data: Raw) -> str:
 
 
 def _call(name: str, args: Raw) -> str:
+    args = without_notes(args)
     text = _brief(args)[1:]
     return f"{name}({text if len(args) > _SHOWN_BYTES else text[:-1]})"
 

@@ -12,6 +12,7 @@ from driftway.client.timeline import timeline
 from driftway.client.views import PendingChild, PendingTimer, TimelineEntry, moment, summary_of
 from driftway.console.history import FIRST, LAST, Window, opening_of, window
 from driftway.model import events as e
+from driftway.model.notes import without_notes
 from driftway.model.status import OPEN
 from driftway.store import reads
 from driftway.store.excerpts import Reader
@@ -87,7 +88,7 @@ async def glance(reader: Reader, own_marker: str | None) -> Glance:
         timeline=[],
     )
     return Glance(
-        await assemble(database, run, own_marker, gathered, lambda raw: raw),
+        await assemble(database, run, own_marker, gathered, without_notes),
         timeline(placed.item for placed in markers.events),
         [summary_of(child) for child in children],
         timers_since,
