@@ -2,6 +2,8 @@
 
 import pytest
 
+from driftway.definition import App
+from driftway.model.errors import DefinitionError
 from tests.definition.samples import workflow
 
 IMPORTS = "import anyio, datetime, functools, os, random, secrets, time, uuid\n"
@@ -18,6 +20,9 @@ IMPORTS = "import anyio, datetime, functools, os, random, secrets, time, uuid\n"
         ("datetime.date.today()", "datetime.date.today", "now()"),
         ("time.sleep(1)", "time.sleep", "workflow.sleep()"),
         ("random.choice([1])", "random.choice", "workflow.random()"),
+        ("random.Random(None)", "random.Random", "workflow.random()"),
+        ("began = time.time(); print(began); return began", "time.time", "now()"),
+        ("print(await sleep(time.time()))", "time.time", "now()"),
         ("random.Random()", "random.Random", "workflow.random()"),
         ("secrets.token_hex()", "secrets.token_hex", "side_effect"),
         ("os.urandom(4)", "os.urandom", "side_effect"),
@@ -34,9 +39,9 @@ IMPORTS = "import anyio, datetime, functools, os, random, secrets, time, uuid\n"
 def test_use_is_reported_with_its_replacement(projects, use, what, replacement):
     (hazard,) = projects.define(workflow(use, IMPORTS)).hazards
     assert (hazard.location, hazard.what) == ("app.py:6", what)
-    assert replacement in hazard.replacement
+    assert replacement in hazard.cure
     assert str(hazard).startswith(f"app.py:6: {what} ")
-    assert hazard.replacement in str(hazard)
+    assert hazard.cure in str(hazard)
 
 
 def test_helper_is_reported_once_if_anything_calls_it_outside_side_effect(projects):
@@ -59,6 +64,12 @@ def test_helper_is_reported_once_if_anything_calls_it_outside_side_effect(projec
         workflow("side_effect(self.f)") + "    def f(self): return time.time()",
         workflow("await a()", "@activity\nasync def a(): return time.time()"),
         workflow("return CONFIG", "def load(): return os.getenv('A')\nCONFIG = load()"),
+        workflow("random.Random(x=7).random()"),
+        workflow("logger.info('At %s', datetime.datetime.now().isoformat())"),
+        workflow("began = time.time(); took = time.time() - began; logger.info(f'{took}')"),
+        workflow("return time.time()  #Driftway : allow, because"),
+        workflow("return max(\n    time.time(), 1\n)  # driftway: allow"),
+        workflow("return Row().id", "class Row:\n id = 1\n def save(self): return os.getenv('A')"),
         workflow("rng: random.Random = random.Random(7)"),
         workflow("time = self; time.time(); now(); uuid4(); await sleep(1)"),
         workflow("datetime.timedelta(1); time.gmtime(0); uuid.UUID(int=1); os.path.join('a')"),
@@ -84,3 +95,121 @@ def test_ordinary_libraries_need_no_allow_list(projects):
                 return yaml.safe_dump(order.model_dump())
     """)
     assert definition.hazards == ()
+
+
+FACTORIES = """
+import dataclasses, pydantic
+@dataclasses.dataclass
+class Line: id: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
+class Order(pydantic.BaseModel): at: float = pydantic.Field(default_factory=lambda: time.time())
+"""
+
+
+def test_default_factory_counts_where_the_code_builds_the_class(projects):
+    built = projects.define(IMPORTS + workflow("Line(); Order()", FACTORIES))
+    assert [hazard.what for hazard in built.hazards] == ["uuid.uuid4", "time.time"]
+    assert projects.define(IMPORTS + workflow("line: Line; o: Order", FACTORIES)).hazards == ()
+
+
+STATE = """
+import collections, contextvars, heapq, itertools, prometheus_client, types
+SEEN, TABLE, NESTED = [], {"a": 1}, {"a": [1]}
+GROUPS, NUMBERS = collections.defaultdict(list), itertools.count()
+LIMIT, DICE, STATS = asyncio.Semaphore(1), random.Random(7), types.SimpleNamespace(runs=0)
+BOOT, USER = str(uuid.uuid4()), contextvars.ContextVar("user")
+RUNS = prometheus_client.Gauge("runs", "Runs", registry=None)
+SOURCE = open(__file__); SOURCE.close()
+total = 0
+class Registry:
+    known = []
+    def __init__(self): self.names = set()
+    def note(self, name): self.names.add(name)
+    def has(self, name): return name in self.names
+    def learn(self): self.known.append(1)
+    @classmethod
+    def count(cls): cls.calls = 1
+REGISTRY = Registry()
+def fill(into): into.append(1)
+def gather(item, found=[]): found += [item]
+def first(items=[1]): return items[0]
+def padded(items=[]): items = list(items); items.append(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("use", "what"),
+    [
+        ("SEEN.append(1)", "SEEN"),
+        ("TABLE['b'] = 2", "TABLE"),
+        ("TABLE['a'] += 2", "TABLE"),
+        ("del TABLE['a']", "TABLE"),
+        ("NESTED.get('a').clear()", "NESTED.get('a')"),
+        ("GROUPS['a'].append(1)", "GROUPS['a']"),
+        ("heapq.heappush(SEEN, 1)", "SEEN"),
+        ("mine = SEEN or []; mine.append(1)", "mine"),
+        ("self.seen = SEEN; self.seen.append(1)", "self.seen"),
+        ("fill(SEEN)", "into"),
+        ("STATS.runs += 1", "STATS.runs"),
+        ("global total; total += 1", "The global total"),
+        ("import app; app.total = 1", "app.total"),
+        ("next(NUMBERS)", "NUMBERS"),
+        ("DICE.random()", "DICE"),
+        ("async with LIMIT: pass", "LIMIT"),
+        ("REGISTRY.note('a')", "self.names"),
+        ("Registry().learn()", "self.known"),
+        ("Registry.count()", "cls.calls"),
+        ("type(self).runs = 1", "type(self).runs"),
+        ("self.__class__.runs = 1", "self.__class__.runs"),
+        ("W.runs = 1", "W.runs"),
+        ("gather(1)", "found"),
+        ("return BOOT", "BOOT"),
+        ("return SOURCE.read()", "SOURCE"),
+    ],
+)
+def test_state_that_runs_would_share_is_reported(projects, use, what):
+    hazards = projects.define(IMPORTS + workflow(use, STATE)).hazards
+    assert [hazard.what for hazard in hazards] == [what]
+
+
+def test_reading_shared_state_and_changing_a_copy_are_not_reported(projects):
+    use = """\
+for name in sorted(TABLE): print(TABLE[name], NESTED['a'][0], total, STATS.runs)
+mine = dict(TABLE); mine['b'] = 2
+some = SEEN[:]; some.append(first()); padded(); fill([]); REGISTRY.has('a'); Registry().note('a')
+table = TABLE; table = table.copy(); table.clear()
+USER.set('a'); RUNS.set(1); RUNS.inc()
+async with asyncio.Semaphore(1): return TABLE"""
+    assert projects.define(IMPORTS + workflow(use, STATE)).hazards == ()
+
+
+def test_app_is_refused_with_every_hazard_but_its_module_imports(projects):
+    text = workflow("time.time()\nos.getenv('A')\nasync with self.lock: pass", IMPORTS)
+    module = projects.load(text + "    lock = asyncio.Lock()")
+    with pytest.raises(DefinitionError) as refused:
+        App.of(module)
+    lines = str(refused.value).splitlines()
+    assert [line.split()[:2] for line in lines[1:-1]] == [
+        ["app.py:6:", "time.time"],
+        ["app.py:7:", "os.getenv"],
+        ["app.py:8:", "self.lock"],
+    ]
+    assert "# driftway: allow" in lines[-1]
+
+
+def test_code_that_ran_at_import_is_not_reported_but_a_decorators_wrapper_is(projects):
+    before = """
+KNOWN = {}
+def register(fn):
+    KNOWN[fn.__name__] = fn
+    def timed(): return fn(), time.monotonic()
+    return timed
+@register
+def price(): return 1
+class Settings:
+    def __init__(self): self.region = os.getenv("REGION")
+SETTINGS = Settings()
+class Base(Workflow):
+    def __init_subclass__(cls): super().__init_subclass__(); KNOWN[cls.__name__] = cls
+"""
+    text = workflow("return price(), SETTINGS.region, isinstance(1, Settings)", before, "Base")
+    assert [hazard.what for hazard in projects.define(IMPORTS + text).hazards] == ["time.monotonic"]

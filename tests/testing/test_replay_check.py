@@ -30,7 +30,7 @@ COUNTERS = {}
 
 def drifting(key):
     """1 on the first run, and 2 on its replay."""
-    return next(COUNTERS.setdefault(key, itertools.count(1)))
+    return next(COUNTERS.setdefault(key, itertools.count(1)))  # driftway: allow
 
 
 @pytest.fixture(autouse=True)

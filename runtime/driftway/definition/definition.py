@@ -11,6 +11,7 @@ from driftway.definition.changes import change_points
 from driftway.definition.classes import home_of
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
+from driftway.definition.isolation import mutable_attributes
 from driftway.definition.project import Project
 from driftway.definition.revision import revision
 from driftway.definition.scan import Scanner, Unit
@@ -36,6 +37,8 @@ class Definition:
     """`sha256:` and 64 hex digits."""
     change_points: Mapping[str, ChangePoint]
     hazards: tuple[Hazard, ...]
+    mutable_attributes: tuple[str, ...] = field(repr=False)
+    """The class attributes of which each run gets its own copy."""
     reaches: tuple[Any, ...] = field(repr=False)
     """The activities and workflow classes that its code names."""
     covered: list[Unit] = field(repr=False)
@@ -90,6 +93,7 @@ def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
         change_points=MappingProxyType(points),
         hazards=hazards(lineage, scanner.resolver),
         reaches=_reaches(cls, covered),
+        mutable_attributes=mutable_attributes(cls, covered),
         covered=covered,
         project=scanner.project,
     )

@@ -1,18 +1,26 @@
-"""Uses of the clock, randomness and the environment, which no run-time guard can see."""
+"""What workflow code may not do: use the clock, randomness, the environment or shared state."""
 
 import ast
-from collections.abc import Iterator
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from datetime import date
+from functools import cached_property
+from typing import Any
+from uuid import UUID
 
-from driftway.definition.names import Library, Resolver
+from driftway.definition.names import Library, Resolver, Variable
 from driftway.definition.scan import Reference, Unit
-from driftway.definition.syntax import Function, dotted, last_name
-from driftway.workflow import side_effect
+from driftway.definition.shared import Writes
+from driftway.definition.sources import OPT_OUT, Source
+from driftway.definition.syntax import Assigned, Function, dotted, last_name
+from driftway.model.errors import DefinitionError
+from driftway.workflow import activity, side_effect
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+_NOW = "driftway.workflow.now()"
 _ADVICE = {
-    "driftway.workflow.now()": (
+    _NOW: (
         *(f"time.{clock}{unit}" for clock in _CLOCKS for unit in ("", "_ns")),
         *(f"datetime.datetime.{name}" for name in ("now", "utcnow", "today")),
         "datetime.date.today",
@@ -43,68 +51,242 @@ _SAFE_WITH_ARGUMENTS = {
 }
 
 
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
+_LOG_METHODS = frozenset(
+    {"debug", "info", "warning", "error", "exception", "critical", "log", "observe", "print"}
+)
+_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__", "model_post_init"})
+_RUN_AT_IMPORT = frozenset({"__init_subclass__", "__set_name__", "__class_getitem__"})
+# Any other decorator may hand the method to a library, which calls it without naming it.
+_PLAIN_DECORATORS = frozenset({"property", "cached_property", "staticmethod", "classmethod"})
+
+
 @dataclass(frozen=True)
 class Hazard:
     """Something in workflow code that can give another answer on replay."""
 
     location: str
     what: str
-    replacement: str
+    problem: str
+    cure: str
 
     def __str__(self) -> str:
-        return (
-            f"{self.location}: {self.what} is not repeatable in workflow code. "
-            f"Use {self.replacement}."
-        )
+        return f"{self.location}: {self.what} {self.problem}. {self.cure}."
 
 
-_recorded: WeakKeyDictionary[Unit, set[ast.AST]] = WeakKeyDictionary()
+def refusal(hazards: Mapping[str, Sequence[Hazard]]) -> DefinitionError:
+    """The error for workflows, by name, that have hazards."""
+    lines = []
+    for name, found in hazards.items():
+        lines += [f"{name} is not deterministic:", *(f"  {hazard}" for hazard in found)]
+    lines.append(f"If a line cannot affect what a run does, end it with `{OPT_OUT}`.")
+    return DefinitionError("\n".join(lines))
+
+
+@dataclass(eq=False)
+class _Part:
+    """A function, or one statement of a class body. Workflows share the work on it."""
+
+    unit: Unit
+    node: ast.AST
+    nodes: set[ast.AST]
+    """Those of its nodes that a replay runs."""
+    resolver: Resolver
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        return [reference for reference in self.unit.references if reference.node in self.nodes]
+
+    @cached_property
+    def attributes(self) -> set[str]:
+        return {node.attr for node in self.nodes if isinstance(node, ast.Attribute)}
+
+    @cached_property
+    def reaches(self) -> list[tuple[Unit, bool]]:
+        """The units that it names, each with whether it calls them."""
+        called = {node.func for node in self.nodes if isinstance(node, ast.Call)}
+        return [
+            (unit, reference.node in called and unit in reference.reach.named)
+            for reference in self.references
+            for unit in (*reference.reach.named, *reference.reach.held)
+        ]
+
+    @cached_property
+    def findings(self) -> list[tuple[Source, ast.expr, str, str, str]]:
+        unit, source = self.unit, self.unit.context.source
+        found = []
+        writes = Writes(self.resolver)
+        shared = [write for node in self.nodes for write in writes.at_node(unit, node)]
+        for reference in self.references:
+            if reference.node not in source.syntax.annotations:
+                shared += writes.at_reference(unit.context, reference)
+                for hazard in _hazards_at(reference, unit, self.resolver):
+                    found.append((source, reference.node, *hazard))
+        problem = "is shared by all the runs in a process"
+        return found + [(w.context.source, w.node, w.what, problem, w.cure) for w in shared]
 
 
 def hazards(roots: list[Unit], resolver: Resolver) -> tuple[Hazard, ...]:
     """The hazards in the code that runs, and runs again on replay, when the roots do."""
-    replayed = list(dict.fromkeys(roots))
-    seen = set(replayed)
-    for unit in replayed:
-        references = _replayed_references(unit, resolver)
-        for reach in (unit.members, *(reference.reach for reference in references)):
-            for other in (*reach.named, *reach.held):
-                if other not in seen:
-                    seen.add(other)
-                    replayed.append(other)
-    nodes = {unit.node for unit in replayed}
+    parts = _replayed(roots, resolver)
     found = {
-        (unit.context.source.filename, reference.node.lineno, hazard.what): hazard
-        for unit in replayed
-        if not unit.inside(nodes)
-        for reference in _replayed_references(unit, resolver)
-        for hazard in _hazards_at(reference, unit)
+        (source.filename, node.lineno, what): Hazard(source.place(node), what, problem, cure)
+        for part in parts
+        for source, node, what, problem, cure in part.findings
+        if node.lineno not in source.opted_out and any(node in other.nodes for other in parts)
     }
     return tuple(found[key] for key in sorted(found))
 
 
-def _hazards_at(reference: Reference, unit: Unit) -> Iterator[Hazard]:
-    source = unit.context.source
+def _replayed(roots: list[Unit], resolver: Resolver) -> list[_Part]:
+    """The code that a replay can run.
+
+    Of a class other than the workflow's, a method counts once replayed code mentions its name,
+    and its constructors, validators and default factories once it calls the class. What this
+    misses is left to the run-time guards.
+    """
+    running: list[_Part] = []
+    waiting: list[_Part] = []
+    built: dict[Unit, bool] = {}
+    mentioned: set[str] = set()
+    pending = [(root, True) for root in roots]
+
+    def runs(part: _Part) -> bool:
+        node = part.node
+        if node is part.unit.node:
+            return True
+        if not isinstance(node, Function):
+            return built[part.unit]
+        if node.name in _CONSTRUCTORS:
+            return built[part.unit]
+        if node.name.startswith("__") and node.name.endswith("__"):
+            return node.name not in _RUN_AT_IMPORT
+        is_hook = not _PLAIN_DECORATORS.issuperset(map(last_name, node.decorator_list))
+        return part.unit in roots or node.name in mentioned or (is_hook and built[part.unit])
+
+    def take(part: _Part) -> bool:
+        if taken := runs(part):
+            running.append(part)
+            mentioned.update(part.attributes)
+            pending.extend(part.reaches)
+        return taken
+
+    size = None
+    while pending or size != len(running):
+        size = len(running)
+        while pending:
+            unit, is_built = pending.pop()
+            is_new = unit not in built
+            if is_new or (is_built and not built[unit]):
+                built[unit] = is_built
+                pending += [(member, is_built) for member in unit.members.held]
+            if is_new:
+                waiting += [part for part in _parts(unit, resolver) if not take(part)]
+        waiting = [part for part in waiting if not take(part)]
+    return running
+
+
+def _parts(unit: Unit, resolver: Resolver) -> list[_Part]:
+    if not unit.parts:
+        node, recorded = unit.node, _under_side_effect(unit, resolver)
+        pieces = node.body if isinstance(node, ast.ClassDef) else [node]
+        unit.parts += [
+            _Part(unit, piece, set(_walk(unit, piece, resolver)) - recorded, resolver)
+            for piece in pieces
+        ]
+    return unit.parts
+
+
+def _walk(unit: Unit, root: ast.AST, resolver: Resolver) -> Iterator[ast.AST]:
+    """The nodes under `root`, except activities and its own decorators, which ran at import."""
+    at_import = getattr(root, "decorator_list", ())
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node not in at_import and not resolver.decorated(unit.context, node, activity):
+            yield node
+            pending += ast.iter_child_nodes(node)
+
+
+def _hazards_at(
+    reference: Reference, unit: Unit, resolver: Resolver
+) -> Iterator[tuple[str, str, str]]:
     for target in reference.targets:
-        if not isinstance(target, Library) or reference.node in source.syntax.annotations:
+        if isinstance(target, Variable):
+            yield from _made_at_import(target, resolver)
             continue
-        what = ".".join(target.path.split(".")[: 3 if target.path.startswith("datetime.") else 2])
-        what = target.path if target.path in _REPLACEMENTS else what
-        replacement = _REPLACEMENTS.get(what) or _REPLACEMENTS.get(what.partition(".")[0])
-        if what in _SAFE_WITH_ARGUMENTS:
-            given = next((len(call.args) for call in unit.calls if call.func is reference.node), 0)
-            if given >= _SAFE_WITH_ARGUMENTS[what]:
+        parent = unit.context.source.syntax.parents[reference.node]
+        is_called = isinstance(parent, ast.Call) and parent.func is reference.node
+        what, replacement = _unrepeatable(target, parent if is_called else None)
+        if replacement and not (replacement == _NOW and _is_only_logged(reference.node, unit)):
+            yield what, "is not repeatable in workflow code", f"Use {replacement}"
+
+
+def _unrepeatable(target: Library, call: Any) -> tuple[str, str | None]:
+    """What a library's name is called, and its replacement if it needs one."""
+    what = ".".join(target.path.split(".")[: 3 if target.path.startswith("datetime.") else 2])
+    what = target.path if target.path in _REPLACEMENTS else what
+    replacement = _REPLACEMENTS.get(what) or _REPLACEMENTS.get(what.partition(".")[0])
+    if what in _SAFE_WITH_ARGUMENTS:
+        given = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
+        given = [value for value in given if getattr(value, "value", ...) is not None]
+        return what, None if len(given) >= _SAFE_WITH_ARGUMENTS[what] else replacement or _NOW
+    return what, None if what in _HARMLESS else replacement
+
+
+def _made_at_import(variable: Variable, resolver: Resolver) -> Iterator[tuple[str, str, str]]:
+    """A module's variable such as `STARTED = time.time()`, which differs in every process."""
+    if variable.scope.parent is not None:
+        return
+    if type(variable.value) in _FILES and "r" in getattr(variable.value, "mode", ""):
+        yield variable.name, "is an open file, which a replay would read again", "Use an activity"
+    for binding in variable.bindings:
+        value = binding.value if isinstance(binding, Assigned) else None
+        for call in ast.walk(value) if value and _is_plain(variable.value) else ():
+            if not isinstance(call, ast.Call):
                 continue
-            replacement = replacement or _REPLACEMENTS["time.time"]
-        if replacement and what not in _HARMLESS:
-            yield Hazard(source.place(reference.node), what, replacement)
+            for target in resolver.resolve(variable.context, call.func):
+                if isinstance(target, Library):
+                    what, replacement = _unrepeatable(target, call)
+                    if replacement and not what.startswith(("os.environ", "os.getenv")):
+                        problem = f"is set from {what} at import, so it differs in each process"
+                        yield variable.name, problem, f"Use {replacement}"
 
 
-def _replayed_references(unit: Unit, resolver: Resolver) -> list[Reference]:
-    if unit not in _recorded:
-        _recorded[unit] = _under_side_effect(unit, resolver)
-    recorded = _recorded[unit]
-    return [reference for reference in unit.references if reference.node not in recorded]
+def _is_plain(value: object) -> bool:
+    return issubclass(type(value), str | bytes | int | float | date | UUID)
+
+
+def _is_only_logged(node: ast.expr, unit: Unit) -> bool:
+    """Whether the value goes only to log lines and metrics, directly or through local variables."""
+    syntax = unit.context.source.syntax
+    parents = syntax.parents
+    pending: list[ast.AST] = [node]
+    for use in pending:
+        calls = []
+        while not isinstance(use := parents.get(use, use), ast.stmt) and use is not unit.node:
+            calls += [use] if isinstance(use, ast.Call | ast.Await | ast.NamedExpr) else []
+        if not all(isinstance(call, ast.Call) for call in calls):
+            return False
+        match use:
+            case ast.Expr(value=ast.Call(func=called)) if last_name(called) in _LOG_METHODS:
+                continue
+            case (
+                ast.Assign(targets=[ast.Name() as name]) | ast.AnnAssign(target=ast.Name() as name)
+            ):
+                scope = syntax.owner(name)
+                reads = [
+                    part
+                    for part in ast.walk(scope.node)
+                    if isinstance(part, ast.Name)
+                    and part.id == name.id
+                    and isinstance(part.ctx, ast.Load)
+                ]
+                if reads and isinstance(scope.node, Function):
+                    pending += [read for read in reads if read not in pending]
+                    continue
+        return False
+    return True
 
 
 def _under_side_effect(unit: Unit, resolver: Resolver) -> set[ast.AST]:

@@ -58,6 +58,8 @@ class Unit:
     references: list[Reference] = field(default_factory=list)
     calls: list[ast.Call] = field(default_factory=list)
     members: Reach = field(default_factory=Reach)
+    parts: list[Any] = field(default_factory=list)
+    """Filled in by the search for hazards."""
 
     def inside(self, nodes: set[Code]) -> bool:
         """Whether this is part of one of `nodes`, as a closure is of its factory."""

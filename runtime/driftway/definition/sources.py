@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import ast
+import io
 import linecache
+import re
+import tokenize
 import warnings
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -22,6 +26,9 @@ Namespace = dict[str, Any]
 # Kept in the module's own globals, so that it lives as long as the code does: a module that was
 # loaded by path, or replaced by a later build, is not in `sys.modules`.
 _KEPT = "__driftway_sources__"
+
+OPT_OUT = "# driftway: allow"
+_OPT_OUT = re.compile(r"#\s*driftway\s*:\s*allow\b", re.IGNORECASE)
 
 
 class Source:
@@ -56,6 +63,24 @@ class Source:
             return Syntax(self.text, self.filename)
         except (SyntaxError, ValueError):
             raise self._changed(1) from None
+
+    @cached_property
+    def opted_out(self) -> frozenset[int]:
+        """The lines of each statement that has the opt-out comment on any of them."""
+        text = decode_source(self.text) if isinstance(self.text, bytes) else self.text
+        if not _OPT_OUT.search(text):
+            return frozenset()
+        lines: set[int] = set()
+        first, marked = 0, False
+        for token in tokenize.generate_tokens(io.StringIO(text).readline):
+            if token.type == tokenize.COMMENT:
+                marked |= bool(first and _OPT_OUT.search(token.string))
+            elif token.type == tokenize.NEWLINE:
+                lines.update(range(first, token.end[0] + 1) if marked else ())
+                first, marked = 0, False
+            elif token.string.strip():
+                first = first or token.start[0]
+        return frozenset(lines)
 
     def outline(self, node: Code) -> Outline:
         if node not in self._outlines:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Statement = Function | ast.ClassDef
@@ -98,6 +99,10 @@ class Syntax:
         pending: list[tuple[ast.AST, Scope]] = [(self.tree, self.top)]
         while pending:
             pending.extend(reversed(self._visit(*pending.pop())))
+
+    @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
     def owner(self, name: ast.Name) -> Scope:
         """The scope whose variable this name reads. Builtins belong to the top one."""

@@ -40,6 +40,7 @@ from driftway.replay.faults import Blocked
 from driftway.replay.finalizers import finalizing_context, isolate_finalizers
 from driftway.replay.guards import install_guards
 from driftway.replay.handlers import Handlers
+from driftway.replay.instances import instantiate
 from driftway.replay.journal import COMMANDS
 from driftway.replay.orphans import Orphans, unseen_error
 from driftway.replay.pinning import pin_asyncio
@@ -50,7 +51,6 @@ _INPUTS = frozenset(get_args(Input))
 _OUTCOMES = frozenset(get_args(Outcome))
 
 pin_asyncio()
-install_guards()
 isolate_finalizers()
 
 
@@ -204,6 +204,7 @@ class Execution(Surface):
         vars(self).clear()
 
     def _turn(self, work: Callable[..., None], *args: object) -> None:
+        install_guards()
         loop = self.loop
         entered = loop.enter()
         try:
@@ -283,7 +284,7 @@ class Execution(Surface):
         self.journal.record(started)
         interface, context = self.definition.interface, Context()
         args = interface.signature.decode(started.args)
-        self.instance = context.run(self.definition.cls)
+        self.instance = context.run(instantiate, self.definition)
         self.main = self.loop.new_task(interface.body(self.instance, *args), 0, context)
         # The body goes first, so that it cannot overwrite what an early message has set.
         self._drain()

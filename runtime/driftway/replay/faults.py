@@ -24,7 +24,7 @@ class Blocked(DriftwayError):
         self.block = block
 
 
-def _is_users(frame: FrameType, definition: Definition) -> bool:
+def is_users(frame: FrameType, definition: Definition) -> bool:
     module = str(frame.f_globals.get("__name__"))
     package = module.partition(".")[0]
     if module.startswith(_ENGINE):
@@ -59,7 +59,7 @@ def locate(error: BaseException | None, definition: Definition, body: object) ->
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
     places: Iterable[tuple[FrameType, int]] = (*raised, *stack_in_turn(), *_awaiting(body))
     for frame, line in places:
-        if _is_users(frame, definition):
+        if is_users(frame, definition):
             return place(frame.f_code.co_filename, line)
     code = definition.interface.body.__code__
     return place(code.co_filename, code.co_firstlineno)

@@ -1,18 +1,23 @@
-"""Stopping I/O, threads and subprocesses in workflow code, through Python's audit events."""
+"""Installing the guards, and stopping new I/O, threads and subprocesses through audit events."""
 
 import asyncio
 import functools
+import importlib
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import FrameType
-from typing import Final, NoReturn
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, Final, NoReturn
 
-from driftway.model.errors import DriftwayError
-from driftway.replay.discard import stop_code
-from driftway.replay.effects import SIDE_EFFECT
-from driftway.replay.faults import stack_in_turn
+from driftway.definition.objects import attributes, is_a
+from driftway.replay.ambient import divert_ambient_sources
+from driftway.replay.callers import checked, forbid_io, guarded_loop
+from driftway.replay.connections import DRIVERS, guard_connections
 from driftway.replay.loop import Loop
+from driftway.replay.patching import rebind, rebind_models, wrap_method
+from driftway.replay.primitives import guard_if_primitive, guard_waits
 
 _FILES = "use files"
 _NETWORK = "use the network"
@@ -29,8 +34,7 @@ _EVENTS: Final = {
         "http.client.send smtplib.send ftplib.sendcmd",
         _PROCESSES: "subprocess.Popen os.system os.exec os.spawn os.posix_spawn os.fork "
         "os.forkpty os.kill os.killpg",
-        _THREADS: "_thread.start_new_thread _thread.start_joinable_thread Thread.start "
-        "ThreadPoolExecutor.submit",
+        _THREADS: "_thread.start_new_thread _thread.start_joinable_thread",
         "read the terminal": "builtins.input",
     }.items()
     for event in events.split()
@@ -45,79 +49,89 @@ _LOOP_METHODS: Final = {
     ),
 }
 
-# Their I/O has no bearing on what the code decides: it loads code and fixed tables, writes logs,
-# or belongs to a debugger or to the finalizer of some other object.
-_TRUSTED: Final = frozenset(
-    {
-        *("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"),
-        *("zoneinfo", "pytz", "mimetypes", "gettext", "sysconfig"),
-        *("logging", "structlog", "loguru", "warnings", "_py_warnings", "traceback", "linecache"),
-        *("bdb", "pdb", "_pydevd_bundle", "coverage", "weakref"),
-    }
-)
+_WATCHED: Final = frozenset({*_EVENTS, "import"})
 
 
-class ForbiddenCallError(DriftwayError):
-    """Workflow code did something that a replay would do again. The run blocks."""
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _WATCHED or type(asyncio._get_running_loop()) is not Loop:
+        return
+    if event == "import":
+        if args[0] in DRIVERS:  # It could connect before the next turn looks for new modules.
+            with suppress(ImportError):
+                importlib.import_module(args[0])
+                install_guards()
+    elif not (event == "open" and _is_time_zone(*args)) and (loop := guarded_loop()):
+        if sys._getframe(1).f_globals.get("__name__") == "subprocess":
+            event = "subprocess.Popen"  # It opens its pipes first.
+        forbid_io(loop, _EVENTS[event], event)
 
 
-def _is_trusted(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__"))
+def _is_time_zone(path: object, mode: object, flags: int) -> bool:
+    """`ZoneInfo` opens its file from C, so there is no frame to recognise it by."""
+    folders = getattr(sys.modules.get("zoneinfo"), "TZPATH", ())
     return (
-        module.partition(".")[0] in _TRUSTED
-        or module.startswith("driftway.definition.")
-        or frame.f_code.co_name == "__del__"
+        isinstance(path, str)
+        and mode == "r"
+        and flags & os.O_ACCMODE == os.O_RDONLY
+        and os.path.normpath(path).startswith(tuple(f"{folder}{os.sep}" for folder in folders))
     )
-
-
-def _forbid(loop: Loop, what: str, call: str) -> NoReturn:
-    if loop.halted:
-        stop_code(loop)
-    error = ForbiddenCallError(
-        f"Workflow code cannot {what} ({call}), because every replay would do it again. "
-        "Move that work into an activity."
-    )
-    # A query's error is its caller's, and says nothing about the run.
-    raise error if loop.runtime.querying else loop.runtime.fail(error)
-
-
-def _audit(event: str, args: object) -> None:
-    if event in _EVENTS:
-        loop = asyncio._get_running_loop()
-        if (
-            type(loop) is Loop
-            and loop.runtime.journal.reader is not SIDE_EFFECT
-            and not any(_is_trusted(frame) for frame, _ in stack_in_turn())
-        ):
-            if sys._getframe(1).f_globals.get("__name__") == "subprocess":
-                event = "subprocess.Popen"  # It opens its pipes first.
-            _forbid(loop, _EVENTS[event], event)
 
 
 def _refuse_method(name: str, what: str) -> None:
     def refuse(loop: Loop, *args: object, **keywords: object) -> NoReturn:
-        _forbid(loop, what, name)
+        forbid_io(loop, what, name)
 
     setattr(Loop, name, refuse)
 
 
-def _audit_method(cls: type, name: str) -> None:
-    method, event = getattr(cls, name), f"{cls.__name__}.{name}"
+def _refuse_threads(cls: type, name: str) -> None:
+    def refuse(loop: Loop, *_: object) -> None:
+        forbid_io(loop, _THREADS, f"{cls.__name__}.{name}")
 
-    @functools.wraps(method)
-    def audited(*args: object, **keywords: object) -> object:
-        _audit(event, args)
-        return method(*args, **keywords)
-
-    setattr(cls, name, audited)
+    wrap_method(cls, name, functools.partial(checked, check=refuse))
 
 
-def install_guards() -> None:
+@functools.cache
+def _guard_process() -> None:
     # Python 3.11 raises no event for a new thread, and none does for work given to an old one.
-    _audit_method(threading.Thread, "start")
-    _audit_method(ThreadPoolExecutor, "submit")
+    _refuse_threads(threading.Thread, "start")
+    _refuse_threads(ThreadPoolExecutor, "submit")
     for what, prefixes in _LOOP_METHODS.items():
         for name in dir(asyncio.AbstractEventLoop):
             if name.startswith(prefixes):
                 _refuse_method(name, what)
+    divert_ambient_sources()
+    guard_waits()
     sys.addaudithook(_audit)
+
+
+_lock = threading.RLock()
+_guarded: dict[str, object] = {}
+_module_count = 0
+
+
+def install_guards() -> None:
+    """Call before each turn. The first call guards the process, and later ones its new modules."""
+    global _module_count
+    if len(sys.modules) == _module_count:
+        return
+    with _lock:
+        _guard_process()
+        modules, classes = sys.modules.copy(), []
+        count = len(modules)
+        for name, module in modules.items():
+            if _guarded.get(name) is module or not is_a(module, ModuleType):
+                continue
+            if getattr(attributes(module).get("__spec__"), "_initializing", False):
+                count = 0  # It is still being imported, so look again next time.
+                continue
+            _guarded[name] = module
+            guard_connections(name)
+            # The standard library's own waits and timeouts need the real clock.
+            package = name.partition(".")[0]
+            if package != "driftway" and package not in sys.stdlib_module_names:
+                for held in rebind(module, name):
+                    guard_if_primitive(held)
+                    classes += [held] if is_a(held, type) else []
+        rebind_models(classes)
+        _module_count = count

@@ -4,8 +4,6 @@ import asyncio
 from collections import deque
 from typing import Any
 
-from driftway.replay.loop import running_loop
-
 
 async def acquire(semaphore: Any) -> bool:
     """`Semaphore.acquire`."""
@@ -14,7 +12,7 @@ async def acquire(semaphore: Any) -> bool:
         return True
     if semaphore._waiters is None:
         semaphore._waiters = deque()
-    waiters, granted = semaphore._waiters, running_loop().create_future()
+    waiters, granted = semaphore._waiters, semaphore._get_loop().create_future()
     waiters.append(granted)
     try:
         await granted
@@ -33,7 +31,7 @@ async def wait(condition: Any) -> bool:
     """`Condition.wait`."""
     if not condition.locked():
         raise RuntimeError("A Condition must be acquired before it is waited on.")
-    notified = running_loop().create_future()
+    notified = condition._get_loop().create_future()
     condition.release()
     condition._waiters.append(notified)
     cancel = None

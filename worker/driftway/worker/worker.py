@@ -132,9 +132,6 @@ class Worker:
             await (schema.migrate if self._migrate else schema.check)(database)
             await plaintext.check(database)
             await fleet.store_definitions(database, self.app.workflows.values())
-            for definition in self.app.workflows.values():
-                for hazard in definition.hazards:
-                    log().warning(str(hazard), workflow_type=definition.name)
             while not self._stopping.is_set():
                 if self._shift is not None:
                     await plaintext.check(database)  # That may be why the lease was ended.

@@ -1,0 +1,191 @@
+"""Replacing functions of the standard library and of drivers, and the references taken to them."""
+
+import asyncio
+import ctypes
+import functools
+import gc
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, Final
+
+from driftway.definition.objects import attributes, is_a
+from driftway.replay.loop import Loop
+
+Function = Callable[..., Any]
+
+_IMMUTABLE_TYPE: Final = 1 << 8
+_running = asyncio._get_running_loop
+
+_replaced: list[object] = []
+"""Never freed: the interpreter's caches point at a type's methods without owning them."""
+_stand_ins: dict[int, Function] = {}
+"""By the id of the function that each stands in for."""
+_class_stand_ins: dict[str, tuple[type, Function]] = {}
+
+
+def set_method(cls: type, name: str, method: object) -> None:
+    """`setattr`, also for a class written in C. Not for special methods, which have C slots."""
+    _replaced.append(vars(cls).get(name))
+    if not cls.__flags__ & _IMMUTABLE_TYPE:
+        setattr(cls, name, method)
+        return
+    # The C API's way to give a finished type an attribute: write its dictionary, and say so.
+    (namespace,) = gc.get_referents(vars(cls))
+    namespace[name] = method
+    modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
+    modified(cls)
+
+
+def wrap_method(cls: type, name: str, wrap: Callable[[Function], Function]) -> None:
+    method = getattr(cls, name)
+    set_method(cls, name, functools.wraps(method)(wrap(method)))
+
+
+class _Home:
+    """Lets a stand-in be pickled and copied as the module's own function."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.name = module.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.name,)
+
+
+def stand_in(module: ModuleType, name: str, ours: Function) -> Function:
+    """A function that is `ours` on a run's loop, and the module's own anywhere else."""
+    real = vars(module)[name]
+
+    def call(_: _Home, /, *args: Any, **keywords: Any) -> Any:
+        return (ours if type(_running()) is Loop else real)(*args, **keywords)
+
+    call.__name__ = call.__qualname__ = name
+    _replaced.append(real)
+    # Already bound, so that like a built-in function it takes no `self` as a class attribute.
+    _stand_ins[id(real)] = MethodType(call, _Home(module))
+    return _stand_ins[id(real)]
+
+
+def divert_module(module: ModuleType, functions: Mapping[str, Function]) -> None:
+    """Make `module.name` give our function in workflow code.
+
+    All other code still gets the real object, which tools such as time-machine patch in C.
+    """
+    namespace = vars(module)
+
+    def attribute(name: str, ours: Function) -> property:
+        return property(
+            lambda _: ours if type(_running()) is Loop else namespace[name],
+            lambda _, value: namespace.__setitem__(name, value),
+            lambda _: namespace.__delitem__(name),
+        )
+
+    members = {
+        name: attribute(name, stand_in(module, name, ours)) for name, ours in functions.items()
+    }
+    module.__class__ = type("module", (type(module),), members)
+
+
+def divert_class_method(cls: type, name: str, ours: Function) -> None:
+    """The same for a class method. `ours` is given the real method, the class and the arguments."""
+    bind = vars(cls)[name].__get__
+
+    def call(owner: type, /, *args: Any, **keywords: Any) -> Any:
+        return ours(bind(None, owner), owner, *args, **keywords)
+
+    class Method:
+        def __get__(self, instance: object, owner: type) -> object:
+            return MethodType(call, owner) if type(_running()) is Loop else bind(None, owner)
+
+    call.__name__ = call.__qualname__ = name
+    _class_stand_ins[name] = cls, call
+    set_method(cls, name, Method())
+
+
+def _stand_in_for(value: Any) -> Function | None:
+    kind = type(value)
+    if kind is functools.partial:
+        inner = _stand_in_for(value.func)
+        return inner and functools.partial(inner, *value.args, **value.keywords)
+    if kind is staticmethod:
+        return _stand_in_for(value.__func__)
+    if kind is BuiltinFunctionType and value.__name__ in _class_stand_ins:
+        cls, call = _class_stand_ins[value.__name__]
+        if is_a(value.__self__, type) and issubclass(value.__self__, cls):
+            return MethodType(call, value.__self__)
+    return _stand_ins.get(id(value)) if kind in (BuiltinFunctionType, MethodType) else None
+
+
+def rebind(holder: object, module: str) -> Iterator[object]:
+    """Point what a module took at import, as by `from time import time`, at the stand-ins.
+
+    Covers its globals, its classes, its objects' attributes, and its functions' defaults and
+    closures. Yields the classes and objects that it passes.
+    """
+    is_class = is_a(holder, type)
+    namespace: Any = vars(holder) if is_class else attributes(holder)
+    for name, value in list(namespace.items()):
+        kind = type(value)
+        if kind is FunctionType:
+            _rebind_function(value)
+        elif kind.__module__ == "builtins" and not callable(value) and kind is not classmethod:
+            continue
+        elif ours := _stand_in_for(value):
+            if is_class:
+                set_method(holder, name, ours)  # type: ignore[arg-type]
+            else:
+                namespace[name] = ours
+        elif kind in (classmethod, staticmethod):
+            if type(value.__func__) is FunctionType:
+                _rebind_function(value.__func__)
+        elif is_a(value, ModuleType):
+            continue
+        elif not is_a(value, type):
+            yield value
+            if is_a(holder, ModuleType):
+                yield from rebind(value, module)
+        elif is_a(holder, ModuleType) and vars(value).get("__module__") == module:
+            yield value
+            yield from rebind(value, module)
+
+
+def _rebind_function(function: FunctionType) -> None:
+    if (defaults := function.__defaults__) and any(map(_stand_in_for, defaults)):
+        function.__defaults__ = tuple(_stand_in_for(value) or value for value in defaults)
+    if keywords := function.__kwdefaults__:
+        keywords |= {key: ours for key in keywords if (ours := _stand_in_for(keywords[key]))}
+    if not str(function.__globals__.get("__name__")).startswith("driftway."):
+        for cell in function.__closure__ or ():  # A dataclass keeps its default factories here.
+            with suppress(ValueError):  # Not assigned yet.
+                if ours := _stand_in_for(cell.cell_contents):
+                    cell.cell_contents = ours
+
+
+def rebind_models(classes: list[Any]) -> None:
+    """The same for pydantic's default factories, which its compiled validators hold."""
+    models = [cls for cls in classes if "__pydantic_fields__" in vars(cls)]
+    stale = False
+    for model in models:
+        for field in vars(model)["__pydantic_fields__"].values():
+            if ours := _stand_in_for(field.default_factory):
+                field.default_factory, stale = ours, True
+    if not stale:
+        return
+    # A model's schema contains those of the models in its fields, which must be rebuilt first.
+    nodes = {model: _schemas_in(vars(model).get("__pydantic_core_schema__")) for model in models}
+    for model in sorted(models, key=lambda model: len(nodes[model])):
+        factories = (node.get("default_factory") for node in nodes[model])
+        if hasattr(model, "model_rebuild") and any(map(_stand_in_for, factories)):
+            model.model_rebuild(force=True, raise_errors=False)
+
+
+def _schemas_in(schema: object) -> list[dict[str, Any]]:
+    found: dict[int, Any] = {}
+    pending: list[Any] = [schema]
+    while pending:
+        node = pending.pop()
+        if type(node) in (dict, list, tuple) and id(node) not in found:
+            found[id(node)] = node
+            pending += node.values() if type(node) is dict else node
+    return [node for node in found.values() if type(node) is dict]

@@ -1,0 +1,61 @@
+"""Keeping asyncio's locks, events and queues to the run that made them.
+
+A run that waited on one that others share would be woken by no input of its own.
+"""
+
+import asyncio
+import functools
+from typing import Any, Final
+
+from driftway.definition.objects import is_a
+from driftway.definition.shared import OWN_PRIMITIVE, PRIMITIVES
+from driftway.replay.callers import checked, forbid, guarded_loop
+from driftway.replay.loop import Loop
+from driftway.replay.patching import Function, wrap_method
+
+_OWNER: Final = "_driftway_workflow_id"
+_METHODS: Final = (
+    "acquire",
+    "locked",
+    "wait",
+    "set",
+    "clear",
+    "is_set",
+    "put_nowait",
+    "get_nowait",
+)
+
+
+def _check_owner(loop: Loop, primitive: object, *_: object) -> None:
+    if vars(primitive).get(_OWNER) != loop.runtime.started.workflow_id:
+        forbid(
+            loop,
+            f"Workflow code cannot use an asyncio.{type(primitive).__name__} that was made outside "
+            f"the run, because other runs share it. {OWN_PRIMITIVE}.",
+        )
+
+
+def _owned(real: Function) -> Function:
+    def init(self: object, *args: Any, **keywords: Any) -> None:
+        real(self, *args, **keywords)
+        if loop := guarded_loop():
+            vars(self)[_OWNER] = loop.runtime.started.workflow_id
+
+    return init
+
+
+def guard_waits() -> None:
+    """Check the owner when a task has to wait, which leaves the fast paths as they are."""
+    for cls in PRIMITIVES:
+        wrap_method(cls, "__init__", _owned)
+        wrap_method(cls, "_get_loop", functools.partial(checked, check=_check_owner))
+
+
+def guard_if_primitive(value: Any) -> None:
+    """Check every use of one that a module or a class holds, so that the first run blocks too."""
+    if not is_a(value, asyncio.mixins._LoopBoundMixin):
+        return
+    for name in _METHODS:
+        if method := getattr(value, name, None):
+            guarded = checked(method, lambda loop, *_: _check_owner(loop, value))
+            setattr(value, name, functools.wraps(method)(guarded))
