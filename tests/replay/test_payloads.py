@@ -11,7 +11,7 @@ from driftway.model import events as ev
 from driftway.model.signatures import Signature
 from driftway.replay import Blocked
 from driftway.replay.arguments import Call
-from driftway.workflow import Workflow, activity, wait_condition
+from driftway.workflow import Workflow, activity, register_converter, wait_condition
 from tests.replay.driver import START, Run
 
 
@@ -54,3 +54,22 @@ def test_a_call_means_the_same_as_one_that_was_stored_with_no_notes():
     )
     assert call.encode() != stored
     assert call.meaning(call.encode()) == call.meaning(stored)
+
+
+class Sku:
+    def __init__(self, code):
+        self.code = code
+
+
+register_converter(Sku, str, encode=lambda sku: sku.code, decode=Sku)
+
+
+class Stock(Workflow):
+    async def handle(self, sku: Sku, at: datetime) -> tuple[Sku, str]:
+        return sku, str(at.tzinfo)
+
+
+def test_a_turn_may_use_a_converter_and_load_a_zone_that_the_process_has_not_seen():
+    at = b'{"$driftway":{"zone":{"key":"Asia/Thimphu"}},"$value":"2025-01-01T09:00:00+06:00"}'
+    run = Run(Stock).start("a1", Raw(at))
+    assert bytes(run.closing.result) == b'["a1","Asia/Thimphu"]'
