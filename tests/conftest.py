@@ -1,6 +1,9 @@
+import asyncio
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import asyncpg
 import pytest
 
 from driftway.local import LocalServers, servers_for_tests
@@ -32,9 +35,20 @@ def _no_data_left_behind(tmp_path_factory):
         shutil.rmtree(_choose_home(key.parent, postgres_account()), ignore_errors=True)
 
 
+async def _skip_disk_flushes(database_url):
+    """They take most of each test's migration. Tests that stop a server have one of their own."""
+    connection = await asyncpg.connect(database_url)
+    await connection.execute("ALTER SYSTEM SET fsync = off")
+    await connection.execute("SELECT pg_reload_conf()")
+    await connection.close()
+
+
 @pytest.fixture(scope="session")
 def shared_servers():
     with servers_for_tests() as urls:
+        if not os.environ.get("DW_TEST_DATABASE_URL", "").strip():
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, _skip_disk_flushes(urls.database_url)).result()
         yield urls
 
 
