@@ -62,6 +62,10 @@ class Drifts(Workflow):
                     await note(0)
                 else:
                     await sleep(5)
+            case "argument":
+                await note(drifting(how))
+            case "timer":
+                await sleep(100 * drifting(how))
             case "result":
                 return drifting(how)
             case "long result":
@@ -114,6 +118,18 @@ async def test_another_step_or_ending_fails_with_the_run_the_line_and_both_value
     assert len(runs["long-result"]) < 1500
     assert "side_effect()" in report[0]
     assert "patched()" not in report[0]
+
+
+async def test_other_arguments_and_timer_lengths_fail_too(shared_servers):
+    async with differing(shared_servers, Drifts, note) as (env, report):
+        for how in ("argument", "timer"):
+            await env.client.start(Drifts, how, id=how)
+        await env.sleep(0)
+    runs = by_run(report[0])
+    assert "history has note(1), the code asked for note(2)" in runs["argument"]
+    assert line_in(runs["argument"]) == "await note(drifting(how))"
+    assert re.findall(r"(\d+) s", runs["timer"]) == ["100", "200"]
+    assert EFFECTS == [1]
 
 
 async def test_updates_of_open_runs_and_new_errors_are_found_through_a_codec(shared_servers):
@@ -205,3 +221,23 @@ async def test_the_check_can_be_turned_off(shared_servers):
     async with WorkflowEnvironment(Drifts, servers=shared_servers, check_replay=False) as env:
         assert await (await env.client.start(Drifts, "result")).result() == 1
     assert drifting("result") == 2
+
+
+NAP_SECONDS = 3600
+
+
+class Nap(Workflow):
+    async def handle(self) -> int:
+        await sleep(NAP_SECONDS)
+        return NAP_SECONDS
+
+
+@pytest.fixture(scope="session")
+def workflow_servers(shared_servers):
+    return shared_servers
+
+
+async def test_the_fixture_replays_before_monkeypatch_is_undone(workflow_env, monkeypatch):
+    monkeypatch.setitem(globals(), "NAP_SECONDS", 5)
+    await workflow_env.deploy(Nap)
+    assert await (await workflow_env.client.start(Nap)).result() == 5

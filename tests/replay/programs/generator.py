@@ -103,7 +103,7 @@ STATEMENTS = {
         self.note("@", [self.order.due, @, @ + timedelta(days=200)])
         """,
         """
-        @ = self.order.due.astimezone(LISBON)
+        @ = self.order.due.astimezone(ZoneInfo("Europe/Lisbon"))
         self.note("@", await postpone(self.label("@"), @, 170))
         """,
     ],
@@ -113,7 +113,7 @@ STATEMENTS = {
     ],
     "bytes": [
         'self.note("@", await reverse(self.label("@"), self.order.blob))',
-        """self.note("@", (await edit(self.label("@"), Patch(photo=b"\\xc3\\xa9\\x00a="))).photo)""",
+        """self.note("@", (await edit(self.label("@"), Patch(photo=b"\\xfe\\x00a="))).photo)""",
     ],
     "async_generators": [
         """
@@ -253,7 +253,6 @@ from tests.replay.programs.library import (
     price, reverse, work,
 )
 
-LISBON = ZoneInfo("Europe/Lisbon")
 FEATURES = {features}
 MESSAGES = {messages}
 

@@ -22,7 +22,7 @@ from tests.replay.programs import library, world
 
 
 class Player:
-    """Gives one run its inputs, each at its time. `state` and the run's history are all it knows."""
+    """Gives one run its inputs, each at its time. It knows only `state` and the run's history."""
 
     def __init__(self, module, name, cache):
         self.messages, self.name = module.MESSAGES, name

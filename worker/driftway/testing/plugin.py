@@ -32,6 +32,8 @@ class _Environment:
         self, request: pytest.FixtureRequest, workflow_servers: "ServerUrls"
     ) -> "WorkflowEnvironment":
         """An empty namespace. Give it code with `await workflow_env.deploy(module)`."""
+        # Set up first and so undone last: the replay check must see the code as the test ran it.
+        request.getfixturevalue("monkeypatch")
         # It must live on the test's event loop, so it comes from the plugin that runs the test.
         runner = "asyncio" if request.node.get_closest_marker("asyncio") else "anyio"
         environment: WorkflowEnvironment = request.getfixturevalue(f"_driftway_env_{runner}")
