@@ -13,7 +13,8 @@ import pytest
 from tests.definition.pythons import ROOT, run_on
 from tests.replay.programs import generator
 
-FIRST, END = map(int, os.environ.get("DW_TEST_SEEDS", "0-40").split("-"))
+DEFAULT_SEEDS = 80
+FIRST, END = map(int, os.environ.get("DW_TEST_SEEDS", f"0-{DEFAULT_SEEDS}").split("-"))
 FEATURES = os.environ.get("DW_TEST_FEATURES", ",".join(generator.FEATURES)).split(",")
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -61,6 +62,6 @@ def test_programs_do_what_they_do_on_plain_asyncio_cached_cold_and_under_another
 
 
 def test_the_default_seeds_use_every_feature():
-    lists = [generator.source(seed).partition("FEATURES = ")[2] for seed in range(40)]
+    lists = [generator.source(seed).partition("FEATURES = ")[2] for seed in range(DEFAULT_SEEDS)]
     for feature in generator.FEATURES:
         assert sum(repr(feature) in text.partition("\n")[0] for text in lists) >= 3, feature
