@@ -59,6 +59,11 @@ def region(): return os.getenv("REGION")
 def pause(): time.sleep(0.001)
 def node_id(): return uuid.uuid1()
 
+class Proxy:
+    @property
+    def __dict__(self): raise RuntimeError("Not connected")
+PROXY = Proxy()
+
 LOCK, READY = asyncio.Lock(), asyncio.Event()
 def lock(): return LOCK.acquire()
 def ready(): return READY.set()
@@ -89,7 +94,8 @@ class Calls(Workflow):
 def test_clocks_give_the_turns_time(start, library):
     class Reads(Workflow):
         async def handle(self):
-            first = library.clocks()
+            # Often enough for the interpreter to specialise the lookups.
+            first = [at for _ in range(20) for at in library.clocks()]
             await sleep(60)
             return [first, library.clocks()]
 

@@ -43,7 +43,7 @@ def _generator(loop: Loop) -> random.Random:
         _generators[loop] = step, {}
     streams = _generators[loop][1]
     # A replay skips queries and the encoding of arguments, so their draws must not count.
-    stream = "reading" if run.journal.reader else "encoding" if _is_encoding() else "code"
+    stream = "reading" if run.journal.reader else ("encoding" if _is_encoding() else "code")
     if stream not in streams:
         streams[stream] = random.Random(f"{step}/{stream}")
     return streams[stream]

@@ -7,7 +7,7 @@ import gc
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodType, ModuleType
 from typing import Any, Final
 
 from driftway.definition.objects import attributes, is_a
@@ -75,16 +75,23 @@ def divert_module(module: ModuleType, functions: Mapping[str, Function]) -> None
     namespace = vars(module)
 
     def attribute(name: str, ours: Function) -> property:
+        real = namespace[name]
         return property(
             lambda _: ours if type(_running()) is Loop else namespace[name],
-            lambda _, value: namespace.__setitem__(name, value),
+            # freezegun ends by putting back a reference that `rebind` has replaced.
+            lambda _, value: namespace.__setitem__(name, real if value is ours else value),
             lambda _: namespace.__delitem__(name),
         )
 
     members = {
         name: attribute(name, stand_in(module, name, ours)) for name, ours in functions.items()
     }
-    module.__class__ = type("module", (type(module),), members)
+    # Python 3.14 reads a module's dictionary directly unless its class has a lookup of its own.
+    lookup = {
+        "__getattribute__": object.__getattribute__,
+        "__getattr__": ModuleType.__getattribute__,
+    }
+    module.__class__ = type("module", (type(module),), members | lookup)
 
 
 def divert_class_method(cls: type, name: str, ours: Function) -> None:
@@ -114,7 +121,7 @@ def _stand_in_for(value: Any) -> Function | None:
         cls, call = _class_stand_ins[value.__name__]
         if is_a(value.__self__, type) and issubclass(value.__self__, cls):
             return MethodType(call, value.__self__)
-    return _stand_ins.get(id(value)) if kind in (BuiltinFunctionType, MethodType) else None
+    return _stand_ins.get(id(value)) if kind is BuiltinFunctionType or kind is MethodType else None
 
 
 def rebind(holder: object, module: str) -> Iterator[object]:
@@ -129,25 +136,28 @@ def rebind(holder: object, module: str) -> Iterator[object]:
         kind = type(value)
         if kind is FunctionType:
             _rebind_function(value)
-        elif kind.__module__ == "builtins" and not callable(value) and kind is not classmethod:
-            continue
         elif ours := _stand_in_for(value):
             if is_class:
                 set_method(holder, name, ours)  # type: ignore[arg-type]
             else:
                 namespace[name] = ours
-        elif kind in (classmethod, staticmethod):
+        elif kind is classmethod or kind is staticmethod:
             if type(value.__func__) is FunctionType:
                 _rebind_function(value.__func__)
-        elif is_a(value, ModuleType):
-            continue
-        elif not is_a(value, type):
+        elif vars(value).get("__module__") == module if is_a(value, type) else _is_plain(kind):
             yield value
             if is_a(holder, ModuleType):
                 yield from rebind(value, module)
-        elif is_a(holder, ModuleType) and vars(value).get("__module__") == module:
-            yield value
-            yield from rebind(value, module)
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether an instance's `__dict__` is its own. A lazy proxy's may connect, or raise."""
+    if kind.__flags__ & _IMMUTABLE_TYPE:
+        return False
+    for base in kind.__mro__:
+        if (found := vars(base).get("__dict__")) is not None:
+            return type(found) is GetSetDescriptorType and not base.__flags__ & _IMMUTABLE_TYPE
+    return False
 
 
 def _rebind_function(function: FunctionType) -> None:
