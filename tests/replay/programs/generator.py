@@ -70,6 +70,15 @@ STATEMENTS = {
             @task.cancel()
         await asyncio.gather(*@tasks, return_exceptions=True)
         """,
+        """
+        async def @():
+            $BRANCH
+        await asyncio.shield(@())
+        """,
+        """
+        for @ in asyncio.as_completed([work(self.label(f"@.{n}")) for n in range(3)]):
+            self.note("@", await @)
+        """,
     ],
     "sagas": [
         """
@@ -128,7 +137,40 @@ STATEMENTS = {
             $BLOCK
             break
         await asyncio.sleep($T)
+        """,
         """
+        @lock = asyncio.Lock()
+        async def @inner():
+            async with @lock:
+                try:
+                    yield await work(self.label("@"))
+                finally:
+                    await asyncio.sleep($T)
+        async def @outer():
+            try:
+                async for page in @inner():
+                    yield page
+            finally:
+                await work(self.label("@.close"))
+        async for _ in @outer():
+            break
+        async with @lock:
+            self.note("@", "the lock is free")
+        """,
+        """
+        async def @():
+            try:
+                yield 1
+            finally:
+                self.note("@", await work(self.label("@")))
+        @held = @()
+        try:
+            await anext(@held)
+            $BLOCK
+        finally:
+            del @held
+        await asyncio.sleep($T)
+        """,
     ],
     "generators": [
         """
@@ -163,7 +205,18 @@ STATEMENTS = {
             except ValueError:
                 print("@ was unwound in another context")
         self.note("@", ROLE.get())
+        """,
         """
+        async def @():
+            ROLE.set("@")
+            try:
+                $BRANCH
+            finally:
+                if ROLE.get() != "@":
+                    print("@ was unwound in another context")
+        await asyncio.create_task(@())
+        self.note("@", ROLE.get())
+        """,
     ],
     "all_tasks": [
         """
@@ -184,6 +237,16 @@ STATEMENTS = {
         asyncio.create_task(@())
         """,
         'self.kept.append(broken(self.label("@")))',
+        """
+        async def @():
+            raise KeyError("@")
+        @task = asyncio.create_task(@())
+        try:
+            await asyncio.sleep($T)
+            $BLOCK
+        finally:
+            self.note("@", repr(@task.exception()))
+        """,
     ],
     "collections": ["gc.collect()", "@ = [{'n': [n]} for n in range(1000)]\ndel @"],
 }
