@@ -131,6 +131,14 @@ class Registry:
 REGISTRY = Registry()
 def fill(into): into.append(1)
 def gather(item, found=[]): found += [item]
+def seen(): return SEEN
+def fresh(items=[]): return items
+def bump(stats=Registry()): stats.calls = 1
+class Basket:
+    def __init__(self, held): self.held = held
+    def put(self): self.held.append(1)
+    def stock(self, shelf=[]): self.top_up(shelf)
+    def top_up(self, low): low.append(1)
 def first(items=[1]): return items[0]
 def padded(items=[]): items = list(items); items.append(0)
 """
@@ -161,6 +169,12 @@ def padded(items=[]): items = list(items); items.append(0)
         ("type(self).runs = 1", "type(self).runs"),
         ("self.__class__.runs = 1", "self.__class__.runs"),
         ("W.runs = 1", "W.runs"),
+        ("seen().append(1)", "seen()"),
+        ("fresh().append(1)", "fresh()"),
+        ("bump()", "stats.calls"),
+        ("Basket(SEEN).put()", "self.held"),
+        ("Basket([]).stock()", "low"),
+        ("for row in NESTED.values(): row.pop()", "row"),
         ("gather(1)", "found"),
         ("return BOOT", "BOOT"),
         ("return SOURCE.read()", "SOURCE"),
@@ -177,6 +191,7 @@ for name in sorted(TABLE): print(TABLE[name], NESTED['a'][0], total, STATS.runs)
 mine = dict(TABLE); mine['b'] = 2
 some = SEEN[:]; some.append(first()); padded(); fill([]); REGISTRY.has('a'); Registry().note('a')
 table = TABLE; table = table.copy(); table.clear()
+Basket([]).put(); list(seen()).append(1)
 USER.set('a'); RUNS.set(1); RUNS.inc()
 async with asyncio.Semaphore(1): return TABLE"""
     assert projects.define(IMPORTS + workflow(use, STATE)).hazards == ()

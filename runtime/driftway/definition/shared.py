@@ -5,9 +5,9 @@ import asyncio
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, Final
 
 from driftway.definition.isolation import is_mutable
@@ -83,7 +83,7 @@ class Writes:
 
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
-        self._followed: set[tuple[ast.AST, int]] = set()
+        self._followed: set[tuple[ast.AST, type]] = set()
 
     def at_reference(self, context: Context, reference: Reference) -> Iterator[Write]:
         """The writes that start from a name of a module."""
@@ -162,10 +162,12 @@ class Writes:
                     yield Write(context, default, f"The default of {arg.arg}", OWN_PRIMITIVE)
                 case ast.Call() if last_name(default.func) in _CONTAINER_NAMES:
                     value = []
+                case ast.Call():
+                    value = SimpleNamespace()  # Some object, whose attributes could be assigned.
                 case ast.Name() | ast.Attribute():
                     targets = self._resolver.resolve(context, default)
                     value = next((t.value for t in targets if isinstance(t, Variable)), None)
-            if _is_any(value, _CONTAINERS):
+            if not _is_constant(value):
                 yield from self._follow_name(context, scope, arg.arg, [value], _FRESH_DEFAULT)
 
     def _follow(
@@ -173,9 +175,9 @@ class Writes:
     ) -> Iterator[Write]:
         """`node` evaluates to one of `values`, which are shared. See what is done with it."""
         values = [value for value in values if not _is_constant(value)]
-        if not values or (node, id(values[0])) in self._followed:
+        if not values or (node, type(values[0])) in self._followed:
             return
-        self._followed.add((node, id(values[0])))
+        self._followed.add((node, type(values[0])))
         parents = context.source.syntax.parents
         parent = parents.get(node)
         mutable = any(_is_any(value, _CONTAINERS) for value in values)
@@ -203,6 +205,8 @@ class Writes:
                     yield write()
                 elif mutable and name == "get":
                     yield from self._follow(context, call, _items(values), cure)
+                elif mutable and name == "values":
+                    yield from self._follow(context, call, [tuple(_items(values))], cure)
                 elif not is_a(values[0], type):
                     yield from self._follow_call(_member(values[0], name), 0, values[:1], cure)
             case ast.BoolOp() | ast.IfExp() if node is not getattr(parent, "test", None):
@@ -223,11 +227,34 @@ class Writes:
                     yield from [write()] if call.args[:1] == [node] else []
                 elif called == "next" and hasattr(type(values[0]), "__next__"):
                     yield write()
-                for callee in self._resolver.resolve(context, call.func):
-                    if isinstance(callee, Variable) and not callee.attributes:
-                        where = parent.arg if isinstance(parent, ast.keyword) else None
-                        where_or_index = where or (call.args.index(node) if parent is call else "")
-                        yield from self._follow_call(callee.value, where_or_index, values, cure)
+                yield from self._follow_argument(context, call, node, values, cure)
+            case ast.Return():
+                function = _enclosing(parent, Function, parents)
+                for call in parents:
+                    if isinstance(call, ast.Call) and _may_call(call, function, parents):
+                        yield from self._follow(context, call, values, cure)
+
+    def _follow_argument(
+        self, context: Context, call: ast.Call, node: ast.expr, values: list[Any], cure: str
+    ) -> Iterator[Write]:
+        syntax = context.source.syntax
+        keyword = next((given.arg for given in call.keywords if given.value is node), None)
+        if keyword is None and node not in call.args:
+            return
+        index = 0 if keyword else call.args.index(node)
+        for callee in self._resolver.resolve(context, call.func):
+            if isinstance(callee, Variable) and not callee.attributes:
+                function, skipped = callee.value, 0
+                if is_a(function, type):
+                    function, skipped = _member(function, "__init__"), 1
+                yield from self._follow_call(function, keyword or index + skipped, values, cure)
+        holder = _enclosing(call, ast.ClassDef, syntax.parents)
+        for method in holder.body if holder else ():
+            if isinstance(method, Function) and _may_call(call, method, syntax.parents):
+                is_static = "staticmethod" in map(last_name, method.decorator_list)
+                names = [arg.arg for arg in (*method.args.posonlyargs, *method.args.args)]
+                for name in [keyword] if keyword else names[index + (not is_static) :][:1]:
+                    yield from self._follow_name(context, syntax.inner[method], name, values, cure)
 
     def _follow_call(
         self, function: object, parameter: str | int, values: list[Any], cure: str
@@ -288,6 +315,23 @@ class Writes:
                 _is_any(value, _CONTAINERS) for value in values
             ):
                 yield Write(context, use, ast.unparse(use), cure)
+
+
+def _enclosing(node: ast.AST, kind: Any, parents: Mapping[ast.AST, ast.AST]) -> Any:
+    around = parents.get(node)
+    while around is not None and not isinstance(around, kind):
+        around = parents.get(around)
+    return around
+
+
+def _may_call(call: ast.Call, function: Function, parents: Mapping[ast.AST, ast.AST]) -> bool:
+    """Whether it calls the function by name, or the method on `self` in its own class."""
+    if last_name(call.func) != function.name:
+        return False
+    if not isinstance(parents[function], ast.ClassDef):
+        return isinstance(call.func, ast.Name)
+    on_self = isinstance(call.func, ast.Attribute) and last_name(call.func.value) == "self"
+    return on_self and _enclosing(call, ast.ClassDef, parents) is parents[function]
 
 
 def _is_assigned(attribute: str, syntax: Syntax) -> bool:
