@@ -203,12 +203,12 @@ def test_app_is_refused_with_every_hazard_but_its_module_imports(projects):
     with pytest.raises(DefinitionError) as refused:
         App.of(module)
     lines = str(refused.value).splitlines()
-    assert [line.split()[:2] for line in lines[1:-1]] == [
+    assert [line.split()[:2] for line in lines[1:]] == [
         ["app.py:6:", "time.time"],
         ["app.py:7:", "os.getenv"],
         ["app.py:8:", "self.lock"],
     ]
-    assert "# driftway: allow" in lines[-1]
+    assert "# driftway: allow" in lines[0]
 
 
 def test_code_that_ran_at_import_is_not_reported_but_a_decorators_wrapper_is(projects):

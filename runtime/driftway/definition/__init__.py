@@ -3,7 +3,16 @@
 from driftway.definition.app import App
 from driftway.definition.changes import check_call_site
 from driftway.definition.definition import Definition, define
-from driftway.definition.hazards import Hazard
+from driftway.definition.hazards import Hazard, HazardsError
 from driftway.definition.loading import AppImportError, load_app
 
-__all__ = ["App", "AppImportError", "Definition", "Hazard", "check_call_site", "define", "load_app"]
+__all__ = [
+    "App",
+    "AppImportError",
+    "Definition",
+    "Hazard",
+    "HazardsError",
+    "check_call_site",
+    "define",
+    "load_app",
+]

@@ -13,7 +13,7 @@ from typing import Any
 
 from driftway.definition.classes import home_of
 from driftway.definition.definition import Definition, define_with
-from driftway.definition.hazards import refusal
+from driftway.definition.hazards import HazardsError
 from driftway.definition.objects import attributes, is_a, is_served
 from driftway.definition.project import Project
 from driftway.definition.scan import Scanner
@@ -78,7 +78,7 @@ class App:
             elif (other := workflows[found.workflow_name].cls) is not found:
                 raise _clash("workflows", found.workflow_name, other, found)
         if hazards := {name: found.hazards for name, found in workflows.items() if found.hazards}:
-            raise refusal(hazards)
+            raise HazardsError(hazards)
         return App(MappingProxyType(workflows), MappingProxyType(activities), homes)
 
 

@@ -74,13 +74,16 @@ class Hazard:
         return f"{self.location}: {self.what} {self.problem}. {self.cure}."
 
 
-def refusal(hazards: Mapping[str, Sequence[Hazard]]) -> DefinitionError:
-    """The error for workflows, by name, that have hazards."""
-    lines = []
-    for name, found in hazards.items():
-        lines += [f"{name} is not deterministic:", *(f"  {hazard}" for hazard in found)]
-    lines.append(f"If a line cannot affect what a run does, end it with `{OPT_OUT}`.")
-    return DefinitionError("\n".join(lines))
+class HazardsError(DefinitionError):
+    """Workflows, by name, that are refused for their hazards."""
+
+    def __init__(self, hazards: Mapping[str, Sequence[Hazard]]) -> None:
+        self.summary = (
+            f"The code of {', '.join(hazards)} is not deterministic. Change each line that is "
+            f"listed, or end it with `{OPT_OUT}` if it cannot affect what a run does."
+        )
+        self.lines = list(dict.fromkeys(str(one) for found in hazards.values() for one in found))
+        super().__init__("\n  ".join([self.summary, *self.lines]))
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ import uvloop
 
 from driftway.cli import output, seeding
 from driftway.cli.log_sources import SOURCES
-from driftway.model.errors import UsageError
+from driftway.model.errors import DefinitionError, UsageError
 from driftway.model.log import log
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def load(spec: str, need: seeding.Need = "required") -> "App":
     If importing the app raises, the user's traceback is shown.
     """
     with seeding.loading_app(need):
-        from driftway.definition import AppImportError, load_app
+        from driftway.definition import AppImportError, HazardsError, load_app
 
         SOURCES.expect(spec)
         try:
@@ -46,6 +46,9 @@ def load(spec: str, need: seeding.Need = "required") -> "App":
         except AppImportError as error:
             output.note(*output.block(error.user_traceback, ""))
             raise UsageError(str(error)) from None
+        except HazardsError as error:
+            output.note(*error.lines)
+            raise DefinitionError(error.summary) from None
     SOURCES.learn(app)
     return app
 
