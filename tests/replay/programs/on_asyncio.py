@@ -94,6 +94,12 @@ async def wait_condition(predicate):
         await asyncio.get_running_loop().message_came.wait()
 
 
+async def _wait_for(awaitable, timeout):
+    """As from Python 3.12. Driftway keeps to that on 3.11 too, where a second cancel differs."""
+    async with asyncio.timeout(timeout):
+        return await awaitable
+
+
 class Saga:
     def __init__(self):
         self.steps, self.undos = [], []
@@ -176,5 +182,7 @@ def observe(path):
 
 if __name__ == "__main__":
     sys.modules["driftway"] = sys.modules["driftway.workflow"] = sys.modules[__name__]
+    if sys.version_info < (3, 12):
+        asyncio.wait_for = _wait_for
     sys.unraisablehook = lambda error: None
     world.main(observe)
