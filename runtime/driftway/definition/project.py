@@ -17,6 +17,7 @@ from driftway.definition.sources import Namespace
 
 _STANDARD_LIBRARY = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")}
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_MODULES = 16_384
 
 
 class Project:
@@ -44,25 +45,40 @@ class Project:
         return namespace.get("__spec__") is None
 
     def _decide(self, name: str, path: Path) -> bool:
-        if path == self._home or (self._package and path.is_relative_to(self._package)):
+        if path == self._home or self._package in _folders(path):
             return True
         if name.partition(".")[0] == "driftway":
             return False
         if _in_site_folder(path):
-            return self._distribution is not None and self._distribution in _recorded_by(path)
-        if not _STANDARD_LIBRARY.isdisjoint(path.parents):
+            return path in self._installed
+        if not _STANDARD_LIBRARY.isdisjoint(_folders(path)):
             return False
         return _distribution_of(path) in (None, self._distribution)
+
+    @cached_property
+    def _installed(self) -> set[Path]:
+        """The files that its distribution has recorded."""
+        if (distribution := self._distribution) is None:
+            return set()
+        records = _records(*_stamped(distribution.parent))
+        return {distribution.parent / file for file in records if distribution in records[file]}
 
     @cached_property
     def _distribution(self) -> Path | None:
         return self._home and _distribution_of(self._home)
 
 
+# Each worker that starts asks about every loaded module, and pathlib is slow.
+@lru_cache(maxsize=_MODULES)
 def _path(file: str) -> Path:
     # Only the folder is resolved: an installer may fill site-packages with links to its cache.
     path = Path(file)
     return path.parent.resolve() / path.name
+
+
+@lru_cache(maxsize=_MODULES)
+def _folders(path: Path) -> frozenset[Path]:
+    return frozenset(path.parents)
 
 
 def _in_site_folder(path: Path) -> bool:
