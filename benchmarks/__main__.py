@@ -17,7 +17,7 @@ from benchmarks.report import report
 from benchmarks.results import Row
 from benchmarks.trial import Outcome, Trial
 from benchmarks.workloads import WORKLOADS
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 
 _DELAYED = "AB"
 

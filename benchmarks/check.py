@@ -11,7 +11,7 @@ import uvloop
 
 from benchmarks.engine import ORDER, Order, count_up
 from driftway.client import Client
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 from driftway.worker import Worker
 from driftway.workflow import Workflow, activity, patched, wait_condition
 

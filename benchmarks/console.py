@@ -20,7 +20,7 @@ import uvloop
 from msgspec import Raw
 
 from benchmarks.rig import judge
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 from driftway.model import events as e
 from driftway.model.ids import new_id, task_key
 

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.on_driftway import Driftway, running
 from benchmarks.workloads import MB
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 
 __all__ = ["MB", "Rig", "judge", "rig"]
 

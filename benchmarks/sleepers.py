@@ -12,7 +12,7 @@ from benchmarks import flows
 from benchmarks.rig import MB, Rig, judge, rig
 from benchmarks.workloads import seconds_for
 from driftway.client import Client
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 
 _ROUNDS = 1000
 _ORIGINAL = "sleeper"

@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 
 from benchmarks.rig import MB, judge, rig
 from benchmarks.workloads import IN_FLIGHT, seconds_for
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 
 WINDOW = 10
 FEWEST_WINDOWS = 4

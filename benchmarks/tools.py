@@ -27,7 +27,12 @@ def temporal() -> Path:
     if not (done := prefix / ".complete").exists():
         print("Fetching Temporal's CLI from conda-forge (once)", file=sys.stderr)
         _TOOLS.mkdir(exist_ok=True)
-        fetch = [sys.executable, "-m", "driftway.local.fetch_main", f"temporalio-cli={_TEMPORAL}"]
+        fetch = [
+            sys.executable,
+            "-m",
+            "driftway.devserver.fetch_main",
+            f"temporalio-cli={_TEMPORAL}",
+        ]
         subprocess.run([*fetch, prefix, done], check=True, stdout=sys.stderr)
     return prefix / "bin/temporal"
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import asyncpg
 import pytest
 
-from driftway.local import LocalServers, servers_for_tests
-from driftway.local.account import postgres_account
-from driftway.local.kept import _choose_home
+from driftway.devserver import LocalServers, servers_for_tests
+from driftway.devserver.account import postgres_account
+from driftway.devserver.saved_data import _choose_home
 from tests.space import Space
 
 

@@ -13,7 +13,7 @@ from benchmarks.engine import forget_settings
 from benchmarks.figures import cause, number, positive, require_durability, scaled, table
 from benchmarks.wide.cases import CASES
 from benchmarks.wide.stage import Stage, Timing, Timings
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 
 WORSE_THAN_LINEAR = 1.5
 """Growth in the time per item that is more than noise."""

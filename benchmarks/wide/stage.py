@@ -16,7 +16,7 @@ from benchmarks.engine import worker
 from benchmarks.figures import expect
 from benchmarks.wide import flows
 from driftway.client import Client
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 from driftway.store import schema
 from driftway.store.database import Database
 

@@ -9,7 +9,7 @@ from benchmarks.figures import expect
 from benchmarks.sleepers import NTH_ID, copy_rows
 from benchmarks.wide import flows
 from benchmarks.wide.stage import Stage, Timing, Timings, timed
-from driftway.store import clock
+from driftway.store.writes import clock
 
 COLD_START_SECONDS = 0.3
 _PAGE = 100

@@ -18,7 +18,7 @@ from benchmarks.wide.__main__ import report as wide_report
 from benchmarks.wide.cases import CASES
 from benchmarks.wide.stage import Stage, Timing
 from benchmarks.workloads import WORKLOADS
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 from driftway.worker import Worker
 
 ROOT = Path(__file__).parents[2]

@@ -86,7 +86,7 @@ def test_a_client_command_loads_neither_the_engine_nor_the_renderers(shop):
     )
     printed = subprocess.check_output([sys.executable, "-c", probe], env=shop.env())
     loaded = set(json.loads(printed.splitlines()[-1]))
-    heavy = {"rich", "structlog", "driftway.worker", "driftway.definition", "driftway.local"}
+    heavy = {"rich", "structlog", "driftway.worker", "driftway.definition", "driftway.devserver"}
     assert "driftway.client" in loaded and not loaded & heavy
 
 

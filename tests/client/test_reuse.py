@@ -13,7 +13,7 @@ from driftway.client import (
     SyncRun,
     UsageError,
 )
-from driftway.store import retention
+from driftway.store.writes import retention
 from driftway.workflow import ApplicationError, Workflow, continue_as_new, signal, wait_condition
 from tests.space import until
 

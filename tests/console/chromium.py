@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from driftway.local.account import Account
-from driftway.local.places import cache_folder
+from driftway.devserver.account import Account
+from driftway.devserver.paths import cache_folder
 
 NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 _PACKAGES = ("chromium-headless-shell", "chromium-common", "fonts-dejavu-core")

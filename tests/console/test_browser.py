@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from driftway.release import Rollouts
-from driftway.store import lists
+from driftway.store.reads import lists
 from tests.console.chromium import launch_options
 from tests.console.support import MARKUP, TOKEN, serving
 
@@ -101,7 +101,7 @@ async def test_a_search_that_runs_out_of_time_goes_on_by_itself(page, client, mo
 
 
 async def test_counts_that_come_late_fill_the_page_in(page, desk, monkeypatch):
-    monkeypatch.setattr("driftway.console.tallies._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("driftway.console.cached_counts._PATIENCE_SECONDS", 0)
     with serving(desk) as web:
         first = await page.goto(str(web.base_url.join("/versions")))
         assert "Counting the runs" in await first.text()

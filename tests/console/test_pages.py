@@ -103,7 +103,7 @@ async def test_parents_children_continuations_and_reused_ids_are_linked(web, cli
 async def test_paging_either_way_meets_each_event_once(web, client, monkeypatch, kind, most_bytes):
     monkeypatch.setattr("driftway.console.pages.run.PAGE_SIZE", 17)
     monkeypatch.setattr("driftway.console.history._LOOK_BACK_SECONDS", 30)
-    monkeypatch.setattr("driftway.store.excerpts._BYTES", most_bytes)
+    monkeypatch.setattr("driftway.store.reads.history_pages._BYTES", most_bytes)
     run = await settled(client, "Steps", 20, 40)
     expected = [item.turn for item in await run.history() if item.type.startswith(kind)]
     for start, rel, order in (({"from": 1}, "next", 1), ({}, "prev", -1)):

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from driftway.client.filters import filter_of
-from driftway.console.tallies import Tally
-from driftway.store import lists
+from driftway.console.cached_counts import CachedCount
+from driftway.store.reads import lists
 
 
 @pytest.mark.parametrize("few", [0, 1000])
@@ -45,7 +45,7 @@ async def test_a_slow_count_does_not_hold_the_page_and_is_redone_after_a_change(
         await gate.wait()
         return number
 
-    tally = Tally(count, asyncio.Lock())
+    tally = CachedCount(count, asyncio.Lock())
     first = await tally.read()
     assert (first.value, first.counting) == (None, True)
     tally.outdate()

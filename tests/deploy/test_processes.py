@@ -18,8 +18,8 @@ import typer
 
 from driftway.cli import dispatch
 from driftway.model.settings import load_settings
-from driftway.operations.probes import Probes
-from driftway.worker.meter import Reading
+from driftway.monitoring.probes import Probes
+from driftway.worker.metrics import MetricsSnapshot
 from tests.deploy.files import alert_rules, dashboard
 from tests.deploy.support import answers, entries, get, ready_times, scrape
 from tests.docs.manual import table
@@ -139,13 +139,13 @@ async def test_a_process_that_stops_reporting_is_unhealthy(space, monkeypatch):
 
     async with httpx.AsyncClient(trust_env=False, timeout=30) as http:
         with probes.in_background():
-            probes.hear(0, Reading(ready=True))
+            probes.hear(0, MetricsSnapshot(ready=True))
             assert await statuses() == [200, 503]
-            probes.hear(1, Reading(ready=True))
+            probes.hear(1, MetricsSnapshot(ready=True))
             assert await statuses() == [200, 200]
             later = SimpleNamespace(monotonic=lambda: time.monotonic() + 11)
-            monkeypatch.setattr("driftway.operations.probes.time", later)
-            probes.hear(0, Reading(ready=True))
+            monkeypatch.setattr("driftway.monitoring.probes.time", later)
+            probes.hear(0, MetricsSnapshot(ready=True))
             assert await statuses() == [503, 503]
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from driftway.model.errors import UsageError
-from driftway.store import fleet
+from driftway.store.writes import workers
 from driftway.workflow import Workflow, activity
 from tests.space import until
 
@@ -95,9 +95,9 @@ async def test_a_backlog_of_turns_does_not_starve_a_quiet_lane(space, client, qu
     await asyncio.gather(*(client.start(Fans, "busy", 0) for _ in range(30)))
     await client.start(Fans, "quiet", 0, id="quiet", **quiet)
     await make_overdue(space)
-    member = fleet.Member("", "", "code", "", [], SERVING["queues"], ["Fans"], [], [])
+    member = workers.WorkerInfo("", "", "code", "", [], SERVING["queues"], ["Fans"], [], [])
     database = space.database()
-    claimed = await fleet.sweep_runs(database, member, ["", "quiet"], 10, 60)
+    claimed = await workers.sweep_runs(database, member, ["", "quiet"], 10, 60)
     await database.close()
     [(id,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE workflow_id = 'quiet'")
     runs = [notice.run for notice in claimed if notice.kind == "run"]

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from driftway.model.errors import UsageError
-from driftway.model.retry import DEFAULT_POLICY, Policy, Retry
+from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy, Retry
 
 
 def delays(retry, count):
@@ -54,4 +54,4 @@ def test_a_bad_option_is_refused_by_name(option, value):
 def test_the_defaults_that_history_leaves_out_never_change():
     assert Retry().policy() == DEFAULT_POLICY
     assert msgspec.json.encode(DEFAULT_POLICY) == b"{}"
-    assert msgspec.json.decode(b"{}", type=Policy) == Policy(5, 0.5, 2.0, 300.0, ())
+    assert msgspec.json.decode(b"{}", type=ActivityPolicy) == ActivityPolicy(5, 0.5, 2.0, 300.0, ())

@@ -8,12 +8,12 @@ from driftway.definition import App, define
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
 from driftway.release.checking import Tally
-from driftway.release.judging import Judge
 from driftway.release.ledger import Ledger
 from driftway.release.lineage import Lineage
+from driftway.release.run_checker import RunChecker
 from driftway.replay import Blocked
-from driftway.store.checks import StoredDefinition
-from driftway.store.fleet import Member
+from driftway.store.reads.histories import StoredDefinition
+from driftway.store.writes.workers import WorkerInfo
 from tests.replay.driver import Run
 from tests.replay.support import work
 
@@ -67,13 +67,15 @@ class World:
             )  # fmt: skip
 
     def is_green(self, sites, marker):
-        tally = Tally(Judge(self.app_for(sites, self.edits), marker, None, self.lineage()), False)
+        tally = Tally(
+            RunChecker(self.app_for(sites, self.edits), marker, None, self.lineage()), False
+        )
         tally.add(self.exports())
         return tally.report(True, {}).ok
 
     def advice(self):
         members = [
-            Member("", "w", "", marker or "", ["*"], ["default"], ["W"], [d.fingerprint], [])
+            WorkerInfo("", "w", "", marker or "", ["*"], ["default"], ["W"], [d.fingerprint], [])
             for d, marker in self.fleet
         ]
         ledger = Ledger(self.app, self.marker, members, self.lineage())

@@ -1,8 +1,9 @@
 import pytest
 
 from driftway.model.ids import new_id
-from driftway.store import fleet, runs, schema, turns
-from driftway.store.fleet import Member
+from driftway.store import schema
+from driftway.store.writes import runs, turns, workers
+from driftway.store.writes.workers import WorkerInfo
 
 
 class Store:
@@ -12,8 +13,8 @@ class Store:
         self.database = database
 
     async def join(self, markers=("",), ttl=600):
-        member = Member(new_id(), "w", "code", "", list(markers), ["q"], ["W"], ["f"], ["a"])
-        await fleet.join(self.database, member, ttl)
+        member = WorkerInfo(new_id(), "w", "code", "", list(markers), ["q"], ["W"], ["f"], ["a"])
+        await workers.join(self.database, member, ttl)
         return member
 
     async def start(self, count=1, marker=""):
@@ -27,7 +28,7 @@ class Store:
         return [notice.kind for notice in await runs.send(self.database, new)]
 
     async def load(self, id):
-        [row] = await turns.load(self.database, [turns.Want(id, 0, True, None)])
+        [row] = await turns.load(self.database, [turns.LoadRequest(id, 0, True, None)])
         return row
 
     def turn(self, row, *, close=False, tasks=(), leased=False, extras=None):

@@ -5,8 +5,8 @@ import random
 
 from driftway.model.events import WorkflowTerminated
 from driftway.model.ids import new_id
-from driftway.store import fleet, runs, tasks, turns
-from driftway.store.tasks import Finished
+from driftway.store.writes import runs, tasks, turns, workers
+from driftway.store.writes.tasks import FinishedAttempt
 from tests.space import until
 
 
@@ -100,7 +100,7 @@ async def test_batches_over_the_same_runs_in_any_order_never_deadlock(space, sto
             if seed % 2:
                 await store.send(*chosen)
             else:
-                wants = [turns.Want(id, 10**6, False, None) for id in chosen]
+                wants = [turns.LoadRequest(id, 10**6, False, None) for id in chosen]
                 rows = await turns.load(store.database, wants)
                 await store.commit(worker, *map(store.turn, pick.sample(rows, len(rows))))
 
@@ -123,16 +123,18 @@ async def test_a_worker_whose_lease_has_ended_writes_nothing(space, store):
     late, heir, [id] = await store.join(ttl=0), await store.join(), await store.start()
     await store.commit(late, store.turn(await store.load(id), tasks=[1], leased=True))
     key, database = f"{id}:1", store.database
-    await fleet.end_lease(database, heir.id, crashed=True)
-    await fleet.end_lease(database, late.id, crashed=True)
+    await workers.end_lease(database, heir.id, crashed=True)
+    await workers.end_lease(database, late.id, crashed=True)
     await tasks.claim(database, heir.id, [key])
 
     assert await store.commit(late, store.turn(await store.load(id))) == ["dead"]
-    await tasks.finish(database, late.id, [Finished(id, key, 1, '"late"', None, None)])
-    await tasks.finish(database, heir.id, [Finished(id, key, 2, '"wrong attempt"', None, None)])
+    await tasks.finish(database, late.id, [FinishedAttempt(id, key, 1, '"late"', None, None)])
+    await tasks.finish(
+        database, heir.id, [FinishedAttempt(id, key, 2, '"wrong attempt"', None, None)]
+    )
     assert await space.sql("SELECT attempt, crashes FROM driftway.tasks") == [(1, 1)]
     for _ in range(2):
-        await tasks.finish(database, heir.id, [Finished(id, key, 1, '"heir"', None, None)])
+        await tasks.finish(database, heir.id, [FinishedAttempt(id, key, 1, '"heir"', None, None)])
     assert (await store.load(id)).inbox == ['"heir"']
 
 
@@ -147,7 +149,7 @@ async def test_sweeps_share_overdue_runs_and_leave_fresh_ones_to_the_streams(spa
     worker, ids = await store.join(), await store.start(100)
 
     async def sweep():
-        found = await fleet.sweep_runs(store.database, worker, [""], 30, 600)
+        found = await workers.sweep_runs(store.database, worker, [""], 30, 600)
         return [notice.run for notice in found if notice.kind == "run"]
 
     await space.sql("UPDATE driftway.runs SET due_at = now() + '1 minute'")
@@ -191,10 +193,12 @@ async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_a
         await tasks.claim(database, worker.id, [f"{id}:1"])
         await tasks.load(database, [f"{id}:1"])
         await tasks.held(database, worker.id)
-        await tasks.finish(database, worker.id, [Finished(id, f"{id}:1", 1, "{}", None, None)])
+        await tasks.finish(
+            database, worker.id, [FinishedAttempt(id, f"{id}:1", 1, "{}", None, None)]
+        )
         await tasks.sweep(database, worker.id, ["q"], [""], ["a"], 10)
-        await fleet.sweep_runs(database, worker, [""], 10, 10)
-        await fleet.overdue(database, worker.id)
+        await workers.sweep_runs(database, worker, [""], 10, 10)
+        await workers.overdue(database, worker.id)
         last = store.turn(await store.load(id), close=True, extras=turns.Extras(untidy=[id]))
         assert await store.commit(worker, last) == ["tell"]
 

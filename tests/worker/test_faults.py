@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from driftway.client import RunBlockedError, UnavailableError
-from driftway.worker.watchdog import WATCHDOG
+from driftway.worker.workflows.watchdog import WATCHDOG
 from driftway.workflow import Workflow
 from tests.space import until
 from tests.worker import flows

@@ -9,8 +9,9 @@ import pytest
 from driftway.client import RunBlockedError, RunFailedError
 from driftway.model.limits import MIB
 from driftway.replay import steps
-from driftway.store import turns as store
-from driftway.worker import copies, planning, pools, turns
+from driftway.store.writes import turns as store
+from driftway.worker.activities import slots
+from driftway.worker.workflows import cache, commit_plan, processor
 from driftway.workflow import Saga, Workflow, activity, signal
 from tests.space import until
 from tests.worker import flows
@@ -31,9 +32,9 @@ class Endless(Workflow):
 async def test_a_history_that_keeps_growing_warns_then_blocks_and_can_be_cancelled(
     space, client, cache, monkeypatch, caplog, unread
 ):
-    monkeypatch.setattr(planning, "HISTORY_EVENTS", 50)
-    monkeypatch.setattr(turns, "HISTORY_WARNING", 20)
-    monkeypatch.setattr(turns, "_INBOX_PAGE", 5)
+    monkeypatch.setattr(commit_plan, "HISTORY_EVENTS", 50)
+    monkeypatch.setattr(processor, "HISTORY_WARNING", 20)
+    monkeypatch.setattr(processor, "_INBOX_PAGE", 5)
     async with space.worker(Endless, flows.add_one, flows.note, cache=cache):
         run = await client.start(Endless)
         with pytest.raises(RunBlockedError, match=r"test_limits.py:\d+: .* limit of 50 events"):
@@ -81,8 +82,8 @@ async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, cl
         return rows
 
     monkeypatch.setattr(store, "load", measured)
-    monkeypatch.setattr(turns, "_LOADED_BYTES", 3 * size)
-    monkeypatch.setattr(pools, "_POOL_BYTES", 4 * size)
+    monkeypatch.setattr(processor, "_LOADED_BYTES", 3 * size)
+    monkeypatch.setattr(slots, "_POOL_BYTES", 4 * size)
     runs = await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(20)))
     async with space.worker(Heavy, weigh):
         await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 20"))
@@ -99,7 +100,7 @@ async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkey
             await asyncio.gather(*(run.update("add", n) for run in runs))
     for run in runs:
         await run.signal("close")
-    begun, most, catch_up = set(), 0, copies.Copy.catch_up
+    begun, most, catch_up = set(), 0, cache.CachedRun.catch_up
 
     def counted(copy, row):
         nonlocal most
@@ -110,9 +111,9 @@ async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkey
             begun.discard(row.id)
         return complete
 
-    monkeypatch.setattr(copies.Copy, "catch_up", counted)
+    monkeypatch.setattr(cache.CachedRun, "catch_up", counted)
     monkeypatch.setattr(store, "_LOAD_BYTES", 12)
-    monkeypatch.setattr(turns, "_LONG_REPLAYS", 2)
+    monkeypatch.setattr(processor, "_LONG_REPLAYS", 2)
     async with space.worker(flows):
         assert [await run.result(timeout=30) for run in runs] == [[1, 2, 3]] * 12
     assert most == 2
@@ -132,7 +133,7 @@ class Inflating(Workflow):
 
 async def test_results_that_cannot_be_committed_stop_further_claims(space, client, monkeypatch):
     size, database = MIB // 8, space.database()
-    monkeypatch.setattr(pools, "_POOL_BYTES", 4 * size)
+    monkeypatch.setattr(slots, "_POOL_BYTES", 4 * size)
     async with space.worker(Inflating, queues=["default"]):
         run = await client.start(Inflating, size)
         await until(run.history)
@@ -151,7 +152,7 @@ async def test_results_that_cannot_be_committed_stop_further_claims(space, clien
 
 async def test_copies_that_are_discarded_do_not_keep_their_payloads(space, client, monkeypatch):
     size = MIB // 8
-    monkeypatch.setattr(copies, "_GARBAGE_BYTES", 3 * size)
+    monkeypatch.setattr(cache, "_GARBAGE_BYTES", 3 * size)
     gc.collect()
     gc.disable()
     try:

@@ -10,10 +10,11 @@ import pytest
 from driftway.client import RunBlockedError
 from driftway.model.errors import SchemaError
 from driftway.model.ids import new_id
-from driftway.store import fleet, schema
-from driftway.store.fleet import Member
-from driftway.worker import planning
+from driftway.store import schema
+from driftway.store.writes import workers
+from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import worker as worker_module
+from driftway.worker.workflows import commit_plan
 from driftway.workflow import ActivityError, Retry, Workflow, activity, current_activity
 from tests.space import until
 from tests.worker import flows
@@ -103,9 +104,9 @@ async def test_a_worker_that_waits_to_join_can_be_stopped(space, client):
 async def test_runs_that_a_dead_worker_had_claimed_are_due_within_its_ttl(
     space, client, monkeypatch
 ):
-    claims, sweep = [], fleet.sweep_runs
+    claims, sweep = [], workers.sweep_runs
 
-    async def die_after_claiming(database, member: Member, *args):
+    async def die_after_claiming(database, member: WorkerInfo, *args):
         claims.extend(n for n in await sweep(database, member, *args) if n.kind == "run")
         return []
 
@@ -114,7 +115,7 @@ async def test_runs_that_a_dead_worker_had_claimed_are_due_within_its_ttl(
         await until(run.history)
     await space.sql("UPDATE driftway.clock SET skew = '1 hour'")
     with monkeypatch.context() as patch:
-        patch.setattr(fleet, "sweep_runs", die_after_claiming)
+        patch.setattr(workers, "sweep_runs", die_after_claiming)
         async with space.worker(flows, heartbeat_ttl=1):
             await until(lambda: claims)
     assert await space.sql("SELECT due_at <= driftway.now() + '1 s' FROM driftway.runs") == [
@@ -125,14 +126,14 @@ async def test_runs_that_a_dead_worker_had_claimed_are_due_within_its_ttl(
 
 
 async def test_a_fault_while_one_turn_is_prepared_strands_no_other_run(space, client, monkeypatch):
-    plan = planning.plan
+    plan = commit_plan.plan
 
     def faulty(copy, *args):
         if copy.row.workflow_id == "7":
             raise MemoryError("no room")
         return plan(copy, *args)
 
-    monkeypatch.setattr(planning, "plan", faulty)
+    monkeypatch.setattr(commit_plan, "plan", faulty)
     runs = await asyncio.gather(*(client.start(Chain, 1, id=str(n)) for n in range(20)))
     async with space.worker(flows):
         with pytest.raises(RunBlockedError, match=r"flows.py:\d+: The turn failed: no room"):
@@ -185,8 +186,8 @@ async def test_a_duty_that_meets_a_held_row_holds_up_no_other(space, client):
         await holder.fetch("SELECT FROM driftway.runs FOR UPDATE")
         async with space.worker(flows) as worker:
             await until(lambda: space.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
-            silent = Member(new_id(), "silent", "code", "", [""], [], [], [], [])
-            await fleet.join(database, silent, 0)
+            silent = WorkerInfo(new_id(), "silent", "code", "", [""], [], [], [], [])
+            await workers.join(database, silent, 0)
             await worker.catch_up()
             gone = "SELECT 1 FROM driftway.workers WHERE name = 'silent' HAVING count(*) = 0"
             await until(lambda: space.sql(gone))

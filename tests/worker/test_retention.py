@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from driftway.client import RunNotFoundError
-from driftway.store import retention
+from driftway.store.writes import retention
 from tests.space import until
 from tests.worker import flows
 from tests.worker.flows import Chain, Inbox, Relay

@@ -5,16 +5,21 @@ import math
 import time
 from collections.abc import Iterable
 
-from driftway.store import fleet
 from driftway.store.database import Database
-from driftway.store.fleet import Member
+from driftway.store.writes import workers
+from driftway.store.writes.workers import WorkerInfo
 
 _FRESH_SECONDS = 1.0
 
 
 def capable(
-    members: Iterable[Member], queue: str, marker: str, *, workflow: str = "", activity: str = ""
-) -> list[Member]:
+    members: Iterable[WorkerInfo],
+    queue: str,
+    marker: str,
+    *,
+    workflow: str = "",
+    activity: str = "",
+) -> list[WorkerInfo]:
     """Those that serve this queue and marker, and know this workflow or activity."""
     return [
         member
@@ -29,15 +34,15 @@ class FleetView:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._members: list[Member] = []
+        self._members: list[WorkerInfo] = []
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
 
-    async def members(self, *, fresh: bool = False) -> list[Member]:
+    async def members(self, *, fresh: bool = False) -> list[WorkerInfo]:
         oldest = time.monotonic() - (0 if fresh else _FRESH_SECONDS)
         async with self._reading:
             if self._read_at < oldest:
                 began = time.monotonic()
-                self._members = await fleet.live(self._database)
+                self._members = await workers.live(self._database)
                 self._read_at = began
         return self._members

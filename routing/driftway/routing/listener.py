@@ -8,7 +8,7 @@ import msgspec
 
 from driftway.model.errors import UnavailableError
 from driftway.routing import keys
-from driftway.routing.link import REPLY_SECONDS, Backoff, Link, Redis
+from driftway.routing.connection import REPLY_SECONDS, Backoff, Link, Redis
 from driftway.routing.messages import Message, decode_messages
 
 _PING_SECONDS = 10

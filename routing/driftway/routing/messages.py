@@ -6,12 +6,12 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.failures import Failure
-from driftway.model.sealing import Seals
 from driftway.model.status import Block
 
 
-class Entry(Struct, frozen=True, array_like=True, gc=False):
+class StreamEntry(Struct, frozen=True, array_like=True, gc=False):
     """Ids only: of runs, or of the tasks of one activity."""
 
     ids: list[str]
@@ -19,22 +19,22 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True, gc=False):
-    pass
+    """The tags are the wire format, which two releases share during a rolling upgrade."""
 
 
-class Poke(_Message, frozen=True):
+class RecheckTasks(_Message, frozen=True, tag="Poke"):
     """One of the worker's tasks is cancelled or gone."""
 
 
-class Hand(_Message, frozen=True):
+class Handoff(_Message, frozen=True, tag="Hand"):
     """Work that the worker who received it could not do."""
 
-    entry: Entry
+    entry: StreamEntry
     queue: str = ""
     """For tasks, whose slots depend on it."""
 
 
-class Ask(_Message, frozen=True):
+class QueryRequest(_Message, frozen=True, tag="Ask"):
     id: str
     asker: str
     run: str
@@ -42,16 +42,16 @@ class Ask(_Message, frozen=True):
     args: Raw
     """An array, or else an envelope."""
 
-    def sealed(self, seals: Seals) -> "Ask":
+    def sealed(self, seals: PayloadEnvelope) -> "QueryRequest":
         return self if seals.codec is None else replace(self, args=Raw(seals.write(self.args)))
 
-    def opened(self, seals: Seals) -> "Ask":
+    def opened(self, seals: PayloadEnvelope) -> "QueryRequest":
         if memoryview(self.args)[0] != ord("{"):
             return self
         return replace(self, args=Raw(seals.open(bytes(self.args).decode())))
 
 
-class Told(_Message, frozen=True):
+class ResultPush(_Message, frozen=True, tag="Told"):
     """A run has closed or blocked, or has replied to a message."""
 
     run: str
@@ -60,26 +60,28 @@ class Told(_Message, frozen=True):
     """The outcome or the reply, if it is small. Otherwise it must be read from Postgres."""
 
 
-class Answer(_Message, frozen=True):
+class QueryResponse(_Message, frozen=True, tag="Answer"):
     id: str
     kind: Literal["result", "misuse", "failed", "blocked", "sealed"]
     result: Raw = Raw(b"null")
     failure: Failure | None = None
     block: Block | None = None
 
-    def sealed(self, seals: Seals) -> "Answer":
+    def sealed(self, seals: PayloadEnvelope) -> "QueryResponse":
         if seals.codec is None:
             return self
-        return Answer(self.id, "sealed", Raw(encode(seals.write_value(encode(self)))))
+        return QueryResponse(self.id, "sealed", Raw(encode(seals.write_value(encode(self)))))
 
-    def opened(self, seals: Seals) -> "Answer":
+    def opened(self, seals: PayloadEnvelope) -> "QueryResponse":
         if self.kind != "sealed":
             return self
-        return msgspec.json.decode(seals.read_value(msgspec.json.decode(self.result)), type=Answer)
+        return msgspec.json.decode(
+            seals.read_value(msgspec.json.decode(self.result)), type=QueryResponse
+        )
 
 
-Message = Poke | Hand | Ask | Told | Answer
+Message = RecheckTasks | Handoff | QueryRequest | ResultPush | QueryResponse
 
 encode = msgspec.json.Encoder().encode
-decode_entry = msgspec.json.Decoder(Entry).decode
+decode_entry = msgspec.json.Decoder(StreamEntry).decode
 decode_messages = msgspec.json.Decoder(list[Message]).decode

@@ -8,13 +8,13 @@ import msgspec
 
 from driftway.model.errors import UnavailableError
 from driftway.routing import keys
-from driftway.routing.link import Backoff, Command, Link, Redis
-from driftway.routing.messages import Entry, decode_entry
+from driftway.routing.connection import Backoff, Command, Link, Redis
+from driftway.routing.messages import StreamEntry, decode_entry
 
 _BLOCK_SECONDS = 2
 
 
-class Reader:
+class StreamReader:
     """Entries are never acknowledged or reclaimed: the row's due time is what makes work safe."""
 
     def __init__(self, server: Redis, queue: str, kind: keys.StreamKind) -> None:
@@ -26,7 +26,9 @@ class Reader:
         self._trims: list[Command] = []
         self._backoff = Backoff()
 
-    async def read(self, markers: Sequence[str], count: int) -> list[tuple[str, Entry]] | None:
+    async def read(
+        self, markers: Sequence[str], count: int
+    ) -> list[tuple[str, StreamEntry]] | None:
         """Wait a while for up to `count` entries from each stream, and give each one's marker.
 
         None if a stream, or the server, has gone.

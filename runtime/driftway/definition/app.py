@@ -19,7 +19,7 @@ from driftway.definition.project import Project
 from driftway.definition.scan import Scanner
 from driftway.definition.sources import Namespace, Source
 from driftway.model.errors import DefinitionError
-from driftway.model.places import place
+from driftway.model.locations import place
 from driftway.workflow import Activity, Workflow
 
 

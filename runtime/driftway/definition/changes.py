@@ -16,7 +16,7 @@ from driftway.definition.sources import Source
 from driftway.definition.syntax import Function, Scope
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.errors import DefinitionError
-from driftway.model.places import place
+from driftway.model.locations import place
 from driftway.workflow import deprecate_patch, get_version, patched
 from driftway.workflow.declare import Interface
 

@@ -19,7 +19,7 @@ from typing import Any
 from driftway.definition.outline import Outline, outline
 from driftway.definition.syntax import Code, Syntax
 from driftway.model.errors import DefinitionError
-from driftway.model.places import place
+from driftway.model.locations import place
 
 Namespace = dict[str, Any]
 

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
 from driftway.model.failures import Failure
-from driftway.model.retry import DEFAULT_POLICY, Policy
+from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy
 from driftway.model.signatures import NO_KEYWORDS
 
 SCHEDULING: Final = 2
@@ -92,7 +92,7 @@ class ActivityScheduled(_Event, frozen=True):
     keywords: Raw = NO_KEYWORDS
     queue: str | None = None
     """None for the run's own queue."""
-    policy: Policy = DEFAULT_POLICY
+    policy: ActivityPolicy = DEFAULT_POLICY
     headers: dict[str, str] | None = None
     """The run's. Only a task has them: history keeps them once, in `WorkflowStarted`."""
     origin: str = ""

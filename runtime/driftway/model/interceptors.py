@@ -81,7 +81,7 @@ class Interceptor:
         """After this worker has committed a run's last turn. Never on a replay."""
 
 
-class Chain:
+class InterceptorChain:
     """Several interceptors as one."""
 
     def __init__(self, members: Sequence[Interceptor]) -> None:

@@ -39,13 +39,13 @@ class Retry(Struct, frozen=True, kw_only=True):
         force_setattr(self, "non_retryable", tuple(kinds))
         self.policy()
 
-    def policy(self) -> "Policy":
+    def policy(self) -> "ActivityPolicy":
         first = check_duration(self.initial_delay, "initial_delay", allow_zero=True)
         if self.max_delay is None:
             longest = max(first, DEFAULT_POLICY.max_delay)
         else:
             longest = check_duration(self.max_delay, "max_delay", allow_zero=True)
-        return Policy(
+        return ActivityPolicy(
             max_attempts=self.max_attempts,
             initial_delay=first,
             backoff=float(self.backoff),
@@ -62,7 +62,7 @@ def _error_name(kind: object) -> str:
     raise UsageError(f"non_retryable has {kind!r}. List exception classes, or their names.")
 
 
-class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
+class ActivityPolicy(Struct, frozen=True, omit_defaults=True, gc=False):
     """What history keeps of an activity's options. The defaults are part of the stored format."""
 
     max_attempts: int | None = 5
@@ -85,4 +85,4 @@ class Policy(Struct, frozen=True, omit_defaults=True, gc=False):
             return self.max_delay if self.initial_delay else 0.0
 
 
-DEFAULT_POLICY = Policy()
+DEFAULT_POLICY = ActivityPolicy()

@@ -12,11 +12,11 @@ from urllib.parse import parse_qs, quote
 import msgspec
 from msgspec import Struct
 
+from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.model.errors import UsageError
-from driftway.model.hooks import CodecSetting, InterceptorsSetting, load_interceptors, load_seals
-from driftway.model.interceptors import Chain
+from driftway.model.interceptors import InterceptorChain
 from driftway.model.names import EVERY_MARKER, Duration, check_duration, check_marker, trim
-from driftway.model.sealing import UNSEALED, Seals
+from driftway.model.plugins import CodecSetting, InterceptorsSetting, load_interceptors, load_seals
 
 DEV_FILE: Final = Path(".driftway", "dev.json")
 DEFAULT_NAMESPACE: Final = "driftway"
@@ -45,8 +45,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     compatibility: str | None = None
     supported: tuple[str, ...] = ()
     heartbeat_ttl: float = 30.0
-    seals: Seals = UNSEALED
-    interceptors: Chain | None = None
+    seals: PayloadEnvelope = NO_CODEC
+    interceptors: InterceptorChain | None = None
 
     def keywords(self) -> dict[str, Any]:
         """For another client or worker on the same servers, with the same hooks."""

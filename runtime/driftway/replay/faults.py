@@ -9,7 +9,7 @@ from typing import Any
 from driftway.definition import Definition
 from driftway.model.errors import DriftwayError
 from driftway.model.failures import is_failure, message_of, traceback_of
-from driftway.model.places import place
+from driftway.model.locations import place
 from driftway.model.status import Block
 
 _ENGINE = "driftway."

@@ -19,7 +19,7 @@ from driftway.model.events import (
     UpdateRefused,
 )
 from driftway.model.failures import Failure, failure_of, is_failure, storable
-from driftway.model.places import place
+from driftway.model.locations import place
 from driftway.workflow.declare import Handler
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from driftway.definition import Definition, check_call_site
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.errors import DefinitionError, NondeterminismError, VersionNotSupportedError
 from driftway.model.events import VersionMarkerRecorded, WorkflowStarted
-from driftway.model.places import place
+from driftway.model.locations import place
 from driftway.replay.journal import Journal
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import anyio
 import asyncpg
 
+from driftway.model.envelopes import SealedError
 from driftway.model.errors import UnavailableError
 from driftway.model.log import Outage
-from driftway.model.sealing import SealedError
 from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
-from driftway.store.connections import Connections
+from driftway.store.pool import ConnectionPool
 
 STATEMENT_SECONDS = 30
 _LONGEST_STATEMENT = 120
@@ -27,7 +27,7 @@ _IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_sessi
 
 # Postgres works this out before it calls the routine, and `lock_runs` reads it.
 _WITHOUT_WAITING = " WHERE (SELECT set_config('dw.hurried', 'on', true)) IS NOT NULL"
-HURRIED = ContextVar("hurried", default=False)
+NOWAIT = ContextVar("hurried", default=False)
 """A statement that may be split fails at once on a held run, and so ties up no connection."""
 
 # One statement, so that a write pays no round trip for the check.
@@ -44,7 +44,7 @@ _GONE = (
 )
 
 
-class RowHeldError(UnavailableError):
+class LockTimeoutError(UnavailableError):
     """Another transaction holds a row that the statement needs."""
 
 
@@ -71,7 +71,7 @@ class Database:
         self.patience = patience
         """Seconds to ride out an outage, once the server has been reached at all."""
         self._url = settings.database_url
-        self._connections = Connections(self._url, connections)
+        self._connections = ConnectionPool(self._url, connections)
         self._timeout = timeout or STATEMENT_SECONDS
         """Silence for this long means a dead connection. It doubles when a statement is resent."""
         self._reached: bool = beside is not None
@@ -110,12 +110,12 @@ class Database:
     async def fetch(
         self, statement: str, *args: Any, may_split: bool = False, payloads: bool = False
     ) -> list[Any]:
-        """With `may_split`, a row that stays held raises `RowHeldError`, and is not waited for.
+        """With `may_split`, a row that stays held raises `LockTimeoutError`, and is not waited for.
 
         `payloads` marks a SELECT by which users' data leaves this process. It raises `SealedError`,
         and does nothing, if the namespace requires a codec and this process has none.
         """
-        if may_split and HURRIED.get():
+        if may_split and NOWAIT.get():
             statement += _WITHOUT_WAITING
         if payloads and self.seals.codec is None:
             statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
@@ -138,7 +138,7 @@ class Database:
             except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
                 give_up = min(give_up, time.monotonic() + self.patience)
                 if may_split or time.monotonic() > give_up:
-                    raise RowHeldError(
+                    raise LockTimeoutError(
                         "Another transaction holds this run's row in Postgres. End it, and retry."
                     ) from None
             except _GONE as error:
@@ -175,9 +175,9 @@ class Database:
         try:
             async with self.connection() as connection, connection.transaction():
                 await connection.execute(_IMPATIENT)
-                yield Within(self, connection)
+                yield Transaction(self, connection)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
-            raise RowHeldError(
+            raise LockTimeoutError(
                 "Another transaction in Postgres holds what this needs. End it, and retry."
             ) from None
 
@@ -185,7 +185,7 @@ class Database:
         self._connections.close()
 
 
-class Within(Database):
+class Transaction(Database):
     """The statements of one transaction, on a connection that someone else looks after."""
 
     def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:

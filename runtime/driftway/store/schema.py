@@ -12,7 +12,7 @@ import anyio
 import asyncpg
 
 from driftway.model.errors import SchemaError
-from driftway.store.database import Database, RowHeldError, qualify
+from driftway.store.database import Database, LockTimeoutError, qualify
 
 _HERE = Path(__file__).parent
 MIGRATIONS = sorted(_HERE.glob("migrations/*.sql"))
@@ -86,7 +86,7 @@ async def migrate(database: Database) -> list[str]:
             return await _apply_missing(database)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
             await anyio.sleep(random.uniform(0.2, 0.6))
-    raise RowHeldError(
+    raise LockTimeoutError(
         "A long transaction in Postgres, such as a backup, holds tables that must be migrated. "
         "Nothing has changed. Let it end, and retry."
     )

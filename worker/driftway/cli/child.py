@@ -21,7 +21,7 @@ from driftway.cli import dispatch, logs, output, seeding, serving
 from driftway.cli.job import Job, Reporting
 from driftway.cli.main import start
 from driftway.model.errors import DriftwayError
-from driftway.worker.meter import Reading
+from driftway.worker.metrics import MetricsSnapshot
 
 # -P, since the app's folder could shadow a module that the engine imports.
 _COMMAND = (sys.executable, "-P", "-m", __spec__.name)
@@ -30,7 +30,7 @@ _READING_BYTES = 2**26
 
 
 class Child:
-    def __init__(self, job: Job, hear: Callable[[Reading], None]) -> None:
+    def __init__(self, job: Job, hear: Callable[[MetricsSnapshot], None]) -> None:
         self._hear = hear
         self._readings, theirs = socket.socketpair()
         orders, self._orders = os.pipe()
@@ -61,7 +61,7 @@ class Child:
         reader, writer = await asyncio.open_connection(sock=self._readings, limit=_READING_BYTES)
         with contextlib.closing(writer):
             while (line := await reader.readline()).endswith(b"\n"):
-                self._hear(msgspec.json.decode(line, type=Reading))
+                self._hear(msgspec.json.decode(line, type=MetricsSnapshot))
 
 
 class _Obedient:
@@ -92,7 +92,7 @@ class _Obedient:
     def stop(self) -> None:
         self._service.stop()
 
-    async def _report(self, reading: Reading) -> None:
+    async def _report(self, reading: MetricsSnapshot) -> None:
         line = msgspec.json.encode(reading) + b"\n"
         await asyncio.get_running_loop().sock_sendall(self._readings, line)
 

@@ -15,8 +15,9 @@ from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
 from driftway.model.settings import Settings, load_settings
-from driftway.store import fleet, plaintext, retention, schema
+from driftway.store import plaintext, schema
 from driftway.store.database import Database
+from driftway.store.writes import retention, workers
 
 T = TypeVar("T")
 
@@ -131,7 +132,7 @@ def plaintext_policy(
         stopped = []
         if wanted is not None:
             await plaintext.set_policy(database, cast(plaintext.Policy, wanted))
-            stopped = await fleet.evict_without_codec(database)
+            stopped = await workers.evict_without_codec(database)
         return await plaintext.policy(database), stopped
 
     found, stopped = uvloop.run(_with_database(load_settings(), work))

@@ -13,7 +13,7 @@ from typer import Argument
 from driftway.cli import logs, output, seeding, serving
 from driftway.cli.db import apply_migrations
 from driftway.cli.options import Queues
-from driftway.local import LocalServers
+from driftway.devserver import LocalServers
 from driftway.model.errors import UsageError
 from driftway.model.settings import advertise_dev, load_settings
 

@@ -8,7 +8,7 @@ from driftway.cli import output
 from driftway.cli.dispatch import ANSWER_IS_NO, UNREACHABLE
 from driftway.cli.options import AsJson
 from driftway.model.settings import load_settings
-from driftway.operations.doctor import examine
+from driftway.monitoring.doctor import examine
 
 commands = typer.Typer()
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from driftway.client.terms import typed_filter
+from driftway.client.attribute_filters import typed_filter
 from driftway.model.status import STATUSES
 
 

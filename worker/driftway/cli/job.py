@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from driftway.cli import logs, seeding, serving
 from driftway.worker import Worker
-from driftway.worker.meter import Meter, Reading
+from driftway.worker.metrics import Meter, MetricsSnapshot
 
 _REPORT_SECONDS = 1.0
 _WATCH_SECONDS = 0.05
@@ -47,7 +47,9 @@ class Job(Struct, frozen=True):
 class Reporting:
     """A worker that says how it is. The reports come from its loop, and so show that it turns."""
 
-    def __init__(self, worker: Worker, report: Callable[[Reading], Awaitable[None]]) -> None:
+    def __init__(
+        self, worker: Worker, report: Callable[[MetricsSnapshot], Awaitable[None]]
+    ) -> None:
         self._worker = worker
         self._report = report
         self.stop = worker.stop

@@ -14,7 +14,7 @@ from driftway.client import Client, QueueLimits
 from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
-from driftway.operations.queues import Lane, lanes
+from driftway.monitoring.queues import Lane, lanes
 
 commands = typer.Typer()
 

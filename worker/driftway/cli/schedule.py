@@ -12,9 +12,9 @@ from driftway.cli import arguments, output, reports
 from driftway.cli.calling import with_client
 from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
 from driftway.client import Client, Schedule, UsageError
-from driftway.client.terms import typed_attributes
+from driftway.client.attribute_filters import typed_attributes
 from driftway.model.durations import seconds_in
-from driftway.store import reads
+from driftway.store.reads import run_rows
 
 commands = typer.Typer()
 
@@ -82,7 +82,7 @@ def create(
     async def work(client: Client) -> None:
         made = await client.schedules.create(name, type, *values, **options)
         _report("Created", made, as_json)
-        if await reads.last_loaded(await client.connection().database(), made.type) is None:
+        if await run_rows.last_loaded(await client.connection().database(), made.type) is None:
             output.note(f"No worker has loaded {made.type} yet. Its runs will wait for one.")
 
     with_client(work)

@@ -132,15 +132,16 @@ def _look_up(need: Need) -> bool:
 async def _read_secret(settings: "Settings", need: Need) -> bytes | None:
     import asyncpg
 
-    from driftway.store import outside, schema
+    from driftway.store import schema
     from driftway.store.database import STATEMENT_SECONDS, Database
+    from driftway.store.writes import async_completion
 
     database = Database(settings, patience=STATEMENT_SECONDS)
     try:
         with suppress(asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
-            return await outside.secret(database)
+            return await async_completion.secret(database)
         await (schema.migrate if need == "migrate" else schema.check)(database)
-        return await outside.secret(database)
+        return await async_completion.secret(database)
     except asyncpg.InsufficientPrivilegeError:
         await schema.stored_version(database)  # Raises if the role may read nothing at all.
         return None

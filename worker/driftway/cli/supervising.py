@@ -13,7 +13,7 @@ from driftway.cli.child import Child
 from driftway.cli.dispatch import BAD_USAGE
 from driftway.cli.job import Job
 from driftway.model.log import log
-from driftway.worker.meter import Reading
+from driftway.worker.metrics import MetricsSnapshot
 
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
@@ -24,7 +24,9 @@ _REAP_SECONDS = 1.0
 class Supervisor:
     """A process that dies is replaced, unless starting it again cannot help. Then all stop."""
 
-    def __init__(self, job: Job, processes: int, hear: Callable[[int, Reading], None]) -> None:
+    def __init__(
+        self, job: Job, processes: int, hear: Callable[[int, MetricsSnapshot], None]
+    ) -> None:
         self._job = job
         self._processes = processes
         self._hear = hear
@@ -61,7 +63,7 @@ class Supervisor:
     async def _keep(self, place: int) -> None:
         was_ready = False
 
-        def hear(reading: Reading) -> None:
+        def hear(reading: MetricsSnapshot) -> None:
             nonlocal was_ready
             if reading.ready:
                 was_ready = True
@@ -74,7 +76,7 @@ class Supervisor:
             child = self._children[place] = Child(self._job, hear)
             status = await child.wait()
             del self._children[place]
-            self._hear(place, Reading(ready=False))
+            self._hear(place, MetricsSnapshot(ready=False))
             if self._stopping.is_set():
                 # One that was still starting may have had the group's signal with no handler yet.
                 self._status = self._status or (status if was_ready else 0)

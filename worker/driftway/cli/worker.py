@@ -20,7 +20,7 @@ from driftway.model.settings import load_settings, read_variable
 
 if TYPE_CHECKING:
     from driftway.cli.job import Job
-    from driftway.worker.meter import Reading
+    from driftway.worker.metrics import MetricsSnapshot
 
 commands = typer.Typer()
 
@@ -142,16 +142,16 @@ def _serve(job: "Job", processes: int, http: str | None, supervised: bool) -> No
 
     probes = None
 
-    def hear(process: int, reading: "Reading") -> None:
+    def hear(process: int, reading: "MetricsSnapshot") -> None:
         if probes is not None:
             probes.hear(process, reading)
 
-    async def report(reading: "Reading") -> None:
+    async def report(reading: "MetricsSnapshot") -> None:
         hear(0, reading)
 
     with ExitStack() as stack:
         if http is not None:
-            from driftway.operations.probes import Probes
+            from driftway.monitoring.probes import Probes
 
             probes = Probes(load_settings(), http, processes)
             stack.enter_context(probes.in_background())
@@ -167,7 +167,7 @@ def _serve(job: "Job", processes: int, http: str | None, supervised: bool) -> No
 def list_workers(as_json: AsJson = False) -> None:
     """Show every worker process, what it serves, and how many activities it holds."""
     from driftway.cli.calling import with_database
-    from driftway.store import health
+    from driftway.store.reads import health
 
     found = with_database(health.workers)
     if as_json:

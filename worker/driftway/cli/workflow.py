@@ -22,13 +22,13 @@ from driftway.cli.options import (
     WorkflowType,
 )
 from driftway.client import Client, DriftwayError, Run, UsageError
+from driftway.client.attribute_filters import typed_attributes
 from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
-from driftway.client.terms import typed_attributes
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
-from driftway.store.runs import Reuse
+from driftway.store.writes.runs import Reuse
 
 commands = typer.Typer()
 

@@ -25,6 +25,7 @@ from driftway.client.schedules import (
 from driftway.client.selection import Selection, Tally
 from driftway.client.sync import SyncClient, SyncRun
 from driftway.client.views import Description, HistoryEvent, RunSummary
+from driftway.model.envelopes import PayloadCodec, SealedError
 from driftway.model.errors import (
     DefinitionError,
     DriftwayError,
@@ -34,8 +35,7 @@ from driftway.model.errors import (
     UsageError,
 )
 from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
-from driftway.model.sealing import PayloadCodec, SealedError
-from driftway.store.flow import QueueLimits
+from driftway.store.writes.queue_limits import QueueLimits
 
 __all__ = [
     "ActivityCall",

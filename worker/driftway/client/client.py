@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
 
-from driftway.client import limiting, outside
+from driftway.client import async_completion, limiting
 from driftway.client.connection import Connection
 from driftway.client.errors import RunClosedError, RunNotFoundError, already_started
 from driftway.client.filters import Filters, cursor_of, filter_of
@@ -19,7 +19,6 @@ from driftway.client.views import RunSummary, summary_of
 from driftway.model.attributes import Given, check_attributes
 from driftway.model.errors import UsageError
 from driftway.model.events import SignalReceived, Start
-from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.ids import new_id
 from driftway.model.interceptors import CallKind, ClientCall, check_headers
 from driftway.model.names import (
@@ -33,13 +32,15 @@ from driftway.model.names import (
     check_timeout,
 )
 from driftway.model.payloads import UNTYPED
+from driftway.model.plugins import CodecSetting, InterceptorsSetting
 from driftway.model.settings import Settings, Surroundings, load_settings
 from driftway.model.status import OPEN, Status
-from driftway.store import flow, lists
-from driftway.store.borrowed import Borrowed
-from driftway.store.flow import QueueLimits
 from driftway.store.notices import Notice
-from driftway.store.runs import NewRun, Reuse, StartExtras
+from driftway.store.reads import lists
+from driftway.store.writes import queue_limits
+from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.queue_limits import QueueLimits
+from driftway.store.writes.runs import NewRun, Reuse, StartExtras
 from driftway.workflow.declare import Handles, workflow_of
 
 R = TypeVar("R")
@@ -377,7 +378,7 @@ class Client:
             await client.complete_activity(token, verdict, message_id=webhook.id)
         """
         work = partial(
-            outside.complete, self.connection(), token, result, message_id_of(message_id)
+            async_completion.complete, self.connection(), token, result, message_id_of(message_id)
         )
         await self._by_token("complete_activity", result, work)
 
@@ -385,12 +386,14 @@ class Client:
         self, token: str, error: Exception | str, *, message_id: str | None = None
     ) -> None:
         """End an activity with an error, and no retry. Otherwise like `complete_activity`."""
-        work = partial(outside.fail, self.connection(), token, error, message_id_of(message_id))
+        work = partial(
+            async_completion.fail, self.connection(), token, error, message_id_of(message_id)
+        )
         await self._by_token("fail_activity", error, work)
 
     async def heartbeat_activity(self, token: str, progress: object = None) -> None:
         """Say that the work goes on outside. Raises `ActivityClosedError` if it should stop."""
-        work = partial(outside.heartbeat, self.connection(), token, progress)
+        work = partial(async_completion.heartbeat, self.connection(), token, progress)
         await self._by_token("heartbeat_activity", progress, work)
 
     def _by_token(
@@ -409,7 +412,7 @@ class Client:
 
     async def limits(self) -> Sequence[QueueLimits]:
         """Every queue that has had a limit set, or an activity with a `limit_key`."""
-        return await flow.limits(await self.connection().database())
+        return await queue_limits.limits(await self.connection().database())
 
     async def select(self, **filters: Unpack[Filters]) -> Selection:
         """The open runs that match, to count and then to cancel, signal or repair."""

@@ -7,25 +7,26 @@ from typing import Any
 
 import anyio
 
-from driftway.client.borrowing import Borrowing
 from driftway.client.errors import retired
+from driftway.client.external_transaction import ExternalTransaction
 from driftway.client.queries import Queries
-from driftway.client.waiting import Waiting
+from driftway.client.results import ResultWaiter
+from driftway.model.envelopes import SealedError
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.ids import new_id
-from driftway.model.sealing import SealedError
 from driftway.model.settings import Settings
+from driftway.routing.connection import LONGEST_PAUSE, Redis
 from driftway.routing.fleet import FleetView
-from driftway.routing.link import LONGEST_PAUSE, Redis
 from driftway.routing.listener import Listener
-from driftway.routing.messages import Answer, Message, Told
-from driftway.routing.outbox import Outbox
-from driftway.store import outside, runs, schema
-from driftway.store.batches import Batches
-from driftway.store.borrowed import Borrowed
+from driftway.routing.messages import Message, QueryResponse, ResultPush
+from driftway.routing.publisher import Publisher
+from driftway.store import schema
+from driftway.store.batcher import Batcher
 from driftway.store.database import Database
 from driftway.store.notices import Notice
-from driftway.store.runs import NewMessage, NewRun
+from driftway.store.writes import async_completion, runs
+from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.runs import NewMessage, NewRun
 
 PATIENCE_SECONDS = 10.0
 """How long a call rides out an outage of Postgres."""
@@ -49,19 +50,19 @@ class Connection:
         self._redis = Redis(settings)
         self._checked = False
         self._checking: asyncio.Task[None] | None = None
-        self._outbox: Outbox | None = None
+        self._outbox: Publisher | None = None
         self._listener: Listener | None = None
         self._queries: Queries | None = None
         self._background: list[asyncio.Task[None]] = []
         self._secret: bytes | None = None
         self.listening = False
-        self.borrowing = Borrowing(self._database, self.pass_on)
+        self.borrowing = ExternalTransaction(self._database, self.pass_on)
         self.fleet = FleetView(self._database)
-        self.waiting = Waiting(self._database, self.id)
-        self._starts: Batches[_Start] = Batches(
+        self.waiting = ResultWaiter(self._database, self.id)
+        self._starts: Batcher[_Start] = Batcher(
             self._start_all, _fail, lambda member: len(member[0].start), PATIENCE_SECONDS
         )
-        self._sends: Batches[_Send] = Batches(
+        self._sends: Batcher[_Send] = Batcher(
             self._send_all, _fail, lambda member: len(member[0].body), PATIENCE_SECONDS
         )
 
@@ -76,12 +77,12 @@ class Connection:
 
     async def secret(self) -> bytes:
         if self._secret is None:
-            self._secret = await outside.secret(await self.database())
+            self._secret = await async_completion.secret(await self.database())
         return self._secret
 
-    def outbox(self) -> Outbox:
+    def outbox(self) -> Publisher:
         if self._outbox is None:
-            self._outbox = Outbox(self._redis)
+            self._outbox = Publisher(self._redis)
         return self._outbox
 
     def pass_on(self, notices: Iterable[Notice]) -> None:
@@ -112,9 +113,9 @@ class Connection:
         return self._queries
 
     def _hear(self, message: Message) -> None:
-        if type(message) is Told:
+        if type(message) is ResultPush:
             self.waiting.told(message)
-        elif type(message) is Answer and self._queries is not None:
+        elif type(message) is QueryResponse and self._queries is not None:
             self._queries.answered(message)
 
     def start(self, run: NewRun) -> "asyncio.Future[Notice | None]":

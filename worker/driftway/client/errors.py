@@ -6,7 +6,7 @@ from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.events import Closing, WorkflowCancelled, WorkflowFailed
 from driftway.model.failures import ApplicationError, CausedError
 from driftway.model.status import Block, Status, explain, failure_in, status_after
-from driftway.store.reads import RunRow
+from driftway.store.reads.run_rows import RunRow
 
 
 class RunFailedError(CausedError):

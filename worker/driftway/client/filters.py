@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import TypedDict, Unpack
 from uuid import UUID
 
-from driftway.client.terms import terms_of
+from driftway.client.attribute_filters import terms_of
 from driftway.model.attributes import Given
 from driftway.model.errors import UsageError
 from driftway.model.names import check_marker, check_name, check_queue
 from driftway.model.status import STATUSES
-from driftway.store.lists import Filter
+from driftway.store.reads.lists import Filter
 
 
 class Filters(TypedDict, total=False):

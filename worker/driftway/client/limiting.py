@@ -6,8 +6,8 @@ from driftway.client.connection import Connection
 from driftway.model.errors import UsageError
 from driftway.model.limits import QUEUE_LIMIT
 from driftway.model.names import Duration, check_duration, check_queue
-from driftway.store import flow
-from driftway.store.flow import QueueLimits
+from driftway.store.writes import queue_limits
+from driftway.store.writes.queue_limits import QueueLimits
 
 
 class LimitOptions(TypedDict, total=False):
@@ -38,13 +38,15 @@ async def set_limits(connection: Connection, queue: str, given: LimitOptions) ->
     elif "period" in given:
         raise UsageError("A period needs a rate: how many attempts may begin in it.")
     database = await connection.database()
-    connection.pass_on(await flow.set_limits(database, queue, concurrency, per_key, rate, period))
-    [limits] = await flow.limits(database, queue)
+    connection.pass_on(
+        await queue_limits.set_limits(database, queue, concurrency, per_key, rate, period)
+    )
+    [limits] = await queue_limits.limits(database, queue)
     return limits
 
 
 def _removable(value: int | None, what: str, least: int) -> int:
-    return flow.REMOVE if value is None else _count(value, what, least)
+    return queue_limits.REMOVE if value is None else _count(value, what, least)
 
 
 def _count(value: object, what: str, least: int) -> int:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
 
 from msgspec import Raw
 
-from driftway.client import describing, errors, resetting
+from driftway.client import describe, errors, reset
 from driftway.client.connection import Connection
 from driftway.client.views import Description, HistoryEvent
 from driftway.model import events as e
@@ -22,10 +22,11 @@ from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
 from driftway.model.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.routing.fleet import capable
-from driftway.store import reads, runs
-from driftway.store.borrowed import Borrowed
 from driftway.store.notices import Notice
-from driftway.store.reads import RunRow, Standing
+from driftway.store.reads import run_rows
+from driftway.store.reads.run_rows import RunRow, RunStatus
+from driftway.store.writes import runs
+from driftway.store.writes.external_transactions import Borrowed
 from driftway.workflow.declare import HandlerKind, handler_of
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ class Run(Generic[R]):
                     return TimeoutError(f"Run {self.id} is still open. {errors.unserved(run)}")
         return None
 
-    def _outcome(self, standing: Standing) -> str:
+    def _outcome(self, standing: RunStatus) -> str:
         if standing.outcome is None:
             assert standing.block is not None
             block = self._client.settings.seals.show(decode_block, standing.block)
@@ -317,7 +318,7 @@ class Run(Generic[R]):
         """
         connection, run = self._client.connection(), await self._find()
         database = await connection.database()
-        notices = await resetting.reset(database, run, turn, storable(reason))
+        notices = await reset.reset(database, run, turn, storable(reason))
         if notices is None:
             later = await Run(self._client, self.id, UNTYPED)._find()
             raise errors.already_started(
@@ -332,17 +333,17 @@ class Run(Generic[R]):
         """Where the run stands. `generation` picks a run that has continued as new, from 0."""
         client, run = self._client, await self._find_generation(generation)
         database = await client.connection().database()
-        return await describing.describe(database, run, client.settings.compatibility)
+        return await describe.describe(database, run, client.settings.compatibility)
 
     async def history(self, *, generation: int | None = None) -> list[HistoryEvent]:
         """The run's events in order. `generation` picks a run that has continued as new."""
         run = await self._find_generation(generation)
-        return await describing.history_of(await self._client.connection().database(), run)
+        return await describe.history_of(await self._client.connection().database(), run)
 
     async def export(self, *, generation: int | None = None) -> Export:
         """The run, for `driftway.testing.replay` and `dw check`. Save its `to_json()`."""
         run = await self._find_generation(generation)
-        return await describing.export_of(await self._client.connection().database(), run)
+        return await describe.export_of(await self._client.connection().database(), run)
 
     def _through(
         self, kind: CallKind, name: str, args: Sequence[object], work: Callable[[], Awaitable[T]]
@@ -385,7 +386,7 @@ class Run(Generic[R]):
 
     async def _find(self, chain: str | None = None, *, to_query: bool = False) -> RunRow:
         database = await self._client.connection().database()
-        run = await reads.find(database, self.id, chain or self._chain, to_query=to_query)
+        run = await run_rows.find(database, self.id, chain or self._chain, to_query=to_query)
         if run is None:
             raise errors.not_found(self.id)
         return run
@@ -403,7 +404,7 @@ class Run(Generic[R]):
         if not 0 <= generation < run.generation:
             raise UsageError(f"Run {self.id} has the generations 0 to {run.generation} only.")
         database = await self._client.connection().database()
-        filed = await reads.find_filed(database, self.id, run.chain, generation)
+        filed = await run_rows.find_filed(database, self.id, run.chain, generation)
         if filed is None:
             raise errors.not_found(self.id)
         return filed

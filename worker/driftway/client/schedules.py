@@ -26,9 +26,9 @@ from driftway.model.names import (
 )
 from driftway.model.payloads import UNTYPED, decode_shown
 from driftway.model.ticks import Missed, Overlap, timing_of
-from driftway.store import fleet, schedules
 from driftway.store.database import Database
-from driftway.store.schedules import NewSchedule, ScheduleRow
+from driftway.store.writes import schedules, workers
+from driftway.store.writes.schedules import NewSchedule, ScheduleRow
 from driftway.workflow.declare import Handles, workflow_of
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ class Schedules:
         attributes = _attributes(name, options.get("attributes"))
         start = Start(encode_args(type, signature, args), attributes=attributes)
         database = await self._database()
-        now = moment(await fleet.now(database))
+        now = moment(await workers.now(database))
         timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
         first = timing.after(now)
         new = NewSchedule(

@@ -14,9 +14,10 @@ from driftway.model.errors import UsageError
 from driftway.model.limits import SELECTED_RUNS
 from driftway.model.payloads import UNTYPED
 from driftway.model.status import OPEN
-from driftway.store import lists, runs
-from driftway.store.batches import BATCH_MEMBERS
-from driftway.store.lists import Filter
+from driftway.store.batcher import BATCH_MEMBERS
+from driftway.store.reads import lists
+from driftway.store.reads.lists import Filter
+from driftway.store.writes import runs
 
 if TYPE_CHECKING:
     from driftway.client.client import Client

@@ -21,13 +21,13 @@ from typing import (
 from driftway.client.client import Client, RunOptions, StartOptions
 from driftway.client.errors import AlreadyStartedError
 from driftway.client.filters import Filters
-from driftway.client.portal import Portal, leave_to_parent, portal
+from driftway.client.loop_thread import LoopThread, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
 from driftway.model.errors import UsageError
-from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import Duration
+from driftway.model.plugins import CodecSetting, InterceptorsSetting
 from driftway.model.settings import Settings, read_variable
 from driftway.workflow.declare import Handles
 
@@ -215,7 +215,7 @@ class SyncClient:
             interceptors=interceptors,
         )
         if interceptors or read_variable("DW_INTERCEPTORS"):
-            Portal.carries_context = True
+            LoopThread.carries_context = True
         _OPEN.add(self._inner)
         weakref.finalize(self, _close_unused, self._inner)
 

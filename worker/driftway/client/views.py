@@ -10,7 +10,7 @@ from driftway.model.attributes import Value
 from driftway.model.events import Event, to_text
 from driftway.model.failures import Failure
 from driftway.model.status import Block, Status
-from driftway.store.reads import RunRow
+from driftway.store.reads.run_rows import RunRow
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from driftway.console.history import Opening, Place, Window
 from driftway.console.rendering import duration
 from driftway.model import events as e
 from driftway.model.status import OPEN, status_after
-from driftway.store.census import Traffic
+from driftway.store.reads.stats import Traffic
 
 _THINNEST = 0.6
 

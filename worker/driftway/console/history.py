@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from driftway.client import HistoryEvent
 from driftway.model import events as e
 from driftway.model.errors import UsageError
-from driftway.store.excerpts import Reader
+from driftway.store.reads.history_pages import HistoryReader
 
 EVENT_TYPES: Final = tuple(sorted(kind.__name__ for kind in get_args(e.Event)))
 
@@ -68,7 +68,7 @@ def opening_of(type: str) -> str:
 
 
 async def window(
-    reader: Reader, start: Place, size: int, *, backwards: bool, type: str = ""
+    reader: HistoryReader, start: Place, size: int, *, backwards: bool, type: str = ""
 ) -> Window:
     """Up to `size` events from `start`, of the types that begin with `type`."""
     having = type and opening_of(type)
@@ -98,7 +98,9 @@ async def window(
     return Window(found, None if start == FIRST else start.moved(-1), onward)
 
 
-async def earlier_openings(reader: Reader, events: Iterable[Placed]) -> dict[int, HistoryEvent]:
+async def earlier_openings(
+    reader: HistoryReader, events: Iterable[Placed]
+) -> dict[int, HistoryEvent]:
     """The events before a page that began its steps: as many as a short search finds."""
     wanted: dict[int, str] = {}
     opened: set[int] = set()

@@ -16,7 +16,7 @@ from driftway.console.pages import PAGES
 from driftway.console.site import Site
 from driftway.model.errors import SchemaError, UsageError
 from driftway.model.settings import Settings
-from driftway.operations import web
+from driftway.monitoring import web
 
 DEFAULT_PORT: Final = 8420
 

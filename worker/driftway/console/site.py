@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from driftway.client import Client
 from driftway.console.access import Access
+from driftway.console.cached_counts import CachedCount, Reading
 from driftway.console.rendering import render
-from driftway.console.tallies import Reading, Tally
 from driftway.model.settings import Settings
 from driftway.store.database import Database
 
@@ -36,7 +36,7 @@ class Site:
         # Its own connections, so that slow counts never hold up a page.
         self._counter = Client(**settings.keywords(), compatibility=settings.compatibility)
         self._one_count_at_a_time = asyncio.Lock()
-        self._tallies: dict[Hashable, Tally[Any]] = {}
+        self._tallies: dict[Hashable, CachedCount[Any]] = {}
 
     async def database(self) -> Database:
         return await self.client.connection().database()
@@ -45,7 +45,7 @@ class Site:
         """The latest `count(client, *args)`. It is kept for good, so `args` must be few."""
         if (key := (count, *args)) not in self._tallies:
             turn = self._one_count_at_a_time
-            self._tallies[key] = Tally(lambda: count(self._counter, *args), turn)
+            self._tallies[key] = CachedCount(lambda: count(self._counter, *args), turn)
         return await self._tallies[key].read()
 
     def outdate(self) -> None:

@@ -6,7 +6,7 @@ from driftway.release.ledger import Patch, patches
 from driftway.release.rollouts import RefusedError, Rollouts
 from driftway.release.upgrading import Upgrade, upgrade
 from driftway.release.waves import Wave
-from driftway.store.rollouts import Change, Policy
+from driftway.store.writes.rollouts import Change, Policy
 
 __all__ = [
     "Change",

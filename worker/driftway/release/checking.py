@@ -11,20 +11,21 @@ from driftway.model.names import NO_MARKER, check_name, listed
 from driftway.model.settings import load_markers
 from driftway.release import sources
 from driftway.release.findings import Findings, Report
-from driftway.release.judging import Judge
 from driftway.release.lineage import Lineage
+from driftway.release.run_checker import RunChecker
 from driftway.release.sources import Progress
-from driftway.store import checks, fleet
-from driftway.store.checks import Scope
 from driftway.store.database import Database
-from driftway.worker.watchdog import WATCHDOG
+from driftway.store.reads import histories
+from driftway.store.reads.histories import Scope
+from driftway.store.writes import workers
 from driftway.worker.worker import Served, app_of, queues_of
+from driftway.worker.workflows.watchdog import WATCHDOG
 
 Names = Iterable[str] | str
 
 
 class Tally:
-    def __init__(self, judge: Judge, strict: bool) -> None:
+    def __init__(self, judge: RunChecker, strict: bool) -> None:
         self._judge = judge
         self._strict = strict
         self._findings = Findings()
@@ -54,17 +55,17 @@ class Tally:
 async def _dropped(database: Database, app: App, queues: list[str]) -> frozenset[tuple[str, str]]:
     """A type was an earlier build's if this one has it, or a live worker has it beside its own."""
     types = set(app.workflows)
-    for member in await fleet.live(database):
+    for member in await workers.live(database):
         if not app.workflows.keys().isdisjoint(member.workflows):
             types.update(member.workflows)
-    declared = await checks.declared_queues(database, list(types))
+    declared = await histories.declared_queues(database, list(types))
     return frozenset((type, queue) for type, queue in declared if queue not in queues)
 
 
 async def _known(database: Database, app: App, types: Names) -> list[str]:
     """A misspelt name would leave its runs unchecked, and the rest could still pass."""
     names = [check_name(t, "workflow name") for t in listed(types)]
-    stored = {definition.type for definition in await checks.definitions(database, names)}
+    stored = {definition.type for definition in await histories.definitions(database, names)}
     unknown = set(names) - stored - app.workflows.keys()
     if unknown and unknown != set(names):  # With no other name, the check finds nothing and fails.
         raise UsageError(
@@ -102,7 +103,7 @@ async def check(
     own_queues = queues_of(app, queues)
     # Whoever names the queues has left the others to other workers.
     dropped = frozenset() if queues else await _dropped(database, app, own_queues)
-    judge = Judge(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
+    judge = RunChecker(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
     tally = Tally(judge, strict)
     named = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     named += load_markers("", markers)[1]
@@ -115,10 +116,10 @@ async def check(
         strangers=bool(app.workflows),
         activities=True,
     )
-    selection = await checks.select(database, scope, sample)
+    selection = await histories.select(database, scope, sample)
     async for page in sources.pages(database, selection, progress):
         tally.add(sources.export_of(row, lineage, database.seals) for row in page)
-    return tally.report(allow_empty, await checks.left_out(database, scope))
+    return tally.report(allow_empty, await histories.left_out(database, scope))
 
 
 def check_histories(
@@ -129,7 +130,7 @@ def check_histories(
 ) -> Report:
     """`check` for a file from `dw workflow:export`, or a folder of them. It needs no server."""
     app, marker = app_of(served), load_markers(compatibility, ())[0]
-    tally = Tally(Judge(app, marker, None, Lineage()), strict)
+    tally = Tally(RunChecker(app, marker, None, Lineage()), strict)
     for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
         tally.add([run])
     return tally.report(False, {})

@@ -16,13 +16,14 @@ from driftway.model.settings import load_markers
 from driftway.model.status import OPEN
 from driftway.release import sources
 from driftway.release.lineage import Lineage
-from driftway.release.replaying import forecast, replay_run
+from driftway.release.replay import forecast, replay_run
 from driftway.release.sources import Progress
-from driftway.store import checks, fleet
-from driftway.store.checks import Scope
-from driftway.store.fleet import Member
-from driftway.worker.watchdog import WATCHDOG
+from driftway.store.reads import histories
+from driftway.store.reads.histories import Scope
+from driftway.store.writes import workers
+from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.worker import Served, app_of
+from driftway.worker.workflows.watchdog import WATCHDOG
 
 Step = Literal["keep", "raise_min_supported", "deprecate_patch", "remove"]
 
@@ -70,7 +71,7 @@ class _Position(Struct, frozen=True):
 class _Peer(Struct, frozen=True):
     """A live worker's definition of the same workflow, where it is not past this change."""
 
-    member: Member
+    member: WorkerInfo
     fingerprint: str
     point: ChangePoint | None
 
@@ -189,7 +190,7 @@ def _edit(point: ChangePoint, step: Step, floor: int) -> str:
 
 class Ledger:
     def __init__(
-        self, app: App, marker: str | None, members: Sequence[Member], lineage: Lineage
+        self, app: App, marker: str | None, members: Sequence[WorkerInfo], lineage: Lineage
     ) -> None:
         self._marker = marker
         self._lineage = lineage
@@ -203,7 +204,7 @@ class Ledger:
         }
         self.types = list(self._accounts)
 
-    def _peers(self, members: Sequence[Member], type: str, change_id: str) -> list[_Peer]:
+    def _peers(self, members: Sequence[WorkerInfo], type: str, change_id: str) -> list[_Peer]:
         return [
             _Peer(member, fingerprint, self._lineage.points(type, fingerprint).get(change_id))
             for member in members
@@ -274,12 +275,12 @@ async def patches(
     named = [NO_MARKER, *load_markers("", markers)[1]]
     members = [
         member
-        for member in await fleet.live(database)
+        for member in await workers.live(database)
         if EVERY_MARKER in named or member.marker in named
     ]
     lineage = await sources.lineage_of(database, list(app.workflows))
     ledger = Ledger(app, client.settings.compatibility, members, lineage)
     scope = Scope(markers=named, types=ledger.types, closed=closed)
-    async for page in sources.pages(database, await checks.select(database, scope), progress):
+    async for page in sources.pages(database, await histories.select(database, scope), progress):
         ledger.add(sources.export_of(row, lineage, database.seals) for row in page)
     return ledger.close()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from driftway.definition import Definition
 from driftway.model.changes import ChangePoint
 from driftway.release.findings import Problem
-from driftway.store.checks import StoredDefinition
+from driftway.store.reads.histories import StoredDefinition
 
 Points = Mapping[str, ChangePoint]
 

@@ -11,17 +11,17 @@ from driftway.client import Client
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
 from driftway.release.waves import Wave, waves
-from driftway.routing.link import Redis
+from driftway.routing.connection import Redis
 from driftway.routing.streams import delete_streams
-from driftway.store import fleet, rollouts
 from driftway.store.database import Database
-from driftway.store.fleet import Member
-from driftway.store.rollouts import Change, Policy
+from driftway.store.writes import rollouts, workers
+from driftway.store.writes.rollouts import Change, Policy
+from driftway.store.writes.workers import WorkerInfo
 
 _ROLLBACKS_KEPT = 50
 
 Queues = Iterable[str] | str | None
-_DefaultQueues = Callable[[list[Member], list[Policy]], list[str]]
+_DefaultQueues = Callable[[list[WorkerInfo], list[Policy]], list[str]]
 
 
 class RefusedError(DriftwayError):
@@ -154,7 +154,7 @@ class Rollouts:
         async with (await self._database()).transaction() as transaction:
             await rollouts.take_turn(transaction)
             stored = await rollouts.policies(transaction)
-            members = await fleet.live(transaction)
+            members = await workers.live(transaction)
             for queue in sorted(set(named or default_queues(members, stored))):
                 old = next((policy for policy in stored if policy.queue == queue), Policy(queue))
                 new = edit(old)
@@ -176,17 +176,17 @@ class Rollouts:
 
 
 def _serving(marker: str) -> _DefaultQueues:
-    def queues(members: list[Member], stored: list[Policy]) -> list[str]:
+    def queues(members: list[WorkerInfo], stored: list[Policy]) -> list[str]:
         served = [q for member in members for q in member.queues if member.serves(q, marker)]
         return served or [DEFAULT_QUEUE, *(q for member in members for q in member.queues)]
 
     return queues
 
 
-def _last_changed(members: list[Member], stored: list[Policy]) -> list[str]:
+def _last_changed(members: list[WorkerInfo], stored: list[Policy]) -> list[str]:
     last = max((policy.changed_at for policy in stored if policy.changed_at), default=None)
     return [policy.queue for policy in stored if policy.changed_at == last] or [DEFAULT_QUEUE]
 
 
-def _every(members: list[Member], stored: list[Policy]) -> list[str]:
+def _every(members: list[WorkerInfo], stored: list[Policy]) -> list[str]:
     return [policy.queue for policy in stored if policy.current or policy.ramp]

@@ -6,26 +6,27 @@ from itertools import islice
 
 import msgspec
 
+from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import SchemaError
 from driftway.model.events import Turn, decode_delivery, decode_events, decode_start
 from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of
-from driftway.model.sealing import SealedError, Seals
 from driftway.release.lineage import Lineage
-from driftway.store import checks, fleet
-from driftway.store.checks import Selection, Stored
 from driftway.store.database import Database
+from driftway.store.reads import histories
+from driftway.store.reads.histories import RunSelection, StoredRun
+from driftway.store.writes import workers
 
 Progress = Callable[[int, int], None]
 """Is told how many runs are done, and how many there are."""
 
 
 async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
-    live = [print for member in await fleet.live(database) for print in member.fingerprints]
-    return Lineage(await checks.definitions(database, types), live)
+    live = [print for member in await workers.live(database) for print in member.fingerprints]
+    return Lineage(await histories.definitions(database, types), live)
 
 
-def export_of(row: Stored, lineage: Lineage, seals: Seals) -> Export:
+def export_of(row: StoredRun, lineage: Lineage, seals: PayloadEnvelope) -> Export:
     try:
         return Export(
             format=FORMAT,
@@ -52,17 +53,17 @@ def export_of(row: Stored, lineage: Lineage, seals: Seals) -> Export:
 
 
 async def pages(
-    database: Database, selection: Selection, progress: Progress | None = None
-) -> AsyncIterator[list[Stored]]:
+    database: Database, selection: RunSelection, progress: Progress | None = None
+) -> AsyncIterator[list[StoredRun]]:
     """Each run comes whole, from one snapshot. The next page is read while this one is used."""
     ids, done = iter(selection), 0
     left: list[str] = []
 
-    async def read() -> tuple[list[Stored], int]:
-        left.extend(islice(ids, checks.PAGE - len(left)))
+    async def read() -> tuple[list[StoredRun], int]:
+        left.extend(islice(ids, histories.PAGE - len(left)))
         if not left:
             return [], 0
-        rows, taken = await checks.read(database, left)
+        rows, taken = await histories.read(database, left)
         del left[:taken]
         return rows, taken
 

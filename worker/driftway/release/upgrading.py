@@ -13,16 +13,17 @@ from driftway.model.names import check_marker, check_queue, listed
 from driftway.model.status import OPEN
 from driftway.release import sources
 from driftway.release.findings import Finding, Findings
-from driftway.release.judging import Judge
 from driftway.release.rollouts import RefusedError, operator_of
+from driftway.release.run_checker import RunChecker
 from driftway.release.sources import Progress
 from driftway.release.waves import waves
-from driftway.store import checks, rollouts
-from driftway.store.checks import Scope, Stored
 from driftway.store.database import Database
 from driftway.store.notices import Notice
-from driftway.worker.watchdog import WATCHDOG
+from driftway.store.reads import histories
+from driftway.store.reads.histories import Scope, StoredRun
+from driftway.store.writes import rollouts
 from driftway.worker.worker import Served, app_of
+from driftway.worker.workflows.watchdog import WATCHDOG
 
 _PASSES = 5
 """Runs that have not yet moved start children on the old marker, which the next pass finds."""
@@ -43,7 +44,9 @@ class Upgrade(Struct, frozen=True, kw_only=True):
 
 
 class _Mover:
-    def __init__(self, judge: Judge, event: WorkflowUpgraded, strict: bool, dry_run: bool) -> None:
+    def __init__(
+        self, judge: RunChecker, event: WorkflowUpgraded, strict: bool, dry_run: bool
+    ) -> None:
         self._judge = judge
         self._event = event
         self._strict = strict
@@ -54,7 +57,7 @@ class _Mover:
         self.stayed: set[str] = set()
 
     async def move(
-        self, database: Database, rows: Sequence[Stored]
+        self, database: Database, rows: Sequence[StoredRun]
     ) -> tuple[list[Notice], list[str]]:
         """What to pass on, and the runs that took a turn between their check and their move."""
         event, passed, judged = self._event, [], {}
@@ -115,7 +118,7 @@ async def upgrade(
     database = await connection.database()
     if await rollouts.retired_among(database, [to]):
         raise retired(to)
-    judge = Judge(app, to, None, await sources.lineage_of(database, list(app.workflows)))
+    judge = RunChecker(app, to, None, await sources.lineage_of(database, list(app.workflows)))
     if misuses := judge.definition_problems():
         raise RefusedError(f"{misuses[0].location}: {misuses[0].cause} {misuses[0].cure}")
     event = WorkflowUpgraded(previous, to, operator_of(operator))
@@ -124,7 +127,7 @@ async def upgrade(
     scope = Scope(markers=[previous], queues=named, everything=not named)
     try:
         for number in range(1 if dry_run else _PASSES):
-            selection = (await checks.select(database, scope)).without(mover.stayed)
+            selection = (await histories.select(database, scope)).without(mover.stayed)
             if not selection:
                 break
             async for page in sources.pages(database, selection, None if number else progress):
@@ -133,8 +136,8 @@ async def upgrade(
                 while raced:
                     # Busy runs could win every race, so they are held still while they are checked.
                     async with database.transaction() as transaction:
-                        await checks.hold_still(transaction, raced)
-                        rows, taken = await checks.read(transaction, raced)
+                        await histories.hold_still(transaction, raced)
+                        rows, taken = await histories.read(transaction, raced)
                         del raced[:taken]
                         notices, _ = await mover.move(transaction, rows)
                     connection.pass_on(notices)

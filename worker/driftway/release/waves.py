@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from driftway.model.names import EVERY_MARKER, NO_MARKER
 from driftway.routing.fleet import capable
-from driftway.store import demand, fleet, rollouts
 from driftway.store.database import Database
-from driftway.store.fleet import Member
-from driftway.store.rollouts import Load, Policy
+from driftway.store.reads import demand
+from driftway.store.writes import rollouts, workers
+from driftway.store.writes.rollouts import Load, Policy
+from driftway.store.writes.workers import WorkerInfo
 
 
 class Wave(Struct, frozen=True, kw_only=True):
@@ -42,7 +43,7 @@ def _share(policy: Policy | None, marker: str) -> float | None:
     return 100 - policy.percent if marker == policy.current else 0
 
 
-def _warnings(members: Sequence[Member], marker: str) -> list[str]:
+def _warnings(members: Sequence[WorkerInfo], marker: str) -> list[str]:
     by_type: defaultdict[str, set[str]] = defaultdict(set)
     for member in members:
         if member.marker == marker:
@@ -58,7 +59,7 @@ def _warnings(members: Sequence[Member], marker: str) -> list[str]:
 
 async def waves(database: Database) -> list[Wave]:
     policies = {policy.queue: policy for policy in await rollouts.policies(database)}
-    members = await fleet.live(database)
+    members = await workers.live(database)
     loads: defaultdict[tuple[str, str], list[Load]] = defaultdict(list)
     for load in await rollouts.loads(database):
         loads[load.queue, load.marker].append(load)

@@ -12,11 +12,11 @@ from driftway.model import events as e
 from driftway.model.errors import NondeterminismError
 from driftway.model.failures import Failure
 from driftway.model.payloads import brief
-from driftway.release.replaying import place_of
+from driftway.release.replay import place_of
 from driftway.replay import Blocked, Deployment, Execution
-from driftway.store import reads
 from driftway.store.database import Database
-from driftway.worker.watchdog import WATCHDOG, Overrun
+from driftway.store.reads import run_rows
+from driftway.worker.workflows.watchdog import WATCHDOG, Overrun
 
 _SHOWN_RUNS = 5
 _SHOWN_CHARACTERS = 400
@@ -42,14 +42,14 @@ class ReplayCheck:
         self._differences: dict[str, str] = {}
 
     async def replay_new_turns(self, workflows: Mapping[str, Definition]) -> None:
-        for run in await reads.every_run(self._database):
+        for run in await run_rows.every_run(self._database):
             checked, total = self._checked_turns.get(run.run_id, 0), run.seq - run.base_seq
             self._checked_turns[run.run_id] = total
             if run.status == "blocked":
                 # The engine has reported it already, and the test may have meant it to.
                 self._differences.pop(run.run_id, None)
             elif total > checked and run.type in workflows:
-                turns = await reads.history(self._database, run)
+                turns = await run_rows.history(self._database, run)
                 own = _taken_by_code(turns, checked)
                 if own and (difference := _difference(workflows[run.type], turns, own)):
                     generation = f", generation {run.generation}" if run.generation else ""

@@ -14,15 +14,17 @@ import anyio
 
 from driftway.client import Client
 from driftway.definition import App
-from driftway.local import ServerUrls
+from driftway.devserver import ServerUrls
 from driftway.model.errors import UsageError
-from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.names import EVERY_MARKER, Duration, check_duration
+from driftway.model.plugins import CodecSetting, InterceptorsSetting
 from driftway.model.settings import pointed_at
-from driftway.routing.link import Redis
+from driftway.routing.connection import Redis
 from driftway.routing.streams import delete_streams
-from driftway.store import clock, fleet, reads, schema
+from driftway.store import schema
 from driftway.store.database import Database
+from driftway.store.reads import run_rows
+from driftway.store.writes import clock, workers
 from driftway.testing.determinism import ReplayCheck
 from driftway.testing.servers import shared_servers
 from driftway.worker import Worker
@@ -141,11 +143,11 @@ class WorkflowEnvironment:
         stand_in.is_async = is_async(stand_in.fn)
 
     async def now(self) -> datetime:
-        return datetime.fromtimestamp(await fleet.now(self._database), UTC)
+        return datetime.fromtimestamp(await workers.now(self._database), UTC)
 
     async def sleep(self, duration: Duration) -> None:
         """Let this much time pass, and all that is due in it happen. Zero lets work finish."""
-        end = await fleet.now(self._database) + check_duration(duration, "sleep", allow_zero=True)
+        end = await workers.now(self._database) + check_duration(duration, "sleep", allow_zero=True)
         self._sleeps.append(end)
         try:
             while not await self._step(end):
@@ -221,7 +223,7 @@ class WorkflowEnvironment:
         waiting = self.client.connection().waiting
         served = [] if self._app is None else list(self._app.workflows)
         for key in waiting.keys():  # noqa: SIM118
-            run = await reads.find(self._database, "", key[0])
+            run = await run_rows.find(self._database, "", key[0])
             if run is not None and run.type not in served:
                 known = ", ".join(served) or "none"
                 cause = f"No workflow named {run.type!r} is served. These are: {known}."
@@ -231,7 +233,7 @@ class WorkflowEnvironment:
         """Whether the test is about to go on, so that skipping now would overshoot."""
         keys = self.client.connection().waiting.keys()
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
-        return not keys or bool(await reads.standings(self._database, runs, messages))
+        return not keys or bool(await run_rows.standings(self._database, runs, messages))
 
 
 async def _stop(task: "asyncio.Task[None]") -> None:

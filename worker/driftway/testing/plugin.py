@@ -12,7 +12,7 @@ import pytest
 from driftway import testing
 
 if TYPE_CHECKING:
-    from driftway.local import ServerUrls
+    from driftway.devserver import ServerUrls
     from driftway.testing import WorkflowEnvironment
 
 

@@ -4,7 +4,7 @@ import atexit
 import functools
 from contextlib import ExitStack
 
-from driftway.local import ServerUrls, servers_for_tests
+from driftway.devserver import ServerUrls, servers_for_tests
 
 
 @functools.cache

@@ -11,8 +11,8 @@ import anyio
 
 from driftway.model.log import log
 from driftway.model.settings import Settings
-from driftway.store import fleet
 from driftway.store.database import Database
+from driftway.store.writes import workers
 
 _RENEWALS_PER_LEASE = 4
 LONGEST_STALL = 10
@@ -37,7 +37,7 @@ async def hold(
             while True:
                 if time.monotonic() - seen_alive < LONGEST_STALL * ttl:
                     try:
-                        if not await fleet.renew(database, worker, ttl):
+                        if not await workers.renew(database, worker, ttl):
                             loop.call_soon_threadsafe(on_lost)
                             return
                     except Exception as error:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 _ALL = 2**30
 
 
-class Room:
+class Capacity:
     """A count of places. It may go below zero, when work was asked for from two sides at once."""
 
     __slots__ = ("_opened", "free")
@@ -38,7 +38,7 @@ class Room:
         return self.free
 
 
-class Alarm:
+class Wakeup:
     """A sleep that others can cut short."""
 
     def __init__(self) -> None:

@@ -14,7 +14,6 @@ import anyio
 from driftway.definition import App
 from driftway.model.errors import UsageError
 from driftway.model.events import SCHEDULING
-from driftway.model.hooks import CodecSetting, InterceptorsSetting
 from driftway.model.ids import new_id
 from driftway.model.log import log
 from driftway.model.names import (
@@ -25,13 +24,15 @@ from driftway.model.names import (
     check_queue,
     listed,
 )
+from driftway.model.plugins import CodecSetting, InterceptorsSetting
 from driftway.model.settings import load_settings
-from driftway.store import fleet, plaintext, schema
+from driftway.store import plaintext, schema
 from driftway.store.database import Database
-from driftway.store.fleet import Member
+from driftway.store.writes import workers
+from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.forks import default_signals_in_forks
-from driftway.worker.meter import Meter, Reading
-from driftway.worker.shift import Capacity, Shift
+from driftway.worker.metrics import Meter, MetricsSnapshot
+from driftway.worker.session import WorkerLimits, WorkerSession
 from driftway.workflow import Activity, Workflow
 
 Served = App | ModuleType | type[Workflow] | Activity[..., Any]
@@ -88,7 +89,7 @@ class Worker:
         self.meter: Meter | None = None
         """Set it before the worker runs, to have its work counted."""
         self._migrate = migrate
-        self._capacity = Capacity(
+        self._capacity = WorkerLimits(
             _count(cache, "cache", 0),
             _count(activity_slots, "activity_slots", 1),
             _count(thread_slots, "thread_slots", 1),
@@ -97,7 +98,7 @@ class Worker:
         )
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
-        self._shift: Shift | None = None
+        self._shift: WorkerSession | None = None
         self._database: Database | None = None
         self._background: asyncio.Task[None] | None = None
 
@@ -131,13 +132,13 @@ class Worker:
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
             await plaintext.check(database)
-            await fleet.store_definitions(database, self.app.workflows.values())
+            await workers.store_definitions(database, self.app.workflows.values())
             while not self._stopping.is_set():
                 if self._shift is not None:
                     await plaintext.check(database)  # That may be why the lease was ended.
                     log().warning("This worker was silent for longer than its lease; rejoining")
                 member = self._member()
-                self._shift = Shift(
+                self._shift = WorkerSession(
                     self.app, member, self.settings, database, self._capacity, self.meter
                 )
                 try:
@@ -154,13 +155,13 @@ class Worker:
             self._stopping.clear()
             await database.close()
 
-    def reading(self) -> Reading:
+    def reading(self) -> MetricsSnapshot:
         """Whether it takes work and, if it has a meter, what it has done."""
         shift, database = self._shift, self._database
         reached = database is not None and not database.away
         ready = reached and self._ready.is_set() and not self._stopping.is_set()
         if self.meter is None:
-            return Reading(ready)
+            return MetricsSnapshot(ready)
         return self.meter.read(ready, [] if shift is None else shift.slots())
 
     async def catch_up(self) -> None:
@@ -172,10 +173,10 @@ class Worker:
         """For the test kit: None while it has work, or else a count that any work changes."""
         return None if self._shift is None else self._shift.resting()
 
-    def _member(self) -> Member:
+    def _member(self) -> WorkerInfo:
         settings, workflows = self.settings, self.app.workflows
         marker = settings.compatibility or NO_MARKER
-        return Member(
+        return WorkerInfo(
             id=new_id(),
             name=f"{socket.gethostname()}:{os.getpid()}",
             # With the scheduling version, so that a run which an older release of Driftway has

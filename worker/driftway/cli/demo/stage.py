@@ -15,9 +15,9 @@ import anyio
 
 from driftway.cli import output
 from driftway.client import Client, DriftwayError
-from driftway.local import LocalServers
-from driftway.local.account import Account
-from driftway.local.keeper import Child, Keeper
+from driftway.devserver import LocalServers
+from driftway.devserver.account import Account
+from driftway.devserver.keeper import Child, Keeper
 
 PATIENCE_SECONDS: Final = 100
 """Only a guard against a hang: the story waits for events, never for a time."""

@@ -12,8 +12,8 @@ from driftway.cli import output
 from driftway.cli.demo.stage import BUILD_A, BUILD_B, UNGUARDED, Build, DemoError, Stage
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
-from driftway.local.keeper import Child
-from driftway.store import health
+from driftway.devserver.keeper import Child
+from driftway.store.reads import health
 
 CHANGE: Final = "validate-submission-v1"
 

@@ -9,9 +9,9 @@ from starlette.responses import RedirectResponse, Response
 from driftway.client import Run, RunNotFoundError, ScheduleNotFoundError
 from driftway.client.views import summary_of
 from driftway.console import forms
+from driftway.console.actions import ACTIONS, ON_RUNS, ON_SCHEDULES, Action
 from driftway.console.finding import find
 from driftway.console.links import here, link, run_link
-from driftway.console.operations import ACTIONS, ON_RUNS, ON_SCHEDULES, Action
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id

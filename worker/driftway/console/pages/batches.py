@@ -5,8 +5,8 @@ from starlette.responses import Response
 
 from driftway.client import Selection
 from driftway.console import forms
+from driftway.console.actions import ON_SELECTIONS
 from driftway.console.links import here, link
-from driftway.console.operations import ON_SELECTIONS
 from driftway.console.pages.actions import action_in, nonce_of, status_of
 from driftway.console.pages.runs import FILTERS, filters_in, typed_in
 from driftway.console.site import Site

@@ -13,7 +13,8 @@ from driftway.console.drawing import Chart, chart_of
 from driftway.console.pages.rollouts import count_waves
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
-from driftway.store import census, fleet, lists
+from driftway.store.reads import lists, stats
+from driftway.store.writes import workers
 
 _OLD_BACKLOG_SECONDS = 60
 _BLOCKED_SHOWN = 5
@@ -36,8 +37,8 @@ _PERIODS = {
 
 async def _count_traffic(client: Client, period: Period) -> Chart:
     database = await client.connection().database()
-    since = (await fleet.now(database) // period.step - period.intervals + 1) * period.step
-    return chart_of(await census.traffic(database, since, period.step, period.intervals))
+    since = (await workers.now(database) // period.step - period.intervals + 1) * period.step
+    return chart_of(await stats.traffic(database, since, period.step, period.intervals))
 
 
 async def show(site: Site, request: Request) -> Response:
@@ -48,7 +49,7 @@ async def show(site: Site, request: Request) -> Response:
     standings, traffic, members, blocked, latest = await asyncio.gather(
         site.tally(count_waves),
         site.tally(_count_traffic, _PERIODS[chosen]),
-        fleet.live(database),
+        workers.live(database),
         lists.search(database, lists.Filter(status="blocked"), None, _BLOCKED_SHOWN, 0),
         site.client.list(limit=_LATEST_SHOWN),
     )

@@ -9,10 +9,10 @@ from starlette.responses import Response
 from driftway.client import Client
 from driftway.console.pages.actions import confirmation
 from driftway.console.site import Site
-from driftway.operations.queues import lanes
+from driftway.monitoring.queues import lanes
 from driftway.release import Rollouts, Wave
 from driftway.release.rollouts import in_words
-from driftway.store import census
+from driftway.store.reads import stats
 
 
 class Standing(Struct, frozen=True):
@@ -28,7 +28,7 @@ async def count_waves(client: Client) -> list[Standing]:
     waves = await Rollouts(client).status()
     ages = {(lane.queue, lane.marker): lane.age for lane in await lanes(database, most=1)}
     draining = any(wave.share == 0 and wave.open for wave in waves)
-    closed = await census.closed_since_change(database) if draining else {}
+    closed = await stats.closed_since_change(database) if draining else {}
     standings = []
     for wave in waves:
         lane = wave.queue, wave.marker or ""

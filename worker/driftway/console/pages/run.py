@@ -12,13 +12,13 @@ from driftway.client.timeline import timeline
 from driftway.console import forms, history
 from driftway.console.drawing import timeline_of
 from driftway.console.finding import find
-from driftway.console.glance import SHOWN, glance
 from driftway.console.history import EVENT_TYPES, LAST, place_of
 from driftway.console.pages.actions import confirmation
+from driftway.console.run_summary import SHOWN, glance
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
 from driftway.model.ids import run_id_of
-from driftway.store.excerpts import Reader
+from driftway.store.reads.history_pages import HistoryReader
 
 PAGE_SIZE: Final = 100
 
@@ -35,7 +35,7 @@ async def show(site: Site, request: Request) -> Response:
             f"There is no such type of event. Use one of: {', '.join(_KINDS.values())}."
         )
     since, until = forms.text(query, "from"), forms.text(query, "until")
-    start, reader = place_of(since or until or str(LAST)), Reader(database, row)
+    start, reader = place_of(since or until or str(LAST)), HistoryReader(database, row)
 
     async def read(type: str) -> tuple[history.Window, dict[int, HistoryEvent]]:
         page = await history.window(reader, start, PAGE_SIZE, backwards=not since, type=type)
@@ -72,7 +72,7 @@ async def show_event(site: Site, request: Request) -> Response:
     query, database = request.query_params, await site.database()
     row, _ = await find(database, query.get("id", ""), query)
     place = place_of(query.get("at", ""))
-    page = await history.window(Reader(database, row), place, 1, backwards=False)
+    page = await history.window(HistoryReader(database, row), place, 1, backwards=False)
     if not page.events or page.events[0].place != place:
         raise HTTPException(404, f"The run has no event at {place}.")
     return Response(bytes(page.events[0].json), media_type="application/json")

@@ -6,14 +6,15 @@ from typing import Any, Final, NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response
 
+from driftway.client.attribute_filters import typed_filter
 from driftway.client.filters import cursor_of, filter_of
-from driftway.client.terms import typed_filter
 from driftway.client.views import summary_of
 from driftway.console import forms
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
 from driftway.model.status import STATUSES
-from driftway.store import fleet, lists
+from driftway.store.reads import lists
+from driftway.store.writes import workers
 
 PAGE_SIZE: Final = 50
 SEARCH_SECONDS: Final = 0.06
@@ -56,7 +57,7 @@ async def show(site: Site, request: Request) -> Response:
         found = await lists.search(database, by, before, PAGE_SIZE, SEARCH_SECONDS)
     except UsageError as error:
         problem = str(error)
-    members = await fleet.live(database)
+    members = await workers.live(database)
     return site.render(
         "runs.html",
         400 if problem else 200,

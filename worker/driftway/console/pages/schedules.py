@@ -12,7 +12,7 @@ from driftway.console.pages.actions import confirmation
 from driftway.console.pages.runs import SEARCH_SECONDS
 from driftway.console.site import Site
 from driftway.model.attributes import SCHEDULE
-from driftway.store import lists
+from driftway.store.reads import lists
 
 PAGE_SIZE: Final = 100
 _RUNS_SHOWN = 20

@@ -10,8 +10,9 @@ from starlette.responses import Response
 from driftway.client import Client
 from driftway.console.site import Site
 from driftway.model.changes import DEFAULT_VERSION
-from driftway.store import census, fleet
-from driftway.store.census import Known
+from driftway.store.reads import stats
+from driftway.store.reads.stats import Known
+from driftway.store.writes import workers
 
 _LATEST_SHOWN = 5
 """Of each type, besides every definition that has an open run or a live worker."""
@@ -28,13 +29,13 @@ class Lineage(Struct):
 async def _count_lineages(client: Client) -> dict[str, Lineage]:
     database = await client.connection().database()
     lineages: defaultdict[str, Lineage] = defaultdict(Lineage)
-    for cohort in await census.cohorts(database):
+    for cohort in await stats.cohorts(database):
         lineage = lineages[cohort.type]
         lineage.open[cohort.fingerprint] += cohort.open
         for change, version in cohort.versions.items():
             lineage.branches.setdefault(change, Counter())[version] += cohort.open
-    live = {each for member in await fleet.live(database) for each in member.fingerprints}
-    for known in await census.definitions(database):
+    live = {each for member in await workers.live(database) for each in member.fingerprints}
+    for known in await stats.definitions(database):
         lineage = lineages[known.type]
         in_use = known.fingerprint in live or known.fingerprint in lineage.open
         if in_use or len(lineage.definitions) < _LATEST_SHOWN:
@@ -49,7 +50,7 @@ async def _count_lineages(client: Client) -> dict[str, Lineage]:
 
 async def show(site: Site, request: Request) -> Response:
     database = await site.database()
-    lineages, members = await asyncio.gather(site.tally(_count_lineages), fleet.live(database))
+    lineages, members = await asyncio.gather(site.tally(_count_lineages), workers.live(database))
     serving: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for member in members:
         for definition in zip(member.workflows, member.fingerprints, strict=True):

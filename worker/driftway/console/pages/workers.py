@@ -9,12 +9,12 @@ from starlette.responses import Response
 from driftway.console.pages.rollouts import Standing, count_waves
 from driftway.console.site import Site
 from driftway.model.names import in_words
-from driftway.store import fleet, flow
+from driftway.store.writes import queue_limits, workers
 
 
 async def show(site: Site, request: Request) -> Response:
     database = await site.database()
-    standings, members = await asyncio.gather(site.tally(count_waves), fleet.live(database))
+    standings, members = await asyncio.gather(site.tally(count_waves), workers.live(database))
     serving = Counter(queue for member in members for queue in member.queues)
     queues: dict[str, list[Standing]] = {queue: [] for queue in serving}
     for standing in standings.value or ():
@@ -25,6 +25,6 @@ async def show(site: Site, request: Request) -> Response:
         queues=sorted(queues.items()),
         serving=serving,
         members=members,
-        limits=await flow.limits(database),
+        limits=await queue_limits.limits(database),
         in_words=in_words,
     )

@@ -1,0 +1,106 @@
+"""Everything that a process sends to Redis, gathered into one write at a time."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+import anyio
+
+from driftway.model.errors import UnavailableError
+from driftway.model.limits import MIB
+from driftway.routing import keys
+from driftway.routing.connection import REPLY_SECONDS, Backoff, Command, Link, Redis
+from driftway.routing.messages import (
+    Handoff,
+    Message,
+    RecheckTasks,
+    ResultPush,
+    StreamEntry,
+    encode,
+)
+from driftway.store.notices import Notice
+
+RUNS_PER_ENTRY = 64
+TASKS_PER_ENTRY = 32
+_STREAM_ENTRIES = 20_000
+"""A stream that nobody reads is cut to this. Sweeps find whatever was cut."""
+_PUSHED_BYTES = MIB // 16
+
+
+class Publisher:
+    """Nothing here fails or waits. What Redis does not take is dropped, and sweeps find it."""
+
+    def __init__(self, server: Redis) -> None:
+        self._server = server
+        self._link = Link(server)
+        self._ids: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+        self._messages: defaultdict[str, list[Message]] = defaultdict(list)
+        self._sender: asyncio.Task[None] | None = None
+        self._quiet_until = 0.0
+        self._backoff = Backoff()
+
+    def publish(self, queue: str, marker: str, id: str, activity: str = "") -> None:
+        """Put a run, or with `activity` a task, on its stream."""
+        self._ids[queue, marker, activity].append(id)
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send())
+
+    def post(self, listener: str, message: Message) -> None:
+        self._messages[listener].append(message)
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send())
+
+    def pass_on(self, notice: Notice, body: str | None = None) -> None:
+        """Send a notice to whom it concerns. One that is a verdict concerns nobody else."""
+        kind = notice.kind
+        if kind == "wake":
+            self.publish(notice.target, notice.marker, notice.run)
+        elif kind == "tell":
+            small = body if body is not None and len(body) <= _PUSHED_BYTES else None
+            self.post(notice.target, ResultPush(notice.run, notice.item, small))
+        elif kind == "offer":
+            self.publish(notice.target, notice.marker, notice.item, notice.run)
+        elif kind == "poke":
+            self.post(notice.target, RecheckTasks())
+        elif kind == "hand":
+            self.post(notice.target, Handoff(StreamEntry([notice.run])))
+
+    def _take(self) -> list[Command]:
+        namespace = self._server.namespace
+        commands: list[Command] = [
+            ("PUBLISH", keys.channel(namespace, listener), encode(messages))
+            for listener, messages in self._messages.items()
+        ]
+        for (queue, marker, activity), ids in self._ids.items():
+            stream = keys.stream(namespace, queue, "tasks" if activity else "runs", marker)
+            size = TASKS_PER_ENTRY if activity else RUNS_PER_ENTRY
+            for at in range(0, len(ids), size):
+                entry = encode(StreamEntry(ids[at : at + size], activity))
+                commands.append(("XADD", stream, "MAXLEN", "~", _STREAM_ENTRIES, "*", "e", entry))
+        self._messages.clear()
+        self._ids.clear()
+        return commands
+
+    async def _send(self) -> None:
+        try:
+            while commands := self._take():
+                if time.monotonic() < self._quiet_until:
+                    continue
+                try:
+                    for reply in await self._link.ask(commands):
+                        if isinstance(reply, Exception):
+                            raise self._link.unavailable(reply)  # Such as a full memory.
+                except UnavailableError as error:
+                    self._quiet_until = time.monotonic() + self._backoff.next()
+                    self._server.failed(error)
+                else:
+                    self._backoff.reset()
+        finally:
+            self._sender = None
+
+    async def close(self) -> None:
+        with anyio.move_on_after(REPLY_SECONDS, shield=True):
+            if self._sender is not None:
+                await self._sender
+        with anyio.CancelScope(shield=True):
+            await self._link.close()

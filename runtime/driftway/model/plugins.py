@@ -1,0 +1,62 @@
+"""Finding the payload codec and the interceptors that settings name."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from driftway.model.envelopes import NO_CODEC, PayloadCodec, PayloadEnvelope
+from driftway.model.errors import UsageError
+from driftway.model.interceptors import Interceptor, InterceptorChain
+from driftway.model.names import trim
+from driftway.model.payloads import one_line
+
+CodecSetting = PayloadCodec | str | None
+InterceptorsSetting = Iterable[Interceptor | str] | Interceptor | str | None
+
+
+def _made(given: object, what: str) -> object:
+    """The object that `module:name` names. A class or a function is called to make it."""
+    found = given
+    try:
+        if isinstance(given, str):
+            module, colon, name = map(trim, given.partition(":"))
+            if not (module and colon and name):
+                raise ValueError("it must be written as module:name")
+            if (here := str(Path.cwd())) not in sys.path:
+                sys.path.append(here)  # Last, so that it shadows nothing.
+            found = pkgutil.resolve_name(f"{module}:{name}")
+        return found() if inspect.isclass(found) or inspect.isroutine(found) else found
+    except UsageError:
+        raise
+    except Exception as error:
+        # Not quoted, in case a key was put here by mistake.
+        raise UsageError(
+            f"{what} cannot be loaded: {type(error).__name__}: {one_line(error)}. "
+            "Name an object in a module that is installed, or is in the current folder."
+        ) from error
+
+
+def load_seals(given: CodecSetting) -> PayloadEnvelope:
+    if given is None or given == "":
+        return NO_CODEC
+    what = "The payload codec (DW_PAYLOAD_CODEC)"
+    codec = _made(given, what)
+    if not isinstance(codec, PayloadCodec) or isinstance(codec, str | bytes):
+        raise UsageError(
+            f"{what} is {type(codec).__name__}. Give an object with encode(bytes) and "
+            "decode(bytes)."
+        )
+    return PayloadEnvelope(codec)
+
+
+def load_interceptors(given: InterceptorsSetting) -> InterceptorChain | None:
+    if isinstance(given, str):
+        given = filter(None, map(trim, given.split(",")))
+    what, members = "An interceptor (DW_INTERCEPTORS)", []
+    for each in given if isinstance(given, Iterable) else filter(None, [given]):
+        if not isinstance(member := _made(each, what), Interceptor):
+            raise UsageError(f"{what} is {type(member).__name__}. Subclass Interceptor.")
+        members.append(member)
+    return InterceptorChain(members) if members else None

@@ -1,0 +1,186 @@
+"""What clients and operators read. Nothing here takes a lock."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from driftway.model.events import Turn, decode_events
+from driftway.model.ids import run_id_of
+from driftway.model.status import Status
+from driftway.store.database import Database
+from driftway.store.reads.attributes import OF_RUN
+
+
+class RunRow(Struct, frozen=True):
+    key: str
+    """The row's own id, by which lists are ordered and paged."""
+    chain: str
+    generation: int
+    workflow_id: str
+    type: str
+    queue: str
+    marker: str
+    status: Status
+    fingerprint: str | None
+    parent_id: str | None
+    started_at: datetime
+    closed_at: datetime | None
+    deadline: datetime | None
+    base_seq: int
+    seq: int
+    sent: int
+    versions: str | None
+    parent: str | None
+    """The parent's chain."""
+    parent_generation: int | None
+    parent_step: int | None
+    delayed: bool
+    attributes: str | None
+
+    @property
+    def run_id(self) -> str:
+        return run_id_of(self.chain, self.generation)
+
+
+class Bodies(Struct, frozen=True):
+    """The parts of a run's row that may be large."""
+
+    start: str | None
+    outcome: str | None
+    block: str | None
+
+
+class RunStatus(Struct, frozen=True, gc=False):
+    run: str
+    message_id: str | None
+    status: Status | None
+    """None if the run has been pruned."""
+    outcome: str | None
+    block: str | None
+    reply: str | None
+
+
+class TaskRow(Struct, frozen=True):
+    step: int
+    name: str
+    queue: str
+    attempt: int
+    crashes: int
+    worker: str | None
+    due_at: datetime | None
+    cancelled: bool
+    failure: str | None
+    set_aside: bool
+    """It kills the workers that run it, as `failure` says."""
+    limit_key: str | None
+    limited: bool
+    """It is due, and a limit has no room for it."""
+    outside: bool
+    times_out_at: datetime | None
+    """When its wait outside ends."""
+
+
+COLUMNS = f"""
+SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type, queue, marker,
+       status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq,
+       sent, versions::text, parent::text, parent_generation, parent_step,
+       CASE WHEN start IS NULL OR closed_at IS NOT NULL THEN false
+            ELSE started_at > driftway.now() END, {OF_RUN}
+"""
+_RUN = COLUMNS + "FROM driftway.runs r "
+_FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"
+_FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
+_EVERY_RUN = _RUN + "ORDER BY started_at, generation"
+_CHILDREN = f"""
+{COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2
+                ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3) r
+ORDER BY closed_at IS NOT NULL, parent_step
+"""
+_BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
+_STANDINGS = "SELECT * FROM driftway.standings($1, $2)"
+_HISTORY = """
+SELECT driftway.seconds(at), events FROM driftway.history
+WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
+"""
+_TASKS = """
+SELECT step, name, queue, attempt, crashes,
+       (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
+       fatal IS NOT NULL, nullif(limit_key, ''),
+       (due_at <= driftway.now() AND (
+           queue IN (SELECT queue FROM driftway.limits
+                     WHERE (driftway.vacancies(queue, driftway.now())).free = 0)
+           OR (limit_key <> '' AND (queue, limit_key) IN (
+               SELECT queue, limit_key FROM driftway.places JOIN driftway.limits USING (queue)
+               GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE,
+       lapses_at IS NOT NULL,
+       CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END
+FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step LIMIT $2
+"""
+_INBOX = """
+SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation IS NULL ORDER BY n LIMIT $2
+"""
+_LAST_LOADED = """
+SELECT fingerprint FROM driftway.definitions WHERE type = $1 ORDER BY loaded_at DESC LIMIT 1
+"""
+
+
+async def find(
+    database: Database, workflow_id: str, chain: str | None, *, to_query: bool = False
+) -> RunRow | None:
+    """The last run of the chain, or of the workflow id's latest chain.
+
+    A query's payloads go through Redis, so this is where one is refused for want of a codec.
+    """
+    rows = await database.fetch(_FIND, workflow_id, chain, payloads=to_query)
+    return RunRow(*rows[0]) if rows else None
+
+
+async def find_filed(
+    database: Database, workflow_id: str, chain: str, generation: int
+) -> RunRow | None:
+    rows = await database.fetch(_FIND_FILED, workflow_id, chain, generation)
+    return RunRow(*rows[0]) if rows else None
+
+
+async def every_run(database: Database) -> list[RunRow]:
+    """Every generation of every run, oldest first. Only for a namespace as small as a test's."""
+    return [RunRow(*row) for row in await database.fetch(_EVERY_RUN)]
+
+
+async def bodies(database: Database, run: RunRow) -> Bodies:
+    [row] = await database.fetch(_BODIES, run.key)
+    return Bodies(*row)
+
+
+async def standings(
+    database: Database, runs: Sequence[str], message_ids: Sequence[str | None]
+) -> list[RunStatus]:
+    """Those of the runs that have closed or blocked, or have replied to their message."""
+    return [RunStatus(*row) for row in await database.fetch(_STANDINGS, runs, message_ids)]
+
+
+async def history(database: Database, run: RunRow, *, for_people: bool = False) -> list[Turn]:
+    """For people, a turn that cannot be unsealed comes as its outline."""
+    read = database.seals.show if for_people else database.seals.read
+    rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
+    return [Turn(at, read(decode_events, events)) for at, events in rows]
+
+
+async def tasks(database: Database, run: RunRow, limit: int | None = None) -> list[TaskRow]:
+    return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id, limit)]
+
+
+async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:
+    """The open ones first."""
+    rows = await database.fetch(_CHILDREN, run.chain, run.generation, limit)
+    return [RunRow(*row) for row in rows]
+
+
+async def unread(database: Database, run: RunRow, limit: int | None) -> list[str]:
+    return [body for (body,) in await database.fetch(_INBOX, run.key, limit)]
+
+
+async def last_loaded(database: Database, type: str) -> str | None:
+    rows = await database.fetch(_LAST_LOADED, type)
+    return rows[0][0] if rows else None

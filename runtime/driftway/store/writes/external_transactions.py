@@ -1,0 +1,77 @@
+"""Writing inside a caller's own transaction, and finding out afterwards how that ended."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, TypeAlias
+
+import anyio
+import asyncpg
+from asyncpg.pool import PoolConnectionProxy
+
+from driftway.model.errors import UsageError
+from driftway.store.database import Database, LockTimeoutError, Transaction
+
+Borrowed: TypeAlias = "asyncpg.Connection[Any] | PoolConnectionProxy[Any]"
+
+_UNDO_SECONDS = 5
+_BEGIN = "SAVEPOINT driftway"
+_KEEP = "RELEASE driftway"
+_UNDO = "ROLLBACK TO driftway; RELEASE driftway"
+_ABOUT = """
+SELECT pg_current_xact_id()::text, current_setting('transaction_isolation') <> 'read committed'
+"""
+_ENDED = """
+SELECT id, status IS DISTINCT FROM 'aborted'
+FROM unnest($1::text[]) id, pg_xact_status(id::xid8) status
+WHERE status IS DISTINCT FROM 'in progress'
+"""
+
+
+@contextlib.asynccontextmanager
+async def savepoint(database: Database, connection: Any) -> AsyncIterator[Database]:
+    """An error inside undoes what was written, frees its locks and leaves the transaction whole."""
+    if not isinstance(connection, asyncpg.Connection):
+        raise UsageError(
+            f"connection= takes an asyncpg connection, not {type(connection).__name__}. "
+            "From a pool, get one with acquire()."
+        )
+    try:
+        inside = connection.is_in_transaction() and not connection.is_closed()
+    except asyncpg.InterfaceError:  # It has gone back to its pool.
+        inside = False
+    if not inside:
+        raise UsageError(
+            "The connection is not in a transaction. Make this call inside "
+            "`async with connection.transaction():`, or leave connection= out."
+        )
+    await connection.execute(_BEGIN)
+    try:
+        yield Transaction(database, connection)
+    except BaseException as error:
+        if not connection.is_closed():
+            with anyio.move_on_after(_UNDO_SECONDS, shield=True):
+                await connection.execute(_UNDO)
+        if isinstance(error, asyncpg.LockNotAvailableError | asyncpg.DeadlockDetectedError):
+            raise LockTimeoutError(
+                "Another transaction holds this run, or is starting one with its id. "
+                "Nothing was sent, and your transaction can go on. Retry once that one has ended."
+            ) from None
+        if isinstance(error, asyncpg.InvalidSchemaNameError | asyncpg.InsufficientPrivilegeError):
+            raise UsageError(
+                f"The connection cannot use the namespace {database.namespace!r}: {error}. "
+                "Connect to the database of DW_DATABASE_URL, as a role that may use that schema "
+                "and its tables."
+            ) from None
+        raise
+    await connection.execute(_KEEP)
+
+
+async def about(transaction: Database) -> tuple[str, bool]:
+    """The transaction's id, and whether it reads from a snapshot that may be old."""
+    [(id, frozen)] = await transaction.fetch(_ABOUT)
+    return id, frozen
+
+
+async def ended(database: Database, ids: Sequence[str]) -> dict[str, bool]:
+    """Those of the transactions that are over, and whether each committed."""
+    return dict(await database.fetch(_ENDED, ids))

@@ -1,0 +1,99 @@
+"""Beginning a run again from one of its turns."""
+
+from collections.abc import Sequence
+
+import asyncpg
+from msgspec import Struct
+
+from driftway.model import events as e
+from driftway.model.attributes import Value
+from driftway.model.ids import new_id, run_id_of, task_key
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+from driftway.store.reads.run_rows import RunRow
+from driftway.store.writes import queue_limits
+
+
+class Restart(Struct, frozen=True, kw_only=True):
+    turns: int
+    """How many are kept."""
+    ending: e.WorkflowTerminated
+    """For the old run, if it is open."""
+    event: e.WorkflowReset
+    start: e.Start | None
+    """If no turn is kept."""
+    versions: dict[str, int]
+    attributes: dict[str, Value]
+    messages: Sequence[e.Message]
+    children: Sequence[str]
+    cancelled: Sequence[int]
+    activities: Sequence[e.ActivityScheduled]
+
+
+_LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.family($1))"
+_EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
+_OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
+_FILE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
+_SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
+_RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 17))})"
+
+
+async def lock(transaction: Database, chain: str) -> None:
+    await transaction.fetch(_LOCK, [chain])
+
+
+async def existing_children(transaction: Database, run: RunRow, ids: Sequence[str]) -> set[str]:
+    return {id for (id,) in await transaction.fetch(_EXISTING, ids, run.chain)}
+
+
+async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
+    """The workflow id of one of these runs that is still open."""
+    return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
+
+
+async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice] | None:
+    """None if a start has just taken the workflow id. The transaction then commits nothing."""
+    try:
+        return await _reset(transaction, run, new)
+    except asyncpg.UniqueViolationError as error:
+        if error.as_dict().get("constraint_name") != "runs_workflow_id":
+            raise
+        return None
+
+
+async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
+    run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
+    filed = new_id()
+    await transaction.fetch(_FILE_ATTRIBUTES, run.chain, filed)
+    await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))
+    tasks = [
+        (
+            task_key(run_id, activity.step),
+            activity.step,
+            activity.queue or run.queue,
+            activity.name,
+            write(activity),
+            activity.policy.total_timeout,
+        )
+        for activity in new.activities
+    ]
+    notices = await call(
+        transaction,
+        _RESET,
+        run.chain,
+        filed,
+        new.turns,
+        write(new.ending),
+        write(new.event),
+        None if new.start is None else write(new.start),
+        e.to_text(new.versions) if new.versions else None,
+        list(map(write, new.messages)),
+        new.children,
+        new.cancelled,
+        *columns(tasks, 6),
+        payloads=True,
+    )
+    keyed = {task_key(run_id, a.step): key for a in new.activities if (key := a.policy.limit_key)}
+    if keyed:
+        await queue_limits.key_tasks(transaction, keyed)
+    return notices

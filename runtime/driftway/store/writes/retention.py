@@ -1,0 +1,37 @@
+"""Deleting closed runs, and the policy by which workers do."""
+
+import time
+from datetime import UTC, datetime
+
+import anyio
+
+from driftway.store.database import Database
+from driftway.store.writes.workers import FIRST_ID
+
+_CUTOFF = "SELECT driftway.now() - make_interval(secs => $1)"
+_PRUNE = "SELECT * FROM driftway.prune_runs($1, $2, $3)"
+_POLICY = "SELECT seconds FROM driftway.retention"
+_SET_POLICY = "UPDATE driftway.retention SET seconds = $1"
+
+
+async def prune(database: Database, older_than: float) -> int:
+    """Delete the runs that closed more than this many seconds ago, and count them."""
+    [(before,)] = await database.fetch(_CUTOFF, older_than)
+    total, place = 0, [datetime(1970, 1, 1, tzinfo=UTC), FIRST_ID]
+    while True:
+        began = time.monotonic()
+        if not (rows := await database.fetch(_PRUNE, before, *place)):
+            return total
+        deleted, *place = rows[0]
+        total += deleted
+        await anyio.sleep(time.monotonic() - began)  # Half of the time is left to live work.
+
+
+async def policy(database: Database) -> float | None:
+    """Seconds for which workers keep a closed run. None is for ever."""
+    seconds: float | None = (await database.fetch(_POLICY))[0][0]
+    return seconds
+
+
+async def set_policy(database: Database, seconds: float | None) -> None:
+    await database.fetch(_SET_POLICY, seconds)

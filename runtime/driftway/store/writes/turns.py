@@ -1,0 +1,213 @@
+"""Loading runs and committing their turns."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from driftway.model.attributes import Value
+from driftway.model.envelopes import SealedError
+from driftway.model.events import to_text
+from driftway.model.limits import MIB
+from driftway.model.status import Block, Status
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+
+_LOAD_BYTES = 32 * MIB
+
+
+class LoadRequest(Struct, frozen=True, gc=False):
+    run: str
+    known_seq: int
+    forced: bool
+    """Send history even if the inbox is empty."""
+    entries: int | None
+    """How much of the inbox to send. None for all of it."""
+
+
+class LoadedRun(Struct, gc=False):
+    id: str
+    workflow_id: str
+    type: str
+    queue: str
+    marker: str
+    status: Status | Literal["delayed"]
+    generation: int
+    seq: int
+    base_seq: int
+    read: int
+    sent: int
+    fingerprint: str | None
+    parent_id: str | None
+    start: str | None
+    block: str | None
+    refused: list[str] | None
+    times: list[float] | None
+    turns: list[str] | None
+    """The next page of history."""
+    inbox: list[str | None] | None
+    """From `read + 1` on. None stands for an outcome that was meant for an earlier run."""
+    now: float
+    crashes: int = 0
+    weight: int = 0
+    """The bytes of its start, history and inbox."""
+    cut: bool = False
+    """The budget ran out here, and the runs that are missing must be asked for again."""
+
+
+class NewTask(Struct, gc=False):
+    run: str
+    key: str
+    generation: int
+    step: int
+    queue: str
+    marker: str
+    name: str
+    call: str
+    deadline: float | None
+    leased: bool
+
+
+class NewChild(Struct, frozen=True):
+    run: str
+    generation: int
+    step: int
+    parent_workflow_id: str
+    id: str
+    workflow_id: str
+    type: str
+    queue: str
+    marker: str
+    start: str
+    timeout: float | None
+    on_parent_close: str
+    if_taken: str
+    """The outcome to give the parent if the workflow id is in use."""
+
+
+class Cancel(Struct, frozen=True):
+    run: str
+    target: str
+
+
+class LimitKey(Struct, frozen=True):
+    run: str
+    task: str
+    key: str
+
+
+class NewVersions(Struct, frozen=True):
+    run: str
+    versions: dict[str, int]
+
+
+class NewAttributes(Struct, frozen=True):
+    run: str
+    changes: dict[str, Value | None]
+
+
+class NewReply(Struct, frozen=True):
+    run: str
+    id: str
+    body: str
+
+
+class Continuation(Struct, frozen=True):
+    run: str
+    filed: str
+    """The id of the row that will keep the run that has ended."""
+    outcome: str
+    start: str
+
+
+class Extras(Struct, omit_defaults=True):
+    """What most turns do not have."""
+
+    versions: list[NewVersions] = []
+    attributes: list[NewAttributes] = []
+    replies: list[NewReply] = []
+    children: list[NewChild] = []
+    child_cancels: list[Cancel] = []
+    task_cancels: list[Cancel] = []
+    limit_keys: list[LimitKey] = []
+    untidy: list[str] = []
+    """Runs that end with a parent to tell, or with steps still open."""
+    continuations: list[Continuation] = []
+
+
+class Commit(Struct, gc=False):
+    run: str
+    seq: int
+    read_from: int
+    read_to: int
+    at: float
+    events: str | None
+    wake_at: float | None
+    marker: str
+    fingerprint: str | None
+    status: Status | None
+    outcome: str | None
+    # The rest are not columns of the batch of turns.
+    done: Sequence[str]
+    tasks: list[NewTask]
+    extras: Extras | None
+    adopted: bool = False
+    """The run had no marker until this turn."""
+
+
+_LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
+_COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
+_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5)"
+_HAND_ON = "SELECT * FROM driftway.hand_on($1)"
+
+
+async def load(
+    database: Database, wants: Sequence[LoadRequest], budget: int | None = None
+) -> list[LoadedRun]:
+    batch = columns(map(astuple, wants), 4)
+    rows = await database.fetch(_LOAD, *batch, _LOAD_BYTES // len(wants), budget)
+    return [LoadedRun(*row) for row in rows]
+
+
+def _merge(parts: list[Extras]) -> str | None:
+    if not parts:
+        return None
+    fields = columns(map(astuple, parts), 0)
+    return to_text(Extras(*([entry for part in field for entry in part] for field in fields)))
+
+
+async def commit(database: Database, worker: str, commits: Sequence[Commit]) -> list[Notice]:
+    return await call(
+        database,
+        _COMMIT,
+        worker,
+        next((c.marker for c in commits if c.adopted), None),
+        *columns(map(astuple, commits), 11)[:11],
+        *columns([(c.run, key) for c in commits for key in c.done], 2),
+        *columns([astuple(task) for c in commits for task in c.tasks], 10),
+        _merge([c.extras for c in commits if c.extras is not None]),
+        may_split=True,
+    )
+
+
+async def refuse(
+    database: Database, code: str, refusals: Sequence[tuple[LoadedRun, Block]]
+) -> list[Notice]:
+    """Each is a run as it was loaded, and why this code cannot move it."""
+    batch = columns(
+        [(row.id, row.seq, row.sent, _text_of(block, database)) for row, block in refusals], 4
+    )
+    # The worker's other writes need its lease, which it loses once plaintext is refused.
+    payloads = any(block.error != SealedError.__name__ for _, block in refusals)
+    return await call(database, _REFUSE, code, *batch, may_split=True, payloads=payloads)
+
+
+def _text_of(block: Block, database: Database) -> str:
+    if block.error == SealedError.__name__:  # The codec is the trouble, so all must see why.
+        return to_text(replace(block, traceback=""))
+    return database.seals.write(block)
+
+
+async def hand_on(database: Database, runs: Sequence[str]) -> list[Notice]:
+    return await call(database, _HAND_ON, runs)

@@ -1,0 +1,151 @@
+"""Workers, their leases, the definitions that they load, and the duties that they share."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from driftway.model.changes import ChangePoint
+from driftway.model.events import to_text
+from driftway.model.names import EVERY_MARKER
+from driftway.store.database import Database
+from driftway.store.notices import Notice, call, columns
+
+if TYPE_CHECKING:
+    from driftway.definition import Definition
+
+
+class WorkerInfo(Struct, frozen=True):
+    """One incarnation of a worker."""
+
+    id: str
+    name: str
+    code: str
+    marker: str
+    markers: list[str]
+    queues: list[str]
+    workflows: list[str]
+    fingerprints: list[str]
+    activities: list[str]
+
+    def serves(self, queue: str, marker: str) -> bool:
+        return queue in self.queues and (marker in self.markers or EVERY_MARKER in self.markers)
+
+
+_STORE_DEFINITIONS = """
+INSERT INTO driftway.definitions (type, fingerprint, queue, change_points)
+SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::text[]) ORDER BY 1
+ON CONFLICT (type, fingerprint) DO UPDATE SET loaded_at = now(), queue = excluded.queue
+"""
+_CHANGE_POINTS = """
+SELECT change_points FROM driftway.definitions WHERE type = $1 AND fingerprint = $2
+"""
+_JOIN = """
+INSERT INTO driftway.workers
+    (id, name, code, marker, markers, queues, workflows, fingerprints, activities, expires_at,
+     has_codec)
+SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(secs => $10), $11
+WHERE driftway.admit_worker($11)
+ON CONFLICT DO NOTHING
+"""
+_WITHOUT_CODEC = """
+SELECT id::text, name FROM driftway.workers
+WHERE NOT has_codec AND (SELECT policy FROM driftway.plaintext) = 'refuse'
+"""
+_RENEW = """
+UPDATE driftway.workers SET expires_at = clock_timestamp() + make_interval(secs => $2)
+WHERE id = $1 RETURNING true
+"""
+_DRAIN = "UPDATE driftway.workers SET draining = true, trial = NULL WHERE id = $1"
+_END_LEASE = "SELECT * FROM driftway.end_lease($1, $2)"
+_LIVE = """
+SELECT id::text, name, code, marker, markers, queues, workflows, fingerprints, activities
+FROM driftway.workers WHERE expires_at > clock_timestamp() AND NOT draining
+ORDER BY started_at DESC
+"""
+_GIVEN_UP = """
+SELECT id::text FROM driftway.runs
+WHERE block IS NOT NULL AND status = $1 AND id > $2
+  AND ARRAY[queue] <@ $3 AND ARRAY[type] <@ $4 AND driftway.serves($5, marker)
+ORDER BY status, id LIMIT 500
+"""
+_SWEEP_RUNS = "SELECT * FROM driftway.sweep_runs($1, $2, $3, $4, $5, $6)"
+_OVERDUE = "SELECT * FROM driftway.overdue($1)"
+_MARKERS_IN_USE = "SELECT DISTINCT * FROM driftway.markers_in_use($1)"
+_NOW = "SELECT driftway.seconds(driftway.now())"
+
+FIRST_ID = "00000000-0000-0000-0000-000000000000"
+
+
+async def store_definitions(database: Database, definitions: Iterable["Definition"]) -> None:
+    rows = [(d.name, d.fingerprint, d.queue, to_text(dict(d.change_points))) for d in definitions]
+    await database.fetch(_STORE_DEFINITIONS, *columns(rows, 4))
+
+
+async def change_points(database: Database, type: str, fingerprint: str) -> dict[str, ChangePoint]:
+    rows = await database.fetch(_CHANGE_POINTS, type, fingerprint)
+    return msgspec.json.decode(rows[0][0], type=dict[str, ChangePoint]) if rows else {}
+
+
+async def join(database: Database, member: WorkerInfo, ttl: float) -> None:
+    """Raises `SealedError` if the namespace requires a codec and this worker has none."""
+    has_codec = database.seals.codec is not None
+    await database.fetch(_JOIN, *astuple(member), ttl, has_codec)
+    if has_codec:
+        await evict_without_codec(database)
+
+
+async def evict_without_codec(database: Database) -> list[str]:
+    """If plaintext is refused, end the leases of the workers with no codec, and name them.
+
+    Turns, outcomes and progress are written only under a lease, so they need no check of their own.
+    """
+    workers = await database.fetch(_WITHOUT_CODEC)
+    for id, _ in workers:
+        await end_lease(database, id, crashed=False)  # Sweeps find the tasks that this frees.
+    return [name for _, name in workers]
+
+
+async def renew(database: Database, worker: str, ttl: float) -> bool:
+    return bool(await database.fetch(_RENEW, worker, ttl))
+
+
+async def drain(database: Database, worker: str) -> None:
+    await database.fetch(_DRAIN, worker)
+
+
+async def end_lease(database: Database, worker: str, *, crashed: bool) -> list[Notice]:
+    return await call(database, _END_LEASE, worker, crashed)
+
+
+async def live(database: Database) -> list[WorkerInfo]:
+    """The workers that take work, the newest first."""
+    return [WorkerInfo(*row) for row in await database.fetch(_LIVE)]
+
+
+async def given_up(database: Database, member: WorkerInfo, status: str, after: str) -> list[str]:
+    """A page of the runs that this worker serves and that some code could not move."""
+    args = (status, after, member.queues, member.workflows, member.markers)
+    return [run for (run,) in await database.fetch(_GIVEN_UP, *args)]
+
+
+async def sweep_runs(
+    database: Database, member: WorkerInfo, markers: Sequence[str], room: int, claim: float
+) -> list[Notice]:
+    args = (member.queues, markers, member.workflows, member.code, room, claim)
+    return await call(database, _SWEEP_RUNS, *args)
+
+
+async def overdue(database: Database, worker: str) -> list[Notice]:
+    return await call(database, _OVERDUE, worker)
+
+
+async def markers_in_use(database: Database, queues: Sequence[str]) -> list[str]:
+    return [marker for (marker,) in await database.fetch(_MARKERS_IN_USE, queues)]
+
+
+async def now(database: Database) -> float:
+    [(seconds,)] = await database.fetch(_NOW)
+    return float(seconds)

@@ -1,9 +1,0 @@
-import pytest
-
-from tests.deployments.setups import new_site
-
-
-@pytest.fixture
-def site():
-    with new_site() as site:
-        yield site

@@ -1,0 +1,199 @@
+"""Judges a finished run by three accounts: the database's, the callers' and the activities'."""
+
+import importlib
+from collections import Counter, defaultdict
+
+import msgspec
+
+from driftway.client import RunFailedError
+from driftway.definition import App
+from driftway.model import events as e
+from driftway.model.ids import run_id_of, task_key
+from driftway.replay import Blocked, Deployment, Execution
+from tests.e2e.faults.fleet import ROLES, app_of
+from tests.e2e.faults.flows import Effect
+
+FINISH = "every acknowledged start finishes, once, with the answer that its caller heard"
+MESSAGES = "every acknowledged message is handled once and in order"
+OUTCOME = "each step has one outcome"
+COMMIT = "no activity runs before its commit"
+COMPATIBLE = "no run meets incompatible code"
+REPLAY = "every history replays"
+UNDO = "a saga is undone if, and only if, it did not complete"
+TIDY = "no task or unread entry is left behind"
+RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, UNDO, TIDY)
+
+# A worker's row goes with its lease, and the checker needs to know what each one served.
+WITNESS = (
+    "CREATE TABLE driftway.joined (id uuid PRIMARY KEY, markers text[])",
+    """CREATE FUNCTION driftway.witness() RETURNS trigger LANGUAGE plpgsql AS $$
+       BEGIN INSERT INTO driftway.joined VALUES (NEW.id, NEW.markers) ON CONFLICT DO NOTHING;
+       RETURN NULL; END $$""",
+    """CREATE TRIGGER witness AFTER INSERT ON driftway.workers
+       FOR EACH ROW EXECUTE FUNCTION driftway.witness()""",
+)
+_PAGE = """
+SELECT r.id::text, coalesce(r.chain, r.id)::text AS chain, r.generation, r.workflow_id, r.type,
+       r.marker, r.status, r.outcome, r.block, r.parent::text, r.seq, r.base_seq, t.*
+FROM (SELECT * FROM driftway.runs WHERE id > $1 ORDER BY id LIMIT 2000) r, LATERAL (
+    SELECT array_agg(h.seq ORDER BY h.seq) AS seqs, array_agg(h.events ORDER BY h.seq) AS turns,
+           array_agg(extract(epoch FROM h.at)::float8 ORDER BY h.seq) AS times,
+           array_agg(h.worker::text ORDER BY h.seq) AS workers,
+           array_agg(extract(epoch FROM CASE WHEN current_setting('track_commit_timestamp')::bool
+                     THEN pg_xact_commit_timestamp(h.xmin) END)::float8 ORDER BY h.seq) AS commits
+    FROM driftway.history h
+    WHERE h.run_id = coalesce(r.chain, r.id) AND h.seq > r.base_seq AND h.seq <= r.seq
+) t ORDER BY r.id
+"""
+_LEFT = "SELECT key FROM driftway.tasks UNION ALL SELECT run_id || ' ' || body FROM driftway.inbox"
+_OPENING = (e.ActivityScheduled, e.TimerStarted, e.ChildStarted)
+_CLOSING = (e.Outcome, e.TimerFired, e.TimerCancelled)
+
+
+class Checker:
+    def __init__(self, load, folder):
+        self.violations = defaultdict(list)
+        """By rule."""
+        self.counts = Counter()
+        """How much there was to check."""
+        self._load = load
+        self._apps = {build: App.of(importlib.import_module(app_of(build))) for build in "ab"}
+        self._effects = defaultdict(list)
+        for file in folder.glob("effects-*.jsonl"):
+            # A worker that is killed may leave half a line, of an effect that returned nothing.
+            whole = file.read_bytes().rpartition(b"\n")[0]
+            for effect in msgspec.json.Decoder(Effect).decode_lines(whole):
+                self._effects[effect.key].append(effect)
+        self._chains = Counter()
+        self._children = {}
+        self._told = {}
+
+    def _require(self, holds, rule, run, what):
+        if not holds:
+            self.violations[rule].append(f"{run}: {what}")
+
+    async def check(self, database):
+        rows = await database.fetch("SELECT id::text, markers FROM driftway.joined")
+        self._served = dict(map(tuple, rows))
+        after = "00000000-0000-0000-0000-000000000000"
+        while rows := await database.fetch(_PAGE, after):
+            for row in rows:
+                self._check_run(row)
+            after = rows[-1]["id"]
+        for id in self._load.acknowledged:
+            self._require(self._chains[id] == 1, FINISH, id, f"it has {self._chains[id]} runs")
+        for id in self._children.keys() | self._told.keys():
+            ended, told = self._children.get(id), self._told.get(id)
+            self._require(ended == told, OUTCOME, id, f"it ended in {ended}, its parent has {told}")
+        for key in self._effects:
+            self._require(False, COMMIT, key, "it ran, and no history has it")
+        for reply in self._load.wrong_replies:
+            self.violations[MESSAGES].append(reply)
+        for (left,) in await database.fetch(_LEFT):
+            self.violations[TIDY].append(left)
+
+    def _check_run(self, row):
+        name, status = row["workflow_id"], row["status"]
+        turns = [e.decode_events(text) for text in row["turns"] or ()]
+        events = [event for turn in turns for event in turn]
+        self.counts["runs"] += 1
+        self.counts["turns"] += len(turns)
+        self._require(row["outcome"], FINISH, name, f"it is {status}. {row['block'] or ''}")
+        numbered = (row["seqs"] or []) == list(range(row["base_seq"] + 1, row["seq"] + 1))
+        self._require(numbered, REPLAY, name, f"its turns are numbered {row['seqs']}")
+        ends = [event for event in events if isinstance(event, e.Closing)]
+        self._require(ends == events[-1:] or not row["outcome"], FINISH, name, f"it ends in {ends}")
+        self._check_steps(row, turns)
+        self._check_replay(row, turns)
+        if row["type"] == "Booking" and row["outcome"]:
+            called = {event.name for event in events if type(event) is e.ActivityScheduled}
+            owed = status != "completed" and "reserve" in called
+            self._require(owed == ("release" in called), UNDO, name, f"{status} after {called}")
+            self.counts["sagas undone"] += owed
+        if status == "continued":
+            self.counts["continuations"] += 1
+            return
+        self._chains[name] += 1
+        ending = row["outcome"] and e.decode_closing(row["outcome"])
+        if row["parent"]:
+            self.counts["children"] += 1
+            self._children[row["id"]] = ending
+        elif (note := self._load.acknowledged.get(name)) and ending:
+            self._check_answers(row, note, ending, events)
+
+    def _check_answers(self, row, note, ending, events):
+        name, status, heard = row["workflow_id"], row["status"], note.heard
+        self._require(status in note.statuses, FINISH, name, f"it ended in {ending}")
+        owed = note.marker in (None, row["marker"])
+        self._require(owed, COMPATIBLE, name, f"it has {row['marker']} after the rollout")
+        if note.cancelled:
+            self.counts["cancels"] += 1
+            seen = any(type(event) is e.CancelRequested for event in events)
+            self._require(seen, MESSAGES, name, "its cancel is not in history")
+        if status != "completed":
+            self._require(isinstance(heard, RunFailedError), FINISH, name, f"heard {heard!r}")
+            return
+        result = msgspec.json.decode(ending.result)
+        right = heard == result and note.expected in (None, result)
+        self._require(right, FINISH, name, f"it gave {result}, and its caller heard {heard!r}")
+        for sender, sent in note.sent.items():
+            self.counts["messages"] += len(sent)
+            handled = [message for message in result if message.startswith(sender)]
+            self._require(handled == sent, MESSAGES, name, f"sent {sent}, handled {handled}")
+
+    def _check_steps(self, row, turns):
+        name, marker = row["workflow_id"], None
+        opened, outcomes = defaultdict(list), defaultdict(list)
+        for place, events in enumerate(turns):
+            for event in events:
+                if isinstance(event, e.WorkflowStarted | e.WorkflowUpgraded):
+                    marker = event.compatibility
+                    self.counts["upgrades"] += type(event) is e.WorkflowUpgraded
+                elif isinstance(event, _OPENING):
+                    opened[event.step].append((event, row["commits"][place], marker))
+                elif isinstance(event, _CLOSING):
+                    outcomes[event.step].append(event)
+                self.counts["patches taken"] += type(event) is e.VersionMarkerRecorded
+            if worker := row["workers"][place]:
+                served = self._served[worker]
+                fits = marker in served or "*" in served
+                self._require(fits, COMPATIBLE, name, f"a worker for {served} moved it on {marker}")
+        for step in opened.keys() | outcomes.keys():
+            begun, ended = opened[step], outcomes[step]
+            self.counts["steps"] += 1
+            once = len(begun) == 1 and (len(ended) == 1 or (not ended and not row["outcome"]))
+            self._require(once, OUTCOME, name, f"step {step} began {len(begun)} times: {ended}")
+            if begun and type(begun[0][0]) is e.ActivityScheduled:
+                self._check_effects(row, *begun[0], ended)
+            elif begun and ended and type(ended[0]) is e.ChildClosed:
+                self._told[begun[0][0].run_id] = ended[0].outcome
+
+    def _check_effects(self, row, call, committed_at, marker, outcomes):
+        key = task_key(run_id_of(row["chain"], row["generation"]), call.step)
+        effects = self._effects.pop(key, [])
+        self.counts["effects"] += len(effects)
+        self.counts["effects repeated"] += max(len(effects) - 1 - (call.name == "flaky"), 0)
+        asked = (call.name, *msgspec.json.decode(call.args))
+        for effect in effects:
+            ran = (effect.name, effect.given)
+            self._require(ran == asked, COMMIT, key, f"{ran} ran, and history has {asked}")
+            early = committed_at is not None and effect.at < committed_at
+            self._require(not early, COMMIT, key, f"ran at {effect.at}, committed {committed_at}")
+            self.counts["effects timed"] += committed_at is not None
+            # An upgrade takes a run's waiting tasks along.
+            fits = any(map(ROLES[effect.worker].serves, (marker, row["marker"])))
+            self._require(fits, COMPATIBLE, key, f"{effect.worker} ran it on {marker}")
+        for outcome in outcomes:
+            if type(outcome) is e.ActivityCompleted:
+                made = msgspec.json.decode(outcome.result) in {effect.token for effect in effects}
+                self._require(made, OUTCOME, key, "no execution gave its recorded result")
+
+    def _check_replay(self, row, turns):
+        definition = self._apps[row["marker"]].workflows[row["type"]]
+        execution = Execution(definition, Deployment())
+        try:
+            execution.replay_all(map(e.Turn, row["times"] or (), turns))
+        except Blocked as blocked:
+            self.violations[REPLAY].append(f"{row['workflow_id']}: {blocked}")
+        finally:
+            execution.discard()

@@ -1,0 +1,178 @@
+"""The routines that hand out places, with no worker between them and the test."""
+
+import asyncio
+from collections import Counter
+
+from driftway.model.ids import new_id
+from driftway.store.reads import demand
+from driftway.store.writes import quarantine, queue_limits, tasks, workers
+
+BACKLOG = """
+INSERT INTO driftway.tasks
+    (run_id, key, generation, step, queue, marker, name, call, limit_key, due_at)
+SELECT $1::text::uuid, $1 || ':' || $2 || ':' || n, 0, n, 'q', '', 'a', '{}', $2,
+       driftway.now() - interval '1 hour'
+FROM generate_series(1, $3) n
+"""
+INDEX_READS = """
+SELECT sum(pg_stat_get_xact_tuples_returned(indexrelid))
+       + pg_stat_get_xact_tuples_returned('driftway.tasks'::regclass)
+FROM pg_index WHERE indrelid = 'driftway.tasks'::regclass
+"""
+
+
+async def backlog(store, **counts):
+    for key, count in counts.items():
+        await store.database.fetch(BACKLOG, new_id(), key.strip("_"), count)
+
+
+async def limit(database, concurrency=None, per_key=None, rate=None, period=None):
+    await queue_limits.set_limits(database, "q", concurrency, per_key, rate, period)
+
+
+async def sweep(database, member, room=100):
+    found = await tasks.sweep(database, member.id, ["q"], [""], ["a"], room)
+    return [notice for notice in found if notice.kind == "task"]
+
+
+def keys(claimed):
+    return [notice.item.split(":")[1] for notice in claimed]
+
+
+async def test_a_huge_backlog_neither_starves_other_keys_nor_is_read(store):
+    member, database = await store.join(), store.database
+    await limit(database, concurrency=1, per_key=5)
+    assert await sweep(database, member) == []  # Plans are made while the table is empty.
+    await backlog(store, big=20_000, _=2, x=2, y=1)
+    order = []
+    for _ in range(8):
+        claimed = await sweep(database, member)
+        order += keys(claimed)
+        await queue_limits.free(database, [int(notice.target) for notice in claimed])
+    assert order == ["", "big", "x", "y", "", "big", "x", "big"]
+
+    await limit(database, concurrency=queue_limits.REMOVE)
+    await backlog(store, z=1, _=1)
+    async with database.transaction() as transaction:
+        [(before,)] = await transaction.fetch(INDEX_READS)
+        assert Counter(keys(await sweep(transaction, member))) == {"big": 5, "z": 1, "": 1}
+        [(after,)] = await transaction.fetch(INDEX_READS)
+    assert 7 <= after - before < 200
+
+
+async def test_a_freed_key_is_found_wherever_it_lies_among_full_ones(store):
+    member, database = await store.join(), store.database
+    await backlog(store, **dict.fromkeys(("A", "Z", "a", "a b", "ab", "b", "é"), 4))
+    claimed = await sweep(database, member)
+    assert len(claimed) == 7
+    for freed in ([0], [6], [2, 3], [1, 4, 5], [0, 3, 6]):
+        await queue_limits.free(database, [int(claimed[n].target) for n in freed])
+        again = {keys([notice])[0]: notice for notice in await sweep(database, member)}
+        assert set(again) == set(keys([claimed[n] for n in freed]))
+        claimed = [again.get(keys([notice])[0], notice) for notice in claimed]
+
+
+async def test_a_new_limit_counts_a_lease_that_is_on_its_way_in(store):
+    member, database = await store.join(), store.database
+    first, second = [await store.load(id) for id in await store.start(2)]
+    async with database.transaction() as transaction:
+        leasing = type(store)(transaction)
+        assert await leasing.commit(member, store.turn(first, tasks=[1], leased=True)) == []
+        setting = asyncio.create_task(limit(database, concurrency=1))
+        assert not (await asyncio.wait([setting], timeout=0.1))[0]
+    await setting
+    turn = store.turn(second, tasks=[1], leased=True)
+    assert await store.commit(member, turn) == ["withheld"]
+    assert await tasks.claim(database, member.id, [f"{second.id}:1"]) != []
+    assert await sweep(database, member) == []
+    assert list(await tasks.held(database, member.id)) == [f"{first.id}:1"]
+
+    await limit(database, concurrency=queue_limits.REMOVE)
+    assert "withheld" in await store.commit(member, turn)  # Sent again, after a lost reply.
+
+
+async def test_racing_sweeps_share_one_limit_and_a_death_frees_its_places(store):
+    members, database = [await store.join() for _ in range(5)], store.database
+    await limit(database, concurrency=7, per_key=3)
+    await backlog(store, a=50, b=50, c=50)
+    claims = await asyncio.gather(*(sweep(database, member, 2) for member in members))
+    assert sorted(map(len, claims)) == [0, 1, 2, 2, 2]
+    await workers.end_lease(database, members[list(map(len, claims)).index(2)].id, crashed=False)
+    assert len(await sweep(database, await store.join())) == 2
+
+
+async def test_a_rate_holds_in_every_window_and_not_only_in_fixed_ones(store):
+    member, database = await store.join(), store.database
+    await limit(database, rate=5, period=1000)
+    await backlog(store, _=100)
+    counts = []
+    for room in (2, 100, 100, 100, 100, 100):
+        counts.append(len(await sweep(database, member, room)))
+        await database.fetch("UPDATE driftway.clock SET skew = skew + interval '400 seconds'")
+    assert counts == [2, 3, 0, 2, 3, 0]
+
+
+async def test_a_suspect_obeys_the_limit_and_has_a_place_left_for_it(store):
+    member, database = await store.join(), store.database
+    await limit(database, concurrency=1)
+    await backlog(store, _=3)
+    [running] = await sweep(database, member)
+    await database.fetch(
+        "UPDATE driftway.tasks SET crashes = 2 WHERE key = "
+        "(SELECT max(key) FROM driftway.tasks WHERE worker IS NULL)"
+    )
+    assert await quarantine.claim(database, member.id, 1) is None
+    await queue_limits.free(database, [int(running.target)])
+    assert await sweep(database, member) == []
+    assert await quarantine.claim(database, member.id, 1) is not None
+    assert await sweep(database, member) == []
+
+
+async def test_only_work_that_has_a_place_is_demand(store):
+    member, database = await store.join(), store.database
+
+    async def wanted():
+        [found] = await demand.read(database)
+        return found.ready, found.running, found.soon
+
+    await backlog(store, _=10, a=100, b=100)
+    assert await wanted() == (12, 0, 0)
+    await limit(database, concurrency=4)
+    assert await wanted() == (4, 0, 0)
+    await sweep(database, member)
+    assert await wanted() == (0, 4, 0)
+    await limit(database, concurrency=queue_limits.REMOVE, rate=1, period=30)
+    await sweep(database, member)
+    assert await wanted() == (0, 5, 1)
+
+
+async def test_suspects_on_a_paused_queue_hide_no_other_queues(store):
+    member, database = await store.join(), store.database
+    await limit(database, concurrency=0)
+    await backlog(store, _=20, other=1)
+    await database.fetch("UPDATE driftway.workers SET queues = '{q,r}'")
+    await database.fetch("UPDATE driftway.tasks SET crashes = 3")
+    await database.fetch("UPDATE driftway.tasks SET crashes = 2, queue = 'r' WHERE limit_key > ''")
+    assert ":other:" in (await quarantine.claim(database, member.id, 1)).key
+
+
+async def test_a_limit_that_is_set_as_a_lease_ends_leaves_no_place_behind(store):
+    leaving, database = await store.join(), store.database
+    await backlog(store, _=1)
+    assert len(await sweep(database, leaving)) == 1
+    async with database.transaction() as transaction:
+        await workers.end_lease(transaction, leaving.id, crashed=False)
+        setting = asyncio.create_task(limit(database, concurrency=1))
+        await asyncio.wait([setting], timeout=0.1)
+    await setting
+    assert len(await sweep(database, await store.join())) == 1
+
+
+async def test_no_place_is_left_for_a_suspect_whose_key_is_full(store):
+    member, database = await store.join(), store.database
+    await limit(database, concurrency=3)
+    await backlog(store, a=3)
+    assert keys(await sweep(database, member)) == ["a"]
+    await database.fetch("UPDATE driftway.tasks SET crashes = 2 WHERE worker IS NULL")
+    await backlog(store, b=1, c=1)
+    assert keys(await sweep(database, member)) == ["b", "c"]

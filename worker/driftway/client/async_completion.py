@@ -1,0 +1,64 @@
+"""Ending an activity, or keeping it alive, by its token."""
+
+from msgspec import Raw
+
+from driftway.client.connection import Connection
+from driftway.client.errors import ActivityClosedError
+from driftway.model.errors import UsageError
+from driftway.model.events import ActivityCompleted, ActivityFailed
+from driftway.model.failures import ApplicationError, failure_of
+from driftway.model.payloads import encode_untyped
+from driftway.model.tokens import key_of
+from driftway.store.notices import Notice
+from driftway.store.writes import async_completion
+
+
+async def complete(connection: Connection, token: str, result: object, message_id: str) -> None:
+    data = Raw(encode_untyped(result, "The activity's result"))
+    key, step, attempt = await _find(connection, token)
+    await _settle(connection, key, message_id, ActivityCompleted(step, data, attempt, outside=True))
+
+
+async def fail(connection: Connection, token: str, error: Exception | str, message_id: str) -> None:
+    if not isinstance(error, Exception | str):
+        raise UsageError(
+            f"An activity cannot fail with {type(error).__name__}. Give an exception or a message."
+        )
+    failure = failure_of(ApplicationError(error) if isinstance(error, str) else error)
+    key, step, attempt = await _find(connection, token)
+    await _settle(connection, key, message_id, ActivityFailed(step, failure, attempt))
+
+
+async def heartbeat(connection: Connection, token: str, progress: object) -> None:
+    database, saved = await connection.database(), None
+    if progress is not None:
+        saved = database.seals.write_value(encode_untyped(progress, "The activity's progress"))
+    _heed(await async_completion.beat(database, key_of(await connection.secret(), token), saved))
+
+
+async def _find(connection: Connection, token: str) -> tuple[str, int, int]:
+    key = key_of(await connection.secret(), token)
+    return (
+        key,
+        int(key.partition(":")[2]),
+        await async_completion.attempt(await connection.database(), key),
+    )
+
+
+async def _settle(
+    connection: Connection, key: str, message_id: str, outcome: ActivityCompleted | ActivityFailed
+) -> None:
+    database = await connection.database()
+    notices = await async_completion.settle(
+        database, key, message_id, database.seals.write(outcome)
+    )
+    connection.pass_on(notices)
+    _heed(notices)
+
+
+def _heed(notices: list[Notice]) -> None:
+    if notices[0].kind == "closed":
+        raise ActivityClosedError(
+            "The activity has ended: it has an outcome already, or timed out, was cancelled, or "
+            "its run has closed. Nothing was recorded. `dw workflow:history` shows which."
+        )

@@ -1,0 +1,105 @@
+"""What a run that is reset to an earlier turn takes along."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from driftway.client import errors
+from driftway.model import events as e
+from driftway.model.attributes import changed
+from driftway.model.errors import UsageError
+from driftway.model.histories import open_steps
+from driftway.model.ids import run_id_of
+from driftway.model.status import OPEN
+from driftway.store.database import Database
+from driftway.store.notices import Notice
+from driftway.store.reads import run_rows
+from driftway.store.reads.run_rows import RunRow
+from driftway.store.writes import resets, rollouts
+
+
+async def reset(database: Database, found: RunRow, turn: int, reason: str) -> list[Notice] | None:
+    """None if a later run has the workflow id."""
+    async with database.transaction() as transaction:
+        await resets.lock(transaction, found.chain)
+        run = await run_rows.find(transaction, found.workflow_id, None)
+        if run is None or run.chain != found.chain:
+            return None
+        if not await rollouts.hold(transaction, run.marker):
+            raise errors.retired(run.marker)
+        turns = await run_rows.history(transaction, run)
+        restart = _restart(run, turns, turn, reason)
+        present = await resets.existing_children(transaction, run, restart.children)
+        if len(present) < len(restart.children):
+            raise UsageError(
+                f"At turn {turn}, {run.workflow_id} waits for a child that never began or has been "
+                "pruned. Choose a turn before the child, or after its outcome."
+            )
+        if taken := await resets.one_open(transaction, _named_children(turns, turn)):
+            raise UsageError(
+                f"The child {taken} began after turn {turn} and is still open, so the new run "
+                "could not start it again. Cancel it and let it close, or choose a later turn."
+            )
+        return await resets.reset(transaction, run, restart)
+
+
+def _named_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
+    """The later children whose ids the code chose, less those that the reset itself ends."""
+    events = [event for turn in turns for event in turn.events]
+    runs = [x.run_id for x in events if isinstance(x, e.WorkflowStarted | e.WorkflowReset)]
+    return [
+        child.run_id
+        for child in open_steps(turns[keep:])
+        if isinstance(child, e.ChildStarted)
+        and child.on_parent_close != "terminate"
+        and not any(child.workflow_id.endswith(f"{run}-{child.step}") for run in runs)
+    ]
+
+
+def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.Restart:
+    started = turns[0].events[0] if turns else None
+    if not isinstance(started, e.WorkflowStarted):
+        raise UsageError(f"Run {run.workflow_id} has had no turn, so there is none to go back to.")
+    last = len(turns) - (run.status not in OPEN)
+    if not 0 <= keep <= last:
+        raise UsageError(
+            f"Run {run.workflow_id} can be reset to a turn from 0 to {last}, not to {keep}. "
+            "`dw workflow:history` shows its turns."
+        )
+    kept = [event for turn in turns[:keep] for event in turn.events]
+    stopping = {event.step for event in kept if isinstance(event, e.ActivityCancelRequested)}
+    steps = open_steps(turns[:keep])
+    activities = [step for step in steps if isinstance(step, e.ActivityScheduled)]
+    run_id = run_id_of(run.chain, run.generation + 1)
+    attributes = started.attributes or {}
+    for event in kept:
+        if isinstance(event, e.AttributesSet):
+            attributes = changed(attributes, event.attributes)
+    return resets.Restart(
+        turns=keep,
+        ending=e.WorkflowTerminated(f"Reset to turn {keep}{reason and ': '}{reason}"),
+        event=e.WorkflowReset(run_id, run.run_id, run.marker or None, reason),
+        start=None
+        if keep
+        else e.Start(started.args, attributes=started.attributes, headers=started.headers),
+        versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
+        attributes=attributes,
+        messages=list(_messages(turns[keep:])),
+        children=[step.run_id for step in steps if isinstance(step, e.ChildStarted)],
+        cancelled=[step.step for step in activities if step.step in stopping],
+        activities=[
+            replace(step, headers=started.headers)
+            for step in activities
+            if step.step not in stopping
+        ],
+    )
+
+
+def _messages(turns: Sequence[e.Turn]) -> Iterator[e.Message]:
+    """Signals and updates, even those that fitted no handler then. A cancel is left behind."""
+    for turn in turns:
+        for event in turn.events:
+            if isinstance(event, e.SignalReceived | e.UpdateReceived):
+                yield event
+            elif isinstance(event, e.MessageRejected) and event.kind == "signal":
+                yield e.SignalReceived(event.id, event.name, event.args)

@@ -1,0 +1,162 @@
+"""Replaying one run against candidate code, and noting all that the code would do otherwise."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from driftway.definition import Definition
+from driftway.model import events as e
+from driftway.model.changes import ChangePoint
+from driftway.model.errors import NondeterminismError, PayloadError
+from driftway.model.exports import Export
+from driftway.model.locations import place
+from driftway.model.payloads import brief
+from driftway.model.status import OPEN, Block
+from driftway.release.findings import Kind, Problem
+from driftway.replay import Blocked, Deployment, Execution
+from driftway.replay.arguments import show_call
+from driftway.replay.faults import locate
+from driftway.replay.matching import Difference
+from driftway.replay.versions import Question, resolve
+from driftway.worker.workflows.watchdog import WATCHDOG
+from driftway.workflow.declare import HandlerKind
+
+_SHOWN = 200
+_KINDS: dict[str, Kind] = {
+    "NondeterminismError": "divergence",
+    "VersionNotSupportedError": "unsupported version",
+    "PayloadError": "does not decode",
+    "DefinitionError": "misused change id",
+}
+_DEPLOYMENT = Deployment()
+
+
+class Replayed(Struct, frozen=True):
+    complete: bool
+    """All of its history replayed."""
+    answers: dict[str, int]
+    """The version that it got at each change point that it has reached."""
+    problems: list[Problem]
+
+
+def forecast(run: Export, point: ChangePoint, fingerprint: str, worker_marker: str | None) -> int:
+    """What the run would get on reaching the point, from a worker with that definition."""
+    question = Question(
+        min_supported=point.min_supported,
+        max_supported=point.max_supported,
+        recorded=None,
+        replaying=False,
+        in_flight=point.in_flight or point.kind == "deprecate_patch",
+        run_marker=run.compatibility,
+        worker_marker=worker_marker,
+        run_fingerprint=run.fingerprint or (None if run.turns else fingerprint),
+        loaded_fingerprint=fingerprint,
+        born_with=run.change_points.get(point.change_id),
+    )
+    return resolve(question)[0]
+
+
+def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> Replayed:
+    """Use it inside `with WATCHDOG`. With `compare`, changed arguments and timers are noted."""
+    execution = Execution(definition, _DEPLOYMENT)
+    problems: list[Problem] = []
+
+    def watched() -> Iterator[e.Turn]:
+        for turn in run.turns:
+            WATCHDOG.watch(execution)
+            yield turn
+
+    if compare:
+        execution.matcher.on_difference = lambda found: problems.append(_changed(found, execution))
+    try:
+        execution.replay_all(watched())
+        if run.status in OPEN:
+            problems += _unread(run, execution)
+    except Blocked as blocked:
+        problems.append(_blocked(run, blocked.block, execution.error))
+    finally:
+        complete = execution.block is None
+        answers = execution.versions().answers if definition.change_points else {}
+        execution.discard()
+        WATCHDOG.watch(None)
+    return Replayed(complete, answers, problems)
+
+
+def split_cure(message: str) -> tuple[str, str]:
+    """Driftway's errors end with a sentence that gives the cure."""
+    cause, stop, cure = message.rpartition(". ")
+    return (f"{cause}.", cure) if stop else (message, "")
+
+
+def _blocked(run: Export, block: Block, error: BaseException | None) -> Problem:
+    kind = _KINDS.get(block.error, "error in workflow code")
+    if isinstance(error, NondeterminismError) and error.sides is not None:
+        history, code, cure = error.sides
+        cause = block.message.removesuffix(cure).rstrip()
+        return Problem(kind, run.type, block.location, cause, cure, history, code)
+    cause, cure = split_cure(block.message)
+    if block.error not in _KINDS:
+        cause = f"{block.error}: {cause}"
+    return Problem(kind, run.type, block.location, cause, cure)
+
+
+def _changed(difference: Difference, execution: Execution) -> Problem:
+    kind: Kind
+    if difference.kind == "timer":
+        kind, cause = "changed timer", "A timer has another length."
+    else:
+        kind, cause = "changed arguments", f"{difference.name} is called with other arguments."
+    definition = execution.definition
+    where = locate(None, definition, execution.main and execution.main.get_coro())
+    cure = "These runs keep what history has. If that matters, guard the change with patched()."
+    return Problem(kind, definition.name, where, cause, cure, difference.history, difference.code)
+
+
+def misfit(run: Export, what: str, fn: Any, data: Raw, read: Callable[[], object]) -> list[Problem]:
+    """A problem, if what waits for this function no longer fits its annotations."""
+    try:
+        read()
+    except PayloadError as error:
+        cause, cure = split_cure(f"{what}: {error}")
+        return [
+            Problem("does not decode", run.type, place_of(fn), cause, cure, brief(data, _SHOWN))
+        ]
+    return []
+
+
+def _unread(run: Export, execution: Execution) -> list[Problem]:
+    """No trial turn is taken, since that would run side effects."""
+    interface, problems = execution.definition.interface, []
+    waiting: list[e.Delivery] = list(run.unread)
+    if (start := run.start) is not None:
+        waiting += start.carried
+        read = partial(interface.signature.decode, start.args)
+        problems += misfit(run, "A run that has not begun", interface.body, start.args, read)
+    for entry in waiting:
+        if isinstance(entry, e.SignalReceived | e.UpdateReceived):
+            kind: HandlerKind = "signal" if isinstance(entry, e.SignalReceived) else "update"
+            if (handler := interface.handlers.get((kind, entry.name))) is None:
+                cause = f"An unread {kind} has no handler. {interface.missing(kind, entry.name)}"
+                cure = "Keep the handler until such messages have been read."
+                where, history = (
+                    place_of(interface.body),
+                    show_call(entry.name, (entry.args, Raw())),
+                )
+                problems.append(Problem("does not decode", run.type, where, cause, cure, history))
+            else:
+                read = partial(handler.signature.decode, entry.args)
+                problems += misfit(run, f"An unread {kind}", handler.fn, entry.args, read)
+        elif not isinstance(entry, e.CancelRequested) and entry.step in execution.steps.open:
+            outcome = entry.outcome if isinstance(entry, e.ChildClosed) else entry
+            if isinstance(outcome, e.ActivityCompleted | e.WorkflowCompleted):
+                read = partial(execution.steps.open[entry.step].codec.decode, outcome.result)
+                problems += misfit(run, "An unread result", interface.body, outcome.result, read)
+    return problems
+
+
+def place_of(fn: Any) -> str:
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return "" if code is None else place(code.co_filename, code.co_firstlineno)

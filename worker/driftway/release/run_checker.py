@@ -1,0 +1,143 @@
+"""Whether one build can take over one run, now and at every change point ahead of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from driftway.definition import App, Definition
+from driftway.model import events as e
+from driftway.model.changes import DEFAULT_VERSION, ChangePoint
+from driftway.model.exports import Export
+from driftway.model.histories import open_steps
+from driftway.model.status import OPEN
+from driftway.release.findings import Kind, Problem
+from driftway.release.lineage import Lineage
+from driftway.release.replay import forecast, misfit, replay_run
+
+
+@dataclass(frozen=True, slots=True)
+class RunChecker:
+    app: App
+    marker: str | None
+    """The build's own."""
+    queues: frozenset[str] | None
+    """None if every run that it is shown is one that it must take over."""
+    lineage: Lineage
+    dropped: frozenset[tuple[str, str]] = frozenset()
+    """The types and queues that an earlier build declared, and that this one does not serve."""
+
+    def definition_problems(self) -> list[Problem]:
+        return [p for d in self.app.workflows.values() for p in self.lineage.misuses(d)]
+
+    def problems(self, run: Export) -> list[Problem]:
+        """Use it inside `with WATCHDOG`."""
+        definition = self.app.workflows.get(run.type)
+        dropped = (run.type, run.queue) in self.dropped and run.status in OPEN
+        if definition is not None:
+            replayed = replay_run(run, definition)
+            problems = replayed.problems
+            if replayed.complete and run.status in OPEN:
+                for point in definition.change_points.values():
+                    answer = replayed.answers.get(point.change_id)
+                    problems += self._ahead(run, definition, point, answer)
+            if dropped:
+                cause = f"These runs are on the queue {run.queue}, which this build does not serve."
+                cure = f"Until they close, add --queue {run.queue} to its workers and this check."
+                now = ", ".join(sorted(self.queues or ()))
+                problems.append(Problem("dropped queue", run.type, "", cause, cure, run.queue, now))
+        elif dropped or self.queues is None or (run.queue in self.queues and self.app.workflows):
+            cause = f"This build has no workflow named {run.type}."
+            cure = "Keep it until its runs have closed, or leave them to the build that has it."
+            return [Problem("missing workflow", run.type, "", cause, cure, run.type, "nothing")]
+        else:
+            problems = []
+        if run.status in OPEN:
+            problems += self._activities(run, definition is not None)
+        if run.status == "blocked" and not any(problem.fails(False) for problem in problems):
+            cause = "These runs are blocked. Their history replays, but their next turn is untried."
+            cure = "See why with `dw workflow:describe`, and make sure that this build mends it."
+            problems.append(Problem("already blocked", run.type, "", cause, cure))
+        return problems
+
+    def _ahead(
+        self, run: Export, definition: Definition, point: ChangePoint, answer: int | None
+    ) -> list[Problem]:
+        id, fingerprint = point.change_id, definition.fingerprint
+
+        def problem(kind: Kind, cause: str, cure: str, version: int) -> list[Problem]:
+            code = f"{point.kind}({id!r}), versions {point.min_supported} to {point.max_supported}"
+            history = f"version {version}"
+            return [Problem(kind, run.type, point.location, cause, cure, history, code)]
+
+        if point.kind == "deprecate_patch":
+            if self.lineage.has_removed(run.type, run.fingerprint, id):
+                return []
+            if answer == DEFAULT_VERSION:
+                return problem(
+                    "deprecated too early",
+                    f"The patch {id!r} is deprecated, and these runs took its old branch.",
+                    "Put patched() and the old branch back until they have closed.",
+                    answer,
+                )
+            if answer is None and run.turns and id not in run.change_points:
+                return problem(
+                    "new branch by deprecation",
+                    f"These runs are older than the patch {id!r}, and will take its new branch.",
+                    "If they need the old one, keep patched() until they have closed.",
+                    DEFAULT_VERSION,
+                )
+        if answer is not None:
+            return []
+        version = forecast(run, point, fingerprint, self.marker)
+        if not point.min_supported <= version <= point.max_supported:
+            return problem(
+                "will block later",
+                f"These runs will get version {version} when they reach the change {id!r}.",
+                f"Support version {version} until they have closed, or pass in_flight=True.",
+                version,
+            )
+        if version != forecast(replace(run, compatibility=None), point, fingerprint, None):
+            return problem(
+                "old branch by marker",
+                f"These runs will take the old branch of {id!r} only because their marker is "
+                f"{run.compatibility}, and this build's is {self.marker}.",
+                "To give them the new one, move them with `dw rollout:upgrade`.",
+                version,
+            )
+        return []
+
+    def _activities(self, run: Export, own_run: bool) -> list[Problem]:
+        problems = []
+        for call in _unfinished(run):
+            queue = call.queue or run.queue
+            if queue not in (self.queues or ()) and not (own_run and queue == run.queue):
+                if self.queues is not None and call.name in self.app.activities:
+                    cause = (
+                        f"{call.name} waits on the queue {queue}, which this build does not serve."
+                    )
+                    cure = "Keep a worker on that queue until those calls have finished."
+                    problems.append(Problem("activity on another queue", run.type, "", cause, cure))
+                continue
+            if (activity := self.app.activities.get(call.name)) is None:
+                cause = (
+                    f"The activity {call.name} waits on the queue {queue}, and this build lacks it."
+                )
+                cure = "Keep it until those calls have finished."
+                problems.append(
+                    Problem("missing activity", run.type, "", cause, cure, call.name, "nothing")
+                )
+            else:
+                read = partial(activity.signature.decode_call, call.args, call.keywords)
+                problems += misfit(run, "An unfinished activity", activity.fn, call.args, read)
+        return problems
+
+
+def _unfinished(run: Export) -> Iterable[e.ActivityScheduled]:
+    ended = {entry.step for entry in run.unread if isinstance(entry, e.ActivityOutcome)}
+    return [
+        call
+        for call in open_steps(run.turns)
+        if isinstance(call, e.ActivityScheduled) and call.step not in ended
+    ]

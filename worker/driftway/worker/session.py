@@ -1,0 +1,202 @@
+"""One incarnation of a worker, from taking its lease to losing or ending it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec import Struct
+
+from driftway.definition import App
+from driftway.model.log import log
+from driftway.model.settings import Settings
+from driftway.routing import messages
+from driftway.routing.connection import Redis
+from driftway.routing.fleet import FleetView
+from driftway.routing.listener import Listener
+from driftway.routing.publisher import Publisher
+from driftway.store.database import Database
+from driftway.store.notices import Notice
+from driftway.store.writes import async_completion, runs, workers
+from driftway.store.writes.workers import WorkerInfo
+from driftway.worker import lease
+from driftway.worker.activities.executor import ActivityExecutor
+from driftway.worker.clock import Clock
+from driftway.worker.context import WorkerContext
+from driftway.worker.metrics import Meter, Slots
+from driftway.worker.poller import Poller
+from driftway.worker.workflows.cache import Definitions
+from driftway.worker.workflows.processor import WorkflowProcessor
+from driftway.worker.workflows.queries import QueryExecutor
+
+_CHECK_SECONDS = 1.0
+_GOODBYE_SECONDS = 3.0
+
+
+class WorkerLimits(Struct, frozen=True):
+    cache: int
+    activity_slots: int
+    thread_slots: int
+    queue_slots: dict[str, int]
+    drain: float
+
+
+class WorkerSession:
+    def __init__(
+        self,
+        app: App,
+        member: WorkerInfo,
+        settings: Settings,
+        database: Database,
+        capacity: WorkerLimits,
+        meter: Meter | None,
+    ) -> None:
+        self._settings = settings
+        self._drain_seconds = capacity.drain
+        redis = Redis(settings)
+        station = self.station = WorkerContext(
+            app=app,
+            member=member,
+            database=database,
+            outbox=Publisher(redis),
+            fleet=FleetView(database),
+            definitions=Definitions(app, database, settings.compatibility),
+            clock=Clock(),
+            heed=self._heed,
+            interceptors=settings.interceptors,
+            meter=meter,
+        )
+        self._activities = ActivityExecutor(
+            station, capacity.activity_slots, capacity.thread_slots, capacity.queue_slots
+        )
+        self._turns = WorkflowProcessor(station, self._activities, capacity.cache)
+        self._activities.deliver = self._turns.deliver
+        self._answers = QueryExecutor(station, self._turns.wake, capacity.cache)
+        self._intake = Poller(station, redis, self._turns, self._activities, settings.heartbeat_ttl)
+        self._listener = Listener(redis, member.id, self._hear, self._check_now)
+
+    async def run(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
+        """Serve until the lease is lost, or until `stopping` is set and the work has drained."""
+        station = self.station
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._listener.run)
+                group.start_soon(self._serve, group, on_ready, stopping)
+                await station.dead.wait()
+                group.cancel_scope.cancel()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._leave()
+
+    async def catch_up(self) -> None:
+        """Read Postgres's clock, and look for whatever is due by it."""
+        asked_at = time.monotonic()
+        self.station.clock.observe(await workers.now(self.station.database), asked_at)
+        self._intake.look_now()
+
+    def resting(self) -> int | None:
+        idle = self._turns.idle and self._activities.idle and not self._intake.claiming
+        return self._turns.admitted if idle else None
+
+    def slots(self) -> list[Slots]:
+        return [pool.slots() for pool in self._activities.pools]
+
+    async def _begin(self, lifelong: TaskGroup, on_ready: Callable[[], None]) -> None:
+        station, settings = self.station, self._settings
+        # Listening comes first: whoever sees this worker in the fleet may write to it.
+        await self._listener.tried.wait()
+        self._activities.secret = await async_completion.secret(station.database)
+        await workers.join(station.database, station.member, settings.heartbeat_ttl)
+        lifelong.start_soon(
+            lease.hold, settings, station.database, station.member.id, station.dead.set
+        )
+        lifelong.start_soon(self._check_tasks)
+        await self.catch_up()
+        await self._retry_blocked()
+        on_ready()
+        await self._intake.run()
+
+    async def _serve(
+        self, lifelong: TaskGroup, on_ready: Callable[[], None], stopping: asyncio.Event
+    ) -> None:
+        station = self.station
+        async with anyio.create_task_group() as group:
+            # To the side, so that a stop is heard even while Postgres is away.
+            group.start_soon(self._begin, lifelong, on_ready)
+            await stopping.wait()
+            station.draining = True
+            group.cancel_scope.cancel()
+        log().info("Worker is draining")
+        with anyio.move_on_after(self._drain_seconds):
+            await workers.drain(station.database, station.member.id)
+            while not (self._turns.idle and self._activities.idle):
+                await anyio.sleep(0.005)
+        station.dead.set()
+
+    async def _retry_blocked(self) -> None:
+        """This code may be the fix."""
+        station, member = self.station, self.station.member
+        for status in ("running", "blocked"):
+            after = workers.FIRST_ID
+            while page := await workers.given_up(station.database, member, status, after):
+                station.heed_all(await runs.retry(station.database, page, member.code))
+                after = page[-1]
+
+    async def _leave(self) -> None:
+        station = self.station
+        station.draining = True
+        self._answers.close()
+        self._turns.close()
+        if stopping := self._activities.close():
+            await asyncio.wait(stopping, timeout=_GOODBYE_SECONDS / 3)
+        with anyio.move_on_after(_GOODBYE_SECONDS):
+            try:
+                await self._activities.save_progress()
+                me = station.member.id
+                if not await self._activities.linger():  # Or else its places lapse with the lease.
+                    station.heed_all(await workers.end_lease(station.database, me, crashed=False))
+            except Exception as error:  # It must not hide the error that ended the shift.
+                log().warning("The lease is left to expire", cause=str(error))
+        self._activities.places.close()
+        await station.outbox.close()
+
+    async def _check_tasks(self) -> None:
+        while True:
+            await self._activities.check.sleep(_CHECK_SECONDS)
+            await self._activities.reconcile()
+
+    def _check_now(self) -> None:
+        self._activities.check.expect(0)
+
+    def _heed(self, notice: Notice) -> None:
+        station, turns, kind = self.station, self._turns, notice.kind
+        if kind == "wake" and not station.draining:
+            able = turns.room.free > 0 and station.member.workflows
+            served = able and station.member.serves(notice.target, notice.marker)
+            if served or turns.has(notice.run):
+                turns.wake(notice.run)
+                return
+        if kind == "dead":
+            station.dead.set()
+        elif kind == "retired":
+            station.retired = True
+        elif kind == "set aside":
+            log().error("Work is set aside", workflow_id=notice.target, cause=notice.item)
+        elif kind == "poke" and notice.target == station.member.id:
+            self._check_now()
+        else:
+            station.outbox.pass_on(notice)
+
+    def _hear(self, message: messages.Message) -> None:
+        if type(message) is messages.QueryRequest:
+            self._answers.hear(message)
+        elif type(message) is messages.RecheckTasks:
+            self._check_now()
+        elif type(message) is messages.Handoff and not self.station.draining:
+            entry = message.entry
+            if entry.activity:
+                self._activities.offer(message.queue, entry.activity, entry.ids)
+            elif self._turns.room.free > 0:  # Or else a sweep finds them.
+                for run in entry.ids:
+                    self._turns.wake(run)
