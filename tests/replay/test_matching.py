@@ -13,7 +13,7 @@ import asyncio
 import os
 from dataclasses import dataclass
 
-from driftway.workflow import Workflow, activity, child, side_effect, sleep, wait_condition
+from driftway.workflow import Workflow, activity, child, patched, side_effect, sleep, wait_condition
 
 BATCH = 100
 ITEMS = ("rope", "lamp")
@@ -68,6 +68,9 @@ LOOP = "for item in ITEMS: await charge(item)"
         ([GOODS, DEPOSIT], [DEPOSIT, GOODS], DEPOSIT, "reordered"),
         ([DEPOSIT, GOODS], [GOODS], GOODS, "a step was removed"),
         ([DEPOSIT, "await audit()", GOODS], [GOODS], GOODS, "a step was removed"),
+        ([GOODS], [DEPOSIT, 'await charge("goods", 90)'], DEPOSIT, "a step beside it"),
+        ([DEPOSIT, GOODS], ['await charge("goods", 90)'], 'await charge("goods", 90)', "beside it"),
+        ([WAIT], ["await sleep(1)", WAIT.replace("30", "31")], "await sleep(1)", "beside it"),
         ([WAIT], ["await sleep(1)", WAIT], "await sleep(1)", "steps were added"),
         (["await sleep(1)", WAIT], [WAIT], WAIT, "a step was removed"),
         (["await sleep(1)", WAIT], [WAIT, "await sleep(1)"], WAIT, "reordered"),
@@ -99,15 +102,44 @@ def test_a_step_that_has_moved_blocks_while_it_is_pending(start, build, old, new
     assert line_at(block) == line
 
 
-def test_an_item_inserted_in_a_constant_blocks_before_the_recorded_call_is_repeated(start, build):
-    run = start(build(LOOP)).deploy(build(LOOP, edit=('("rope"', '("tent", "rope"')))
+@pytest.mark.parametrize(
+    "items",
+    ['("tent", "rope", "lamp")', '("lamp",)', '("lamp", "rope")'],
+    ids=["in", "out", "swap"],
+)
+@pytest.mark.parametrize(
+    "line",
+    [
+        LOOP,
+        "for n, item in enumerate(ITEMS): await self.pay(item)",
+        "for item in {items}: await charge(item)",
+        "items = {items}\nfor item in items: await charge(item)",
+        "for item in ITEMS: await sleep(ord(item[0]))",
+    ],
+)
+def test_a_pending_item_of_a_constant_loop_that_has_moved_blocks(build, line, items):
+    old = '("rope", "lamp")'
+    run = Run(build(line.format(items=old))).start()
+    run.deploy(build(line.format(items=items), edit=(old, items)))
+    assert "items of the loop" in block_of(run.load).message
+
+
+def test_side_effects_in_a_loop_that_is_reordered_block(start, build):
+    line = "found = {item: side_effect(lambda: item) for item in ITEMS}"
+    run = start(build(line)).deploy(build(line, edit=('"rope", "lamp"', '"lamp", "rope"')))
+    assert "items of the loop" in block_of(run.load).message
+
+
+def test_a_computed_item_that_has_moved_blocks_before_the_recorded_call_is_repeated(start, build):
+    line = "for item in ' '.join(ITEMS).split(): await charge(item)"
+    run = start(build(line)).deploy(build(line, edit=('("rope"', '("tent", "rope"')))
     assert "shifted or swapped" in block_of(run.complete, "charge", "rope").message
     assert run.called == ["charge rope"]
 
 
-@pytest.mark.parametrize("items", ['("lamp", "rope")', '("lamp", "tent")'])
-def test_finished_items_that_have_shifted_block(start, build, items):
-    run = start(build(LOOP)).finish().deploy(build(LOOP, edit=('("rope", "lamp")', items)))
+def test_finished_items_that_have_shifted_block(start, build):
+    run = start(build(LOOP)).finish()
+    run.deploy(build(LOOP, edit=('("rope", "lamp")', '("lamp", "tent")')))
     assert "shifted or swapped" in block_of(run.load).message
 
 
@@ -130,6 +162,9 @@ def test_a_history_with_no_origins_blocks_before_a_call_is_repeated(start, build
         (['await charge(Parcel("p").label())'], None, ('"to "', '"for "')),
         (["await sleep(1)", "await sleep(3)"], ["await sleep(3)", "await sleep(7)"], ("", "")),
         (["for n in 1, 2, 3: await sleep(n * BATCH)"], None, ("BATCH = 100", "BATCH = 200")),
+        (["for n in range(1, 4): await charge(n * BATCH)"], None, ("= 100", "= 200")),
+        ([LOOP], None, ('("rope", "lamp")', '("cord", "torch")')),
+        (['await charge({"a": 1, "b": 2})'], ['await charge({"b": 2, "a": 1})'], ("", "")),
         (["side_effect(lambda: 1)"], ["a = side_effect(lambda: 2)"], ("", "")),
     ],
 )
@@ -143,11 +178,18 @@ def test_an_edit_in_place_keeps_what_history_has(build, old, new, edit, finished
     assert run.events[: len(before)] == before
 
 
-@pytest.mark.parametrize(("old", "new"), [([], [GOODS]), ([GOODS], [])])
-def test_an_edit_in_place_may_come_with_changes_to_later_steps(start, build, old, new):
+@pytest.mark.parametrize(
+    ("old", "new", "called"),
+    [
+        (["await sleep(1)"], ["await sleep(1)", GOODS], ["charge goods 99"]),
+        (["await sleep(1)", GOODS], ["await sleep(1)"], []),
+        ([], ["if patched('goods'):", f"    {GOODS}"], []),
+    ],
+)
+def test_an_edit_in_place_may_come_with_changes_to_later_steps(start, build, old, new, called):
     run = start(build('await charge("Thanks")', *old))
-    run.deploy(build('await charge("Thank you")', *new)).finish()
-    assert run.called == ["charge Thanks", *["charge goods 99"] * len(new)]
+    run.deploy(build('await charge("Thank you")', *new)).finish().wait(1)
+    assert run.called == ["charge Thanks", *called]
 
 
 def test_a_setting_that_changes_between_workers_is_an_edit(start, build, monkeypatch):
@@ -200,6 +242,15 @@ def test_only_the_values_named_volatile_may_differ(build, line, blocks):
         assert list(run.load().steps.open) == [1]
     run.evict()
     del first
+
+
+def test_unchanged_code_that_orders_a_dict_differently_blocks(build):
+    run = Run(build("await charge(dict.fromkeys(asyncio.order))"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("asyncio.order", "ab", raising=False)
+        run.start().evict()
+        patch.setattr("asyncio.order", "ba")
+        assert "The code has not changed" in block_of(run.load).message
 
 
 def test_volatile_takes_names():

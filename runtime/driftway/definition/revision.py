@@ -5,7 +5,9 @@ processes with the same revision must make exactly the same calls. When in doubt
 only makes replay more tolerant.
 """
 
+import base64
 import functools
+import hashlib
 import logging
 import os
 import re
@@ -16,7 +18,6 @@ from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from driftway.definition.call_sites import short_digest
 from driftway.definition.names import MISSING, Library, Target
 from driftway.definition.objects import attributes, is_a, is_served, methods
 from driftway.definition.project import Project
@@ -27,6 +28,11 @@ _LENGTH = 6
 _OBJECT_DEPTH = 4
 """How far attributes are followed. A client or a registry leads to half the process."""
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+
+
+def short_digest(text: str, length: int) -> str:
+    hashed = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return base64.urlsafe_b64encode(hashed)[:length].decode()
 
 
 def revision(fingerprint: str, covered: list[Unit], project: Project) -> str:
@@ -75,11 +81,11 @@ def _values(unit: Unit) -> Iterator[str]:
     for reference in unit.references:
         for target in reference.targets:
             name, value = _read(target, reference.node in called)
-            yield f"{name}={_describe(value)}"
+            yield f"{name}={describe(value)}"
     if unit.cls is not None:
         written = unit.context.source.syntax.inner[unit.node].bindings
         members = {name: value for name, value in vars(unit.cls).items() if name in written}
-        yield _describe([members, methods(unit.cls)])
+        yield describe([members, methods(unit.cls)])
 
 
 def _read(target: Target, is_called: bool) -> tuple[str, object]:
@@ -100,7 +106,7 @@ def _read(target: Target, is_called: bool) -> tuple[str, object]:
     return ".".join((name, *path)), value
 
 
-def _describe(value: Any, depth: int = 0, around: tuple[int, ...] = ()) -> str:
+def describe(value: Any, depth: int = 0, around: tuple[int, ...] = ()) -> str:
     """Text that changes with the value, and not with the process that holds it."""
     kind = type(value)
     if kind in (str, bytes, float, bool):
@@ -110,7 +116,7 @@ def _describe(value: Any, depth: int = 0, around: tuple[int, ...] = ()) -> str:
         return kind.__name__
 
     def inner(part: object, deeper: int = 0) -> str:
-        return _describe(part, depth + deeper, (*around, id(value)))
+        return describe(part, depth + deeper, (*around, id(value)))
 
     try:
         if issubclass(kind, Mapping):

@@ -31,6 +31,13 @@ class Call(Struct, frozen=True, gc=False):
 
     def meaning(self, encoded: Encoded) -> bytes:
         """JSON that is equal for equal calls, whatever the order of their keys."""
+        return msgspec.json.encode(self._compared(encoded), order="sorted")
+
+    def as_written(self, encoded: Encoded) -> bytes:
+        """Like `meaning`, but the order of keys counts."""
+        return msgspec.json.encode(self._compared(encoded))
+
+    def _compared(self, encoded: Encoded) -> list[Any]:
         args = decode_shown(encoded[0])
         keywords = decode_shown(encoded[1]) if encoded[1] else {}
         if self.volatile:
@@ -39,7 +46,7 @@ class Call(Struct, frozen=True, gc=False):
                 if name in self.volatile:
                     args[index] = None
             args, keywords = _without(self.volatile, [args, keywords])
-        return msgspec.json.encode([self.name, args, keywords], order="sorted")
+        return [self.name, args, keywords]
 
     def in_todays_form(self, recorded: Encoded) -> Encoded:
         """Recorded arguments as today's types would write them: with a new field's default, say."""

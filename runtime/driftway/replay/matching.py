@@ -14,14 +14,13 @@ from msgspec import Struct
 
 from driftway.definition import Definition
 from driftway.definition.call_sites import CallSite
+from driftway.definition.moved_steps import always_separate, how_moved, items_reordered, same_items
 from driftway.model.errors import PayloadError
 from driftway.model.events import ActivityScheduled, ChildStarted, SideEffectRecorded, TimerStarted
 from driftway.model.signatures import NO_KEYWORDS
 from driftway.replay import loop
 from driftway.replay.arguments import Call, Encoded, show_call
 from driftway.replay.journal import Journal
-
-Recorded = ActivityScheduled | ChildStarted
 
 _LOOP_GLOBALS = vars(loop)
 _NOT_REPEATABLE = (
@@ -41,8 +40,8 @@ class Difference(Struct, frozen=True):
     code: str
 
 
-class _Replaced(Struct, frozen=True):
-    """A recorded step that replay gave to a call with other arguments."""
+class _Mismatch(Struct, frozen=True):
+    """A recorded step, and the different call that replay has paired it with."""
 
     step: int
     history: str
@@ -50,23 +49,14 @@ class _Replaced(Struct, frozen=True):
     recorded_sites: list[CallSite]
     sites: list[CallSite]
 
-    def explains(self, later: list[CallSite]) -> bool:
-        """Whether a later call with the recorded arguments is one that was always separate."""
-        if not (later and self.recorded_sites):
-            return False
-        if _digests(self.sites) == _digests(self.recorded_sites):
-            return _digests(later) != _digests(self.sites)
-        successors = {each.digest for site in self.recorded_sites for each in site.successors}
-        return not successors.isdisjoint(_digests(later))
-
 
 class CallMatcher:
     """Owned by one execution. `Steps` and `Timers` show it every step, live or replayed."""
 
     on_difference: Callable[[Difference], None] | None = None
-    # By meaning: what history had, and what the code asked for, in steps that differed.
-    _recorded: dict[bytes, _Replaced] | None = None
-    _asked: dict[bytes, _Replaced] | None = None
+    # The steps that differed, by the meaning of what history had and of what the code asked for.
+    _recorded: dict[bytes, _Mismatch] | None = None
+    _asked: dict[bytes, _Mismatch] | None = None
 
     def __init__(self, definition: Definition, journal: Journal) -> None:
         self._revision = definition.revision
@@ -95,88 +85,91 @@ class CallMatcher:
 
     def check_new(self, step: int, call: Call, asked: Encoded) -> None:
         """Block a new step that repeats a recorded one whose result went to another call."""
-        self._check_repeat(step, call.meaning(asked), _parse(self.origin())[1])
+        self._check_repeat(step, call.meaning(asked), _sites_in(self.origin()))
 
     def check_timer(self, recorded: TimerStarted, seconds: float) -> None:
         """Judge a replayed timer that has another length."""
         history, code = f"{recorded.seconds:.15g} s", f"{seconds:.15g} s"
-        described = f"a timer of {history}", f"a timer of {code}"
-        revision, before = _parse(recorded.origin)
-        now = _parse(self.origin())[1]
-        if revision == self._revision:
-            raise self._journal.diverge(recorded.step, *described, _NOT_REPEATABLE)
-        # Lengths that trade places, as in 1 and 3 days becoming 3 and 7, move nothing.
-        if [site.position for site in before] != [site.position for site in now]:
-            self._check_sites(recorded.step, *described, before, now)
+        found = self._mismatch(recorded, f"a timer of {history}", f"a timer of {code}")
+        if self._is_unchanged(recorded.origin):
+            raise self._block(found, cure=_NOT_REPEATABLE)
+        if cause := how_moved(self._sites, found.recorded_sites, found.sites, is_timer=True):
+            raise self._block(found, cause)
         if self.on_difference is not None:
             self.on_difference(Difference("timer", "", history, code))
 
     def check_side_effect(self, recorded: SideEffectRecorded) -> None:
         """Judge a replayed side effect. It has no arguments, so only the source can tell."""
-        revision, before = _parse(recorded.origin)
-        if before and revision != self._revision:
-            now = _parse(self.origin())[1]
-            self._check_sites(recorded.step, "a side effect", "another side effect", before, now)
+        if recorded.origin and not self._is_unchanged(recorded.origin):
+            found = self._mismatch(recorded, "a side effect", "another side effect")
+            before, now = found.recorded_sites, found.sites
+            if cause := how_moved(self._sites, before, now, loops=items_reordered):
+                raise self._block(found, cause)
 
-    def check_call(self, recorded: Recorded, call: Call) -> None:
+    def check_call(self, recorded: ActivityScheduled | ChildStarted, call: Call) -> None:
         """Judge a replayed activity or child whose arguments are not plainly the same."""
         stored = recorded.args, getattr(recorded, "keywords", NO_KEYWORDS)
+        unchanged = self._is_unchanged(recorded.origin)
         # Types run user code as they are decoded, and it must not draw from the run's generator.
         outer, self._journal.reader = self._journal.reader, "a payload's type"
         try:
-            compared = _compare(call, stored)
+            compared = _compare(call, stored, key_order_counts=unchanged)
         finally:
             self._journal.reader = outer
         if compared is None:
             return
         had, asked, code = compared
-        step, history = recorded.step, show_call(call.name, stored)
-        revision, before = _parse(recorded.origin)
-        now = _parse(self.origin())[1]
-        if revision == self._revision:
-            raise self._journal.diverge(step, history, code, _NOT_REPEATABLE + _VOLATILE)
-        self._check_sites(step, history, code, before, now)
-        self._check_repeat(step, asked, now)
+        found = self._mismatch(recorded, show_call(call.name, stored), code)
+        if unchanged:
+            raise self._block(found, cure=_NOT_REPEATABLE + _VOLATILE)
+        if cause := how_moved(self._sites, found.recorded_sites, found.sites):
+            raise self._block(found, cause)
+        # With the same items in the loop, values that coincide with another step's mean nothing.
+        if not same_items(found.recorded_sites, found.sites):
+            self._check_values(found, had, asked)
+        if self.on_difference is not None:
+            self.on_difference(Difference("arguments", call.name, found.history, code))
+
+    def _is_unchanged(self, origin: str) -> bool:
+        return origin.partition(" ")[0] == self._revision
+
+    def _mismatch(
+        self,
+        recorded: ActivityScheduled | ChildStarted | TimerStarted | SideEffectRecorded,
+        history: str,
+        code: str,
+    ) -> _Mismatch:
+        before, now = _sites_in(recorded.origin), _sites_in(self.origin())
+        return _Mismatch(recorded.step, history, code, before, now)
+
+    def _check_values(self, found: _Mismatch, had: bytes, asked: bytes) -> None:
+        """Block if two steps have exchanged arguments. Else remember this one for later steps."""
+        self._check_repeat(found.step, asked, found.sites)
         if self._recorded is None or self._asked is None:
             self._recorded, self._asked = {}, {}
-        if (earlier := self._asked.get(had)) is not None and not earlier.explains(before):
-            raise self._shifted(earlier, f"History has that call at step {step}")
-        replaced = _Replaced(step, history, code, before, now)
-        self._recorded.setdefault(had, replaced)
-        self._asked.setdefault(asked, replaced)
-        if self.on_difference is not None:
-            self.on_difference(Difference("arguments", call.name, history, code))
-
-    def _check_sites(
-        self, step: int, history: str, code: str, before: list[CallSite], now: list[CallSite]
-    ) -> None:
-        """Block if the source shows that the asking call is not the recorded one, edited."""
-        cure = self._journal.cure()
-        for site in before:
-            if site.statement.digest not in _digests(now) and (
-                location := self._sites.location_of(site.statement)
-            ):
-                moved = f"The recorded call is now at {location}, so steps were added or reordered."
-                raise self._journal.diverge(step, history, code, cure, cause=moved)
-        successors = {each.digest: each.copies for site in before for each in site.successors}
-        for site in now:
-            digest, copies = site.statement.digest, site.statement.copies
-            if digest not in _digests(before) and copies <= successors.get(digest, 0):
-                moved = "This call came after the recorded one, so a step was removed."
-                raise self._journal.diverge(step, history, code, cure, cause=moved)
+        earlier = self._asked.get(had)
+        if earlier and not always_separate(
+            earlier.recorded_sites, earlier.sites, found.recorded_sites
+        ):
+            cause = f"History has that call at step {found.step}, so steps have shifted or swapped."
+            raise self._block(earlier, cause)
+        self._recorded.setdefault(had, found)
+        self._asked.setdefault(asked, found)
 
     def _check_repeat(self, step: int, asked: bytes, sites: list[CallSite]) -> None:
         earlier = self._recorded and self._recorded.get(asked)
-        if earlier and not earlier.explains(sites):
-            raise self._shifted(earlier, f"The code makes the recorded call at step {step}")
+        if earlier and not always_separate(earlier.recorded_sites, earlier.sites, sites):
+            cause = f"The code makes that call at step {step}, so steps have shifted or swapped."
+            raise self._block(earlier, cause)
 
-    def _shifted(self, earlier: _Replaced, evidence: str) -> Exception:
-        cause = f"{evidence}, so steps have shifted or swapped."
+    def _block(self, found: _Mismatch, cause: str = "", cure: str = "") -> Exception:
         journal = self._journal
-        return journal.diverge(earlier.step, earlier.history, earlier.code, journal.cure(), cause)
+        return journal.diverge(found.step, found.history, found.code, cure or journal.cure(), cause)
 
 
-def _compare(call: Call, stored: Encoded) -> tuple[bytes, bytes, str] | None:
+def _compare(
+    call: Call, stored: Encoded, *, key_order_counts: bool
+) -> tuple[bytes, bytes, str] | None:
     """None if the call means what history has. Else both meanings, and the call as text."""
     try:
         encoded = call.encode()
@@ -191,13 +184,12 @@ def _compare(call: Call, stored: Encoded) -> tuple[bytes, bytes, str] | None:
             had = call.meaning(call.in_todays_form(stored))
             if call.decodes_equal(stored, encoded):
                 return None
-    return None if had == asked else (had, asked, show_call(call.name, encoded))
+        same = had == asked
+    else:
+        # A dict that was built from a set has another order, and so may the activity's result.
+        same = not key_order_counts or call.as_written(stored) == call.as_written(encoded)
+    return None if same else (had, asked, show_call(call.name, encoded))
 
 
-def _parse(origin: str) -> tuple[str, list[CallSite]]:
-    revision, *sites = origin.split(" ")
-    return revision, [CallSite.parse(site) for site in sites]
-
-
-def _digests(sites: list[CallSite]) -> list[str]:
-    return [site.statement.digest for site in sites]
+def _sites_in(origin: str) -> list[CallSite]:
+    return [CallSite.parse(site) for site in origin.split(" ")[1:]]
