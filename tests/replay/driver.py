@@ -213,4 +213,4 @@ def _label(command):
 
 
 def _state(copy):
-    return copy.closed, copy.wake_at, list(copy.steps.open), copy.loop.now
+    return copy.closed, copy.wake_at, list(copy.open_steps), copy.now

@@ -99,8 +99,8 @@ class Swallows(Workflow):
 @pytest.mark.parametrize("how", ["step", "timeout", "task", "group", "side effect"])
 def test_run_that_swallows_every_exception_cannot_hang_its_eviction(how):
     run = Run(Swallows).start(how)
-    before = list(run.copy.steps.open), run.copy.wake_at
+    before = list(run.copy.open_steps), run.copy.wake_at
     run.evict()
     gc.collect(1)
-    assert (list(run.load().steps.open), run.copy.wake_at) == before
+    assert (list(run.load().open_steps), run.copy.wake_at) == before
     run.evict()

@@ -239,7 +239,7 @@ def test_only_the_values_named_volatile_may_differ(build, line, blocks):
     if blocks:
         assert "volatile=" in block_of(run.load).message
     else:
-        assert list(run.load().steps.open) == [1]
+        assert list(run.load().open_steps) == [1]
     run.evict()
     del first
 

@@ -1,12 +1,13 @@
 """One copy of a run in memory, and the turn function that moves it."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import Context
 from typing import Any, get_args
 
 from msgspec import Raw
 
+from driftway.model.attributes import Value
 from driftway.model.errors import DefinitionError, NondeterminismError, UsageError
 from driftway.model.events import (
     SCHEDULING,
@@ -92,6 +93,25 @@ class Execution(Surface):
     _orphans: Orphans | None = None
     _pauses = 0
     """How often in this turn every task has been waiting."""
+
+    @property
+    def now(self) -> float:
+        return self.loop.now
+
+    @property
+    def open_steps(self) -> Collection[int]:
+        return self.steps.open.keys()
+
+    @property
+    def search_attributes(self) -> dict[str, Value]:
+        return self.attributes().stored
+
+    @property
+    def version_answers(self) -> dict[str, int]:
+        return self.versions().answers
+
+    def decode_result(self, step: int, result: Raw) -> object:
+        return self.steps.open[step].codec.decode(result)
 
     @property
     def carried(self) -> tuple[Message, ...]:

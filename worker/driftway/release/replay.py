@@ -79,7 +79,7 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
         problems.append(_blocked(run, blocked.block, execution.error))
     finally:
         complete = execution.block is None
-        answers = execution.versions().answers if definition.change_points else {}
+        answers = execution.version_answers if definition.change_points else {}
         execution.discard()
         WATCHDOG.watch(None)
     return Replayed(complete, answers, problems)
@@ -149,10 +149,10 @@ def _unread(run: Export, execution: Execution) -> list[Problem]:
             else:
                 read = partial(handler.signature.decode, entry.args)
                 problems += misfit(run, f"An unread {kind}", handler.fn, entry.args, read)
-        elif not isinstance(entry, e.CancelRequested) and entry.step in execution.steps.open:
+        elif not isinstance(entry, e.CancelRequested) and entry.step in execution.open_steps:
             outcome = entry.outcome if isinstance(entry, e.ChildClosed) else entry
             if isinstance(outcome, e.ActivityCompleted | e.WorkflowCompleted):
-                read = partial(execution.steps.open[entry.step].codec.decode, outcome.result)
+                read = partial(execution.decode_result, entry.step, outcome.result)
                 problems += misfit(run, "An unread result", interface.body, outcome.result, read)
     return problems
 

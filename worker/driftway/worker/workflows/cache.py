@@ -103,7 +103,7 @@ class CachedRun:
             parent_id=started.parent_id,
             status=status,
             started_at=datetime.fromtimestamp(execution.started_at, UTC),
-            closed_at=datetime.fromtimestamp(execution.loop.now, UTC),
+            closed_at=datetime.fromtimestamp(execution.now, UTC),
             headers=started.headers or {},
         )
 

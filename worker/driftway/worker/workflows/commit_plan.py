@@ -82,7 +82,7 @@ def plan(
         copy.seq,
         row.read,
         row.read + len(row.inbox or ()),
-        execution.loop.now,
+        execution.now,
         text,
         execution.wake_at,
         row.marker,
@@ -193,12 +193,12 @@ def _close(commit: t.Commit, copy: CachedRun, ending: e.Event) -> None:
                 ending.args,
                 execution.carried,
                 headers=execution.started.headers,
-                attributes=execution.attributes().stored or None,
+                attributes=execution.search_attributes or None,
             )
         )
         continuation = t.Continuation(row.id, new_id(), copy.seals.write(ending), start)
         _extras(commit).continuations.append(continuation)
     else:
         commit.status, commit.outcome = status_after(ending), copy.seals.write(ending)
-    if execution.steps.open or (commit.status is not None and row.parent_id is not None):
+    if execution.open_steps or (commit.status is not None and row.parent_id is not None):
         _extras(commit).untidy.append(row.id)
