@@ -7,9 +7,9 @@ from random import Random
 from driftway.definition import App, define
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
-from driftway.release.checking import Tally
-from driftway.release.ledger import Ledger
+from driftway.release.checking import ReportBuilder
 from driftway.release.lineage import Lineage
+from driftway.release.patch_usage import PatchCounter
 from driftway.release.run_checker import RunChecker
 from driftway.replay import Blocked
 from driftway.store.reads.histories import StoredDefinition
@@ -67,7 +67,7 @@ class World:
             )  # fmt: skip
 
     def is_green(self, sites, marker):
-        tally = Tally(
+        tally = ReportBuilder(
             RunChecker(self.app_for(sites, self.edits), marker, None, self.lineage()), False
         )
         tally.add(self.exports())
@@ -78,7 +78,7 @@ class World:
             WorkerInfo("", "w", "", marker or "", ["*"], ["default"], ["W"], [d.fingerprint], [])
             for d, marker in self.fleet
         ]
-        ledger = Ledger(self.app, self.marker, members, self.lineage())
+        ledger = PatchCounter(self.app, self.marker, members, self.lineage())
         ledger.add(self.exports() if ledger.types else ())
         return ledger.close()
 

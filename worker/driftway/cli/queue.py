@@ -14,14 +14,14 @@ from driftway.client import Client, QueueLimits
 from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
-from driftway.monitoring.queues import Lane, lanes
+from driftway.monitoring.queues import QueueStatus, queue_statuses
 
 commands = typer.Typer()
 
 _COUNTS = ("workers", "demand", "ready", "running", "soon", "blocked", "unserved")
 
 
-def _row(lane: Lane) -> tuple[str, ...]:
+def _row(lane: QueueStatus) -> tuple[str, ...]:
     counts = (f"{getattr(lane, name):,}" for name in _COUNTS)
     return lane.queue, lane.marker or "-", *counts, f"{lane.age:,.0f} s" if lane.ready else "-"
 
@@ -29,7 +29,7 @@ def _row(lane: Lane) -> tuple[str, ...]:
 @commands.command("queue:list")
 def list_queues(as_json: AsJson = False) -> None:
     """Show the demand on each queue and marker, as an autoscaler sees it."""
-    found = with_database(lanes)
+    found = with_database(queue_statuses)
     if as_json:
         output.say_json(encode(found))
     elif found:

@@ -5,7 +5,7 @@ from datetime import UTC
 
 from driftway.cli.output import table
 from driftway.release import Change, Finding, Patch, Policy, Report, Upgrade, Wave
-from driftway.release.rollouts import in_words
+from driftway.release.rollouts import describe_policy
 
 _REASONS_SHOWN = 20
 
@@ -106,7 +106,7 @@ def upgrade_lines(done: Upgrade) -> Iterator[str]:
 
 
 def policy_lines(policies: Sequence[Policy]) -> list[str]:
-    return [f"On the queue {policy.queue}, {in_words(policy)}." for policy in policies]
+    return [f"On the queue {policy.queue}, {describe_policy(policy)}." for policy in policies]
 
 
 def wave_lines(waves: Sequence[Wave], policies: Sequence[Policy]) -> Iterator[str]:

@@ -51,7 +51,7 @@ class Keeper:
         account: Account,
         last_signal: signal.Signals,
         environment: Mapping[str, str] | None = None,
-    ) -> "Child":
+    ) -> "ManagedProcess":
         """Start a process, which gets `last_signal` if it is still running at the end."""
         log_start = log.stat().st_size if log.exists() else 0
         pid = self.ask(
@@ -63,7 +63,7 @@ class Keeper:
             gid=account.gid,
             last_signal=last_signal,
         )
-        return Child(self, pid, log, log_start)
+        return ManagedProcess(self, pid, log, log_start)
 
     def ask(self, action: str, **arguments: object) -> Any:
         with self._turn, suppress(BrokenPipeError, ValueError):  # ValueError: pipes are closed.
@@ -95,7 +95,7 @@ class Keeper:
 
 
 @dataclass(frozen=True, slots=True)
-class Child:
+class ManagedProcess:
     """A process that the keeper started."""
 
     keeper: Keeper

@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 from driftway.devserver.account import Account
 from driftway.devserver.binaries import Binaries
-from driftway.devserver.keeper import Child, Keeper
+from driftway.devserver.keeper import Keeper, ManagedProcess
 from driftway.devserver.saved_data import KeptData
 from driftway.devserver.server import START_SECONDS, LocalServer
 
@@ -52,7 +52,7 @@ class LocalPostgres(LocalServer):
         first = signal.SIGQUIT if immediate else signal.SIGINT
         self._stop_with(first, signal.SIGQUIT, signal.SIGKILL)
 
-    def _spawn(self) -> Child:
+    def _spawn(self) -> ManagedProcess:
         if self._programs is None:
             self._programs = self._binaries.postgres(self._account, self._major_of_data())
         if not self.data.exists():
@@ -73,7 +73,7 @@ class LocalPostgres(LocalServer):
             last_signal=self._last_signal,
         )
 
-    def _is_ready(self, child: Child) -> bool:
+    def _is_ready(self, child: ManagedProcess) -> bool:
         try:
             lines = (self.data / "postmaster.pid").read_bytes().splitlines()
         except FileNotFoundError:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from driftway.devserver.account import Account
 from driftway.devserver.binaries import Binaries
-from driftway.devserver.keeper import Child, Keeper
+from driftway.devserver.keeper import Keeper, ManagedProcess
 from driftway.devserver.server import LocalServer
 
 
@@ -35,7 +35,7 @@ class LocalRedis(LocalServer):
         """Stop at once, losing every key."""
         self._stop_with(signal.SIGKILL)
 
-    def _spawn(self) -> Child:
+    def _spawn(self) -> ManagedProcess:
         if self._program is None:
             self._program = self._binaries.redis()
         settings = {
@@ -55,7 +55,7 @@ class LocalRedis(LocalServer):
             [self._program, *options], log=self.log, account=Account(), last_signal=signal.SIGKILL
         )
 
-    def _is_ready(self, child: Child) -> bool:
+    def _is_ready(self, child: ManagedProcess) -> bool:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(1)
             try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from driftway.devserver.keeper import POLL_SECONDS, Child
+from driftway.devserver.keeper import POLL_SECONDS, ManagedProcess
 from driftway.model.errors import DriftwayError, UnavailableError
 
 # Long enough for crash recovery on a busy machine. A server that exits is noticed at once.
@@ -25,7 +25,7 @@ class LocalServer(ABC):
         """The server's own settings by name. From the next start, they win over the defaults."""
         self._title = title
         self._cure = cure
-        self._child: Child | None = None
+        self._child: ManagedProcess | None = None
 
     @property
     def pid(self) -> int | None:
@@ -56,10 +56,10 @@ class LocalServer(ABC):
                 return
 
     @abstractmethod
-    def _spawn(self) -> Child: ...
+    def _spawn(self) -> ManagedProcess: ...
 
     @abstractmethod
-    def _is_ready(self, child: Child) -> bool: ...
+    def _is_ready(self, child: ManagedProcess) -> bool: ...
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from driftway.model.errors import SchemaError, UnavailableError
 from driftway.model.settings import Settings, address_of
-from driftway.monitoring.queues import Lane, lanes
+from driftway.monitoring.queues import QueueStatus, queue_statuses
 from driftway.routing.connection import Link, Redis
 from driftway.store import schema
 from driftway.store.database import Database
@@ -64,7 +64,7 @@ async def _postgres(settings: Settings) -> AsyncIterator[Finding]:
         yield Finding("schema", "ok", f"{settings.namespace} is at version {version}.")
         live = sum(worker.state == "live" for worker in await health.workers(database))
         yield _judge("workers", live > 0, f"{live:,} live.", "Run `dw worker APP`.", "warning")
-        for lane in await lanes(database, demand.COUNTED):
+        for lane in await queue_statuses(database, demand.COUNTED):
             for finding in _lane(lane):
                 yield finding
     finally:
@@ -100,7 +100,7 @@ def _server(server: health.Server, address: str) -> Iterator[Finding]:
     )
 
 
-def _lane(lane: Lane) -> Iterator[Finding]:
+def _lane(lane: QueueStatus) -> Iterator[Finding]:
     where = f"the queue {lane.queue}, " + (f"marker {lane.marker}" if lane.marker else "no marker")
     if lane.unserved_names:
         marked = f" and DW_V2_CURRENT_COMPATIBILITY={lane.marker}" if lane.marker else ""

@@ -13,7 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from driftway.monitoring.queues import Lane
+from driftway.monitoring.queues import QueueStatus
 from driftway.worker.metrics import BOUNDS, MetricsSnapshot, Times
 
 _OF_LANES = {
@@ -51,7 +51,7 @@ def of_server(name: str, up: bool) -> Metric:
     return GaugeMetricFamily(f"driftway_{name}_up", "1 if the server answered.", value=up)
 
 
-def of_lanes(namespace: str, lanes: Sequence[Lane]) -> Iterator[Metric]:
+def of_lanes(namespace: str, lanes: Sequence[QueueStatus]) -> Iterator[Metric]:
     """Every worker of the namespace reports the same."""
     for name, (field, meaning) in _OF_LANES.items():
         # Not `namespace`, which Prometheus uses for Kubernetes's.

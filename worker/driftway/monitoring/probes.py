@@ -26,7 +26,7 @@ from driftway.model.log import log
 from driftway.model.names import NO_MARKER, trim
 from driftway.model.settings import Settings
 from driftway.monitoring import metrics, web
-from driftway.monitoring.queues import lanes
+from driftway.monitoring.queues import queue_statuses
 from driftway.routing.connection import Link, Redis
 from driftway.store.database import Database
 from driftway.store.reads import demand
@@ -116,7 +116,7 @@ class Probes:
         """With no answer there are no figures: old ones, or zeros, would hide a backlog."""
         try:
             with anyio.fail_after(_ANSWER_SECONDS):
-                found = await lanes(self._database, demand.COUNTED)
+                found = await queue_statuses(self._database, demand.COUNTED)
         except (UnavailableError, TimeoutError, asyncpg.PostgresError):
             return [metrics.of_server("postgres", False)]
         figures = metrics.of_lanes(self._settings.namespace, found)

@@ -12,7 +12,7 @@ from driftway.store.writes import workers
 from driftway.store.writes.workers import WorkerInfo
 
 
-class Lane(Struct, frozen=True, kw_only=True):
+class QueueStatus(Struct, frozen=True, kw_only=True):
     """One compatibility marker on one queue."""
 
     queue: str
@@ -39,7 +39,7 @@ def _served(row: Demand, members: list[WorkerInfo]) -> bool:
     return bool(capable(members, row.queue, row.marker, **{row.kind: row.name}))
 
 
-async def lanes(database: Database, most: int | None = None) -> list[Lane]:
+async def queue_statuses(database: Database, most: int | None = None) -> list[QueueStatus]:
     members = await workers.live(database)
     rows: defaultdict[tuple[str, str], list[Demand]] = defaultdict(list)
     for row in await demand.read(database, most):
@@ -51,7 +51,7 @@ async def lanes(database: Database, most: int | None = None) -> list[Lane]:
         here = rows[queue, marker]
         unserved = [row for row in here if not _served(row, serving)]
         found.append(
-            Lane(
+            QueueStatus(
                 queue=queue,
                 marker=marker or None,
                 workers=len(serving),

@@ -2,7 +2,7 @@
 
 from driftway.release.checking import check, check_histories
 from driftway.release.findings import Finding, Report
-from driftway.release.ledger import Patch, patches
+from driftway.release.patch_usage import Patch, patches
 from driftway.release.rollouts import RefusedError, Rollouts
 from driftway.release.upgrading import Upgrade, upgrade
 from driftway.release.waves import Wave

@@ -9,11 +9,11 @@ from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
 from driftway.model.settings import load_markers
-from driftway.release import sources
+from driftway.release import stored_runs
 from driftway.release.findings import Findings, Report
 from driftway.release.lineage import Lineage
 from driftway.release.run_checker import RunChecker
-from driftway.release.sources import Progress
+from driftway.release.stored_runs import Progress
 from driftway.store.database import Database
 from driftway.store.reads import histories
 from driftway.store.reads.histories import Scope
@@ -24,7 +24,7 @@ from driftway.worker.workflows.watchdog import WATCHDOG
 Names = Iterable[str] | str
 
 
-class Tally:
+class ReportBuilder:
     def __init__(self, judge: RunChecker, strict: bool) -> None:
         self._judge = judge
         self._strict = strict
@@ -99,12 +99,12 @@ async def check(
         raise UsageError(f"The sample is {sample}. Give a number of runs, 1 or more.")
     app, settings = app_of(served), client.settings
     database = await client.connection().database()
-    lineage = await sources.lineage_of(database, list(app.workflows))
+    lineage = await stored_runs.lineage_of(database, list(app.workflows))
     own_queues = queues_of(app, queues)
     # Whoever names the queues has left the others to other workers.
     dropped = frozenset() if queues else await _dropped(database, app, own_queues)
     judge = RunChecker(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
-    tally = Tally(judge, strict)
+    tally = ReportBuilder(judge, strict)
     named = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     named += load_markers("", markers)[1]
     scope = Scope(
@@ -117,8 +117,8 @@ async def check(
         activities=True,
     )
     selection = await histories.select(database, scope, sample)
-    async for page in sources.pages(database, selection, progress):
-        tally.add(sources.export_of(row, lineage, database.seals) for row in page)
+    async for page in stored_runs.pages(database, selection, progress):
+        tally.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
     return tally.report(allow_empty, await histories.left_out(database, scope))
 
 
@@ -130,7 +130,7 @@ def check_histories(
 ) -> Report:
     """`check` for a file from `dw workflow:export`, or a folder of them. It needs no server."""
     app, marker = app_of(served), load_markers(compatibility, ())[0]
-    tally = Tally(RunChecker(app, marker, None, Lineage()), strict)
+    tally = ReportBuilder(RunChecker(app, marker, None, Lineage()), strict)
     for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
         tally.add([run])
     return tally.report(False, {})

@@ -39,7 +39,7 @@ def operator_of(given: str | None) -> str:
     return f"{user}@{socket.gethostname()}"
 
 
-def in_words(policy: Policy) -> str:
+def describe_policy(policy: Policy) -> str:
     rest = policy.current or "the environment's marker"
     if policy.ramp is None:
         return f"new runs get {rest}"
@@ -132,7 +132,7 @@ class Rollouts:
             for policy in await rollouts.policies(transaction):
                 if marker in (policy.current, policy.ramp):
                     raise RefusedError(
-                        f"On the queue {policy.queue}, {in_words(policy)}. "
+                        f"On the queue {policy.queue}, {describe_policy(policy)}. "
                         f"Promote another marker before you retire {marker}."
                     )
             await rollouts.record(transaction, self._operator, "retire", None, marker, "")
@@ -169,7 +169,7 @@ class Rollouts:
                     await rollouts.revive(transaction, target)
                 await rollouts.set_policy(transaction, new)
                 await rollouts.record(
-                    transaction, self._operator, action, queue, target, in_words(new)
+                    transaction, self._operator, action, queue, target, describe_policy(new)
                 )
                 changed.append(new)
         return changed

@@ -11,11 +11,11 @@ from driftway.model.errors import UsageError
 from driftway.model.events import WorkflowUpgraded
 from driftway.model.names import check_marker, check_queue, listed
 from driftway.model.status import OPEN
-from driftway.release import sources
+from driftway.release import stored_runs
 from driftway.release.findings import Finding, Findings
 from driftway.release.rollouts import RefusedError, operator_of
 from driftway.release.run_checker import RunChecker
-from driftway.release.sources import Progress
+from driftway.release.stored_runs import Progress
 from driftway.release.waves import waves
 from driftway.store.database import Database
 from driftway.store.notices import Notice
@@ -65,7 +65,7 @@ class _Mover:
             for row in rows:
                 if row.status not in OPEN or row.marker != event.previous:
                     continue
-                run = sources.export_of(row, self._judge.lineage, database.seals)
+                run = stored_runs.export_of(row, self._judge.lineage, database.seals)
                 judged[row.id] = self._judge.problems(
                     replace(run, compatibility=event.compatibility)
                 )
@@ -118,7 +118,7 @@ async def upgrade(
     database = await connection.database()
     if await rollouts.retired_among(database, [to]):
         raise retired(to)
-    judge = RunChecker(app, to, None, await sources.lineage_of(database, list(app.workflows)))
+    judge = RunChecker(app, to, None, await stored_runs.lineage_of(database, list(app.workflows)))
     if misuses := judge.definition_problems():
         raise RefusedError(f"{misuses[0].location}: {misuses[0].cause} {misuses[0].cure}")
     event = WorkflowUpgraded(previous, to, operator_of(operator))
@@ -130,7 +130,7 @@ async def upgrade(
             selection = (await histories.select(database, scope)).without(mover.stayed)
             if not selection:
                 break
-            async for page in sources.pages(database, selection, None if number else progress):
+            async for page in stored_runs.pages(database, selection, None if number else progress):
                 notices, raced = await mover.move(database, page)
                 connection.pass_on(notices)
                 while raced:

@@ -17,7 +17,7 @@ from driftway.cli import output
 from driftway.client import Client, DriftwayError
 from driftway.devserver import LocalServers
 from driftway.devserver.account import Account
-from driftway.devserver.keeper import Child, Keeper
+from driftway.devserver.keeper import Keeper, ManagedProcess
 
 PATIENCE_SECONDS: Final = 100
 """Only a guard against a hang: the story waits for events, never for a time."""
@@ -53,12 +53,12 @@ class Stage:
         self._servers = servers
         self._keeper = keeper
         self._started = 0
-        self._live: list[Child] = []
+        self._live: list[ManagedProcess] = []
 
     def client(self) -> Client:
         return Client(database_url=self._servers.database_url, redis_url=self._servers.redis_url)
 
-    def _launch(self, build: Build, command: str) -> Child:
+    def _launch(self, build: Build, command: str) -> ManagedProcess:
         """Deploy the build as `approval.py` in a folder of its own, and run a command on it."""
         self._started += 1
         folder = self._keeper.scratch / f"{command}-{self._started}"
@@ -91,7 +91,7 @@ class Stage:
             )
         return text.splitlines()
 
-    async def start_worker(self, build: Build) -> Child:
+    async def start_worker(self, build: Build) -> ManagedProcess:
         worker = self._launch(build, "worker")
         self._live.append(worker)
 
@@ -101,7 +101,7 @@ class Stage:
         await self.until(ready, f"the {build.marker} worker to be ready")
         return worker
 
-    def end_worker(self, worker: Child, number: signal.Signals) -> None:
+    def end_worker(self, worker: ManagedProcess, number: signal.Signals) -> None:
         self._live.remove(worker)
         worker.send(number)
         expected = -number if number is signal.SIGKILL else 0
@@ -121,7 +121,7 @@ class Stage:
             await anyio.sleep(_POLL_SECONDS)
 
 
-def _show_log(worker: Child) -> None:
+def _show_log(worker: ManagedProcess) -> None:
     lines = worker.log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES_SHOWN:]
     output.note(f"The end of the log of process {worker.pid}:", *lines)
 

@@ -12,7 +12,7 @@ from driftway.cli import output
 from driftway.cli.demo.stage import BUILD_A, BUILD_B, UNGUARDED, Build, DemoError, Stage
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
-from driftway.devserver.keeper import Child
+from driftway.devserver.keeper import ManagedProcess
 from driftway.store.reads import health
 
 CHANGE: Final = "validate-submission-v1"
@@ -133,7 +133,7 @@ class Story:
         verify(found, status, build, outline)
         return found
 
-    async def _await_only_worker(self, worker: Child) -> None:
+    async def _await_only_worker(self, worker: ManagedProcess) -> None:
         """A killed worker counts as live until its lease expires, and `dw patches` heeds it."""
         database = await self._client.connection().database()
 

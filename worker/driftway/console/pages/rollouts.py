@@ -9,9 +9,9 @@ from starlette.responses import Response
 from driftway.client import Client
 from driftway.console.pages.actions import confirmation
 from driftway.console.site import Site
-from driftway.monitoring.queues import lanes
+from driftway.monitoring.queues import queue_statuses
 from driftway.release import Rollouts, Wave
-from driftway.release.rollouts import in_words
+from driftway.release.rollouts import describe_policy
 from driftway.store.reads import stats
 
 
@@ -26,7 +26,7 @@ class Standing(Struct, frozen=True):
 async def count_waves(client: Client) -> list[Standing]:
     database = await client.connection().database()
     waves = await Rollouts(client).status()
-    ages = {(lane.queue, lane.marker): lane.age for lane in await lanes(database, most=1)}
+    ages = {(lane.queue, lane.marker): lane.age for lane in await queue_statuses(database, most=1)}
     draining = any(wave.share == 0 and wave.open for wave in waves)
     closed = await stats.closed_since_change(database) if draining else {}
     standings = []
@@ -45,7 +45,7 @@ async def show(site: Site, request: Request) -> Response:
     return site.render(
         "rollouts.html",
         standings=standings,
-        policies={policy.queue: in_words(policy) for policy in policies},
+        policies={policy.queue: describe_policy(policy) for policy in policies},
         log=log,
         done=confirmation(request),
     )

@@ -14,10 +14,10 @@ from driftway.model.exports import Export
 from driftway.model.names import EVERY_MARKER, NO_MARKER
 from driftway.model.settings import load_markers
 from driftway.model.status import OPEN
-from driftway.release import sources
+from driftway.release import stored_runs
 from driftway.release.lineage import Lineage
 from driftway.release.replay import forecast, replay_run
-from driftway.release.sources import Progress
+from driftway.release.stored_runs import Progress
 from driftway.store.reads import histories
 from driftway.store.reads.histories import Scope
 from driftway.store.writes import workers
@@ -188,7 +188,7 @@ def _edit(point: ChangePoint, step: Step, floor: int) -> str:
     return f"Replace {call} with {_spelled(point, floor)}, and delete the branches below {floor}."
 
 
-class Ledger:
+class PatchCounter:
     def __init__(
         self, app: App, marker: str | None, members: Sequence[WorkerInfo], lineage: Lineage
     ) -> None:
@@ -278,9 +278,11 @@ async def patches(
         for member in await workers.live(database)
         if EVERY_MARKER in named or member.marker in named
     ]
-    lineage = await sources.lineage_of(database, list(app.workflows))
-    ledger = Ledger(app, client.settings.compatibility, members, lineage)
+    lineage = await stored_runs.lineage_of(database, list(app.workflows))
+    ledger = PatchCounter(app, client.settings.compatibility, members, lineage)
     scope = Scope(markers=named, types=ledger.types, closed=closed)
-    async for page in sources.pages(database, await histories.select(database, scope), progress):
-        ledger.add(sources.export_of(row, lineage, database.seals) for row in page)
+    async for page in stored_runs.pages(
+        database, await histories.select(database, scope), progress
+    ):
+        ledger.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
     return ledger.close()
