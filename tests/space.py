@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import redis
 
 from driftway.client import Client
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 from driftway.store import schema
 from driftway.store.database import Database
 

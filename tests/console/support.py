@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import httpx
 
 from driftway.console import Access, Console
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</pre></title><b id=planted>&amp;"
 TOKEN = "correct-horse-battery-staple"

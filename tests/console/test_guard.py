@@ -7,7 +7,7 @@ import pytest
 
 from driftway.client import UsageError
 from driftway.console import Access, Console
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 from tests.console.support import TOKEN, Page, serving
 from tests.space import DW
 

@@ -17,7 +17,7 @@ import pytest
 import typer
 
 from driftway.cli import dispatch
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 from driftway.monitoring.probes import Probes
 from driftway.worker.metrics import MetricsSnapshot
 from tests.deploy.files import alert_rules, dashboard

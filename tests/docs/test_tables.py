@@ -8,7 +8,8 @@ import sys
 import msgspec
 
 from driftway.cli.arguments import FILE_BYTES
-from driftway.model import limits, settings
+from driftway.model import limits
+from driftway.model.config import settings
 from driftway.model.events import SCHEDULING
 from driftway.model.exports import FORMAT
 from driftway.model.status import STATUSES

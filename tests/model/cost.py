@@ -7,7 +7,7 @@ from dataclasses import make_dataclass
 import msgspec
 import pydantic
 
-from driftway.model.payloads import Codec
+from driftway.model.payloads.serializer import Serializer
 
 FIELDS = {"id": int, "name": str, "total": float, "tags": list[str]}
 ORDER = {"id": 1234, "name": "order-1234", "total": 12.5, "tags": ["a", "b"]}
@@ -22,7 +22,7 @@ def cost(fn, argument):
 
 
 def costs(annotation, value):
-    codec = Codec(annotation, "The value")
+    codec = Serializer(annotation, "The value")
     return f"{cost(codec.encode, value)} | {cost(codec.decode, codec.encode(value))}"
 
 

@@ -12,19 +12,19 @@ import pydantic
 import pytest
 
 from driftway.model.errors import PayloadError
-from driftway.model.payloads import Codec
+from driftway.model.payloads.serializer import Serializer
 
 T = TypeVar("T")
 
 
 def through(annotation, value):
     """The value as another process would read it."""
-    return Codec(annotation, "It").decode(Codec(annotation, "It").encode(value))
+    return Serializer(annotation, "It").decode(Serializer(annotation, "It").encode(value))
 
 
 def refusal(annotation, value):
     with pytest.raises(PayloadError) as caught:
-        Codec(annotation, "It").encode(value)
+        Serializer(annotation, "It").encode(value)
     message = str(caught.value)
     assert message.startswith("It")
     assert message.isprintable()

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from driftway.model.errors import PayloadError
-from driftway.model.payloads import Codec
+from driftway.model.payloads.serializer import Serializer
 from tests.model.samples import Approved, Point, Rejected
 
 
@@ -29,7 +29,7 @@ ID, NOTE = ("id", int), ("note", str)
 
 
 def reread(value, now, was=None):
-    return Codec(now, "It").decode(Codec(was or type(value), "It").encode(value))
+    return Serializer(now, "It").decode(Serializer(was or type(value), "It").encode(value))
 
 
 @kinds

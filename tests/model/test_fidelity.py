@@ -20,9 +20,9 @@ import pytest
 from msgspec import Raw
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.payloads import (
+from driftway.model.payloads.serializer import (
     UNTYPED,
-    Codec,
+    Serializer,
     brief,
     decode_shown,
     encode_untyped,
@@ -38,7 +38,7 @@ WORDS = ["pear", "fig", "apple", "quince", "lime", "date", "kiwi", "plum"]
 
 
 def read(annotation, data):
-    return Codec(annotation, "It").decode(data)
+    return Serializer(annotation, "It").decode(data)
 
 
 def model_of(inner, **config):
@@ -114,7 +114,7 @@ def test_a_set_iterates_in_its_stored_order_and_is_stored_sorted(holder, kind):
     assert list(take(back)) == WORDS
     assert isinstance(take(back), kind)
     for value in (back, put(kind(WORDS))):
-        assert json.loads(Codec(annotation, "It").encode(value)) == place(sorted(WORDS))
+        assert json.loads(Serializer(annotation, "It").encode(value)) == place(sorted(WORDS))
         assert encodes_as([value], Raw(msgspec.json.encode([place(sorted(WORDS))])))
 
 
@@ -218,7 +218,7 @@ def test_people_and_unannotated_receivers_see_plain_json():
 
 def test_notes_survive_being_reformatted():
     for annotation, value in [(datetime, NINE), (Box[datetime], Box(NINE))]:
-        pretty = msgspec.json.format(Codec(annotation, "It").encode(value))
+        pretty = msgspec.json.format(Serializer(annotation, "It").encode(value))
         assert repr(read(annotation, pretty)) == repr(value)
 
 
@@ -249,7 +249,7 @@ def test_bytes_stay_the_same_between_dataclasses_and_models(body):
     kinds = [make_dataclass("Document", [("a", list[bytes])]), model_of(list[bytes])]
     for writer in kinds:
         for reader in kinds:
-            assert read(reader, Codec(writer, "It").encode(writer(a=[body]))).a == [body]
+            assert read(reader, Serializer(writer, "It").encode(writer(a=[body]))).a == [body]
 
 
 def test_validators_cannot_refuse_or_alter_what_they_accepted_before():
@@ -271,7 +271,7 @@ def test_validators_cannot_refuse_or_alter_what_they_accepted_before():
             self.days_left = self.day - today[0]
             return self
 
-    codec, booking = Codec(list[Booking], "It"), Booking(day=5)
+    codec, booking = Serializer(list[Booking], "It"), Booking(day=5)
     stored = [codec.encode([booking]), encode_untyped([booking], "It")]
     today[0] = 9
     for data in stored:
@@ -300,7 +300,7 @@ def test_a_post_init_that_reads_the_clock_cannot_refuse_or_alter_what_it_accepte
                 raise ValueError("too late")
 
     annotation, put, take, place = HOLDERS[kind](Booking)
-    stored = Codec(annotation, "It").encode(put(Booking(5)))
+    stored = Serializer(annotation, "It").encode(put(Booking(5)))
     for clock.today in (3, 9):
         assert vars(take(read(annotation, stored))) == {"day": 5, "days_left": 4}
     with pytest.raises(PayloadError, match="too late"):
@@ -397,7 +397,7 @@ def test_an_annotation_that_cannot_be_stored_is_refused_before_any_value(annotat
     with pytest.raises(
         DefinitionError, match=r"^It has a type that cannot be stored: .*\. (Use|Ann)"
     ):
-        Codec(annotation, "It")
+        Serializer(annotation, "It")
 
 
 def test_an_iterable_arrives_as_a_list():
@@ -431,7 +431,7 @@ register_converter(Ratio, float, encode=float, decode=Ratio)
 @pytest.mark.parametrize("kind", ["bare", "dataclass", "struct", "typed dict", "union"])
 def test_a_converter_works_at_any_depth(kind):
     annotation, put, take, place = HOLDERS[kind](Vector | str | Point)
-    assert json.loads(Codec(annotation, "It").encode(put(Vector([1, 2])))) == place([1, 2])
+    assert json.loads(Serializer(annotation, "It").encode(put(Vector([1, 2])))) == place([1, 2])
     assert take(through(annotation, put(Vector([1, 2])))).items == [1, 2]
     assert take(through(annotation, put("a"))) == "a"
 

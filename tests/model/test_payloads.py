@@ -18,7 +18,7 @@ import pytest
 from typing_extensions import TypeAliasType
 
 from driftway.model.errors import PayloadError
-from driftway.model.payloads import Codec, encode_untyped
+from driftway.model.payloads.serializer import Serializer, encode_untyped
 from tests.model.samples import (
     Admin,
     Approved,
@@ -229,7 +229,7 @@ def test_a_class_that_compares_by_identity_travels():
 
 def test_the_stored_form_is_plain_json_with_no_class_names():
     value = Order(ID, Decimal("9.90"), NOON, Colour.RED, [Point(1, 2)])
-    assert Codec(Order, "It").encode(value) == (
+    assert Serializer(Order, "It").encode(value) == (
         b'{"id":"00000000-0000-0000-0000-000000000007","total":"9.90",'
         b'"placed":"2026-03-01T12:00:00.123456Z","colour":"red","points":[{"x":1,"y":2}],'
         b'"weight":null}'
@@ -237,8 +237,8 @@ def test_the_stored_form_is_plain_json_with_no_class_names():
 
 
 def test_a_value_that_was_read_without_its_defaults_is_passed_on_with_them():
-    point = Codec(Point, "It").decode(b'{"x":1}')
-    assert Codec(Point, "It").encode(point) == encode_untyped(point, "It") == b'{"x":1,"y":0}'
+    point = Serializer(Point, "It").decode(b'{"x":1}')
+    assert Serializer(Point, "It").encode(point) == encode_untyped(point, "It") == b'{"x":1,"y":0}'
 
 
 @dataclass
@@ -258,7 +258,7 @@ def test_a_deep_tree_of_unions_is_not_read_once_for_every_path_through_it():
         value = make(value)
     assert through(NamedStep, value) == value
     with pytest.raises(PayloadError, match="is none of"):
-        Codec(Step, "It").decode(b'{"then":' * 40 + b"1" + b"}" * 40)
+        Serializer(Step, "It").decode(b'{"then":' * 40 + b"1" + b"}" * 40)
 
 
 def test_equal_parts_do_not_come_back_as_one_object():
@@ -276,7 +276,7 @@ def test_a_type_alias_may_contain_itself():
 def test_sets_are_stored_sorted_and_the_original_is_left_alone():
     letters = set("qwertyuiop")
     value = Box({"z": letters, "a": set()})
-    data = Codec(Box[dict[str, set[str]]], "It").encode(value)
+    data = Serializer(Box[dict[str, set[str]]], "It").encode(value)
     assert list(msgspec.json.decode(data)["item"].items()) == [("z", sorted(letters)), ("a", [])]
     assert data == encode_untyped(value, "It")
     assert value.item["z"] is letters
@@ -284,19 +284,19 @@ def test_sets_are_stored_sorted_and_the_original_is_left_alone():
 
 @pytest.mark.parametrize("value", [ADA, Review(Approved("a"), TEAM), Slot("Hall"), NOON, b"\xff"])
 def test_a_sender_that_knows_only_a_name_is_read_by_the_receivers_annotation(value):
-    assert Codec(type(value), "It").decode(encode_untyped(value, "It")) == value
+    assert Serializer(type(value), "It").decode(encode_untyped(value, "It")) == value
 
 
 def test_json_typed_by_hand_may_use_a_models_aliases():
     typed = b'{"firstName": "Ada", "born": "1815-12-10"}'
-    assert Codec(Aliased, "It").decode(typed).first_name == "Ada"
+    assert Serializer(Aliased, "It").decode(typed).first_name == "Ada"
 
 
 def test_pydantic_is_not_imported_for_those_who_do_not_use_it():
     code = (
-        "import sys, dataclasses, uuid; from driftway.model.payloads import Codec\n"
+        "import sys, dataclasses, uuid; from driftway.model.payloads.serializer import Serializer\n"
         "A = dataclasses.make_dataclass('A', [('id', uuid.UUID | str)])\n"
-        "print(Codec(A, 'It').encode(A('x')).decode(), 'pydantic' in sys.modules)"
+        "print(Serializer(A, 'It').encode(A('x')).decode(), 'pydantic' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert done.stdout == b'{"id":"x"} False\n', done.stderr

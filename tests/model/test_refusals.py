@@ -16,7 +16,12 @@ import pytest
 
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES, PAYLOAD_DEPTH, UNION_DEPTH
-from driftway.model.payloads import UNTYPED, Codec, encode_untyped, encode_untyped_args
+from driftway.model.payloads.serializer import (
+    UNTYPED,
+    Serializer,
+    encode_untyped,
+    encode_untyped_args,
+)
 from tests.model.samples import (
     Admin,
     Approved,
@@ -225,7 +230,7 @@ def test_whatever_a_classs_own_check_raises_is_a_payload_error_on_one_line():
             raise LookupError("no such\n\x1b[31mnumber")
 
     with pytest.raises(PayloadError, match=r"no such \\x1b\[31mnumber"):
-        Codec(Checked, "It").decode(b'{"n":1}')
+        Serializer(Checked, "It").decode(b'{"n":1}')
 
 
 def test_a_type_that_could_never_be_read_is_refused_before_any_value():
@@ -234,7 +239,7 @@ def test_a_type_that_could_never_be_read_is_refused_before_any_value():
         seed: InitVar[int]
 
     with pytest.raises(DefinitionError, match=r"^It has a type that cannot be stored.*InitVar"):
-        Codec(list[Seeded], "It")
+        Serializer(list[Seeded], "It")
 
 
 def test_the_size_limit_is_exact_and_counts_bytes():

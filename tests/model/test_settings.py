@@ -5,8 +5,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from rich.pretty import pretty_repr
 
+from driftway.model.config.settings import DEV_FILE, address_of, advertise_dev, load_settings
 from driftway.model.errors import UsageError
-from driftway.model.settings import DEV_FILE, address_of, advertise_dev, load_settings
 
 DATABASE, REDIS = "postgresql://app:hunter2@db:5432/shop", "redis://:hunter2@cache/0"
 TTL = "DW_V2_COMPATIBILITY_HEARTBEAT_TTL"

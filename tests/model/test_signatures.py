@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES
-from driftway.model.signatures import NO_KEYWORDS, Signature
+from driftway.model.payloads.signatures import NO_KEYWORDS, Signature
 from tests.model import postponed
 from tests.model.samples import Point, User
 

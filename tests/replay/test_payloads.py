@@ -8,7 +8,7 @@ import pytest
 from msgspec import Raw
 
 from driftway.model import events as ev
-from driftway.model.signatures import Signature
+from driftway.model.payloads.signatures import Signature
 from driftway.replay import Blocked
 from driftway.replay.arguments import Call
 from driftway.workflow import Workflow, activity, register_converter, wait_condition

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from driftway.model.config.settings import Settings, address_of
 from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.log import Outage
-from driftway.model.settings import Settings, address_of
 
 Command = Sequence[str | bytes | int]
 

@@ -1,10 +1,10 @@
 """Loading workflow classes: the fingerprint, the change points and the source scan."""
 
 from driftway.definition.app import App
-from driftway.definition.changes import check_call_site
+from driftway.definition.change_points import check_call_site
 from driftway.definition.definition import Definition, define
 from driftway.definition.hazards import Hazard, HazardsError
-from driftway.definition.loading import AppImportError, load_app
+from driftway.definition.importing import AppImportError, load_app
 
 __all__ = [
     "App",

@@ -11,12 +11,12 @@ from functools import cached_property
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-from driftway.definition.classes import home_of
+from driftway.definition.class_statements import home_of
 from driftway.definition.definition import Definition, define_with
 from driftway.definition.hazards import HazardsError
-from driftway.definition.objects import attributes, is_a, is_served
+from driftway.definition.live_objects import attributes, is_a, is_served
 from driftway.definition.project import Project
-from driftway.definition.scan import Scanner
+from driftway.definition.scanner import Scanner
 from driftway.definition.sources import Namespace, Source
 from driftway.model.errors import DefinitionError
 from driftway.model.locations import place

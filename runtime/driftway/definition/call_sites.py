@@ -13,7 +13,7 @@ from msgspec import Struct
 from driftway.definition.loop_items import constant_items
 from driftway.definition.outline import spelling
 from driftway.definition.revision import short_digest
-from driftway.definition.scan import Unit
+from driftway.definition.scanner import Unit
 from driftway.definition.syntax import Function
 
 _DIGEST_LENGTH = 4

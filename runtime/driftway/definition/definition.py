@@ -7,14 +7,14 @@ from types import MappingProxyType
 from typing import Any
 
 from driftway.definition.call_sites import CallSites
-from driftway.definition.changes import change_points
-from driftway.definition.classes import home_of
+from driftway.definition.change_points import change_points
+from driftway.definition.class_attributes import mutable_attributes
+from driftway.definition.class_statements import home_of
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
-from driftway.definition.isolation import mutable_attributes
 from driftway.definition.project import Project
 from driftway.definition.revision import revision
-from driftway.definition.scan import Scanner, Unit
+from driftway.definition.scanner import Scanner, Unit
 from driftway.definition.sources import Source
 from driftway.model.changes import ChangePoint
 from driftway.model.errors import DefinitionError

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from driftway.definition.scan import Unit
+from driftway.definition.scanner import Unit
 from driftway.model.changes import ChangePoint
 
 

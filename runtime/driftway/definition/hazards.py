@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
-from driftway.definition.names import Library, Resolver, Variable
-from driftway.definition.scan import Reference, Unit
-from driftway.definition.shared import Writes
+from driftway.definition.resolver import Library, Resolver, Variable
+from driftway.definition.scanner import Reference, Unit
+from driftway.definition.shared_state import Writes
 from driftway.definition.sources import OPT_OUT, Source
 from driftway.definition.syntax import Assigned, Function, dotted, last_name
 from driftway.model.errors import DefinitionError

@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Collection, Iterable, Iterator
 
-from driftway.definition.names import Variable
 from driftway.definition.outline import spelling
+from driftway.definition.resolver import Variable
 from driftway.definition.revision import describe
-from driftway.definition.scan import Unit
+from driftway.definition.scanner import Unit
 from driftway.definition.syntax import Assigned
 
 _CONTAINERS = (list, tuple, dict)

@@ -18,10 +18,10 @@ from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from driftway.definition.names import MISSING, Library, Target
-from driftway.definition.objects import attributes, is_a, is_served, methods
+from driftway.definition.live_objects import attributes, is_a, is_served, methods
 from driftway.definition.project import Project
-from driftway.definition.scan import Unit
+from driftway.definition.resolver import MISSING, Library, Target
+from driftway.definition.scanner import Unit
 from driftway.definition.sources import Namespace, Source
 
 _LENGTH = 6

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from driftway.model.errors import UsageError
 from driftway.model.events import to_text
 from driftway.model.failures import Failure
-from driftway.model.payloads import one_line
+from driftway.model.payloads.serializer import one_line
 
 T = TypeVar("T")
 

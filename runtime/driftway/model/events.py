@@ -8,8 +8,8 @@ from msgspec import Raw, Struct
 from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
 from driftway.model.failures import Failure
+from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy
-from driftway.model.signatures import NO_KEYWORDS
 
 SCHEDULING: Final = 2
 """The version of the rules by which a turn orders its work. A run's history says which it is on."""

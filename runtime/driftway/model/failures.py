@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from driftway.model.errors import DriftwayError, PayloadError
 from driftway.model.limits import ERROR_TEXT
-from driftway.model.payloads import UNTYPED, encode_untyped
+from driftway.model.payloads.serializer import UNTYPED, encode_untyped
 
 _CAUSES_KEPT = 8
 _NO_DETAILS = Raw()

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from driftway.model.payloads import brief, decode_shown, encode_untyped_args
-from driftway.model.signatures import NO_KEYWORDS, Signature
+from driftway.model.payloads.serializer import brief, decode_shown, encode_untyped_args
+from driftway.model.payloads.signatures import NO_KEYWORDS, Signature
 
 Encoded = tuple[Raw, Raw]
 """Positional arguments and keywords, as history stores them."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw
 
 from driftway.model.events import SideEffectRecorded
-from driftway.model.payloads import Codec
+from driftway.model.payloads.serializer import Serializer
 
 if TYPE_CHECKING:
     from driftway.replay.surface import Surface
@@ -35,8 +35,8 @@ _STANDARD: dict[str, type] = {
 
 
 @lru_cache(maxsize=256)
-def _codec(annotation: Any) -> Codec:
-    return Codec(annotation, "The result of side_effect")
+def _codec(annotation: Any) -> Serializer:
+    return Serializer(annotation, "The result of side_effect")
 
 
 def side_effect(run: "Surface", fn: Callable[[], Any], annotation: Any) -> Any:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, Final, NoReturn
 
-from driftway.definition.objects import attributes, is_a
+from driftway.definition.live_objects import attributes, is_a
 from driftway.replay.ambient import divert_ambient_sources
 from driftway.replay.callers import checked, forbid_io, guarded_loop
 from driftway.replay.connections import DRIVERS, guard_connections

@@ -3,7 +3,7 @@
 from typing import Any
 
 from driftway.definition import Definition
-from driftway.definition.isolation import copy_attributes
+from driftway.definition.class_attributes import copy_attributes
 
 
 def instantiate(definition: Definition) -> Any:

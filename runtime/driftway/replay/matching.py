@@ -17,7 +17,7 @@ from driftway.definition.call_sites import CallSite
 from driftway.definition.moved_steps import always_separate, how_moved, items_reordered, same_items
 from driftway.model.errors import PayloadError
 from driftway.model.events import ActivityScheduled, ChildStarted, SideEffectRecorded, TimerStarted
-from driftway.model.signatures import NO_KEYWORDS
+from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.replay import loop
 from driftway.replay.arguments import Call, Encoded, show_call
 from driftway.replay.journal import Journal

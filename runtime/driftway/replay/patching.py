@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodType, ModuleType
 from typing import Any, Final
 
-from driftway.definition.objects import attributes, is_a
+from driftway.definition.live_objects import attributes, is_a
 from driftway.replay.loop import Loop
 
 Function = Callable[..., Any]

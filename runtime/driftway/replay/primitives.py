@@ -7,8 +7,8 @@ import asyncio
 import functools
 from typing import Any, Final
 
-from driftway.definition.objects import is_a
-from driftway.definition.shared import OWN_PRIMITIVE, PRIMITIVES
+from driftway.definition.live_objects import is_a
+from driftway.definition.shared_state import OWN_PRIMITIVE, PRIMITIVES
 from driftway.replay.callers import checked, forbid, guarded_loop
 from driftway.replay.loop import Loop
 from driftway.replay.patching import Function, wrap_method

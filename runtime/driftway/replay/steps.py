@@ -21,7 +21,7 @@ from driftway.model.events import (
 from driftway.model.failures import ActivityError, ChildError, Failure
 from driftway.model.ids import ordered_id
 from driftway.model.limits import NAME_LENGTH, PENDING_STEPS
-from driftway.model.payloads import UNTYPED, Codec, encodes_as
+from driftway.model.payloads.serializer import UNTYPED, Serializer, encodes_as
 from driftway.model.status import explain, failure_in, status_after
 from driftway.replay.arguments import Call, Encoded
 from driftway.replay.journal import Journal
@@ -34,7 +34,7 @@ from driftway.workflow.runtime import SCOPES, ChildCall
 class Step(Future):
     __slots__ = ("codec", "command", "scopes", "steps", "stopping")
     command: ActivityScheduled | ChildStarted
-    codec: Codec
+    codec: Serializer
     scopes: tuple[object, ...]
     steps: "Steps"
     stopping: bool
@@ -71,7 +71,7 @@ class Steps:
         """Let go of every step, each of which points back here."""
         vars(self).clear()
 
-    def _open(self, command: ActivityScheduled | ChildStarted, codec: Codec) -> Step:
+    def _open(self, command: ActivityScheduled | ChildStarted, codec: Serializer) -> Step:
         if len(self.open) >= PENDING_STEPS and not self._journal.replaying:
             raise self._journal.fail(
                 LimitError(

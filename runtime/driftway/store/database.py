@@ -13,10 +13,10 @@ from typing import Any
 import anyio
 import asyncpg
 
+from driftway.model.config.settings import DEFAULT_NAMESPACE, Settings, address_of
 from driftway.model.envelopes import SealedError
 from driftway.model.errors import UnavailableError
 from driftway.model.log import Outage
-from driftway.model.settings import DEFAULT_NAMESPACE, Settings, address_of
 from driftway.store.pool import ConnectionPool
 
 STATEMENT_SECONDS = 30

@@ -1,9 +1,9 @@
 """What the author of a workflow imports."""
 
 from driftway.model.changes import DEFAULT_VERSION
-from driftway.model.converters import register_converter
 from driftway.model.errors import NondeterminismError, VersionNotSupportedError
 from driftway.model.failures import ActivityError, ApplicationError, ChildError
+from driftway.model.payloads.converters import register_converter
 from driftway.model.retry import Retry
 from driftway.workflow.activities import Activity, activity
 from driftway.workflow.attempt import Attempt, current_activity

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, UsageError
 from driftway.model.names import Duration, check_name, check_queue, check_timeout, check_volatile
+from driftway.model.payloads.signatures import Signature
 from driftway.model.retry import DEFAULT_POLICY, Retry
-from driftway.model.signatures import Signature
 from driftway.workflow.attempt import ATTEMPT, Attempt
 from driftway.workflow.functions import Unfinished, call_in_thread, is_async, name_of
 from driftway.workflow.runtime import Pending, refuse_in_finalizer, running

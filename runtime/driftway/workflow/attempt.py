@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
-from driftway.model.payloads import UNTYPED, Codec, encode_untyped
+from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped
 from driftway.model.tokens import token_of
 
 _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
@@ -94,7 +94,9 @@ class Attempt:
         """
         if self.saved is None:
             return None
-        codec = UNTYPED if annotation is Any else Codec(annotation, f"The progress of {self.name}")
+        codec = (
+            UNTYPED if annotation is Any else Serializer(annotation, f"The progress of {self.name}")
+        )
         return codec.decode(self.saved)
 
 

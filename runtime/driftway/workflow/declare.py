@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from driftway.model.errors import DefinitionError, UsageError
 from driftway.model.names import check_name, check_queue
-from driftway.model.signatures import Signature
+from driftway.model.payloads.signatures import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")

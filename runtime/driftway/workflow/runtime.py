@@ -15,7 +15,7 @@ from driftway.model.changes import ChangeKind
 from driftway.model.events import ParentClose
 from driftway.model.failures import Failure
 from driftway.model.ids import tick_in
-from driftway.model.signatures import Signature
+from driftway.model.payloads.signatures import Signature
 
 if TYPE_CHECKING:
     from driftway.workflow.activities import Activity

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from driftway.client import Client
 from driftway.devserver import LocalServers
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 from driftway.store.database import Database
 from tests.e2e.faults.checker import WITNESS, Checker
 from tests.e2e.faults.faults import Faults, schedule

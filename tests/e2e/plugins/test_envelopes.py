@@ -7,8 +7,8 @@ from msgspec import Raw
 from driftway.client import SealedError, UsageError
 from driftway.extras.encryption import Encryption
 from driftway.model import events as e
+from driftway.model.config.plugins import load_interceptors, load_seals
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
-from driftway.model.plugins import load_interceptors, load_seals
 from driftway.routing.messages import QueryRequest
 from tests.e2e.plugins.keys import BOTH, NEW, NEW_KEY, OLD, OLD_KEY, SECRET
 

@@ -9,8 +9,8 @@ from typing import Final
 from msgspec import Raw
 
 from driftway.model.errors import UsageError
-from driftway.model.json_text import compact
 from driftway.model.limits import MIB, PAYLOAD_BYTES
+from driftway.model.payloads.json_text import compact
 
 FILE_BYTES: Final = 16 * PAYLOAD_BYTES
 """A file may be over the limit on payloads by its indentation, which is not sent."""

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from driftway.cli import logs, serving
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 
 commands = typer.Typer()
 

@@ -11,10 +11,10 @@ from typer import Argument, Option
 from driftway.cli import output
 from driftway.cli.options import AsJson
 from driftway.client.policies import check_policy
+from driftway.model.config.settings import Settings, load_settings
 from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
-from driftway.model.settings import Settings, load_settings
 from driftway.store import plaintext, schema
 from driftway.store.database import Database
 from driftway.store.writes import retention, workers

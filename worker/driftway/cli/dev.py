@@ -14,8 +14,8 @@ from driftway.cli import logs, output, seeding, serving
 from driftway.cli.db import apply_migrations
 from driftway.cli.options import Queues
 from driftway.devserver import LocalServers
+from driftway.model.config.settings import advertise_dev, load_settings
 from driftway.model.errors import UsageError
-from driftway.model.settings import advertise_dev, load_settings
 
 commands = typer.Typer()
 

@@ -7,7 +7,7 @@ from msgspec.json import encode
 from driftway.cli import output
 from driftway.cli.dispatch import ANSWER_IS_NO, UNREACHABLE
 from driftway.cli.options import AsJson
-from driftway.model.settings import load_settings
+from driftway.model.config.settings import load_settings
 from driftway.monitoring.doctor import examine
 
 commands = typer.Typer()

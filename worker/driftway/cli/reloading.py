@@ -10,7 +10,7 @@ from watchfiles import Change, PythonFilter, awatch
 from driftway.cli import output
 from driftway.cli.child import Child
 from driftway.cli.job import Job
-from driftway.model.settings import DEV_FILE
+from driftway.model.config.settings import DEV_FILE
 
 _PATIENCE_SECONDS = 10
 _IGNORED = (DEV_FILE.parent.name, "site-packages", *PythonFilter.ignore_dirs)

@@ -16,7 +16,7 @@ from driftway.cli import output
 from driftway.model.errors import DriftwayError, UsageError
 
 if TYPE_CHECKING:
-    from driftway.model.settings import Settings
+    from driftway.model.config.settings import Settings
 
 Need = Literal["migrate", "required", "optional"]
 """With "migrate" a new namespace is created. With "optional" there may be no servers at all."""
@@ -114,7 +114,7 @@ def _look_up(need: Need) -> bool:
 
     import uvloop
 
-    from driftway.model.settings import load_settings
+    from driftway.model.config.settings import load_settings
 
     if not _Process.enabled:
         return True

@@ -15,8 +15,8 @@ from typer.core import TyperCommand
 
 from driftway.cli import logs, output, seeding, serving
 from driftway.cli.options import AppName, AsJson
+from driftway.model.config.settings import load_settings, read_variable
 from driftway.model.errors import UsageError
-from driftway.model.settings import load_settings, read_variable
 
 if TYPE_CHECKING:
     from driftway.cli.job import Job

@@ -7,7 +7,7 @@ from driftway.client.errors import ActivityClosedError
 from driftway.model.errors import UsageError
 from driftway.model.events import ActivityCompleted, ActivityFailed
 from driftway.model.failures import ApplicationError, failure_of
-from driftway.model.payloads import encode_untyped
+from driftway.model.payloads.serializer import encode_untyped
 from driftway.model.tokens import key_of
 from driftway.store.notices import Notice
 from driftway.store.writes import async_completion

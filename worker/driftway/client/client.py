@@ -17,6 +17,8 @@ from driftway.client.schedules import Schedules
 from driftway.client.selection import Selection, select
 from driftway.client.views import RunSummary, summary_of
 from driftway.model.attributes import Given, check_attributes
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.settings import Settings, Surroundings, load_settings
 from driftway.model.errors import UsageError
 from driftway.model.events import SignalReceived, Start
 from driftway.model.ids import new_id
@@ -31,9 +33,7 @@ from driftway.model.names import (
     check_queue,
     check_timeout,
 )
-from driftway.model.payloads import UNTYPED
-from driftway.model.plugins import CodecSetting, InterceptorsSetting
-from driftway.model.settings import Settings, Surroundings, load_settings
+from driftway.model.payloads.serializer import UNTYPED
 from driftway.model.status import OPEN, Status
 from driftway.store.notices import Notice
 from driftway.store.reads import lists

@@ -11,10 +11,10 @@ from driftway.client.errors import retired
 from driftway.client.external_transaction import ExternalTransaction
 from driftway.client.queries import Queries
 from driftway.client.results import ResultWaiter
+from driftway.model.config.settings import Settings
 from driftway.model.envelopes import SealedError
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.ids import new_id
-from driftway.model.settings import Settings
 from driftway.routing.connection import LONGEST_PAUSE, Redis
 from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener

@@ -22,7 +22,7 @@ from driftway.client.views import (
 from driftway.model import events as e
 from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.exports import FORMAT, Export
-from driftway.model.payloads import decode_shown
+from driftway.model.payloads.serializer import decode_shown
 from driftway.model.status import OPEN, decode_block, failure_in
 from driftway.routing.fleet import capable
 from driftway.store.database import Database

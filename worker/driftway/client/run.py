@@ -18,8 +18,8 @@ from driftway.model.ids import new_id
 from driftway.model.interceptors import CallKind, ClientCall
 from driftway.model.limits import UNREAD_MESSAGES
 from driftway.model.names import Duration, check_duration, check_name
-from driftway.model.payloads import UNTYPED, Codec, encode_untyped_args
-from driftway.model.signatures import Signature
+from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped_args
+from driftway.model.payloads.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.routing.fleet import capable
 from driftway.store.notices import Notice
@@ -44,7 +44,9 @@ def encode_args(name: str, signature: Signature | None, args: Sequence[object]) 
     return encode_untyped_args(args, name) if signature is None else signature.encode(args)
 
 
-def call_of(handler: object, kind: HandlerKind, args: Sequence[object]) -> tuple[str, Raw, Codec]:
+def call_of(
+    handler: object, kind: HandlerKind, args: Sequence[object]
+) -> tuple[str, Raw, Serializer]:
     """A handler's name, its arguments as JSON, and the codec for its result."""
     name, signature = handler_of(handler, kind)
     codec = UNTYPED if signature is None else signature.result
@@ -85,7 +87,7 @@ class Run(Generic[R]):
         self,
         client: "Client",
         id: str,
-        codec: Codec,
+        codec: Serializer,
         chain: str | None = None,
         mark: tuple[Connection, int] | None = None,
     ) -> None:
@@ -229,7 +231,7 @@ class Run(Generic[R]):
         )
 
     async def _update_within(
-        self, timeout: Duration | None, message: e.UpdateReceived, codec: Codec
+        self, timeout: Duration | None, message: e.UpdateReceived, codec: Serializer
     ) -> Any:
         if timeout is None:
             return codec.decode(await self._update(message))
@@ -278,7 +280,7 @@ class Run(Generic[R]):
             "query", name, args, lambda: self._query(name, data, codec, timeout)
         )
 
-    async def _query(self, name: str, data: Raw, codec: Codec, timeout: Duration) -> Any:
+    async def _query(self, name: str, data: Raw, codec: Serializer, timeout: Duration) -> Any:
         run, queries = await self._find(to_query=True), await self._client.connection().queries()
         late = errors.NoWorkerError(
             f"No worker answered the query {name!r} in time. Check the workers, or wait longer."

@@ -24,7 +24,7 @@ from driftway.model.names import (
     check_timeout,
     in_words,
 )
-from driftway.model.payloads import UNTYPED, decode_shown
+from driftway.model.payloads.serializer import UNTYPED, decode_shown
 from driftway.model.ticks import Missed, Overlap, timing_of
 from driftway.store.database import Database
 from driftway.store.writes import schedules, workers

@@ -12,7 +12,7 @@ from driftway.client.run import Run
 from driftway.client.views import RunSummary, summary_of
 from driftway.model.errors import UsageError
 from driftway.model.limits import SELECTED_RUNS
-from driftway.model.payloads import UNTYPED
+from driftway.model.payloads.serializer import UNTYPED
 from driftway.model.status import OPEN
 from driftway.store.batcher import BATCH_MEMBERS
 from driftway.store.reads import lists

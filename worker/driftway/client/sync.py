@@ -25,10 +25,10 @@ from driftway.client.loop_thread import LoopThread, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.settings import Settings, read_variable
 from driftway.model.errors import UsageError
 from driftway.model.names import Duration
-from driftway.model.plugins import CodecSetting, InterceptorsSetting
-from driftway.model.settings import Settings, read_variable
 from driftway.workflow.declare import Handles
 
 P = ParamSpec("P")

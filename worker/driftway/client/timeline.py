@@ -7,8 +7,8 @@ from msgspec import Raw
 
 from driftway.client.views import HistoryEvent, TimelineEntry
 from driftway.model import events as e
-from driftway.model.notes import without_notes
-from driftway.model.payloads import brief
+from driftway.model.payloads.notes import without_notes
+from driftway.model.payloads.serializer import brief
 from driftway.model.status import explain
 
 _SHOWN_BYTES = 120

@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from driftway.model.errors import UsageError
-from driftway.model.json_text import compact
 from driftway.model.limits import MIB, PAYLOAD_BYTES
 from driftway.model.names import trim
+from driftway.model.payloads.json_text import compact
 
 FORM_BYTES: Final = 8 * PAYLOAD_BYTES
 """A payload may triple by percent-encoding, and grow again by its indentation."""

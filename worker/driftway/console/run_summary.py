@@ -12,7 +12,7 @@ from driftway.client.timeline import timeline
 from driftway.client.views import PendingChild, PendingTimer, TimelineEntry, moment, summary_of
 from driftway.console.history import FIRST, LAST, Window, opening_of, window
 from driftway.model import events as e
-from driftway.model.notes import without_notes
+from driftway.model.payloads.notes import without_notes
 from driftway.model.status import OPEN
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader

@@ -14,8 +14,8 @@ from driftway.console.app import application
 from driftway.console.guard import SIGN_IN
 from driftway.console.pages import PAGES
 from driftway.console.site import Site
+from driftway.model.config.settings import Settings
 from driftway.model.errors import SchemaError, UsageError
-from driftway.model.settings import Settings
 from driftway.monitoring import web
 
 DEFAULT_PORT: Final = 8420

@@ -11,7 +11,7 @@ from driftway.client import Client
 from driftway.console.access import Access
 from driftway.console.cached_counts import CachedCount, Reading
 from driftway.console.rendering import render
-from driftway.model.settings import Settings
+from driftway.model.config.settings import Settings
 from driftway.store.database import Database
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from driftway.model.config.settings import Settings, address_of
 from driftway.model.errors import SchemaError, UnavailableError
-from driftway.model.settings import Settings, address_of
 from driftway.monitoring.queues import QueueStatus, queue_statuses
 from driftway.routing.connection import Link, Redis
 from driftway.store import schema

@@ -21,10 +21,10 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from driftway.model.config.settings import Settings
 from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.log import log
 from driftway.model.names import NO_MARKER, trim
-from driftway.model.settings import Settings
 from driftway.monitoring import metrics, web
 from driftway.monitoring.queues import queue_statuses
 from driftway.routing.connection import Link, Redis

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from driftway.client import Client
 from driftway.definition import App
+from driftway.model.config.settings import load_markers
 from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
-from driftway.model.settings import load_markers
 from driftway.release import stored_runs
 from driftway.release.findings import Findings, Report
 from driftway.release.lineage import Lineage

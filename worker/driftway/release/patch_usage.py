@@ -9,10 +9,10 @@ from msgspec import Struct
 from driftway.client import Client
 from driftway.definition import App, Definition
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
+from driftway.model.config.settings import load_markers
 from driftway.model.events import VersionMarkerRecorded
 from driftway.model.exports import Export
 from driftway.model.names import EVERY_MARKER, NO_MARKER
-from driftway.model.settings import load_markers
 from driftway.model.status import OPEN
 from driftway.release import stored_runs
 from driftway.release.lineage import Lineage

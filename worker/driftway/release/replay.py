@@ -13,7 +13,7 @@ from driftway.model.changes import ChangePoint
 from driftway.model.errors import NondeterminismError, PayloadError
 from driftway.model.exports import Export
 from driftway.model.locations import place
-from driftway.model.payloads import brief
+from driftway.model.payloads.serializer import brief
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
 from driftway.replay import Blocked, Deployment, Execution

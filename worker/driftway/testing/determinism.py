@@ -11,7 +11,7 @@ from driftway.definition import Definition
 from driftway.model import events as e
 from driftway.model.errors import NondeterminismError
 from driftway.model.failures import Failure
-from driftway.model.payloads import brief
+from driftway.model.payloads.serializer import brief
 from driftway.release.replay import place_of
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store.database import Database

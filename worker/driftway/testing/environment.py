@@ -15,10 +15,10 @@ import anyio
 from driftway.client import Client
 from driftway.definition import App
 from driftway.devserver import ServerUrls
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.settings import pointed_at
 from driftway.model.errors import UsageError
 from driftway.model.names import EVERY_MARKER, Duration, check_duration
-from driftway.model.plugins import CodecSetting, InterceptorsSetting
-from driftway.model.settings import pointed_at
 from driftway.routing.connection import Redis
 from driftway.routing.streams import delete_streams
 from driftway.store import schema

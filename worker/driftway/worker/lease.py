@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import anyio
 
+from driftway.model.config.settings import Settings
 from driftway.model.log import log
-from driftway.model.settings import Settings
 from driftway.store.database import Database
 from driftway.store.writes import workers
 

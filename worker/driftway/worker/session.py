@@ -9,8 +9,8 @@ from anyio.abc import TaskGroup
 from msgspec import Struct
 
 from driftway.definition import App
+from driftway.model.config.settings import Settings
 from driftway.model.log import log
-from driftway.model.settings import Settings
 from driftway.routing import messages
 from driftway.routing.connection import Redis
 from driftway.routing.fleet import FleetView

@@ -12,6 +12,8 @@ from typing import Any, Literal, Self
 import anyio
 
 from driftway.definition import App
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.settings import load_settings
 from driftway.model.errors import UsageError
 from driftway.model.events import SCHEDULING
 from driftway.model.ids import new_id
@@ -24,8 +26,6 @@ from driftway.model.names import (
     check_queue,
     listed,
 )
-from driftway.model.plugins import CodecSetting, InterceptorsSetting
-from driftway.model.settings import load_settings
 from driftway.store import plaintext, schema
 from driftway.store.database import Database
 from driftway.store.writes import workers

@@ -15,7 +15,7 @@ from driftway.console.links import here, link, run_link
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id
-from driftway.model.payloads import UNTYPED
+from driftway.model.payloads.serializer import UNTYPED
 from driftway.release import Rollouts
 from driftway.release.rollouts import operator_of
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any, Final
 
-from driftway.definition.isolation import is_mutable
-from driftway.definition.names import MISSING, Context, Library, Resolver, Variable
-from driftway.definition.objects import attributes, is_a
-from driftway.definition.scan import Reference, Unit
+from driftway.definition.class_attributes import is_mutable
+from driftway.definition.live_objects import attributes, is_a
+from driftway.definition.resolver import MISSING, Context, Library, Resolver, Variable
+from driftway.definition.scanner import Reference, Unit
 from driftway.definition.sources import Source
 from driftway.definition.syntax import Assigned, Function, Scope, Syntax, dotted, last_name
 from driftway.workflow import Workflow

@@ -14,17 +14,17 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import force_setattr
 
-from driftway.model.annotations import reads_clock
-from driftway.model.converters import converter_for
 from driftway.model.limits import MIB, PAYLOAD_BYTES, PAYLOAD_DEPTH
-from driftway.model.pydantic_models import (
+from driftway.model.payloads.annotations import reads_clock
+from driftway.model.payloads.converters import converter_for
+from driftway.model.payloads.pydantic_models import (
     checks_of,
     dump_model,
     is_model,
     model_state,
     unset_fields,
 )
-from driftway.model.zones import has_foreign_zone, zone_of
+from driftway.model.payloads.zones import has_foreign_zone, zone_of
 
 TOO_BIG: Final = (
     f"over the limit of {PAYLOAD_BYTES // MIB} MiB. "

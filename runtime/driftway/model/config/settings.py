@@ -12,11 +12,16 @@ from urllib.parse import parse_qs, quote
 import msgspec
 from msgspec import Struct
 
+from driftway.model.config.plugins import (
+    CodecSetting,
+    InterceptorsSetting,
+    load_interceptors,
+    load_seals,
+)
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.interceptors import InterceptorChain
 from driftway.model.names import EVERY_MARKER, Duration, check_duration, check_marker, trim
-from driftway.model.plugins import CodecSetting, InterceptorsSetting, load_interceptors, load_seals
 
 DEV_FILE: Final = Path(".driftway", "dev.json")
 DEFAULT_NAMESPACE: Final = "driftway"

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import msgspec
 
-from driftway.definition.scan import Unit
+from driftway.definition.scanner import Unit
 from driftway.definition.syntax import last_name
 
 _READING_METHODS: Final = frozenset({"get", "items", "keys", "values", "index", "count", "copy"})

@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Raw
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.payloads import (
+from driftway.model.payloads.serializer import (
     UNRESOLVED,
-    Codec,
+    Serializer,
     check_size,
     encode_untyped,
     join_args,
@@ -51,14 +51,16 @@ class Signature:
         parameters = list(inspect.signature(fn).parameters.values())[method:]
         self._signature = inspect.Signature(parameters)
         self.positional_names: list[str] = []
-        self._positional: list[Codec] = []
-        self._keywords: dict[str, Codec] = {}
-        self._more_positional: Codec | None = None
-        self._more_keywords: Codec | None = None
+        self._positional: list[Serializer] = []
+        self._keywords: dict[str, Serializer] = {}
+        self._more_positional: Serializer | None = None
+        self._more_keywords: Serializer | None = None
         self._fewest = 0
         self._needs_keywords = False
         for parameter in parameters:
-            codec = Codec(hints.get(parameter.name, Any), f"Argument {parameter.name!r} of {name}")
+            codec = Serializer(
+                hints.get(parameter.name, Any), f"Argument {parameter.name!r} of {name}"
+            )
             required = parameter.default is Parameter.empty
             if parameter.kind is Parameter.VAR_POSITIONAL:
                 self._more_positional = codec
@@ -77,7 +79,7 @@ class Signature:
         if typing.get_origin(returns) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
             returns = (Any, *typing.get_args(returns))[-1]  # It is awaited, and that is stored.
         never = returns in (typing.NoReturn, typing.Never)
-        self.result = Codec(Any if never else returns, f"The result of {name}")
+        self.result = Serializer(Any if never else returns, f"The result of {name}")
 
     def _bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
@@ -86,7 +88,7 @@ class Signature:
             takes = ", ".join(self._signature.parameters)
             raise PayloadError(f"The arguments do not fit {self.name}({takes}): {error}.") from None
 
-    def _codecs(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Codec]:
+    def _codecs(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Serializer]:
         codecs = self._positional
         if keywords or self._needs_keywords or not self._fewest <= len(args) <= len(codecs):
             self._bind(args, keywords)
@@ -94,7 +96,7 @@ class Signature:
                 return codecs + [self._more_positional] * (len(args) - len(codecs))
         return codecs
 
-    def _keyword(self, name: str) -> Codec:
+    def _keyword(self, name: str) -> Serializer:
         codec = self._keywords.get(name, self._more_keywords)
         assert codec is not None, "the arguments were bound first"
         return codec

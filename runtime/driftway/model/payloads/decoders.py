@@ -16,11 +16,11 @@ from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get
 import msgspec
 from msgspec import NODEFAULT, UNSET, Raw, Struct
 
-from driftway.model.annotations import examine, reads_clock
-from driftway.model.converters import converter_for
 from driftway.model.limits import UNION_DEPTH
-from driftway.model.pydantic_models import is_model, load_model
-from driftway.model.values import RefusalError, canonical, difference, to_json
+from driftway.model.payloads.annotations import examine, reads_clock
+from driftway.model.payloads.converters import converter_for
+from driftway.model.payloads.pydantic_models import is_model, load_model
+from driftway.model.payloads.values import RefusalError, canonical, difference, to_json
 
 Decode = Callable[[bytes | Raw], Any]
 Read = Callable[[Any, "_Reading"], Any]

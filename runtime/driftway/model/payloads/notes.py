@@ -21,11 +21,11 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import force_setattr
 
-from driftway.model import sets
-from driftway.model.annotations import POST_INIT, reads_clock
-from driftway.model.pydantic_models import checks_of, field_alias, is_model, unset_fields
-from driftway.model.values import fields_of, sort_key, to_json
-from driftway.model.zones import Zone, in_zone, zone_of
+from driftway.model.payloads import sets
+from driftway.model.payloads.annotations import POST_INIT, reads_clock
+from driftway.model.payloads.pydantic_models import checks_of, field_alias, is_model, unset_fields
+from driftway.model.payloads.values import fields_of, sort_key, to_json
+from driftway.model.payloads.zones import Zone, in_zone, zone_of
 
 
 class Notes(Struct, omit_defaults=True):

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType
 from weakref import WeakKeyDictionary
 
-from driftway.definition.constants import constant
-from driftway.definition.names import Context, Library, Resolver
+from driftway.definition.constant_values import constant
 from driftway.definition.project import Project
-from driftway.definition.scan import Unit
+from driftway.definition.resolver import Context, Library, Resolver
+from driftway.definition.scanner import Unit
 from driftway.definition.sources import Source
 from driftway.definition.syntax import Function, Scope
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint

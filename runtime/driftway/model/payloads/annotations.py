@@ -8,8 +8,8 @@ from typing import Any, get_origin
 
 import msgspec.inspect as info
 
-from driftway.model.converters import converter_for
-from driftway.model.pydantic_models import arbitrary_types, is_model, may_hold_sets
+from driftway.model.payloads.converters import converter_for
+from driftway.model.payloads.pydantic_models import arbitrary_types, is_model, may_hold_sets
 
 POST_INIT = "__post_init__"
 

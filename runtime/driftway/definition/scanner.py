@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
-from driftway.definition.classes import home_of, statements_of
-from driftway.definition.names import MISSING, Context, Library, Resolver, Target, Variable
-from driftway.definition.objects import attributes, cells, code_in, is_a, is_served, methods
+from driftway.definition.class_statements import home_of, statements_of
+from driftway.definition.live_objects import attributes, cells, code_in, is_a, is_served, methods
 from driftway.definition.outline import local_path, name_token
 from driftway.definition.project import Project
+from driftway.definition.resolver import MISSING, Context, Library, Resolver, Target, Variable
 from driftway.definition.sources import Source
 from driftway.definition.syntax import Code, Defined, Statement, dotted
 from driftway.workflow import Activity, activity

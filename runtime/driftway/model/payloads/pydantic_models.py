@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from driftway.model import pydantic_schemas as schemas
-from driftway.model.converters import converter_for
+from driftway.model.payloads import pydantic_schemas as schemas
+from driftway.model.payloads.converters import converter_for
 
 _NOT_DATA = {"callable": Callable, "generator": Iterable, "is-subclass": type}
 

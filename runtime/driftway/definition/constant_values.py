@@ -2,7 +2,7 @@
 
 import ast
 
-from driftway.definition.names import MISSING, Context, Library, Resolver, Variable
+from driftway.definition.resolver import MISSING, Context, Library, Resolver, Variable
 from driftway.definition.syntax import Assigned
 from driftway.model.changes import DEFAULT_VERSION
 

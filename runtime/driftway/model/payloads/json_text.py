@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from driftway.model.errors import UsageError
-from driftway.model.payloads import check_size
+from driftway.model.payloads.serializer import check_size
 
 
 def compact(text: str, what: str, hint: str) -> Raw:

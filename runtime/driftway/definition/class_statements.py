@@ -4,7 +4,7 @@ import ast
 import sys
 from types import FunctionType
 
-from driftway.definition.objects import attributes, methods
+from driftway.definition.live_objects import attributes, methods
 from driftway.definition.sources import Namespace, Source
 from driftway.definition.syntax import last_name
 

@@ -10,7 +10,7 @@ from driftway.model.envelopes import NO_CODEC, PayloadCodec, PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.interceptors import Interceptor, InterceptorChain
 from driftway.model.names import trim
-from driftway.model.payloads import one_line
+from driftway.model.payloads.serializer import one_line
 
 CodecSetting = PayloadCodec | str | None
 InterceptorsSetting = Iterable[Interceptor | str] | Interceptor | str | None

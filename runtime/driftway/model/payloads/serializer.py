@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from driftway.model.annotations import POST_INIT, UnstorableError
-from driftway.model.decoders import Decode, decoder_for
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES
-from driftway.model.notes import (
+from driftway.model.payloads.annotations import POST_INIT, UnstorableError
+from driftway.model.payloads.decoders import Decode, decoder_for
+from driftway.model.payloads.notes import (
     NO_NOTES,
     Notes,
     as_base64,
@@ -22,8 +22,8 @@ from driftway.model.notes import (
     take_notes,
     without_notes,
 )
-from driftway.model.pydantic_models import VALIDATED, checks_of
-from driftway.model.values import (
+from driftway.model.payloads.pydantic_models import VALIDATED, checks_of
+from driftway.model.payloads.values import (
     HAS_MODEL,
     HAS_OWN_EQUALITY,
     NEEDS_NOTES,
@@ -112,9 +112,9 @@ def _noted(value: object, data: bytes, flags: int) -> tuple[Notes, bytes]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _own_codec(cls: Any, what: str) -> "Codec":
+def _own_codec(cls: Any, what: str) -> "Serializer":
     try:
-        return Codec(cls, what)
+        return Serializer(cls, what)
     except DefinitionError as error:
         raise PayloadError(str(error)) from None
 
@@ -167,7 +167,7 @@ def join_args(parts: Sequence[bytes], what: str) -> Raw:
     return Raw(data)
 
 
-class Codec:
+class Serializer:
     """Encodes and decodes the values of one annotation. `what` starts each of its errors."""
 
     __slots__ = ("_annotation", "_decode", "_decode_validated", "_has_sets", "what")
@@ -250,4 +250,4 @@ class Codec:
             ) from None
 
 
-UNTYPED = Codec(Any, "The value")
+UNTYPED = Serializer(Any, "The value")

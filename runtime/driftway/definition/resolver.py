@@ -14,7 +14,7 @@ from types import FunctionType, ModuleType
 from typing import Final
 
 from driftway import workflow
-from driftway.definition.objects import attributes, is_a, is_served
+from driftway.definition.live_objects import attributes, is_a, is_served
 from driftway.definition.project import Project
 from driftway.definition.sources import Namespace, Source
 from driftway.definition.syntax import Assigned, Defined, Imported, Scope, dotted

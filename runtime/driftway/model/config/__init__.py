@@ -1,0 +1,1 @@
+"""Settings from keywords and environment variables, and the plugins that they name."""
