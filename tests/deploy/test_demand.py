@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from driftway.store.database import qualify
 from driftway.workflow import Workflow, activity, signal, sleep, wait_condition
 from tests.deploy.files import documents
 from tests.space import until
@@ -110,7 +109,7 @@ async def test_sleeping_runs_are_not_read_and_a_backlog_is_counted_only_so_far(s
     async with database.connection() as connection:
 
         async def ask(statement):
-            return await connection.fetchval(qualify(statement, space.namespace))
+            return await connection.fetchval(database.qualify(statement))
 
         assert await ask(QUERY) == 0  # So it is planned on empty tables.
         await ask("""

@@ -4,20 +4,22 @@ import asyncio
 import math
 import random
 import time
+import weakref
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any
 
 import anyio
 import asyncpg
 
-from driftway.model.config.settings import DEFAULT_NAMESPACE, Settings, address_of
+from driftway.model.config.settings import Settings, address_of
 from driftway.model.envelopes import SealedError
-from driftway.model.errors import UnavailableError
+from driftway.model.errors import SchemaError, UnavailableError
 from driftway.model.log import Outage
+from driftway.store.constants import NOWAIT_SETTING, PLAINTEXT_REFUSED, ROUTINE_RENEWAL_SECONDS
 from driftway.store.pool import ConnectionPool
+from driftway.store.routines import RoutineSet, current_routines
 
 STATEMENT_SECONDS = 30
 _LONGEST_STATEMENT = 120
@@ -26,13 +28,14 @@ _LONGEST_STATEMENT = 120
 _IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
 
 # Postgres works this out before it calls the routine, and `lock_runs` reads it.
-_WITHOUT_WAITING = " WHERE (SELECT set_config('dw.hurried', 'on', true)) IS NOT NULL"
+_WITHOUT_WAITING = f" WHERE (SELECT set_config('{NOWAIT_SETTING}', 'on', true)) IS NOT NULL"
 NOWAIT = ContextVar("hurried", default=False)
 """A statement that may be split fails at once on a held run, and so ties up no connection."""
 
 # One statement, so that a write pays no round trip for the check.
 _IF_PLAINTEXT_IS_ALLOWED = "SELECT * FROM ({}) s WHERE (SELECT driftway.check_plaintext())"
-_PLAINTEXT_REFUSED = "DW001"
+
+_RENEW_ROUTINES = "SELECT driftway.renew_routines()"
 
 _GONE = (
     OSError,
@@ -48,10 +51,15 @@ class LockTimeoutError(UnavailableError):
     """Another transaction holds a row that the statement needs."""
 
 
-@lru_cache(maxsize=512)
-def qualify(statement: str, namespace: str) -> str:
-    """Statements are written for the default namespace, so that they can be pasted into psql."""
-    return statement.replace(f"{DEFAULT_NAMESPACE}.", f'"{namespace}".')
+class MissingRoutinesError(SchemaError):
+    """The namespace does not have the SQL routines that this release calls."""
+
+    @classmethod
+    def of(cls, namespace: str) -> "MissingRoutinesError":
+        return cls(
+            f"The namespace {namespace!r} does not have the SQL routines of this release. "
+            "Run `dw db:migrate`, or start a worker."
+        )
 
 
 class Database:
@@ -65,8 +73,11 @@ class Database:
         connections: int = 6,
         timeout: float | None = None,
         beside: "Database | None" = None,
+        routines: RoutineSet | None = None,
     ) -> None:
         self.namespace = settings.namespace
+        self.routines = routines or current_routines()
+        self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.seals = settings.seals
         self.patience = patience
         """Seconds to ride out an outage, once the server has been reached at all."""
@@ -80,6 +91,37 @@ class Database:
     @property
     def away(self) -> bool:
         return self._outage.ongoing
+
+    def qualify(self, statement: str) -> str:
+        """Return the statement as it is sent: for this namespace and this set of routines."""
+        return self.routines.qualify(statement, self.namespace)
+
+    async def use_routines(self, renew_every: float = ROUTINE_RENEWAL_SECONDS) -> None:
+        """Record that this process uses its routines, now and periodically until `close`.
+
+        No migration drops a set that is in use. Raises `MissingRoutinesError` if it is not there.
+        """
+        [(installed,)] = await self.fetch(_RENEW_ROUTINES)
+        if not installed:
+            raise MissingRoutinesError.of(self.namespace)
+        if self._renewal is None:
+            self._schedule_renewal(renew_every)
+
+    def _schedule_renewal(self, seconds: float) -> None:
+        # A timer and a weak reference, so that a client that is never closed can still be freed.
+        reference = weakref.ref(self)
+
+        def start() -> None:
+            if (database := reference()) is not None:
+                database._renewal = asyncio.create_task(database._renew(seconds))
+
+        self._renewal = asyncio.get_running_loop().call_later(seconds, start)
+
+    async def _renew(self, seconds: float) -> None:
+        # A set outlives many missed renewals, and the caller's own statements report any fault.
+        with suppress(UnavailableError, SchemaError, asyncpg.PostgresError):
+            await self.fetch(_RENEW_ROUTINES)
+        self._schedule_renewal(seconds)
 
     def _unavailable(self, error: BaseException) -> UnavailableError:
         cause = str(error).partition("\n")[0].rstrip(".") or "no answer in time"
@@ -120,9 +162,13 @@ class Database:
         if payloads and self.seals.codec is None:
             statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
         try:
-            return await self._fetch(qualify(statement, self.namespace), args, may_split)
+            return await self._fetch(self.qualify(statement), args, may_split)
+        except asyncpg.UndefinedFunctionError as error:
+            if self.routines.hash not in str(error):
+                raise
+            raise MissingRoutinesError.of(self.namespace) from error
         except asyncpg.PostgresError as error:
-            if error.sqlstate != _PLAINTEXT_REFUSED:
+            if error.sqlstate != PLAINTEXT_REFUSED:
                 raise
             raise SealedError(
                 f"The namespace {self.namespace!r} requires a payload codec, and this process has "
@@ -182,6 +228,9 @@ class Database:
             ) from None
 
     async def close(self) -> None:
+        if self._renewal is not None:
+            self._renewal.cancel()
+            self._renewal = None
         self._connections.close()
 
 
@@ -190,6 +239,7 @@ class Transaction(Database):
 
     def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:
         self.namespace = database.namespace
+        self.routines = database.routines
         self.seals = database.seals
         self._connection = connection
 

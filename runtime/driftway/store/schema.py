@@ -1,50 +1,75 @@
 """Creating the schema, bringing it up to date, and checking that it fits this release.
 
-Tables change by numbered migrations. Routines are kept as today's text only, and are replaced
-whenever a migration is applied; so a change to one needs a new migration, even an empty one.
+Tables change by the numbered files in `sql/migrations/`. Routines need no migration: each release
+installs its own set beside the others (see `routines`).
 """
 
+import asyncio
 import random
+import re
 import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
 import asyncpg
 
 from driftway.model.errors import SchemaError
-from driftway.store.database import Database, LockTimeoutError, qualify
+from driftway.store.database import Database, LockTimeoutError, MissingRoutinesError
+from driftway.store.pool import Connection
+from driftway.store.routines import SQL, read_sql
 
-_HERE = Path(__file__).parent
-MIGRATIONS = sorted(_HERE.glob("migrations/*.sql"))
-ROUTINES = sorted(_HERE.glob("routines/*.sql"))
+MIGRATIONS = sorted(SQL.glob("migrations/*.sql"))
 VERSION = len(MIGRATIONS)
 OLDEST_READER = 1
 """The oldest version whose code still works on this schema, as it must during a rolling upgrade."""
 
-_LOCK_PATIENCE = 60
-# Everyone else queues behind a migration that waits, so it gives way before they would time out,
-# and before Postgres would pick the victim of a deadlock.
-_GIVE_WAY = (
+_LAST_UNHASHED = 9
+"""Code up to this version calls routines with no hash in their names. They stay in a namespace that
+it installed them in. Any other namespace lacks them, and so must refuse that code."""
+
+_LOCK_RETRY_SECONDS = 60
+_KEEPALIVE_SECONDS = 5
+# Other statements queue behind a migration that waits for a table. So it gives up before they
+# would time out, and before Postgres would pick the victim of a deadlock.
+_TIMEOUTS = (
     "SET LOCAL lock_timeout = '300ms'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
 )
-_STATE = "SELECT max(version), max(oldest_reader) FROM driftway.migrations"
-_TAKE_TURN = "SELECT pg_advisory_xact_lock(hashtextextended($1, 7310))"
-_EXISTS = """
+# Never a blocking lock: a statement that waits holds a snapshot, and a concurrent index build
+# waits for every older snapshot, so the two would deadlock.
+_TRY_LOCK = "SELECT WHERE pg_try_advisory_xact_lock(hashtextextended($1, 7310))"
+_VERSIONS = "SELECT max(version), max(oldest_reader) FROM driftway.migrations"
+_SERVER = """
 SELECT current_setting('server_encoding'), current_setting('server_version_num')::integer,
        EXISTS (SELECT FROM pg_namespace WHERE nspname = $1)
 """
-_LEDGER = """
+_CREATE_MIGRATIONS_TABLE = """
 CREATE TABLE IF NOT EXISTS driftway.migrations (
     version integer PRIMARY KEY,
     oldest_reader integer NOT NULL,
     applied_at timestamptz NOT NULL DEFAULT now()
 )
 """
-_APPLIED = "INSERT INTO driftway.migrations (version, oldest_reader) VALUES ($1, $2)"
-_DROP = 'DROP SCHEMA IF EXISTS "{}" CASCADE'
+_RECORD_MIGRATION = "INSERT INTO driftway.migrations (version, oldest_reader) VALUES ($1, $2)"
+_HAS_UNHASHED_ROUTINES = "SELECT to_regproc('driftway.commit_turns') IS NOT NULL"
+_RECORD_ROUTINES = (
+    "INSERT INTO driftway.routine_sets VALUES ($1) ON CONFLICT DO NOTHING RETURNING 1"
+)
+_UNUSED_ROUTINES = "SELECT driftway.unused_routine_sets()"
+_CONCURRENT_INDEX = re.compile(r"^CREATE (?:UNIQUE )?INDEX CONCURRENTLY (\w+)", re.MULTILINE)
+_INDEX_STATE = """
+SELECT indisvalid, EXISTS (SELECT FROM pg_stat_progress_create_index
+                           WHERE index_relid = indexrelid AND datname = current_database())
+FROM pg_index WHERE indexrelid = to_regclass($1)
+"""
 
 
-def _denied(database: Database, error: Exception) -> SchemaError:
+class _MigrationInProgressError(Exception):
+    """Another process is migrating this namespace."""
+
+
+def _permission_error(database: Database, error: Exception) -> SchemaError:
     return SchemaError(
         f"Postgres refused: {error}. Let this role create, or own, the schema "
         f"{database.namespace!r}."
@@ -52,13 +77,13 @@ def _denied(database: Database, error: Exception) -> SchemaError:
 
 
 async def stored_version(database: Database) -> int:
-    """The schema's version, or 0 for none. Raises if it is too new for this release."""
+    """Return the schema's version, or 0 for none. Raises if it is too new for this release."""
     try:
-        [(version, oldest_reader)] = await database.fetch(_STATE)
+        [(version, oldest_reader)] = await database.fetch(_VERSIONS)
     except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
         return 0
     except asyncpg.InsufficientPrivilegeError as error:
-        raise _denied(database, error) from None
+        raise _permission_error(database, error) from None
     if (oldest_reader or 0) > VERSION:
         raise SchemaError(
             f"The namespace {database.namespace!r} is at schema version {version}, which is too "
@@ -68,62 +93,175 @@ async def stored_version(database: Database) -> int:
 
 
 async def check(database: Database) -> None:
+    """Raise `SchemaError` unless the namespace has this release's tables and routines.
+
+    The routines then count as in use until `database` is closed.
+    """
     version = await stored_version(database)
     if version < VERSION:
         state = f"is at schema version {version}, not {VERSION}" if version else "has no tables yet"
         raise SchemaError(
             f"The namespace {database.namespace!r} {state}. Run `dw db:migrate`, or start a worker."
         )
-
-
-async def migrate(database: Database) -> list[str]:
-    """Apply what is missing, all or nothing, and name it. Any number of callers may race."""
-    if await stored_version(database) >= VERSION:
-        return []
-    give_up = time.monotonic() + _LOCK_PATIENCE
-    while time.monotonic() < give_up:
-        try:
-            return await _apply_missing(database)
-        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
-            await anyio.sleep(random.uniform(0.2, 0.6))
-    raise LockTimeoutError(
-        "A long transaction in Postgres, such as a backup, holds tables that must be migrated. "
-        "Nothing has changed. Let it end, and retry."
-    )
-
-
-async def _apply_missing(database: Database) -> list[str]:
-    namespace = database.namespace
     try:
-        async with database.connection() as connection, connection.transaction():
-            await connection.execute(_TAKE_TURN, namespace)
-            await connection.execute(_GIVE_WAY)
-            [(encoding, server, exists)] = await connection.fetch(_EXISTS, namespace)
-            if encoding != "UTF8" or server < 150000:
-                raise SchemaError(
-                    f"Driftway needs a UTF8 database on Postgres 15 or later. This one is "
-                    f"{encoding}, on Postgres {server // 10000}."
-                )
-            if not exists:  # IF NOT EXISTS would still need the right to create one.
-                await connection.execute(f'CREATE SCHEMA "{namespace}"')
-            await connection.execute(qualify(_LEDGER, namespace))
-            applied = await connection.fetchval(qualify(_STATE, namespace)) or 0
-            missing = MIGRATIONS[applied:]
-            for version, file in enumerate(missing, applied + 1):
-                await connection.execute(qualify(file.read_text("utf-8"), namespace))
-                await connection.execute(qualify(_APPLIED, namespace), version, OLDEST_READER)
-            for file in ROUTINES if missing else ():
-                await connection.execute(qualify(file.read_text("utf-8"), namespace))
+        await database.use_routines()
     except asyncpg.InsufficientPrivilegeError as error:
-        raise _denied(database, error) from None
-    except asyncpg.DuplicateTableError as error:
+        raise _permission_error(database, error) from None
+
+
+async def migrate(database: Database, migrations: Sequence[Path] | None = None) -> list[str]:
+    """Apply the missing migrations, install this release's routines, and name what was added.
+
+    Any number of processes may call this at once. It all happens in one transaction, except that
+    a migration which builds an index concurrently runs by itself, between two transactions.
+    """
+    migrations = migrations or MIGRATIONS
+    if await stored_version(database) >= len(migrations):
+        with suppress(MissingRoutinesError):
+            await check(database)
+            await _drop_unused_routines(database)
+            return []
+    added: list[str] = []
+    give_up = time.monotonic() + _LOCK_RETRY_SECONDS
+    while True:
+        try:
+            if await _apply_next(database, migrations, added):
+                break
+        except _MigrationInProgressError:  # It has its own time limits, so wait without one.
+            await anyio.sleep(random.uniform(0.05, 0.25))
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+            if time.monotonic() > give_up:
+                raise LockTimeoutError(
+                    "A long transaction in Postgres, such as a backup, holds tables that must be "
+                    "migrated. No migration is half applied. Let it end, and retry."
+                ) from None
+            await anyio.sleep(random.uniform(0.2, 0.6))
+            continue
+        except asyncpg.InsufficientPrivilegeError as error:
+            raise _permission_error(database, error) from None
+        except asyncpg.DuplicateTableError as error:
+            raise SchemaError(
+                f"The schema {database.namespace!r} is in use by something else: {error}. "
+                "Choose another DW_NAMESPACE."
+            ) from None
+        give_up = time.monotonic() + _LOCK_RETRY_SECONDS
+    await check(database)
+    return added
+
+
+@asynccontextmanager
+async def _migration_lock(database: Database) -> AsyncIterator[Connection]:
+    """Open a transaction that holds the namespace's migration lock.
+
+    A transaction's lock, unlike a session's, works behind PgBouncer. At READ COMMITTED the
+    transaction holds no snapshot while it is idle, so an index build does not wait for it.
+    """
+    async with (
+        database.connection() as connection,
+        connection.transaction(isolation="read_committed"),
+    ):
+        if locked := await connection.execute(_TRY_LOCK, database.namespace) == "SELECT 1":
+            await connection.execute(_TIMEOUTS)
+            yield connection
+    if not locked:
+        raise _MigrationInProgressError
+
+
+async def _apply_next(database: Database, migrations: Sequence[Path], added: list[str]) -> bool:
+    """Do one transaction's work, add its names to `added`, and return whether it was the last."""
+    names: list[str] = []
+    finished = False
+    async with _migration_lock(database) as connection:
+        await _create_namespace(database, connection)
+        [(stored, _)] = await connection.fetch(database.qualify(_VERSIONS))
+        [(unhashed,)] = await connection.fetch(database.qualify(_HAS_UNHASHED_ROUTINES))
+        oldest_reader = max(OLDEST_READER, 0 if unhashed else _LAST_UNHASHED + 1)
+        applied = stored or 0
+        for version, file in enumerate(migrations[applied:], applied + 1):
+            script = database.qualify(file.read_text("utf-8"))
+            index = _CONCURRENT_INDEX.search(script)
+            if index and names:
+                break  # The build must see the earlier migrations, so commit them first.
+            if index:
+                await _build_index(database, connection, index[1], script)
+            else:
+                await connection.execute(script)
+            await connection.execute(database.qualify(_RECORD_MIGRATION), version, oldest_reader)
+            names.append(file.stem)
+        else:
+            names += await _install_routines(database, connection)
+            finished = True
+    added += names
+    return finished
+
+
+async def _create_namespace(database: Database, connection: Connection) -> None:
+    [(encoding, server, exists)] = await connection.fetch(_SERVER, database.namespace)
+    if encoding != "UTF8" or server < 150000:
         raise SchemaError(
-            f"The schema {namespace!r} is in use by something else: {error}. "
-            "Choose another DW_NAMESPACE."
-        ) from None
-    return [file.stem for file in missing]
+            f"Driftway needs a UTF8 database on Postgres 15 or later. This one is "
+            f"{encoding}, on Postgres {server // 10000}."
+        )
+    if not exists:  # IF NOT EXISTS would still need the right to create a schema.
+        await connection.execute(f'CREATE SCHEMA "{database.namespace}"')
+    await connection.execute(database.qualify(_CREATE_MIGRATIONS_TABLE))
+
+
+async def _build_index(database: Database, lock: Connection, name: str, statement: str) -> None:
+    """Run CREATE INDEX CONCURRENTLY on a second connection, while `lock` keeps others out."""
+    index = f'"{database.namespace}".{name}'
+
+    async def execute(statement: str) -> None:
+        running = asyncio.ensure_future(builder.execute(statement))
+        try:
+            while True:
+                await lock.execute("SELECT")  # Postgres ends a transaction that stays idle.
+                if (await asyncio.wait([running], timeout=_KEEPALIVE_SECONDS))[0]:
+                    break
+        finally:
+            running.cancel()
+        await running
+
+    async with database.connection() as builder:
+        # The index exists if an earlier process died before it had recorded the migration.
+        for valid, still_building in await builder.fetch(_INDEX_STATE, index):
+            if valid:
+                return
+            if still_building:  # Postgres carries on after the client has gone.
+                raise _MigrationInProgressError
+            await execute(f"DROP INDEX CONCURRENTLY {index}")
+        await execute(statement)
+
+
+async def _install_routines(database: Database, connection: Connection) -> list[str]:
+    """Create this release's routines if they are missing, and return a name for them if so."""
+    routines = database.routines
+    if not await connection.fetch(database.qualify(_RECORD_ROUTINES), routines.hash):
+        return []
+    # A routine may call one that a later file creates.
+    await connection.execute("SET LOCAL check_function_bodies = off")
+    await connection.execute(database.qualify(routines.script))
+    await connection.execute(database.qualify("SELECT driftway.inherit_grants()"))
+    await _replace_older_routines(database, connection)
+    return [f"routines_{routines.hash}"]
+
+
+async def _replace_older_routines(database: Database, connection: Connection) -> None:
+    """Point the public functions at this release's routines, and drop the sets that are unused."""
+    await connection.execute(database.qualify(read_sql(SQL / "public_functions.sql")))
+    await connection.execute(database.qualify("SELECT driftway.drop_unused_routines()"))
+
+
+async def _drop_unused_routines(database: Database) -> None:
+    """Tidy up if this role may and nobody else is migrating. If not, a later migration will."""
+    with suppress(
+        _MigrationInProgressError, asyncpg.InsufficientPrivilegeError, asyncpg.LockNotAvailableError
+    ):
+        if await database.fetch(_UNUSED_ROUTINES):
+            async with _migration_lock(database) as connection:
+                await _replace_older_routines(database, connection)
 
 
 async def drop(database: Database) -> None:
     """Delete the namespace and everything in it."""
-    await database.fetch(_DROP.format(database.namespace))
+    await database.fetch(f'DROP SCHEMA IF EXISTS "{database.namespace}" CASCADE')

@@ -32,7 +32,7 @@ _POSTGRES = {
     "track_commit_timestamp": "on",
     "max_wal_size": "128MB",  # It bounds the time that each recovery takes.
 }
-_ROUTINE = "SELECT pg_get_functiondef('driftway.commit_turns'::regproc)"
+_ROUTINE = "SELECT pg_get_functiondef('driftway.commit_turns_{{hash}}'::regproc)"
 _SOCKET = ".s.PGSQL.5432"
 
 

@@ -77,7 +77,7 @@ class StoredDefinition(NamedTuple):
 
 _IN_SCOPE = """
 FROM driftway.runs
-WHERE {state} AND {served} driftway.serves($1, marker)
+WHERE {state} AND {served} driftway.serves_marker($1, marker)
   AND ($6 OR type = ANY ($2) OR ($4 AND queue = ANY ($3) AND closed_at IS NULL)
        OR ($5 AND id IN (SELECT run_id FROM driftway.tasks WHERE queue = ANY ($3))))
   AND (cardinality($7::text[]) = 0 OR type = ANY ($7))
@@ -86,7 +86,7 @@ _SELECT = """
 SELECT string_agg(uuid_send(id), '' ORDER BY id) FROM (SELECT id {scope} {sample}) chosen
 """
 _LEFT_OUT = "SELECT marker, count(*) {scope} GROUP BY marker ORDER BY marker"
-_READ = "SELECT * FROM driftway.read_runs($1, $2)"
+_READ = "SELECT * FROM driftway.read_histories($1, $2)"
 _HOLD_STILL = "SELECT driftway.lock_runs($1)"
 _DEFINITIONS = """
 SELECT type, fingerprint, change_points FROM driftway.definitions WHERE type = ANY ($1)

@@ -89,7 +89,7 @@ SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type,
             ELSE started_at > driftway.now() END, {OF_RUN}
 """
 _RUN = COLUMNS + "FROM driftway.runs r "
-_FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest($1)))"
+_FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest_run($1)))"
 _FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
 _EVERY_RUN = _RUN + "ORDER BY started_at, generation"
 _CHILDREN = f"""
@@ -98,9 +98,9 @@ _CHILDREN = f"""
 ORDER BY closed_at IS NOT NULL, parent_step
 """
 _BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
-_STANDINGS = "SELECT * FROM driftway.standings($1, $2)"
+_STANDINGS = "SELECT * FROM driftway.poll_results($1, $2)"
 _HISTORY = """
-SELECT driftway.seconds(at), events FROM driftway.history
+SELECT driftway.epoch_seconds(at), events FROM driftway.history
 WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
 """
 _TASKS = """
@@ -109,7 +109,7 @@ SELECT step, name, queue, attempt, crashes,
        fatal IS NOT NULL, nullif(limit_key, ''),
        (due_at <= driftway.now() AND (
            queue IN (SELECT queue FROM driftway.limits
-                     WHERE (driftway.vacancies(queue, driftway.now())).free = 0)
+                     WHERE (driftway.free_permits(queue, driftway.now())).free = 0)
            OR (limit_key <> '' AND (queue, limit_key) IN (
                SELECT queue, limit_key FROM driftway.places JOIN driftway.limits USING (queue)
                GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE,

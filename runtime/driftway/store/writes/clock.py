@@ -26,12 +26,12 @@ WITH work (queue, due) AS (
                        ELSE greatest(CASE WHEN failure IS NULL THEN 'epoch' ELSE due_at END,
                                      opens_at) END
     FROM driftway.tasks LEFT JOIN (
-        SELECT queue, opens_at FROM driftway.limits, driftway.vacancies(queue, driftway.now())
+        SELECT queue, opens_at FROM driftway.limits, driftway.free_permits(queue, driftway.now())
     ) rates USING (queue)
     WHERE name = ANY ($2)
 )
-SELECT driftway.seconds(driftway.now()),
-       driftway.seconds(least(
+SELECT driftway.epoch_seconds(driftway.now()),
+       driftway.epoch_seconds(least(
            (SELECT min(due) FROM work),
            (SELECT min(due_at) FROM driftway.schedules
             WHERE type = ANY ($1) AND NOT (overlap = 'wait' AND driftway.any_open(runs))),
@@ -41,7 +41,7 @@ SELECT driftway.seconds(driftway.now()),
 """
 _SKIP_TO = """
 UPDATE driftway.clock SET skew = greatest(skew, make_interval(
-    secs => $1 - driftway.seconds(clock_timestamp())))
+    secs => $1 - driftway.epoch_seconds(clock_timestamp())))
 """
 
 

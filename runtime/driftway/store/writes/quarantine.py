@@ -4,9 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
 
-CRASHES = 2
+CRASHES = CRASH_THRESHOLD
 """As the routines and their indexes have it."""
 
 
@@ -18,7 +19,7 @@ class PoisonCandidate(Struct, frozen=True):
     """A worker has died while trying it."""
 
 
-_CLAIM = "SELECT * FROM driftway.claim_suspect($1, $2)"
+_CLAIM = "SELECT * FROM driftway.claim_poison_candidate($1, $2)"
 _TRY = "UPDATE driftway.workers SET trial = $2, alone = $3 WHERE id = $1"
 
 

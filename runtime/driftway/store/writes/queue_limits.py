@@ -35,9 +35,9 @@ FROM driftway.limits l, LATERAL (
           GROUP BY limit_key) k (limit_key, n)) taken
 WHERE queue = coalesce($1, queue) ORDER BY queue
 """
-_KEY = "SELECT driftway.key_tasks($1, $2)"
-_HELD = "SELECT * FROM driftway.held_places($1)"
-_FREE = "SELECT * FROM driftway.free_places($1)"
+_KEY = "SELECT driftway.set_limit_keys($1, $2)"
+_HELD = "SELECT * FROM driftway.held_permits($1)"
+_FREE = "SELECT * FROM driftway.release_permits($1)"
 
 
 async def set_limits(

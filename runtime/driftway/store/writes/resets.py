@@ -30,7 +30,7 @@ class Restart(Struct, frozen=True, kw_only=True):
     activities: Sequence[e.ActivityScheduled]
 
 
-_LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.family($1))"
+_LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.related_runs($1))"
 _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
 _OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
 _FILE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"

@@ -159,7 +159,7 @@ class Commit(Struct, gc=False):
 _LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
 _COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
 _REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5)"
-_HAND_ON = "SELECT * FROM driftway.hand_on($1)"
+_HAND_ON = "SELECT * FROM driftway.hand_off_or_block($1)"
 
 
 async def load(

@@ -47,7 +47,7 @@ INSERT INTO driftway.workers
     (id, name, code, marker, markers, queues, workflows, fingerprints, activities, expires_at,
      has_codec)
 SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(secs => $10), $11
-WHERE driftway.admit_worker($11)
+WHERE driftway.check_worker_codec($11)
 ON CONFLICT DO NOTHING
 """
 _WITHOUT_CODEC = """
@@ -68,13 +68,13 @@ ORDER BY started_at DESC
 _GIVEN_UP = """
 SELECT id::text FROM driftway.runs
 WHERE block IS NOT NULL AND status = $1 AND id > $2
-  AND ARRAY[queue] <@ $3 AND ARRAY[type] <@ $4 AND driftway.serves($5, marker)
+  AND ARRAY[queue] <@ $3 AND ARRAY[type] <@ $4 AND driftway.serves_marker($5, marker)
 ORDER BY status, id LIMIT 500
 """
 _SWEEP_RUNS = "SELECT * FROM driftway.sweep_runs($1, $2, $3, $4, $5, $6)"
-_OVERDUE = "SELECT * FROM driftway.overdue($1)"
+_OVERDUE = "SELECT * FROM driftway.find_overdue($1)"
 _MARKERS_IN_USE = "SELECT DISTINCT * FROM driftway.markers_in_use($1)"
-_NOW = "SELECT driftway.seconds(driftway.now())"
+_NOW = "SELECT driftway.epoch_seconds(driftway.now())"
 
 FIRST_ID = "00000000-0000-0000-0000-000000000000"
 

@@ -3,31 +3,31 @@
 
 -- Whoever leases a task holds this lock shared, and whoever sets a limit holds it alone. So a new
 -- limit counts every lease, with none on its way in.
-CREATE OR REPLACE FUNCTION driftway.limits_lock() RETURNS bigint LANGUAGE sql STABLE AS $$
+CREATE FUNCTION driftway.limits_lock() RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT hashtextextended('limits', 'driftway.limits'::regclass::oid::bigint)
 $$;
 
 -- The queues whose every task is limited.
-CREATE OR REPLACE FUNCTION driftway.limited_queues() RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION driftway.limited_queues() RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT queue FROM driftway.limits
                  WHERE queue > '' AND (concurrency IS NOT NULL OR rate IS NOT NULL));
 END $$;
 
 -- The same, and the limits stay as they are until the commit.
-CREATE OR REPLACE FUNCTION driftway.hold_limits() RETURNS text[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.hold_limits() RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock_shared(driftway.limits_lock());
     RETURN driftway.limited_queues();
 END $$;
 
 -- The lowest key that a queue's limited tasks can have. No name has a control character.
-CREATE OR REPLACE FUNCTION driftway.first_key(_every_task boolean) RETURNS text
+CREATE FUNCTION driftway.first_key(_every_task boolean) RETURNS text
 LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN _every_task THEN '' ELSE chr(1) END
 $$;
 
-CREATE OR REPLACE FUNCTION driftway.lock_limits(_queues text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.lock_limits(_queues text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _queue text;
 BEGIN
@@ -38,7 +38,7 @@ BEGIN
 END $$;
 
 -- Change the limits that are not NULL. A concurrency or a rate of -1 removes that limit.
-CREATE OR REPLACE FUNCTION driftway.set_limits(
+CREATE FUNCTION driftway.set_limits(
     _queue text, _concurrency integer, _per_key integer, _rate integer, _period float8
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN
@@ -66,10 +66,10 @@ BEGIN
         )
         SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM placed;
     END IF;
-    RETURN QUERY SELECT * FROM driftway.offer_heads(_queue);
+    RETURN QUERY SELECT * FROM driftway.offer_waiting_tasks(_queue);
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.key_tasks(_keys text[], _limit_keys text[]) RETURNS void
+CREATE FUNCTION driftway.set_limit_keys(_keys text[], _limit_keys text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -80,7 +80,7 @@ END $$;
 
 -- How many more attempts the concurrency and the rate allow now. If the rate allows none, `opens_at`
 -- is when it next may.
-CREATE OR REPLACE FUNCTION driftway.vacancies(
+CREATE FUNCTION driftway.free_permits(
     _queue text, _now timestamptz, OUT free integer, OUT opens_at timestamptz
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -103,7 +103,7 @@ BEGIN
 END $$;
 
 -- Count attempts against the rate of a queue whose row is locked.
-CREATE OR REPLACE FUNCTION driftway.spend(_queue text, _count integer, _next_key text) RETURNS void
+CREATE FUNCTION driftway.count_against_rate(_queue text, _count integer, _next_key text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -123,7 +123,7 @@ BEGIN
 END $$;
 
 -- Of these queues, those where limited tasks are due for this code. Their rows are locked.
-CREATE OR REPLACE FUNCTION driftway.limited_work(
+CREATE FUNCTION driftway.limited_work(
     _queues text[], _markers text[], _names text[], _limited text[], _now timestamptz
 ) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
@@ -132,7 +132,7 @@ BEGIN
         LATERAL (SELECT FROM driftway.tasks
                  WHERE queue = q AND marker = m AND name = n AND worker IS NULL
                    AND limit_key >= driftway.first_key(q = ANY (_limited))
-                   AND due_at <= _now AND crashes < 2
+                   AND due_at <= _now AND crashes < {{CRASH_THRESHOLD}}
                  ORDER BY limit_key, due_at LIMIT 1) head);
     IF _queues <> '{}' THEN
         PERFORM driftway.lock_limits(_queues);
@@ -142,7 +142,7 @@ END $$;
 
 -- The first key from _from on that has a task due and is not one of _full, which is sorted; or else
 -- a text past every key. It looks only between the full keys, and in one statement.
-CREATE OR REPLACE FUNCTION driftway.open_key(
+CREATE FUNCTION driftway.open_key(
     _queue text, _markers text[], _names text[], _full text[], _from text, _now timestamptz
 ) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -154,7 +154,7 @@ BEGIN
             LATERAL (SELECT limit_key FROM driftway.tasks
                      WHERE queue = _queue AND marker = lane.m AND name = lane.n AND worker IS NULL
                        AND limit_key >= greatest(gap.low || chr(1), _from COLLATE "C")
-                       AND limit_key < gap.high AND due_at <= _now AND crashes < 2
+                       AND limit_key < gap.high AND due_at <= _now AND crashes < {{CRASH_THRESHOLD}}
                      ORDER BY limit_key, due_at LIMIT 1) head
             WHERE gap.high > _from COLLATE "C" LIMIT 1) first), _end);
 END $$;
@@ -162,7 +162,7 @@ END $$;
 -- Lease as many limited tasks as the limits allow, on a queue whose row is locked. Keys take turns,
 -- a task at a time. Each step is one descent of the index, however long a key's backlog is.
 -- A 'task' has its place as the target.
-CREATE OR REPLACE FUNCTION driftway.admit(
+CREATE FUNCTION driftway.admit(
     _worker uuid, _queue text, _markers text[], _names text[], _room integer
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -183,12 +183,12 @@ DECLARE
 BEGIN
     PERFORM FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
     IF NOT FOUND THEN
-        RETURN NEXT driftway.say('dead', NULL);
+        RETURN NEXT driftway.make_notice('dead', NULL);
         RETURN;
     END IF;
-    SELECT * INTO _open FROM driftway.vacancies(_queue, _now);
+    SELECT * INTO _open FROM driftway.free_permits(_queue, _now);
     IF _open.opens_at IS NOT NULL THEN
-        RETURN NEXT driftway.say('next', NULL, extract(epoch FROM _open.opens_at - _now)::text);
+        RETURN NEXT driftway.make_notice('next', NULL, extract(epoch FROM _open.opens_at - _now)::text);
     END IF;
     IF _open.free = 0 THEN
         RETURN;
@@ -196,7 +196,7 @@ BEGIN
     SELECT * INTO _limit FROM driftway.limits WHERE queue = _queue;
     _first := driftway.first_key(_limit.concurrency IS NOT NULL OR _limit.rate IS NOT NULL);
     -- Trials are slower to claim, and on a busy queue would never find a place unless one is left.
-    _suspects := ARRAY(SELECT key FROM driftway.suspects(_worker) WHERE kind = 'task');
+    _suspects := ARRAY(SELECT key FROM driftway.poison_candidates(_worker) WHERE kind = 'task');
     _suspects := ARRAY(SELECT t.limit_key FROM driftway.tasks t
                        WHERE t.key = ANY (_suspects) AND t.queue IS NOT DISTINCT FROM _queue
                          -- One whose key is full could not use it.
@@ -212,11 +212,11 @@ BEGIN
 
     _from := greatest(_limit.next_key, _first);
     _fruitful := _from <> _first;  -- A round that began midway has not seen every key.
-    WHILE _count < _room AND _bytes < 16 * 1024 * 1024 LOOP
+    WHILE _count < _room AND _bytes < {{CLAIM_BYTES}} LOOP
         SELECT head.* INTO _head FROM unnest(_markers, _names) lane (m, n),
         LATERAL (SELECT key, limit_key, due_at FROM driftway.tasks
                  WHERE queue = _queue AND marker = lane.m AND name = lane.n AND worker IS NULL
-                   AND limit_key >= _from AND due_at <= _now AND crashes < 2
+                   AND limit_key >= _from AND due_at <= _now AND crashes < {{CRASH_THRESHOLD}}
                  ORDER BY limit_key, due_at LIMIT 1) head
         ORDER BY head.limit_key, head.due_at LIMIT 1;
         IF NOT FOUND THEN
@@ -243,19 +243,19 @@ BEGIN
         UPDATE driftway.tasks SET worker = _worker, due_at = NULL WHERE key = _head.key;
         INSERT INTO driftway.places (worker, queue, limit_key, task)
         VALUES (_worker, _queue, _head.limit_key, _head.key) RETURNING id INTO _place;
-        RETURN NEXT driftway.say('task', NULL, _head.key, _place::text);
+        RETURN NEXT driftway.make_notice('task', NULL, _head.key, _place::text);
         _count := _count + 1;
         _bytes := _bytes + _size;
         _next := _from;
         _fruitful := true;
     END LOOP;
     IF _count > 0 THEN
-        PERFORM driftway.spend(_queue, _count, _next);
+        PERFORM driftway.count_against_rate(_queue, _count, _next);
     END IF;
 END $$;
 
 -- Whether a suspect, which is locked, may begin. If it is limited, this takes its place.
-CREATE OR REPLACE FUNCTION driftway.admit_suspect(_worker uuid, _key text, _limited text[])
+CREATE FUNCTION driftway.admit_poison_candidate(_worker uuid, _key text, _limited text[])
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     _task driftway.tasks;
@@ -266,7 +266,7 @@ BEGIN
         RETURN true;
     END IF;
     SELECT per_key INTO _per_key FROM driftway.limits WHERE queue = _task.queue FOR NO KEY UPDATE;
-    IF (driftway.vacancies(_task.queue, driftway.now())).free = 0
+    IF (driftway.free_permits(_task.queue, driftway.now())).free = 0
        OR (_task.limit_key <> '' AND _per_key <= (
            SELECT count(*) FROM driftway.places
            WHERE queue = _task.queue AND limit_key = _task.limit_key)) THEN
@@ -274,12 +274,12 @@ BEGIN
     END IF;
     INSERT INTO driftway.places (worker, queue, limit_key, task)
     VALUES (_worker, _task.queue, _task.limit_key, _key);
-    PERFORM driftway.spend(_task.queue, 1, NULL);
+    PERFORM driftway.count_against_rate(_task.queue, 1, NULL);
     RETURN true;
 END $$;
 
 -- Offer one waiting task of each marker and activity, so that whoever can run it comes to look.
-CREATE OR REPLACE FUNCTION driftway.offer_heads(_queue text) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.offer_waiting_tasks(_queue text) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _marker text := '';
@@ -295,7 +295,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.free_places(_ids bigint[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.release_permits(_ids bigint[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _queue text;
@@ -304,11 +304,11 @@ BEGIN
         WITH gone AS (DELETE FROM driftway.places WHERE id = ANY (_ids) RETURNING queue)
         SELECT DISTINCT queue FROM gone
     LOOP
-        RETURN QUERY SELECT * FROM driftway.offer_heads(_queue);
+        RETURN QUERY SELECT * FROM driftway.offer_waiting_tasks(_queue);
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.held_places(_worker uuid) RETURNS TABLE (id bigint, task text)
+CREATE FUNCTION driftway.held_permits(_worker uuid) RETURNS TABLE (id bigint, task text)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT p.id, p.task FROM driftway.places p WHERE p.worker = _worker;
@@ -316,7 +316,7 @@ END $$;
 
 -- The limited tasks of one activity and marker that could begin now if there were a worker, and
 -- those that could by _horizon. Each key is one step.
-CREATE OR REPLACE FUNCTION driftway.admissible(
+CREATE FUNCTION driftway.admissible(
     _queue text, _marker text, _name text, _now timestamptz, _horizon timestamptz, _most bigint,
     OUT ready bigint, OUT soon bigint
 ) LANGUAGE plpgsql STABLE AS $$
@@ -324,9 +324,9 @@ DECLARE
     _limit driftway.limits;
     _from text;
     _key text;
-    _free bigint := (driftway.vacancies(_queue, _now)).free;
+    _free bigint := (driftway.free_permits(_queue, _now)).free;
     -- Work that a rate will soon let go needs a worker to be there, but no more than one.
-    _later bigint := least(greatest(_free, 1), (driftway.vacancies(_queue, _horizon)).free, _most);
+    _later bigint := least(greatest(_free, 1), (driftway.free_permits(_queue, _horizon)).free, _most);
     _lapsed boolean := EXISTS (SELECT FROM driftway.workers WHERE expires_at < clock_timestamp());
     _room bigint;
     _due record;

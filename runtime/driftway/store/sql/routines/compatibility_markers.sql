@@ -1,13 +1,13 @@
 -- Whoever gives a run a marker holds this lock shared, and whoever retires the marker holds it
 -- alone. So a marker's runs are counted with none on its way in. A row held FOR SHARE would do the
 -- same, at the price of a write for every start.
-CREATE OR REPLACE FUNCTION driftway.marker_lock(_marker text) RETURNS bigint
+CREATE FUNCTION driftway.marker_lock(_marker text) RETURNS bigint
 LANGUAGE sql STABLE AS $$
     SELECT hashtextextended(_marker, 'driftway.retired'::regclass::oid::bigint)
 $$;
 
 -- Keep these markers from being retired until the commit, and name those that already are.
-CREATE OR REPLACE FUNCTION driftway.hold_markers(_markers text[]) RETURNS text[]
+CREATE FUNCTION driftway.hold_markers(_markers text[]) RETURNS text[]
 LANGUAGE plpgsql AS $$
 BEGIN
     _markers := array_remove(_markers, '');
@@ -20,14 +20,14 @@ BEGIN
 END $$;
 
 -- From 0 up to 100, and the same for a workflow id for ever: raising a ramp only adds ids to it.
-CREATE OR REPLACE FUNCTION driftway.share_of(_workflow_id text) RETURNS float8
+CREATE FUNCTION driftway.ramp_position(_workflow_id text) RETURNS float8
 LANGUAGE sql STABLE AS $$
     SELECT ('x' || left(encode(sha256(convert_to(_workflow_id, 'UTF8')), 'hex'), 8))
            ::bit(32)::bigint * 100.0::float8 / 4294967296
 $$;
 
 -- Move checked runs to another marker. An 'accepted' for each that is still as it was checked.
-CREATE OR REPLACE FUNCTION driftway.upgrade_runs(
+CREATE FUNCTION driftway.upgrade_runs(
     _ids uuid[], _seqs integer[], _from text, _to text, _event text
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -35,7 +35,7 @@ DECLARE
     _run record;
 BEGIN
     IF driftway.hold_markers(ARRAY[_to]) <> '{}' THEN
-        RETURN NEXT driftway.say('retired', NULL);
+        RETURN NEXT driftway.make_notice('retired', NULL);
         RETURN;
     END IF;
     PERFORM driftway.lock_runs(_ids);
@@ -45,12 +45,12 @@ BEGIN
         SET marker = _to, seq = r.seq + (r.start IS NULL)::integer, status = 'running',
             refused = NULL,
             due_at = CASE WHEN r.block IS NULL AND r.start IS NULL AND r.sent = r.read
-                          THEN r.due_at ELSE greatest(_now + driftway.grace(), r.started_at) END
+                          THEN r.due_at ELSE greatest(_now + driftway.delivery_grace(), r.started_at) END
         FROM unnest(_ids, _seqs) u (id, seq)
         WHERE r.id = ANY (_ids) AND r.id = u.id AND r.seq = u.seq
           AND r.marker IS NOT DISTINCT FROM _from AND r.status IN ('running', 'blocked')
         RETURNING r.id, r.seq, r.queue, r.start IS NULL AS begun,
-                  r.due_at <= _now + driftway.grace() AS due
+                  r.due_at <= _now + driftway.delivery_grace() AS due
     LOOP
         IF _run.begun THEN
             INSERT INTO driftway.history (run_id, seq, at, events)
@@ -58,9 +58,9 @@ BEGIN
             UPDATE driftway.tasks SET marker = _to
             WHERE key > _run.id::text AND key < _run.id::text || '~';
         END IF;
-        RETURN NEXT driftway.say('accepted', _run.id);
+        RETURN NEXT driftway.make_notice('accepted', _run.id);
         IF _run.due THEN
-            RETURN NEXT driftway.say('wake', _run.id, NULL, _run.queue, _to);
+            RETURN NEXT driftway.make_notice('wake', _run.id, NULL, _run.queue, _to);
         END IF;
     END LOOP;
 END $$;

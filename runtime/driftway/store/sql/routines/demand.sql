@@ -3,8 +3,9 @@
 -- It hops along the indexes, so a run that sleeps past _soon costs nothing. Each row's waiting work
 -- is counted up to _most, the oldest first, so that a deep backlog cannot make it slow either.
 -- Tasks that wait for a place under a limit, or for their outcome from outside, are no demand.
-CREATE OR REPLACE FUNCTION driftway.demand(
-    _queue text = NULL, _marker text = NULL, _soon interval = '1 minute', _most bigint = 100000
+CREATE FUNCTION driftway.demand(
+    _queue text = NULL, _marker text = NULL, _soon interval = '{{DEMAND_HORIZON_SECONDS}} seconds',
+    _most bigint = {{DEMAND_COUNT_LIMIT}}
 ) RETURNS TABLE (
     queue text, marker text, kind text, name text,
     ready bigint, running bigint, soon bigint, total bigint, blocked bigint, age float8
@@ -12,7 +13,7 @@ CREATE OR REPLACE FUNCTION driftway.demand(
 #variable_conflict use_column
 DECLARE
     _now timestamptz := driftway.now();
-    _ready timestamptz := _now + driftway.grace();  -- New work is due only after its grace.
+    _ready timestamptz := _now + driftway.delivery_grace();  -- New work is due only after its grace.
     _horizon timestamptz := greatest(_now + _soon, _ready);
 BEGIN
     RETURN QUERY

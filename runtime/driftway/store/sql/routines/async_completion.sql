@@ -1,7 +1,7 @@
 -- A task that waits for its outcome from outside has no worker, and a due time that never comes.
 
 -- Give up the lease on attempts that go on outside. Only the holder, on that attempt, is heard.
-CREATE OR REPLACE FUNCTION driftway.defer_tasks(
+CREATE FUNCTION driftway.defer_tasks(
     _worker uuid, _runs uuid[], _keys text[], _attempts integer[], _timeouts float8[],
     _beats float8[], _delays float8[], _progress text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -19,11 +19,11 @@ BEGIN
          d (key, attempt, timeout, beat, delay, progress)
     WHERE t.key = ANY (_keys) AND t.key = d.key
       AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = d.attempt;
-    RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+    RETURN QUERY SELECT * FROM driftway.finish_cancelled_tasks(_keys);
 END $$;
 
 -- Fail the attempts that have waited outside for too long. The runs are locked.
-CREATE OR REPLACE FUNCTION driftway.lapse_tasks(_keys text[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.time_out_async_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -48,13 +48,13 @@ BEGIN
         ELSE
             DELETE FROM driftway.tasks WHERE key = _task.key;
             RETURN QUERY SELECT * FROM
-                driftway.post(ARRAY[_task.run_id], ARRAY[_task.generation], ARRAY[_failure]);
+                driftway.append_to_inbox(ARRAY[_task.run_id], ARRAY[_task.generation], ARRAY[_failure]);
         END IF;
     END LOOP;
 END $$;
 
 -- Record a task's outcome, whatever state it is in: its code may not have returned yet.
-CREATE OR REPLACE FUNCTION driftway.settle_task(
+CREATE FUNCTION driftway.complete_async_task(
     _run uuid, _key text, _message_id text, _outcome text
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -64,18 +64,18 @@ BEGIN
     DELETE FROM driftway.tasks WHERE key = _key RETURNING * INTO _task;
     IF NOT FOUND THEN
         PERFORM FROM driftway.receipts WHERE run_id = _run AND message_id = _message_id;
-        RETURN NEXT driftway.say(CASE WHEN FOUND THEN 'duplicate' ELSE 'closed' END, _run);
+        RETURN NEXT driftway.make_notice(CASE WHEN FOUND THEN 'duplicate' ELSE 'closed' END, _run);
         RETURN;
     END IF;
     INSERT INTO driftway.receipts (run_id, message_id) VALUES (_run, _message_id);
-    RETURN NEXT driftway.say('accepted', _run);
+    RETURN NEXT driftway.make_notice('accepted', _run);
     IF _task.worker IS NOT NULL THEN
-        RETURN NEXT driftway.say('poke', NULL, NULL, _task.worker::text);
+        RETURN NEXT driftway.make_notice('poke', NULL, NULL, _task.worker::text);
     END IF;
-    RETURN QUERY SELECT * FROM driftway.post(ARRAY[_run], ARRAY[_task.generation], ARRAY[_outcome]);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(ARRAY[_run], ARRAY[_task.generation], ARRAY[_outcome]);
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.beat_task(_run uuid, _key text, _progress text)
+CREATE FUNCTION driftway.heartbeat_async_task(_run uuid, _key text, _progress text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -85,5 +85,5 @@ BEGIN
     SET progress = coalesce(_progress, progress),
         lapses_at = coalesce(least(times_out_at, _now + beat), lapses_at)
     WHERE key = _key AND NOT cancelled;
-    RETURN NEXT driftway.say(CASE WHEN FOUND THEN 'accepted' ELSE 'closed' END, _run);
+    RETURN NEXT driftway.make_notice(CASE WHEN FOUND THEN 'accepted' ELSE 'closed' END, _run);
 END $$;

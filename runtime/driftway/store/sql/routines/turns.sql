@@ -1,7 +1,7 @@
 -- What a worker lacks of each run, in one snapshot. History and inbox come in pages of about
 -- _bytes, and only for runs that have something to do, unless the run is forced.
 -- A page has one entry at least, so the reply is `cut` after the run that takes it past _budget.
-CREATE OR REPLACE FUNCTION driftway.load_runs(
+CREATE FUNCTION driftway.load_runs(
     _ids uuid[], _known integer[], _forced boolean[], _entries integer[], _bytes bigint,
     _budget bigint
 ) RETURNS TABLE (
@@ -13,7 +13,7 @@ CREATE OR REPLACE FUNCTION driftway.load_runs(
 DECLARE
     _now timestamptz := driftway.now();
 BEGIN
-    now := driftway.seconds(_now);
+    now := driftway.epoch_seconds(_now);
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
         fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
@@ -35,7 +35,7 @@ BEGIN
     FROM unnest(_ids, _known, _forced, _entries) w (id, known, forced, entries)
     JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
     CROSS JOIN LATERAL (
-        SELECT array_agg(driftway.seconds(t.at) ORDER BY t.seq) AS times,
+        SELECT array_agg(driftway.epoch_seconds(t.at) ORDER BY t.seq) AS times,
                array_agg(t.events ORDER BY t.seq) AS turns
         FROM (
             SELECT h.seq, h.at, h.events,
@@ -43,7 +43,7 @@ BEGIN
             FROM driftway.history h
             WHERE r.seq > w.known AND (w.forced OR r.sent > r.read OR r.block IS NOT NULL)
               AND h.run_id = r.id AND h.seq > greatest(w.known, r.base_seq)
-              AND h.seq <= greatest(w.known, r.base_seq) + 2000
+              AND h.seq <= greatest(w.known, r.base_seq) + {{LOAD_TURNS}}
         ) t WHERE t.before < _bytes
     ) page
     LOOP
@@ -57,7 +57,7 @@ BEGIN
 END $$;
 
 -- Commit one turn each of many runs. A turn is kept whole, and only if its run is as it was read.
-CREATE OR REPLACE FUNCTION driftway.commit_turns(
+CREATE FUNCTION driftway.commit_turns(
     _worker uuid,
     -- The worker's own marker, if one of the turns gives it to a run that had none.
     _adopted text,
@@ -75,7 +75,7 @@ CREATE OR REPLACE FUNCTION driftway.commit_turns(
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
-    _soon timestamptz := _now + driftway.grace();
+    _soon timestamptz := _now + driftway.delivery_grace();
     _serves text[];
     _limited text[];
     _won uuid[];
@@ -88,7 +88,7 @@ BEGIN
     -- Whoever declares this worker dead deletes this row first, and so waits for this commit.
     SELECT markers INTO _serves FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
     IF NOT FOUND THEN
-        RETURN NEXT driftway.say('dead', NULL);
+        RETURN NEXT driftway.make_notice('dead', NULL);
         RETURN;
     END IF;
 
@@ -96,16 +96,16 @@ BEGIN
         _limited := driftway.hold_limits();
     END IF;
     IF _adopted IS NOT NULL AND driftway.hold_markers(ARRAY[_adopted]) <> '{}' THEN
-        RETURN NEXT driftway.say('retired', NULL);
+        RETURN NEXT driftway.make_notice('retired', NULL);
         _adopted := NULL;
     END IF;
 
     IF _extras IS NOT NULL THEN
         PERFORM driftway.lock_runs(_ids
             || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
-            || driftway.family(ARRAY(SELECT json_array_elements_text(_extras -> 'untidy')::uuid)));
+            || driftway.related_runs(ARRAY(SELECT json_array_elements_text(_extras -> 'untidy')::uuid)));
     -- One run needs no order: the update locks it, but would wait.
-    ELSIF cardinality(_ids) > 1 OR current_setting('dw.hurried', true) = 'on' THEN
+    ELSIF cardinality(_ids) > 1 OR current_setting('{{NOWAIT_SETTING}}', true) = 'on' THEN
         PERFORM driftway.lock_runs(_ids);
     END IF;
 
@@ -126,7 +126,7 @@ BEGIN
              WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,
                                 fingerprint, status, outcome, place)
         WHERE r.id = ANY (_ids) AND r.id = t.id AND r.seq = t.seq AND r.read = t.read_from
-          AND driftway.serves(_serves, r.marker)
+          AND driftway.serves_marker(_serves, r.marker)
           AND (r.marker = t.marker OR (r.marker = '' AND t.marker = _adopted))
           AND (t.status IS NULL OR r.sent = t.read_to)
         RETURNING r.id, r.seq, t.at, t.events, t.place, r.sent > r.read AS more,
@@ -151,10 +151,10 @@ BEGIN
                 CONTINUE;
             END IF;
             -- Steady senders would keep a run from ever closing, so they wait for its next turn.
-            UPDATE driftway.runs SET gated_until = clock_timestamp() + interval '10 seconds'
+            UPDATE driftway.runs SET gated_until = clock_timestamp() + interval '{{CLOSE_GATE_SECONDS}} seconds'
             WHERE id = _ids[_place] AND seq = _seqs[_place] AND read = _reads_from[_place]
               AND _statuses[_place] IS NOT NULL AND sent > _reads_to[_place];
-            RETURN NEXT driftway.say(CASE WHEN FOUND THEN 'unread' ELSE 'lost' END, _ids[_place]);
+            RETURN NEXT driftway.make_notice(CASE WHEN FOUND THEN 'unread' ELSE 'lost' END, _ids[_place]);
         END LOOP;
     END IF;
 

@@ -1,5 +1,5 @@
 -- The runs that closing these would touch, so that they can all be locked in one pass.
-CREATE OR REPLACE FUNCTION driftway.family(_ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.related_runs(_ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
     _found uuid[] := ARRAY(SELECT parent FROM driftway.runs WHERE id = ANY (_ids));
     _children uuid[];
@@ -14,7 +14,7 @@ BEGIN
 END $$;
 
 -- Close locked runs without running their code. The new turn fences any that a worker has in hand.
-CREATE OR REPLACE FUNCTION driftway.force_closed(_ids uuid[], _status text, _event text)
+CREATE FUNCTION driftway.force_close_runs(_ids uuid[], _status text, _event text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -35,7 +35,7 @@ BEGIN
 END $$;
 
 -- What follows when locked runs end: their tasks go, their parents hear, their children are told.
-CREATE OR REPLACE FUNCTION driftway.wind_up(_ids uuid[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.finalize_runs(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _id uuid;
@@ -48,7 +48,7 @@ BEGIN
                      ORDER BY id)
     INTO _runs, _generations, _bodies FROM driftway.runs
     WHERE id = ANY (_ids) AND parent_step IS NOT NULL AND outcome IS NOT NULL;
-    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 
     WHILE _ids IS NOT NULL LOOP
         FOREACH _id IN ARRAY _ids LOOP
@@ -66,26 +66,26 @@ BEGIN
         WHERE c.parent = ANY (_ids) AND c.status IN ('running', 'blocked')
           AND c.parent_generation = (SELECT p.generation FROM driftway.runs p WHERE p.id = c.parent);
         IF _runs IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM driftway.post(_runs, NULL, array_fill(
+            RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, NULL, array_fill(
                 '{"type":"CancelRequested","reason":"Its parent closed."}'::text,
                 ARRAY[cardinality(_runs)]));
-            RETURN QUERY SELECT * FROM driftway.admit_cancels(_runs);
+            RETURN QUERY SELECT * FROM driftway.apply_cancel_requests(_runs);
         END IF;
         IF _ids IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM driftway.force_closed(
+            RETURN QUERY SELECT * FROM driftway.force_close_runs(
                 _ids, 'terminated', '{"type":"WorkflowTerminated","reason":"Its parent closed."}');
         END IF;
     END LOOP;
 END $$;
 
 -- Terminate or time out. An 'accepted' for each run that this closed.
-CREATE OR REPLACE FUNCTION driftway.end_runs(_ids uuid[], _status text, _event text)
+CREATE FUNCTION driftway.end_runs(_ids uuid[], _status text, _event text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM driftway.lock_runs(_ids || driftway.family(_ids));
+    PERFORM driftway.lock_runs(_ids || driftway.related_runs(_ids));
     SELECT array_agg(id) INTO _ids FROM driftway.runs
     WHERE id = ANY (_ids) AND status IN ('running', 'blocked');
     RETURN QUERY SELECT 'accepted', unnest(_ids)::text, NULL, NULL, NULL;
-    RETURN QUERY SELECT * FROM driftway.force_closed(_ids, _status, _event);
-    RETURN QUERY SELECT * FROM driftway.wind_up(_ids);
+    RETURN QUERY SELECT * FROM driftway.force_close_runs(_ids, _status, _event);
+    RETURN QUERY SELECT * FROM driftway.finalize_runs(_ids);
 END $$;

@@ -2,7 +2,7 @@
 -- worker tries it by itself. A death during that trial strikes it. A second, with nothing else
 -- running, sets it aside for that code.
 
-CREATE OR REPLACE FUNCTION driftway.suspects(_worker uuid)
+CREATE FUNCTION driftway.poison_candidates(_worker uuid)
 RETURNS TABLE (kind text, key text, crashes integer, struck boolean) LANGUAGE plpgsql AS $$
 DECLARE
     _me driftway.workers;
@@ -12,21 +12,21 @@ BEGIN
     -- Some of each queue, so that those which a limit holds back hide no other queue's.
     RETURN QUERY SELECT 'task', s.* FROM unnest(_me.queues) q, LATERAL (
         SELECT t.key COLLATE "default", t.crashes, t.struck FROM driftway.tasks t
-        WHERE t.crashes >= 2 AND t.due_at <= _now AND (_me.code = ANY (t.fatal)) IS NOT TRUE
+        WHERE t.crashes >= {{CRASH_THRESHOLD}} AND t.due_at <= _now AND (_me.code = ANY (t.fatal)) IS NOT TRUE
           AND t.queue IS NOT DISTINCT FROM q AND ARRAY[t.name] <@ _me.activities
-          AND driftway.serves(_me.markers, t.marker)
-        ORDER BY t.crashes DESC LIMIT 8) s;
+          AND driftway.serves_marker(_me.markers, t.marker)
+        ORDER BY t.crashes DESC LIMIT {{POISON_CANDIDATE_BATCH}}) s;
     RETURN QUERY SELECT 'run', r.id::text, r.crashes, r.struck FROM driftway.runs r
-    WHERE r.crashes >= 2 AND r.due_at <= _now AND (_me.code = ANY (r.refused)) IS NOT TRUE
+    WHERE r.crashes >= {{CRASH_THRESHOLD}} AND r.due_at <= _now AND (_me.code = ANY (r.refused)) IS NOT TRUE
       AND ARRAY[r.queue] <@ _me.queues AND ARRAY[r.type] <@ _me.workflows
-      AND driftway.serves(_me.markers, r.marker)
+      AND driftway.serves_marker(_me.markers, r.marker)
       -- A claim lapses sooner than a lease, and the last trial's verdict comes with the lease's end.
       AND r.id::text <> ALL (ARRAY(SELECT trial FROM driftway.workers WHERE trial IS NOT NULL))
-    ORDER BY r.crashes DESC LIMIT 8;
+    ORDER BY r.crashes DESC LIMIT {{POISON_CANDIDATE_BATCH}};
 END $$;
 
 -- Claim the likeliest one, so that the others are not caught in its next crash.
-CREATE OR REPLACE FUNCTION driftway.claim_suspect(_worker uuid, _claim float8)
+CREATE FUNCTION driftway.claim_poison_candidate(_worker uuid, _claim float8)
 RETURNS TABLE (kind text, key text, crashes integer, struck boolean) LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -40,17 +40,17 @@ BEGIN
     _limited := driftway.hold_limits();
     PERFORM driftway.lock_limits(ARRAY(
         SELECT t.queue FROM driftway.tasks t
-        WHERE t.key = ANY (ARRAY(SELECT s.key FROM driftway.suspects(_worker) s))
+        WHERE t.key = ANY (ARRAY(SELECT s.key FROM driftway.poison_candidates(_worker) s))
           AND (t.limit_key <> '' OR t.queue = ANY (_limited))));
     FOR kind, _key, crashes, struck IN
-        SELECT * FROM driftway.suspects(_worker) s ORDER BY s.struck DESC, s.crashes DESC
+        SELECT * FROM driftway.poison_candidates(_worker) s ORDER BY s.struck DESC, s.crashes DESC
     LOOP
         key := _key;
         IF kind = 'task' THEN
             PERFORM FROM driftway.tasks t WHERE t.key = _key AND t.due_at < 'infinity'
             FOR UPDATE SKIP LOCKED;
             CONTINUE WHEN NOT FOUND;
-            CONTINUE WHEN NOT driftway.admit_suspect(_worker, _key, _limited);
+            CONTINUE WHEN NOT driftway.admit_poison_candidate(_worker, _key, _limited);
             UPDATE driftway.tasks t SET worker = _worker, due_at = NULL WHERE t.key = _key;
         ELSE
             PERFORM FROM driftway.runs r WHERE r.id = _key::uuid AND r.due_at <= _now
@@ -66,7 +66,7 @@ BEGIN
 END $$;
 
 -- This worker died during a trial. The suspect's run is locked.
-CREATE OR REPLACE FUNCTION driftway.blame(_dead driftway.workers) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.record_isolated_crash(_dead driftway.workers) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _task driftway.tasks;
@@ -85,9 +85,9 @@ BEGIN
                 '{"type":"ActivityFailed","step":%s,"attempt":%s,'
                 '"failure":{"type":"CrashError","message":%s}}', step, attempt, to_json(_cause))
             WHERE key = _task.key;
-            RETURN NEXT driftway.say('set aside', NULL, _cause, _run.workflow_id);
+            RETURN NEXT driftway.make_notice('set aside', NULL, _cause, _run.workflow_id);
         END IF;
-    ELSIF _run.id::text = _dead.trial AND _run.crashes >= 2 THEN
+    ELSIF _run.id::text = _dead.trial AND _run.crashes >= {{CRASH_THRESHOLD}} THEN
         UPDATE driftway.runs SET struck = true, due_at = driftway.now()
         WHERE id = _run.id AND status = 'running';
         IF FOUND AND _run.struck AND _dead.alone THEN
@@ -97,8 +97,8 @@ BEGIN
                 to_json(_cause), to_json(type),
                 to_json(_dead.fingerprints[array_position(_dead.workflows, type COLLATE "default")]))
             WHERE id = _run.id;
-            RETURN NEXT driftway.say('set aside', NULL, _cause, _run.workflow_id);
-            RETURN QUERY SELECT * FROM driftway.hand_on(ARRAY[_run.id]);
+            RETURN NEXT driftway.make_notice('set aside', NULL, _cause, _run.workflow_id);
+            RETURN QUERY SELECT * FROM driftway.hand_off_or_block(ARRAY[_run.id]);
         END IF;
     END IF;
 END $$;

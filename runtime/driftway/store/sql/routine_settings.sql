@@ -1,17 +1,19 @@
--- A plan made while the tables are small must still be right when they are large. So each table in
+-- Runs after a set of routines is created, and gives them their planner settings.
+--
+-- A plan made while the tables are small must still be good when they are large. So each table in
 -- a batch has its own `key = ANY (...)`, and the routines may only scan indexes and join by hash.
--- The settings belong to the routines, not the connection, so they hold behind PgBouncer.
+-- The settings belong to the routines, not the connection, so they also apply behind PgBouncer.
 DO $$
 DECLARE
     _routine regprocedure;
 BEGIN
     FOR _routine IN
         SELECT p.oid FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
-        WHERE l.lanname = 'plpgsql'
-          -- Settings cost microseconds a call. Every commit calls these, which read only tiny tables.
-          AND p.proname NOT IN ('now', 'hold_markers', 'hold_limits', 'limited_queues',
-                                'check_plaintext')
+        WHERE l.lanname = 'plpgsql' AND p.proname LIKE '%\_{{hash}}'
           AND p.pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'driftway.runs'::regclass)
+          -- Settings cost microseconds a call. Every commit calls these, which read only tiny tables.
+          AND replace(p.proname, '_{{hash}}', '') NOT IN (
+              'now', 'hold_markers', 'hold_limits', 'limited_queues', 'check_plaintext')
     LOOP
         EXECUTE format(
             'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '

@@ -1,5 +1,5 @@
 -- The queue for a caller that has only the type's name.
-CREATE OR REPLACE FUNCTION driftway.declared_queue(_type text) RETURNS text
+CREATE FUNCTION driftway.declared_queue(_type text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT queue FROM driftway.definitions WHERE type = _type
@@ -7,7 +7,7 @@ BEGIN
 END $$;
 
 -- A null in _changes removes the attribute.
-CREATE OR REPLACE FUNCTION driftway.set_attributes(_id uuid, _changes jsonb) RETURNS void
+CREATE FUNCTION driftway.set_attributes(_id uuid, _changes jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM driftway.attributes WHERE run_id = _id AND _changes -> key = 'null';
@@ -18,7 +18,7 @@ END $$;
 
 -- What most starts do not have, for the runs that have just been made.
 -- A delayed run is one with no turn yet, whose `started_at` lies ahead. It is due then.
-CREATE OR REPLACE FUNCTION driftway.start_extras(_made uuid[], _extras json, _now timestamptz)
+CREATE FUNCTION driftway.apply_start_options(_made uuid[], _extras json, _now timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _each record;
@@ -40,7 +40,7 @@ END $$;
 
 -- These locked runs have been sent a cancel. One that is delayed has nothing to clean up, so it
 -- closes with none of its code run. But no run finishes over messages: with any, it begins now.
-CREATE OR REPLACE FUNCTION driftway.cancel_delayed(_ids uuid[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.cancel_delayed(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -69,6 +69,6 @@ BEGIN
         FROM taken ORDER BY n LIMIT 1;
         -- A sealed reason cannot be moved to another event, so its cancel stays in view, unread.
         _event := coalesce(_event, '{"type":"WorkflowCancelled"}');
-        RETURN QUERY SELECT * FROM driftway.force_closed(ARRAY[_id], 'cancelled', _event);
+        RETURN QUERY SELECT * FROM driftway.force_close_runs(ARRAY[_id], 'cancelled', _event);
     END LOOP;
 END $$;

@@ -1,18 +1,26 @@
 -- Tables are altered in the order in which routines lock them.
--- Both columns are NULL in rows that code of schema 9 writes.
+-- The new columns are NULL in rows that code of schema 9 writes.
 ALTER TABLE driftway.workers ADD has_codec boolean;
-ALTER TABLE driftway.receipts ADD handler text;   -- Its kind and name, such as "signal approve".
 
 -- The run that took each message of `signal_with_start`. A receipt is found by its run, but such a
 -- message must be recognised after later runs have had the workflow id.
 CREATE TABLE driftway.start_receipts (
-    run_id uuid NOT NULL,
+    -- The cascade also covers runs that workers of schema 9 prune.
+    run_id uuid NOT NULL REFERENCES driftway.runs ON DELETE CASCADE,
     workflow_id text COLLATE "C" NOT NULL,
     message_id text COLLATE "C" NOT NULL,
     PRIMARY KEY (workflow_id, message_id)
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
 
 CREATE INDEX start_receipts_run ON driftway.start_receipts (run_id);
+
+ALTER TABLE driftway.receipts ADD handler text;   -- Its kind and name, such as "signal approve".
+
+-- One row for each installed set of routines. See store/routines.py.
+CREATE TABLE driftway.routine_sets (
+    hash text PRIMARY KEY,
+    last_used_at timestamptz NOT NULL DEFAULT now()
+);
 
 -- One row: whether a process with no payload codec may write payloads.
 CREATE TABLE driftway.plaintext (

@@ -1,7 +1,7 @@
 -- The parts of a commit that most turns do not have. They come as one JSON object of lists, each
 -- entry naming its run, so that a turn without them pays nothing for them.
 
-CREATE OR REPLACE FUNCTION driftway.start_children(_won uuid[], _children json, _now timestamptz)
+CREATE FUNCTION driftway.start_children(_won uuid[], _children json, _now timestamptz)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _parents uuid[];
@@ -19,7 +19,7 @@ BEGIN
         INSERT INTO driftway.runs (
             id, workflow_id, type, queue, marker, start, started_at, due_at, deadline,
             parent, parent_generation, parent_step, parent_workflow_id, on_parent_close)
-        SELECT id, workflow_id, type, queue, marker, start, _now, _now + driftway.grace(),
+        SELECT id, workflow_id, type, queue, marker, start, _now, _now + driftway.delivery_grace(),
                _now + make_interval(secs => timeout),
                run, generation, step, parent_workflow_id, on_parent_close
         FROM child ORDER BY workflow_id COLLATE "C", step
@@ -32,13 +32,13 @@ BEGIN
            array_agg(c.if_taken) FILTER (WHERE m.id IS NULL)
     INTO _made, _parents, _generations, _bodies FROM child c LEFT JOIN made m USING (id);
 
-    RETURN QUERY SELECT (driftway.say('wake', r.id, NULL, r.queue, r.marker)).*
+    RETURN QUERY SELECT (driftway.make_notice('wake', r.id, NULL, r.queue, r.marker)).*
     FROM driftway.runs r WHERE r.id = ANY (_made);
-    RETURN QUERY SELECT * FROM driftway.post(_parents, _generations, _bodies);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_parents, _generations, _bodies);
 END $$;
 
 -- A task that nobody holds ends here. One that is running is flagged, and its worker is told.
-CREATE OR REPLACE FUNCTION driftway.cancel_tasks(_keys text[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.cancel_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
@@ -46,11 +46,11 @@ BEGIN
         UPDATE driftway.tasks SET cancelled = true WHERE key = ANY (_keys) RETURNING worker
     )
     SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM flagged WHERE worker IS NOT NULL;
-    RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+    RETURN QUERY SELECT * FROM driftway.finish_cancelled_tasks(_keys);
 END $$;
 
 -- File the run that has ended, and make its row the next run of the chain.
-CREATE OR REPLACE FUNCTION driftway.continue_run(
+CREATE FUNCTION driftway.continue_run(
     _id uuid, _filed uuid, _outcome text, _start text, _now timestamptz
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN
@@ -64,12 +64,12 @@ BEGIN
     SELECT _filed, key, value FROM driftway.attributes WHERE run_id = _id;
     UPDATE driftway.runs
     SET generation = generation + 1, base_seq = seq, start = _start, started_at = _now,
-        fingerprint = NULL, versions = NULL, due_at = _now + driftway.grace()
+        fingerprint = NULL, versions = NULL, due_at = _now + driftway.delivery_grace()
     WHERE id = _id;
-    RETURN NEXT driftway.say('more', _id);
+    RETURN NEXT driftway.make_notice('more', _id);
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.commit_extras(_won uuid[], _extras json, _now timestamptz)
+CREATE FUNCTION driftway.commit_extras(_won uuid[], _extras json, _now timestamptz)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _each record;
@@ -103,13 +103,13 @@ BEGIN
            array_agg('{"type":"CancelRequested","reason":"Its parent cancelled it."}'::text)
     INTO _ids, _texts FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
     WHERE c.run = ANY (_won);
-    RETURN QUERY SELECT * FROM driftway.post(_ids, NULL, _texts);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_ids, NULL, _texts);
     IF _ids IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.admit_cancels(_ids);
+        RETURN QUERY SELECT * FROM driftway.apply_cancel_requests(_ids);
     END IF;
 
     IF _extras -> 'limit_keys' IS NOT NULL THEN
-        PERFORM driftway.key_tasks(array_agg(k.task), array_agg(k.key))
+        PERFORM driftway.set_limit_keys(array_agg(k.task), array_agg(k.key))
         FROM json_to_recordset(_extras -> 'limit_keys') k (run uuid, task text, key text)
         WHERE k.run = ANY (_won);
     END IF;
@@ -124,7 +124,7 @@ BEGIN
     SELECT array_agg(u.id::uuid) INTO _ids FROM json_array_elements_text(_extras -> 'untidy') u (id)
     WHERE u.id::uuid = ANY (_won);
     IF _ids IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.wind_up(_ids);
+        RETURN QUERY SELECT * FROM driftway.finalize_runs(_ids);
     END IF;
 
     FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'continuations')

@@ -1,21 +1,21 @@
 -- Whether stored JSON begins so, or else the outline in its envelope does.
-CREATE OR REPLACE FUNCTION driftway.begins(_body text, _head text) RETURNS boolean
+CREATE FUNCTION driftway.begins(_body text, _head text) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
     SELECT starts_with(_body, _head) OR starts_with(_body, '{"outline":' || _head)
 $$;
 
 -- A live worker whose code has not yet given up on the run.
-CREATE OR REPLACE FUNCTION driftway.mover(_run driftway.runs) RETURNS uuid LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.find_other_worker(_run driftway.runs) RETURNS uuid LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT w.id FROM driftway.workers w
             WHERE w.expires_at > clock_timestamp() AND NOT w.draining
               AND _run.queue = ANY (w.queues) AND _run.type = ANY (w.workflows)
-              AND driftway.serves(w.markers, _run.marker) AND w.code <> ALL (_run.refused)
+              AND driftway.serves_marker(w.markers, _run.marker) AND w.code <> ALL (_run.refused)
             ORDER BY random() LIMIT 1);
 END $$;
 
 -- For runs that some code has given up on: hand each to other code, or block it if there is none.
-CREATE OR REPLACE FUNCTION driftway.hand_on(_ids uuid[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.hand_off_or_block(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _run driftway.runs;
@@ -24,21 +24,21 @@ BEGIN
     PERFORM driftway.lock_runs(_ids);
     FOR _run IN SELECT * FROM driftway.runs WHERE id = ANY (_ids) LOOP
         CONTINUE WHEN _run.status <> 'running' OR coalesce(_run.refused, '{}') = '{}';
-        _mover := driftway.mover(_run);
+        _mover := driftway.find_other_worker(_run);
         IF _mover IS NOT NULL THEN
-            UPDATE driftway.runs SET due_at = driftway.now() + driftway.grace() WHERE id = _run.id;
-            RETURN NEXT driftway.say('hand', _run.id, NULL, _mover::text);
+            UPDATE driftway.runs SET due_at = driftway.now() + driftway.delivery_grace() WHERE id = _run.id;
+            RETURN NEXT driftway.make_notice('hand', _run.id, NULL, _mover::text);
         ELSE
             UPDATE driftway.runs SET status = 'blocked', due_at = NULL, gated_until = NULL
             WHERE id = _run.id;
-            RETURN NEXT driftway.say('blocked', _run.id);
+            RETURN NEXT driftway.make_notice('blocked', _run.id);
             RETURN QUERY SELECT 'tell', _run.id::text, NULL, unnest(_run.watchers), NULL;
         END IF;
     END LOOP;
 END $$;
 
 -- This code cannot move these runs on from these turns. History is not touched.
-CREATE OR REPLACE FUNCTION driftway.refuse_runs(
+CREATE FUNCTION driftway.refuse_runs(
     _code text, _ids uuid[], _seqs integer[], _seen bigint[], _blocks text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -59,14 +59,14 @@ BEGIN
     SELECT array_agg(id) INTO _refused FROM refused;
     RETURN QUERY SELECT 'lost', l.id::text, NULL, NULL, NULL
     FROM (SELECT unnest(_ids) EXCEPT SELECT unnest(_refused)) l (id);
-    RETURN QUERY SELECT * FROM driftway.hand_on(_refused);
+    RETURN QUERY SELECT * FROM driftway.hand_off_or_block(_refused);
 END $$;
 
 -- Let the given code try these runs again; with no code given, let all code try.
-CREATE OR REPLACE FUNCTION driftway.retry_runs(_ids uuid[], _code text)
+CREATE FUNCTION driftway.retry_runs(_ids uuid[], _code text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
-    _soon timestamptz := driftway.now() + driftway.grace();
+    _soon timestamptz := driftway.now() + driftway.delivery_grace();
     _id uuid;
 BEGIN
     PERFORM driftway.lock_runs(_ids);
@@ -85,11 +85,11 @@ BEGIN
           AND (struck AND _code = ANY (refused)) IS NOT TRUE
         RETURNING id, queue, marker
     )
-    SELECT (driftway.say('wake', id, NULL, queue, marker)).* FROM retried;
+    SELECT (driftway.make_notice('wake', id, NULL, queue, marker)).* FROM retried;
 END $$;
 
 -- These locked runs have been sent a cancel, which may take one that is blocked past its limit.
-CREATE OR REPLACE FUNCTION driftway.admit_cancels(_ids uuid[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.apply_cancel_requests(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY SELECT * FROM driftway.cancel_delayed(_ids);

@@ -1,6 +1,6 @@
 -- A 'taken' for each of these starts whose workflow id is held by another run: one that is open, or
 -- the last to close, unless the reuse policy lets its id go.
-CREATE OR REPLACE FUNCTION driftway.id_holders(_ids uuid[], _workflow_ids text[], _reuses text[])
+CREATE FUNCTION driftway.id_holders(_ids uuid[], _workflow_ids text[], _reuses text[])
 RETURNS SETOF driftway.notice LANGUAGE sql STABLE AS $$
     SELECT 'taken', s.id::text, r.id::text, r.status, r.type
     FROM unnest(_ids, _workflow_ids, _reuses) s (id, workflow_id, reuse),
@@ -14,7 +14,7 @@ $$;
 -- A 'wake' for each run that now exists under the caller's id, a 'retired' if the caller chose a
 -- marker that no new run may get, or else a 'taken'. A start with no verdict must be sent again, as
 -- what stopped it has gone; unless it carries a message, which an earlier run may have had.
-CREATE OR REPLACE FUNCTION driftway.create_runs(
+CREATE FUNCTION driftway.create_runs(
     _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
     _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _reuses text[],
     _handlers text[], _watcher text, _extras json
@@ -34,7 +34,7 @@ BEGIN
     IF EXISTS (SELECT FROM driftway.rollouts WHERE queue = ANY (_queues)) THEN
         _markers := ARRAY(
             SELECT coalesce((SELECT CASE WHEN p.ramp IS NOT NULL
-                                          AND driftway.share_of(s.workflow_id) < p.percent
+                                          AND driftway.ramp_position(s.workflow_id) < p.percent
                                          THEN p.ramp ELSE p.current END
                              FROM driftway.rollouts p WHERE p.queue = s.queue AND NOT s.chosen),
                             s.marker)
@@ -53,7 +53,7 @@ BEGIN
             (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline, watchers)
         SELECT s.id, s.workflow_id, s.type, s.queue,
                CASE WHEN s.marker = ANY (_retired) THEN '' ELSE s.marker END,
-               s.start, _now, _now + driftway.grace(),
+               s.start, _now, _now + driftway.delivery_grace(),
                _now + make_interval(secs => s.timeout), _watchers
         FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts, _chosen)
              WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, chosen, place)
@@ -90,7 +90,7 @@ BEGIN
     END IF;
 
     IF _extras IS NOT NULL THEN
-        PERFORM driftway.start_extras(_made, _extras, _now);
+        PERFORM driftway.apply_start_options(_made, _extras, _now);
     END IF;
 
     IF array_remove(_message_ids, NULL) <> '{}' THEN
@@ -109,7 +109,7 @@ BEGIN
 END $$;
 
 -- For schedules and for clients of schema 9: any id that no open run has may be used again.
-CREATE OR REPLACE FUNCTION driftway.start_runs(
+CREATE FUNCTION driftway.start_runs(
     _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
     _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _watcher text,
     _extras json = NULL

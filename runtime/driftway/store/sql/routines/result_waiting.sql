@@ -1,15 +1,15 @@
 -- The oldest watchers make room, and fall back on polling.
-CREATE OR REPLACE FUNCTION driftway.watch_runs(_ids uuid[], _watcher text) RETURNS void
+CREATE FUNCTION driftway.watch_runs(_ids uuid[], _watcher text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM driftway.lock_runs(_ids);
-    UPDATE driftway.runs SET watchers = (_watcher || watchers)[:32]
+    UPDATE driftway.runs SET watchers = (_watcher || watchers)[:{{MAX_WATCHERS}}]
     WHERE id = ANY (_ids) AND status = 'running' AND NOT coalesce(_watcher = ANY (watchers), false);
 END $$;
 
 -- The poll behind the push: those of these runs, or of these updates, that have an answer.
 -- A run that has been pruned has no status.
-CREATE OR REPLACE FUNCTION driftway.standings(_ids uuid[], _message_ids text[]) RETURNS TABLE (
+CREATE FUNCTION driftway.poll_results(_ids uuid[], _message_ids text[]) RETURNS TABLE (
     run text, message_id text, status text, outcome text, block text, reply text
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN

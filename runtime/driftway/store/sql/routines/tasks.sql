@@ -2,7 +2,7 @@
 -- `=` and `worker IS NULL` would let a plan made on an empty table walk a partial index instead.
 
 -- Of these tasks, end those that are cancelled and that nobody holds. The runs are locked.
-CREATE OR REPLACE FUNCTION driftway.end_cancelled(_keys text[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.finish_cancelled_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _runs uuid[];
@@ -16,11 +16,11 @@ BEGIN
     SELECT array_agg(run_id), array_agg(generation),
            array_agg(format('{"type":"ActivityCancelled","step":%s}', step))
     INTO _runs, _generations, _bodies FROM gone;
-    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
 
 -- Lease those of these tasks that are free and that the worker may run. A sweep leases the limited.
-CREATE OR REPLACE FUNCTION driftway.claim_tasks(_worker uuid, _keys text[])
+CREATE FUNCTION driftway.claim_tasks(_worker uuid, _keys text[])
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _me driftway.workers;
@@ -30,7 +30,7 @@ DECLARE
 BEGIN
     SELECT * INTO _me FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
     IF NOT FOUND THEN
-        RETURN NEXT driftway.say('dead', NULL);
+        RETURN NEXT driftway.make_notice('dead', NULL);
         RETURN;
     END IF;
     _limited := driftway.hold_limits();
@@ -40,7 +40,7 @@ BEGIN
         WHERE key = ANY (_keys) AND due_at < 'infinity' AND (failure IS NULL OR due_at <= _now)
           AND limit_key = '' AND queue <> ALL (_limited)
           AND ARRAY[queue] <@ _me.queues AND ARRAY[name] <@ _me.activities
-          AND driftway.serves(_me.markers, marker) AND crashes < 2
+          AND driftway.serves_marker(_me.markers, marker) AND crashes < {{CRASH_THRESHOLD}}
         FOR UPDATE SKIP LOCKED);
     IF cardinality(_keys) < cardinality(_offered) THEN
         RETURN QUERY SELECT 'limited', NULL, NULL, NULL, NULL FROM driftway.tasks t
@@ -53,25 +53,25 @@ BEGIN
         SELECT t.key FROM (
             SELECT key, sum(octet_length(call)) OVER (ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW)
             FROM driftway.tasks WHERE key = ANY (_keys)
-        ) t (key, before) WHERE coalesce(t.before, 0) < 16 * 1024 * 1024);
+        ) t (key, before) WHERE coalesce(t.before, 0) < {{CLAIM_BYTES}});
     RETURN QUERY UPDATE driftway.tasks SET worker = _worker, due_at = NULL WHERE key = ANY (_keys)
     RETURNING 'task', NULL, key, NULL, NULL;
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.load_tasks(_keys text[]) RETURNS TABLE (
+CREATE FUNCTION driftway.load_tasks(_keys text[]) RETURNS TABLE (
     key text, run text, workflow_id text, attempt integer, call text, deadline float8, progress text
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT t.key, t.run_id::text,
            (SELECT r.workflow_id FROM driftway.runs r WHERE r.id = t.run_id),
-           t.attempt, t.call, driftway.seconds(t.deadline), t.progress
+           t.attempt, t.call, driftway.epoch_seconds(t.deadline), t.progress
     FROM driftway.tasks t WHERE t.key = ANY (_keys);
 END $$;
 
 -- End attempts. One with a delay is tried again; the others' outcomes go to their runs' inboxes.
 -- Only the holder of the lease, on that attempt, is heard.
-CREATE OR REPLACE FUNCTION driftway.finish_tasks(
+CREATE FUNCTION driftway.finish_tasks(
     _worker uuid, _runs uuid[], _keys text[], _attempts integer[], _outcomes text[],
     _delays float8[], _progress text[], _spent boolean[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -91,7 +91,7 @@ BEGIN
              f (key, attempt, outcome, delay, progress, spent)
         WHERE t.key = ANY (_keys) AND t.key = f.key AND f.delay IS NOT NULL
           AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = f.attempt;
-        RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+        RETURN QUERY SELECT * FROM driftway.finish_cancelled_tasks(_keys);
     END IF;
     WITH gone AS (
         DELETE FROM driftway.tasks t
@@ -103,11 +103,11 @@ BEGIN
     SELECT array_agg(run_id ORDER BY place), array_agg(generation ORDER BY place),
            array_agg(outcome ORDER BY place)
     INTO _runs, _generations, _bodies FROM gone;
-    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
 
 -- Give tasks back for others to run. No attempt is used.
-CREATE OR REPLACE FUNCTION driftway.release_tasks(_worker uuid, _keys text[], _crashed boolean)
+CREATE FUNCTION driftway.release_tasks(_worker uuid, _keys text[], _crashed boolean)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -120,11 +120,11 @@ BEGIN
         RETURNING key, name, queue, marker
     )
     SELECT 'offer', name, key, queue, marker FROM freed;
-    RETURN QUERY SELECT * FROM driftway.end_cancelled(_keys);
+    RETURN QUERY SELECT * FROM driftway.finish_cancelled_tasks(_keys);
 END $$;
 
 -- Takes no run's lock, so it must not wait for a task's. What it skips goes with the next call.
-CREATE OR REPLACE FUNCTION driftway.save_progress(_worker uuid, _keys text[], _progress text[])
+CREATE FUNCTION driftway.save_progress(_worker uuid, _keys text[], _progress text[])
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _free text[] := ARRAY(
@@ -137,7 +137,7 @@ BEGIN
 END $$;
 
 -- Fail tasks that reached a timeout while nobody held them.
-CREATE OR REPLACE FUNCTION driftway.expire_tasks(_keys text[]) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.expire_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -146,7 +146,7 @@ DECLARE
     _bodies text[];
 BEGIN
     PERFORM driftway.lock_runs(ARRAY(SELECT run_id FROM driftway.tasks WHERE key = ANY (_keys)));
-    RETURN QUERY SELECT * FROM driftway.lapse_tasks(_keys);
+    RETURN QUERY SELECT * FROM driftway.time_out_async_tasks(_keys);
     WITH gone AS (
         DELETE FROM driftway.tasks
         WHERE key = ANY (_keys) AND due_at < 'infinity' AND (deadline <= _now) IS TRUE
@@ -156,10 +156,10 @@ BEGIN
         '{"type":"ActivityFailed","step":%s,"attempt":%s,"failure":{"type":"TimeoutError",'
         '"message":"Its total_timeout passed while it waited for a worker."}}', step, attempt - 1))
     INTO _runs, _generations, _bodies FROM gone;
-    RETURN QUERY SELECT * FROM driftway.post(_runs, _generations, _bodies);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
 
-CREATE OR REPLACE FUNCTION driftway.held_tasks(_worker uuid)
+CREATE FUNCTION driftway.held_tasks(_worker uuid)
 RETURNS TABLE (key text, cancelled boolean) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT t.key, t.cancelled FROM driftway.tasks t WHERE t.worker = _worker;

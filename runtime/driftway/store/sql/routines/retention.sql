@@ -1,6 +1,6 @@
 -- Delete one small batch of the runs that closed before _before, from the place (_from, _after) on.
 -- Gives the count and the place of the next batch, or no row at the end.
-CREATE OR REPLACE FUNCTION driftway.prune_runs(_before timestamptz, _from timestamptz, _after uuid)
+CREATE FUNCTION driftway.prune_runs(_before timestamptz, _from timestamptz, _after uuid)
 RETURNS TABLE (deleted integer, last_closed timestamptz, last_id uuid) LANGUAGE plpgsql AS $$
 DECLARE
     _run record;
@@ -11,7 +11,7 @@ BEGIN
         SELECT id, chain, closed_at, base_seq, seq, sent, parent, parent_generation
         FROM driftway.runs
         WHERE closed_at >= _from AND closed_at < _before AND (closed_at, id) > (_from, _after)
-        ORDER BY closed_at, id LIMIT 200
+        ORDER BY closed_at, id LIMIT {{PRUNE_RUNS}}
     LOOP
         last_closed := _run.closed_at;
         last_id := _run.id;
@@ -27,11 +27,10 @@ BEGIN
         WHERE run_id = coalesce(_run.chain, _run.id) AND seq > _run.base_seq AND seq <= _run.seq;
         DELETE FROM driftway.inbox WHERE run_id = _run.id;
         DELETE FROM driftway.receipts WHERE run_id = _run.id;
-        DELETE FROM driftway.start_receipts WHERE run_id = _run.id;
         DELETE FROM driftway.attributes WHERE run_id = _run.id;
         deleted := deleted + 1;
         _rows := _rows + _run.seq - _run.base_seq + _run.sent;
-        EXIT WHEN _rows > 10000;
+        EXIT WHEN _rows > {{PRUNE_ROWS}};
     END LOOP;
     IF last_id IS NOT NULL THEN
         RETURN NEXT;

@@ -1,4 +1,4 @@
-CREATE OR REPLACE FUNCTION driftway.any_open(_ids uuid[]) RETURNS boolean
+CREATE FUNCTION driftway.any_open(_ids uuid[]) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM driftway.runs
@@ -6,7 +6,7 @@ BEGIN
 END $$;
 
 -- Start one run of a schedule. It has no marker of its own, since a schedule outlives builds.
-CREATE OR REPLACE FUNCTION driftway.start_scheduled(_schedule uuid, _run uuid, _workflow_id text)
+CREATE FUNCTION driftway.start_scheduled(_schedule uuid, _run uuid, _workflow_id text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _s driftway.schedules;
@@ -30,7 +30,7 @@ END $$;
 
 -- A schedule moves on only from the due time that was read, and starts its run in the same
 -- transaction. So any number of workers may try, or die trying. An 'accepted' for each that moved.
-CREATE OR REPLACE FUNCTION driftway.fire_schedules(
+CREATE FUNCTION driftway.fire_schedules(
     _ids uuid[], _dues timestamptz[], _nexts timestamptz[], _ticks timestamptz[], _runs uuid[],
     _workflow_ids text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -60,7 +60,7 @@ BEGIN
         SET due_at = _nexts[_n], last_skip = coalesce(_why, last_skip),
             last_skip_at = CASE WHEN _why IS NULL THEN last_skip_at ELSE _dues[_n] END
         WHERE id = _ids[_n];
-        RETURN NEXT driftway.say(
+        RETURN NEXT driftway.make_notice(
             CASE WHEN _why IS NULL THEN 'accepted' ELSE 'skipped' END, NULL, _why, _s.name);
     END LOOP;
 END $$;

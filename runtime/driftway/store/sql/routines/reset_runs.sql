@@ -1,39 +1,6 @@
--- Whole runs, in the order given and from one snapshot, until they come to about _bytes.
-CREATE OR REPLACE FUNCTION driftway.read_runs(_ids uuid[], _bytes bigint) RETURNS TABLE (
-    place integer, id text, workflow_id text, type text, queue text, marker text, status text,
-    generation integer, seq integer, fingerprint text, start text, times float8[], turns text[],
-    unread text[]
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _run driftway.runs;
-    _size bigint;
-BEGIN
-    FOR _place IN 1 .. cardinality(_ids) LOOP
-        SELECT * INTO _run FROM driftway.runs r WHERE r.id = _ids[_place];
-        CONTINUE WHEN NOT FOUND;
-        SELECT coalesce(array_agg(driftway.seconds(h.at) ORDER BY h.seq), '{}'),
-               coalesce(array_agg(h.events ORDER BY h.seq), '{}'), sum(octet_length(h.events))
-        INTO times, turns, _size FROM driftway.history h
-        WHERE h.run_id = _run.id AND h.seq > _run.base_seq;
-        unread := '{}';
-        IF _run.sent > _run.read THEN
-            SELECT coalesce(array_agg(i.body ORDER BY i.n), '{}'),
-                   coalesce(_size, 0) + coalesce(sum(octet_length(i.body)), 0)
-            INTO unread, _size FROM driftway.inbox i
-            WHERE i.run_id = _run.id AND coalesce(i.generation, _run.generation) = _run.generation;
-        END IF;
-        place := _place; id := _run.id; workflow_id := _run.workflow_id; type := _run.type;
-        queue := _run.queue; marker := _run.marker; status := _run.status; seq := _run.seq;
-        generation := _run.generation; fingerprint := _run.fingerprint; start := _run.start;
-        RETURN NEXT;
-        _bytes := _bytes - coalesce(_size, 0) - coalesce(octet_length(start), 0);
-        EXIT WHEN _bytes <= 0;
-    END LOOP;
-END $$;
-
 -- File a locked run, and make its row a new run that has its first _turns turns. As with
 -- continue-as-new, its senders, its parent and its unread messages need not follow a successor.
-CREATE OR REPLACE FUNCTION driftway.reset_run(
+CREATE FUNCTION driftway.reset_run(
     _id uuid, _filed uuid, _turns integer, _ending text, _reset text, _start text, _versions jsonb,
     _messages text[], _children uuid[], _cancelled integer[],
     _keys text[], _steps integer[], _queues text[], _names text[], _calls text[], _timeouts float8[]
@@ -49,7 +16,7 @@ BEGIN
     UPDATE driftway.runs SET parent_generation = _old.generation + 1
     WHERE id = ANY (_children) AND status IN ('running', 'blocked');
     IF _old.closed_at IS NULL THEN
-        RETURN QUERY SELECT * FROM driftway.wind_up(ARRAY[_id]);
+        RETURN QUERY SELECT * FROM driftway.finalize_runs(ARRAY[_id]);
         _old.seq := _old.seq + 1;
         INSERT INTO driftway.history (run_id, seq, at, events)
         VALUES (_id, _old.seq, _now, '[' || _ending || ']');
@@ -85,7 +52,7 @@ BEGIN
         SELECT format('{"type":"ChildClosed","step":%s,"outcome":%s}', parent_step, outcome)
         FROM driftway.runs WHERE id = ANY (_children) AND outcome IS NOT NULL
         UNION ALL SELECT format('{"type":"ActivityCancelled","step":%s}', unnest(_cancelled)));
-    PERFORM driftway.post(array_fill(_id, ARRAY[cardinality(_outcomes)]),
+    PERFORM driftway.append_to_inbox(array_fill(_id, ARRAY[cardinality(_outcomes)]),
                           array_fill(_old.generation + 1, ARRAY[cardinality(_outcomes)]), _outcomes);
 
     INSERT INTO driftway.tasks
@@ -96,5 +63,5 @@ BEGIN
          t (key, step, queue, name, call, timeout);
     RETURN QUERY SELECT 'offer', t.name, t.key, t.queue, _old.marker
     FROM unnest(_names, _keys, _queues) t (name, key, queue);
-    RETURN NEXT driftway.say('wake', _id, NULL, _old.queue, _old.marker);
+    RETURN NEXT driftway.make_notice('wake', _id, NULL, _old.queue, _old.marker);
 END $$;

@@ -1,5 +1,5 @@
 -- One verdict for each message, with its place in the batch as the item.
-CREATE OR REPLACE FUNCTION driftway.accept_messages(
+CREATE FUNCTION driftway.accept_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
     _most_unread bigint[], _handlers text[], _may_start boolean[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -15,7 +15,7 @@ BEGIN
                         CASE WHEN m.may_start THEN (
                             SELECT s.run_id FROM driftway.start_receipts s
                             WHERE s.workflow_id = m.workflow_id AND s.message_id = m.message_id) END,
-                        driftway.latest(m.workflow_id))
+                        driftway.latest_run(m.workflow_id))
         FROM unnest(_runs, _workflow_ids, _message_ids, _may_start)
              m (id, workflow_id, message_id, may_start));
     PERFORM driftway.lock_runs(_runs);
@@ -65,15 +65,15 @@ BEGIN
 
     RETURN QUERY SELECT v.verdict, v.id::text, v.place::text, v.earlier, NULL
     FROM unnest(_verdicts, _runs, _earlier) WITH ORDINALITY v (verdict, id, earlier, place);
-    RETURN QUERY SELECT * FROM driftway.post(_accepted, NULL, _accepted_bodies);
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_accepted, NULL, _accepted_bodies);
     IF array_position(_most_unread, NULL) IS NOT NULL THEN  -- Only a cancel has no limit.
-        RETURN QUERY SELECT * FROM driftway.admit_cancels(ARRAY(
+        RETURN QUERY SELECT * FROM driftway.apply_cancel_requests(ARRAY(
             SELECT m.id FROM unnest(_runs, _most_unread) m (id, most) WHERE m.most IS NULL));
     END IF;
 END $$;
 
 -- For clients of schema 9, which name no handler and so are never told of a conflict.
-CREATE OR REPLACE FUNCTION driftway.send_messages(
+CREATE FUNCTION driftway.send_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
     _most_unread bigint[]
 ) RETURNS SETOF driftway.notice LANGUAGE sql AS $$

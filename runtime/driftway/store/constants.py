@@ -1,0 +1,55 @@
+"""Constants that the SQL routines use. A routine writes `{{NAME}}` for the value given here.
+
+The values are part of the routines' hash, so changing one installs a new set of routines.
+"""
+
+from typing import Final
+
+CRASH_THRESHOLD: Final = 2
+"""After this many worker crashes, a run or task is a poison candidate and is tried in isolation.
+Migration 0003 indexes the rows with `crashes >= 2`, so a lower value needs new indexes."""
+
+POISON_CANDIDATE_BATCH: Final = 8
+"""The most poison candidates that one lookup returns: of runs, and of each queue's tasks."""
+
+DELIVERY_GRACE_SECONDS: Final = 0.5
+"""How long Redis has to deliver new work before a sweep may claim it."""
+
+CLOSE_GATE_SECONDS: Final = 10
+"""The longest that senders are held back so that a run can read its inbox and close."""
+
+CLAIM_BYTES: Final = 16 * 1024 * 1024
+"""A claim stops leasing tasks once their arguments reach this size."""
+
+LOAD_TURNS: Final = 2000
+"""The most turns of one run's history that one load returns."""
+
+MAX_WATCHERS: Final = 32
+"""The most clients that are notified when a run closes. Any others poll."""
+
+OVERDUE_BATCH: Final = 500
+"""The most overdue items of each kind that one maintenance pass handles."""
+
+PRUNE_RUNS: Final = 200
+"""The most closed runs that one transaction deletes."""
+
+PRUNE_ROWS: Final = 10_000
+"""A pruning transaction also ends once it has deleted this many turns and messages."""
+
+DEMAND_HORIZON_SECONDS: Final = 60
+"""By default, `demand` counts work that becomes due within this time."""
+
+DEMAND_COUNT_LIMIT: Final = 100_000
+"""By default, `demand` stops counting one workflow's or activity's backlog here."""
+
+ROUTINE_RENEWAL_SECONDS: Final = 3600
+"""How often each worker and client records that it still uses its set of routines."""
+
+ROUTINE_RETENTION_DAYS: Final = 30
+"""A set of routines is dropped once no process has used it for this long."""
+
+NOWAIT_SETTING: Final = "dw.nowait"
+"""The Postgres setting that makes a statement fail on a locked run instead of waiting."""
+
+PLAINTEXT_REFUSED: Final = "DW001"
+"""The SQLSTATE raised when a process with no payload codec may not write payloads."""

@@ -1,0 +1,56 @@
+-- Duties that any worker may do, since they need no workflow code.
+CREATE FUNCTION driftway.find_overdue(_worker uuid) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now timestamptz := driftway.now();
+BEGIN
+    RETURN QUERY SELECT 'expired worker', NULL, id::text, NULL, NULL FROM driftway.workers
+    WHERE expires_at < clock_timestamp() AND id <> _worker;
+    RETURN QUERY SELECT 'expired run', id::text, NULL, NULL, NULL FROM driftway.runs
+    WHERE deadline <= _now AND closed_at IS NULL ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
+    RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
+    WHERE deadline <= _now AND worker IS NULL ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
+    RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
+    WHERE lapses_at <= _now ORDER BY lapses_at LIMIT {{OVERDUE_BATCH}};
+    -- Left to other code, which has since gone.
+    RETURN QUERY SELECT 'unmovable', r.id::text, NULL, NULL, NULL FROM (
+        SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
+        ORDER BY status, id LIMIT {{OVERDUE_BATCH}}) r
+    WHERE r.refused <> '{}' AND driftway.find_other_worker(r) IS NULL;
+    RETURN QUERY SELECT 'suspect', NULL, s.key, NULL, NULL FROM driftway.poison_candidates(_worker) s LIMIT 1;
+    RETURN QUERY SELECT 'tick', NULL, extract(epoch FROM due_at - _now)::text, NULL, NULL
+    FROM driftway.schedules
+    WHERE due_at <= _now + interval '1 second' AND NOT (overlap = 'wait' AND driftway.any_open(runs))
+    ORDER BY due_at LIMIT 1;
+    RETURN QUERY SELECT 'retention', NULL, seconds::text, NULL, NULL FROM driftway.retention
+    WHERE seconds IS NOT NULL;
+    RETURN QUERY SELECT 'oldest reader', NULL, max(oldest_reader)::text, NULL, NULL
+    FROM driftway.migrations;
+END $$;
+
+-- End a lease and free its tasks: a worker's own as it stops, or another's once that has expired.
+CREATE FUNCTION driftway.end_lease(_worker uuid, _crashed boolean)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+DECLARE
+    _gone driftway.workers;
+    _keys text[];
+    _runs uuid[];
+BEGIN
+    -- Or a limit that is being set would give places to this worker, and nobody would free them.
+    PERFORM driftway.hold_limits();
+    DELETE FROM driftway.workers
+    WHERE id = _worker AND (NOT _crashed OR expires_at < clock_timestamp()) RETURNING * INTO _gone;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    RETURN NEXT driftway.make_notice('accepted', NULL);
+    SELECT array_agg(key), array_agg(run_id) INTO _keys, _runs
+    FROM driftway.tasks WHERE worker = _worker;
+    IF _crashed AND _gone.trial IS NOT NULL THEN
+        PERFORM driftway.lock_runs(_runs || left(_gone.trial, 36)::uuid);
+        RETURN QUERY SELECT * FROM driftway.record_isolated_crash(_gone);
+    END IF;
+    RETURN QUERY SELECT * FROM driftway.release_tasks(_worker, _keys, _crashed);
+    RETURN QUERY SELECT * FROM driftway.release_permits(
+        ARRAY(SELECT id FROM driftway.held_permits(_worker)));
+END $$;
