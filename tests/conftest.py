@@ -8,7 +8,7 @@ import pytest
 
 from driftway.devserver import LocalServers, servers_for_tests
 from driftway.devserver.account import postgres_account
-from driftway.devserver.saved_data import _choose_home
+from driftway.devserver.saved_data import data_folder
 from tests.space import Space
 
 
@@ -32,7 +32,7 @@ def _no_data_left_behind(tmp_path_factory):
     """Under root, `dw dev` keeps a private folder's data outside it."""
     yield
     for key in tmp_path_factory.getbasetemp().glob("**/.driftway/postgres.key"):
-        shutil.rmtree(_choose_home(key.parent, postgres_account()), ignore_errors=True)
+        shutil.rmtree(data_folder(key.parent, postgres_account()), ignore_errors=True)
 
 
 async def _skip_disk_flushes(database_url):

@@ -8,8 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
-from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -130,8 +128,10 @@ async def test_an_outage_makes_a_worker_unready_but_not_unhealthy(own_space):
     assert (scraped("postgres_up"), scraped("redis_up"), scraped("backlog")) == (0, 0, None)
 
 
-async def test_a_process_that_stops_reporting_is_unhealthy(space, monkeypatch):
-    probes = Probes(load_settings(**space.options, heartbeat_ttl=1), "127.0.0.1:0", 2)
+async def test_a_process_that_stops_reporting_is_unhealthy(space):
+    now = 0
+    settings = load_settings(**space.options, heartbeat_ttl=1)
+    probes = Probes(settings, "127.0.0.1:0", 2, clock=lambda: now)
     url = f"http://127.0.0.1:{probes.port}"
 
     async def statuses():
@@ -139,13 +139,12 @@ async def test_a_process_that_stops_reporting_is_unhealthy(space, monkeypatch):
 
     async with httpx.AsyncClient(trust_env=False, timeout=30) as http:
         with probes.in_background():
-            probes.hear(0, MetricsSnapshot(ready=True))
+            probes.record(0, MetricsSnapshot(ready=True))
             assert await statuses() == [200, 503]
-            probes.hear(1, MetricsSnapshot(ready=True))
+            probes.record(1, MetricsSnapshot(ready=True))
             assert await statuses() == [200, 200]
-            later = SimpleNamespace(monotonic=lambda: time.monotonic() + 11)
-            monkeypatch.setattr("driftway.monitoring.probes.time", later)
-            probes.hear(0, MetricsSnapshot(ready=True))
+            now = 11
+            probes.record(0, MetricsSnapshot(ready=True))
             assert await statuses() == [503, 503]
 
 

@@ -18,7 +18,7 @@ def open_folder():
 @pytest.fixture
 def nothing_installed(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(binaries, "_DEBIAN_POSTGRES", tmp_path)
+    monkeypatch.setattr(binaries, "DEBIAN_POSTGRES", tmp_path)
 
 
 @pytest.fixture

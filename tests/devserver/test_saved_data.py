@@ -9,7 +9,7 @@ from tests.devserver.support import owner_process, sql
 
 @pytest.fixture(autouse=True)
 def root_data(monkeypatch, open_folder):
-    monkeypatch.setattr(saved_data, "_ROOT_DATA", open_folder / "lib")
+    monkeypatch.setattr(saved_data, "ROOT_DATA", open_folder / "lib")
     return open_folder / "lib"
 
 

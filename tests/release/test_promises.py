@@ -80,7 +80,7 @@ class World:
         ]
         ledger = PatchCounter(self.app, self.marker, members, self.lineage())
         ledger.add(self.exports() if ledger.types else ())
-        return ledger.close()
+        return ledger.patches()
 
     def start(self):
         definition, marker = self.random.choice(self.fleet)

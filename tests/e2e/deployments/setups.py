@@ -128,10 +128,10 @@ class Site:
             [Path(program), self.write("pgbouncer.ini", "\n".join(lines) + "\n")],
             log=log,
             account=self._account,
-            last_signal=signal.SIGKILL,
+            stop_signal=signal.SIGKILL,
         )
         await until(lambda: child.status() is not None or "process up" in log.read_text())
-        assert child.status() is None, child.complaint()
+        assert child.status() is None, child.failure_reason()
         return f"postgresql://{LOGIN}@127.0.0.1:{port}/postgres?sslmode=disable"
 
 

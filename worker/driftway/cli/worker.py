@@ -144,7 +144,7 @@ def _serve(job: "Job", processes: int, http: str | None, supervised: bool) -> No
 
     def hear(process: int, reading: "MetricsSnapshot") -> None:
         if probes is not None:
-            probes.hear(process, reading)
+            probes.record(process, reading)
 
     async def report(reading: "MetricsSnapshot") -> None:
         hear(0, reading)

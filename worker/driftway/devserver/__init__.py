@@ -1,4 +1,4 @@
-"""Postgres and Redis on private sockets, with no Docker and nothing installed beforehand."""
+"""Local Postgres and Redis servers on private sockets, for `dw dev` and tests. No Docker needed."""
 
 from driftway.devserver.postgres import LocalPostgres
 from driftway.devserver.redis import LocalRedis

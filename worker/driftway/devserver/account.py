@@ -1,4 +1,4 @@
-"""The user that Postgres runs as. It refuses to run as root."""
+"""The operating system user that Postgres runs as, since it refuses to run as root."""
 
 import os
 import pwd
@@ -16,7 +16,7 @@ _UNPRIVILEGED = ("postgres", "nobody", "daemon")
 
 @dataclass(frozen=True, slots=True)
 class Account:
-    """A user to run programs as. With no ids, the current one."""
+    """A user to run programs as. Without ids, it is the current user."""
 
     uid: int | None = None
     gid: int | None = None
@@ -26,7 +26,7 @@ class Account:
         return self.uid is None
 
     def output_of(self, command: Sequence[str | Path]) -> str | None:
-        """What a short command prints, or None if this user cannot run it or it fails."""
+        """Return a short command's output, or None if this user cannot run it or it fails."""
         try:
             return subprocess.run(
                 command,
@@ -48,7 +48,7 @@ class Account:
     def can_enter(self, folder: Path) -> bool:
         if self.is_current:
             return os.access(folder, os.X_OK)
-        # Trying is exact, where reading mode bits would miss access control lists.
+        # Try it as that user: the mode bits alone would miss access control lists.
         return self.output_of(["/bin/sh", "-c", 'cd "$1"', "sh", folder]) is not None
 
     def make_private_folder(self, folder: Path) -> None:
@@ -58,7 +58,7 @@ class Account:
 
 
 def postgres_account() -> Account:
-    """The current user or, for root, an unprivileged one that already exists."""
+    """Return the current user or, when running as root, an existing unprivileged user."""
     if os.geteuid() != 0:
         return Account()
     for name in _UNPRIVILEGED:
@@ -73,7 +73,7 @@ def postgres_account() -> Account:
 
 
 def server_environment() -> dict[str, str]:
-    """Only what a server needs, so that neither PG* variables nor secrets reach it."""
+    """Return a minimal environment, so that neither PG* variables nor secrets reach a server."""
     passed = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
     inherited = {name: os.environ[name] for name in passed if name in os.environ}
     return {**inherited, "LC_ALL": "C", "TZ": "UTC"}

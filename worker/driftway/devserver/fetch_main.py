@@ -29,11 +29,11 @@ def fetch(spec: str, prefix: Path, done: Path) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if done.exists():
             return
-        # Conda writes the prefix into the binaries, so it cannot be built aside and renamed.
-        # `done` is written last instead, and a prefix without it is started again.
+        # Conda writes the prefix into the binaries, so it cannot be built elsewhere and renamed.
+        # Instead, `done` is written last, and a prefix without it is installed again.
         shutil.rmtree(prefix, ignore_errors=True)
-        # Rattler links files from its cache, and a shared one may have modes that shut out
-        # the user who runs Postgres.
+        # Use a private download cache. Rattler links files from its cache, and the permissions of a
+        # shared one may exclude the user who runs Postgres.
         downloads = prefix.with_suffix(".downloads")
         try:
             asyncio.run(_install(spec, prefix, downloads))

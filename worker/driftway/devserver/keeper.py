@@ -1,4 +1,4 @@
-"""The owner's side of the keeper process, which `keeper_main` describes."""
+"""The client of the keeper process, which starts the servers and cleans up (see `keeper_main`)."""
 
 import itertools
 import json
@@ -20,16 +20,19 @@ from driftway.model.errors import UnavailableError
 
 POLL_SECONDS = 0.01
 
-_COMPLAINT = re.compile(r"(?:FATAL|PANIC|error):\s+(.+)")
+_ERROR_LINE = re.compile(r"(?:FATAL|PANIC|error):\s+(.+)")
 
 
 class Keeper:
-    """Starts processes that end, and owns a folder that goes, however this process ends."""
+    """Owns a keeper process, which stops its children and deletes `scratch` however we exit.
+
+    `LocalServers` makes one, and its servers start their processes through it.
+    """
 
     def __init__(self, scratch: Path, *, hold: Sequence[int] = ()) -> None:
-        """`hold` names descriptors that stay open until the last child has ended."""
+        """`hold` lists file descriptors that stay open until the last child has exited."""
         self.scratch = scratch
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._ids = itertools.count()
         script = Path(__file__).with_name("keeper_main.py")
         self._process = subprocess.Popen(
@@ -38,7 +41,7 @@ class Keeper:
             stdout=subprocess.PIPE,
             cwd="/",
             pass_fds=hold,
-            start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+            start_new_session=True,  # So that the terminal's Ctrl-C does not reach it.
         )
         assert self._process.stdin is not None and self._process.stdout is not None
         self._requests, self._replies = self._process.stdin, self._process.stdout
@@ -49,24 +52,24 @@ class Keeper:
         *,
         log: Path,
         account: Account,
-        last_signal: signal.Signals,
+        stop_signal: signal.Signals,
         environment: Mapping[str, str] | None = None,
     ) -> "ManagedProcess":
-        """Start a process, which gets `last_signal` if it is still running at the end."""
+        """Start a process, which is sent `stop_signal` if it still runs when the keeper closes."""
         log_start = log.stat().st_size if log.exists() else 0
-        pid = self.ask(
+        pid = self.call(
             "spawn",
             command=[str(word) for word in command],
             environment=dict(environment or server_environment()),
             log=str(log),
             uid=account.uid,
             gid=account.gid,
-            last_signal=last_signal,
+            stop_signal=stop_signal,
         )
         return ManagedProcess(self, pid, log, log_start)
 
-    def ask(self, action: str, **arguments: object) -> Any:
-        with self._turn, suppress(BrokenPipeError, ValueError):  # ValueError: pipes are closed.
+    def call(self, action: str, **arguments: object) -> Any:
+        with self._lock, suppress(BrokenPipeError, ValueError):  # ValueError: pipes are closed.
             request_id = self._send(action, arguments)
             for line in self._replies:
                 reply = json.loads(line)
@@ -80,7 +83,7 @@ class Keeper:
 
     def close(self) -> None:
         """Stop every child and remove the scratch folder, and wait for both."""
-        with self._turn:
+        with self._lock:
             with suppress(BrokenPipeError), self._requests:
                 self._send("close", {})
             self._replies.close()
@@ -104,24 +107,24 @@ class ManagedProcess:
     log_start: int
 
     def status(self) -> int | None:
-        """The exit status, or None while it runs."""
-        status: int | None = self.keeper.ask("status", pid=self.pid)
+        """Return the exit status, or None while the process runs."""
+        status: int | None = self.keeper.call("status", pid=self.pid)
         return status
 
     def send(self, number: signal.Signals) -> None:
-        self.keeper.ask("send", pid=self.pid, number=number)
+        self.keeper.call("send", pid=self.pid, number=number)
 
     def wait(self, seconds: float) -> int | None:
-        """The exit status, or None if it still runs after that long."""
+        """Return the exit status, or None if the process still runs after `seconds`."""
         deadline = time.monotonic() + seconds
         while (status := self.status()) is None and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         return status
 
-    def complaint(self) -> str:
-        """The line of its log that best says why it failed."""
+    def failure_reason(self) -> str:
+        """Return the line of the process's log that best explains why it failed."""
         text = self.log.read_bytes()[self.log_start :].decode(errors="replace").strip()
-        if found := _COMPLAINT.search(text):
+        if found := _ERROR_LINE.search(text):
             return found[1].rstrip(". ")
         if text:
             return text.splitlines()[-1].strip(". ")

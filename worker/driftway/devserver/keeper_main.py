@@ -1,8 +1,9 @@
-"""The keeper: a small process that is the parent of the servers and outlives their owner.
+"""The keeper: a small process that is the parent of the servers, and cleans up after them.
 
-A process that gets SIGKILL cannot clean up, so the owner never starts a server itself. It asks
-the keeper, one JSON line each way. When the owner says so, or dies, the keeper stops everything
-and removes the scratch folder. It runs as a script, on the standard library alone.
+The process that wants the servers (their owner) could not clean up after a SIGKILL, so it never
+starts one itself. It sends requests to the keeper, one JSON line each way. When the owner asks for
+it or dies, the keeper stops every child and removes the scratch folder. This file runs as a script,
+and uses only the standard library.
 """
 
 import ctypes
@@ -21,6 +22,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Children:
+    """The keeper's child processes. Each request from the owner calls one of these methods."""
+
     def __init__(self) -> None:
         self._started: dict[int, tuple[subprocess.Popen[bytes], int]] = {}
 
@@ -31,7 +34,7 @@ class Children:
         log: str,
         uid: int | None,
         gid: int | None,
-        last_signal: int,
+        stop_signal: int,
     ) -> int:
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
         try:
@@ -44,34 +47,34 @@ class Children:
                 user=uid,
                 group=gid,
                 extra_groups=None if uid is None else [],
-                umask=0o022,  # What root fetches, another user runs.
+                umask=0o022,  # Root may download files that another user has to run.
                 process_group=0,
-                preexec_fn=_on_keeper_death(last_signal),
+                preexec_fn=_on_keeper_death(stop_signal),
             )
         finally:
             os.close(output)
-        self._started[child.pid] = child, last_signal
+        self._started[child.pid] = child, stop_signal
         return child.pid
 
     def status(self, pid: int) -> int | None:
         return self._started[pid][0].poll()
 
     def send(self, pid: int, number: int) -> None:
-        # Until a child is reaped its id cannot be reused, so this never hits a stranger.
+        # A child's pid cannot be reused until it is reaped, so this never signals another process.
         if self.status(pid) is None:
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses for a zombie.
                 os.killpg(pid, number)
                 os.killpg(pid, signal.SIGCONT)  # A fault test may have frozen it.
 
     def stop_all(self) -> None:
-        for pid, (_, last_signal) in self._started.items():
-            self.send(pid, last_signal)
+        for pid, (_, stop_signal) in self._started.items():
+            self.send(pid, stop_signal)
         for pid, (child, _) in self._started.items():
-            for harder in (signal.SIGQUIT, signal.SIGKILL):
+            for stronger_signal in (signal.SIGQUIT, signal.SIGKILL):
                 try:
                     child.wait(timeout=15)
                 except subprocess.TimeoutExpired:
-                    self.send(pid, harder)
+                    self.send(pid, stronger_signal)
             child.wait()
 
 
@@ -85,7 +88,7 @@ def _on_keeper_death(number: int) -> Callable[[], object] | None:
 
 def _requests(owner: int) -> Iterator[dict[str, Any]]:
     pending = b""
-    # The end of the pipe is not the only sign of death: a fork of the owner may hold it open.
+    # End of file is not enough to detect the owner's death: its fork may hold the pipe open.
     while os.getppid() == owner:
         if not select.select([0], [], [], 0.25)[0]:
             continue
@@ -97,8 +100,8 @@ def _requests(owner: int) -> Iterator[dict[str, Any]]:
 
 
 def main(owner: int, scratch: str) -> None:
-    # A signal meant for every Python process leaves the owner to shut down in order.
-    # Children would inherit SIG_IGN; they do not inherit a handler.
+    # Ignore signals such as `pkill python`, so that the owner can shut down in order. Use an empty
+    # handler, because children would inherit SIG_IGN.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     children = Children()

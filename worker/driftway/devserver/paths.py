@@ -11,12 +11,12 @@ from pathlib import Path
 from driftway.devserver.account import Account
 from driftway.model.errors import UnavailableError
 
-# A socket's path holds 103 bytes on macOS, and ours add up to 40 to the temporary folder's.
+# macOS limits a socket's path to 103 bytes, and we add up to 40 to the temporary folder's path.
 _LONGEST_TEMPORARY_PATH = 60
 
 
 def make_scratch_folder(account: Account) -> Path:
-    """A new folder for sockets, logs and throwaway data, which `account` can pass through."""
+    """Create a folder for sockets, logs and temporary data, which `account` can enter."""
     candidates = [Path(tempfile.gettempdir()).absolute(), Path("/tmp"), Path("/var/tmp")]
     for parent in candidates:
         fits = len(os.fsencode(parent)) <= _LONGEST_TEMPORARY_PATH
@@ -34,7 +34,7 @@ def make_scratch_folder(account: Account) -> Path:
 
 
 def cache_folder(account: Account) -> Path:
-    """The folder for fetched binaries: ours alone to write, and within reach of `account`."""
+    """Return the folder for downloaded binaries, which only we can write and `account` can read."""
     for folder in _cache_candidates(account):
         with suppress(OSError):
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -62,10 +62,10 @@ def _cache_candidates(account: Account) -> Iterator[Path]:
 
 
 def claim_folder(folder: Path, mode: int) -> None:
-    """Create a folder, or check that the one already there is nobody else's to change."""
+    """Create a folder, or check that no other user can write to the existing one."""
     with suppress(FileExistsError):
         folder.mkdir(mode=mode)
-        folder.chmod(mode)  # The umask applied to mkdir.
+        folder.chmod(mode)  # mkdir's mode was reduced by the umask.
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
         raise PermissionError(f"{folder} is not a folder that only this user can change")

@@ -8,23 +8,26 @@ from urllib.parse import quote, urlencode
 from driftway.devserver.account import Account
 from driftway.devserver.binaries import Binaries
 from driftway.devserver.keeper import Keeper, ManagedProcess
-from driftway.devserver.saved_data import KeptData
+from driftway.devserver.saved_data import SavedData
 from driftway.devserver.server import START_SECONDS, LocalServer
 
 # With no TCP listener the port only names the socket, so every server can use the same one.
 _PORT = 5432
-_STATUS_LINE = 7  # Of postmaster.pid, from 0. pg_ctl waits on the same line.
+# The status line of postmaster.pid, counted from 0. pg_ctl waits on the same line.
+_STATUS_LINE = 7
 
 
 class LocalPostgres(LocalServer):
     """Postgres on a private socket, with its durability settings at their defaults.
 
+    ```python
     servers.postgres.stop(immediate=True)  # as in a crash
-    servers.postgres.start()               # recovers, on the same URL
+    servers.postgres.start()  # recovers, on the same URL
+    ```
     """
 
     def __init__(
-        self, keeper: Keeper, binaries: Binaries, account: Account, kept: KeptData | None
+        self, keeper: Keeper, binaries: Binaries, account: Account, saved: SavedData | None
     ) -> None:
         self._keeper = keeper
         self._binaries = binaries
@@ -33,16 +36,16 @@ class LocalPostgres(LocalServer):
         # The server trusts whoever reaches its socket, so this folder is the access control.
         self._sockets = keeper.scratch / "pg"
         account.make_private_folder(self._sockets)
-        self.data = (kept.home if kept else self._sockets) / "data"
-        # Data that is about to be deleted is not worth a checkpoint.
-        self._last_signal = signal.SIGINT if kept else signal.SIGQUIT
+        self.data = (saved.home if saved else self._sockets) / "data"
+        # Skip the shutdown checkpoint (SIGQUIT) for data that is about to be deleted.
+        self._stop_signal = signal.SIGINT if saved else signal.SIGQUIT
         super().__init__(
             title="Local Postgres",
             url=_url(self._sockets),
-            log=kept.log if kept else keeper.scratch / "postgres.log",
-            cure=(
-                f"See {kept.log}, or delete {kept.home} to start empty."
-                if kept
+            log=saved.log if saved else keeper.scratch / "postgres.log",
+            advice=(
+                f"See {saved.log}, or delete {saved.home} to start empty."
+                if saved
                 else "Fix that, or name a server in DW_TEST_DATABASE_URL."
             ),
         )
@@ -70,7 +73,7 @@ class LocalPostgres(LocalServer):
             [self._programs / "postgres", "-D", self.data, *options],
             log=self.log,
             account=self._account,
-            last_signal=self._last_signal,
+            stop_signal=self._stop_signal,
         )
 
     def _is_ready(self, child: ManagedProcess) -> bool:
@@ -92,7 +95,7 @@ class LocalPostgres(LocalServer):
         return int(version)
 
     def _create_cluster(self, programs: Path) -> None:
-        # Built aside, so that an interrupted first start is never mistaken for data.
+        # Create it under another name, so that an interrupted initdb is never mistaken for data.
         draft = self.data.with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"]
@@ -100,15 +103,15 @@ class LocalPostgres(LocalServer):
             [programs / "initdb", "-D", draft, "--no-sync", *options],
             log=self.log,
             account=self._account,
-            last_signal=signal.SIGTERM,
+            stop_signal=signal.SIGTERM,
         )
         if initdb.wait(START_SECONDS) != 0:
-            raise OSError(initdb.complaint())
+            raise OSError(initdb.failure_reason())
         draft.rename(self.data)
 
 
 def _url(sockets: Path) -> str:
-    # Clients fill whatever a URL leaves out from PG* variables. The blank values shut out
+    # Clients fill whatever a URL leaves out from PG* variables. The blank values override
     # PGHOSTADDR and PGOPTIONS for libpq; asyncpg reads neither, and drops blanks.
     parameters = {
         "host": str(sockets),

@@ -12,10 +12,12 @@ from driftway.devserver.server import LocalServer
 
 
 class LocalRedis(LocalServer):
-    """Redis on a private socket. It never evicts and never saves.
+    """Redis on a private socket. It never evicts keys and never saves to disk.
 
+    ```python
     servers.redis.stop()
     servers.redis.start()  # empty, on the same URL
+    ```
     """
 
     def __init__(self, keeper: Keeper, binaries: Binaries) -> None:
@@ -28,7 +30,7 @@ class LocalRedis(LocalServer):
             title="Local Redis",
             url=f"unix://{quote(str(self._socket))}",
             log=keeper.scratch / "redis.log",
-            cure="Fix that, or name a server in DW_REDIS_URL (DW_TEST_REDIS_URL for tests).",
+            advice="Fix that, or name a server in DW_REDIS_URL (DW_TEST_REDIS_URL for tests).",
         )
 
     def stop(self) -> None:
@@ -52,7 +54,7 @@ class LocalRedis(LocalServer):
         }
         options = [word for name, value in settings.items() for word in (f"--{name}", value)]
         return self._keeper.spawn(
-            [self._program, *options], log=self.log, account=Account(), last_signal=signal.SIGKILL
+            [self._program, *options], log=self.log, account=Account(), stop_signal=signal.SIGKILL
         )
 
     def _is_ready(self, child: ManagedProcess) -> bool:

@@ -1,4 +1,4 @@
-"""A project's Postgres data, kept between starts."""
+"""A project's Postgres data, which `dw dev` saves between starts."""
 
 import fcntl
 import hashlib
@@ -14,23 +14,24 @@ from driftway.devserver.account import Account
 from driftway.devserver.paths import claim_folder
 from driftway.model.errors import UnavailableError
 
-_ROOT_DATA = Path("/var/lib/driftway")
+ROOT_DATA = Path("/var/lib/driftway")
+"""Where root saves the data of a project whose folder Postgres's user cannot enter."""
 _SHUTDOWN_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
-class KeptData:
+class SavedData:
     home: Path
-    """Private to `account`. The cluster is inside it."""
+    """The folder that holds the cluster. Only `account` can access it."""
     account: Account
     log: Path
     lock: int
-    """A locked descriptor, to be held open for as long as a server may be running."""
+    """A locked file descriptor, which must stay open for as long as a server may be running."""
 
 
 @contextmanager
-def kept_data(project: Path, account: Account) -> Iterator[KeptData]:
-    """Take the project's data for this process alone."""
+def lock_saved_data(project: Path, account: Account) -> Iterator[SavedData]:
+    """Lock the project's data for this process, creating its folder if needed."""
     if not project.is_dir():
         raise UnavailableError(f"Cannot keep data for {project}: it is not a folder. Create it.")
     state = project / ".driftway"
@@ -38,27 +39,27 @@ def kept_data(project: Path, account: Account) -> Iterator[KeptData]:
     if not (state / ".gitignore").exists():
         (state / ".gitignore").write_text("*\n")
 
-    # Two locks tell a live owner, which is refused at once, from a dead one whose Postgres
-    # is still shutting down, which is worth the wait.
+    # Two locks distinguish two cases. If another owner is alive, fail at once. If it has died and
+    # its Postgres is still shutting down, wait.
     with (
-        _locked(state / "owner.lock", project, patience=0),
-        _locked(state / "postgres.lock", project, patience=_SHUTDOWN_SECONDS) as lock,
+        _locked(state / "owner.lock", project, timeout=0),
+        _locked(state / "postgres.lock", project, timeout=_SHUTDOWN_SECONDS) as lock,
     ):
-        home = _choose_home(state, account)
+        home = data_folder(state, account)
         if home.exists():
             account = _owner_of(home, account)
         else:
             account.make_private_folder(home)
         log = state / "postgres.log"
         log.unlink(missing_ok=True)
-        yield KeptData(home, account, log, lock)
+        yield SavedData(home, account, log, lock)
 
 
 @contextmanager
-def _locked(path: Path, project: Path, *, patience: float) -> Iterator[int]:
+def _locked(path: Path, project: Path, *, timeout: float) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,13 +77,14 @@ def _locked(path: Path, project: Path, *, patience: float) -> Iterator[int]:
         try:
             yield descriptor
         finally:
-            # Closing would not be enough if this process has forked.
+            # Unlock explicitly: a fork of this process would keep the lock after a close.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
     finally:
         os.close(descriptor)
 
 
-def _choose_home(state: Path, account: Account) -> Path:
+def data_folder(state: Path, account: Account) -> Path:
+    """Return the folder for the cluster: inside the project, if `account` can reach it there."""
     inside = state / "postgres"
     key_file = state / "postgres.key"
     if account.is_current or inside.exists():
@@ -91,16 +93,16 @@ def _choose_home(state: Path, account: Account) -> Path:
         if account.can_enter(state):
             return inside
         key_file.write_text(secrets.token_hex(8))
-    # The random part makes deleting .driftway a fresh start here too, and the path keeps
-    # a copy of the project away from the original's data.
+    # The random key means that deleting .driftway also starts with empty data here. The path keeps
+    # a copy of the project from using the original's data.
     key = hashlib.sha256(os.fsencode(state) + key_file.read_bytes()).hexdigest()[:16]
-    _ROOT_DATA.parent.mkdir(exist_ok=True)
-    claim_folder(_ROOT_DATA, 0o711)
-    return _ROOT_DATA / key
+    ROOT_DATA.parent.mkdir(exist_ok=True)
+    claim_folder(ROOT_DATA, 0o711)
+    return ROOT_DATA / key
 
 
 def _owner_of(home: Path, usual: Account) -> Account:
-    """Postgres opens only data that its own user owns."""
+    """Return the account that owns the data, since Postgres opens only its own user's data."""
     found = home.stat()
     owner = usual if usual.is_current else Account(found.st_uid, found.st_gid)
     if not owner.can_enter(home):

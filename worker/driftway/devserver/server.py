@@ -1,4 +1,4 @@
-"""What the two servers share: start, wait until ready, stop, and explain a failure."""
+"""The base class of the local servers: start, wait until ready, stop, and explain a failure."""
 
 import signal
 import time
@@ -18,13 +18,13 @@ _STOP_SECONDS = 30
 class LocalServer(ABC):
     """One server. `url` stays the same across `stop()` and `start()`."""
 
-    def __init__(self, *, title: str, url: str, log: Path, cure: str) -> None:
+    def __init__(self, *, title: str, url: str, log: Path, advice: str) -> None:
         self.url = url
         self.log = log
         self.settings: dict[str, str] = {}
-        """The server's own settings by name. From the next start, they win over the defaults."""
+        """Server settings by name. They override the defaults from the next start."""
         self._title = title
-        self._cure = cure
+        self._advice = advice
         self._child: ManagedProcess | None = None
 
     @property
@@ -36,14 +36,14 @@ class LocalServer(ABC):
 
     def start(self) -> None:
         """Start the server unless it is running, and return once it accepts connections."""
-        with explaining_failure(self._title, self._cure):
+        with explaining_failure(self._title, self._advice):
             if self._child is None or self._child.status() is not None:
                 self._child = self._spawn()
             child = self._child
             deadline = time.monotonic() + START_SECONDS
             while not self._is_ready(child):
                 if child.status() is not None or time.monotonic() > deadline:
-                    raise OSError(child.complaint())
+                    raise OSError(child.failure_reason())
                 time.sleep(POLL_SECONDS)
 
     def _stop_with(self, *signals: signal.Signals) -> None:
@@ -63,11 +63,11 @@ class LocalServer(ABC):
 
 
 @contextmanager
-def explaining_failure(title: str, cure: str) -> Iterator[None]:
-    """Turn what the system refuses into one line with the cause and the cure."""
+def explaining_failure(title: str, advice: str) -> Iterator[None]:
+    """Turn an `OSError` into an `UnavailableError` that gives the cause and what to do."""
     try:
         yield
     except DriftwayError:
         raise
     except OSError as error:
-        raise UnavailableError(f"{title} did not start: {error}. {cure}") from error
+        raise UnavailableError(f"{title} did not start: {error}. {advice}") from error

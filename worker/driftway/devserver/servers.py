@@ -1,4 +1,4 @@
-"""Start the two servers together, and end them together."""
+"""Start and stop local Postgres and Redis together."""
 
 import os
 import shutil
@@ -15,19 +15,21 @@ from driftway.devserver.keeper import Keeper
 from driftway.devserver.paths import make_scratch_folder
 from driftway.devserver.postgres import LocalPostgres
 from driftway.devserver.redis import LocalRedis
-from driftway.devserver.saved_data import kept_data
+from driftway.devserver.saved_data import lock_saved_data
 from driftway.devserver.server import explaining_failure
 
 
 class LocalServers:
-    """Postgres and Redis for the length of a `with` block.
+    """Postgres and Redis for the duration of a `with` block.
 
-        with LocalServers() as servers:
-            print(servers.database_url, servers.redis_url)
+    ```python
+    with LocalServers() as servers:
+        print(servers.database_url, servers.redis_url)
+    ```
 
-    The data is thrown away at the end, unless `keep` names a project folder: then Postgres
-    finds its data again at the next start, under a new URL. `on_progress` hears of slow steps,
-    possibly from another thread. A failure raises `UnavailableError`.
+    The data is deleted at the end, unless `keep` names a project folder: then Postgres finds its
+    data again at the next start, under a new URL. `on_progress` is called with a message before
+    each slow step, possibly from another thread. A failure raises `UnavailableError`.
     """
 
     postgres: LocalPostgres
@@ -53,8 +55,8 @@ class LocalServers:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            # Entered first so that it is left last: after a failure or Ctrl-C, closing the
-            # keeper is what ends the thread's wait.
+            # Enter the pool first so that it exits last. After a failure or Ctrl-C, its thread
+            # stops waiting only once the keeper has closed.
             threads = stack.enter_context(ThreadPoolExecutor(1))
             self.postgres, self.redis = _prepare(stack, self._keep, self._on_progress)
             redis_started = threads.submit(self.redis.start)
@@ -78,10 +80,12 @@ class ServerUrls:
 
 @contextmanager
 def servers_for_tests(*, on_progress: Callable[[str], None] | None = None) -> Iterator[ServerUrls]:
-    """The servers in DW_TEST_DATABASE_URL and DW_TEST_REDIS_URL, or throwaway ones in their place.
+    """Yield the servers in DW_TEST_DATABASE_URL and DW_TEST_REDIS_URL, starting any that is unset.
 
+    ```python
     with servers_for_tests() as servers:
         print(servers.database_url, servers.redis_url)
+    ```
     """
     database_url = os.environ.get("DW_TEST_DATABASE_URL", "").strip()
     redis_url = os.environ.get("DW_TEST_REDIS_URL", "").strip()
@@ -99,16 +103,16 @@ def servers_for_tests(*, on_progress: Callable[[str], None] | None = None) -> It
 def _prepare(
     stack: ExitStack, keep: Path | None, on_progress: Callable[[str], None] | None
 ) -> tuple[LocalPostgres, LocalRedis]:
-    """Both servers, not yet started. Closing `stack` ends them."""
+    """Return both servers, not yet started. Closing `stack` stops them."""
     with explaining_failure("The local servers", "Check the folder's permissions and free space."):
         account = postgres_account()
-        kept = stack.enter_context(kept_data(keep, account)) if keep else None
-        if kept:
-            account = kept.account
+        saved = stack.enter_context(lock_saved_data(keep, account)) if keep else None
+        if saved:
+            account = saved.account
         scratch = make_scratch_folder(account)
         # The keeper removes it, unless the keeper never started or was killed.
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        keeper = Keeper(scratch, hold=[kept.lock] if kept else [])
+        keeper = Keeper(scratch, hold=[saved.lock] if saved else [])
         stack.callback(keeper.close)
         binaries = Binaries(keeper, on_progress)
-        return LocalPostgres(keeper, binaries, account, kept), LocalRedis(keeper, binaries)
+        return LocalPostgres(keeper, binaries, account, saved), LocalRedis(keeper, binaries)

@@ -1,1 +1,1 @@
-"""A payload codec and an interceptor, each of which needs a package that is optional."""
+"""Plugins that need optional packages: payload encryption and OpenTelemetry tracing."""

@@ -20,11 +20,14 @@ _WORKFLOW_ID = "driftway.workflow_id"
 
 
 class Tracing(Interceptor):
-    """Give it to clients and workers alike. By default it uses the global tracer provider.
+    """An interceptor that records OpenTelemetry spans. Give it to both clients and workers.
 
-    Spans hold names, ids and the classes of errors, and no payload or message.
+    By default it uses the global tracer provider. Spans hold names, ids and error classes, but
+    never a payload or an error message.
 
-        Client(interceptors=[Tracing()])
+    ```python
+    client = Client(interceptors=[Tracing()])
+    ```
     """
 
     def __init__(self, provider: trace.TracerProvider | None = None) -> None:
@@ -52,7 +55,7 @@ class Tracing(Interceptor):
             context.detach(token)
 
     def run_closed(self, run: ClosedRun) -> None:
-        # No process sees a run from end to end, so its span is made afterwards.
+        # No single process sees a run from start to end, so its span is created when it closes.
         attributes = {
             _WORKFLOW_ID: run.workflow_id,
             "driftway.run_id": run.run_id,
@@ -63,7 +66,7 @@ class Tracing(Interceptor):
             f"run {run.type}",
             _context_of(run.headers),
             trace.SpanKind.CONSUMER,
-            _known(attributes),
+            _without_none(attributes),
             start_time=_nanoseconds(run.started_at),
         )
         if run.status == "failed":
@@ -77,7 +80,7 @@ class Tracing(Interceptor):
         with self._tracer.start_as_current_span(
             name,
             kind=kind,
-            attributes=_known(attributes),
+            attributes=_without_none(attributes),
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
@@ -90,11 +93,11 @@ class Tracing(Interceptor):
 
 
 def _context_of(headers: Mapping[str, str]) -> context.Context:
-    """From nothing, so that no run joins a span that was open when its worker started."""
+    """Extract into an empty context, so that no run joins a span that was open at worker start."""
     return propagate.extract(headers, context.Context())
 
 
-def _known(attributes: Mapping[str, str | int | None]) -> dict[str, str | int]:
+def _without_none(attributes: Mapping[str, str | int | None]) -> dict[str, str | int]:
     return {name: value for name, value in attributes.items() if value is not None}
 
 

@@ -1,1 +1,1 @@
-"""Watching a fleet: queues, a health check of the installation, probes and metrics."""
+"""Monitoring for operators: queue status, `dw doctor`, health probes and Prometheus metrics."""

@@ -1,4 +1,4 @@
-"""Workers' readings and the namespace's demand, in Prometheus's terms."""
+"""Convert workers' metrics snapshots and the queues' status to Prometheus metrics."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -16,23 +16,23 @@ from prometheus_client.utils import floatToGoString
 from driftway.monitoring.queues import QueueStatus
 from driftway.worker.metrics import BOUNDS, MetricsSnapshot, Times
 
-_OF_LANES = {
+_QUEUE_GAUGES = {
     "demand": ("demand", "Ready work, running activities and work that is due within a minute."),
     "backlog": ("ready", "Turns and activities that wait for a worker."),
     "backlog_age_seconds": ("age", "How long the oldest ready work has been overdue."),
-    "running_activities": ("running", "Activities that a worker holds."),
+    "running_activities": ("running", "Activities that a worker is running."),
     "due_soon": ("soon", "Timers, ticks, retries and timeouts that are due within a minute."),
-    "blocked_runs": ("blocked", "Runs that no live code can move."),
+    "blocked_runs": ("blocked", "Runs that are blocked until their code is fixed."),
     "unserved": ("unserved", "Ready turns and activities that no live worker can take."),
     "workers": ("workers", "Live worker processes that serve the queue and marker."),
 }
-_COUNTED = {
+_COUNTERS = {
     "activity_retries": (["activity"], "Attempts that failed, and will be tried again."),
     "activity_failures": (["activity"], "Attempts that failed, with no retry to come."),
-    "runs_closed": (["workflow", "status"], "Runs that their own code has closed."),
+    "runs_closed": (["workflow", "status"], "Runs closed by their workflow code."),
     "version_decisions": (["workflow", "change_id", "version"], "Branches that runs have taken."),
 }
-_EDGES = [*map(floatToGoString, BOUNDS), "+Inf"]
+_BUCKET_BOUNDS = [*map(floatToGoString, BOUNDS), "+Inf"]
 
 
 class _Scrape(Collector):
@@ -47,51 +47,53 @@ def as_text(*families: Metric) -> bytes:
     return generate_latest(_Scrape(families))
 
 
-def of_server(name: str, up: bool) -> Metric:
+def server_up(name: str, up: bool) -> Metric:
     return GaugeMetricFamily(f"driftway_{name}_up", "1 if the server answered.", value=up)
 
 
-def of_lanes(namespace: str, lanes: Sequence[QueueStatus]) -> Iterator[Metric]:
-    """Every worker of the namespace reports the same."""
-    for name, (field, meaning) in _OF_LANES.items():
-        # Not `namespace`, which Prometheus uses for Kubernetes's.
+def queue_metrics(namespace: str, queues: Sequence[QueueStatus]) -> Iterator[Metric]:
+    """Yield the queue gauges. Every worker in the namespace reports the same values."""
+    for name, (field, help_text) in _QUEUE_GAUGES.items():
+        # Not `namespace`: Prometheus uses that label for the Kubernetes namespace.
         labels = ["dw_namespace", "queue", "marker"]
-        family = GaugeMetricFamily(f"driftway_{name}", meaning, labels=labels)
-        for lane in lanes:
-            family.add_metric([namespace, lane.queue, lane.marker or ""], getattr(lane, field))
+        family = GaugeMetricFamily(f"driftway_{name}", help_text, labels=labels)
+        for queue in queues:
+            family.add_metric([namespace, queue.queue, queue.marker or ""], getattr(queue, field))
         yield family
 
 
-def of_processes(marker: str, readings: Mapping[int, MetricsSnapshot]) -> list[Metric]:
-    """Each process has its own series, so that Prometheus sees a restart as a reset."""
-    own = ["marker", "process"]
-    ready = GaugeMetricFamily("driftway_process_ready", "1 if it takes work.", labels=own)
-    slots = GaugeMetricFamily("driftway_slots", "Slots for activities.", labels=[*own, "pool"])
-    used = GaugeMetricFamily("driftway_slots_used", "Slots in use.", labels=[*own, "pool"])
+def process_metrics(marker: str, snapshots: Mapping[int, MetricsSnapshot]) -> list[Metric]:
+    """Return one series per process, so that Prometheus sees a restart as a counter reset."""
+    common = ["marker", "process"]
+    ready = GaugeMetricFamily("driftway_process_ready", "1 if it takes work.", labels=common)
+    slots = GaugeMetricFamily("driftway_slots", "Slots for activities.", labels=[*common, "pool"])
+    used = GaugeMetricFamily("driftway_slots_used", "Slots in use.", labels=[*common, "pool"])
     turns = HistogramMetricFamily(
-        "driftway_turn_seconds", "A turn's code and its commit.", labels=[*own, "workflow"]
+        "driftway_turn_seconds", "A turn's code and its commit.", labels=[*common, "workflow"]
     )
     attempts = HistogramMetricFamily(
-        "driftway_activity_seconds", "One attempt at an activity.", labels=[*own, "activity"]
+        "driftway_activity_seconds", "One attempt at an activity.", labels=[*common, "activity"]
     )
     counters = {
-        name: CounterMetricFamily(f"driftway_{name}", meaning, labels=[*own, *labels])
-        for name, (labels, meaning) in _COUNTED.items()
+        name: CounterMetricFamily(f"driftway_{name}", help_text, labels=[*common, *labels])
+        for name, (labels, help_text) in _COUNTERS.items()
     }
-    for process, reading in readings.items():
-        who = [marker, str(process)]
-        ready.add_metric(who, reading.ready)
-        for pool in reading.slots:
-            slots.add_metric([*who, pool.pool], pool.size)
-            used.add_metric([*who, pool.pool], pool.used)
-        _add_times(turns, who, reading.turns)
-        _add_times(attempts, who, reading.attempts)
-        for name, values, count in reading.counts:
-            counters[name].add_metric([*who, *values], count)
+    for process, snapshot in snapshots.items():
+        process_labels = [marker, str(process)]
+        ready.add_metric(process_labels, snapshot.ready)
+        for pool in snapshot.slots:
+            slots.add_metric([*process_labels, pool.pool], pool.size)
+            used.add_metric([*process_labels, pool.pool], pool.used)
+        _add_times(turns, process_labels, snapshot.turns)
+        _add_times(attempts, process_labels, snapshot.attempts)
+        for name, values, count in snapshot.counts:
+            counters[name].add_metric([*process_labels, *values], count)
     return [ready, slots, used, turns, attempts, *counters.values()]
 
 
-def _add_times(family: HistogramMetricFamily, who: list[str], named: Mapping[str, Times]) -> None:
+def _add_times(
+    family: HistogramMetricFamily, process_labels: list[str], named: Mapping[str, Times]
+) -> None:
     for name, times in named.items():
-        buckets = list(zip(_EDGES, accumulate(times.counts), strict=True))
-        family.add_metric([*who, name], buckets, times.seconds)
+        buckets = list(zip(_BUCKET_BOUNDS, accumulate(times.counts), strict=True))
+        family.add_metric([*process_labels, name], buckets, times.seconds)

@@ -8,7 +8,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anyio
@@ -33,16 +33,25 @@ from driftway.store.reads import demand
 from driftway.worker.lease import LONGEST_STALL
 from driftway.worker.metrics import MetricsSnapshot
 
-_ADDRESS = re.compile(r"(?:\[(?P<six>[^\]]+)\]|(?P<host>[^:\s]+)):(?P<port>[0-9]{1,5})")
-_FRESH_SECONDS = 1.0
-_ANSWER_SECONDS = 5.0
-"""Half of the time that Prometheus gives a scrape."""
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\s]+)):(?P<port>[0-9]{1,5})")
+_CACHE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 5.0
+"""Half of Prometheus's default scrape timeout."""
 
 
 class Probes:
-    """It listens from the moment that it is made. Port 0 is any."""
+    """The HTTP server of `dw worker --http`. It owns the latest snapshot of each worker process.
 
-    def __init__(self, settings: Settings, address: str, processes: int) -> None:
+    The socket is bound on construction. Port 0 picks a free port.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        address: str,
+        processes: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         found = _ADDRESS.fullmatch(trim(address))
         if found is None or int(found["port"]) > 65535:
             raise UsageError(
@@ -50,7 +59,7 @@ class Probes:
                 "0.0.0.0:9464 to be reached from other machines."
             )
         try:
-            self._socket = web.listen(found["six"] or found["host"], int(found["port"]))
+            self._socket = web.listen(found["ipv6"] or found["host"], int(found["port"]))
         except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
             cause = str(error).partition(" (while")[0]
             raise UsageError(
@@ -58,16 +67,17 @@ class Probes:
             ) from None
         self.port: int = self._socket.getsockname()[1]
         self._settings = settings
-        self._heard = [(time.monotonic(), MetricsSnapshot(ready=False))] * processes
-        self._database = Database(settings, patience=0, connections=1, timeout=_ANSWER_SECONDS)
+        self._clock = clock
+        self._snapshots = [(self._clock(), MetricsSnapshot(ready=False))] * processes
+        self._database = Database(settings, patience=0, connections=1, timeout=_TIMEOUT_SECONDS)
         self._redis = Link(Redis(settings))
-        self._asking = asyncio.Lock()
-        self._asked_at = -math.inf
-        self._shared: list[Metric] = []
+        self._refresh_lock = asyncio.Lock()
+        self._refreshed_at = -math.inf
+        self._server_metrics: list[Metric] = []
 
-    def hear(self, process: int, reading: MetricsSnapshot) -> None:
-        """From any thread."""
-        self._heard[process] = time.monotonic(), reading
+    def record(self, process: int, snapshot: MetricsSnapshot) -> None:
+        """Store a process's latest snapshot. Any thread may call this."""
+        self._snapshots[process] = self._clock(), snapshot
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
@@ -91,39 +101,46 @@ class Probes:
             thread.join()
 
     def _stuck(self) -> bool:
-        """As long as it takes a worker to give up its lease. A restart cures no server's outage."""
-        oldest = min(at for at, _ in self._heard)
-        return time.monotonic() - oldest > LONGEST_STALL * self._settings.heartbeat_ttl
+        """Return whether a process has been silent for long enough to give up its lease.
+
+        An outage of Postgres or Redis does not count, because a restart would not fix it.
+        """
+        oldest = min(at for at, _ in self._snapshots)
+        return self._clock() - oldest > LONGEST_STALL * self._settings.heartbeat_ttl
 
     async def _health(self, request: Request) -> Response:
         return PlainTextResponse("stuck\n", 503) if self._stuck() else PlainTextResponse("ok\n")
 
     async def _readiness(self, request: Request) -> Response:
-        if all(reading.ready for _, reading in self._heard) and not self._stuck():
+        if all(snapshot.ready for _, snapshot in self._snapshots) and not self._stuck():
             return PlainTextResponse("ok\n")
         return PlainTextResponse("not ready\n", 503)
 
     async def _metrics(self, request: Request) -> Response:
-        async with self._asking:
-            if time.monotonic() - self._asked_at > _FRESH_SECONDS:
-                postgres, redis = await asyncio.gather(self._ask_postgres(), self._ask_redis())
-                self._shared, self._asked_at = [*postgres, redis], time.monotonic()
-        readings = {process: reading for process, (_, reading) in enumerate(self._heard)}
-        own = metrics.of_processes(self._settings.compatibility or NO_MARKER, readings)
-        return Response(metrics.as_text(*self._shared, *own), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        async with self._refresh_lock:
+            if self._clock() - self._refreshed_at > _CACHE_SECONDS:
+                postgres, redis = await asyncio.gather(
+                    self._postgres_metrics(), self._redis_metric()
+                )
+                self._server_metrics, self._refreshed_at = [*postgres, redis], self._clock()
+        snapshots = {process: snapshot for process, (_, snapshot) in enumerate(self._snapshots)}
+        own = metrics.process_metrics(self._settings.compatibility or NO_MARKER, snapshots)
+        return Response(
+            metrics.as_text(*self._server_metrics, *own), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
-    async def _ask_postgres(self) -> list[Metric]:
-        """With no answer there are no figures: old ones, or zeros, would hide a backlog."""
+    async def _postgres_metrics(self) -> list[Metric]:
+        """Read the queue gauges. If Postgres is down omit them: stale ones would hide a backlog."""
         try:
-            with anyio.fail_after(_ANSWER_SECONDS):
+            with anyio.fail_after(_TIMEOUT_SECONDS):
                 found = await queue_statuses(self._database, demand.COUNTED)
         except (UnavailableError, TimeoutError, asyncpg.PostgresError):
-            return [metrics.of_server("postgres", False)]
-        figures = metrics.of_lanes(self._settings.namespace, found)
-        return [metrics.of_server("postgres", True), *figures]
+            return [metrics.server_up("postgres", False)]
+        gauges = metrics.queue_metrics(self._settings.namespace, found)
+        return [metrics.server_up("postgres", True), *gauges]
 
-    async def _ask_redis(self) -> Metric:
+    async def _redis_metric(self) -> Metric:
         try:
-            return metrics.of_server("redis", await self._redis.ask([("PING",)]) == [b"PONG"])
+            return metrics.server_up("redis", await self._redis.ask([("PING",)]) == [b"PONG"])
         except UnavailableError:
-            return metrics.of_server("redis", False)
+            return metrics.server_up("redis", False)

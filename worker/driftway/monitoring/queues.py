@@ -1,4 +1,4 @@
-"""Demand on each queue and marker, beside the workers that serve it."""
+"""The work waiting on each queue and compatibility marker, and the workers that serve it."""
 
 from collections import defaultdict
 
@@ -13,7 +13,7 @@ from driftway.store.writes.workers import WorkerInfo
 
 
 class QueueStatus(Struct, frozen=True, kw_only=True):
-    """One compatibility marker on one queue."""
+    """The work and the workers of one compatibility marker on one queue."""
 
     queue: str
     marker: str | None
@@ -21,33 +21,33 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     ready: int
     """Turns and activities that wait for a worker."""
     running: int
-    """Activities that a worker holds."""
+    """Activities that a worker is running."""
     soon: int
     """Timers, ticks, retries and timeouts that are due within a minute."""
     demand: int
-    """The sum of those three."""
+    """The sum of `ready`, `running` and `soon`."""
     age: float
     """Seconds for which the oldest ready work has been overdue."""
     blocked: int
     unserved: int
-    """Of the ready work, that which no live worker can take."""
+    """The part of `ready` that no live worker can take."""
     unserved_names: list[str]
-    """Workflows and activities with open work here, even asleep, that no live worker can take."""
+    """Workflows and activities with open work here, due or not, that no live worker can take."""
 
 
-def _served(row: Demand, members: list[WorkerInfo]) -> bool:
-    return bool(capable(members, row.queue, row.marker, **{row.kind: row.name}))
+def _served(row: Demand, live_workers: list[WorkerInfo]) -> bool:
+    return bool(capable(live_workers, row.queue, row.marker, **{row.kind: row.name}))
 
 
-async def queue_statuses(database: Database, most: int | None = None) -> list[QueueStatus]:
-    members = await workers.live(database)
+async def queue_statuses(database: Database, limit: int | None = None) -> list[QueueStatus]:
+    live_workers = await workers.live(database)
     rows: defaultdict[tuple[str, str], list[Demand]] = defaultdict(list)
-    for row in await demand.read(database, most):
+    for row in await demand.read(database, limit):
         rows[row.queue, row.marker].append(row)
-    own = {(queue, member.marker) for member in members for queue in member.queues}
+    own = {(queue, worker.marker) for worker in live_workers for queue in worker.queues}
     found = []
     for queue, marker in sorted({*rows, *own}):
-        serving = [member for member in members if member.serves(queue, marker)]
+        serving = [worker for worker in live_workers if worker.serves(queue, marker)]
         here = rows[queue, marker]
         unserved = [row for row in here if not _served(row, serving)]
         found.append(
@@ -62,7 +62,8 @@ async def queue_statuses(database: Database, most: int | None = None) -> list[Qu
                 age=max((row.age for row in here), default=0.0),
                 blocked=sum(row.blocked for row in here),
                 unserved=sum(row.ready for row in unserved),
-                # A draining worker is not live, and still finishes what it holds.
+                # Leave out work that is only running: a draining worker is not live, but still
+                # finishes its activities.
                 unserved_names=sorted(r.name for r in unserved if r.ready or not r.running),
             )
         )

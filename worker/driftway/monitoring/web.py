@@ -1,4 +1,4 @@
-"""An HTTP server that leaves signals and logging to whoever owns the process."""
+"""A uvicorn server that leaves signal handling and logging to the host process."""
 
 import socket
 from collections.abc import Iterator

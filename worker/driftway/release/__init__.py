@@ -1,4 +1,13 @@
-"""Can this build ship, can it roll back, can this branch go? Answered from live runs, by replay."""
+"""Release tools: check a build against live runs, roll it out, and remove old code branches.
+
+These are the functions behind `dw check`, `dw patches` and the `dw rollout:*` commands.
+
+```python
+report = await check(client, orders)
+if report.ok:
+    await Rollouts(client).promote("build-b")
+```
+"""
 
 from driftway.release.checking import check, check_histories
 from driftway.release.findings import Finding, Report

@@ -1,4 +1,4 @@
-"""The gate: can this build take over the runs that it would serve?"""
+"""The pre-deploy check: replay stored runs to learn whether a build can take them over."""
 
 import os
 from collections.abc import Iterable
@@ -25,26 +25,30 @@ Names = Iterable[str] | str
 
 
 class ReportBuilder:
-    def __init__(self, judge: RunChecker, strict: bool) -> None:
-        self._judge = judge
+    """Checks runs as they are added, and collects the counts and findings of a `Report`."""
+
+    def __init__(self, checker: RunChecker, strict: bool) -> None:
+        self._checker = checker
         self._strict = strict
         self._findings = Findings()
         self._seen = self._replayed = self._failed = 0
-        self._misuses = judge.definition_problems()
-        self._findings.add(None, self._misuses)
+        self._definition_problems = checker.definition_problems()
+        self._findings.add(None, self._definition_problems)
 
     def add(self, runs: Iterable[Export]) -> None:
         with WATCHDOG:
             for run in runs:
                 self._seen += 1
-                self._replayed += run.type in self._judge.app.workflows
-                if problems := self._judge.problems(run):
+                self._replayed += run.type in self._checker.app.workflows
+                if problems := self._checker.problems(run):
                     self._findings.add(run.workflow_id, problems)
                     self._failed += any(problem.fails(self._strict) for problem in problems)
 
     def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
         return Report(
-            ok=not self._failed and not self._misuses and (self._seen > 0 or allow_empty),
+            ok=not self._failed
+            and not self._definition_problems
+            and (self._seen > 0 or allow_empty),
             replayed=self._replayed,
             failed=self._failed,
             skipped=skipped,
@@ -52,22 +56,29 @@ class ReportBuilder:
         )
 
 
-async def _dropped(database: Database, app: App, queues: list[str]) -> frozenset[tuple[str, str]]:
-    """A type was an earlier build's if this one has it, or a live worker has it beside its own."""
+async def _dropped_queues(
+    database: Database, app: App, queues: list[str]
+) -> frozenset[tuple[str, str]]:
+    """Return the (type, queue) pairs that an earlier build declared and this one does not serve.
+
+    A workflow type counts as this app's if this build has it, or if a live worker has it together
+    with one of this build's types.
+    """
     types = set(app.workflows)
-    for member in await workers.live(database):
-        if not app.workflows.keys().isdisjoint(member.workflows):
-            types.update(member.workflows)
+    for worker in await workers.live(database):
+        if not app.workflows.keys().isdisjoint(worker.workflows):
+            types.update(worker.workflows)
     declared = await histories.declared_queues(database, list(types))
     return frozenset((type, queue) for type, queue in declared if queue not in queues)
 
 
-async def _known(database: Database, app: App, types: Names) -> list[str]:
-    """A misspelt name would leave its runs unchecked, and the rest could still pass."""
+async def _validate_types(database: Database, app: App, types: Names) -> list[str]:
+    """Validate the workflow names. A misspelt one would leave its runs unchecked."""
     names = [check_name(t, "workflow name") for t in listed(types)]
     stored = {definition.type for definition in await histories.definitions(database, names)}
     unknown = set(names) - stored - app.workflows.keys()
-    if unknown and unknown != set(names):  # With no other name, the check finds nothing and fails.
+    # If every name is unknown, the check finds no runs and fails anyway.
+    if unknown and unknown != set(names):
         raise UsageError(
             f"No build has had a workflow named {min(unknown)!r}. "
             f"This one has: {', '.join(app.workflows) or 'none'}."
@@ -89,11 +100,20 @@ async def check(
 ) -> Report:
     """Replay the open runs that a worker with this code and the client's settings would serve.
 
-    `markers` adds the runs of other markers, or of all with `*`, and `closed` adds closed runs.
-    `types` and `sample` narrow it. No activity runs, and nothing is written.
+    No activity runs, and nothing is written.
 
-        report = await check(client, orders, markers="build-a")
-        assert report.ok, report.findings
+    - `markers` adds the runs of other compatibility markers, or of all with `*`.
+    - `queues` names the queues to check, in place of those that the code declares.
+    - `types` limits the check to some workflows, and `sample` to that many runs.
+    - `closed` adds closed runs.
+    - `strict` makes warnings fail the check.
+    - `allow_empty` lets a check pass when it finds no runs.
+    - `progress` is called with the number of runs done and the total.
+
+    ```python
+    report = await check(client, orders, markers="build-a")
+    assert report.ok, report.findings
+    ```
     """
     if sample is not None and sample < 1:
         raise UsageError(f"The sample is {sample}. Give a number of runs, 1 or more.")
@@ -101,25 +121,25 @@ async def check(
     database = await client.connection().database()
     lineage = await stored_runs.lineage_of(database, list(app.workflows))
     own_queues = queues_of(app, queues)
-    # Whoever names the queues has left the others to other workers.
-    dropped = frozenset() if queues else await _dropped(database, app, own_queues)
-    judge = RunChecker(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
-    tally = ReportBuilder(judge, strict)
-    named = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
-    named += load_markers("", markers)[1]
+    # A caller who names the queues has left the others to other workers on purpose.
+    dropped = frozenset() if queues else await _dropped_queues(database, app, own_queues)
+    checker = RunChecker(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
+    builder = ReportBuilder(checker, strict)
+    served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
+    served_markers += load_markers("", markers)[1]
     scope = Scope(
-        markers=named,
+        markers=served_markers,
         types=[*app.workflows, *(type for type, _ in dropped)],
         queues=own_queues,
-        only=await _known(database, app, types),
+        only=await _validate_types(database, app, types),
         closed=closed,
         strangers=bool(app.workflows),
         activities=True,
     )
     selection = await histories.select(database, scope, sample)
     async for page in stored_runs.pages(database, selection, progress):
-        tally.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
-    return tally.report(allow_empty, await histories.left_out(database, scope))
+        builder.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
+    return builder.report(allow_empty, await histories.left_out(database, scope))
 
 
 def check_histories(
@@ -128,9 +148,15 @@ def check_histories(
     compatibility: str | None = None,
     strict: bool = False,
 ) -> Report:
-    """`check` for a file from `dw workflow:export`, or a folder of them. It needs no server."""
+    """Run `check` on a file from `dw workflow:export`, or a folder of them. It needs no server.
+
+    ```python
+    report = check_histories("tests/histories", orders)
+    assert report.ok, report.findings
+    ```
+    """
     app, marker = app_of(served), load_markers(compatibility, ())[0]
-    tally = ReportBuilder(RunChecker(app, marker, None, Lineage()), strict)
+    builder = ReportBuilder(RunChecker(app, marker, None, Lineage()), strict)
     for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
-        tally.add([run])
-    return tally.report(False, {})
+        builder.add([run])
+    return builder.report(False, {})

@@ -1,4 +1,4 @@
-"""What a check finds, grouped by cause."""
+"""The results of a check: each run's problems, grouped by cause into findings."""
 
 import re
 from typing import Final, Literal
@@ -39,7 +39,7 @@ _POSITIONS = re.compile(r"(?<=[Ss]tep )\d+|(?<=\[)\d+(?=\])")
 
 
 class Problem(Struct, frozen=True):
-    """One run's case of a cause."""
+    """One thing that is wrong with one run. Problems with the same cause form a `Finding`."""
 
     kind: Kind
     workflow: str
@@ -58,37 +58,53 @@ class Problem(Struct, frozen=True):
 
 
 class Finding(Struct, kw_only=True):
-    """One cause, with the details of the first run that showed it."""
+    """One cause of trouble, with the details of the first run that showed it.
+
+    ```python
+    for finding in report.findings:
+        print(finding.severity, finding.location, finding.cause, finding.cure)
+    ```
+    """
 
     kind: Kind
     severity: Severity
-    """An error fails the check, a warning fails a strict one, and a note fails none."""
+    """An error fails the check, a warning fails only a strict check, and a note never does."""
     workflow: str
     location: str
-    """`file:line`, where there is one."""
+    """`file:line`, or empty if the finding has no location."""
     cause: str
     history: str
-    """What the run has."""
+    """What the run's history recorded."""
     code: str
-    """What this build has in its place."""
+    """What this build does instead."""
     cure: str
     count: int
-    """Runs. A fault in the definition itself has none."""
+    """The number of runs affected. It is 0 for a fault in the definition itself."""
     examples: list[str]
-    """Workflow ids."""
+    """The workflow ids of up to five affected runs."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """The result of `check` or `check_histories`.
+
+    ```python
+    report = await check(client, orders)
+    print(report.ok, f"{report.failed} of {report.replayed} runs failed")
+    ```
+    """
+
     ok: bool
     replayed: int
     failed: int
-    """Runs with a finding that fails the check."""
+    """The number of runs with a finding that fails the check."""
     skipped: dict[str, int]
-    """Open runs that were left out because this build does not serve their marker, by marker."""
+    """Counts of open runs left out, by the compatibility marker that this build does not serve."""
     findings: list[Finding]
 
 
 class Findings:
+    """Groups the problems of many runs by cause."""
+
     def __init__(self) -> None:
         self._by_cause: dict[tuple[str, ...], Finding] = {}
 
@@ -97,7 +113,8 @@ class Findings:
         for problem in problems:
             key: tuple[str, ...] = (problem.kind, problem.workflow, problem.location)
             exact = (*key, _POSITIONS.sub("", problem.cause))
-            # An error's text may quote each run's own data.
+            # An error's text may quote each run's own data, so the number of distinct causes is
+            # capped. Past the cap, problems are grouped by kind and location alone.
             if exact in self._by_cause or len(self._by_cause) < _MOST_CAUSES:
                 key = exact
             if key not in self._by_cause:

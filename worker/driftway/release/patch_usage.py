@@ -1,4 +1,4 @@
-"""The ledger: which runs are on which version of each change, and the next safe edit."""
+"""Count the runs on each version of each change point, and find the next safe edit."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ from driftway.model.names import EVERY_MARKER, NO_MARKER
 from driftway.model.status import OPEN
 from driftway.release import stored_runs
 from driftway.release.lineage import Lineage
-from driftway.release.replay import forecast, replay_run
+from driftway.release.replay import predict_version, replay_run
 from driftway.release.stored_runs import Progress
 from driftway.store.reads import histories
 from driftway.store.reads.histories import Scope
@@ -31,6 +31,15 @@ _EXAMPLES = 5
 
 
 class Patch(Struct, frozen=True, kw_only=True):
+    """The use of one change point by stored runs, and the next safe edit to it.
+
+    ```python
+    for patch in await patches(client, orders):
+        if patch.next_step != "keep":
+            print(f"{patch.location}: {patch.edit}")
+    ```
+    """
+
     workflow: str
     change_id: str
     kind: ChangeKind
@@ -38,51 +47,55 @@ class Patch(Struct, frozen=True, kw_only=True):
     max_supported: int
     location: str
     open: dict[int, int]
-    """Open runs that have reached it, by version."""
+    """Counts of open runs that have reached the change point, by version."""
     not_reached: dict[int, int]
-    """Open runs that have not, by the version that they will get."""
+    """Counts of open runs that have not reached it, by the version that they will get."""
     closed: dict[int, int]
-    """Closed runs that a query would replay through it, by version."""
+    """Counts of closed runs that passed it, by version. A query on such a run replays it."""
     unreplayable: int
-    """Open runs that this code cannot replay. Any of them may need an old branch."""
+    """The number of open runs that this code cannot replay. Any of them may need an old branch."""
     next_step: Step
-    """It is safe for open runs."""
+    """The next edit that is safe for every open run."""
     next_min_supported: int | None
     edit: str
     blocking_runs: int
-    """With `keep`: the open runs in the way of the next edit."""
+    """With `keep`: the number of open runs that prevent the next edit."""
     blocking_examples: list[str]
     blocking_workers: list[str]
-    """With `keep`: the live workers whose code still starts such runs."""
+    """With `keep`: the live workers whose code still starts runs that would prevent it."""
     breaks_closed: int
-    """Closed runs that could no longer be queried after the next edit."""
+    """The number of closed runs that could no longer be queried after the next edit."""
 
 
 class _Position(Struct, frozen=True):
-    """Where a run stands at one change point. The version is None if its replay failed first."""
+    """A run's state at one change point. The version is None if the run's replay failed."""
 
     is_open: bool
     reached: bool
     version: int | None
     needs_call: bool
-    """Its marker allowed other versions too, so it cannot replay without a call."""
+    """The run's version marker allowed several versions, so replay needs the call to stay."""
 
 
-class _Peer(Struct, frozen=True):
-    """A live worker's definition of the same workflow, where it is not past this change."""
+class _LiveDefinition(Struct, frozen=True):
+    """A live worker's definition of the same workflow, unless it has removed this change point."""
 
-    member: WorkerInfo
+    worker: WorkerInfo
     fingerprint: str
     point: ChangePoint | None
 
-    def gives(self, run: Export) -> int:
+    def version_for(self, run: Export) -> int:
         if self.point is None:
             return DEFAULT_VERSION
-        return forecast(run, self.point, self.fingerprint, self.member.marker or None)
+        return predict_version(run, self.point, self.fingerprint, self.worker.marker or None)
 
 
-class _Account:
-    def __init__(self, definition: Definition, point: ChangePoint, peers: list[_Peer]) -> None:
+class _Usage:
+    """The runs and live workers that depend on one change point of one workflow."""
+
+    def __init__(
+        self, definition: Definition, point: ChangePoint, peers: list[_LiveDefinition]
+    ) -> None:
         self.definition = definition
         self.point = point
         self.peers = peers
@@ -96,23 +109,30 @@ class _Account:
 
     def _by_version(self, is_open: bool, reached: bool) -> dict[int, int]:
         counts: Counter[int] = Counter()
-        for at, count in self.counts.items():
-            if (at.is_open, at.reached) == (is_open, reached) and at.version is not None:
-                counts[at.version] += count
+        for position, count in self.counts.items():
+            if (position.is_open, position.reached) == (
+                is_open,
+                reached,
+            ) and position.version is not None:
+                counts[position.version] += count
         return dict(sorted(counts.items()))
 
-    def absorb(self, other: "_Account") -> None:
+    def merge(self, other: "_Usage") -> None:
         self.peers += other.peers
         self.counts += other.counts
         for position, ids in other.examples.items():
             self.examples.setdefault(position, []).extend(ids)
 
-    def _in_the_way(self, floor: int, removing: bool) -> tuple[list[_Position], list[_Peer]]:
-        """Of dropping the versions below `floor` and, if `removing`, the call too."""
+    def _blockers(
+        self, floor: int, removing: bool
+    ) -> tuple[list[_Position], list[_LiveDefinition]]:
+        """Return the runs and workers that need a version below `floor`, or the removed call."""
         positions = [
-            at
-            for at in self.counts
-            if at.version is None or at.version < floor or (removing and at.needs_call)
+            position
+            for position in self.counts
+            if position.version is None
+            or position.version < floor
+            or (removing and position.needs_call)
         ]
         peers = [
             peer
@@ -123,18 +143,22 @@ class _Account:
         ]
         return positions, peers
 
-    def close(self, site: "_Account") -> Patch:
-        """`site` has the runs and workers of every workflow that shares this call."""
+    def to_patch(self, site: "_Usage") -> Patch:
+        """Build the result. `site` has the runs and workers of every workflow sharing this call."""
         point = self.point
         low, high = point.min_supported, point.max_supported
         removing = low == high
-        in_use = [at.version for at in site.counts if at.is_open and at.version is not None]
+        in_use = [
+            position.version
+            for position in site.counts
+            if position.is_open and position.version is not None
+        ]
         in_use += [
             DEFAULT_VERSION if p.point is None else p.point.max_supported for p in site.peers
         ]
         floor = high if removing else min(max(min(in_use, default=high), low + 1), high)
-        positions, peers = site._in_the_way(floor, removing)
-        runs = [at for at in positions if at.is_open]
+        positions, peers = site._blockers(floor, removing)
+        runs = [position for position in positions if position.is_open]
         step: Step = (
             "keep"
             if runs or peers
@@ -154,18 +178,23 @@ class _Account:
             open=self._by_version(True, True),
             not_reached=self._by_version(True, False),
             closed=self._by_version(False, True),
-            unreplayable=sum(n for at, n in self.counts.items() if at.version is None),
+            unreplayable=sum(n for position, n in self.counts.items() if position.version is None),
             next_step=step,
             next_min_supported=floor if step == "raise_min_supported" else None,
             edit=_edit(point, step, floor),
-            blocking_runs=sum(site.counts[at] for at in runs),
-            blocking_examples=[id for at in runs for id in site.examples[at]][:_EXAMPLES],
-            blocking_workers=sorted({peer.member.id: peer.member.name for peer in peers}.values()),
-            breaks_closed=sum(site.counts[at] for at in positions if not at.is_open),
+            blocking_runs=sum(site.counts[position] for position in runs),
+            blocking_examples=[id for position in runs for id in site.examples[position]][
+                :_EXAMPLES
+            ],
+            blocking_workers=sorted({peer.worker.id: peer.worker.name for peer in peers}.values()),
+            breaks_closed=sum(
+                site.counts[position] for position in positions if not position.is_open
+            ),
         )
 
 
-def _spelled(point: ChangePoint, low: int) -> str:
+def _call_source(point: ChangePoint, low: int) -> str:
+    """Return the call as source code, with `low` as its lowest supported version."""
     least = "DEFAULT_VERSION" if low == DEFAULT_VERSION else low
     bounds = f", {least}, {point.max_supported}" if point.kind == "get_version" else ""
     flag = ", in_flight=True" if point.in_flight else ""
@@ -177,7 +206,7 @@ def _quoted(text: str) -> str:
 
 
 def _edit(point: ChangePoint, step: Step, floor: int) -> str:
-    call = _spelled(point, point.min_supported)
+    call = _call_source(point, point.min_supported)
     if step == "keep":
         return f"Keep {call} as it is."
     if step == "remove":
@@ -185,76 +214,85 @@ def _edit(point: ChangePoint, step: Step, floor: int) -> str:
     if step == "deprecate_patch":
         new = f"deprecate_patch({_quoted(point.change_id)})"
         return f"Replace {call} with {new}, and keep only the new branch."
-    return f"Replace {call} with {_spelled(point, floor)}, and delete the branches below {floor}."
+    return (
+        f"Replace {call} with {_call_source(point, floor)}, and delete the branches below {floor}."
+    )
 
 
 class PatchCounter:
+    """Replays the runs that `patches` adds, and counts them at each change point of the app."""
+
     def __init__(
-        self, app: App, marker: str | None, members: Sequence[WorkerInfo], lineage: Lineage
+        self, app: App, marker: str | None, live_workers: Sequence[WorkerInfo], lineage: Lineage
     ) -> None:
         self._marker = marker
         self._lineage = lineage
-        self._accounts = {
+        self._usages = {
             name: [
-                _Account(definition, point, self._peers(members, name, id))
+                _Usage(definition, point, self._peers(live_workers, name, id))
                 for id, point in definition.change_points.items()
             ]
             for name, definition in app.workflows.items()
             if definition.change_points
         }
-        self.types = list(self._accounts)
+        self.types = list(self._usages)
 
-    def _peers(self, members: Sequence[WorkerInfo], type: str, change_id: str) -> list[_Peer]:
+    def _peers(
+        self, live_workers: Sequence[WorkerInfo], type: str, change_id: str
+    ) -> list[_LiveDefinition]:
         return [
-            _Peer(member, fingerprint, self._lineage.points(type, fingerprint).get(change_id))
-            for member in members
-            for name, fingerprint in zip(member.workflows, member.fingerprints, strict=True)
+            _LiveDefinition(
+                worker, fingerprint, self._lineage.points(type, fingerprint).get(change_id)
+            )
+            for worker in live_workers
+            for name, fingerprint in zip(worker.workflows, worker.fingerprints, strict=True)
             if name == type and not self._lineage.has_removed(type, fingerprint, change_id)
         ]
 
     def add(self, runs: Iterable[Export]) -> None:
         with WATCHDOG:
             for run in runs:
-                self._add(run, self._accounts[run.type])
+                self._add(run, self._usages[run.type])
 
-    def _add(self, run: Export, accounts: list[_Account]) -> None:
+    def _add(self, run: Export, usages: list[_Usage]) -> None:
         is_open = run.status in OPEN
-        replayed = replay_run(run, accounts[0].definition, compare=False)
+        replayed = replay_run(run, usages[0].definition, compare=False)
         if not is_open and not replayed.complete:
-            return  # It cannot be queried as it is.
-        wide = {
+            return  # It cannot be queried even now, so no edit can make it worse.
+        multi_version = {
             event.change_id
             for turn in run.turns
             for event in turn.events
             if type(event) is VersionMarkerRecorded and event.min_supported != event.max_supported
         }
-        for account in accounts:
-            id = account.point.change_id
+        for usage in usages:
+            id = usage.point.change_id
             version = replayed.answers.get(id) if replayed.complete else None
             reached = version is not None
             if self._lineage.has_removed(run.type, run.fingerprint, id) and version == -1:
-                version = account.point.max_supported
+                version = usage.point.max_supported
             if not reached and replayed.complete:
                 if not is_open:
                     continue
-                version = self._will_get(run, account)
-            account.add(run.workflow_id, _Position(is_open, reached, version, id in wide))
+                version = self._predict_version(run, usage)
+            usage.add(run.workflow_id, _Position(is_open, reached, version, id in multi_version))
 
-    def _will_get(self, run: Export, account: _Account) -> int:
-        """The oldest version that this code, or any worker that may take the run, would give."""
+    def _predict_version(self, run: Export, usage: _Usage) -> int:
+        """Return the oldest version that this code, or any worker that may take the run, gives."""
         marker = run.compatibility or NO_MARKER
-        versions = [p.gives(run) for p in account.peers if p.member.serves(run.queue, marker)]
-        own = forecast(run, account.point, account.definition.fingerprint, self._marker)
+        versions = [p.version_for(run) for p in usage.peers if p.worker.serves(run.queue, marker)]
+        own = predict_version(run, usage.point, usage.definition.fingerprint, self._marker)
         return min([own, *versions])
 
-    def close(self) -> list[Patch]:
-        accounts = [account for accounts in self._accounts.values() for account in accounts]
-        # A call in a helper or a base class is one line to edit, for every workflow that has it.
-        sites: dict[ChangePoint, _Account] = {}
-        for account in accounts:
-            empty = _Account(account.definition, account.point, [])
-            sites.setdefault(account.point, empty).absorb(account)
-        return [account.close(sites[account.point]) for account in accounts]
+    def patches(self) -> list[Patch]:
+        usages = [usage for usages in self._usages.values() for usage in usages]
+        # A call in a helper or a base class is shared by several workflows. It is one line to edit,
+        # so the advice must be safe for all of them.
+        sites: dict[ChangePoint, _Usage] = {}
+        for usage in usages:
+            empty = _Usage(usage.definition, usage.point, [])
+            sites.setdefault(usage.point, empty).merge(usage)
+        return [usage.to_patch(sites[usage.point]) for usage in usages]
 
 
 async def patches(
@@ -264,25 +302,28 @@ async def patches(
     closed: bool = True,
     progress: Progress | None = None,
 ) -> list[Patch]:
-    """Every change point of this code, counted by replay. Nothing is written.
+    """Report how each `patched()` or `get_version()` call in this code is used, by replaying runs.
 
-    `markers` narrows it to the runs and workers of those markers, and to runs with none.
+    Nothing is written. `markers` limits the count to the runs and workers of those compatibility
+    markers, plus the runs that have none. `closed=False` leaves out closed runs.
 
-        for patch in await patches(client, orders):
-            print(patch.change_id, patch.edit)
+    ```python
+    for patch in await patches(client, orders):
+        print(patch.change_id, patch.edit)
+    ```
     """
     app, database = app_of(served), await client.connection().database()
     named = [NO_MARKER, *load_markers("", markers)[1]]
-    members = [
-        member
-        for member in await workers.live(database)
-        if EVERY_MARKER in named or member.marker in named
+    live_workers = [
+        worker
+        for worker in await workers.live(database)
+        if EVERY_MARKER in named or worker.marker in named
     ]
     lineage = await stored_runs.lineage_of(database, list(app.workflows))
-    ledger = PatchCounter(app, client.settings.compatibility, members, lineage)
-    scope = Scope(markers=named, types=ledger.types, closed=closed)
+    counter = PatchCounter(app, client.settings.compatibility, live_workers, lineage)
+    scope = Scope(markers=named, types=counter.types, closed=closed)
     async for page in stored_runs.pages(
         database, await histories.select(database, scope), progress
     ):
-        ledger.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
-    return ledger.close()
+        counter.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
+    return counter.patches()

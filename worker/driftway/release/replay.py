@@ -1,4 +1,4 @@
-"""Replaying one run against candidate code, and noting all that the code would do otherwise."""
+"""Replay one run against a candidate build, and list every way in which the code differs."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from driftway.replay.versions import Question, resolve
 from driftway.worker.workflows.watchdog import WATCHDOG
 from driftway.workflow.declare import HandlerKind
 
-_SHOWN = 200
+_SHOWN_CHARACTERS = 200
 _KINDS: dict[str, Kind] = {
     "NondeterminismError": "divergence",
     "VersionNotSupportedError": "unsupported version",
@@ -36,14 +36,16 @@ _DEPLOYMENT = Deployment()
 
 class Replayed(Struct, frozen=True):
     complete: bool
-    """All of its history replayed."""
+    """Whether the whole history replayed."""
     answers: dict[str, int]
-    """The version that it got at each change point that it has reached."""
+    """The version that the run got at each change point that it has reached."""
     problems: list[Problem]
 
 
-def forecast(run: Export, point: ChangePoint, fingerprint: str, worker_marker: str | None) -> int:
-    """What the run would get on reaching the point, from a worker with that definition."""
+def predict_version(
+    run: Export, point: ChangePoint, fingerprint: str, worker_marker: str | None
+) -> int:
+    """Return the version that the run would get at `point` from a worker with that definition."""
     question = Question(
         min_supported=point.min_supported,
         max_supported=point.max_supported,
@@ -60,7 +62,10 @@ def forecast(run: Export, point: ChangePoint, fingerprint: str, worker_marker: s
 
 
 def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> Replayed:
-    """Use it inside `with WATCHDOG`. With `compare`, changed arguments and timers are noted."""
+    """Replay a run. Call this inside `with WATCHDOG`.
+
+    With `compare`, changed arguments and timers are reported too.
+    """
     execution = Execution(definition, _DEPLOYMENT)
     problems: list[Problem] = []
 
@@ -74,7 +79,7 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
     try:
         execution.replay_all(watched())
         if run.status in OPEN:
-            problems += _unread(run, execution)
+            problems += _inbox_problems(run, execution)
     except Blocked as blocked:
         problems.append(_blocked(run, blocked.block, execution.error))
     finally:
@@ -86,7 +91,7 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
 
 
 def split_cure(message: str) -> tuple[str, str]:
-    """Driftway's errors end with a sentence that gives the cure."""
+    """Split an error message into its cause and its last sentence, which says what to do."""
     cause, stop, cure = message.rpartition(". ")
     return (f"{cause}.", cure) if stop else (message, "")
 
@@ -115,26 +120,40 @@ def _changed(difference: Difference, execution: Execution) -> Problem:
     return Problem(kind, definition.name, where, cause, cure, difference.history, difference.code)
 
 
-def misfit(run: Export, what: str, fn: Any, data: Raw, read: Callable[[], object]) -> list[Problem]:
-    """A problem, if what waits for this function no longer fits its annotations."""
+def decode_problems(
+    run: Export, what: str, fn: Any, data: Raw, read: Callable[[], object]
+) -> list[Problem]:
+    """Return a problem if `read` cannot decode a stored payload for the function `fn`."""
     try:
         read()
     except PayloadError as error:
         cause, cure = split_cure(f"{what}: {error}")
         return [
-            Problem("does not decode", run.type, place_of(fn), cause, cure, brief(data, _SHOWN))
+            Problem(
+                "does not decode",
+                run.type,
+                location_of(fn),
+                cause,
+                cure,
+                brief(data, _SHOWN_CHARACTERS),
+            )
         ]
     return []
 
 
-def _unread(run: Export, execution: Execution) -> list[Problem]:
-    """No trial turn is taken, since that would run side effects."""
+def _inbox_problems(run: Export, execution: Execution) -> list[Problem]:
+    """Check that the run's unread inbox still decodes.
+
+    This does not execute the next turn, because that would run side effects.
+    """
     interface, problems = execution.definition.interface, []
     waiting: list[e.Delivery] = list(run.unread)
     if (start := run.start) is not None:
         waiting += start.carried
-        read = partial(interface.signature.decode, start.args)
-        problems += misfit(run, "A run that has not begun", interface.body, start.args, read)
+        read: Callable[[], object] = partial(interface.signature.decode, start.args)
+        problems += decode_problems(
+            run, "A run that has not begun", interface.body, start.args, read
+        )
     for entry in waiting:
         if isinstance(entry, e.SignalReceived | e.UpdateReceived):
             kind: HandlerKind = "signal" if isinstance(entry, e.SignalReceived) else "update"
@@ -142,21 +161,24 @@ def _unread(run: Export, execution: Execution) -> list[Problem]:
                 cause = f"An unread {kind} has no handler. {interface.missing(kind, entry.name)}"
                 cure = "Keep the handler until such messages have been read."
                 where, history = (
-                    place_of(interface.body),
+                    location_of(interface.body),
                     show_call(entry.name, (entry.args, Raw())),
                 )
                 problems.append(Problem("does not decode", run.type, where, cause, cure, history))
             else:
                 read = partial(handler.signature.decode, entry.args)
-                problems += misfit(run, f"An unread {kind}", handler.fn, entry.args, read)
+                problems += decode_problems(run, f"An unread {kind}", handler.fn, entry.args, read)
         elif not isinstance(entry, e.CancelRequested) and entry.step in execution.open_steps:
             outcome = entry.outcome if isinstance(entry, e.ChildClosed) else entry
             if isinstance(outcome, e.ActivityCompleted | e.WorkflowCompleted):
                 read = partial(execution.decode_result, entry.step, outcome.result)
-                problems += misfit(run, "An unread result", interface.body, outcome.result, read)
+                problems += decode_problems(
+                    run, "An unread result", interface.body, outcome.result, read
+                )
     return problems
 
 
-def place_of(fn: Any) -> str:
+def location_of(fn: Any) -> str:
+    """Return the `file:line` at which a function is defined."""
     code = getattr(inspect.unwrap(fn), "__code__", None)
     return "" if code is None else place(code.co_filename, code.co_firstlineno)

@@ -1,4 +1,4 @@
-"""Build waves: choosing which marker each queue's new runs get, and retiring old markers."""
+"""Rollouts: choose the compatibility marker that each queue's new runs get, and retire old ones."""
 
 import getpass
 import os
@@ -25,11 +25,21 @@ _DefaultQueues = Callable[[list[WorkerInfo], list[Policy]], list[str]]
 
 
 class RefusedError(DriftwayError):
-    """The change would strand runs, or there is nothing to change. Nothing was done."""
+    """A rollout change was refused, because it would strand runs or there is nothing to change.
+
+    Nothing was changed.
+
+    ```python
+    try:
+        await rollouts.retire("build-a")
+    except RefusedError as error:
+        print(error)  # names the open runs that still need build-a
+    ```
+    """
 
 
 def operator_of(given: str | None) -> str:
-    """Who to log a change under."""
+    """Return the name to log a change under: `given`, else DW_OPERATOR, else user@host."""
     if name := (given or os.environ.get("DW_OPERATOR", "")).strip():
         return check_name(name, "operator")
     try:
@@ -47,11 +57,16 @@ def describe_policy(policy: Policy) -> str:
 
 
 class Rollouts:
-    """Each change is atomic across its queues, and is logged with its time and operator.
+    """Changes which build gets new runs. A build is named by its compatibility marker.
 
+    Each change is atomic across its queues, and is logged with its time and operator. A change that
+    sends runs to a build with no live worker raises `RefusedError`, unless `force` is true.
+
+    ```python
     rollouts = Rollouts(client)
     await rollouts.ramp("build-b", 10)
     await rollouts.promote("build-b")
+    ```
     """
 
     def __init__(self, client: Client, *, operator: str | None = None) -> None:
@@ -59,32 +74,37 @@ class Rollouts:
         self._operator = operator_of(operator)
 
     async def status(self) -> list[Wave]:
+        """Return the state of each build on each queue."""
         return await waves(await self._database())
 
     async def policies(self) -> list[Policy]:
+        """Return the policy of each queue that has a promotion or a ramp."""
         found = await rollouts.policies(await self._database())
         return [policy for policy in found if policy.current or policy.ramp]
 
     async def log(self, limit: int = 20) -> list[Change]:
-        """The latest changes, the newest first."""
+        """Return the latest changes, newest first."""
         return await rollouts.log(await self._database(), limit)
 
     async def promote(
         self, marker: str, *, queues: Queues = None, force: bool = False
     ) -> list[Policy]:
-        """Give all new runs this marker: by default, on every queue where a worker serves it."""
+        """Send all new runs to this build: by default, on every queue that its workers serve."""
         marker = check_marker(marker)
 
         def promoted(old: Policy) -> Policy:
             earlier = old.earlier if old.current == marker else [*old.earlier, old.current or ""]
             return Policy(old.queue, marker, earlier=earlier[-_ROLLBACKS_KEPT:])
 
-        return await self._change("promote", promoted, queues, _serving(marker), force)
+        return await self._change("promote", promoted, queues, _queues_serving(marker), force)
 
     async def ramp(
         self, marker: str, percent: float, *, queues: Queues = None, force: bool = False
     ) -> list[Policy]:
-        """Give a share of new runs this marker. An id that is in at 10% is still in at 20%."""
+        """Send a percentage of new runs to this build.
+
+        The choice depends on the workflow id, so an id that is chosen at 10% is also chosen at 20%.
+        """
         marker = check_marker(marker)
         if not 0 <= percent <= 100:
             raise UsageError(f"The share is {percent}. Give a percentage from 0 to 100.")
@@ -97,10 +117,10 @@ class Rollouts:
                 )
             return replace(old, ramp=marker if percent else None, percent=float(percent))
 
-        return await self._change("ramp", ramped, queues, _serving(marker), force)
+        return await self._change("ramp", ramped, queues, _queues_serving(marker), force)
 
     async def rollback(self, *, queues: Queues = None, force: bool = False) -> list[Policy]:
-        """End the ramp, or else undo the promotion: by default, on the queues last changed."""
+        """End the ramp, or else undo the last promotion: by default, on the queues last changed."""
 
         def undone(old: Policy) -> Policy:
             if old.ramp is not None:
@@ -109,16 +129,22 @@ class Rollouts:
                 raise RefusedError(f"The queue {old.queue} has no promotion or ramp to roll back.")
             return Policy(old.queue, old.earlier[-1] or None, earlier=old.earlier[:-1])
 
-        return await self._change("rollback", undone, queues, _last_changed, force)
+        return await self._change("rollback", undone, queues, _queues_last_changed, force)
 
     async def clear(self, *, queues: Queues = None) -> list[Policy]:
-        """Follow DW_V2_CURRENT_COMPATIBILITY alone again: by default, on every queue."""
-        return await self._change("clear", lambda old: Policy(old.queue), queues, _every, True)
+        """Remove the policies, so that DW_V2_CURRENT_COMPATIBILITY alone decides again.
+
+        By default this applies to every queue.
+        """
+        return await self._change(
+            "clear", lambda old: Policy(old.queue), queues, _queues_with_policy, True
+        )
 
     async def retire(self, marker: str) -> int:
-        """Give no run this marker again, and delete its streams. Gives the number of those.
+        """Stop giving this compatibility marker to runs, and delete its Redis streams.
 
-        Raises `RefusedError` while an open run has the marker, or a policy names it.
+        Returns the number of streams deleted. Raises `RefusedError` while an open run has the
+        compatibility marker, or a policy names it.
         """
         marker = check_marker(marker)
         async with (await self._database()).transaction() as transaction:
@@ -154,14 +180,18 @@ class Rollouts:
         async with (await self._database()).transaction() as transaction:
             await rollouts.take_turn(transaction)
             stored = await rollouts.policies(transaction)
-            members = await workers.live(transaction)
-            for queue in sorted(set(named or default_queues(members, stored))):
+            live_workers = await workers.live(transaction)
+            for queue in sorted(set(named or default_queues(live_workers, stored))):
                 old = next((policy for policy in stored if policy.queue == queue), Policy(queue))
                 new = edit(old)
                 target = new.ramp or (new.current if action != "ramp" else None)
                 if target is not None:
-                    gains = action != "rollback" or target != old.current
-                    if gains and not force and not any(m.serves(queue, target) for m in members):
+                    gets_more_runs = action != "rollback" or target != old.current
+                    if (
+                        gets_more_runs
+                        and not force
+                        and not any(m.serves(queue, target) for m in live_workers)
+                    ):
                         raise RefusedError(
                             f"No live worker serves {target} on the queue {queue}, so new runs "
                             "would wait. Start one, or force the change."
@@ -175,18 +205,18 @@ class Rollouts:
         return changed
 
 
-def _serving(marker: str) -> _DefaultQueues:
-    def queues(members: list[WorkerInfo], stored: list[Policy]) -> list[str]:
-        served = [q for member in members for q in member.queues if member.serves(q, marker)]
-        return served or [DEFAULT_QUEUE, *(q for member in members for q in member.queues)]
+def _queues_serving(marker: str) -> _DefaultQueues:
+    def queues(live_workers: list[WorkerInfo], stored: list[Policy]) -> list[str]:
+        served = [q for worker in live_workers for q in worker.queues if worker.serves(q, marker)]
+        return served or [DEFAULT_QUEUE, *(q for worker in live_workers for q in worker.queues)]
 
     return queues
 
 
-def _last_changed(members: list[WorkerInfo], stored: list[Policy]) -> list[str]:
+def _queues_last_changed(live_workers: list[WorkerInfo], stored: list[Policy]) -> list[str]:
     last = max((policy.changed_at for policy in stored if policy.changed_at), default=None)
     return [policy.queue for policy in stored if policy.changed_at == last] or [DEFAULT_QUEUE]
 
 
-def _every(members: list[WorkerInfo], stored: list[Policy]) -> list[str]:
+def _queues_with_policy(live_workers: list[WorkerInfo], stored: list[Policy]) -> list[str]:
     return [policy.queue for policy in stored if policy.current or policy.ramp]

@@ -1,4 +1,4 @@
-"""Whether one build can take over one run, now and at every change point ahead of it."""
+"""Decide whether a build can take over a run, now and at every change point still ahead of it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,25 +14,27 @@ from driftway.model.histories import open_steps
 from driftway.model.status import OPEN
 from driftway.release.findings import Kind, Problem
 from driftway.release.lineage import Lineage
-from driftway.release.replay import forecast, misfit, replay_run
+from driftway.release.replay import decode_problems, predict_version, replay_run
 
 
 @dataclass(frozen=True, slots=True)
 class RunChecker:
+    """Checks runs against one build. `check`, `check_histories` and `upgrade` each make one."""
+
     app: App
     marker: str | None
-    """The build's own."""
+    """The build's own compatibility marker."""
     queues: frozenset[str] | None
-    """None if every run that it is shown is one that it must take over."""
+    """The queues that the build serves, or None if it must take over every run that is checked."""
     lineage: Lineage
     dropped: frozenset[tuple[str, str]] = frozenset()
-    """The types and queues that an earlier build declared, and that this one does not serve."""
+    """The (type, queue) pairs that an earlier build declared and this one does not serve."""
 
     def definition_problems(self) -> list[Problem]:
         return [p for d in self.app.workflows.values() for p in self.lineage.misuses(d)]
 
     def problems(self, run: Export) -> list[Problem]:
-        """Use it inside `with WATCHDOG`."""
+        """Return everything that is wrong with this run. Call this inside `with WATCHDOG`."""
         definition = self.app.workflows.get(run.type)
         dropped = (run.type, run.queue) in self.dropped and run.status in OPEN
         if definition is not None:
@@ -41,7 +43,7 @@ class RunChecker:
             if replayed.complete and run.status in OPEN:
                 for point in definition.change_points.values():
                     answer = replayed.answers.get(point.change_id)
-                    problems += self._ahead(run, definition, point, answer)
+                    problems += self._change_point_problems(run, definition, point, answer)
             if dropped:
                 cause = f"These runs are on the queue {run.queue}, which this build does not serve."
                 cure = f"Until they close, add --queue {run.queue} to its workers and this check."
@@ -54,16 +56,17 @@ class RunChecker:
         else:
             problems = []
         if run.status in OPEN:
-            problems += self._activities(run, definition is not None)
+            problems += self._activity_problems(run, definition is not None)
         if run.status == "blocked" and not any(problem.fails(False) for problem in problems):
             cause = "These runs are blocked. Their history replays, but their next turn is untried."
-            cure = "See why with `dw workflow:describe`, and make sure that this build mends it."
+            cure = "See why with `dw workflow:describe`, and make sure that this build fixes it."
             problems.append(Problem("already blocked", run.type, "", cause, cure))
         return problems
 
-    def _ahead(
+    def _change_point_problems(
         self, run: Export, definition: Definition, point: ChangePoint, answer: int | None
     ) -> list[Problem]:
+        """Check one change point. `answer` is the run's version, or None if not yet reached."""
         id, fingerprint = point.change_id, definition.fingerprint
 
         def problem(kind: Kind, cause: str, cure: str, version: int) -> list[Problem]:
@@ -90,7 +93,7 @@ class RunChecker:
                 )
         if answer is not None:
             return []
-        version = forecast(run, point, fingerprint, self.marker)
+        version = predict_version(run, point, fingerprint, self.marker)
         if not point.min_supported <= version <= point.max_supported:
             return problem(
                 "will block later",
@@ -98,7 +101,7 @@ class RunChecker:
                 f"Support version {version} until they have closed, or pass in_flight=True.",
                 version,
             )
-        if version != forecast(replace(run, compatibility=None), point, fingerprint, None):
+        if version != predict_version(replace(run, compatibility=None), point, fingerprint, None):
             return problem(
                 "old branch by marker",
                 f"These runs will take the old branch of {id!r} only because their marker is "
@@ -108,9 +111,10 @@ class RunChecker:
             )
         return []
 
-    def _activities(self, run: Export, own_run: bool) -> list[Problem]:
+    def _activity_problems(self, run: Export, own_run: bool) -> list[Problem]:
+        """Check that the build can execute the run's unfinished activities."""
         problems = []
-        for call in _unfinished(run):
+        for call in _unfinished_activities(run):
             queue = call.queue or run.queue
             if queue not in (self.queues or ()) and not (own_run and queue == run.queue):
                 if self.queues is not None and call.name in self.app.activities:
@@ -130,11 +134,13 @@ class RunChecker:
                 )
             else:
                 read = partial(activity.signature.decode_call, call.args, call.keywords)
-                problems += misfit(run, "An unfinished activity", activity.fn, call.args, read)
+                problems += decode_problems(
+                    run, "An unfinished activity", activity.fn, call.args, read
+                )
         return problems
 
 
-def _unfinished(run: Export) -> Iterable[e.ActivityScheduled]:
+def _unfinished_activities(run: Export) -> Iterable[e.ActivityScheduled]:
     ended = {entry.step for entry in run.unread if isinstance(entry, e.ActivityOutcome)}
     return [
         call

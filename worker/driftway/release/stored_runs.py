@@ -1,4 +1,4 @@
-"""Reading many runs from Postgres, a page at a time."""
+"""Read stored runs from Postgres a page at a time, and decode them for replay."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,15 +18,19 @@ from driftway.store.reads.histories import RunSelection, StoredRun
 from driftway.store.writes import workers
 
 Progress = Callable[[int, int], None]
-"""Is told how many runs are done, and how many there are."""
+"""A callback that receives the number of runs done and the total."""
 
 
 async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
-    live = [print for member in await workers.live(database) for print in member.fingerprints]
+    live = [
+        fingerprint
+        for worker in await workers.live(database)
+        for fingerprint in worker.fingerprints
+    ]
     return Lineage(await histories.definitions(database, types), live)
 
 
-def export_of(row: StoredRun, lineage: Lineage, seals: PayloadEnvelope) -> Export:
+def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Export:
     try:
         return Export(
             format=FORMAT,
@@ -38,10 +42,10 @@ def export_of(row: StoredRun, lineage: Lineage, seals: PayloadEnvelope) -> Expor
             status=row.status,
             fingerprint=row.fingerprint,
             change_points=lineage.points(row.type, row.fingerprint),
-            start=None if row.start is None else seals.read(decode_start, row.start),
-            unread=[seals.read(decode_delivery, body) for body in row.unread],
+            start=None if row.start is None else envelope.read(decode_start, row.start),
+            unread=[envelope.read(decode_delivery, body) for body in row.unread],
             turns=list(
-                map(Turn, row.times, [seals.read(decode_events, text) for text in row.turns])
+                map(Turn, row.times, [envelope.read(decode_events, text) for text in row.turns])
             ),
         )
     except SealedError as error:
@@ -55,28 +59,32 @@ def export_of(row: StoredRun, lineage: Lineage, seals: PayloadEnvelope) -> Expor
 async def pages(
     database: Database, selection: RunSelection, progress: Progress | None = None
 ) -> AsyncIterator[list[StoredRun]]:
-    """Each run comes whole, from one snapshot. The next page is read while this one is used."""
+    """Yield the selected runs in pages, prefetching the next page while the caller uses this one.
+
+    Each run is read whole, from one snapshot.
+    """
     ids, done = iter(selection), 0
-    left: list[str] = []
+    pending: list[str] = []
 
     async def read() -> tuple[list[StoredRun], int]:
-        left.extend(islice(ids, histories.PAGE - len(left)))
-        if not left:
+        pending.extend(islice(ids, histories.PAGE - len(pending)))
+        if not pending:
             return [], 0
-        rows, taken = await histories.read(database, left)
-        del left[:taken]
+        rows, taken = await histories.read(database, pending)
+        del pending[:taken]
         return rows, taken
 
-    reading = asyncio.create_task(read())
+    prefetch = asyncio.create_task(read())
     try:
         while True:
             if progress is not None:
                 progress(done, len(selection))
-            rows, taken = await reading
+            rows, taken = await prefetch
             if not taken:
                 return
-            reading, done = asyncio.create_task(read()), done + taken
-            await asyncio.sleep(0.001)  # So that the statement is sent.
+            prefetch, done = asyncio.create_task(read()), done + taken
+            # Let the prefetch send its query before replay occupies the event loop.
+            await asyncio.sleep(0.001)
             yield rows
     finally:
-        reading.cancel()
+        prefetch.cancel()

@@ -1,4 +1,4 @@
-"""Moving runs to this build's marker, each only if it passes the check."""
+"""Move open runs to this build's compatibility marker, each only if it passes the check."""
 
 from collections.abc import Iterable, Sequence
 
@@ -26,28 +26,40 @@ from driftway.worker.worker import Served, app_of
 from driftway.worker.workflows.watchdog import WATCHDOG
 
 _PASSES = 5
-"""Runs that have not yet moved start children on the old marker, which the next pass finds."""
+"""A run that has not moved yet can start children on the old build. The next pass finds those."""
 
 
 class Upgrade(Struct, frozen=True, kw_only=True):
+    """The result of `upgrade`.
+
+    ```python
+    done = await upgrade(client, orders, from_marker="build-a", dry_run=True)
+    for workflow_id, reason in done.reasons.items():
+        print(workflow_id, reason)
+    ```
+    """
+
     previous: str
     compatibility: str
     dry_run: bool
     moved: int
-    """In a dry run, those that would."""
+    """The number of runs moved or, in a dry run, that would be moved."""
     stayed: int
     reasons: dict[str, str]
-    """Why each run stayed, by workflow id."""
+    """Why each run that stayed could not be moved, by workflow id."""
     findings: list[Finding]
     unserved: dict[str, int]
-    """After a move: the new marker's runs and activities that no live worker can take, by queue."""
+    """After a move: counts of the new build's runs and activities that no worker serves, by queue.
+    """
 
 
 class _Mover:
+    """Checks and moves the pages of runs that `upgrade` reads, and owns the running totals."""
+
     def __init__(
-        self, judge: RunChecker, event: WorkflowUpgraded, strict: bool, dry_run: bool
+        self, checker: RunChecker, event: WorkflowUpgraded, strict: bool, dry_run: bool
     ) -> None:
-        self._judge = judge
+        self._checker = checker
         self._event = event
         self._strict = strict
         self._dry_run = dry_run
@@ -59,20 +71,24 @@ class _Mover:
     async def move(
         self, database: Database, rows: Sequence[StoredRun]
     ) -> tuple[list[Notice], list[str]]:
-        """What to pass on, and the runs that took a turn between their check and their move."""
-        event, passed, judged = self._event, [], {}
+        """Check these runs, and move those that pass.
+
+        Returns the notifications to publish, and the ids of the runs that were not moved because
+        they took a turn after their check.
+        """
+        event, passed, problems = self._event, [], {}
         with WATCHDOG:
             for row in rows:
                 if row.status not in OPEN or row.marker != event.previous:
                     continue
-                run = stored_runs.export_of(row, self._judge.lineage, database.seals)
-                judged[row.id] = self._judge.problems(
+                run = stored_runs.export_of(row, self._checker.lineage, database.seals)
+                problems[row.id] = self._checker.problems(
                     replace(run, compatibility=event.compatibility)
                 )
-                if faults := [p for p in judged[row.id] if p.fails(self._strict)]:
-                    place = faults[0].location and f"{faults[0].location}: "
-                    self.reasons[row.workflow_id] = place + faults[0].cause
-                    self.findings.add(row.workflow_id, judged[row.id])
+                if faults := [p for p in problems[row.id] if p.fails(self._strict)]:
+                    location = faults[0].location and f"{faults[0].location}: "
+                    self.reasons[row.workflow_id] = location + faults[0].cause
+                    self.findings.add(row.workflow_id, problems[row.id])
                     self.stayed.add(row.id)
                 else:
                     passed.append(row)
@@ -86,7 +102,7 @@ class _Mover:
         for row in passed:
             if row.id in moved:
                 self.moved += 1
-                self.findings.add(row.workflow_id, judged[row.id])
+                self.findings.add(row.workflow_id, problems[row.id])
         return notices, [row.id for row in passed if row.id not in moved]
 
 
@@ -101,11 +117,14 @@ async def upgrade(
     operator: str | None = None,
     progress: Progress | None = None,
 ) -> Upgrade:
-    """Move the open runs of one marker to `to`, which by default is the client's own.
+    """Move the open runs of one compatibility marker to `to`, which defaults to the client's own.
 
-    It is safe under traffic. If it is interrupted, run it again.
+    Each run is replayed first, and stays where it is if it fails the check. This is safe under
+    traffic. If it is interrupted, run it again.
 
-        done = await upgrade(client, orders, from_marker="build-a", to="build-b")
+    ```python
+    done = await upgrade(client, orders, from_marker="build-a", to="build-b")
+    ```
     """
     previous, to = check_marker(from_marker), to or client.settings.compatibility
     if to is None:
@@ -118,11 +137,11 @@ async def upgrade(
     database = await connection.database()
     if await rollouts.retired_among(database, [to]):
         raise retired(to)
-    judge = RunChecker(app, to, None, await stored_runs.lineage_of(database, list(app.workflows)))
-    if misuses := judge.definition_problems():
+    checker = RunChecker(app, to, None, await stored_runs.lineage_of(database, list(app.workflows)))
+    if misuses := checker.definition_problems():
         raise RefusedError(f"{misuses[0].location}: {misuses[0].cause} {misuses[0].cure}")
     event = WorkflowUpgraded(previous, to, operator_of(operator))
-    mover = _Mover(judge, event, strict, dry_run)
+    mover = _Mover(checker, event, strict, dry_run)
     named = [check_queue(queue) for queue in listed(queues)]
     scope = Scope(markers=[previous], queues=named, everything=not named)
     try:
@@ -134,7 +153,8 @@ async def upgrade(
                 notices, raced = await mover.move(database, page)
                 connection.pass_on(notices)
                 while raced:
-                    # Busy runs could win every race, so they are held still while they are checked.
+                    # An active run could take a turn after every check, so lock it while it is
+                    # checked again.
                     async with database.transaction() as transaction:
                         await histories.hold_still(transaction, raced)
                         rows, taken = await histories.read(transaction, raced)

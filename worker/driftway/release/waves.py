@@ -1,4 +1,4 @@
-"""Where each build stands on each queue."""
+"""The state of each build on each queue, as `dw rollout:status` shows it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,23 +15,30 @@ from driftway.store.writes.workers import WorkerInfo
 
 
 class Wave(Struct, frozen=True, kw_only=True):
-    """One compatibility marker on one queue."""
+    """The state of one build, named by its compatibility marker, on one queue.
+
+    ```python
+    for wave in await Rollouts(client).status():
+        print(wave.queue, wave.marker, wave.open, wave.retirable)
+    ```
+    """
 
     queue: str
     marker: str | None
     share: float | None
-    """The percentage of new runs that the queue's policy gives it. None with no policy."""
+    """The percentage of new runs that the queue's policy gives it, or None if there is no policy.
+    """
     workers: int
-    """Live workers that serve it, as their own marker or as one that they support."""
+    """The number of live workers that serve it, as their own build or as one that they support."""
     open: int
     blocked: int
     unserved: int
-    """Open runs and activities that no live worker can take."""
+    """The number of open runs and activities that no live worker can take."""
     backlog: int
-    """Turns and activities that are due and that no worker has taken."""
+    """The number of turns and activities that are due and that no worker has taken."""
     retired: bool
     retirable: bool
-    """No open run has the marker, on any queue, and no policy names it."""
+    """Whether it can be retired: no open run on any queue has it, and no policy names it."""
     warnings: list[str]
 
 
@@ -43,45 +50,47 @@ def _share(policy: Policy | None, marker: str) -> float | None:
     return 100 - policy.percent if marker == policy.current else 0
 
 
-def _warnings(members: Sequence[WorkerInfo], marker: str) -> list[str]:
+def _warnings(live_workers: Sequence[WorkerInfo], marker: str) -> list[str]:
     by_type: defaultdict[str, set[str]] = defaultdict(set)
-    for member in members:
-        if member.marker == marker:
-            for type, fingerprint in zip(member.workflows, member.fingerprints, strict=True):
+    for worker in live_workers:
+        if worker.marker == marker:
+            for type, fingerprint in zip(worker.workflows, worker.fingerprints, strict=True):
                 by_type[type].add(fingerprint)
     return [
-        f"Live workers have {len(prints)} different definitions of {type} under "
+        f"Live workers have {len(fingerprints)} different definitions of {type} under "
         f"{f'the marker {marker}' if marker else 'no marker'}. Give each build its own marker."
-        for type, prints in sorted(by_type.items())
-        if len(prints) > 1
+        for type, fingerprints in sorted(by_type.items())
+        if len(fingerprints) > 1
     ]
 
 
 async def waves(database: Database) -> list[Wave]:
     policies = {policy.queue: policy for policy in await rollouts.policies(database)}
-    members = await workers.live(database)
+    live_workers = await workers.live(database)
     loads: defaultdict[tuple[str, str], list[Load]] = defaultdict(list)
     for load in await rollouts.loads(database):
         loads[load.queue, load.marker].append(load)
     backlog: Counter[tuple[str, str]] = Counter()
     for row in await demand.read(database):
         backlog[row.queue, row.marker] += row.ready
-    aimed = {(p.queue, m) for p in policies.values() for m in (p.current, p.ramp) if m is not None}
-    needed = {marker for _, marker in (*loads, *aimed)}
-    own = {(queue, member.marker) for member in members for queue in member.queues}
+    in_policies = {
+        (p.queue, m) for p in policies.values() for m in (p.current, p.ramp) if m is not None
+    }
+    needed = {marker for _, marker in (*loads, *in_policies)}
+    own = {(queue, worker.marker) for worker in live_workers for queue in worker.queues}
     supported = {
         (queue, marker)
-        for member in members
-        for queue in member.queues
-        for marker in member.markers
+        for worker in live_workers
+        for queue in worker.queues
+        for marker in worker.markers
         if marker not in (NO_MARKER, EVERY_MARKER)
     }
     retired = await rollouts.retired_among(database, list({marker for _, marker in supported}))
     found = []
     for queue, marker in sorted(
-        {*loads, *aimed, *own, *(s for s in supported if s[1] not in retired)}
+        {*loads, *in_policies, *own, *(s for s in supported if s[1] not in retired)}
     ):
-        serving = [member for member in members if member.serves(queue, marker)]
+        serving = [worker for worker in live_workers if worker.serves(queue, marker)]
         here = loads.get((queue, marker), [])
         found.append(
             Wave(

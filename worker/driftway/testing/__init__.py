@@ -1,4 +1,12 @@
-"""Testing workflows: on the real engine with time skipped, or against exported histories."""
+"""Test workflows on the real engine with time skipping, or replay exported histories.
+
+```python
+async def test_order(workflow_env):
+    await workflow_env.deploy(orders)
+    run = await workflow_env.client.start(orders.Order, "o-1")
+    assert await run.result() == "shipped"
+```
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -13,7 +21,7 @@ _MODULES = {"WorkflowEnvironment": "environment", "replay": "replaying"}
 
 
 def __getattr__(name: str) -> object:
-    # On first use, since pytest imports this package in every project, for its plugin.
+    # Import on first use: pytest imports this package in every project, to load its plugin.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -12,7 +12,7 @@ from driftway.model import events as e
 from driftway.model.errors import NondeterminismError
 from driftway.model.failures import Failure
 from driftway.model.payloads.serializer import brief
-from driftway.release.replay import place_of
+from driftway.release.replay import location_of
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
@@ -20,7 +20,7 @@ from driftway.worker.workflows.watchdog import WATCHDOG, Overrun
 
 _SHOWN_RUNS = 5
 _SHOWN_CHARACTERS = 400
-_CURE = (
+_ADVICE = (
     "Workflow code must do the same on every replay. Read whatever can change (a global, a file, "
     "an object's id) in an activity or with side_effect(). If the test patches something that "
     "workflow code reads, keep the patch until the environment has closed."
@@ -30,10 +30,10 @@ Result = e.Ending | e.Reply
 
 
 class ReplayCheck:
-    """Owns the differences found in one `WorkflowEnvironment`.
+    """Owns the replay differences found in one `WorkflowEnvironment`.
 
     The environment calls `replay_new_turns` each time that it stops a build, so every turn is
-    judged by the code that took it, and `raise_differences` as it closes.
+    replayed by the code that executed it. It calls `raise_differences` as it closes.
     """
 
     def __init__(self, database: Database) -> None:
@@ -46,11 +46,11 @@ class ReplayCheck:
             checked, total = self._checked_turns.get(run.run_id, 0), run.seq - run.base_seq
             self._checked_turns[run.run_id] = total
             if run.status == "blocked":
-                # The engine has reported it already, and the test may have meant it to.
+                # The engine has already reported the block, and the test may expect it.
                 self._differences.pop(run.run_id, None)
             elif total > checked and run.type in workflows:
                 turns = await run_rows.history(self._database, run)
-                own = _taken_by_code(turns, checked)
+                own = _turns_executed(turns, checked)
                 if own and (difference := _difference(workflows[run.type], turns, own)):
                     generation = f", generation {run.generation}" if run.generation else ""
                     name = f"Run {run.workflow_id} ({run.type}{generation})"
@@ -60,15 +60,15 @@ class ReplayCheck:
         if found := list(self._differences.values()):
             if len(found) > _SHOWN_RUNS:
                 found[_SHOWN_RUNS:] = [f"{len(found) - _SHOWN_RUNS} more runs differ."]
-            raise NondeterminismError("\n".join([*found, _CURE]))
+            raise NondeterminismError("\n".join([*found, _ADVICE]))
 
 
-def _taken_by_code(turns: Sequence[e.Turn], checked: int) -> list[int]:
-    """The indexes of the new turns in which this build's code ran."""
+def _turns_executed(turns: Sequence[e.Turn], checked: int) -> list[int]:
+    """Return the indexes of the unchecked turns in which this build's code ran."""
     own: list[int] = []
     for index, turn in enumerate(turns[checked:], checked):
         if any(isinstance(event, e.WorkflowReset) for event in turn.events):
-            own.clear()  # What came before is a copy, which another build may have written.
+            own.clear()  # Turns before a reset are copies, which another build may have written.
         elif any(isinstance(event, e.Input) for event in turn.events):
             own.append(index)
     return own
@@ -82,7 +82,7 @@ def _difference(definition: Definition, turns: Sequence[e.Turn], own: list[int])
         try:
             for index, turn in enumerate(turns[: own[-1] + 1]):
                 WATCHDOG.watch(execution)
-                if index == own[0]:  # An earlier build was free to give other results.
+                if index == own[0]:  # An earlier build may rightly have given other results.
                     execution.on_replayed_result = replayed.append
                 execution.replay(turn)
                 if index >= own[0] and (found := next(_compare(turn, replayed), None)):
@@ -98,40 +98,41 @@ def _difference(definition: Definition, turns: Sequence[e.Turn], own: list[int])
 
 
 def _compare(turn: e.Turn, replayed: list[Result]) -> Iterator[tuple[str | None, str, str]]:
-    """For each result that differs: its update's id or None, and what each side did."""
+    """Yield each result that differs: its update id (or None), the original and the replay."""
     recorded = _by_update([event for event in turn.events if isinstance(event, Result)])
     again = _by_update(replayed)
     for update in recorded | again:
         first, second = recorded.get(update), again.get(update)
-        if _meaning(first) != _meaning(second):
-            yield update, *_around_difference(_words(first), _words(second))
+        if _comparable(first) != _comparable(second):
+            yield update, *_around_difference(_describe_result(first), _describe_result(second))
 
 
 def _by_update(results: list[Result]) -> dict[str | None, Result]:
     return {result.id if isinstance(result, e.Reply) else None: result for result in results}
 
 
-def _meaning(value: object) -> object:
+def _comparable(value: object) -> object:
+    """Convert a result to a value that is equal whenever the results mean the same."""
     match value:
         case msgspec.Raw():
             return msgspec.json.decode(value) if value else None
         case Failure():  # Tracebacks differ, because a live turn has other frames than a replay.
-            return value.type, value.message, _meaning(value.details), _meaning(value.cause)
+            return value.type, value.message, _comparable(value.details), _comparable(value.cause)
         case msgspec.Struct():
-            return type(value), _meaning(msgspec.structs.astuple(value))
+            return type(value), _comparable(msgspec.structs.astuple(value))
         case tuple():
-            return list(map(_meaning, value))
+            return list(map(_comparable, value))
     return value
 
 
-def _words(result: Result | None) -> str:
+def _describe_result(result: Result | None) -> str:
     match result:
         case None:
             return "did not finish in that turn"
         case e.WorkflowCompleted() | e.UpdateCompleted():
             words = f"returned {_text(result.result)}"
         case e.WorkflowFailed() | e.UpdateFailed() | e.UpdateRefused():
-            words = f"raised {_failure_words(result.failure)}"
+            words = f"raised {_describe_failure(result.failure)}"
         case e.WorkflowContinuedAsNew():
             words = f"continued as new with {_text(result.args)}"
         case e.WorkflowCancelled():
@@ -139,24 +140,24 @@ def _words(result: Result | None) -> str:
         case _:
             assert_never(result)
     undos = () if isinstance(result, e.Reply) else result.undo_failures
-    return words + "".join(f" (undo failed: {_failure_words(undo)})" for undo in undos)
+    return words + "".join(f" (undo failed: {_describe_failure(undo)})" for undo in undos)
 
 
 def _text(data: msgspec.Raw) -> str:
     return brief(data, len(data))
 
 
-def _failure_words(failure: Failure) -> str:
+def _describe_failure(failure: Failure) -> str:
     details = f" with details {_text(failure.details)}" if failure.details else ""
-    cause = f", caused by {_failure_words(failure.cause)}" if failure.cause else ""
+    cause = f", caused by {_describe_failure(failure.cause)}" if failure.cause else ""
     return f"{failure}{details}{cause}"
 
 
 def _around_difference(first: str, second: str) -> tuple[str, str]:
-    """Shorten long texts so that the place where they part is still shown."""
+    """Shorten two long texts, keeping the part where they first differ."""
     pairs = enumerate(zip(first, second, strict=False))
-    parting = next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
-    start = max(0, parting - _SHOWN_CHARACTERS // 2)
+    first_difference = next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+    start = max(0, first_difference - _SHOWN_CHARACTERS // 2)
     end = start + _SHOWN_CHARACTERS
 
     def cut(text: str) -> str:
@@ -173,7 +174,8 @@ def _describe_results(
         if isinstance(event, e.UpdateReceived) and event.id == update:
             function = definition.interface.handlers["update", event.name].fn
     return (
-        f"differs on replay, at {place_of(function)}, in {inspect.unwrap(function).__name__}():\n"
+        f"differs on replay, at {location_of(function)}, "
+        f"in {inspect.unwrap(function).__name__}():\n"
         f"  first run: {first}\n"
         f"  replay:    {second}"
     )
@@ -184,6 +186,6 @@ def _describe_block(blocked: Blocked, error: BaseException | None) -> str:
     if not isinstance(error, NondeterminismError):
         message = f"{block.error}: {message}"
     elif error.sides is not None and "patched()" in error.sides[2]:
-        # The code has not changed, so a patch is no cure.
+        # The code has not changed, so advice to use patched() would mislead.
         message = message.removesuffix(error.sides[2]).rstrip()
     return f"differs on replay, at {block.location}:\n  {message}"

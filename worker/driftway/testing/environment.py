@@ -1,4 +1,4 @@
-"""The real engine in a throwaway namespace, with a clock that skips."""
+"""`WorkflowEnvironment`: the real engine in a temporary namespace, with time skipping."""
 
 import asyncio
 import contextlib
@@ -32,25 +32,27 @@ from driftway.worker.worker import Served, app_of
 from driftway.workflow import Activity
 from driftway.workflow.functions import is_async
 
-_LOOK_SECONDS = 0.002
+_POLL_SECONDS = 0.002
 
 Replacements = Mapping[Activity[..., Any] | str, Callable[..., Any]]
 
 
 class WorkflowEnvironment:
-    """A client, and a worker that serves every queue and marker.
+    """A client, and a worker that serves every queue and compatibility marker, for one test.
 
-        async with WorkflowEnvironment(billing, replace={charge: fake_charge}) as env:
-            run = await env.client.start(Subscription, plan)
-            await env.sleep(timedelta(days=45))
-            await run.cancel()
+    ```python
+    async with WorkflowEnvironment(billing, replace={charge: fake_charge}) as env:
+        run = await env.client.start(Subscription, plan)
+        await env.sleep(timedelta(days=45))
+        await run.cancel()
+    ```
 
     Time skips to the next timer, retry or deadline during `sleep`, and while the test waits for a
     result or an update. It never skips while an activity runs.
 
-    Each run is also replayed from its history, as after a worker restart. If the code then does
-    anything else, closing the environment raises `NondeterminismError`. `check_replay=False`
-    turns that off.
+    Each run is also replayed from its history, as after a worker restart. If the code then behaves
+    differently, closing the environment raises `NondeterminismError`. `check_replay=False` turns
+    that off.
     """
 
     client: Client
@@ -69,15 +71,15 @@ class WorkflowEnvironment:
         self.check_replay = check_replay
         self._payload_codec = payload_codec
         self._interceptors = interceptors
-        self._first = served, replace
+        self._initial_code = served, replace
         self._servers = servers
         self._app: App | None = None
         self._activities: dict[str, Activity[..., Any]] = {}
         self._compatibility = ""
         self._workers: list[Worker] = []
         self._serving = contextlib.AsyncExitStack()
-        self._stepping = asyncio.Lock()
-        self._sleeps: list[float] = []
+        self._clock_lock = asyncio.Lock()
+        self._sleep_deadlines: list[float] = []
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
@@ -101,28 +103,33 @@ class WorkflowEnvironment:
             stack.push_async_exit(self.client)
             stack.push_async_exit(self._finish_replay_check)
             stack.push_async_exit(self._serving)
-            served, replace = self._first
+            served, replace = self._initial_code
             if served or replace:
                 await self.deploy(*served, replace=replace)
-            stack.push_async_callback(_stop, asyncio.create_task(self._skip_while_awaited()))
-            self._open = stack.pop_all()
+            stack.push_async_callback(_cancel, asyncio.create_task(self._skip_while_awaited()))
+            self._resources = stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: Any) -> None:
         with anyio.CancelScope(shield=True):
-            await self._open.__aexit__(*exception)
+            await self._resources.__aexit__(*exception)
 
     async def deploy(
         self, *served: Served, replace: Replacements | None = None, compatibility: str = ""
     ) -> None:
-        """Serve this code in place of what was served. Open runs stay, as in a real deploy."""
+        """Replace the served code. Open runs continue on the new code, as in a real deploy.
+
+        ```python
+        await env.deploy(orders_v2, compatibility="build-b")
+        ```
+        """
         if asyncio.get_running_loop() is not self._loop:
             raise UsageError(
                 "The environment was opened on another event loop than this test's. Have one "
                 "plugin run both: with pytest-asyncio's auto mode, leave out the anyio mark."
             )
         app = app_of(served)
-        async with self._stepping:
+        async with self._clock_lock:
             await self._serving.aclose()
             await self._replay_new_turns()
             self._workers, self._activities = [], dict(app.activities)
@@ -133,30 +140,43 @@ class WorkflowEnvironment:
             await self._serve(None)
 
     def replace(self, activity: Activity[..., Any] | str, fake: Callable[..., Any]) -> None:
-        """From now on, run this function, async or plain, in place of the activity's own."""
+        """From now on, run `fake`, which may be async or plain, in place of the activity.
+
+        ```python
+        env.replace(charge, lambda order: "receipt-1")
+        ```
+        """
         name = activity if isinstance(activity, str) else activity.name
         if name not in self._activities:
             known = ", ".join(self._activities) or "none"
             raise UsageError(f"No activity named {name!r} is served. These are: {known}.")
-        stand_in = self._activities[name] = copy.copy(self._activities[name])
-        stand_in.fn = fake.fn if isinstance(fake, Activity) else fake
-        stand_in.is_async = is_async(stand_in.fn)
+        replacement = self._activities[name] = copy.copy(self._activities[name])
+        replacement.fn = fake.fn if isinstance(fake, Activity) else fake
+        replacement.is_async = is_async(replacement.fn)
 
     async def now(self) -> datetime:
+        """Return the environment's current time, which includes the time skipped."""
         return datetime.fromtimestamp(await workers.now(self._database), UTC)
 
     async def sleep(self, duration: Duration) -> None:
-        """Let this much time pass, and all that is due in it happen. Zero lets work finish."""
+        """Skip this much time, and run everything that comes due in it.
+
+        A duration of zero waits for the current work to finish.
+
+        ```python
+        await env.sleep(timedelta(days=30))
+        ```
+        """
         end = await workers.now(self._database) + check_duration(duration, "sleep", allow_zero=True)
-        self._sleeps.append(end)
+        self._sleep_deadlines.append(end)
         try:
-            while not await self._step(end):
-                await anyio.sleep(_LOOK_SECONDS)
+            while not await self._advance(end):
+                await anyio.sleep(_POLL_SECONDS)
         finally:
-            self._sleeps.remove(end)
+            self._sleep_deadlines.remove(end)
 
     async def _replay_new_turns(self) -> None:
-        """Call it once a build's workers have stopped, and before the next build's start."""
+        """Call this after one build's workers have stopped, and before the next build's start."""
         if self.check_replay:
             await self._replays.replay_new_turns({} if self._app is None else self._app.workflows)
 
@@ -173,23 +193,23 @@ class WorkflowEnvironment:
             **self.client.settings.keywords(),
             compatibility=self._compatibility,
             supported=EVERY_MARKER,
-            heartbeat_ttl=3600,  # A test may stand at a breakpoint.
+            heartbeat_ttl=3600,  # Long, because a test may be paused at a breakpoint.
             drain=0,
         )
         self._workers.append(await self._serving.enter_async_context(worker))
 
     async def _skip_while_awaited(self) -> None:
         while True:
-            await anyio.sleep(_LOOK_SECONDS)
+            await anyio.sleep(_POLL_SECONDS)
             if self.client.connection().waiting.keys():
-                await self._step(None)
-            elif self._app is not None and not self._stepping.locked():
-                async with self._stepping:
-                    await self._look_ahead()
-                await anyio.sleep(10 * _LOOK_SECONDS)
+                await self._advance(None)
+            elif self._app is not None and not self._clock_lock.locked():
+                async with self._clock_lock:
+                    await self._next_due()
+                await anyio.sleep(10 * _POLL_SECONDS)
 
-    async def _look_ahead(self) -> clock.Horizon:
-        """What is due next. Any queue that has work gets a worker."""
+    async def _next_due(self) -> clock.Horizon:
+        """Return what is due next, and start a worker for any queue that has work but no worker."""
         types = [] if self._app is None else list(self._app.workflows)
         ahead = await clock.horizon(self._database, types, list(self._activities))
         served = {queue for worker in self._workers for queue in worker.queues}
@@ -197,29 +217,29 @@ class WorkflowEnvironment:
             await self._serve(unserved)
         return ahead
 
-    async def _step(self, end: float | None) -> bool:
-        """If nothing is going on, skip to what is due next. True once `end` has been reached."""
-        async with self._stepping:
+    async def _advance(self, end: float | None) -> bool:
+        """If the workers are idle, skip to what is due next. Return True once `end` is reached."""
+        async with self._clock_lock:
             before = [worker.resting() for worker in self._workers]
-            ahead = await self._look_ahead()
+            ahead = await self._next_due()
             due = math.inf if ahead.due is None else ahead.due
-            if end is None and await self._answered():
+            if end is None and await self._test_can_resume():
                 return False
             if None in before or before != [worker.resting() for worker in self._workers]:
                 return False
             if end is not None and end <= ahead.now and (not self._workers or end < due):
                 return True
-            target = min([due, *self._sleeps])
+            target = min([due, *self._sleep_deadlines])
             if target == math.inf:
-                await self._refuse_hopeless_waits()
+                await self._fail_unserved_waits()
                 return False
             await clock.skip_to(self._database, target)
             for worker in self._workers:
                 await worker.catch_up()
             return False
 
-    async def _refuse_hopeless_waits(self) -> None:
-        """A test that waits for a workflow which was never deployed would hang."""
+    async def _fail_unserved_waits(self) -> None:
+        """Fail each wait for a workflow that was never deployed, so that the test does not hang."""
         waiting = self.client.connection().waiting
         served = [] if self._app is None else list(self._app.workflows)
         for key in waiting.keys():  # noqa: SIM118
@@ -229,14 +249,14 @@ class WorkflowEnvironment:
                 cause = f"No workflow named {run.type!r} is served. These are: {known}."
                 waiting.fail(key, UsageError(cause))
 
-    async def _answered(self) -> bool:
-        """Whether the test is about to go on, so that skipping now would overshoot."""
+    async def _test_can_resume(self) -> bool:
+        """Return whether the test is about to resume, in which case a skip would go too far."""
         keys = self.client.connection().waiting.keys()
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
         return not keys or bool(await run_rows.standings(self._database, runs, messages))
 
 
-async def _stop(task: "asyncio.Task[None]") -> None:
+async def _cancel(task: "asyncio.Task[None]") -> None:
     task.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await task

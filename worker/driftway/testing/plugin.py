@@ -1,6 +1,7 @@
-"""Fixtures for pytest, which finds them by itself once Driftway is installed.
+"""The pytest plugin, with the fixtures `workflow_env` and `workflow_servers`.
 
-pytest loads this in unrelated projects too, so the engine is imported only by a fixture in use.
+pytest loads it in every project once Driftway is installed, so the engine is imported only when a
+test uses one of the fixtures.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from driftway.testing import WorkflowEnvironment
 
 
-class _Servers:
+class _ServersFixture:
     @pytest.fixture(scope="session")
     @staticmethod
     def workflow_servers() -> "ServerUrls":
@@ -26,24 +27,32 @@ class _Servers:
         return shared_servers()
 
 
-class _Environment:
+class _EnvironmentFixture:
     @pytest.fixture
     def workflow_env(
         self, request: pytest.FixtureRequest, workflow_servers: "ServerUrls"
     ) -> "WorkflowEnvironment":
         """An empty namespace. Give it code with `await workflow_env.deploy(module)`."""
-        # Set up first and so undone last: the replay check must see the code as the test ran it.
+        # Set up `monkeypatch` first so that it is undone last: the replay check must see the code
+        # as the test ran it.
         request.getfixturevalue("monkeypatch")
-        # It must live on the test's event loop, so it comes from the plugin that runs the test.
+        # The environment must use the test's event loop, so take it from the async plugin that runs
+        # the test.
         runner = "asyncio" if request.node.get_closest_marker("asyncio") else "anyio"
         environment: WorkflowEnvironment = request.getfixturevalue(f"_driftway_env_{runner}")
         return environment
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
-    """Runs as this plugin is loaded. Later plugins' fixtures win anyway; earlier ones' must too."""
+    """Register each fixture, unless a plugin that was loaded earlier has one of that name.
+
+    pytest calls this hook as it loads this plugin. A later plugin's fixture overrides ours anyway.
+    """
     earlier = pluginmanager.get_plugins()
-    for name, fixture in (("workflow_servers", _Servers), ("workflow_env", _Environment)):
+    for name, fixture in (
+        ("workflow_servers", _ServersFixture),
+        ("workflow_env", _EnvironmentFixture),
+    ):
         if not any(hasattr(plugin, name) for plugin in earlier):
             pluginmanager.register(fixture(), f"driftway-{name}")
 

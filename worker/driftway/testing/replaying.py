@@ -1,4 +1,4 @@
-"""Replaying exported histories against today's code."""
+"""`replay`: check the current code against exported histories, from a test."""
 
 import os
 
@@ -27,12 +27,15 @@ _ERRORS: dict[Kind, type[DriftwayError]] = {
 
 
 def replay(histories: str | os.PathLike[str] | Export, *served: Served) -> int:
-    """Replay a file from `dw workflow:export`, or a folder of them, and count the runs.
+    """Replay a file from `dw workflow:export`, or a folder of them, and return the number of runs.
 
     No activity runs and no server is needed. If this code could not take over one of the runs, it
-    raises: as a rule, `NondeterminismError`.
+    raises an error, usually `NondeterminismError`.
 
-        replay("tests/histories", orders)
+    ```python
+    def test_old_runs_still_replay():
+        assert replay("tests/histories", orders) > 0
+    ```
     """
     source = [histories] if isinstance(histories, Export) else histories
     report = check_histories(source, *served, compatibility="")

@@ -9,7 +9,10 @@ from driftway.devserver import ServerUrls, servers_for_tests
 
 @functools.cache
 def shared_servers() -> ServerUrls:
-    """Those in DW_TEST_DATABASE_URL and DW_TEST_REDIS_URL, or throwaway ones until exit."""
+    """Return the test servers, starting them on first use and stopping them at exit.
+
+    Servers named in DW_TEST_DATABASE_URL and DW_TEST_REDIS_URL are used instead, if set.
+    """
     running = ExitStack()
     atexit.register(running.close)
     return running.enter_context(servers_for_tests())

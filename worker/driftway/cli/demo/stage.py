@@ -69,7 +69,7 @@ class Stage:
             ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder, *dw, command, "approval"],
             log=folder / "log",
             account=Account(),
-            last_signal=signal.SIGKILL,
+            stop_signal=signal.SIGKILL,
             environment={
                 **os.environ,
                 "DW_DATABASE_URL": self._servers.database_url,

@@ -26,7 +26,7 @@ class Standing(Struct, frozen=True):
 async def count_waves(client: Client) -> list[Standing]:
     database = await client.connection().database()
     waves = await Rollouts(client).status()
-    ages = {(lane.queue, lane.marker): lane.age for lane in await queue_statuses(database, most=1)}
+    ages = {(lane.queue, lane.marker): lane.age for lane in await queue_statuses(database, limit=1)}
     draining = any(wave.share == 0 and wave.open for wave in waves)
     closed = await stats.closed_since_change(database) if draining else {}
     standings = []
