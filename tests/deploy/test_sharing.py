@@ -100,7 +100,7 @@ async def test_a_backlog_of_turns_does_not_starve_a_quiet_lane(space, client, qu
     claimed = await workers.sweep_runs(database, member, ["", "quiet"], 10, 60)
     await database.close()
     [(id,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE workflow_id = 'quiet'")
-    runs = [notice.run for notice in claimed if notice.kind == "run"]
+    runs = claimed.runs
     assert id in runs and 5 < len(runs) <= 10
 
 

@@ -2,8 +2,15 @@ import pytest
 
 from driftway.model.ids import new_id
 from driftway.store import schema
+from driftway.store.results import LeaseLost
 from driftway.store.writes import runs, turns, workers
 from driftway.store.writes.workers import WorkerInfo
+
+
+def name_of(result):
+    if isinstance(result, runs.MessageAccepted):
+        return "duplicate" if result.duplicate else "accepted"
+    return result
 
 
 class Store:
@@ -25,7 +32,8 @@ class Store:
 
     async def send(self, *ids, message=None):
         new = [runs.NewMessage(id, None, message or new_id(), "{}", None, None) for id in ids]
-        return [notice.kind for notice in await runs.send(self.database, new)]
+        results, notifications = await runs.send(self.database, new)
+        return [*map(name_of, results), *(type(each).__name__ for each in notifications)]
 
     async def load(self, id):
         [row] = await turns.load(self.database, [turns.LoadRequest(id, 0, True, None)])
@@ -44,7 +52,11 @@ class Store:
         )  # fmt: skip
 
     async def commit(self, member, *commits):
-        return [notice.kind for notice in await turns.commit(self.database, member.id, commits)]
+        """Return the turns' outcomes, then the names of the notifications, or `LeaseLost`."""
+        result = await turns.commit(self.database, member.id, commits)
+        if isinstance(result, LeaseLost):
+            return result
+        return [*result.outcomes.values(), *(type(each).__name__ for each in result.notifications)]
 
 
 @pytest.fixture

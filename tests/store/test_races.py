@@ -5,8 +5,11 @@ import random
 
 from driftway.model.events import WorkflowTerminated
 from driftway.model.ids import new_id
+from driftway.store.results import LeaseLost
 from driftway.store.writes import runs, tasks, turns, workers
+from driftway.store.writes.runs import MessageRefused
 from driftway.store.writes.tasks import FinishedAttempt
+from driftway.store.writes.turns import TurnOutcome
 from tests.space import until
 
 
@@ -14,8 +17,8 @@ async def test_of_two_turns_from_one_state_only_the_first_commits(space, store):
     first, second = await store.join(), await store.join()
     [id] = await store.start()
     turn = store.turn(await store.load(id), tasks=[1])
-    assert await store.commit(first, turn) == []
-    assert await store.commit(second, turn) == ["lost"]
+    assert await store.commit(first, turn) == [TurnOutcome.COMMITTED]
+    assert await store.commit(second, turn) == [TurnOutcome.CONFLICT]
     assert await space.sql("SELECT seq, worker::text FROM driftway.history") == [(1, first.id)]
     assert len(await space.sql("SELECT FROM driftway.tasks")) == 1
 
@@ -24,15 +27,15 @@ async def test_a_commit_sent_again_after_a_lost_reply_learns_that_it_won(space, 
     worker, [id] = await store.join(), await store.start()
     turn = store.turn(await store.load(id), tasks=[1], leased=True)
     await store.commit(worker, turn)
-    assert "lost" not in await store.commit(worker, turn)
+    assert TurnOutcome.CONFLICT not in await store.commit(worker, turn)
     assert len(await space.sql("SELECT FROM driftway.history")) == 1
 
 
 async def test_a_start_and_a_message_sent_again_count_once(space, store):
     new = runs.NewRun(new_id(), "mine", "W", "q", "", "{}", None, None, reuse="never")
     for _ in range(2):
-        assert [n.run for n in await runs.start(store.database, [new], "w")] == [new.id]
-    assert await store.send("mine", "mine", message="m") == ["accepted", "duplicate", "wake"]
+        assert [n.run for n in (await runs.start(store.database, [new], "w")).values()] == [new.id]
+    assert await store.send("mine", "mine", message="m") == ["accepted", "duplicate", "RunReady"]
     worker = await store.join()
     await store.commit(worker, store.turn(await store.load(new.id)))
     assert await store.send("mine", message="m") == ["duplicate"]
@@ -56,18 +59,21 @@ async def test_a_close_over_an_unread_message_is_refused_and_gates_senders(store
     worker, [id] = await store.join(), await store.start()
     turn = store.turn(await store.load(id), close=True)
     await store.send(id)
-    assert await store.commit(worker, turn) == ["unread"]
-    assert await store.send(id) == ["gated"]
-    assert await store.commit(worker, store.turn(await store.load(id), close=True)) == ["tell"]
-    assert await store.send(id) == ["closed"]
+    assert await store.commit(worker, turn) == [TurnOutcome.UNREAD_MESSAGES]
+    assert await store.send(id) == [MessageRefused.RUN_CLOSING]
+    assert await store.commit(worker, store.turn(await store.load(id), close=True)) == [
+        TurnOutcome.COMMITTED,
+        "ResultReady",
+    ]
+    assert await store.send(id) == [MessageRefused.RUN_CLOSED]
 
 
 async def test_a_run_is_woken_only_when_its_inbox_stops_being_empty(store):
     worker, [id] = await store.join(), await store.start()
-    assert await store.send(id) == ["accepted", "wake"]
+    assert await store.send(id) == ["accepted", "RunReady"]
     turn = store.turn(await store.load(id))
     assert await store.send(id) == ["accepted"]
-    assert await store.commit(worker, turn) == ["more"]
+    assert await store.commit(worker, turn) == [TurnOutcome.COMMITTED_WITH_MORE_INPUT]
 
 
 async def test_a_message_stays_in_the_inbox_across_continue_as_new(store):
@@ -75,7 +81,7 @@ async def test_a_message_stays_in_the_inbox_across_continue_as_new(store):
     extras = turns.Extras(continuations=[turns.Continuation(id, new_id(), "{}", "{}")])
     turn = store.turn(await store.load(id), extras=extras)
     await store.send(id)
-    assert set(await store.commit(worker, turn)) == {"more"}
+    assert set(await store.commit(worker, turn)) == {TurnOutcome.COMMITTED_WITH_MORE_INPUT}
     row = await store.load(id)
     assert (row.generation, row.inbox) == (1, ["{}"])
 
@@ -113,10 +119,10 @@ async def test_postgres_checks_the_marker_at_every_claim_and_commit(store):
     own, other = await store.join(["", "a"]), await store.join(["", "b"])
     [id] = await store.start(marker="a")
     turn = store.turn(await store.load(id), tasks=[1])
-    assert await store.commit(other, turn) == ["lost"]
-    assert await store.commit(own, turn) == []
-    assert await tasks.claim(store.database, other.id, [f"{id}:1"]) == []
-    assert len(await tasks.claim(store.database, own.id, [f"{id}:1"])) == 1
+    assert await store.commit(other, turn) == [TurnOutcome.CONFLICT]
+    assert await store.commit(own, turn) == [TurnOutcome.COMMITTED]
+    assert (await tasks.claim(store.database, other.id, [f"{id}:1"])).tasks == []
+    assert len((await tasks.claim(store.database, own.id, [f"{id}:1"])).tasks) == 1
 
 
 async def test_a_worker_whose_lease_has_ended_writes_nothing(space, store):
@@ -127,7 +133,7 @@ async def test_a_worker_whose_lease_has_ended_writes_nothing(space, store):
     await workers.end_lease(database, late.id, crashed=True)
     await tasks.claim(database, heir.id, [key])
 
-    assert await store.commit(late, store.turn(await store.load(id))) == ["dead"]
+    assert await store.commit(late, store.turn(await store.load(id))) == LeaseLost()
     await tasks.finish(database, late.id, [FinishedAttempt(id, key, 1, '"late"', None, None)])
     await tasks.finish(
         database, heir.id, [FinishedAttempt(id, key, 2, '"wrong attempt"', None, None)]
@@ -142,7 +148,7 @@ async def test_a_terminated_run_fences_the_turn_that_a_worker_has_in_hand(store)
     worker, [id] = await store.join(), await store.start()
     turn = store.turn(await store.load(id))
     await runs.end(store.database, [id], WorkflowTerminated())
-    assert await store.commit(worker, turn) == ["lost"]
+    assert await store.commit(worker, turn) == [TurnOutcome.CONFLICT]
 
 
 async def test_sweeps_share_overdue_runs_and_leave_fresh_ones_to_the_streams(space, store):
@@ -150,7 +156,7 @@ async def test_sweeps_share_overdue_runs_and_leave_fresh_ones_to_the_streams(spa
 
     async def sweep():
         found = await workers.sweep_runs(store.database, worker, [""], 30, 600)
-        return [notice.run for notice in found if notice.kind == "run"]
+        return found.runs
 
     await space.sql("UPDATE driftway.runs SET due_at = now() + '1 minute'")
     assert await sweep() == []
@@ -200,7 +206,7 @@ async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_a
         await workers.sweep_runs(database, worker, [""], 10, 10)
         await workers.overdue(database, worker.id)
         last = store.turn(await store.load(id), close=True, extras=turns.Extras(untidy=[id]))
-        assert await store.commit(worker, last) == ["tell"]
+        assert await store.commit(worker, last) == [TurnOutcome.COMMITTED, "ResultReady"]
 
     async with store.database.connection() as connection:
 
@@ -227,4 +233,4 @@ async def test_a_statement_whose_connection_is_cut_is_sent_again(space, store):
             WHERE $1 = ANY (pg_blocking_pids(pid))
         """
         await until(lambda: space.sql(cut, holder.get_server_pid()))
-    assert await sending == ["accepted", "wake"]
+    assert await sending == ["accepted", "RunReady"]

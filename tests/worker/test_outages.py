@@ -107,8 +107,8 @@ async def test_runs_that_a_dead_worker_had_claimed_are_due_within_its_ttl(
     claims, sweep = [], workers.sweep_runs
 
     async def die_after_claiming(database, member: WorkerInfo, *args):
-        claims.extend(n for n in await sweep(database, member, *args) if n.kind == "run")
-        return []
+        claims.extend((await sweep(database, member, *args)).runs)
+        return workers.RunSweep([], None)
 
     async with space.worker(flows):
         run = await client.start(flows.Nap, 3600)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
+from typing import assert_never
 
 import anyio
 
@@ -18,7 +19,14 @@ from driftway.routing.messages import (
     StreamEntry,
     encode,
 )
-from driftway.store.notices import Notice
+from driftway.store.results import (
+    Notification,
+    ResultReady,
+    RunHandedOff,
+    RunReady,
+    TaskReady,
+    TasksChanged,
+)
 
 RUNS_PER_ENTRY = 64
 TASKS_PER_ENTRY = 32
@@ -50,20 +58,23 @@ class Publisher:
         if self._sender is None:
             self._sender = asyncio.create_task(self._send())
 
-    def pass_on(self, notice: Notice, body: str | None = None) -> None:
-        """Send a notice to whom it concerns. One that is a verdict concerns nobody else."""
-        kind = notice.kind
-        if kind == "wake":
-            self.publish(notice.target, notice.marker, notice.run)
-        elif kind == "tell":
-            small = body if body is not None and len(body) <= _PUSHED_BYTES else None
-            self.post(notice.target, ResultPush(notice.run, notice.item, small))
-        elif kind == "offer":
-            self.publish(notice.target, notice.marker, notice.item, notice.run)
-        elif kind == "poke":
-            self.post(notice.target, RecheckTasks())
-        elif kind == "hand":
-            self.post(notice.target, Handoff(StreamEntry([notice.run])))
+    def notify(self, notification: Notification, body: str | None = None) -> None:
+        """Send a notification from the store. A small `body` saves a waiting client one read."""
+        match notification:
+            case RunReady():
+                self.publish(notification.queue, notification.marker, notification.run)
+            case ResultReady():
+                small = body if body is not None and len(body) <= _PUSHED_BYTES else None
+                push = ResultPush(notification.run, notification.message_id, small)
+                self.post(notification.client, push)
+            case TaskReady(key, activity, queue, marker):
+                self.publish(queue, marker, key, activity)
+            case TasksChanged(worker):
+                self.post(worker, RecheckTasks())
+            case RunHandedOff(worker, run):
+                self.post(worker, Handoff(StreamEntry([run])))
+            case _:
+                assert_never(notification)
 
     def _take(self) -> list[Command]:
         namespace = self._server.namespace

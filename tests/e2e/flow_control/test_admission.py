@@ -5,7 +5,7 @@ from collections import Counter
 
 from driftway.model.ids import new_id
 from driftway.store.reads import demand
-from driftway.store.writes import quarantine, queue_limits, tasks, workers
+from driftway.store.writes import quarantine, queue_limits, tasks, turns, workers
 
 BACKLOG = """
 INSERT INTO driftway.tasks
@@ -32,11 +32,11 @@ async def limit(database, concurrency=None, per_key=None, rate=None, period=None
 
 async def sweep(database, member, room=100):
     found = await tasks.sweep(database, member.id, ["q"], [""], ["a"], room)
-    return [notice for notice in found if notice.kind == "task"]
+    return found.tasks
 
 
 def keys(claimed):
-    return [notice.item.split(":")[1] for notice in claimed]
+    return [task.key.split(":")[1] for task in claimed]
 
 
 async def test_a_huge_backlog_neither_starves_other_keys_nor_is_read(store):
@@ -48,7 +48,7 @@ async def test_a_huge_backlog_neither_starves_other_keys_nor_is_read(store):
     for _ in range(8):
         claimed = await sweep(database, member)
         order += keys(claimed)
-        await queue_limits.free(database, [int(notice.target) for notice in claimed])
+        await queue_limits.free(database, [task.permit for task in claimed])
     assert order == ["", "big", "x", "y", "", "big", "x", "big"]
 
     await limit(database, concurrency=queue_limits.REMOVE)
@@ -66,7 +66,7 @@ async def test_a_freed_key_is_found_wherever_it_lies_among_full_ones(store):
     claimed = await sweep(database, member)
     assert len(claimed) == 7
     for freed in ([0], [6], [2, 3], [1, 4, 5], [0, 3, 6]):
-        await queue_limits.free(database, [int(claimed[n].target) for n in freed])
+        await queue_limits.free(database, [claimed[n].permit for n in freed])
         again = {keys([notice])[0]: notice for notice in await sweep(database, member)}
         assert set(again) == set(keys([claimed[n] for n in freed]))
         claimed = [again.get(keys([notice])[0], notice) for notice in claimed]
@@ -77,18 +77,20 @@ async def test_a_new_limit_counts_a_lease_that_is_on_its_way_in(store):
     first, second = [await store.load(id) for id in await store.start(2)]
     async with database.transaction() as transaction:
         leasing = type(store)(transaction)
-        assert await leasing.commit(member, store.turn(first, tasks=[1], leased=True)) == []
+        assert await leasing.commit(member, store.turn(first, tasks=[1], leased=True)) == [
+            turns.TurnOutcome.COMMITTED
+        ]
         setting = asyncio.create_task(limit(database, concurrency=1))
         assert not (await asyncio.wait([setting], timeout=0.1))[0]
     await setting
     turn = store.turn(second, tasks=[1], leased=True)
-    assert await store.commit(member, turn) == ["withheld"]
-    assert await tasks.claim(database, member.id, [f"{second.id}:1"]) != []
+    assert (await turns.commit(database, member.id, [turn])).withheld
+    assert (await tasks.claim(database, member.id, [f"{second.id}:1"])).limited
     assert await sweep(database, member) == []
     assert list(await tasks.held(database, member.id)) == [f"{first.id}:1"]
 
     await limit(database, concurrency=queue_limits.REMOVE)
-    assert "withheld" in await store.commit(member, turn)  # Sent again, after a lost reply.
+    assert (await turns.commit(database, member.id, [turn])).withheld  # Resent after a lost reply.
 
 
 async def test_racing_sweeps_share_one_limit_and_a_death_frees_its_places(store):
@@ -122,7 +124,7 @@ async def test_a_suspect_obeys_the_limit_and_has_a_place_left_for_it(store):
         "(SELECT max(key) FROM driftway.tasks WHERE worker IS NULL)"
     )
     assert await quarantine.claim(database, member.id, 1) is None
-    await queue_limits.free(database, [int(running.target)])
+    await queue_limits.free(database, [running.permit])
     assert await sweep(database, member) == []
     assert await quarantine.claim(database, member.id, 1) is not None
     assert await sweep(database, member) == []

@@ -131,7 +131,7 @@ async def test_a_worker_that_froze_over_a_tick_starts_nothing(space, client):
     await asyncio.gather(*(schedules.fire(database, [firing_of(row)]) for _ in range(5)))
     [run] = await client.list()
     await client.run(run.id).terminate()  # Its id is free, so only the fence is left.
-    assert await schedules.fire(database, [firing_of(row)]) == []
+    assert (await schedules.fire(database, [firing_of(row)])).count == 0
     assert len(await client.list()) == 1
 
 

@@ -9,7 +9,6 @@ from driftway.model.events import ActivityCompleted, ActivityFailed
 from driftway.model.failures import ApplicationError, failure_of
 from driftway.model.payloads.serializer import encode_untyped
 from driftway.model.tokens import key_of
-from driftway.store.notices import Notice
 from driftway.store.writes import async_completion
 
 
@@ -33,7 +32,8 @@ async def heartbeat(connection: Connection, token: str, progress: object) -> Non
     database, saved = await connection.database(), None
     if progress is not None:
         saved = database.seals.write_value(encode_untyped(progress, "The activity's progress"))
-    _heed(await async_completion.beat(database, key_of(await connection.secret(), token), saved))
+    if not await async_completion.beat(database, key_of(await connection.secret(), token), saved):
+        raise _closed()
 
 
 async def _find(connection: Connection, token: str) -> tuple[str, int, int]:
@@ -49,16 +49,16 @@ async def _settle(
     connection: Connection, key: str, message_id: str, outcome: ActivityCompleted | ActivityFailed
 ) -> None:
     database = await connection.database()
-    notices = await async_completion.settle(
+    notifications = await async_completion.settle(
         database, key, message_id, database.seals.write(outcome)
     )
-    connection.pass_on(notices)
-    _heed(notices)
+    if notifications is None:
+        raise _closed()
+    connection.pass_on(notifications)
 
 
-def _heed(notices: list[Notice]) -> None:
-    if notices[0].kind == "closed":
-        raise ActivityClosedError(
-            "The activity has ended: it has an outcome already, or timed out, was cancelled, or "
-            "its run has closed. Nothing was recorded. `dw workflow:history` shows which."
-        )
+def _closed() -> ActivityClosedError:
+    return ActivityClosedError(
+        "The activity has ended: it has an outcome already, or timed out, was cancelled, or "
+        "its run has closed. Nothing was recorded. `dw workflow:history` shows which."
+    )

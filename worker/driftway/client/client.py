@@ -4,7 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal, Self, TypedDict, TypeVar, TypeVarTuple, Unpack, cast, overload
+from typing import (
+    Any,
+    Literal,
+    Self,
+    TypedDict,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    overload,
+)
 
 from driftway.client import async_completion, limiting
 from driftway.client.connection import Connection
@@ -35,12 +44,16 @@ from driftway.model.names import (
 )
 from driftway.model.payloads.serializer import UNTYPED
 from driftway.model.status import OPEN, Status
-from driftway.store.notices import Notice
 from driftway.store.reads import lists
 from driftway.store.writes import queue_limits
 from driftway.store.writes.external_transactions import Borrowed
 from driftway.store.writes.queue_limits import QueueLimits
-from driftway.store.writes.runs import NewRun, Reuse, StartExtras
+from driftway.store.writes.runs import (
+    IdTaken,
+    NewRun,
+    Reuse,
+    StartExtras,
+)
 from driftway.workflow.declare import Handles, workflow_of
 
 R = TypeVar("R")
@@ -333,10 +346,10 @@ class Client:
             verdict = await self._try_start(new, codec, options.get("connection"))
         if isinstance(verdict, Run):
             return verdict
-        status, type = cast(Status, verdict.target), verdict.marker
+        status, type = verdict.status, verdict.type
         # Another workflow's result must not be decoded as this one's.
         holder: Run[Any] = Run(
-            self, new.workflow_id, codec if type == new.type else UNTYPED, verdict.item
+            self, new.workflow_id, codec if type == new.type else UNTYPED, verdict.run
         )
         if join and status in OPEN and type == new.type:
             return holder
@@ -344,8 +357,8 @@ class Client:
 
     async def _try_start(
         self, new: NewRun, codec: Any, within: "Borrowed | None"
-    ) -> Run[Any] | Notice | None:
-        """The new run, a 'taken', or None if the start lost a race and may be tried again."""
+    ) -> Run[Any] | IdTaken | None:
+        """The new run, the run that has its id, or None if the start lost a race."""
         connection = self.connection()
         if not connection.listening:
             await connection.listen()
@@ -354,7 +367,7 @@ class Client:
             verdict = await connection.start(new)
         else:
             verdict = await connection.borrowing.start(within, new, connection.id)
-        if verdict is None or verdict.kind == "taken":
+        if verdict is None or isinstance(verdict, IdTaken):
             return verdict
         return Run(self, new.workflow_id, codec, new.id, mark)
 

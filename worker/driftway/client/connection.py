@@ -23,16 +23,26 @@ from driftway.routing.publisher import Publisher
 from driftway.store import schema
 from driftway.store.batcher import Batcher
 from driftway.store.database import Database
-from driftway.store.notices import Notice
+from driftway.store.results import (
+    MarkerRetired,
+    Notification,
+    RunReady,
+)
 from driftway.store.writes import async_completion, runs
 from driftway.store.writes.external_transactions import Borrowed
-from driftway.store.writes.runs import NewMessage, NewRun
+from driftway.store.writes.runs import (
+    IdTaken,
+    MessageRefused,
+    NewMessage,
+    NewRun,
+    SendResult,
+)
 
 PATIENCE_SECONDS = 10.0
 """How long a call rides out an outage of Postgres."""
 
-_Start = tuple[NewRun, "asyncio.Future[Notice | None]"]
-_Send = tuple[NewMessage, "asyncio.Future[Notice]"]
+_Start = tuple[NewRun, "asyncio.Future[RunReady | IdTaken | None]"]
+_Send = tuple[NewMessage, "asyncio.Future[SendResult]"]
 
 
 def _fail(member: tuple[object, "asyncio.Future[Any]"], error: Exception) -> None:
@@ -85,10 +95,10 @@ class Connection:
             self._outbox = Publisher(self._redis)
         return self._outbox
 
-    def pass_on(self, notices: Iterable[Notice]) -> None:
+    def pass_on(self, notifications: Iterable[Notification]) -> None:
         outbox = self.outbox()
-        for notice in notices:
-            outbox.pass_on(notice)
+        for notification in notifications:
+            outbox.notify(notification)
 
     async def listen(self) -> Listener:
         """Subscribe to this client's channel. With Redis down, answers come by polling."""
@@ -118,43 +128,42 @@ class Connection:
         elif type(message) is QueryResponse and self._queries is not None:
             self._queries.answered(message)
 
-    def start(self, run: NewRun) -> "asyncio.Future[Notice | None]":
-        """A 'wake' if the run now exists, a 'taken' if another has its id, or no verdict."""
-        future: asyncio.Future[Notice | None] = self.loop.create_future()
+    def start(self, run: NewRun) -> "asyncio.Future[RunReady | IdTaken | None]":
+        """The result is None if the start lost a race and may be tried again."""
+        future: asyncio.Future[RunReady | IdTaken | None] = self.loop.create_future()
         self._starts.add((run, future))
         return future
 
     async def _start_all(self, batch: list[_Start]) -> None:
-        notices = await runs.start(self._database, [run for run, _ in batch], self.id)
-        self.pass_on(notices)
-        verdicts = {notice.run: notice for notice in notices}
+        results = await runs.start(self._database, [run for run, _ in batch], self.id)
+        self.pass_on(result for result in results.values() if type(result) is RunReady)
         for run, future in batch:
-            verdict = verdicts.get(run.id)
-            if verdict is not None and verdict.kind == "retired":
+            result = results.get(run.id)
+            if isinstance(result, MarkerRetired):
                 _fail((run, future), retired(run.marker))
             elif not future.done():
-                future.set_result(verdict)
+                future.set_result(result)
 
-    async def send(self, message: NewMessage, within: "Borrowed | None" = None) -> Notice:
+    async def send(self, message: NewMessage, within: "Borrowed | None" = None) -> SendResult:
         """The verdict on the message, once the run is not holding senders back to close."""
         pause = 0.002
         while True:
             if within is None:
-                future: asyncio.Future[Notice] = self.loop.create_future()
+                future: asyncio.Future[SendResult] = self.loop.create_future()
                 self._sends.add((message, future))
                 verdict = await future
             else:
                 await self.database()
                 verdict = await self.borrowing.send(within, message)
-            if verdict.kind != "gated":
+            if verdict is not MessageRefused.RUN_CLOSING:
                 return verdict
             await anyio.sleep(pause)
             pause = min(pause * 2, 0.1)
 
     async def _send_all(self, batch: list[_Send]) -> None:
-        outbox, database = self.outbox(), await self.database()
+        database = await self.database()
         try:
-            notices = await runs.send(database, [message for message, _ in batch])
+            results, notifications = await runs.send(database, [message for message, _ in batch])
         except SealedError as error:  # A cancel with no reason needs no codec, and goes on.
             for member in batch:
                 if member[0].has_payload:
@@ -162,11 +171,10 @@ class Connection:
                 else:
                     self._sends.add(member)
             return
-        for notice in notices:
-            if notice.kind == "wake":
-                outbox.pass_on(notice)
-            elif not (future := batch[int(notice.item) - 1][1]).done():
-                future.set_result(notice)
+        self.pass_on(notifications)
+        for (_, future), result in zip(batch, results, strict=True):
+            if not future.done():
+                future.set_result(result)
 
     def check_loop(self) -> None:
         if asyncio.get_running_loop() is not self.loop:

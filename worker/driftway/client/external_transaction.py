@@ -15,10 +15,20 @@ import anyio
 from driftway.client.errors import retired
 from driftway.store import plaintext
 from driftway.store.database import Database
-from driftway.store.notices import Notice
+from driftway.store.results import (
+    MarkerRetired,
+    Notification,
+    RunReady,
+)
 from driftway.store.writes import external_transactions, rollouts, runs
 from driftway.store.writes.external_transactions import Borrowed
-from driftway.store.writes.runs import NewMessage, NewRun
+from driftway.store.writes.runs import (
+    IdTaken,
+    MessageAccepted,
+    NewMessage,
+    NewRun,
+    SendResult,
+)
 
 _FIRST_LOOK = 0.002
 _LONGEST_PAUSE = 0.05
@@ -29,31 +39,37 @@ class _Refused(Exception):
 
 
 class ExternalTransaction:
-    def __init__(self, database: Database, pass_on: Callable[[Iterable[Notice]], None]) -> None:
+    def __init__(
+        self, database: Database, pass_on: Callable[[Iterable[Notification]], None]
+    ) -> None:
         self._database = database
         self._pass_on = pass_on
-        self._wakes: dict[str, list[Notice]] = {}
+        self._wakes: dict[str, list[Notification]] = {}
         """By the id of the transaction that they wait for."""
         self._newest = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
-    async def start(self, connection: Borrowed, run: NewRun, watcher: str) -> Notice | None:
+    async def start(
+        self, connection: Borrowed, run: NewRun, watcher: str
+    ) -> RunReady | IdTaken | None:
         """The verdict, as from `Connection.start`."""
+        taken = None
         with contextlib.suppress(_Refused):
             async with external_transactions.savepoint(self._database, connection) as transaction:
-                verdict = next(iter(await runs.start(transaction, [run], watcher)), None)
-                if verdict is None or verdict.kind == "taken":
-                    raise _Refused
-                if verdict.kind == "retired":
+                result = (await runs.start(transaction, [run], watcher)).get(run.id)
+                if isinstance(result, MarkerRetired):
                     raise retired(run.marker)
-                id, frozen = await external_transactions.about(transaction)
-                if frozen and (taken := await self._check_afresh(run, verdict.marker)):
-                    verdict = taken
+                if not isinstance(result, RunReady):
+                    taken = result
                     raise _Refused
-            self._keep_back(id, [verdict])
-        return verdict
+                id, frozen = await external_transactions.about(transaction)
+                if frozen and (taken := await self._check_afresh(run, result.marker)):
+                    raise _Refused
+            self._keep_back(id, [result])
+            return result
+        return taken
 
-    async def _check_afresh(self, run: NewRun, marker: str) -> Notice | None:
+    async def _check_afresh(self, run: NewRun, marker: str) -> IdTaken | None:
         """Repeat a start's checks outside the caller's snapshot, which may be old.
 
         The caller holds the marker's lock and the workflow id by now, so the answers stay true.
@@ -63,11 +79,11 @@ class ExternalTransaction:
             raise retired(marker)
         return None if run.reuse == "always" else await runs.holder(self._database, run)
 
-    async def send(self, connection: Borrowed, message: NewMessage) -> Notice:
+    async def send(self, connection: Borrowed, message: NewMessage) -> SendResult:
         with contextlib.suppress(_Refused):
             async with external_transactions.savepoint(self._database, connection) as transaction:
-                verdict, *wakes = await runs.send(transaction, [message])
-                if verdict.kind != "accepted":
+                [verdict], wakes = await runs.send(transaction, [message])
+                if not isinstance(verdict, MessageAccepted) or verdict.duplicate:
                     raise _Refused
                 id, frozen = await external_transactions.about(transaction)
                 if frozen:  # Its snapshot may be from before a codec was required.
@@ -76,7 +92,7 @@ class ExternalTransaction:
                     self._keep_back(id, wakes)
         return verdict
 
-    def _keep_back(self, id: str, wakes: list[Notice]) -> None:
+    def _keep_back(self, id: str, wakes: list[Notification]) -> None:
         self._wakes.setdefault(id, []).extend(wakes)
         self._newest = time.monotonic()
         if self._watcher is None or self._watcher.done():

@@ -12,13 +12,17 @@ from driftway.model.histories import open_steps
 from driftway.model.ids import run_id_of
 from driftway.model.status import OPEN
 from driftway.store.database import Database
-from driftway.store.notices import Notice
 from driftway.store.reads import run_rows
 from driftway.store.reads.run_rows import RunRow
+from driftway.store.results import (
+    Notification,
+)
 from driftway.store.writes import resets, rollouts
 
 
-async def reset(database: Database, found: RunRow, turn: int, reason: str) -> list[Notice] | None:
+async def reset(
+    database: Database, found: RunRow, turn: int, reason: str
+) -> list[Notification] | None:
     """None if a later run has the workflow id."""
     async with database.transaction() as transaction:
         await resets.lock(transaction, found.chain)

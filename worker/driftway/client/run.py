@@ -3,7 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    TypeVar,
+    TypeVarTuple,
+    assert_never,
+    overload,
+)
 
 from msgspec import Raw
 
@@ -22,11 +30,15 @@ from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyp
 from driftway.model.payloads.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.routing.fleet import capable
-from driftway.store.notices import Notice
 from driftway.store.reads import run_rows
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.writes import runs
 from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.runs import (
+    MessageAccepted,
+    MessageIdConflict,
+    MessageRefused,
+)
 from driftway.workflow.declare import HandlerKind, handler_of
 
 if TYPE_CHECKING:
@@ -248,7 +260,7 @@ class Run(Generic[R]):
         mark = connection.waiting.mark
         verdict = await self._send(message.id, message, connection.id)
         key = (verdict.run, message.id)
-        answer = await connection.waiting.wait(key, mark if verdict.kind == "accepted" else None)
+        answer = await connection.waiting.wait(key, None if verdict.duplicate else mark)
         if not isinstance(answer, str):
             if answer.reply is None:
                 self._outcome(answer)
@@ -299,18 +311,18 @@ class Run(Generic[R]):
     async def _terminate(self, reason: str) -> None:
         connection, run = self._client.connection(), await self._find_open()
         database, event = await connection.database(), e.WorkflowTerminated(storable(reason))
-        notices = await runs.end(database, [run.chain], event)
-        connection.pass_on(notices)
+        ended = await runs.end(database, [run.chain], event)
+        connection.pass_on(ended.notifications)
         # With no verdict, either it closed by itself or this call's first reply was lost.
-        if not notices and (await self._find(run.chain)).status != "terminated":
+        if not ended.runs and (await self._find(run.chain)).status != "terminated":
             raise errors.closed(self.id)
 
     async def repair(self) -> bool:
         """Have the workers try a blocked run again. False if it was not blocked."""
         connection, run = self._client.connection(), await self._find_open()
-        notices = await runs.retry(await connection.database(), [run.chain])
-        connection.pass_on(notices)
-        return bool(notices)
+        retried = await runs.retry(await connection.database(), [run.chain])
+        connection.pass_on(retried.notifications)
+        return bool(retried.runs)
 
     async def reset(self, turn: int, reason: str = "") -> None:
         """Begin a new run that has this one's history up to and with `turn`, open or closed.
@@ -320,15 +332,15 @@ class Run(Generic[R]):
         """
         connection, run = self._client.connection(), await self._find()
         database = await connection.database()
-        notices = await reset.reset(database, run, turn, storable(reason))
-        if notices is None:
+        notifications = await reset.reset(database, run, turn, storable(reason))
+        if notifications is None:
             later = await Run(self._client, self.id, UNTYPED)._find()
             raise errors.already_started(
                 f"A later run has the id {self.id!r}. Only the latest can be reset.",
                 Run(self._client, self.id, UNTYPED, later.chain),
                 later.status,
             )
-        connection.pass_on(notices)
+        connection.pass_on(notifications)
         self._mark = None
 
     async def describe(self, *, generation: int | None = None) -> Description:
@@ -361,7 +373,7 @@ class Run(Generic[R]):
         watcher: str | None = None,
         within: "Borrowed | None" = None,
         may_start: bool = False,
-    ) -> Notice:
+    ) -> MessageAccepted:
         most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
         body = self._client.settings.seals.write(message)
         handler = handler_label(message)
@@ -370,21 +382,25 @@ class Run(Generic[R]):
             self.id, self._chain, id, body, watcher, most, handler, may_start, has_payload
         )
         verdict = await self._client.connection().send(new, within)
-        if verdict.kind == "missing":
-            raise errors.not_found(self.id)
-        if verdict.kind == "closed":
-            raise errors.closed(self.id)
-        if verdict.kind == "conflict":
-            raise errors.MessageIdConflictError(
-                f"Run {self.id} already had a message with the id {id!r} ({verdict.target}), so "
-                f"this one ({handler}) was not sent. Give each message its own message_id."
-            )
-        if verdict.kind == "full":
-            raise errors.InboxFullError(
-                f"Run {self.id} has {UNREAD_MESSAGES:,} unread messages, which is the limit. "
-                "Start or repair a worker for it, then send this one again."
-            )
-        return verdict
+        match verdict:
+            case MessageAccepted():
+                return verdict
+            case MessageRefused.RUN_NOT_FOUND:
+                raise errors.not_found(self.id)
+            case MessageRefused.RUN_CLOSED | MessageRefused.RUN_CLOSING:
+                raise errors.closed(self.id)
+            case MessageIdConflict(earlier):
+                raise errors.MessageIdConflictError(
+                    f"Run {self.id} already had a message with the id {id!r} ({earlier}), so "
+                    f"this one ({handler}) was not sent. Give each message its own message_id."
+                )
+            case MessageRefused.INBOX_FULL:
+                raise errors.InboxFullError(
+                    f"Run {self.id} has {UNREAD_MESSAGES:,} unread messages, which is the limit. "
+                    "Start or repair a worker for it, then send this one again."
+                )
+            case _:
+                assert_never(verdict)
 
     async def _find(self, chain: str | None = None, *, to_query: bool = False) -> RunRow:
         database = await self._client.connection().database()

@@ -226,10 +226,10 @@ class Schedules:
         """Start one run now, even if the schedule is paused or an earlier run is open."""
         row, chain = await self._find(name), new_id()
         id = f"{row.name}-{chain}"
-        notices = await schedules.trigger(await self._database(), row, chain, id)
-        if not notices:
+        notifications = await schedules.trigger(await self._database(), row, chain, id)
+        if notifications is None:
             raise _not_found(row.name)
-        self._client.connection().pass_on(notices)
+        self._client.connection().pass_on(notifications)
         return Run(self._client, id, UNTYPED, chain)
 
     async def delete(self, name: str) -> None:

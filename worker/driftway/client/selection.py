@@ -58,9 +58,9 @@ class Selection:
     async def repair(self) -> Tally:
         connection, done = self._client.connection(), 0
         for batch in self._batches():
-            notices = await runs.retry(await connection.database(), [run.cursor for run in batch])
-            connection.pass_on(notices)
-            done += len({notice.run for notice in notices})
+            retried = await runs.retry(await connection.database(), [run.cursor for run in batch])
+            connection.pass_on(retried.notifications)
+            done += len(retried.runs)
         return Tally(done, self.count - done)
 
     def _batches(self) -> Iterator[Sequence[RunSummary]]:

@@ -18,9 +18,12 @@ from driftway.release.run_checker import RunChecker
 from driftway.release.stored_runs import Progress
 from driftway.release.waves import waves
 from driftway.store.database import Database
-from driftway.store.notices import Notice
 from driftway.store.reads import histories
 from driftway.store.reads.histories import Scope, StoredRun
+from driftway.store.results import (
+    MarkerRetired,
+    Notification,
+)
 from driftway.store.writes import rollouts
 from driftway.worker.worker import Served, app_of
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -70,7 +73,7 @@ class _Mover:
 
     async def move(
         self, database: Database, rows: Sequence[StoredRun]
-    ) -> tuple[list[Notice], list[str]]:
+    ) -> tuple[list[Notification], list[str]]:
         """Check these runs, and move those that pass.
 
         Returns the notifications to publish, and the ids of the runs that were not moved because
@@ -92,18 +95,18 @@ class _Mover:
                     self.stayed.add(row.id)
                 else:
                     passed.append(row)
-        notices, moved = [], {row.id for row in passed}
+        notifications, moved = [], {row.id for row in passed}
         if passed and not self._dry_run:
             ids, seqs = [row.id for row in passed], [row.seq for row in passed]
-            notices = await rollouts.upgrade(database, ids, seqs, event)
-            if notices and notices[0].kind == "retired":
+            result = await rollouts.upgrade(database, ids, seqs, event)
+            if isinstance(result, MarkerRetired):
                 raise retired(event.compatibility)
-            moved = {notice.run for notice in notices if notice.kind == "accepted"}
+            notifications, moved = result.notifications, result.runs
         for row in passed:
             if row.id in moved:
                 self.moved += 1
                 self.findings.add(row.workflow_id, problems[row.id])
-        return notices, [row.id for row in passed if row.id not in moved]
+        return notifications, [row.id for row in passed if row.id not in moved]
 
 
 async def upgrade(
@@ -150,8 +153,8 @@ async def upgrade(
             if not selection:
                 break
             async for page in stored_runs.pages(database, selection, None if number else progress):
-                notices, raced = await mover.move(database, page)
-                connection.pass_on(notices)
+                notifications, raced = await mover.move(database, page)
+                connection.pass_on(notifications)
                 while raced:
                     # An active run could take a turn after every check, so lock it while it is
                     # checked again.
@@ -159,8 +162,8 @@ async def upgrade(
                         await histories.hold_still(transaction, raced)
                         rows, taken = await histories.read(transaction, raced)
                         del raced[:taken]
-                        notices, _ = await mover.move(transaction, rows)
-                    connection.pass_on(notices)
+                        notifications, _ = await mover.move(transaction, rows)
+                    connection.pass_on(notifications)
     finally:
         if mover.moved and not dry_run:
             detail = f"{mover.moved:,} runs moved from {previous}, and {len(mover.stayed):,} stayed"

@@ -11,7 +11,6 @@ from driftway.routing.connection import Redis
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import RUNS_PER_ENTRY, TASKS_PER_ENTRY
 from driftway.routing.streams import StreamReader
-from driftway.store.notices import Notice
 from driftway.store.writes import rollouts, workers
 from driftway.worker.activities.executor import ActivityExecutor
 from driftway.worker.activities.slots import SlotPool
@@ -85,21 +84,23 @@ class Poller:
                 count = max(await self._activities.room_for_offers(queue) // TASKS_PER_ENTRY, 1)
                 for marker, entry in await self._read(reader, count):
                     if not self._activities.offer(queue, entry.activity, entry.ids):
-                        station.hand_over(await station.fleet.members(), queue, marker, entry)
+                        station.dispatcher.hand_off(
+                            await station.fleet.members(), queue, marker, entry
+                        )
 
-    async def _sweep_runs(self) -> list[Notice]:
+    async def _sweep_runs(self) -> float | None:
         station, room = self._station, min(self._turns.room.free, _SWEEP_RUNS)
         self.claiming = True
         found = await workers.sweep_runs(
             station.database, station.member, self._markers, room, self._claim_seconds
         )
         self.claiming = False
-        for notice in found:
-            if notice.kind == "run":
-                self._turns.wake(notice.run, forced=True)
-        return found
+        for run in found.runs:
+            self._turns.wake(run, forced=True)
+        # Having found some, it has not seen what is due after them.
+        return 0 if found.runs else found.next_due
 
-    async def _sweep_tasks(self, pool: SlotPool) -> list[Notice]:
+    async def _sweep_tasks(self, pool: SlotPool) -> float | None:
         return await self._activities.sweep(pool, self._markers)
 
     async def _find_markers(self) -> None:
@@ -107,9 +108,9 @@ class Poller:
         if any(markers):
             retired = await rollouts.retired_among(station.database, markers)
             markers = [marker for marker in markers if marker not in retired]
-            if member.marker in retired and not station.retired:
+            if member.marker in retired and not station.status.marker_retired:
                 log().warning("This worker's marker is retired", compatibility=member.marker)
-            station.retired = member.marker in retired
+            station.status.set_marker_retired(member.marker in retired)
         if EVERY_MARKER in member.markers:
             markers = markers + await workers.markers_in_use(station.database, member.queues)
         self._markers = list(dict.fromkeys(markers))
@@ -122,13 +123,11 @@ class Poller:
 
 
 async def _sweep(
-    room: Capacity, alarm: Wakeup, sweep: Callable[[], Awaitable[list[Notice]]]
+    room: Capacity, alarm: Wakeup, sweep: Callable[[], Awaitable[float | None]]
 ) -> None:
     while True:
         await room.wait()
-        pause = _SWEEP_SECONDS
-        for notice in await sweep():
-            # Having found some, it has not seen what is due after them.
-            pause = min(pause, float(notice.item) if notice.kind == "next" else 0)
+        next_due = await sweep()
+        pause = _SWEEP_SECONDS if next_due is None else min(next_due, _SWEEP_SECONDS)
         await anyio.sleep(_SWEEP_GAP)
         await alarm.sleep(pause - _SWEEP_GAP)

@@ -7,7 +7,6 @@ from driftway.model.ids import new_id, tick_id
 from driftway.model.log import log
 from driftway.model.ticks import LATE
 from driftway.store.database import Database
-from driftway.store.notices import Notice
 from driftway.store.writes import schedules
 from driftway.store.writes.schedules import Firing, ScheduleRow
 
@@ -36,7 +35,7 @@ class Scheduler:
         self._unreadable: list[str] = []
         """Schedules that are left to other workers, as when this one's time zones are too old."""
 
-    async def fire_due(self) -> list[Notice]:
+    async def fire_due(self) -> schedules.FiredTicks:
         """Move each of a page of schedules on by one tick."""
         firings = []
         for row in await schedules.due(self._database, self._unreadable):
@@ -47,8 +46,9 @@ class Scheduler:
                 log().error(
                     "This worker cannot time a schedule", schedule=row.name, cause=str(error)
                 )
-        notices = await schedules.fire(self._database, firings) if firings else []
-        for notice in notices:
-            if notice.kind == "skipped":
-                log().info("A schedule skipped a tick", schedule=notice.target, cause=notice.item)
-        return notices
+        if not firings:
+            return schedules.FiredTicks(0, [], [])
+        fired = await schedules.fire(self._database, firings)
+        for tick in fired.skipped:
+            log().info("A schedule skipped a tick", schedule=tick.schedule, cause=tick.cause)
+        return fired

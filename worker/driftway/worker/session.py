@@ -17,15 +17,20 @@ from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
 from driftway.routing.publisher import Publisher
 from driftway.store.database import Database
-from driftway.store.notices import Notice
+from driftway.store.results import (
+    RunReady,
+)
 from driftway.store.writes import async_completion, runs, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import lease
 from driftway.worker.activities.executor import ActivityExecutor
 from driftway.worker.clock import Clock
 from driftway.worker.context import WorkerContext
+from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.metrics import Meter, Slots
+from driftway.worker.pacing import Wakeup
 from driftway.worker.poller import Poller
+from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.cache import Definitions
 from driftway.worker.workflows.processor import WorkflowProcessor
 from driftway.worker.workflows.queries import QueryExecutor
@@ -55,20 +60,26 @@ class WorkerSession:
         self._settings = settings
         self._drain_seconds = capacity.drain
         redis = Redis(settings)
+        publisher, recheck_tasks = Publisher(redis), Wakeup()
         station = self.station = WorkerContext(
             app=app,
             member=member,
             database=database,
-            outbox=Publisher(redis),
+            outbox=publisher,
             fleet=FleetView(database),
             definitions=Definitions(app, database, settings.compatibility),
             clock=Clock(),
-            heed=self._heed,
+            dispatcher=Dispatcher(member, publisher, self._accept_run, recheck_tasks),
+            status=SessionStatus(),
             interceptors=settings.interceptors,
             meter=meter,
         )
         self._activities = ActivityExecutor(
-            station, capacity.activity_slots, capacity.thread_slots, capacity.queue_slots
+            station,
+            capacity.activity_slots,
+            capacity.thread_slots,
+            capacity.queue_slots,
+            recheck_tasks,
         )
         self._turns = WorkflowProcessor(station, self._activities, capacity.cache)
         self._activities.deliver = self._turns.deliver
@@ -83,7 +94,7 @@ class WorkerSession:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._listener.run)
                 group.start_soon(self._serve, group, on_ready, stopping)
-                await station.dead.wait()
+                await station.status.ended.wait()
                 group.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
@@ -109,7 +120,7 @@ class WorkerSession:
         self._activities.secret = await async_completion.secret(station.database)
         await workers.join(station.database, station.member, settings.heartbeat_ttl)
         lifelong.start_soon(
-            lease.hold, settings, station.database, station.member.id, station.dead.set
+            lease.hold, settings, station.database, station.member.id, station.status.end
         )
         lifelong.start_soon(self._check_tasks)
         await self.catch_up()
@@ -125,14 +136,14 @@ class WorkerSession:
             # To the side, so that a stop is heard even while Postgres is away.
             group.start_soon(self._begin, lifelong, on_ready)
             await stopping.wait()
-            station.draining = True
+            station.status.start_draining()
             group.cancel_scope.cancel()
         log().info("Worker is draining")
         with anyio.move_on_after(self._drain_seconds):
             await workers.drain(station.database, station.member.id)
             while not (self._turns.idle and self._activities.idle):
                 await anyio.sleep(0.005)
-        station.dead.set()
+        station.status.end()
 
     async def _retry_blocked(self) -> None:
         """This code may be the fix."""
@@ -140,12 +151,13 @@ class WorkerSession:
         for status in ("running", "blocked"):
             after = workers.FIRST_ID
             while page := await workers.given_up(station.database, member, status, after):
-                station.heed_all(await runs.retry(station.database, page, member.code))
+                retried = await runs.retry(station.database, page, member.code)
+                station.dispatcher.dispatch(retried.notifications)
                 after = page[-1]
 
     async def _leave(self) -> None:
         station = self.station
-        station.draining = True
+        station.status.start_draining()
         self._answers.close()
         self._turns.close()
         if stopping := self._activities.close():
@@ -155,7 +167,8 @@ class WorkerSession:
                 await self._activities.save_progress()
                 me = station.member.id
                 if not await self._activities.linger():  # Or else its places lapse with the lease.
-                    station.heed_all(await workers.end_lease(station.database, me, crashed=False))
+                    ended = await workers.end_lease(station.database, me, crashed=False)
+                    station.dispatcher.dispatch(ended.notifications if ended else ())
             except Exception as error:  # It must not hide the error that ended the shift.
                 log().warning("The lease is left to expire", cause=str(error))
         self._activities.places.close()
@@ -169,31 +182,21 @@ class WorkerSession:
     def _check_now(self) -> None:
         self._activities.check.expect(0)
 
-    def _heed(self, notice: Notice) -> None:
-        station, turns, kind = self.station, self._turns, notice.kind
-        if kind == "wake" and not station.draining:
-            able = turns.room.free > 0 and station.member.workflows
-            served = able and station.member.serves(notice.target, notice.marker)
-            if served or turns.has(notice.run):
-                turns.wake(notice.run)
-                return
-        if kind == "dead":
-            station.dead.set()
-        elif kind == "retired":
-            station.retired = True
-        elif kind == "set aside":
-            log().error("Work is set aside", workflow_id=notice.target, cause=notice.item)
-        elif kind == "poke" and notice.target == station.member.id:
-            self._check_now()
-        else:
-            station.outbox.pass_on(notice)
+    def _accept_run(self, ready: RunReady) -> bool:
+        station, turns = self.station, self._turns
+        able = turns.room.free > 0 and station.member.workflows
+        served = able and station.member.serves(ready.queue, ready.marker)
+        if station.status.draining or not (served or turns.has(ready.run)):
+            return False
+        turns.wake(ready.run)
+        return True
 
     def _hear(self, message: messages.Message) -> None:
         if type(message) is messages.QueryRequest:
             self._answers.hear(message)
         elif type(message) is messages.RecheckTasks:
             self._check_now()
-        elif type(message) is messages.Handoff and not self.station.draining:
+        elif type(message) is messages.Handoff and not self.station.status.draining:
             entry = message.entry
             if entry.activity:
                 self._activities.offer(message.queue, entry.activity, entry.ids)

@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
+from driftway.store.results import (
+    Notification,
+    call,
+    call_for_notifications,
+    columns,
+    has_kind,
+)
 
 
 class Deferred(Struct, frozen=True, gc=False):
@@ -33,8 +38,11 @@ async def secret(database: Database) -> bytes:
     return bytes(value)
 
 
-async def defer(database: Database, worker: str, tasks: Sequence[Deferred]) -> list[Notice]:
-    return await call(database, _DEFER, worker, *columns(map(astuple, tasks), 7), may_split=True)
+async def defer(database: Database, worker: str, tasks: Sequence[Deferred]) -> list[Notification]:
+    batch = columns(
+        tasks, "run", "key", "attempt", "timeout", "heartbeat_timeout", "delay", "progress"
+    )
+    return await call_for_notifications(database, _DEFER, worker, *batch, may_split=True)
 
 
 async def attempt(database: Database, key: str) -> int:
@@ -42,11 +50,18 @@ async def attempt(database: Database, key: str) -> int:
     return int(rows[0][0]) if rows else 1
 
 
-async def settle(database: Database, key: str, message_id: str, outcome: str) -> list[Notice]:
-    """The verdict comes first."""
+async def settle(
+    database: Database, key: str, message_id: str, outcome: str
+) -> list[Notification] | None:
+    """Record an activity's outcome. Return None if the activity has already ended."""
     # A line end, which no message's id can have, keeps these receipts apart from theirs.
-    return await call(database, _SETTLE, key, f"{key}\n{message_id}", outcome, payloads=True)
+    rows, notifications = await call(
+        database, _SETTLE, key, f"{key}\n{message_id}", outcome, payloads=True
+    )
+    return None if has_kind(rows, "closed") else notifications
 
 
-async def beat(database: Database, key: str, progress: str | None) -> list[Notice]:
-    return await call(database, _BEAT, key, progress, payloads=progress is not None)
+async def beat(database: Database, key: str, progress: str | None) -> bool:
+    """Record a heartbeat. Return False if the activity has already ended."""
+    rows, _ = await call(database, _BEAT, key, progress, payloads=progress is not None)
+    return not has_kind(rows, "closed")

@@ -6,7 +6,10 @@ from typing import Final
 from msgspec import Struct
 
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call
+from driftway.store.results import (
+    Notification,
+    call_for_notifications,
+)
 
 REMOVE: Final = -1
 
@@ -47,9 +50,9 @@ async def set_limits(
     per_key: int | None,
     rate: int | None,
     period: float | None,
-) -> list[Notice]:
+) -> list[Notification]:
     """None leaves a limit as it is."""
-    return await call(database, _SET, queue, concurrency, per_key, rate, period)
+    return await call_for_notifications(database, _SET, queue, concurrency, per_key, rate, period)
 
 
 async def limits(database: Database, queue: str | None = None) -> list[QueueLimits]:
@@ -66,5 +69,5 @@ async def held(database: Database, worker: str) -> dict[int, str]:
     return dict(await database.fetch(_HELD, worker))
 
 
-async def free(database: Database, places: Sequence[int]) -> list[Notice]:
-    return await call(database, _FREE, places)
+async def free(database: Database, places: Sequence[int]) -> list[Notification]:
+    return await call_for_notifications(database, _FREE, places)

@@ -9,8 +9,11 @@ from driftway.model import events as e
 from driftway.model.attributes import Value
 from driftway.model.ids import new_id, run_id_of, task_key
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
 from driftway.store.reads.run_rows import RunRow
+from driftway.store.results import (
+    Notification,
+    call_for_notifications,
+)
 from driftway.store.writes import queue_limits
 
 
@@ -51,7 +54,7 @@ async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
     return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
 
 
-async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice] | None:
+async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notification] | None:
     """None if a start has just taken the workflow id. The transaction then commits nothing."""
     try:
         return await _reset(transaction, run, new)
@@ -61,23 +64,13 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice
         return None
 
 
-async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notice]:
+async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notification]:
     run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
     filed = new_id()
     await transaction.fetch(_FILE_ATTRIBUTES, run.chain, filed)
     await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))
-    tasks = [
-        (
-            task_key(run_id, activity.step),
-            activity.step,
-            activity.queue or run.queue,
-            activity.name,
-            write(activity),
-            activity.policy.total_timeout,
-        )
-        for activity in new.activities
-    ]
-    notices = await call(
+    activities = new.activities
+    notifications = await call_for_notifications(
         transaction,
         _RESET,
         run.chain,
@@ -90,10 +83,15 @@ async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notic
         list(map(write, new.messages)),
         new.children,
         new.cancelled,
-        *columns(tasks, 6),
+        [task_key(run_id, activity.step) for activity in activities],
+        [activity.step for activity in activities],
+        [activity.queue or run.queue for activity in activities],
+        [activity.name for activity in activities],
+        [write(activity) for activity in activities],
+        [activity.policy.total_timeout for activity in activities],
         payloads=True,
     )
     keyed = {task_key(run_id, a.step): key for a in new.activities if (key := a.policy.limit_key)}
     if keyed:
         await queue_limits.key_tasks(transaction, keyed)
-    return notices
+    return notifications

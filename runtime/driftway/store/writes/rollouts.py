@@ -7,7 +7,13 @@ from msgspec import Struct
 
 from driftway.model.events import WorkflowUpgraded, to_text
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call
+from driftway.store.results import (
+    ChangedRuns,
+    MarkerRetired,
+    call,
+    has_kind,
+    runs_of,
+)
 
 
 class Policy(Struct, frozen=True):
@@ -140,6 +146,10 @@ async def loads(database: Database) -> list[Load]:
 
 async def upgrade(
     database: Database, runs: Sequence[str], seqs: Sequence[int], event: WorkflowUpgraded
-) -> list[Notice]:
+) -> ChangedRuns | MarkerRetired:
+    """Move runs to another compatibility marker, skipping any that is no longer at its `seq`."""
     args = (runs, seqs, event.previous, event.compatibility, to_text(event))
-    return await call(database, _UPGRADE, *args)
+    rows, notifications = await call(database, _UPGRADE, *args)
+    if has_kind(rows, "retired"):
+        return MarkerRetired()
+    return ChangedRuns(runs_of(rows, "accepted"), notifications)

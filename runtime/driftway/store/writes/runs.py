@@ -1,16 +1,25 @@
 """What clients write: starts, messages, terminations and repairs."""
 
 from collections.abc import Sequence
-from typing import Literal
+from enum import Enum
+from typing import Literal, TypeAlias, cast
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from driftway.model.attributes import Value
 from driftway.model.events import WorkflowTerminated, WorkflowTimedOut, to_text
-from driftway.model.status import status_after
+from driftway.model.status import Status, status_after
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
+from driftway.store.results import (
+    ChangedRuns,
+    MarkerRetired,
+    Notification,
+    Row,
+    RunReady,
+    call,
+    columns,
+    runs_of,
+)
 
 Reuse = Literal["never", "if_failed", "always"]
 """When a start may have the workflow id of a run that has closed."""
@@ -58,6 +67,40 @@ class NewMessage(Struct, frozen=True, gc=False):
     has_payload: bool = True
 
 
+class IdTaken(Struct, frozen=True):
+    """A start was refused because this other run has the workflow id."""
+
+    run: str
+    status: Status
+    type: str
+
+
+StartResult: TypeAlias = RunReady | IdTaken | MarkerRetired
+"""`RunReady` means that the run now exists. The caller must publish it."""
+
+
+class MessageAccepted(Struct, frozen=True, gc=False):
+    run: str
+    duplicate: bool
+    """The run already had a message with this id, so nothing was added to its inbox."""
+
+
+class MessageIdConflict(Struct, frozen=True):
+    """The run already had a message with this id, for another handler."""
+
+    handler: str
+
+
+class MessageRefused(Enum):
+    RUN_NOT_FOUND = "missing"
+    RUN_CLOSED = "closed"
+    RUN_CLOSING = "gated"
+    """The run is briefly refusing messages so that it can close. Send the message again."""
+    INBOX_FULL = "full"
+
+
+SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
+
 _START = f"SELECT * FROM driftway.create_runs({', '.join(f'${n}' for n in range(1, 14))})"
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
 _SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8)"
@@ -66,22 +109,76 @@ _END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
 _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
 
-async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> list[Notice]:
-    batch = columns(map(astuple, runs), 11)[:11]
+async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> dict[str, StartResult]:
+    """Start runs, and return the results by run id. A start that lost a race has no result."""
+    batch = columns(
+        runs,
+        "id",
+        "workflow_id",
+        "type",
+        "queue",
+        "marker",
+        "start",
+        "timeout",
+        "message_id",
+        "chosen",
+        "reuse",
+        "handler",
+    )
     given = [run.extras for run in runs if run.extras is not None]
     extras = to_text(given) if given else None
-    return await call(database, _START, *batch, watcher, extras, may_split=True, payloads=True)
+    rows, ready = await call(
+        database, _START, *batch, watcher, extras, may_split=True, payloads=True
+    )
+    results: dict[str, StartResult] = dict.fromkeys(runs_of(rows, "retired"), MarkerRetired())
+    results.update((each.run, each) for each in ready if type(each) is RunReady)
+    results.update(_taken_ids(rows))
+    return results
 
 
-async def holder(database: Database, run: NewRun) -> Notice | None:
-    """A 'taken', if another run keeps this one from having its workflow id."""
-    found = await call(database, _HOLDERS, [run.id], [run.workflow_id], [run.reuse])
-    return found[0] if found else None
+async def holder(database: Database, run: NewRun) -> IdTaken | None:
+    """Return the run that keeps this one from having its workflow id, if there is one."""
+    rows, _ = await call(database, _HOLDERS, [run.id], [run.workflow_id], [run.reuse])
+    return _taken_ids(rows).get(run.id)
 
 
-async def send(database: Database, messages: Sequence[NewMessage]) -> list[Notice]:
-    batch = columns(map(astuple, messages), 9)
-    return await call(database, _SEND, *batch[:8], may_split=True, payloads=any(batch[8]))
+def _taken_ids(rows: list[Row]) -> dict[str, IdTaken]:
+    return {
+        run: IdTaken(holder, cast(Status, status), workflow_type)
+        for kind, run, holder, status, workflow_type in rows
+        if kind == "taken"
+    }
+
+
+async def send(
+    database: Database, messages: Sequence[NewMessage]
+) -> tuple[list[SendResult], list[Notification]]:
+    """Add messages to their runs' inboxes. The results are in the order of the messages."""
+    batch = columns(
+        messages,
+        "workflow_id",
+        "run",
+        "id",
+        "body",
+        "watcher",
+        "most_unread",
+        "handler",
+        "may_start",
+    )
+    payloads = any(message.has_payload for message in messages)
+    rows, notifications = await call(database, _SEND, *batch, may_split=True, payloads=payloads)
+    results: dict[int, SendResult] = {}
+    for kind, run, position, handler, _ in rows:
+        if not position:
+            continue  # A cancel request also reports the blocked work that it retried.
+        match kind:
+            case "accepted" | "duplicate":
+                results[int(position)] = MessageAccepted(run, duplicate=kind == "duplicate")
+            case "conflict":
+                results[int(position)] = MessageIdConflict(handler)
+            case _:
+                results[int(position)] = MessageRefused(kind)
+    return [results[position] for position in sorted(results)], notifications
 
 
 async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
@@ -90,13 +187,18 @@ async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
 
 async def end(
     database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
-) -> list[Notice]:
+) -> ChangedRuns:
+    """Terminate or time out those of the runs that are open."""
     ending, duty = database.seals.write(event), isinstance(event, WorkflowTimedOut)
     has_reason = isinstance(event, WorkflowTerminated) and bool(event.reason)
-    return await call(
+    rows, notifications = await call(
         database, _END, runs, status_after(event), ending, may_split=duty, payloads=has_reason
     )
+    return ChangedRuns(runs_of(rows, "accepted"), notifications)
 
 
-async def retry(database: Database, runs: Sequence[str], code: str | None = None) -> list[Notice]:
-    return await call(database, _RETRY, runs, code)
+async def retry(database: Database, runs: Sequence[str], code: str | None = None) -> ChangedRuns:
+    """Unblock runs. With a source digest, skip the runs that this build has already refused."""
+    rows, notifications = await call(database, _RETRY, runs, code)
+    woken = {each.run for each in notifications if type(each) is RunReady}
+    return ChangedRuns(woken | runs_of(rows, "accepted"), notifications)

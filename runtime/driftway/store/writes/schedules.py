@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from operator import attrgetter
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from driftway.model.ticks import Missed, Overlap, Timing
 from driftway.store import plaintext
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
+from driftway.store.results import (
+    Notification,
+    call,
+    columns,
+)
 
 
 class NewSchedule(Struct, frozen=True, kw_only=True):
@@ -55,6 +59,18 @@ class Firing(Struct, frozen=True):
     workflow_id: str
 
 
+class SkippedTick(Struct, frozen=True):
+    schedule: str
+    cause: str
+
+
+class FiredTicks(Struct, frozen=True):
+    count: int
+    """How many schedules moved on to their next tick."""
+    skipped: list[SkippedTick]
+    notifications: list[Notification]
+
+
 _READ = """
 SELECT id::text, name, type, queue, timeout, attributes, cron, time_zone, every, created_at,
        overlap, missed, due_at, started, last_run, last_skip_at, last_skip,
@@ -74,6 +90,21 @@ INSERT INTO driftway.schedules AS s (id, name, type, queue, timeout, attributes,
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
 ON CONFLICT (name) DO UPDATE SET id = s.id WHERE s.id = $1 RETURNING true
 """
+_CREATE_FIELDS = attrgetter(
+    "id",
+    "name",
+    "type",
+    "queue",
+    "timeout",
+    "attributes",
+    "cron",
+    "time_zone",
+    "every",
+    "created_at",
+    "overlap",
+    "missed",
+    "due_at",
+)
 _START = "SELECT start FROM driftway.schedules WHERE id = $1"
 _PAUSE = "UPDATE driftway.schedules SET due_at = NULL WHERE id = $1"
 _RESUME = "UPDATE driftway.schedules SET due_at = $2 WHERE id = $1 AND due_at IS NULL"
@@ -85,7 +116,7 @@ _FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
 async def create(database: Database, new: NewSchedule, start: str) -> bool:
     """False if the name is taken."""
     await plaintext.check(database)
-    return bool(await database.fetch(_CREATE, *astuple(new), start))
+    return bool(await database.fetch(_CREATE, *_CREATE_FIELDS(new), start))
 
 
 async def find(database: Database, name: str) -> ScheduleRow | None:
@@ -116,9 +147,10 @@ async def delete(database: Database, schedule: ScheduleRow) -> None:
 
 async def trigger(
     database: Database, schedule: ScheduleRow, run: str, workflow_id: str
-) -> list[Notice]:
-    """A 'wake' for the run, unless the schedule has gone."""
-    return await call(database, _TRIGGER, schedule.id, run, workflow_id)
+) -> list[Notification] | None:
+    """Start one run of the schedule now. Return None if the schedule has been deleted."""
+    rows, notifications = await call(database, _TRIGGER, schedule.id, run, workflow_id)
+    return notifications if rows or notifications else None
 
 
 async def due(database: Database, but: Sequence[str]) -> list[ScheduleRow]:
@@ -126,5 +158,9 @@ async def due(database: Database, but: Sequence[str]) -> list[ScheduleRow]:
     return [ScheduleRow(**row) for row in await database.fetch(_DUE, but)]
 
 
-async def fire(database: Database, firings: Sequence[Firing]) -> list[Notice]:
-    return await call(database, _FIRE, *columns(map(astuple, firings), 6))
+async def fire(database: Database, firings: Sequence[Firing]) -> FiredTicks:
+    batch = columns(firings, "schedule", "due_at", "next_at", "tick", "run", "workflow_id")
+    rows, notifications = await call(database, _FIRE, *batch)
+    skipped = [SkippedTick(name, cause) for kind, _, cause, name, _ in rows if kind == "skipped"]
+    count = len(skipped) + sum(kind == "accepted" for kind, *_ in rows)
+    return FiredTicks(count, skipped, notifications)

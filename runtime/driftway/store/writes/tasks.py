@@ -3,10 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
+from driftway.store.results import (
+    LeaseLost,
+    Notification,
+    Row,
+    call,
+    call_for_notifications,
+    columns,
+    has_kind,
+)
 
 
 class LeasedTask(Struct, frozen=True, gc=False):
@@ -31,6 +38,20 @@ class FinishedAttempt(Struct, frozen=True, gc=False):
     """False if the code never ran, so that the next attempt has the same number."""
 
 
+class ClaimedTask(Struct, frozen=True, gc=False):
+    key: str
+    permit: int | None
+    """The permit that it took, if its queue or its limit key has a limit."""
+
+
+class TaskClaim(Struct, frozen=True):
+    tasks: list[ClaimedTask]
+    limited: bool
+    """Some of the offered tasks are under a limit, and only a sweep can claim those."""
+    next_due: float | None
+    """Seconds until another task is due, if a sweep saw one."""
+
+
 _CLAIM = "SELECT * FROM driftway.claim_tasks($1, $2)"
 _LOAD = "SELECT * FROM driftway.load_tasks($1)"
 _FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
@@ -42,8 +63,9 @@ _LANE = "SELECT queue, name FROM driftway.tasks WHERE key = $1"
 _HELD = "SELECT * FROM driftway.held_tasks($1)"
 
 
-async def claim(database: Database, worker: str, keys: Sequence[str]) -> list[Notice]:
-    return await call(database, _CLAIM, worker, keys)
+async def claim(database: Database, worker: str, keys: Sequence[str]) -> TaskClaim | LeaseLost:
+    rows, _ = await call(database, _CLAIM, worker, keys)
+    return _claim_of(rows)
 
 
 async def sweep(
@@ -53,8 +75,21 @@ async def sweep(
     markers: Sequence[str],
     names: Sequence[str],
     room: int,
-) -> list[Notice]:
-    return await call(database, _SWEEP, worker, queues, markers, names, room)
+) -> TaskClaim | LeaseLost:
+    rows, _ = await call(database, _SWEEP, worker, queues, markers, names, room)
+    return _claim_of(rows)
+
+
+def _claim_of(rows: list[Row]) -> TaskClaim | LeaseLost:
+    if has_kind(rows, "dead"):
+        return LeaseLost()
+    claimed = [
+        ClaimedTask(key, int(permit) if permit else None)
+        for kind, _, key, permit, _ in rows
+        if kind == "task"
+    ]
+    delays = [float(seconds) for kind, _, seconds, *_ in rows if kind == "next"]
+    return TaskClaim(claimed, has_kind(rows, "limited"), min(delays, default=None))
 
 
 async def load(database: Database, keys: Sequence[str]) -> list[LeasedTask]:
@@ -66,23 +101,25 @@ async def lane_of(database: Database, key: str) -> tuple[str, str] | None:
     return next(((queue, name) for queue, name in await database.fetch(_LANE, key)), None)
 
 
-async def finish(database: Database, worker: str, ends: Sequence[FinishedAttempt]) -> list[Notice]:
-    batch = columns(map(astuple, ends), 7)
-    return await call(database, _FINISH, worker, *batch, may_split=True)
+async def finish(
+    database: Database, worker: str, ends: Sequence[FinishedAttempt]
+) -> list[Notification]:
+    batch = columns(ends, "run", "key", "attempt", "outcome", "delay", "progress", "spent")
+    return await call_for_notifications(database, _FINISH, worker, *batch, may_split=True)
 
 
-async def release(database: Database, worker: str, keys: Sequence[str]) -> list[Notice]:
-    return await call(database, _RELEASE, worker, keys)
+async def release(database: Database, worker: str, keys: Sequence[str]) -> list[Notification]:
+    return await call_for_notifications(database, _RELEASE, worker, keys)
 
 
 async def save_progress(database: Database, worker: str, saved: Mapping[str, str]) -> list[str]:
     """The keys whose progress was saved."""
-    notices = await call(database, _SAVE_PROGRESS, worker, list(saved), list(saved.values()))
-    return [notice.item for notice in notices]
+    rows, _ = await call(database, _SAVE_PROGRESS, worker, list(saved), list(saved.values()))
+    return [key for _, _, key, *_ in rows]
 
 
-async def expire(database: Database, keys: Sequence[str]) -> list[Notice]:
-    return await call(database, _EXPIRE, keys, may_split=True)
+async def expire(database: Database, keys: Sequence[str]) -> list[Notification]:
+    return await call_for_notifications(database, _EXPIRE, keys, may_split=True)
 
 
 async def held(database: Database, worker: str) -> dict[str, bool]:

@@ -1,10 +1,11 @@
 """Loading runs and committing their turns."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from driftway.model.attributes import Value
 from driftway.model.envelopes import SealedError
@@ -12,7 +13,15 @@ from driftway.model.events import to_text
 from driftway.model.limits import MIB
 from driftway.model.status import Block, Status
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
+from driftway.store.results import (
+    ChangedRuns,
+    LeaseLost,
+    Notification,
+    RunHandedOff,
+    call,
+    columns,
+    runs_of,
+)
 
 _LOAD_BYTES = 32 * MIB
 
@@ -156,6 +165,35 @@ class Commit(Struct, gc=False):
     """The run had no marker until this turn."""
 
 
+class TurnOutcome(Enum):
+    COMMITTED = auto()
+    COMMITTED_WITH_MORE_INPUT = auto()
+    """The turn was committed, and the run needs another."""
+    CONFLICT = auto()
+    """Nothing was written, because another writer changed the run after it was loaded."""
+    UNREAD_MESSAGES = auto()
+    """Nothing was written, because the turn would close the run with messages still unread."""
+
+
+class CommitResult(Struct, frozen=True):
+    outcomes: dict[str, TurnOutcome]
+    """By run id."""
+    withheld: set[str]
+    """Tasks that were created without the lease that was asked for, as their queue has limits."""
+    marker_retired: bool
+    """The compatibility marker that a run was to adopt is retired."""
+    notifications: list[Notification]
+
+
+class RefusalOutcome(Enum):
+    HANDED_OFF = auto()
+    """A worker with another build will try the run."""
+    BLOCKED = auto()
+    """No live worker has a build that has not refused the run."""
+    CONFLICT = auto()
+    """Nothing was written, because the run changed after it was loaded."""
+
+
 _LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
 _COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
 _REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5)"
@@ -165,7 +203,7 @@ _HAND_ON = "SELECT * FROM driftway.hand_off_or_block($1)"
 async def load(
     database: Database, wants: Sequence[LoadRequest], budget: int | None = None
 ) -> list[LoadedRun]:
-    batch = columns(map(astuple, wants), 4)
+    batch = columns(wants, "run", "known_seq", "forced", "entries")
     rows = await database.fetch(_LOAD, *batch, _LOAD_BYTES // len(wants), budget)
     return [LoadedRun(*row) for row in rows]
 
@@ -173,34 +211,89 @@ async def load(
 def _merge(parts: list[Extras]) -> str | None:
     if not parts:
         return None
-    fields = columns(map(astuple, parts), 0)
-    return to_text(Extras(*([entry for part in field for entry in part] for field in fields)))
+    merged = {
+        field: [entry for part in parts for entry in getattr(part, field)]
+        for field in Extras.__struct_fields__
+    }
+    return to_text(Extras(**merged))
 
 
-async def commit(database: Database, worker: str, commits: Sequence[Commit]) -> list[Notice]:
-    return await call(
+async def commit(
+    database: Database, worker: str, commits: Sequence[Commit]
+) -> CommitResult | LeaseLost:
+    """Commit turns of several runs in one statement. Each turn is fenced by its own `seq`."""
+    tasks = [task for turn in commits for task in turn.tasks]
+    rows, notifications = await call(
         database,
         _COMMIT,
         worker,
-        next((c.marker for c in commits if c.adopted), None),
-        *columns(map(astuple, commits), 11)[:11],
-        *columns([(c.run, key) for c in commits for key in c.done], 2),
-        *columns([astuple(task) for c in commits for task in c.tasks], 10),
-        _merge([c.extras for c in commits if c.extras is not None]),
+        next((turn.marker for turn in commits if turn.adopted), None),
+        *columns(
+            commits,
+            "run",
+            "seq",
+            "read_from",
+            "read_to",
+            "at",
+            "events",
+            "wake_at",
+            "marker",
+            "fingerprint",
+            "status",
+            "outcome",
+        ),
+        [turn.run for turn in commits for _ in turn.done],
+        [key for turn in commits for key in turn.done],
+        *columns(
+            tasks,
+            "run",
+            "key",
+            "generation",
+            "step",
+            "queue",
+            "marker",
+            "name",
+            "call",
+            "deadline",
+            "leased",
+        ),
+        _merge([turn.extras for turn in commits if turn.extras is not None]),
         may_split=True,
     )
+    outcomes = {turn.run: TurnOutcome.COMMITTED for turn in commits}
+    withheld, marker_retired = set(), False
+    for kind, run, task_key, _, _ in rows:
+        match kind:
+            case "dead":
+                return LeaseLost()
+            case "more":
+                outcomes[run] = TurnOutcome.COMMITTED_WITH_MORE_INPUT
+            case "lost":
+                outcomes[run] = TurnOutcome.CONFLICT
+            case "unread":
+                outcomes[run] = TurnOutcome.UNREAD_MESSAGES
+            case "withheld":
+                withheld.add(task_key)
+            case "retired":
+                marker_retired = True
+    return CommitResult(outcomes, withheld, marker_retired, notifications)
 
 
 async def refuse(
     database: Database, code: str, refusals: Sequence[tuple[LoadedRun, Block]]
-) -> list[Notice]:
+) -> tuple[dict[str, RefusalOutcome], list[Notification]]:
     """Each is a run as it was loaded, and why this code cannot move it."""
-    batch = columns(
-        [(row.id, row.seq, row.sent, _text_of(block, database)) for row, block in refusals], 4
-    )
+    runs = columns([row for row, _ in refusals], "id", "seq", "sent")
+    blocks = [_text_of(block, database) for _, block in refusals]
     # The worker's other writes need its lease, which it loses once plaintext is refused.
     payloads = any(block.error != SealedError.__name__ for _, block in refusals)
-    return await call(database, _REFUSE, code, *batch, may_split=True, payloads=payloads)
+    rows, notifications = await call(
+        database, _REFUSE, code, *runs, blocks, may_split=True, payloads=payloads
+    )
+    outcomes = {row.id: RefusalOutcome.HANDED_OFF for row, _ in refusals}
+    outcomes |= dict.fromkeys(runs_of(rows, "blocked"), RefusalOutcome.BLOCKED)
+    outcomes |= dict.fromkeys(runs_of(rows, "lost"), RefusalOutcome.CONFLICT)
+    return outcomes, notifications
 
 
 def _text_of(block: Block, database: Database) -> str:
@@ -209,5 +302,8 @@ def _text_of(block: Block, database: Database) -> str:
     return database.seals.write(block)
 
 
-async def hand_on(database: Database, runs: Sequence[str]) -> list[Notice]:
-    return await call(database, _HAND_ON, runs)
+async def hand_on(database: Database, runs: Sequence[str]) -> ChangedRuns:
+    """Hand each refused run to a build that has not tried it, or block it if there is none."""
+    rows, notifications = await call(database, _HAND_ON, runs)
+    handed_off = {each.run for each in notifications if type(each) is RunHandedOff}
+    return ChangedRuns(handed_off | runs_of(rows, "blocked"), notifications)

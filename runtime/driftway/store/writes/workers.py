@@ -1,17 +1,22 @@
 """Workers, their leases, the definitions that they load, and the duties that they share."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from driftway.model.changes import ChangePoint
 from driftway.model.events import to_text
 from driftway.model.names import EVERY_MARKER
 from driftway.store.database import Database
-from driftway.store.notices import Notice, call, columns
+from driftway.store.results import (
+    Notification,
+    call,
+    columns,
+)
 
 if TYPE_CHECKING:
     from driftway.definition import Definition
@@ -34,6 +39,42 @@ class WorkerInfo(Struct, frozen=True):
         return queue in self.queues and (marker in self.markers or EVERY_MARKER in self.markers)
 
 
+class Quarantined(Struct, frozen=True):
+    """A run or one of its tasks crashed a worker while in isolation, and will not be retried."""
+
+    workflow_id: str
+    cause: str
+
+
+class EndedLease(Struct, frozen=True):
+    quarantined: list[Quarantined]
+    notifications: list[Notification]
+
+
+class RunSweep(Struct, frozen=True):
+    runs: list[str]
+    """The overdue runs that were claimed."""
+    next_due: float | None
+    """Seconds until another run is due, if the sweep saw one."""
+
+
+class Overdue(Struct, frozen=True, kw_only=True):
+    """The maintenance that is due. Each list is one page."""
+
+    expired_workers: list[str]
+    expired_runs: list[str]
+    expired_tasks: list[str]
+    refused_runs: list[str]
+    """Runs that every live build has refused, and that are not yet marked as blocked."""
+    has_poison_candidates: bool
+    next_tick: float | None
+    """Seconds until a schedule is due, if one is due within a second. Negative if overdue."""
+    retention: float | None
+    """Seconds for which closed runs are kept. None is for ever."""
+    oldest_reader: int
+    """A worker whose schema version is lower than this must stop."""
+
+
 _STORE_DEFINITIONS = """
 INSERT INTO driftway.definitions (type, fingerprint, queue, change_points)
 SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::text[]) ORDER BY 1
@@ -50,6 +91,9 @@ SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(sec
 WHERE driftway.check_worker_codec($11)
 ON CONFLICT DO NOTHING
 """
+_JOIN_FIELDS = attrgetter(
+    "id", "name", "code", "marker", "markers", "queues", "workflows", "fingerprints", "activities"
+)
 _WITHOUT_CODEC = """
 SELECT id::text, name FROM driftway.workers
 WHERE NOT has_codec AND (SELECT policy FROM driftway.plaintext) = 'refuse'
@@ -80,8 +124,11 @@ FIRST_ID = "00000000-0000-0000-0000-000000000000"
 
 
 async def store_definitions(database: Database, definitions: Iterable["Definition"]) -> None:
-    rows = [(d.name, d.fingerprint, d.queue, to_text(dict(d.change_points))) for d in definitions]
-    await database.fetch(_STORE_DEFINITIONS, *columns(rows, 4))
+    loaded = list(definitions)
+    points = [to_text(dict(definition.change_points)) for definition in loaded]
+    await database.fetch(
+        _STORE_DEFINITIONS, *columns(loaded, "name", "fingerprint", "queue"), points
+    )
 
 
 async def change_points(database: Database, type: str, fingerprint: str) -> dict[str, ChangePoint]:
@@ -92,7 +139,7 @@ async def change_points(database: Database, type: str, fingerprint: str) -> dict
 async def join(database: Database, member: WorkerInfo, ttl: float) -> None:
     """Raises `SealedError` if the namespace requires a codec and this worker has none."""
     has_codec = database.seals.codec is not None
-    await database.fetch(_JOIN, *astuple(member), ttl, has_codec)
+    await database.fetch(_JOIN, *_JOIN_FIELDS(member), ttl, has_codec)
     if has_codec:
         await evict_without_codec(database)
 
@@ -116,8 +163,15 @@ async def drain(database: Database, worker: str) -> None:
     await database.fetch(_DRAIN, worker)
 
 
-async def end_lease(database: Database, worker: str, *, crashed: bool) -> list[Notice]:
-    return await call(database, _END_LEASE, worker, crashed)
+async def end_lease(database: Database, worker: str, *, crashed: bool) -> EndedLease | None:
+    """End a worker's lease and free its tasks. Return None if there was no such lease to end."""
+    rows, notifications = await call(database, _END_LEASE, worker, crashed)
+    quarantined = [
+        Quarantined(workflow_id, cause)
+        for kind, _, cause, workflow_id, _ in rows
+        if kind == "set aside"
+    ]
+    return EndedLease(quarantined, notifications) if rows else None
 
 
 async def live(database: Database) -> list[WorkerInfo]:
@@ -133,13 +187,28 @@ async def given_up(database: Database, member: WorkerInfo, status: str, after: s
 
 async def sweep_runs(
     database: Database, member: WorkerInfo, markers: Sequence[str], room: int, claim: float
-) -> list[Notice]:
+) -> RunSweep:
     args = (member.queues, markers, member.workflows, member.code, room, claim)
-    return await call(database, _SWEEP_RUNS, *args)
+    rows, _ = await call(database, _SWEEP_RUNS, *args)
+    delays = [float(seconds) for kind, _, seconds, *_ in rows if kind == "next"]
+    return RunSweep([run for kind, run, *_ in rows if kind == "run"], min(delays, default=None))
 
 
-async def overdue(database: Database, worker: str) -> list[Notice]:
-    return await call(database, _OVERDUE, worker)
+async def overdue(database: Database, worker: str) -> Overdue:
+    rows, _ = await call(database, _OVERDUE, worker)
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    for kind, run, item, *_ in rows:
+        found[kind].append(run or item)
+    return Overdue(
+        expired_workers=found["expired worker"],
+        expired_runs=found["expired run"],
+        expired_tasks=found["expired task"],
+        refused_runs=found["unmovable"],
+        has_poison_candidates=bool(found["suspect"]),
+        next_tick=min(map(float, found["tick"]), default=None),
+        retention=min(map(float, found["retention"]), default=None),
+        oldest_reader=int(found["oldest reader"][0]),
+    )
 
 
 async def markers_in_use(database: Database, queues: Sequence[str]) -> list[str]:

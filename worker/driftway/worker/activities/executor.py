@@ -19,7 +19,9 @@ from driftway.model.events import (
 from driftway.model.failures import Failure
 from driftway.model.log import log
 from driftway.store.batcher import Batcher
-from driftway.store.notices import Notice
+from driftway.store.results import (
+    LeaseLost,
+)
 from driftway.store.writes import async_completion, quarantine, tasks
 from driftway.store.writes.async_completion import Deferred
 from driftway.store.writes.quarantine import PoisonCandidate
@@ -49,6 +51,7 @@ class ActivityExecutor:
         async_slots: int,
         thread_slots: int,
         queue_slots: Mapping[str, int],
+        check: Wakeup,
     ) -> None:
         self._station = station
         known, queues = station.app.activities, station.member.queues
@@ -75,7 +78,7 @@ class ActivityExecutor:
             self._defer_all, lambda deferral, error: self._not_saved(deferral[0], error)
         )
         self.places = Permits(station, self.pools)
-        self.check = Wakeup()
+        self.check = check
         """Rings when Postgres may disagree with this worker about what it holds."""
 
     @property
@@ -87,7 +90,7 @@ class ActivityExecutor:
     ) -> ActivityTask | None:
         """Lease a task in the commit that schedules it, if it can start here at once."""
         station, pool = self._station, self._pool_of.get((new.queue, new.name))
-        if pool is None or pool.room.free <= 0 or station.draining or new.key in self._held:
+        if pool is None or pool.room.free <= 0 or station.status.draining or new.key in self._held:
             return None
         attempt = Attempt(new.name, workflow_id, new.key, 1, None)
         activity = station.app.activities[new.name]
@@ -148,7 +151,8 @@ class ActivityExecutor:
                 pool.has_offers.clear()
                 self._opened.set()
 
-    async def sweep(self, pool: SlotPool, markers: Sequence[str]) -> list[Notice]:
+    async def sweep(self, pool: SlotPool, markers: Sequence[str]) -> float | None:
+        """Claim overdue tasks. Return the seconds until more may be due, if that is known."""
         database, member = self._station.database, self._station.member
         pool.swept.clear()
         try:
@@ -159,7 +163,9 @@ class ActivityExecutor:
                         lanes = pool.queues, markers, pool.names
                         found = await tasks.sweep(database, member.id, *lanes, room)
                         await self._accept(pool, found)
-                        return found
+                        if isinstance(found, LeaseLost):
+                            return None
+                        return 0 if found.tasks or found.limited else found.next_due
         finally:
             pool.swept.set()
 
@@ -189,14 +195,16 @@ class ActivityExecutor:
                 task.abandon()
                 self._forget(task)
 
-    async def _accept(self, pool: SlotPool, notices: list[Notice]) -> None:
-        self._station.heed_all(notices)
-        if any(notice.kind == "limited" for notice in notices):
+    async def _accept(self, pool: SlotPool, claim: tasks.TaskClaim | LeaseLost) -> None:
+        if isinstance(claim, LeaseLost):
+            self._station.status.end()
+            return
+        if claim.limited:
             pool.alarm.expect(0)
-        places = {notice.item: notice.target for notice in notices if notice.kind == "task"}
-        for task in await self._hold(pool, list(places)):
-            if place := places[task.key]:
-                self.places.taken[task] = int(place)
+        permits = {claimed.key: claimed.permit for claimed in claim.tasks}
+        for task in await self._hold(pool, list(permits)):
+            if (permit := permits[task.key]) is not None:
+                self.places.taken[task] = permit
             self.start(task)
 
     async def _hold(self, pool: SlotPool, keys: list[str]) -> list[ActivityTask]:
@@ -219,7 +227,9 @@ class ActivityExecutor:
             pool.admit(task, len(row.call))
             held.append(task)
         if unopened:
-            station.heed_all(await tasks.finish(station.database, station.member.id, unopened))
+            station.dispatcher.dispatch(
+                await tasks.finish(station.database, station.member.id, unopened)
+            )
         return held
 
     def _put_back(self, row: LeasedTask, error: SealedError) -> FinishedAttempt:
@@ -305,7 +315,7 @@ class ActivityExecutor:
     async def _finish(self, batch: list[tuple[ActivityTask, FinishedAttempt]]) -> None:
         station = self._station
         ends = [end for _, end in batch]
-        station.heed_all(await tasks.finish(station.database, station.member.id, ends))
+        station.dispatcher.dispatch(await tasks.finish(station.database, station.member.id, ends))
         for task, _ in batch:
             self._forget(task)
             if task.delay is not None:
@@ -326,7 +336,7 @@ class ActivityExecutor:
 
     async def _defer_all(self, batch: list[tuple[ActivityTask, Deferred]]) -> None:
         station, deferred = self._station, [each for _, each in batch]
-        station.heed_all(
+        station.dispatcher.dispatch(
             await async_completion.defer(station.database, station.member.id, deferred)
         )
         for task, _ in batch:
@@ -355,7 +365,9 @@ class ActivityExecutor:
                 if cancelled and key in self._held:
                     self._held[key].cancel()
             if forgotten := leased.keys() - self._held.keys() - {task.key for task in begun}:
-                self._station.heed_all(await tasks.release(database, me, list(forgotten)))
+                self._station.dispatcher.dispatch(
+                    await tasks.release(database, me, list(forgotten))
+                )
             await self.places.reconcile(self._live())
         await self.save_progress()
 
@@ -373,7 +385,7 @@ class ActivityExecutor:
             self.places.leave(task)
         await self.places.flush()
         leased = await tasks.held(station.database, me)
-        station.heed_all(await tasks.release(station.database, me, list(leased)))
+        station.dispatcher.dispatch(await tasks.release(station.database, me, list(leased)))
         return True
 
     async def save_progress(self) -> None:

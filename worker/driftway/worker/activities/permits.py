@@ -37,7 +37,7 @@ class Permits:
                     self.taken[task] = place
 
     async def _free(self, places: list[int]) -> None:
-        self._station.heed_all(await queue_limits.free(self._station.database, places))
+        self._station.dispatcher.dispatch(await queue_limits.free(self._station.database, places))
         for pool in self._pools:
             pool.alarm.expect(0)
 

@@ -7,6 +7,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import assert_never
 
 from driftway.model.envelopes import SealedError
 from driftway.model.errors import LimitError
@@ -17,9 +18,12 @@ from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
 from driftway.routing.messages import StreamEntry
 from driftway.store.batcher import Batcher
-from driftway.store.notices import Notice
+from driftway.store.results import (
+    LeaseLost,
+    ResultReady,
+)
 from driftway.store.writes import quarantine, turns
-from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest
+from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest, RefusalOutcome, TurnOutcome
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.executor import ActivityExecutor
 from driftway.worker.context import WorkerContext
@@ -130,7 +134,7 @@ class WorkflowProcessor:
         copy, station = run.copy, self._station
         if run.weight or self._replaying:
             self._unload(run)
-        resting = station.draining or (self._put_off is not None and not run.tried)
+        resting = station.status.draining or (self._put_off is not None and not run.tried)
         if run.results and copy is not None and not run.woken:
             self._commits.add(run)
         elif run.results or (run.woken and not resting):
@@ -138,7 +142,7 @@ class WorkflowProcessor:
         else:
             del self._busy[run.id]
             self.room.give_back()
-            if run.woken and not station.draining:
+            if run.woken and not station.status.draining:
                 self.wake(run.id, run.forced)
             elif run.woken and copy is not None:
                 station.outbox.publish(copy.row.queue, copy.row.marker, run.id)
@@ -188,7 +192,9 @@ class WorkflowProcessor:
             if row.status == "running" and not self._can_move(row):
                 refused = row.refused or ()
                 others = [m for m in await station.fleet.members() if m.code not in refused]
-                station.hand_over(others, row.queue, row.marker, StreamEntry([row.id]), row.type)
+                station.dispatcher.hand_off(
+                    others, row.queue, row.marker, StreamEntry([row.id]), row.type
+                )
         with WATCHDOG:
             for run in batch:
                 try:
@@ -254,7 +260,9 @@ class WorkflowProcessor:
         if station.meter is not None:
             run.began = time.monotonic()
         try:
-            adopted = not station.retired and commit_plan.adopt(copy.row, station.member.marker)
+            adopted = not station.status.marker_retired and commit_plan.adopt(
+                copy.row, station.member.marker
+            )
             inputs = commit_plan.inputs_of(copy)
             generation = copy.row.generation
             inputs += [task.outcome for task in riding if task.generation == generation]
@@ -290,31 +298,32 @@ class WorkflowProcessor:
     async def _commit(self, batch: list[InFlightRun]) -> None:
         station = self._station
         commits = {run.id: run.commit for run in batch if run.commit is not None}
-        notices = await turns.commit(station.database, station.member.id, list(commits.values()))
-        verdicts: dict[str, str] = {}
-        withheld: set[str] = set()
-        for notice in notices:
-            if notice.kind in ("lost", "unread", "more"):
-                verdicts[notice.run] = notice.kind
-            elif notice.kind == "withheld":
-                withheld.add(notice.item)
-            elif notice.kind == "tell" and notice.run in commits:
-                station.outbox.pass_on(notice, _body_for(notice, commits[notice.run]))
+        result = await turns.commit(station.database, station.member.id, list(commits.values()))
+        if isinstance(result, LeaseLost):
+            station.status.end()
+            return
+        if result.marker_retired:
+            station.status.set_marker_retired(True)
+        for each in result.notifications:
+            if type(each) is ResultReady and each.run in commits:
+                station.outbox.notify(each, _body_for(each, commits[each.run]))
             else:
-                station.heed(notice)
-        if station.dead.is_set():
+                station.dispatcher.dispatch([each])
+        if station.status.ended.is_set():
             return
         for run in batch:
-            verdict = verdicts.get(run.id)
-            if withheld:
-                self._withhold(run, withheld)
-            if verdict is None or verdict == "more":
-                run.woken |= verdict is not None
-                self._won(run)
-            else:
-                run.whole |= verdict == "unread"
-                self._take_back(run)
-                self._start_over(run)
+            if result.withheld:
+                self._withhold(run, result.withheld)
+            match outcome := result.outcomes[run.id]:
+                case TurnOutcome.COMMITTED | TurnOutcome.COMMITTED_WITH_MORE_INPUT:
+                    run.woken |= outcome is TurnOutcome.COMMITTED_WITH_MORE_INPUT
+                    self._won(run)
+                case TurnOutcome.CONFLICT | TurnOutcome.UNREAD_MESSAGES:
+                    run.whole |= outcome is TurnOutcome.UNREAD_MESSAGES
+                    self._take_back(run)
+                    self._start_over(run)
+                case _:
+                    assert_never(outcome)
 
     def _withhold(self, run: InFlightRun, keys: set[str]) -> None:
         """These tasks were not leased here after all. They are offered like any others."""
@@ -375,15 +384,18 @@ class WorkflowProcessor:
     async def _refuse(self, batch: list[tuple[InFlightRun, LoadedRun, Block]]) -> None:
         station = self._station
         refusals = [(row, block) for _, row, block in batch]
-        notices = await turns.refuse(station.database, station.member.code, refusals)
-        verdicts = {n.run: n.kind for n in notices if n.kind in ("lost", "blocked")}
-        station.heed_all(notices)
+        outcomes, notifications = await turns.refuse(
+            station.database, station.member.code, refusals
+        )
+        station.dispatcher.dispatch(notifications)
         for run, row, block in batch:
-            if verdicts.get(run.id) == "lost":
+            if outcomes[run.id] is RefusalOutcome.CONFLICT:
                 self._start_over(run)
                 continue
             log().error(
-                "A run is blocked" if run.id in verdicts else "A run is left to other code",
+                "A run is blocked"
+                if outcomes[run.id] is RefusalOutcome.BLOCKED
+                else "A run is left to other code",
                 workflow_id=row.workflow_id,
                 workflow_type=row.type,
                 cause=str(block),
@@ -400,8 +412,8 @@ def _measure(meter: Meter, copy: CachedRun, commit: Commit, seconds: float) -> N
         meter.count("runs_closed", workflow, commit.status or "continued")
 
 
-def _body_for(notice: Notice, commit: Commit) -> str | None:
-    if notice.item is None:
+def _body_for(ready: ResultReady, commit: Commit) -> str | None:
+    if ready.message_id is None:
         return commit.outcome
     replies = commit.extras.replies if commit.extras is not None else ()
-    return next((reply.body for reply in replies if reply.id == notice.item), None)
+    return next((reply.body for reply in replies if reply.id == ready.message_id), None)
