@@ -10,6 +10,7 @@ import pytest
 import typer
 
 from driftway.cli import dispatch, output
+from driftway.process import terminal
 from tests.space import DW
 
 
@@ -61,7 +62,7 @@ def test_a_closed_pipe_is_quiet(shop):
         done = subprocess.run(
             [*DW, "workflow:list"], env=shop.env(), stdout=pipe, stderr=subprocess.PIPE
         )
-    assert (done.returncode, done.stderr) == (output.PIPE_CLOSED, b"")
+    assert (done.returncode, done.stderr) == (terminal.PIPE_CLOSED, b"")
 
 
 def test_a_command_works_with_its_standard_streams_closed(shop):

@@ -182,8 +182,8 @@ def test_every_flag_has_a_variable_on_the_reference_page():
     ],
 )
 def test_a_bad_variable_is_named(space, dw_in, monkeypatch, variables, cause):
-    monkeypatch.setattr("driftway.cli.serving.exit_on_sigterm", lambda: None)
-    monkeypatch.setattr("driftway.cli.logs.configure", lambda level: None)
+    monkeypatch.setattr("driftway.process.service.exit_on_sigterm", lambda: None)
+    monkeypatch.setattr("driftway.process.logs.configure", lambda level: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         given = {k: v.format(taken=taken.getsockname()[1]) for k, v in variables.items()}
         assert cause in dw_in(space, "worker", "app", **given).refused(2)

@@ -13,6 +13,7 @@ from driftway.cli.calling import with_client
 from driftway.cli.options import Args, AsJson, MessageId, Reason
 from driftway.client import Client, DriftwayError, Selection, Tally, UsageError
 from driftway.model.names import check_name
+from driftway.process import terminal
 
 commands = typer.Typer()
 
@@ -30,8 +31,8 @@ def _ask(verb: str, found: Selection) -> None:
     if not sys.stdin.isatty():
         raise UsageError(f"This would {verb} {_runs(found.count)}. To go ahead, add --yes.")
     more = [f"and {found.count - _SHOWN:,} more"] if found.count > _SHOWN else []
-    output.note(*reports.run_table(found.runs[:_SHOWN]), *more)
-    output.note(f"{verb.capitalize()} {_runs(found.count)}? [y/N]")
+    terminal.note(*reports.run_table(found.runs[:_SHOWN]), *more)
+    terminal.note(f"{verb.capitalize()} {_runs(found.count)}? [y/N]")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise DriftwayError("That was not a yes, so nothing was done.")
 

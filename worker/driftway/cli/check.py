@@ -7,9 +7,10 @@ import typer
 from msgspec.json import encode
 from typer import Option
 
-from driftway.cli import output, progress, seeding
+from driftway.cli import output, progress
 from driftway.cli.options import AppName, AsJson, Strict
 from driftway.model.errors import UsageError
+from driftway.process import app_loader, hash_seed
 
 commands = typer.Typer()
 
@@ -47,13 +48,13 @@ def check(
     """
     if histories is not None and (marker or queue or type or closed or sample or allow_empty):
         raise UsageError("--histories replays every file. Leave out the options that choose runs.")
-    need: seeding.Need = "required" if histories is None else "optional"
-    seeding.adopt(need)  # Before the engine's imports, which a restart would repeat.
+    need: hash_seed.SchemaNeed = "required" if histories is None else "optional"
+    hash_seed.adopt(need)  # Before the engine's imports, which a restart would repeat.
     from driftway import release
-    from driftway.cli import release_reports, serving
+    from driftway.cli import release_reports
     from driftway.cli.calling import with_client
 
-    served = serving.load(app, need)
+    served = app_loader.load(app, need)
     if histories is not None:
         report = release.check_histories(histories, served, strict=strict)
     else:

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from driftway.cli import logs, serving
+from driftway.cli.options import LogLevel
 from driftway.model.config.settings import load_settings
+from driftway.process import logs, service
 
 commands = typer.Typer()
 
@@ -24,7 +25,7 @@ def console(
         Option(metavar="NAME", help="A name that browsers reach it by; repeat for more."),
     ] = None,
     read_only: Annotated[bool, Option("--read-only", help="Refuse every action.")] = False,
-    log_level: logs.LogLevel = logs.Level.INFO,
+    log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Serve the operator's web pages.
 
@@ -38,4 +39,4 @@ def console(
     server = Console(
         load_settings(), access, host=host, port=DEFAULT_PORT if port is None else port
     )
-    serving.serve(server, f"The console is at {server.link}")
+    service.serve(server, f"The console is at {server.link}")

@@ -10,12 +10,12 @@ import typer
 import uvloop
 from typer import Argument
 
-from driftway.cli import logs, output, seeding, serving
 from driftway.cli.db import apply_migrations
-from driftway.cli.options import Queues
+from driftway.cli.options import LogLevel, Queues
 from driftway.devserver import LocalServers
 from driftway.model.config.settings import advertise_dev, load_settings
 from driftway.model.errors import UsageError
+from driftway.process import hash_seed, logs, service, terminal
 
 commands = typer.Typer()
 
@@ -29,34 +29,34 @@ def dev(
         str | None, Argument(metavar="APP", help="A module to serve, such as shop.orders.")
     ] = None,
     queue: Queues = None,
-    log_level: logs.LogLevel = logs.Level.INFO,
+    log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Run local servers and the console, and a worker if APP is given.
 
     The data is kept in .driftway between starts. Commands and clients in this folder find the
     servers by themselves. Saving a Python file reloads the worker.
     """
-    from driftway.cli.job import Job, Keywords
-    from driftway.cli.reloading import Reloader
     from driftway.console import Access, Console
+    from driftway.process.reloader import Reloader
+    from driftway.process.worker_spec import WorkerOptions, WorkerSpec
 
     if queue and app is None:
         raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
     logs.configure(log_level)
     access = Access(or_link=True)
     if taken := [name for name in _URL_VARIABLES if os.environ.get(name, "").strip()]:
-        output.note(f"Unset {' and '.join(taken)}, or other commands will not use these servers.")
-    with LocalServers(keep=Path.cwd(), on_progress=output.note) as servers:
+        terminal.note(f"Unset {' and '.join(taken)}, or other commands will not use these servers.")
+    with LocalServers(keep=Path.cwd(), on_progress=terminal.note) as servers:
         urls = servers.database_url, servers.redis_url
-        # A Client() in the app must reach these servers, whatever the shell had named.
+        # A Client() in the app must reach these servers, whatever the shell's variables say.
         os.environ.update(zip(_URL_VARIABLES, urls, strict=True))
         uvloop.run(apply_migrations(load_settings()))
-        seeding.prepare("required")
+        hash_seed.prepare("required")
         console = Console(load_settings(), access, or_any_port=True)
         with advertise_dev(*urls), console.in_background():
-            keywords = Keywords(queues=queue or None, drain=_DRAIN_SECONDS)
-            serving.serve(
-                _Idle() if app is None else Reloader(Job(app, keywords, log_level)),
+            options = WorkerOptions(queues=queue or None, drain=_DRAIN_SECONDS)
+            service.serve(
+                _Idle() if app is None else Reloader(WorkerSpec(app, options, log_level)),
                 "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
                 *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
                 f"The console is at {console.link}",
@@ -65,6 +65,8 @@ def dev(
 
 
 class _Idle:
+    """The service when there is no app: it only waits for Ctrl-C."""
+
     def __init__(self) -> None:
         self._stopped = asyncio.Event()
 

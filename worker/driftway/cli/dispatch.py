@@ -1,4 +1,4 @@
-"""Finding the command, and turning its errors into one line and an exit status."""
+"""Find and run a command, and turn its errors into one line and an exit status."""
 
 import importlib
 import re
@@ -9,12 +9,10 @@ import typer
 
 from driftway.cli import output
 from driftway.model.errors import (
-    DefinitionError,
     DriftwayError,
-    SchemaError,
-    UnavailableError,
-    UsageError,
 )
+from driftway.process import terminal
+from driftway.process.exit_status import status_of
 
 GROUPS: Final = (
     "demo",
@@ -37,10 +35,6 @@ GROUPS: Final = (
 `dw db` and `dw db:anything` import the module `db` and no other.
 """
 
-ANSWER_IS_NO: Final = 1
-BAD_USAGE: Final = 2
-UNREACHABLE: Final = 3
-
 _NEGATIVE = re.compile(r"-([\d.][\d.e+-]*|inf|infinity|nan)", re.IGNORECASE)
 
 
@@ -62,7 +56,7 @@ def _root(
 
 
 def application(command: str = "") -> typer.Typer:
-    """The group that has this command or, for help and for a misspelt name, every group."""
+    """Build the app with this command's group or, for help and misspelt names, every group."""
     group = command.partition(":")[0]
     app = typer.Typer(
         callback=_root,
@@ -75,18 +69,10 @@ def application(command: str = "") -> typer.Typer:
     return app
 
 
-def status_of(error: Exception) -> int:
-    if isinstance(error, UnavailableError):
-        return UNREACHABLE
-    if isinstance(error, UsageError | DefinitionError | SchemaError):
-        return BAD_USAGE
-    return ANSWER_IS_NO
-
-
 def run(args: Sequence[str]) -> int:
-    """Run a command line, and give its exit status."""
+    """Run a command line, and return its exit status."""
     command = typer.main.get_command(application(args[0]))
-    # The parser would take -5 for an option. With a space before it, it is the same number.
+    # The parser would take -5 for an option. A leading space stops that, and keeps the number.
     args = [f" {arg}" if _NEGATIVE.fullmatch(arg) else arg for arg in args]
     try:
         return command.main(args, "dw", standalone_mode=False) or 0
@@ -94,10 +80,10 @@ def run(args: Sequence[str]) -> int:
         context = getattr(error, "ctx", None)
         message = error.format_message()
         stop = "" if message.endswith((".", "?")) else "."
-        output.complain(
+        terminal.print_error(
             f"{message}{stop} See `{context.command_path if context else 'dw'} --help`."
         )
         return error.exit_code
     except (DriftwayError, TimeoutError) as error:
-        output.complain(str(error))
+        terminal.print_error(str(error))
         return status_of(error)

@@ -5,10 +5,10 @@ import uvloop
 from msgspec.json import encode
 
 from driftway.cli import output
-from driftway.cli.dispatch import ANSWER_IS_NO, UNREACHABLE
 from driftway.cli.options import AsJson
 from driftway.model.config.settings import load_settings
 from driftway.monitoring.doctor import examine
+from driftway.process.exit_status import FAILED, UNREACHABLE
 
 commands = typer.Typer()
 
@@ -32,4 +32,4 @@ def doctor(as_json: AsJson = False) -> None:
     verdicts = {found.status for found in findings}
     if "unreachable" in verdicts:
         raise typer.Exit(UNREACHABLE)
-    raise typer.Exit(ANSWER_IS_NO if "problem" in verdicts else 0)
+    raise typer.Exit(FAILED if "problem" in verdicts else 0)

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from driftway.process.logs import Level
+
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Queues = Annotated[
     list[str] | None,
@@ -36,3 +38,11 @@ MessageId = Annotated[
     str | None, Option(metavar="ID", help="A second message with this id is not delivered.")
 ]
 Reason = Annotated[str, Option(metavar="TEXT", help="Kept in history.", show_default=False)]
+LogLevel = Annotated[
+    Level,
+    Option(
+        envvar="DW_LOG_LEVEL",
+        case_sensitive=False,
+        help="For your code and Driftway. Libraries log from warning up.",
+    ),
+]

@@ -6,8 +6,9 @@ import typer
 from msgspec.json import encode
 from typer import Option
 
-from driftway.cli import output, progress, seeding
+from driftway.cli import output, progress
 from driftway.cli.options import AppName, AsJson
+from driftway.process import app_loader, hash_seed
 
 commands = typer.Typer()
 
@@ -23,12 +24,12 @@ def patches(
     as_json: AsJson = False,
 ) -> None:
     """Show the runs on each version of each change, and the next safe edit."""
-    seeding.adopt("required")  # Before the engine's imports, which a restart would repeat.
+    hash_seed.adopt("required")  # Before the engine's imports, which a restart would repeat.
     from driftway import release
-    from driftway.cli import release_reports, serving
+    from driftway.cli import release_reports
     from driftway.cli.calling import with_client
 
-    served, markers = serving.load(app), ",".join(marker or "*")
+    served, markers = app_loader.load(app), ",".join(marker or "*")
     with progress.bar("Replaying") as advance:
         found = with_client(
             lambda client: release.patches(

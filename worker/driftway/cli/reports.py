@@ -6,10 +6,11 @@ from functools import lru_cache
 
 import msgspec
 
-from driftway.cli.output import block, table
+from driftway.cli.output import table
 from driftway.client import Description, RunSummary
 from driftway.client.views import MessageView, PendingActivity, TimelineEntry
 from driftway.model.failures import Failure
+from driftway.process.terminal import indented
 
 _VALUE_SHOWN = 400
 _ITEMS_SHOWN = 10
@@ -119,7 +120,7 @@ def description_lines(run: Description) -> Iterator[str]:
     yield from field_lines(_fields(run))
     if (trouble := run.block or run.failure) and trouble.traceback:
         yield ""
-        yield from block(trouble.traceback, "  | ")
+        yield from indented(trouble.traceback, "  | ")
     if run.timeline:
         yield ""
         if (earlier := len(run.timeline) - _EVENTS_SHOWN) > 0:

@@ -13,6 +13,7 @@ from driftway.cli.calling import with_client
 from driftway.cli.options import AppName, AsJson, Strict
 from driftway.model.errors import UsageError
 from driftway.model.names import check_queue
+from driftway.process import app_loader, terminal
 from driftway.release import Policy, Rollouts, Wave
 
 commands = typer.Typer()
@@ -43,7 +44,7 @@ def _note_if_unknown(marker: str) -> None:
     known = {wave.marker for wave in _with_rollouts(None, Rollouts.status) if wave.marker}
     if marker not in known:
         others = ", ".join(sorted(known)) or "none"
-        output.note(f"No worker and no open run has the marker {marker}. In use: {others}.")
+        terminal.note(f"No worker and no open run has the marker {marker}. In use: {others}.")
 
 
 @commands.command("rollout:status")
@@ -121,9 +122,8 @@ def upgrade(
     as_json: AsJson = False,
 ) -> None:
     """Move a marker's open runs to this build, each only if it passes the check."""
-    from driftway.cli import serving
 
-    served = serving.load(app)
+    served = app_loader.load(app)
     with progress.bar("Upgrading") as advance:
         done = with_client(
             lambda client: release.upgrade(

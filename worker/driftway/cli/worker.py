@@ -13,13 +13,14 @@ from msgspec.json import encode
 from typer import Option
 from typer.core import TyperCommand
 
-from driftway.cli import logs, output, seeding, serving
-from driftway.cli.options import AppName, AsJson
+from driftway.cli import output
+from driftway.cli.options import AppName, AsJson, LogLevel
 from driftway.model.config.settings import load_settings, read_variable
 from driftway.model.errors import UsageError
+from driftway.process import hash_seed, logs, service
 
 if TYPE_CHECKING:
-    from driftway.cli.job import Job
+    from driftway.process.worker_spec import WorkerSpec
     from driftway.worker.metrics import MetricsSnapshot
 
 commands = typer.Typer()
@@ -35,7 +36,7 @@ class Only(StrEnum):
 
 
 class _WithVariables(TyperCommand):
-    """Reads its variables as the settings' are read: without the quotes and space around them."""
+    """Strips quotes and spaces from its environment variables, as is done for settings."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for parameter in self.params:
@@ -49,7 +50,7 @@ def _items(values: Iterable[str]) -> list[str]:
 
 
 def _queues(values: list[str] | None) -> list[str] | None:
-    # A value with no name in it is passed on to be refused: it must not mean every queue.
+    # Pass on a value with no name in it, so that it is refused instead of meaning every queue.
     return _items(values or ()) or values or None
 
 
@@ -73,12 +74,17 @@ def worker(
         Option(envvar="DW_QUEUES", metavar="NAME", help="Serve only this queue; repeat for more."),
     ] = None,
     only: Annotated[
-        Only | None, Option(envvar="DW_ONLY", case_sensitive=False, help="One kind of work.")
+        Only | None,
+        Option(envvar="DW_ONLY", case_sensitive=False, help="Run only one kind of work."),
     ] = None,
     processes: Annotated[
         int,
         Option(
-            envvar="DW_PROCESSES", min=1, max=MOST_PROCESSES, metavar="N", help="One for each core."
+            envvar="DW_PROCESSES",
+            min=1,
+            max=MOST_PROCESSES,
+            metavar="N",
+            help="Worker processes; use one for each core.",
         ),
     ] = 1,
     http: Annotated[
@@ -106,25 +112,27 @@ def worker(
     ] = None,
     drain: Annotated[
         float,
-        Option(envvar="DW_DRAIN", min=0, metavar="SECONDS", help="Time to finish at a stop."),
+        Option(
+            envvar="DW_DRAIN", min=0, metavar="SECONDS", help="Time for work to finish at shutdown."
+        ),
     ] = 25,
-    log_level: logs.LogLevel = logs.Level.INFO,
+    log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Serve every workflow and activity in a module.
 
     SIGTERM or Ctrl-C drains the worker, and a second one exits at once.
     """
-    serving.exit_on_sigterm()
-    # A container's first process must reap orphans. In the worker itself, that would take
-    # exit statuses away from activities that wait for subprocesses.
+    service.exit_on_sigterm()
+    # A container's first process must reap orphans. A worker cannot do that itself: it would steal
+    # exit statuses from activities that wait for subprocesses.
     supervised = processes > 1 or os.getpid() == 1
-    # Before the engine's imports, which a restart would repeat. A supervisor needs no restart.
-    (seeding.prepare if supervised else seeding.adopt)(seeding.need_of_worker(migrate))
-    # Before the app, whose folder could shadow a module that the engine imports.
-    from driftway.cli.job import Job, Keywords
+    # Before importing the engine, which a restart would repeat. A supervisor needs no restart.
+    (hash_seed.prepare if supervised else hash_seed.adopt)(hash_seed.worker_need(migrate))
+    # Import the engine before the app, whose folder could shadow a module that it needs.
+    from driftway.process.worker_spec import WorkerOptions, WorkerSpec
 
     logs.configure(log_level)
-    keywords = Keywords(
+    options = WorkerOptions(
         queues=_queues(queue),
         queue_slots=_queue_slots(queue_slots),
         only=None if only is None else only.value,
@@ -134,20 +142,20 @@ def worker(
         thread_slots=thread_slots,
         drain=drain,
     )
-    _serve(Job(app, keywords, log_level, http is not None), processes, http, supervised)
+    _serve(WorkerSpec(app, options, log_level, http is not None), processes, http, supervised)
 
 
-def _serve(job: "Job", processes: int, http: str | None, supervised: bool) -> None:
-    from driftway.cli.job import Reporting
+def _serve(spec: "WorkerSpec", processes: int, http: str | None, supervised: bool) -> None:
+    from driftway.process.worker_spec import ReportingWorker
 
     probes = None
 
-    def hear(process: int, reading: "MetricsSnapshot") -> None:
+    def on_metrics(process: int, snapshot: "MetricsSnapshot") -> None:
         if probes is not None:
-            probes.record(process, reading)
+            probes.record(process, snapshot)
 
-    async def report(reading: "MetricsSnapshot") -> None:
-        hear(0, reading)
+    async def report(snapshot: "MetricsSnapshot") -> None:
+        on_metrics(0, snapshot)
 
     with ExitStack() as stack:
         if http is not None:
@@ -156,16 +164,16 @@ def _serve(job: "Job", processes: int, http: str | None, supervised: bool) -> No
             probes = Probes(load_settings(), http, processes)
             stack.enter_context(probes.in_background())
         if supervised:
-            from driftway.cli.supervising import Supervisor
+            from driftway.process.supervisor import Supervisor
 
-            serving.serve(Supervisor(job, processes, hear))
+            service.serve(Supervisor(spec, processes, on_metrics))
         else:
-            serving.serve(job.worker() if probes is None else Reporting(job.worker(), report))
+            service.serve(spec.build() if probes is None else ReportingWorker(spec.build(), report))
 
 
 @commands.command("worker:list")
 def list_workers(as_json: AsJson = False) -> None:
-    """Show every worker process, what it serves, and how many activities it holds."""
+    """Show every worker process, what it serves, and how many activities it is running."""
     from driftway.cli.calling import with_database
     from driftway.store.reads import health
 
@@ -176,14 +184,14 @@ def list_workers(as_json: AsJson = False) -> None:
     head = ("NAME", "STATE", "MARKER", "SUPPORTS", "QUEUES", "WORKFLOWS", "ACTIVITIES", "RUNNING")
     rows = [
         (
-            one.name,
-            one.state,
-            one.compatibility or "-",
-            ",".join(one.supported) or "-",
-            ",".join(one.queues),
-            *(f"{n:,}" for n in (len(one.workflows), len(one.activities), one.running)),
-            f"{one.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}",
+            info.name,
+            info.state,
+            info.compatibility or "-",
+            ",".join(info.supported) or "-",
+            ",".join(info.queues),
+            *(f"{n:,}" for n in (len(info.workflows), len(info.activities), info.running)),
+            f"{info.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}",
         )
-        for one in found
+        for info in found
     ]
     output.say_all(output.table([(*head, "STARTED (UTC)"), *rows]) if rows else ["No workers."])

@@ -28,6 +28,7 @@ from driftway.client.run import QUERY_SECONDS
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
+from driftway.process import terminal
 from driftway.store.writes.runs import Reuse
 
 commands = typer.Typer()
@@ -59,7 +60,7 @@ async def _note_if_unserved(run: Run[Any], after: float = 0) -> None:
     with suppress(DriftwayError):
         found = await run.describe()
         if found.waiting_for_compatible_worker:
-            output.note(f"Run {run.id} is waiting for {'; '.join(found.waiting_for)}.")
+            terminal.note(f"Run {run.id} is waiting for {'; '.join(found.waiting_for)}.")
 
 
 async def _wait(run: Run[Any], answer: Awaitable[T]) -> T:
@@ -127,7 +128,7 @@ def start(
             await _note_if_unserved(run)
             return
         if id is None:
-            output.note(f"Started {run.id}.")
+            terminal.note(f"Started {run.id}.")
         _show_value(await _wait(run, run.result(timeout)), as_json)
 
     with_client(work)
@@ -151,7 +152,7 @@ def list_runs(
     else:
         output.say_all(reports.run_table(runs) if runs else ["No runs."])
     if len(found) > limit:
-        output.note(f"There are more. Raise --limit, or go on with --before {runs[-1].cursor}")
+        terminal.note(f"There are more. Raise --limit, or go on with --before {runs[-1].cursor}")
 
 
 @commands.command("workflow:describe")

@@ -13,11 +13,11 @@ from typing import Final
 
 import anyio
 
-from driftway.cli import output
 from driftway.client import Client, DriftwayError
 from driftway.devserver import LocalServers
 from driftway.devserver.account import Account
 from driftway.devserver.keeper import Keeper, ManagedProcess
+from driftway.process import terminal
 
 PATIENCE_SECONDS: Final = 100
 """Only a guard against a hang: the story waits for events, never for a time."""
@@ -123,14 +123,14 @@ class Stage:
 
 def _show_log(worker: ManagedProcess) -> None:
     lines = worker.log.read_text("utf-8", "replace").splitlines()[-_LOG_LINES_SHOWN:]
-    output.note(f"The end of the log of process {worker.pid}:", *lines)
+    terminal.note(f"The end of the log of process {worker.pid}:", *lines)
 
 
 @contextmanager
 def set_stage() -> Iterator[Stage]:
     """Through a keeper, the workers and their folders go even if the demo itself is killed."""
     with (
-        LocalServers(on_progress=output.note) as servers,
+        LocalServers(on_progress=terminal.note) as servers,
         closing(Keeper(Path(tempfile.mkdtemp(prefix="driftway-demo-")))) as keeper,
     ):
         yield Stage(servers, keeper)

@@ -13,6 +13,7 @@ from driftway.cli.demo.stage import BUILD_A, BUILD_B, UNGUARDED, Build, DemoErro
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
 from driftway.devserver.keeper import ManagedProcess
+from driftway.process import terminal
 from driftway.store.reads import health
 
 CHANGE: Final = "validate-submission-v1"
@@ -66,7 +67,7 @@ def verify(run: Description, status: str, build: Build, outline: Outline) -> Non
         for (type, summary), (wanted, start) in zip(events, outline, strict=True)
     )
     if not fits or (run.status, run.compatibility) != (status, build.marker):
-        output.note(f"The history of {run.id}:", *_event_lines(run.timeline))
+        terminal.note(f"The history of {run.id}:", *_event_lines(run.timeline))
         raise DemoError(
             f"{run.id} is {run.status} on {run.compatibility}"
             f"{f', by {run.block}' if run.block else ''}. It should be {status} on {build.marker}, "
@@ -84,7 +85,7 @@ def _change_to_handle(edited: Build) -> list[str]:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        output.give_up(self.file, BrokenPipeError())
+        terminal.exit_after_write_error(self.file, BrokenPipeError())
 
 
 class Story:

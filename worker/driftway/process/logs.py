@@ -1,4 +1,4 @@
-"""One log for the engine and for users' code: JSON lines, or readable ones on a terminal."""
+"""One log for the engine and users' code: JSON lines, or readable text on a terminal."""
 
 import json
 import logging
@@ -8,13 +8,11 @@ from collections.abc import MutableMapping
 from datetime import UTC, datetime
 from enum import StrEnum
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from driftway.cli.log_sources import quieten_libraries
-from driftway.cli.output import block, printable
 from driftway.model.log import Entry
+from driftway.process.log_filter import install_library_filter
+from driftway.process.terminal import indented, printable
 
 EventDict = MutableMapping[str, Any]
 
@@ -30,18 +28,8 @@ class Level(StrEnum):
     ERROR = "error"
 
 
-LogLevel = Annotated[
-    Level,
-    Option(
-        envvar="DW_LOG_LEVEL",
-        case_sensitive=False,
-        help="For your code and Driftway. Libraries log from warning up.",
-    ),
-]
-
-
-def _identify(logger: logging.Logger, method: str, entry: EventDict) -> EventDict:
-    """Put the fixed fields first. An `extra` of the same name is kept, and cannot replace one."""
+def _add_fixed_fields(logger: logging.Logger, method: str, entry: EventDict) -> EventDict:
+    """Put the fixed fields first. An `extra` with one of their names gets a trailing underscore."""
     from structlog.stdlib import ExtraAdder
 
     record: logging.LogRecord = entry["_record"]
@@ -77,7 +65,7 @@ def _as_text(logger: object, method: str, entry: EventDict, *, colour: bool) -> 
     head = [paint(f"{time:%H:%M:%S}", "2"), paint(f"{level:7}", _COLOURS.get(level, _RED))]
     fields = [paint(f"{name}=", "2") + printable(_quoted(value)) for name, value in entry.items()]
     line = " ".join([*head, printable(event), *fields])
-    return "\n".join([line, *(row for text in long for row in block(text, "    | "))])
+    return "\n".join([line, *(row for text in long for row in indented(text, "    | "))])
 
 
 def _quoted(value: object) -> str:
@@ -85,8 +73,8 @@ def _quoted(value: object) -> str:
 
 
 def configure(level: Level) -> None:
-    """Call before importing the user's code, so that its `logging.basicConfig` changes nothing."""
-    # Imported here, since help lists the commands that log and must start quickly.
+    """Set up logging. Call it before importing the app, so that its `basicConfig` has no effect."""
+    # Imported here, because `dw --help` imports this module and must start quickly.
     from structlog.processors import format_exc_info
     from structlog.stdlib import ProcessorFormatter
 
@@ -95,10 +83,10 @@ def configure(level: Level) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
         ProcessorFormatter(
-            foreign_pre_chain=[_identify, format_exc_info],
+            foreign_pre_chain=[_add_fixed_fields, format_exc_info],
             processors=[ProcessorFormatter.remove_processors_meta, render],
         )
     )
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
-    quieten_libraries(handler)
+    install_library_filter(handler)
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""Keeping libraries' INFO and DEBUG records out of the log. They may hold URLs with keys."""
+"""Keep libraries' INFO and DEBUG records out of the log, because they may hold URLs with keys."""
 
 import logging
 import re
@@ -10,22 +10,26 @@ if TYPE_CHECKING:
     from driftway.definition.project import Project
 
 
-class _Sources(logging.Filter):
-    """Judges by the code that logs, since a logger may have any name and be made at any time."""
+class _LibraryFilter(logging.Filter):
+    """Passes warnings, and any record that Driftway or the app logs.
+
+    It goes by the file that logs, because a logger may have any name and be created at any time.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._packages = {"driftway"}
         self._projects: list[Project] = []
 
-    def expect(self, spec: str) -> None:
-        """Before the app is imported, when only its name is known."""
+    def set_app_name(self, spec: str) -> None:
+        """Guess which code is the app's before it is imported, when only its name is known."""
         from driftway.definition.project import Project
 
         self._packages = {"driftway", re.split(r"[./]", spec.strip())[0]}
         self._projects = [Project({})]
 
-    def learn(self, app: "App") -> None:
+    def set_app(self, app: "App") -> None:
+        """Use the loaded app's own projects to tell its code from libraries."""
         from driftway.definition.project import Project
 
         self._packages = {"driftway"}
@@ -41,23 +45,23 @@ class _Sources(logging.Filter):
         return own or _has_own_level(logging.getLogger(name))
 
 
-SOURCES = _Sources()
+LIBRARY_FILTER = _LibraryFilter()
 
 
 def _has_own_level(logger: logging.Logger) -> bool:
-    """Whether someone has asked for these records with `setLevel`, other than on the root."""
+    """Return whether `setLevel` was called on this logger or on a parent other than the root."""
     return logger.parent is not None and (bool(logger.level) or _has_own_level(logger.parent))
 
 
-class _Logger(logging.Logger):
+class _FilteredLogger(logging.Logger):
     def __init__(self, name: str, level: int | str = logging.NOTSET) -> None:
         super().__init__(name, level)
-        self.addFilter(SOURCES)
+        self.addFilter(LIBRARY_FILTER)
 
 
-def quieten_libraries(handler: logging.Handler) -> None:
-    """On loggers too, so that a handler that the app adds, such as a file's, is no way round."""
-    logging.setLoggerClass(_Logger)
+def install_library_filter(handler: logging.Handler) -> None:
+    """Filter the loggers as well as `handler`, so that handlers added by the app are covered."""
+    logging.setLoggerClass(_FilteredLogger)
     for filterer in (handler, logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(filterer, logging.Filterer):
-            filterer.addFilter(SOURCES)
+            filterer.addFilter(LIBRARY_FILTER)

@@ -1,4 +1,4 @@
-"""What one worker process is to do, and doing it."""
+"""The description of a worker that a command hands to a process, and that worker's reporting."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,16 +7,16 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from driftway.cli import logs, seeding, serving
+from driftway.process import app_loader, hash_seed, logs
 from driftway.worker import Worker
 from driftway.worker.metrics import Meter, MetricsSnapshot
 
 _REPORT_SECONDS = 1.0
-_WATCH_SECONDS = 0.05
+_UNREADY_REPORT_SECONDS = 0.05
 
 
-class Keywords(Struct, frozen=True, kw_only=True):
-    """For `Worker`. None leaves it the default."""
+class WorkerOptions(Struct, frozen=True, kw_only=True):
+    """Keyword arguments for `Worker`. None leaves an argument at its default."""
 
     queues: list[str] | None = None
     queue_slots: dict[str, int] | None = None
@@ -28,24 +28,29 @@ class Keywords(Struct, frozen=True, kw_only=True):
     drain: float | None = None
 
 
-class Job(Struct, frozen=True):
-    app: str
-    keywords: Keywords
-    log_level: logs.Level
-    metered: bool = False
+class WorkerSpec(Struct, frozen=True):
+    """Everything that a process needs to build its worker. A child receives it as JSON."""
 
-    def worker(self) -> Worker:
-        given = {name: value for name, value in asdict(self.keywords).items() if value is not None}
+    app: str
+    options: WorkerOptions
+    log_level: logs.Level
+    collect_metrics: bool = False
+
+    def build(self) -> Worker:
+        given = {name: value for name, value in asdict(self.options).items() if value is not None}
         worker = Worker(
-            serving.load(self.app, seeding.need_of_worker(self.keywords.migrate)), **given
+            app_loader.load(self.app, hash_seed.worker_need(self.options.migrate)), **given
         )
-        if self.metered:
+        if self.collect_metrics:
             worker.meter = Meter()
         return worker
 
 
-class Reporting:
-    """A worker that says how it is. The reports come from its loop, and so show that it turns."""
+class ReportingWorker:
+    """Runs a worker and reports its metrics.
+
+    The reports come from the worker's event loop, so they also show that the loop is not blocked.
+    """
 
     def __init__(
         self, worker: Worker, report: Callable[[MetricsSnapshot], Awaitable[None]]
@@ -63,6 +68,6 @@ class Reporting:
 
     async def _keep_reporting(self) -> None:
         while True:
-            reading = self._worker.reading()
-            await self._report(reading)
-            await asyncio.sleep(_REPORT_SECONDS if reading.ready else _WATCH_SECONDS)
+            snapshot = self._worker.reading()
+            await self._report(snapshot)
+            await asyncio.sleep(_REPORT_SECONDS if snapshot.ready else _UNREADY_REPORT_SECONDS)
