@@ -142,18 +142,6 @@ async def test_a_reset_that_loses_the_id_to_a_start_changes_nothing(space, clien
     assert await first.describe() == before
 
 
-async def test_clients_of_schema_9_get_only_verdicts_that_they_know(space, client):
-    start = """SELECT kind FROM driftway.start_runs(ARRAY[gen_random_uuid()], '{a}', '{W}', '{q}',
-               '{""}', '{x}', '{NULL}', '{NULL}', '{f}', 'watcher', NULL)"""
-    send = """SELECT kind
-              FROM driftway.send_messages('{a}', '{NULL}', '{m}', '{x}', '{watcher}', '{9}')"""
-    run = await client.start(Once, id="a")
-    await run.signal("tell", "x", message_id="m")
-    assert (await space.sql(start), await space.sql(send)) == ([], [("duplicate",)])
-    await run.terminate()
-    assert await space.sql(start) == [("wake",)]
-
-
 async def test_a_sync_client_gets_a_handle_that_blocks(space, client):
     await client.start(Job, "first", id="a")
 

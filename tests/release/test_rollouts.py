@@ -115,8 +115,8 @@ async def test_a_build_with_one_open_run_is_never_retirable_even_for_a_moment(
 async def test_retiring_waits_for_a_start_that_is_on_its_way_in(space, client, rollouts):
     database = space.database()
     start = """
-        SELECT driftway.start_runs(ARRAY[gen_random_uuid()], '{id}', '{W}', '{q}', '{old}', '{x}',
-                                   '{null}', '{null}', '{true}', NULL)
+        SELECT driftway.create_runs(ARRAY[gen_random_uuid()], '{id}', '{W}', '{q}', '{old}', '{x}',
+                                    '{null}', '{null}', '{true}', NULL, NULL, NULL, NULL)
     """
     async with database.transaction() as transaction:
         await transaction.fetch(start)

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from driftway.model.config.settings import DEFAULT_NAMESPACE
-from driftway.store import constants
+from driftway.store import constants, event_templates
 
 SQL = Path(__file__).with_name("sql")
 
@@ -21,8 +21,12 @@ _CALL = re.compile(rf"{DEFAULT_NAMESPACE}\.(\w+)\(")
 
 
 def read_sql(file: Path) -> str:
-    """Return a file's SQL, with each `{{NAME}}` replaced by that value from `constants`."""
-    return _CONSTANT.sub(lambda name: str(getattr(constants, name[1])), file.read_text("utf-8"))
+    """Return a file's SQL, with each `{{NAME}}` replaced by that constant or event template."""
+    values = vars(constants) | vars(event_templates)
+    # A text stands inside a string literal, so its own quotes are doubled.
+    return _CONSTANT.sub(
+        lambda name: str(values[name[1]]).replace("'", "''"), file.read_text("utf-8")
+    )
 
 
 class RoutineSet:

@@ -4,10 +4,17 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Literal, TypeAlias, cast
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from driftway.model.attributes import Value
-from driftway.model.events import WorkflowTerminated, WorkflowTimedOut, to_text
+from driftway.model.events import (
+    CancelRequested,
+    WorkflowCancelled,
+    WorkflowTerminated,
+    WorkflowTimedOut,
+    decode_delivery,
+    to_text,
+)
 from driftway.model.status import Status, status_after
 from driftway.store.database import Database
 from driftway.store.results import (
@@ -103,7 +110,7 @@ SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
 
 _START = f"SELECT * FROM driftway.create_runs({', '.join(f'${n}' for n in range(1, 14))})"
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
-_SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8)"
+_SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9)"
 _WATCH = "SELECT driftway.watch_runs($1, $2)"
 _END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
 _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
@@ -166,11 +173,12 @@ async def send(
         "may_start",
     )
     payloads = any(message.has_payload for message in messages)
-    rows, notifications = await call(database, _SEND, *batch, may_split=True, payloads=payloads)
+    closings = [_closing_event(m.body) if m.most_unread is None else None for m in messages]
+    rows, notifications = await call(
+        database, _SEND, *batch, closings, may_split=True, payloads=payloads
+    )
     results: dict[int, SendResult] = {}
     for kind, run, position, handler, _ in rows:
-        if not position:
-            continue  # A cancel request also reports the blocked work that it retried.
         match kind:
             case "accepted" | "duplicate":
                 results[int(position)] = MessageAccepted(run, duplicate=kind == "duplicate")
@@ -179,6 +187,16 @@ async def send(
             case _:
                 results[int(position)] = MessageRefused(kind)
     return [results[position] for position in sorted(results)], notifications
+
+
+def _closing_event(cancel: str) -> str | None:
+    """Return the event with which this cancel closes a delayed run, or None if it is encoded."""
+    try:
+        request = decode_delivery(cancel)
+    except DecodeError:
+        return None
+    assert isinstance(request, CancelRequested)
+    return to_text(WorkflowCancelled(request.reason))
 
 
 async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:

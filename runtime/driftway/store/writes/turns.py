@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from driftway.model.attributes import Value
 from driftway.model.envelopes import SealedError
+from driftway.model.errors import LimitError
 from driftway.model.events import to_text
 from driftway.model.limits import MIB
 from driftway.model.status import Block, Status
@@ -196,7 +197,7 @@ class RefusalOutcome(Enum):
 
 _LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
 _COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
-_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5)"
+_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5, $6)"
 _HAND_ON = "SELECT * FROM driftway.hand_off_or_block($1)"
 
 
@@ -285,10 +286,11 @@ async def refuse(
     """Each is a run as it was loaded, and why this code cannot move it."""
     runs = columns([row for row, _ in refusals], "id", "seq", "sent")
     blocks = [_text_of(block, database) for _, block in refusals]
+    are_limits = [block.error == LimitError.__name__ for _, block in refusals]
     # The worker's other writes need its lease, which it loses once plaintext is refused.
     payloads = any(block.error != SealedError.__name__ for _, block in refusals)
     rows, notifications = await call(
-        database, _REFUSE, code, *runs, blocks, may_split=True, payloads=payloads
+        database, _REFUSE, code, *runs, blocks, are_limits, may_split=True, payloads=payloads
     )
     outcomes = {row.id: RefusalOutcome.HANDED_OFF for row, _ in refusals}
     outcomes |= dict.fromkeys(runs_of(rows, "blocked"), RefusalOutcome.BLOCKED)

@@ -2,6 +2,10 @@
 -- The new columns are NULL in rows that code of schema 9 writes.
 ALTER TABLE driftway.workers ADD has_codec boolean;
 
+-- The hash of `block`, if that is known not to be a LimitError. A cancel retries any other block.
+-- It is a hash and not a flag because code of schema 9 replaces `block` without updating this.
+ALTER TABLE driftway.runs ADD non_limit_block bigint;
+
 -- The run that took each message of `signal_with_start`. A receipt is found by its run, but such a
 -- message must be recognised after later runs have had the workflow id.
 CREATE TABLE driftway.start_receipts (
@@ -15,6 +19,7 @@ CREATE TABLE driftway.start_receipts (
 CREATE INDEX start_receipts_run ON driftway.start_receipts (run_id);
 
 ALTER TABLE driftway.receipts ADD handler text;   -- Its kind and name, such as "signal approve".
+ALTER TABLE driftway.inbox ADD is_cancel boolean;
 
 -- One row for each installed set of routines. See store/routines.py.
 CREATE TABLE driftway.routine_sets (

@@ -34,12 +34,11 @@ BEGIN
                  WHERE key = ANY (_keys) AND (least(lapses_at, deadline) <= _now) IS TRUE
                    AND (due_at = 'infinity') IS TRUE LOOP
         _failure := format(
-            '{"type":"ActivityFailed","step":%s,"attempt":%s,"failure":{"type":"TimeoutError",'
-            '"message":"Its %s passed while it waited to be completed from outside."}}',
-            _task.step, _task.attempt,
+            '{{TIMED_OUT_AWAITING_COMPLETION}}', _task.step,
             CASE WHEN _task.deadline <= _task.lapses_at THEN 'total_timeout'
                  WHEN _task.times_out_at <= _task.lapses_at THEN 'timeout'
-                 ELSE 'heartbeat_timeout' END);
+                 ELSE 'heartbeat_timeout' END,
+            _task.attempt);
         IF _now + _task.retry_delay < coalesce(_task.deadline, 'infinity') THEN
             UPDATE driftway.tasks
             SET attempt = attempt + 1, failure = _failure, due_at = _now + retry_delay,

@@ -1,9 +1,3 @@
--- Whether stored JSON begins so, or else the outline in its envelope does.
-CREATE FUNCTION driftway.begins(_body text, _head text) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT starts_with(_body, _head) OR starts_with(_body, '{"outline":' || _head)
-$$;
-
 -- A live worker whose code has not yet given up on the run.
 CREATE FUNCTION driftway.find_other_worker(_run driftway.runs) RETURNS uuid LANGUAGE plpgsql AS $$
 BEGIN
@@ -39,7 +33,7 @@ END $$;
 
 -- This code cannot move these runs on from these turns. History is not touched.
 CREATE FUNCTION driftway.refuse_runs(
-    _code text, _ids uuid[], _seqs integer[], _seen bigint[], _blocks text[]
+    _code text, _ids uuid[], _seqs integer[], _seen bigint[], _blocks text[], _are_limits boolean[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _refused uuid[];
@@ -48,12 +42,14 @@ BEGIN
     WITH refused AS (
         UPDATE driftway.runs r
         SET block = b.block, refused = array_remove(r.refused, _code) || _code,
+            non_limit_block = CASE WHEN NOT b.is_limit THEN hashtextextended(b.block, 0) END,
             crashes = 0, struck = false
-        FROM unnest(_ids, _seqs, _seen, _blocks) b (id, seq, seen, block)
+        FROM unnest(_ids, _seqs, _seen, _blocks, _are_limits) b (id, seq, seen, block, is_limit)
         WHERE r.id = ANY (_ids) AND r.id = b.id AND r.seq = b.seq
-          -- A cancel that came after the run was loaded may be what moves it.
+          -- A cancel that arrived after the load may let the run move. Code of schema 9 does not
+          -- set `is_cancel`, so at a limit any message from it counts as one.
           AND (SELECT true FROM driftway.inbox i WHERE i.run_id = b.id AND i.n > b.seen
-               AND driftway.begins(i.body, '{"type":"CancelRequested"') LIMIT 1) IS NULL
+               AND coalesce(i.is_cancel, b.is_limit AND i.generation IS NULL) LIMIT 1) IS NULL
         RETURNING r.id
     )
     SELECT array_agg(id) INTO _refused FROM refused;
@@ -86,14 +82,4 @@ BEGIN
         RETURNING id, queue, marker
     )
     SELECT (driftway.make_notice('wake', id, NULL, queue, marker)).* FROM retried;
-END $$;
-
--- These locked runs have been sent a cancel, which may take one that is blocked past its limit.
-CREATE FUNCTION driftway.apply_cancel_requests(_ids uuid[]) RETURNS SETOF driftway.notice
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY SELECT * FROM driftway.cancel_delayed(_ids);
-    RETURN QUERY SELECT * FROM driftway.retry_runs(ARRAY(
-        SELECT id FROM driftway.runs
-        WHERE id = ANY (_ids) AND driftway.begins(block || '', '{"error":"LimitError"')), NULL);
 END $$;

@@ -29,7 +29,7 @@ BEGIN
         RETURNING id, seq, watchers
     ), recorded AS (
         INSERT INTO driftway.history (run_id, seq, at, events)
-        SELECT id, seq, _now, '[' || _event || ']' FROM closed
+        SELECT id, seq, _now, format('{{TURN_OF_ONE_EVENT}}', _event) FROM closed
     )
     SELECT 'tell', c.id::text, NULL, unnest(c.watchers), NULL FROM closed c;
 END $$;
@@ -44,7 +44,7 @@ DECLARE
     _bodies text[];
 BEGIN
     SELECT array_agg(parent ORDER BY id), array_agg(parent_generation ORDER BY id),
-           array_agg(format('{"type":"ChildClosed","step":%s,"outcome":%s}', parent_step, outcome)
+           array_agg(format('{{CHILD_CLOSED}}', parent_step, outcome)
                      ORDER BY id)
     INTO _runs, _generations, _bodies FROM driftway.runs
     WHERE id = ANY (_ids) AND parent_step IS NOT NULL AND outcome IS NOT NULL;
@@ -66,14 +66,11 @@ BEGIN
         WHERE c.parent = ANY (_ids) AND c.status IN ('running', 'blocked')
           AND c.parent_generation = (SELECT p.generation FROM driftway.runs p WHERE p.id = c.parent);
         IF _runs IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, NULL, array_fill(
-                '{"type":"CancelRequested","reason":"Its parent closed."}'::text,
-                ARRAY[cardinality(_runs)]));
-            RETURN QUERY SELECT * FROM driftway.apply_cancel_requests(_runs);
+            RETURN QUERY SELECT * FROM driftway.cancel_children(_runs, '{{CANCELLED_AS_PARENT_CLOSED}}');
         END IF;
         IF _ids IS NOT NULL THEN
             RETURN QUERY SELECT * FROM driftway.force_close_runs(
-                _ids, 'terminated', '{"type":"WorkflowTerminated","reason":"Its parent closed."}');
+                _ids, 'terminated', '{{TERMINATED_AS_PARENT_CLOSED}}');
         END IF;
     END LOOP;
 END $$;

@@ -99,13 +99,11 @@ BEGIN
         RETURN QUERY SELECT * FROM driftway.start_children(_won, _extras -> 'children', _now);
     END IF;
 
-    SELECT array_agg(c.target::uuid),
-           array_agg('{"type":"CancelRequested","reason":"Its parent cancelled it."}'::text)
-    INTO _ids, _texts FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
+    SELECT array_agg(c.target::uuid) INTO _ids
+    FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
     WHERE c.run = ANY (_won);
-    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_ids, NULL, _texts);
     IF _ids IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.apply_cancel_requests(_ids);
+        RETURN QUERY SELECT * FROM driftway.cancel_children(_ids, '{{CANCELLED_BY_PARENT}}');
     END IF;
 
     IF _extras -> 'limit_keys' IS NOT NULL THEN

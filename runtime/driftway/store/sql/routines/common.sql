@@ -46,8 +46,9 @@ END $$;
 
 -- Put entries in the inboxes of runs that the caller has locked. They are numbered from the run's
 -- own counter, which a turn compares before it idles or closes, so none can slip past it.
-CREATE FUNCTION driftway.append_to_inbox(_runs uuid[], _generations integer[], _bodies text[])
-RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.append_to_inbox(
+    _runs uuid[], _generations integer[], _bodies text[], _cancels boolean[] = NULL
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _soon timestamptz;
 BEGIN
@@ -58,7 +59,8 @@ BEGIN
     RETURN QUERY
     WITH entry AS (
         SELECT e.*, row_number() OVER (PARTITION BY e.id ORDER BY e.place) AS n
-        FROM unnest(_runs, _generations, _bodies) WITH ORDINALITY e (id, generation, body, place)
+        FROM unnest(_runs, _generations, _bodies, _cancels)
+             WITH ORDINALITY e (id, generation, body, is_cancel, place)
     ), counted AS (
         UPDATE driftway.runs r
         SET sent = r.sent + c.entries,
@@ -68,8 +70,9 @@ BEGIN
         WHERE r.id = ANY (_runs) AND r.id = c.id AND r.status IN ('running', 'blocked')
         RETURNING r.id, r.sent - c.entries AS before, r.read, r.status, r.queue, r.marker
     ), stored AS (
-        INSERT INTO driftway.inbox (run_id, n, generation, body)
-        SELECT id, c.before + e.n, e.generation, e.body FROM entry e JOIN counted c USING (id)
+        INSERT INTO driftway.inbox (run_id, n, generation, body, is_cancel)
+        SELECT id, c.before + e.n, e.generation, e.body, e.is_cancel IS TRUE
+        FROM entry e JOIN counted c USING (id)
     )
     -- If the inbox was not empty, whoever was woken for it goes on until it is.
     SELECT (driftway.make_notice('wake', c.id, NULL, c.queue, c.marker)).*

@@ -54,7 +54,7 @@ BEGIN
     LOOP
         IF _run.begun THEN
             INSERT INTO driftway.history (run_id, seq, at, events)
-            VALUES (_run.id, _run.seq, _now, '[' || _event || ']');
+            VALUES (_run.id, _run.seq, _now, format('{{TURN_OF_ONE_EVENT}}', _event));
             UPDATE driftway.tasks SET marker = _to
             WHERE key > _run.id::text AND key < _run.id::text || '~';
         END IF;

@@ -1,13 +1,15 @@
 -- One verdict for each message, with its place in the batch as the item.
 CREATE FUNCTION driftway.accept_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
-    _most_unread bigint[], _handlers text[], _may_start boolean[]
+    _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
     _earlier text[];
     _accepted uuid[];
     _accepted_bodies text[];
+    _are_cancels boolean[];
+    _cancelled uuid[];
 BEGIN
     -- A repeat of `signal_with_start` goes to the run that took the first, which has its receipt.
     _runs := ARRAY(
@@ -52,8 +54,10 @@ BEGIN
            array_agg(CASE WHEN verdict = 'conflict' THEN coalesce(received, first_handler) END
                      ORDER BY place),
            array_agg(id ORDER BY place) FILTER (WHERE verdict = 'accepted'),
-           array_agg(body ORDER BY place) FILTER (WHERE verdict = 'accepted')
-    INTO _verdicts, _earlier, _accepted, _accepted_bodies FROM judged;
+           array_agg(body ORDER BY place) FILTER (WHERE verdict = 'accepted'),
+           -- Only a cancel has no limit.
+           array_agg(most_unread IS NULL ORDER BY place) FILTER (WHERE verdict = 'accepted')
+    INTO _verdicts, _earlier, _accepted, _accepted_bodies, _are_cancels FROM judged;
 
     IF true = ANY (_may_start) THEN
         INSERT INTO driftway.start_receipts (run_id, workflow_id, message_id)
@@ -65,18 +69,12 @@ BEGIN
 
     RETURN QUERY SELECT v.verdict, v.id::text, v.place::text, v.earlier, NULL
     FROM unnest(_verdicts, _runs, _earlier) WITH ORDINALITY v (verdict, id, earlier, place);
-    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_accepted, NULL, _accepted_bodies);
-    IF array_position(_most_unread, NULL) IS NOT NULL THEN  -- Only a cancel has no limit.
-        RETURN QUERY SELECT * FROM driftway.apply_cancel_requests(ARRAY(
-            SELECT m.id FROM unnest(_runs, _most_unread) m (id, most) WHERE m.most IS NULL));
+    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_accepted, NULL, _accepted_bodies, _are_cancels);
+    IF true = ANY (_are_cancels) THEN
+        SELECT array_agg(m.id), array_agg(m.closing) INTO _cancelled, _closings
+        FROM unnest(_runs, _closings, _most_unread, _verdicts) m (id, closing, most_unread, verdict)
+        WHERE m.most_unread IS NULL AND m.verdict = 'accepted';
+        RETURN QUERY SELECT * FROM driftway.cancel_delayed(_cancelled, _closings);
+        RETURN QUERY SELECT * FROM driftway.retry_limit_blocks(_cancelled);
     END IF;
 END $$;
-
--- For clients of schema 9, which name no handler and so are never told of a conflict.
-CREATE FUNCTION driftway.send_messages(
-    _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
-    _most_unread bigint[]
-) RETURNS SETOF driftway.notice LANGUAGE sql AS $$
-    SELECT * FROM driftway.accept_messages(
-        _workflow_ids, _runs, _message_ids, _bodies, _watchers, _most_unread, NULL, NULL)
-$$;

@@ -82,8 +82,7 @@ BEGIN
         IF _task.struck AND _dead.alone THEN
             _cause := 'The activity ' || _task.name || _cause;
             UPDATE driftway.tasks SET fatal = fatal || _dead.code, failure = format(
-                '{"type":"ActivityFailed","step":%s,"attempt":%s,'
-                '"failure":{"type":"CrashError","message":%s}}', step, attempt, to_json(_cause))
+                '{{ACTIVITY_QUARANTINED}}', step, to_json(_cause), attempt)
             WHERE key = _task.key;
             RETURN NEXT driftway.make_notice('set aside', NULL, _cause, _run.workflow_id);
         END IF;
@@ -93,7 +92,7 @@ BEGIN
         IF FOUND AND _run.struck AND _dead.alone THEN
             _cause := 'This run''s workflow code' || _cause;
             UPDATE driftway.runs SET refused = refused || _dead.code, block = format(
-                '{"error":"CrashError","message":%s,"location":%s,"fingerprint":%s}',
+                '{{RUN_QUARANTINED}}',
                 to_json(_cause), to_json(type),
                 to_json(_dead.fingerprints[array_position(_dead.workflows, type COLLATE "default")]))
             WHERE id = _run.id;

@@ -19,7 +19,7 @@ BEGIN
         RETURN QUERY SELECT * FROM driftway.finalize_runs(ARRAY[_id]);
         _old.seq := _old.seq + 1;
         INSERT INTO driftway.history (run_id, seq, at, events)
-        VALUES (_id, _old.seq, _now, '[' || _ending || ']');
+        VALUES (_id, _old.seq, _now, format('{{TURN_OF_ONE_EVENT}}', _ending));
     END IF;
 
     UPDATE driftway.runs
@@ -42,16 +42,16 @@ BEGIN
         INSERT INTO driftway.history (run_id, seq, at, events)
         SELECT _id, seq - _old.base_seq + _old.seq, at, events FROM driftway.history
         WHERE run_id = _id AND seq > _old.base_seq AND seq <= _old.base_seq + _turns
-        UNION ALL SELECT _id, _old.seq + _turns + 1, _now, '[' || _reset || ']';
+        UNION ALL SELECT _id, _old.seq + _turns + 1, _now, format('{{TURN_OF_ONE_EVENT}}', _reset);
     END IF;
     -- Ahead of what is still unread, as they were sent before it.
     INSERT INTO driftway.inbox (run_id, n, body)
     SELECT _id, _old.read - _count + m.n, m.body FROM unnest(_messages) WITH ORDINALITY m (body, n);
 
     _outcomes := ARRAY(
-        SELECT format('{"type":"ChildClosed","step":%s,"outcome":%s}', parent_step, outcome)
+        SELECT format('{{CHILD_CLOSED}}', parent_step, outcome)
         FROM driftway.runs WHERE id = ANY (_children) AND outcome IS NOT NULL
-        UNION ALL SELECT format('{"type":"ActivityCancelled","step":%s}', unnest(_cancelled)));
+        UNION ALL SELECT format('{{ACTIVITY_CANCELLED}}', unnest(_cancelled)));
     PERFORM driftway.append_to_inbox(array_fill(_id, ARRAY[cardinality(_outcomes)]),
                           array_fill(_old.generation + 1, ARRAY[cardinality(_outcomes)]), _outcomes);
 

@@ -15,10 +15,11 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    RETURN QUERY SELECT * FROM driftway.start_runs(
+    RETURN QUERY SELECT * FROM driftway.create_runs(
         ARRAY[_run], ARRAY[_workflow_id], ARRAY[_s.type], ARRAY[_s.queue], ARRAY[''],
-        ARRAY[_s.start], ARRAY[_s.timeout], ARRAY[NULL], ARRAY[false], NULL,
-        _extras => format('[{"run":"%s","attributes":%s}]', _run, _s.attributes)::json);
+        ARRAY[_s.start], ARRAY[_s.timeout], ARRAY[NULL], ARRAY[false], NULL, NULL, NULL,
+        json_build_array(json_build_object('run', _run, 'attributes', _s.attributes::json)))
+    WHERE kind <> 'taken';
     IF FOUND AND _s.last_run IS DISTINCT FROM _workflow_id THEN
         UPDATE driftway.schedules
         SET started = started + 1, last_run = _workflow_id,

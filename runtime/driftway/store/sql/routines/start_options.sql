@@ -37,38 +37,3 @@ BEGIN
         END IF;
     END LOOP;
 END $$;
-
--- These locked runs have been sent a cancel. One that is delayed has nothing to clean up, so it
--- closes with none of its code run. But no run finishes over messages: with any, it begins now.
-CREATE FUNCTION driftway.cancel_delayed(_ids uuid[]) RETURNS SETOF driftway.notice
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now timestamptz := driftway.now();
-    _id uuid;
-    _event text;
-BEGIN
-    FOR _id IN SELECT id FROM driftway.runs WHERE id = ANY (_ids) AND status = 'running'
-                                              AND start IS NOT NULL AND started_at > _now LOOP
-        IF EXISTS (SELECT FROM driftway.inbox
-                   WHERE run_id = _id AND NOT starts_with(body, '{"type":"CancelRequested"')
-                     AND NOT starts_with(body, '{"outline":{"type":"CancelRequested"'))
-           -- A signal that the start carries has a receipt, and no place in the inbox.
-           OR (SELECT count(*) FROM driftway.receipts WHERE run_id = _id)
-              > (SELECT sent FROM driftway.runs WHERE id = _id) THEN
-            RETURN QUERY UPDATE driftway.runs
-            SET started_at = _now, due_at = _now, deadline = deadline - (started_at - _now)
-            WHERE id = _id
-            RETURNING 'wake', id::text, NULL, queue, marker;
-            CONTINUE;
-        END IF;
-        WITH taken AS (
-            DELETE FROM driftway.inbox
-            WHERE run_id = _id AND starts_with(body, '{"type":"CancelRequested"') RETURNING n, body
-        )
-        SELECT regexp_replace(body, 'CancelRequested', 'WorkflowCancelled') INTO _event
-        FROM taken ORDER BY n LIMIT 1;
-        -- A sealed reason cannot be moved to another event, so its cancel stays in view, unread.
-        _event := coalesce(_event, '{"type":"WorkflowCancelled"}');
-        RETURN QUERY SELECT * FROM driftway.force_close_runs(ARRAY[_id], 'cancelled', _event);
-    END LOOP;
-END $$;

@@ -107,14 +107,3 @@ BEGIN
         WHERE (SELECT true FROM driftway.runs r WHERE r.id = h.run::uuid) IS NULL;
     END IF;
 END $$;
-
--- For schedules and for clients of schema 9: any id that no open run has may be used again.
-CREATE FUNCTION driftway.start_runs(
-    _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
-    _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _watcher text,
-    _extras json = NULL
-) RETURNS SETOF driftway.notice LANGUAGE sql AS $$
-    SELECT * FROM driftway.create_runs(_ids, _workflow_ids, _types, _queues, _markers, _starts,
-                                       _timeouts, _message_ids, _chosen, NULL, NULL, _watcher, _extras)
-    WHERE kind <> 'taken'
-$$;

@@ -14,7 +14,7 @@ BEGIN
         RETURNING run_id, generation, step
     )
     SELECT array_agg(run_id), array_agg(generation),
-           array_agg(format('{"type":"ActivityCancelled","step":%s}', step))
+           array_agg(format('{{ACTIVITY_CANCELLED}}', step))
     INTO _runs, _generations, _bodies FROM gone;
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
@@ -153,8 +153,7 @@ BEGIN
         RETURNING run_id, generation, step, attempt
     )
     SELECT array_agg(run_id), array_agg(generation), array_agg(format(
-        '{"type":"ActivityFailed","step":%s,"attempt":%s,"failure":{"type":"TimeoutError",'
-        '"message":"Its total_timeout passed while it waited for a worker."}}', step, attempt - 1))
+        '{{TIMED_OUT_IN_QUEUE}}', step, attempt - 1))
     INTO _runs, _generations, _bodies FROM gone;
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
