@@ -13,6 +13,7 @@ from driftway.client import (
     SyncRun,
     UsageError,
 )
+from driftway.client.client import connector_of
 from driftway.store.writes import retention
 from driftway.workflow import ApplicationError, Workflow, continue_as_new, signal, wait_condition
 from tests.space import until
@@ -70,7 +71,7 @@ async def test_each_policy_judges_the_last_run_to_close_until_it_is_pruned(space
         assert (error.status, await error.run.result()) == ("completed", ("second",))
         assert await (await refusal(second.reset(0))).run.result() == ["third"]
 
-        await retention.prune(await client.connection().database(), 0)
+        await retention.prune(await connector_of(client).database(), 0)
         assert await (await client.start(Job, "fourth", id="a")).result() == ("fourth",)
 
 
@@ -177,7 +178,7 @@ async def test_signal_with_start_knows_a_message_that_any_earlier_run_had(space,
         assert await (await tell("3")).result() == "3"
         assert [await (await tell(text)).result() for text in "123"] == ["12", "12", "3"]
         assert len(await client.list()) == 2
-        await retention.prune(await client.connection().database(), 0)
+        await retention.prune(await connector_of(client).database(), 0)
         assert await (await tell("2")).result() == "2"
 
 

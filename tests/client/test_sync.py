@@ -6,7 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from driftway.client import Client, Run, RunNotFoundError, SyncClient, SyncRun
+from driftway.client import (
+    Admin,
+    Client,
+    Run,
+    RunNotFoundError,
+    RunSnapshot,
+    Selection,
+    SyncClient,
+    SyncRun,
+)
+from driftway.client.schedules import Schedules
+from driftway.client.sync import SyncAdmin, SyncRunSnapshot, SyncSchedules, SyncSelection
 from tests.space import until
 from tests.worker import flows
 from tests.worker.flows import Chain, Inbox
@@ -24,7 +35,14 @@ def public(kind):
 
 def test_it_has_every_call_of_the_async_client():
     assert public(SyncRun) == public(Run) - {"id"}
-    assert public(SyncClient) == public(Client) - {"connection", "connected", "disown"}
+    assert public(SyncClient) == public(Client)
+    for blocking, inner in (
+        (SyncAdmin, Admin),
+        (SyncRunSnapshot, RunSnapshot),
+        (SyncSchedules, Schedules),
+        (SyncSelection, Selection),
+    ):
+        assert public(blocking) == public(inner)
 
 
 async def test_every_call_works_without_an_event_loop(space, worker):
@@ -53,13 +71,21 @@ async def test_threads_share_one_client(space, worker):
 
 async def test_a_client_that_is_dropped_gives_back_its_connections(space):
     await space.migrate()
+
+    async def connections():
+        """The backends whose last query was a list of this namespace's runs."""
+        pattern = f'%"{space.options["namespace"]}".runs r %'
+        return await space.sql("SELECT pid FROM pg_stat_activity WHERE query LIKE $1", pattern)
+
+    async def all_closed():
+        return not await connections()
+
     client = SyncClient(**space.options)
     client.list()
-    inner = client._inner
-    assert inner.connected
+    assert await connections()
     del client
     gc.collect()
-    await until(lambda: not inner.connected)
+    await until(all_closed)
 
 
 FORKS = """

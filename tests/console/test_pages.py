@@ -102,8 +102,8 @@ async def test_parents_children_continuations_and_reused_ids_are_linked(web, cli
 @pytest.mark.parametrize("most_bytes", [2**20, 1500])
 async def test_paging_either_way_meets_each_event_once(web, client, monkeypatch, kind, most_bytes):
     monkeypatch.setattr("driftway.console.pages.run.PAGE_SIZE", 17)
-    monkeypatch.setattr("driftway.console.history._LOOK_BACK_SECONDS", 30)
-    monkeypatch.setattr("driftway.store.reads.history_pages._BYTES", most_bytes)
+    monkeypatch.setattr("driftway.client.history_pages.STEP_SEARCH_SECONDS", 30)
+    monkeypatch.setattr("driftway.store.reads.history_pages.BATCH_BYTES", most_bytes)
     run = await settled(client, "Steps", 20, 40)
     expected = [item.turn for item in await run.history() if item.type.startswith(kind)]
     for start, rel, order in (({"from": 1}, "next", 1), ({}, "prev", -1)):

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from driftway.client.filters import filter_of
 from driftway.console.cached_counts import CachedCount
 from driftway.store.reads import lists
 
@@ -24,15 +23,14 @@ async def test_a_bounded_search_finds_what_the_list_does(space, monkeypatch, few
         for prefix in ("a", "a%", "a_", "é", "z"):
             found = [run.id for run in await client.list(id_prefix=prefix)]
             assert found == [id for id in reversed(ids) if id.startswith(prefix)]
-        database = await client.connection().database()
         mixes = itertools.product([None, "running", "terminated"], [None, "p"], [None, "a"])
         for status, queue, prefix in mixes:
             given = {"status": status, "queue": queue, "id_prefix": prefix}
             keys, before = [], None
             while True:
-                page = await lists.search(database, filter_of(**given), before, 3, 0)
-                keys += [run.key for run in page.runs]
-                if (before := page.rest) is None:
+                page = await client.admin.search(before=before, limit=3, within=0, **given)
+                keys += [run.cursor for run in page.runs]
+                if (before := page.next) is None:
                     break
             assert keys == [run.cursor for run in await client.list(**given)] != []
 
@@ -45,10 +43,10 @@ async def test_a_slow_count_does_not_hold_the_page_and_is_redone_after_a_change(
         await gate.wait()
         return number
 
-    tally = CachedCount(count, asyncio.Lock())
-    first = await tally.read()
+    cached = CachedCount(count, asyncio.Lock())
+    first = await cached.read()
     assert (first.value, first.counting) == (None, True)
-    tally.outdate()
+    cached.invalidate()
     gate.set()
-    second = await tally.read()
+    second = await cached.read()
     assert (second.value, second.counting) == (2, False)

@@ -19,6 +19,8 @@ from driftway.model.failures import Failure
 Status = Literal[
     "running", "blocked", "completed", "failed", "cancelled", "terminated", "timed_out", "continued"
 ]
+Reuse = Literal["never", "if_failed", "always"]
+"""Whether a workflow id whose last run has closed may start another run."""
 STATUSES: tuple[Status, ...] = get_args(Status)
 OPEN: tuple[Status, ...] = ("running", "blocked")
 

@@ -1,11 +1,7 @@
 """Whether a process with no payload codec may write payloads to the namespace."""
 
-from typing import Literal
-
+from driftway.model.admin import PlaintextPolicy
 from driftway.store.database import Database
-
-Policy = Literal["auto", "allow", "refuse"]
-"""`auto` allows it until the namespace has a worker with a codec, and then becomes `refuse`."""
 
 _POLICY = "SELECT policy FROM driftway.plaintext"
 _SET_POLICY = """
@@ -21,10 +17,10 @@ async def check(database: Database) -> None:
         await database.fetch("SELECT", payloads=True)
 
 
-async def policy(database: Database) -> Policy:
-    found: Policy = (await database.fetch(_POLICY))[0][0]
+async def policy(database: Database) -> PlaintextPolicy:
+    found: PlaintextPolicy = (await database.fetch(_POLICY))[0][0]
     return found
 
 
-async def set_policy(database: Database, wanted: Policy) -> None:
+async def set_policy(database: Database, wanted: PlaintextPolicy) -> None:
     await database.fetch(_SET_POLICY, wanted)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from driftway.client import ActivityClosedError, RunFailedError, SyncClient, UsageError
+from driftway.client.client import connector_of
 from driftway.model.tokens import token_of
 from driftway.testing import replay
 from driftway.worker import session
@@ -56,7 +57,9 @@ async def test_a_completion_before_the_function_ends_is_the_outcome(
         token = await token_in(log)
         async with space.client() as other:
             if mode == "race":  # Nobody tells the worker, so the function returns its own result.
-                monkeypatch.setattr(other.connection(), "pass_on", lambda notices: None)
+                monkeypatch.setattr(
+                    connector_of(other).connection(), "pass_on", lambda notices: None
+                )
             await other.complete_activity(token, 7)
         Path(f"{log}.go").touch()
         assert await run.result(20) == 7

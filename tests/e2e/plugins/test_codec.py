@@ -13,6 +13,7 @@ from driftway.client import (
     UpdateFailedError,
     UpdateRefusedError,
 )
+from driftway.client.client import connector_of
 from driftway.testing import WorkflowEnvironment, replay
 from driftway.worker.activities import executor
 from driftway.worker.workflows import commit_plan
@@ -281,5 +282,5 @@ async def test_the_test_kit_takes_a_codec(shared_servers):
     async with WorkflowEnvironment(vault, servers=shared_servers, payload_codec=OLD) as env:
         run = await env.client.start(Echo, SECRET)
         assert await run.result() == SECRET
-        database = await env.client.connection().database()
+        database = await connector_of(env.client).database()
         assert SECRET not in str(await database.fetch("SELECT events FROM driftway.history"))

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from driftway.client import ScheduleExistsError, ScheduleNotFoundError, SyncClient, UsageError
+from driftway.client.client import connector_of
 from driftway.release import Rollouts
 from driftway.store.writes import schedules
 from driftway.worker.scheduler import Scheduler, firing_of
@@ -29,7 +30,7 @@ async def fall_behind(space, hours):
 
 
 async def fire_all(client):
-    ticking = Scheduler(await client.connection().database())
+    ticking = Scheduler(await connector_of(client).database())
     while await ticking.fire_due():
         pass
 
@@ -126,7 +127,7 @@ async def test_a_tick_wakes_the_promoted_wave_and_not_a_drained_one(space, clien
 async def test_a_worker_that_froze_over_a_tick_starts_nothing(space, client):
     await client.schedules.create("job", Job, every=HOUR)
     await fall_behind(space, 1)
-    database = await client.connection().database()
+    database = await connector_of(client).database()
     [row] = await schedules.due(database, [])
     await asyncio.gather(*(schedules.fire(database, [firing_of(row)]) for _ in range(5)))
     [run] = await client.list()

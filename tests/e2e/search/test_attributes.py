@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from driftway.client import RunBlockedError, SyncClient, Tally, UsageError, selection
+from driftway.client.client import connector_of
 from driftway.store.reads import lists
 from driftway.store.writes import retention
 from driftway.testing import WorkflowEnvironment, replay
@@ -193,5 +194,5 @@ async def test_a_selection_reaches_only_the_runs_that_it_counted(space, client, 
         with pytest.raises(UsageError, match=cause):
             await client.select(**filters)
 
-    assert await retention.prune(await client.connection().database(), 0) == 2
+    assert await retention.prune(await connector_of(client).database(), 0) == 2
     assert await space.sql("SELECT count(*) FROM driftway.attributes") == [(4,)]

@@ -7,7 +7,6 @@ from typing import TypeVar
 import uvloop
 
 from driftway.client import Client
-from driftway.store.database import Database
 
 T = TypeVar("T")
 
@@ -22,10 +21,3 @@ def with_client(work: Callable[[Client], Awaitable[T]]) -> T:
     # An outage either passes or ends as the command's one line of error.
     logging.getLogger("driftway").addHandler(logging.NullHandler())
     return uvloop.run(run())
-
-
-def with_database(work: Callable[[Database], Awaitable[T]]) -> T:
-    async def through(client: Client) -> T:
-        return await work(await client.connection().database())
-
-    return with_client(through)

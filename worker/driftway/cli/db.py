@@ -1,7 +1,6 @@
 """`dw db:migrate`, `dw db:prune`, `dw db:retention` and `dw db:plaintext`."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, TypeVar, cast
+from typing import Annotated, cast
 
 import msgspec
 import typer
@@ -9,22 +8,15 @@ import uvloop
 from typer import Argument, Option
 
 from driftway.cli import output
+from driftway.cli.calling import with_client
 from driftway.cli.options import AsJson
-from driftway.client.policies import check_policy
+from driftway.client import Client, PlaintextPolicy
 from driftway.model.config.settings import Settings, load_settings
 from driftway.model.durations import seconds_in
-from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
-from driftway.store import plaintext, schema
-from driftway.store.database import Database
-from driftway.store.writes import retention, workers
-
-T = TypeVar("T")
 
 commands = typer.Typer()
 
-_PATIENCE_SECONDS = 10
-_SHORTEST_POLICY = 60
 _PLAINTEXT = {
     "auto": "Plaintext is allowed until a worker with a payload codec starts.",
     "allow": "Plaintext is allowed: a process with no payload codec may write payloads.",
@@ -32,16 +24,9 @@ _PLAINTEXT = {
 }
 
 
-async def _with_database(settings: Settings, work: Callable[[Database], Awaitable[T]]) -> T:
-    database = Database(settings, patience=_PATIENCE_SECONDS)
-    try:
-        return await work(database)
-    finally:
-        await database.close()
-
-
 async def apply_migrations(settings: Settings) -> list[str]:
-    return await _with_database(settings, schema.migrate)
+    async with Client(**settings.keywords()) as client:
+        return await client.admin.migrate()
 
 
 @commands.command("db:migrate")
@@ -71,12 +56,7 @@ def prune(
     It works in small batches, and is safe to interrupt and while workers run.
     """
     seconds = seconds_in(older_than)
-
-    async def work(database: Database) -> int:
-        await schema.check(database)
-        return await retention.prune(database, seconds)
-
-    count = uvloop.run(_with_database(load_settings(), work))
+    count = with_client(lambda client: client.admin.prune(seconds))
     if as_json:
         output.say_json(msgspec.json.encode({"deleted": count}))
     else:
@@ -93,19 +73,13 @@ def keep_for(
 ) -> None:
     """Show or set how long workers keep closed runs."""
     wanted = None if duration is None or trim(duration).lower() == "off" else seconds_in(duration)
-    if wanted is not None and wanted < _SHORTEST_POLICY:
-        raise UsageError(
-            "Keep closed runs for a minute at least, so that callers can read their results. "
-            "To keep them for ever, give off."
-        )
 
-    async def work(database: Database) -> float | None:
-        await schema.check(database)
+    async def work(client: Client) -> float | None:
         if duration is not None:
-            await retention.set_policy(database, wanted)
-        return await retention.policy(database)
+            await client.admin.set_retention(wanted)
+        return await client.admin.retention()
 
-    seconds = uvloop.run(_with_database(load_settings(), work))
+    seconds = with_client(work)
     if as_json:
         output.say_json(msgspec.json.encode({"seconds": seconds}))
     elif seconds is None:
@@ -125,17 +99,14 @@ def plaintext_policy(
 
     The first worker with a codec turns auto into refuse, which stops the workers that have none.
     """
-    wanted = None if policy is None else check_policy(policy, "plaintext", plaintext.Policy)
 
-    async def work(database: Database) -> tuple[plaintext.Policy, list[str]]:
-        await schema.check(database)
+    async def work(client: Client) -> tuple[PlaintextPolicy, list[str]]:
         stopped = []
-        if wanted is not None:
-            await plaintext.set_policy(database, cast(plaintext.Policy, wanted))
-            stopped = await workers.evict_without_codec(database)
-        return await plaintext.policy(database), stopped
+        if policy is not None:
+            stopped = await client.admin.set_plaintext_policy(cast(PlaintextPolicy, policy))
+        return await client.admin.plaintext_policy(), stopped
 
-    found, stopped = uvloop.run(_with_database(load_settings(), work))
+    found, stopped = with_client(work)
     if as_json:
         output.say_json(msgspec.json.encode({"policy": found, "stopped_workers": stopped}))
     else:

@@ -8,13 +8,12 @@ from msgspec.json import encode
 from typer import Argument, Option
 
 from driftway.cli import output
-from driftway.cli.calling import with_client, with_database
+from driftway.cli.calling import with_client
 from driftway.cli.options import AsJson
-from driftway.client import Client, QueueLimits
+from driftway.client import Client, QueueLimits, QueueStatus
 from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
-from driftway.monitoring.queues import QueueStatus, queue_statuses
 
 commands = typer.Typer()
 
@@ -29,7 +28,7 @@ def _row(lane: QueueStatus) -> tuple[str, ...]:
 @commands.command("queue:list")
 def list_queues(as_json: AsJson = False) -> None:
     """Show the demand on each queue and marker, as an autoscaler sees it."""
-    found = with_database(queue_statuses)
+    found = with_client(lambda client: client.admin.queues())
     if as_json:
         output.say_json(encode(found))
     elif found:

@@ -15,7 +15,6 @@ from driftway.client import Client, Schedule, UsageError
 from driftway.client.attribute_filters import typed_attributes
 from driftway.model.durations import seconds_in
 from driftway.process import terminal
-from driftway.store.reads import run_rows
 
 commands = typer.Typer()
 
@@ -83,7 +82,7 @@ def create(
     async def work(client: Client) -> None:
         made = await client.schedules.create(name, type, *values, **options)
         _report("Created", made, as_json)
-        if await run_rows.last_loaded(await client.connection().database(), made.type) is None:
+        if not await client.admin.definitions(made.type):
             terminal.note(f"No worker has loaded {made.type} yet. Its runs will wait for one.")
 
     with_client(work)

@@ -174,10 +174,9 @@ def _serve(spec: "WorkerSpec", processes: int, http: str | None, supervised: boo
 @commands.command("worker:list")
 def list_workers(as_json: AsJson = False) -> None:
     """Show every worker process, what it serves, and how many activities it is running."""
-    from driftway.cli.calling import with_database
-    from driftway.store.reads import health
+    from driftway.cli.calling import with_client
 
-    found = with_database(health.workers)
+    found = with_client(lambda client: client.admin.workers())
     if as_json:
         output.say_json(encode(found))
         return

@@ -28,8 +28,8 @@ from driftway.client.run import QUERY_SECONDS
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
+from driftway.model.status import Reuse
 from driftway.process import terminal
-from driftway.store.writes.runs import Reuse
 
 commands = typer.Typer()
 
@@ -44,6 +44,7 @@ Generation = Annotated[
     int | None, Option(metavar="N", help="An earlier run of a continue-as-new chain, from 0.")
 ]
 
+_EXPLAIN_WAIT_ITEMS = 100
 _EXPLAIN_WAIT_SECONDS = 2
 
 
@@ -58,7 +59,7 @@ async def _note_if_unserved(run: Run[Any], after: float = 0) -> None:
     """A misspelt type, or a worker that nobody started, would otherwise look like a hang."""
     await asyncio.sleep(after)
     with suppress(DriftwayError):
-        found = await run.describe()
+        found = await run.describe(limit=_EXPLAIN_WAIT_ITEMS)
         if found.waiting_for_compatible_worker:
             terminal.note(f"Run {run.id} is waiting for {'; '.join(found.waiting_for)}.")
 

@@ -1,5 +1,6 @@
 """Starting runs, sending them messages and reading their results. It needs no workflow code."""
 
+from driftway.client.admin import Admin
 from driftway.client.client import Client
 from driftway.client.errors import (
     ActivityClosedError,
@@ -15,6 +16,7 @@ from driftway.client.errors import (
     UpdateFailedError,
     UpdateRefusedError,
 )
+from driftway.client.history_pages import EventPosition, HistoryPage
 from driftway.client.run import Run
 from driftway.client.schedules import (
     Schedule,
@@ -23,8 +25,17 @@ from driftway.client.schedules import (
     ScheduleNotFoundError,
 )
 from driftway.client.selection import Selection, Tally
+from driftway.client.snapshot import RunSnapshot
 from driftway.client.sync import SyncClient, SyncRun
-from driftway.client.views import Description, HistoryEvent, RunSummary
+from driftway.client.views import Description, HistoryEvent, RunPage, RunSummary
+from driftway.model.admin import (
+    LoadedDefinition,
+    OpenRunCount,
+    PlaintextPolicy,
+    QueueLimits,
+    TrafficInterval,
+    WorkerStatus,
+)
 from driftway.model.envelopes import PayloadCodec, SealedError
 from driftway.model.errors import (
     DefinitionError,
@@ -35,11 +46,12 @@ from driftway.model.errors import (
     UsageError,
 )
 from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
-from driftway.store.writes.queue_limits import QueueLimits
+from driftway.routing.queue_status import QueueStatus
 
 __all__ = [
     "ActivityCall",
     "ActivityClosedError",
+    "Admin",
     "AlreadyStartedError",
     "Client",
     "ClientCall",
@@ -47,20 +59,28 @@ __all__ = [
     "DefinitionError",
     "Description",
     "DriftwayError",
+    "EventPosition",
     "HistoryEvent",
+    "HistoryPage",
     "InboxFullError",
     "Interceptor",
+    "LoadedDefinition",
     "MessageIdConflictError",
     "NoWorkerError",
+    "OpenRunCount",
     "PayloadCodec",
     "PayloadError",
+    "PlaintextPolicy",
     "QueryFailedError",
     "QueueLimits",
+    "QueueStatus",
     "Run",
     "RunBlockedError",
     "RunClosedError",
     "RunFailedError",
     "RunNotFoundError",
+    "RunPage",
+    "RunSnapshot",
     "RunSummary",
     "Schedule",
     "ScheduleDescription",
@@ -72,8 +92,10 @@ __all__ = [
     "SyncClient",
     "SyncRun",
     "Tally",
+    "TrafficInterval",
     "UnavailableError",
     "UpdateFailedError",
     "UpdateRefusedError",
     "UsageError",
+    "WorkerStatus",
 ]

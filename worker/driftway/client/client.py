@@ -1,6 +1,5 @@
 """Starting runs, finding them, and getting handles on them."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
@@ -16,7 +15,8 @@ from typing import (
 )
 
 from driftway.client import async_completion, limiting
-from driftway.client.connection import Connection
+from driftway.client.admin import Admin
+from driftway.client.connector import Connector
 from driftway.client.errors import RunClosedError, RunNotFoundError, already_started
 from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.limiting import LimitOptions
@@ -24,10 +24,11 @@ from driftway.client.policies import check_policy
 from driftway.client.run import Run, call_of, encode_args, handler_label, message_id_of
 from driftway.client.schedules import Schedules
 from driftway.client.selection import Selection, select
-from driftway.client.views import RunSummary, summary_of
+from driftway.client.views import RunSummary, check_limit, summary_of
+from driftway.model.admin import QueueLimits
 from driftway.model.attributes import Given, check_attributes
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
-from driftway.model.config.settings import Settings, Surroundings, load_settings
+from driftway.model.config.settings import Settings, load_settings
 from driftway.model.errors import UsageError
 from driftway.model.events import SignalReceived, Start
 from driftway.model.ids import new_id
@@ -43,15 +44,13 @@ from driftway.model.names import (
     check_timeout,
 )
 from driftway.model.payloads.serializer import UNTYPED
-from driftway.model.status import OPEN, Status
+from driftway.model.status import OPEN, Reuse, Status
 from driftway.store.reads import lists
 from driftway.store.writes import queue_limits
 from driftway.store.writes.external_transactions import Borrowed
-from driftway.store.writes.queue_limits import QueueLimits
 from driftway.store.writes.runs import (
     IdTaken,
     NewRun,
-    Reuse,
     StartExtras,
 )
 from driftway.workflow.declare import Handles, workflow_of
@@ -149,7 +148,7 @@ class Client:
         payload_codec: CodecSetting = None,
         interceptors: InterceptorsSetting = None,
     ) -> None:
-        self._load = partial(
+        load = partial(
             load_settings,
             database_url=database_url,
             redis_url=redis_url,
@@ -158,20 +157,12 @@ class Client:
             payload_codec=payload_codec,
             interceptors=interceptors,
         )
-        self._connection: Connection | None = None
-        self._named = None if database_url is None and redis_url is None else self._load()
-        self._found: tuple[int, Settings] | None = None
+        has_url = database_url is not None or redis_url is not None
+        self._connector = Connector(load, load_now=has_url)
 
     @property
     def settings(self) -> Settings:
-        """The environment is read at first use, so that a module may make a client on import."""
-        if self._named is not None:
-            return self._named
-        if self._found is None or self._found[0] != Surroundings.changes:
-            self._found = Surroundings.changes, self._load()
-            if (stale := self.disown()) is not None and not stale.loop.is_closed():
-                asyncio.run_coroutine_threadsafe(stale.close(), stale.loop)
-        return self._found[1]
+        return self._connector.settings
 
     async def __aenter__(self) -> Self:
         _ = self.settings
@@ -181,30 +172,15 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        if (connection := self.disown()) is not None:
-            await connection.close()
-
-    @property
-    def connected(self) -> bool:
-        return self._connection is not None
+        await self._connector.close()
 
     @property
     def schedules(self) -> Schedules:
-        return Schedules(self)
+        return Schedules(self._connector)
 
-    def disown(self) -> Connection | None:
-        """For the engine's own use. The next call connects anew."""
-        connection, self._connection = self._connection, None
-        return connection
-
-    def connection(self) -> Connection:
-        """For the engine's own use."""
-        settings = self.settings
-        if self._connection is None:
-            self._connection = Connection(settings)
-        else:
-            self._connection.check_loop()
-        return self._connection
+    @property
+    def admin(self) -> Admin:
+        return Admin(self._connector)
 
     @overload
     async def start(
@@ -281,11 +257,11 @@ class Client:
     async def _signal_or_start(
         self, message: SignalReceived, new: NewRun, codec: Any, within: "Borrowed | None"
     ) -> Run[R]:
-        latest: Run[R] = Run(self, new.workflow_id, codec)
+        latest: Run[R] = Run(self._connector, new.workflow_id, codec)
         while True:
             try:
                 verdict = await latest._send(message.id, message, None, within, may_start=True)
-                return Run(self, latest.id, codec, verdict.run)
+                return Run(self._connector, latest.id, codec, verdict.run)
             except (RunNotFoundError, RunClosedError):
                 pass
             if isinstance(started := await self._try_start(new, codec, within), Run):
@@ -349,7 +325,7 @@ class Client:
         status, type = verdict.status, verdict.type
         # Another workflow's result must not be decoded as this one's.
         holder: Run[Any] = Run(
-            self, new.workflow_id, codec if type == new.type else UNTYPED, verdict.run
+            self._connector, new.workflow_id, codec if type == new.type else UNTYPED, verdict.run
         )
         if join and status in OPEN and type == new.type:
             return holder
@@ -359,7 +335,7 @@ class Client:
         self, new: NewRun, codec: Any, within: "Borrowed | None"
     ) -> Run[Any] | IdTaken | None:
         """The new run, the run that has its id, or None if the start lost a race."""
-        connection = self.connection()
+        connection = self._connector.connection()
         if not connection.listening:
             await connection.listen()
         mark = connection, connection.waiting.mark
@@ -369,7 +345,7 @@ class Client:
             verdict = await connection.borrowing.start(within, new, connection.id)
         if verdict is None or isinstance(verdict, IdTaken):
             return verdict
-        return Run(self, new.workflow_id, codec, new.id, mark)
+        return Run(self._connector, new.workflow_id, codec, new.id, mark)
 
     @overload
     def run(self, id: str) -> Run[Any]: ...
@@ -379,7 +355,7 @@ class Client:
         """A handle on a workflow id, with no I/O. Give the class to get a typed result."""
         signature = None if workflow is None else workflow_of(workflow)[1]
         codec = UNTYPED if signature is None else signature.result
-        return Run(self, check_name(id, "workflow id"), codec)
+        return Run(self._connector, check_name(id, "workflow id"), codec)
 
     async def complete_activity(
         self, token: str, result: object = None, *, message_id: str | None = None
@@ -391,7 +367,11 @@ class Client:
             await client.complete_activity(token, verdict, message_id=webhook.id)
         """
         work = partial(
-            async_completion.complete, self.connection(), token, result, message_id_of(message_id)
+            async_completion.complete,
+            self._connector.connection(),
+            token,
+            result,
+            message_id_of(message_id),
         )
         await self._by_token("complete_activity", result, work)
 
@@ -400,13 +380,17 @@ class Client:
     ) -> None:
         """End an activity with an error, and no retry. Otherwise like `complete_activity`."""
         work = partial(
-            async_completion.fail, self.connection(), token, error, message_id_of(message_id)
+            async_completion.fail,
+            self._connector.connection(),
+            token,
+            error,
+            message_id_of(message_id),
         )
         await self._by_token("fail_activity", error, work)
 
     async def heartbeat_activity(self, token: str, progress: object = None) -> None:
         """Say that the work goes on outside. Raises `ActivityClosedError` if it should stop."""
-        work = partial(async_completion.heartbeat, self.connection(), token, progress)
+        work = partial(async_completion.heartbeat, self._connector.connection(), token, progress)
         await self._by_token("heartbeat_activity", progress, work)
 
     def _by_token(
@@ -421,15 +405,15 @@ class Client:
 
         await client.set_limits("mail", concurrency=20, rate=100, period=60, per_key=2)
         """
-        return await limiting.set_limits(self.connection(), queue, limits)
+        return await limiting.set_limits(self._connector.connection(), queue, limits)
 
     async def limits(self) -> Sequence[QueueLimits]:
         """Every queue that has had a limit set, or an activity with a `limit_key`."""
-        return await queue_limits.limits(await self.connection().database())
+        return await queue_limits.limits(await self._connector.connection().database())
 
     async def select(self, **filters: Unpack[Filters]) -> Selection:
         """The open runs that match, to count and then to cancel, signal or repair."""
-        return await select(self, filter_of(**filters))
+        return await select(self._connector, filter_of(**filters))
 
     async def list(
         self, *, limit: int = 100, before: str | None = None, **filters: Unpack[Filters]
@@ -438,8 +422,18 @@ class Client:
 
         await client.list(status="running", attributes={"tenant": "acme", "amount>=": 100})
         """
-        if not 1 <= limit < 2**63:
-            raise UsageError(f"The limit is {limit}. Give a number of runs, 1 or more.")
+        limit = check_limit(limit, "runs")
         by = filter_of(**filters)
-        rows = await lists.page(await self.connection().database(), by, cursor_of(before), limit)
+        rows = await lists.page(
+            await self._connector.connection().database(), by, cursor_of(before), limit
+        )
         return [summary_of(row) for row in rows]
+
+
+def connector_of(client: Client) -> Connector:
+    """Return the connector behind a client.
+
+    This is not public API. Driftway's own packages (`release`, `testing`) use it to run their
+    queries on the connections of the client that the user gave them.
+    """
+    return client._connector

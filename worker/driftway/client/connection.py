@@ -85,6 +85,9 @@ class Connection:
             self._checked = True
         return self._database
 
+    async def migrate(self) -> list[str]:
+        return await schema.migrate(self._database)
+
     async def secret(self) -> bytes:
         if self._secret is None:
             self._secret = await async_completion.secret(await self.database())

@@ -1,135 +1,266 @@
-"""Putting together all that is known of one run, without its code."""
+"""Describe one run from what Postgres holds, without the run's code."""
 
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+import asyncio
+import heapq
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
+from driftway.client.history import history_of
+from driftway.client.history_pages import FIRST, LAST, json_prefix, read_events, with_step_starts
 from driftway.client.timeline import timeline
 from driftway.client.views import (
+    ActivityState,
     Description,
-    HistoryEvent,
     MessageView,
     PendingActivity,
     PendingChild,
     PendingTimer,
     TimelineEntry,
+    check_limit,
     moment,
     summary_of,
 )
 from driftway.model import events as e
 from driftway.model.envelopes import PayloadEnvelope
-from driftway.model.exports import FORMAT, Export
+from driftway.model.payloads.notes import without_notes
 from driftway.model.payloads.serializer import decode_shown
 from driftway.model.status import OPEN, decode_block, failure_in
 from driftway.routing.fleet import capable
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
+from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, TaskRow
 from driftway.store.writes import rollouts, workers
 from driftway.store.writes.workers import WorkerInfo
 
-_UNREAD_SHOWN = 1000
-_WAITS_SHOWN = 10
+_MOST_UNREAD = 1000
+_MOST_WAITS = 10
+_TIMER_TURNS = 2000
+"""With a limit, only this many of the latest turns that have a timer event are read."""
 
 
-class Gathered(Struct, frozen=True, kw_only=True):
-    """The parts of a description that grow with the run, whole or cut short."""
+class _HistoryFacts(Struct, frozen=True, kw_only=True):
+    """What a description needs from history. A list may have one item more than the limit."""
 
-    first: e.Event | None
-    tasks: list[TaskRow]
-    inbox: list[str]
+    first_event: e.Event | None
     timers: list[PendingTimer]
     children: list[PendingChild]
     rejected: list[e.MessageRejected]
+    """The newest first."""
     timeline: list[TimelineEntry]
+    timers_searched_from: int | None = None
+    truncated: frozenset[str] = frozenset()
+    """The fields for which the search stopped early, however few items it had found."""
 
 
-async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
-    found: list[HistoryEvent] = []
-    for number, turn in enumerate(await run_rows.history(database, run, for_people=True), 1):
-        at = moment(turn.at)
-        found += [HistoryEvent(number, at, event) for event in turn.events]
-    return found
+async def describe(
+    reader: HistoryReader,
+    own_marker: str | None,
+    limit: int | None,
+    *,
+    with_timeline: bool = True,
+    raw_payloads: bool = False,
+) -> Description:
+    """Describe the reader's run. `limit` bounds each list, and how much history is fetched."""
+    database, run = reader.database, reader.run
+    is_open = run.status in OPEN
+    if limit is None:
+        facts = await _read_whole_history(database, run, with_timeline)
+    else:
+        limit = check_limit(limit, "items")
+        facts = await _search_history(reader, limit, with_timeline)
+    # Read one item more than is returned, to learn whether the list is truncated.
+    most_unread = min(limit or _MOST_UNREAD, _MOST_UNREAD)
+    tasks = await run_rows.tasks(database, run, limit and limit + 1) if is_open else []
+    inbox = await run_rows.unread(database, run, most_unread + 1)
+    bodies = await run_rows.bodies(database, run)
+    live = await workers.live(database)
+    current = await _current_fingerprint(database, run, live, own_marker)
 
+    show = database.seals.show
+    decode: Callable[[Raw], Any] = without_notes if raw_payloads else decode_shown
+    # The run may have closed or unblocked since its row was read. Stay consistent with the row.
+    outcome = None if is_open or bodies.outcome is None else show(e.decode_closing, bodies.outcome)
+    block = bodies.block if run.status == "blocked" else None
+    start = None if bodies.start is None else show(e.decode_start, bodies.start)
+    started = facts.first_event if isinstance(facts.first_event, e.WorkflowStarted) else start
+    unread: list[e.Delivery] = list(start.carried if start else ())
+    unread += [show(e.decode_delivery, body) for body in inbox]
+    failed = not isinstance(outcome, e.WorkflowCompleted | e.WorkflowContinuedAsNew | None)
 
-async def export_of(database: Database, run: RunRow) -> Export:
-    start = (await run_rows.bodies(database, run)).start if run.seq == run.base_seq else None
-    read = database.seals.read
-    return Export(
-        format=FORMAT,
-        workflow_id=run.workflow_id,
-        run_id=run.run_id,
-        type=run.type,
-        queue=run.queue,
-        compatibility=run.marker or None,
-        status=run.status,
-        fingerprint=run.fingerprint,
-        change_points=await workers.change_points(database, run.type, run.fingerprint or ""),
-        start=None if start is None else read(e.decode_start, start),
-        unread=[
-            read(e.decode_delivery, body) for body in await run_rows.unread(database, run, None)
-        ],
-        turns=await run_rows.history(database, run),
+    too_long = {
+        "pending_activities": limit and tasks[limit:],
+        "pending_timers": limit and facts.timers[limit:],
+        "pending_children": limit and facts.children[limit:],
+        "rejected_messages": limit and facts.rejected[limit:],
+        "unread_messages": unread[most_unread:],
+    }
+    truncated = facts.truncated | {field for field, rest in too_long.items() if rest}
+    activities = [_pending_activity(task, run, live, database.seals) for task in tasks[:limit]]
+    timers, children = facts.timers[:limit], facts.children[:limit]
+    served = not is_open or bool(capable(live, run.queue, run.marker, workflow=run.type))
+    activity_unserved = any(a.state == "waiting for a compatible worker" for a in activities)
+    if "pending_activities" in truncated and not activity_unserved:
+        queued = await run_rows.queued_activities(database, run)
+        activity_unserved = not all(
+            capable(live, queue, run.marker, activity=name) for queue, name in queued
+        )
+    all_steps = not any(field.startswith("pending") for field in truncated)
+    waits = _step_waits(activities, timers, children, complete=all_steps)
+    return Description(
+        **asdict(summary_of(run)),
+        workflow_definition_current_fingerprint=current,
+        workflow_definition_matches_current=(
+            run.fingerprint == current if run.fingerprint and current else None
+        ),
+        waiting_for_compatible_worker=not served or activity_unserved,
+        waiting_for=_waiting_for(run, served, waits) if is_open else [],
+        deadline=run.deadline,
+        args=None if started is None else decode(started.args),
+        result=decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
+        failure=failure_in(outcome) if failed and outcome is not None else None,
+        undo_failures=list(getattr(outcome, "undo_failures", ())),
+        block=None if block is None else show(decode_block, block),
+        pending_activities=activities,
+        pending_timers=timers,
+        pending_children=children,
+        unread_messages=[_message(event, decode) for event in unread[:most_unread]],
+        rejected_messages=[_message(event, decode) for event in reversed(facts.rejected[:limit])],
+        timeline=facts.timeline,
+        truncated=sorted(truncated),
+        timers_searched_from=facts.timers_searched_from,
     )
 
 
-async def _current_fingerprint(
-    database: Database, run: RunRow, members: Sequence[WorkerInfo], marker: str | None
-) -> str | None:
-    """That of the newest worker which would take a new run, or else the last that was loaded."""
-    policies = await rollouts.policies(database)
-    marker = next((p.current for p in policies if p.queue == run.queue), None) or marker
-    knowing = [m for m in members if run.type in m.workflows and run.queue in m.queues]
-    if chosen := [m for m in knowing if m.marker == marker] or knowing:
-        return chosen[0].fingerprints[chosen[0].workflows.index(run.type)]
-    return await run_rows.last_loaded(database, run.type)
-
-
-def _activity(
-    task: TaskRow, run: RunRow, members: Sequence[WorkerInfo], seals: PayloadEnvelope
-) -> PendingActivity:
-    failed = None if task.failure is None else seals.show(e.decode_delivery, task.failure)
-    failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
-    served = capable(members, task.queue, run.marker, activity=task.name)
-    return PendingActivity(
-        step=task.step,
-        name=task.name,
-        queue=task.queue,
-        state=("cancelling" if task.cancelled else "running")
-        if task.due_at is None
-        else "set aside"
-        if task.set_aside
-        else "to be completed from outside"
-        if task.outside
-        else ("held by a limit" if task.limited else "retrying" if failure else "queued")
-        if served
-        else "waiting for a compatible worker",
-        attempt=task.attempt,
-        worker=task.worker,
-        retry_at=task.due_at if failure and not (task.set_aside or task.outside) else None,
-        last_failure=failure,
-        limit_key=task.limit_key,
-        times_out_at=task.times_out_at,
-    )
-
-
-def _open_steps(history: Sequence[HistoryEvent]) -> tuple[list[PendingTimer], list[PendingChild]]:
-    timers: dict[int, PendingTimer] = {}
+async def _read_whole_history(
+    database: Database, run: RunRow, with_timeline: bool
+) -> _HistoryFacts:
+    history = await history_of(database, run)
+    timers: dict[int, float] = {}
     children: dict[int, PendingChild] = {}
-    for item in history:
+    for item in history if run.status in OPEN else ():
         match item.event:
-            case e.TimerStarted(step=step, seconds=seconds):
-                timers[step] = PendingTimer(step, item.at + timedelta(seconds=seconds))
-            case e.TimerFired(step=step) | e.TimerCancelled(step=step):
-                del timers[step]
             case e.ChildStarted(step=step, name=name, workflow_id=id):
                 children[step] = PendingChild(step, name, id)
             case e.ChildClosed(step=step):
                 del children[step]
-    return list(timers.values()), list(children.values())
+            case event:
+                _track_timers(timers, item.at.timestamp(), (event,))
+    return _HistoryFacts(
+        first_event=history[0].event if history else None,
+        timers=[PendingTimer(step, moment(due)) for step, due in timers.items()],
+        children=list(children.values()),
+        rejected=[x.event for x in reversed(history) if isinstance(x.event, e.MessageRejected)],
+        timeline=timeline(history) if with_timeline else [],
+    )
+
+
+async def _search_history(reader: HistoryReader, limit: int, with_timeline: bool) -> _HistoryFacts:
+    """Have Postgres find the few turns that matter, with the searches running concurrently."""
+    run, is_open = reader.run, reader.run.status in OPEN
+    (timers, timers_searched_from), children, first, rejected = await asyncio.gather(
+        _search_timers(reader, limit + 1),
+        run_rows.children(reader.database, run, limit + 1 if is_open else 0),
+        read_events(reader, FIRST, 1, backwards=False),
+        read_events(reader, LAST, limit, backwards=True, type="MessageRejected"),
+    )
+    latest = await read_events(reader, LAST, limit, backwards=True) if with_timeline else None
+    stopped_early = {"rejected_messages": rejected.earlier, "timeline": latest and latest.earlier}
+    return _HistoryFacts(
+        first_event=first.events[0].item.event if first.events else None,
+        timers=timers,
+        children=[
+            PendingChild(child.parent_step or 0, child.type, child.workflow_id)
+            for child in children
+            if child.status in OPEN
+        ],
+        rejected=[
+            paged.item.event
+            for paged in reversed(rejected.events)
+            if isinstance(paged.item.event, e.MessageRejected)
+        ],
+        timeline=(await with_step_starts(reader, latest)).timeline() if latest else [],
+        timers_searched_from=timers_searched_from,
+        truncated=frozenset(field for field, rest in stopped_early.items() if rest),
+    )
+
+
+async def _search_timers(
+    reader: HistoryReader, limit: int
+) -> tuple[list[PendingTimer], int | None]:
+    """Return the timers that fire soonest, and the turn at which the search stopped, if it did."""
+    if reader.run.status not in OPEN:
+        return [], None
+    text = json_prefix("Timer")
+    batch = await reader.read(LAST.turn, _TIMER_TURNS, backwards=True, containing=text)
+    timers: dict[int, float] = {}
+    for turn in reversed(batch.turns):
+        _track_timers(timers, turn.at.timestamp(), e.decode_events(turn.events))
+    soonest = heapq.nsmallest(limit, timers, key=timers.__getitem__)
+    pending = [PendingTimer(step, moment(timers[step])) for step in soonest]
+    return pending, batch.turns[-1].number if batch.truncated else None
+
+
+def _track_timers(due: dict[int, float], at: float, events: Iterable[e.Event]) -> None:
+    """Apply one turn's events to `due`, which maps each open timer's step to its due time."""
+    for event in events:
+        if type(event) is e.TimerStarted:
+            due[event.step] = at + event.seconds
+        elif type(event) is e.TimerFired or type(event) is e.TimerCancelled:
+            due.pop(event.step, None)
+
+
+async def _current_fingerprint(
+    database: Database, run: RunRow, live: Sequence[WorkerInfo], marker: str | None
+) -> str | None:
+    """Return the fingerprint on the newest worker that would take a new run of this type.
+
+    With no such worker, return that of the definition which was loaded last.
+    """
+    policies = await rollouts.policies(database)
+    marker = next((p.current for p in policies if p.queue == run.queue), None) or marker
+    serving = [w for w in live if run.type in w.workflows and run.queue in w.queues]
+    if chosen := [w for w in serving if w.marker == marker] or serving:
+        return chosen[0].fingerprints[chosen[0].workflows.index(run.type)]
+    return await run_rows.last_loaded_fingerprint(database, run.type)
+
+
+def _activity_state(task: TaskRow, *, served: bool, has_failed: bool) -> ActivityState:
+    if task.due_at is None:
+        return "cancelling" if task.cancelled else "running"
+    if task.quarantined:
+        return "set aside"
+    if task.completes_async:
+        return "to be completed from outside"
+    if not served:
+        return "waiting for a compatible worker"
+    if task.limited:
+        return "held by a limit"
+    return "retrying" if has_failed else "queued"
+
+
+def _pending_activity(
+    task: TaskRow, run: RunRow, live: Sequence[WorkerInfo], envelope: PayloadEnvelope
+) -> PendingActivity:
+    failed = None if task.failure is None else envelope.show(e.decode_delivery, task.failure)
+    failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
+    served = bool(capable(live, task.queue, run.marker, activity=task.name))
+    will_retry = failure and not (task.quarantined or task.completes_async)
+    return PendingActivity(
+        step=task.step,
+        name=task.name,
+        queue=task.queue,
+        state=_activity_state(task, served=served, has_failed=failure is not None),
+        attempt=task.attempt,
+        worker=task.worker,
+        retry_at=task.due_at if will_retry else None,
+        last_failure=failure,
+        limit_key=task.limit_key,
+        times_out_at=task.times_out_at,
+    )
 
 
 def _message(event: e.Delivery | e.MessageRejected, decode: Callable[[Raw], Any]) -> MessageView:
@@ -142,87 +273,31 @@ def _message(event: e.Delivery | e.MessageRejected, decode: Callable[[Raw], Any]
     return MessageView("cancel", "", [getattr(event, "reason", "")])
 
 
-def _in_words(
-    run: RunRow,
-    served: bool,
+def _step_waits(
     activities: Sequence[PendingActivity],
     timers: Sequence[PendingTimer],
     children: Sequence[PendingChild],
+    *,
+    complete: bool,
 ) -> list[str]:
+    """Name the first few pending steps. `complete` says that the lists were not truncated."""
     waits = [f"the activity {a.name} on queue {a.queue}: {a.state}" for a in activities]
     waits += [f"the child {child.id}" for child in children]
     waits += [f"a timer, due {timer.fires_at:%Y-%m-%d %H:%M:%S} UTC" for timer in timers]
-    if len(waits) > _WAITS_SHOWN:
-        waits[_WAITS_SHOWN:] = [f"{len(waits) - _WAITS_SHOWN:,} more"]
-    if run.delayed:
-        waits.insert(0, f"its start, due {run.started_at:%Y-%m-%d %H:%M:%S} UTC")
-    if run.status == "blocked":
-        waits.insert(0, "code that can move it")
+    if not complete:
+        waits[_MOST_WAITS:] = ["more"]
+    elif len(waits) > _MOST_WAITS:
+        waits[_MOST_WAITS:] = [f"{len(waits) - _MOST_WAITS:,} more"]
+    return waits
+
+
+def _waiting_for(run: RunRow, served: bool, step_waits: list[str]) -> list[str]:
+    waits = []
     if not served:
         marker = f", marker {run.marker}" if run.marker else ""
-        waits.insert(0, f"a compatible worker: type {run.type}, queue {run.queue}{marker}")
-    return waits or ["its first turn" if run.seq == run.base_seq else "a message"]
-
-
-async def describe(database: Database, run: RunRow, own_marker: str | None) -> Description:
-    is_open = run.status in OPEN
-    history = await history_of(database, run)
-    timers, children = _open_steps(history) if is_open else ([], [])
-    gathered = Gathered(
-        first=history[0].event if history else None,
-        tasks=await run_rows.tasks(database, run) if is_open else [],
-        inbox=await run_rows.unread(database, run, _UNREAD_SHOWN),
-        timers=timers,
-        children=children,
-        rejected=[item.event for item in history if isinstance(item.event, e.MessageRejected)],
-        timeline=timeline(history),
-    )
-    return await assemble(database, run, own_marker, gathered, decode_shown)
-
-
-async def assemble(
-    database: Database,
-    run: RunRow,
-    own_marker: str | None,
-    gathered: Gathered,
-    decode: Callable[[Raw], Any],
-) -> Description:
-    is_open = run.status in OPEN
-    bodies = await run_rows.bodies(database, run)
-    members = await workers.live(database)
-    current = await _current_fingerprint(database, run, members, own_marker)
-
-    show = database.seals.show
-    # The row was read first, and may have moved on since.
-    outcome = None if is_open or bodies.outcome is None else show(e.decode_closing, bodies.outcome)
-    start = None if bodies.start is None else show(e.decode_start, bodies.start)
-    begun = gathered.first if isinstance(gathered.first, e.WorkflowStarted) else start
-    unread: list[e.Delivery] = list(start.carried if start else ())
-    unread += [show(e.decode_delivery, body) for body in gathered.inbox]
-    activities = [_activity(task, run, members, database.seals) for task in gathered.tasks]
-    timers, children = gathered.timers, gathered.children
-    served = not is_open or bool(capable(members, run.queue, run.marker, workflow=run.type))
-    unserved = any(a.state == "waiting for a compatible worker" for a in activities)
-    failed = not isinstance(outcome, e.WorkflowCompleted | e.WorkflowContinuedAsNew | None)
-    block = bodies.block if run.status == "blocked" else None
-    return Description(
-        **asdict(summary_of(run)),
-        workflow_definition_current_fingerprint=current,
-        workflow_definition_matches_current=(
-            run.fingerprint == current if run.fingerprint and current else None
-        ),
-        waiting_for_compatible_worker=not served or unserved,
-        waiting_for=_in_words(run, served, activities, timers, children) if is_open else [],
-        deadline=run.deadline,
-        args=None if begun is None else decode(begun.args),
-        result=decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
-        failure=failure_in(outcome) if failed and outcome is not None else None,
-        undo_failures=list(getattr(outcome, "undo_failures", ())),
-        block=None if block is None else show(decode_block, block),
-        pending_activities=activities,
-        pending_timers=timers,
-        pending_children=children,
-        unread_messages=[_message(event, decode) for event in unread],
-        rejected_messages=[_message(event, decode) for event in gathered.rejected],
-        timeline=gathered.timeline,
-    )
+        waits.append(f"a compatible worker: type {run.type}, queue {run.queue}{marker}")
+    if run.status == "blocked":
+        waits.append("code that can move it")
+    if run.delayed:
+        waits.append(f"its start, due {run.started_at:%Y-%m-%d %H:%M:%S} UTC")
+    return waits + step_waits or ["its first turn" if run.seq == run.base_seq else "a message"]

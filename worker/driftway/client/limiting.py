@@ -3,11 +3,11 @@
 from typing import TypedDict
 
 from driftway.client.connection import Connection
+from driftway.model.admin import QueueLimits
 from driftway.model.errors import UsageError
 from driftway.model.limits import QUEUE_LIMIT
 from driftway.model.names import Duration, check_duration, check_queue
 from driftway.store.writes import queue_limits
-from driftway.store.writes.queue_limits import QueueLimits
 
 
 class LimitOptions(TypedDict, total=False):

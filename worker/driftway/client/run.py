@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import (
-    TYPE_CHECKING,
     Any,
     Generic,
     TypeVar,
@@ -15,8 +14,11 @@ from typing import (
 
 from msgspec import Raw
 
-from driftway.client import describe, errors, reset
+from driftway.client import errors, reset
 from driftway.client.connection import Connection
+from driftway.client.connector import Connector
+from driftway.client.describe import describe
+from driftway.client.history import export_of, history_of
 from driftway.client.views import Description, HistoryEvent
 from driftway.model import events as e
 from driftway.model.errors import DriftwayError, UsageError
@@ -31,6 +33,7 @@ from driftway.model.payloads.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.routing.fleet import capable
 from driftway.store.reads import run_rows
+from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.writes import runs
 from driftway.store.writes.external_transactions import Borrowed
@@ -40,9 +43,6 @@ from driftway.store.writes.runs import (
     MessageRefused,
 )
 from driftway.workflow.declare import HandlerKind, handler_of
-
-if TYPE_CHECKING:
-    from driftway.client.client import Client
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -93,11 +93,11 @@ class Run(Generic[R]):
     whichever run has the id when a call is made: the open one, or else the last to close.
     """
 
-    __slots__ = ("_chain", "_client", "_codec", "_mark", "id")
+    __slots__ = ("_chain", "_codec", "_connector", "_mark", "id")
 
     def __init__(
         self,
-        client: "Client",
+        connector: Connector,
         id: str,
         codec: Serializer,
         chain: str | None = None,
@@ -105,7 +105,7 @@ class Run(Generic[R]):
     ) -> None:
         self.id = id
         """The workflow id."""
-        self._client = client
+        self._connector = connector
         self._codec = codec
         self._chain = chain
         self._mark = mark
@@ -125,7 +125,7 @@ class Run(Generic[R]):
                 return await _within(timeout, self.result, late)
             except TimeoutError:
                 raise await self._unserved() or late from None
-        connection = self._client.connection()
+        connection = self._connector.connection()
         if not connection.listening:
             await connection.listen()
         chain = self._chain or (await self._find()).chain
@@ -133,7 +133,7 @@ class Run(Generic[R]):
         since = mark[1] if mark is not None and mark[0] is connection else None
         answer = await connection.waiting.wait((chain, None), since)
         outcome = answer if isinstance(answer, str) else self._outcome(answer)
-        closing = self._client.settings.seals.read(e.decode_closing, outcome)
+        closing = self._connector.settings.seals.read(e.decode_closing, outcome)
         if type(closing) is not e.WorkflowCompleted:
             raise errors.run_failed(self.id, closing)
         result: R = self._codec.decode(closing.result)
@@ -144,7 +144,7 @@ class Run(Generic[R]):
         with contextlib.suppress(DriftwayError, TimeoutError):
             async with asyncio.timeout(_EXPLAIN_SECONDS):
                 run = await self._find()
-                members = await self._client.connection().fleet.members()
+                members = await self._connector.connection().fleet.members()
                 if not capable(members, run.queue, run.marker, workflow=run.type):
                     return TimeoutError(f"Run {self.id} is still open. {errors.unserved(run)}")
         return None
@@ -152,7 +152,7 @@ class Run(Generic[R]):
     def _outcome(self, standing: RunStatus) -> str:
         if standing.outcome is None:
             assert standing.block is not None
-            block = self._client.settings.seals.show(decode_block, standing.block)
+            block = self._connector.settings.seals.show(decode_block, standing.block)
             raise errors.run_blocked(self.id, block)
         return standing.outcome
 
@@ -254,7 +254,7 @@ class Run(Generic[R]):
         return codec.decode(await _within(timeout, lambda: self._update(message), late))
 
     async def _update(self, message: e.UpdateReceived) -> Raw:
-        connection = self._client.connection()
+        connection = self._connector.connection()
         if not connection.listening:
             await connection.listen()
         mark = connection.waiting.mark
@@ -266,7 +266,7 @@ class Run(Generic[R]):
                 self._outcome(answer)
                 raise errors.closed(self.id)
             answer = answer.reply
-        reply = self._client.settings.seals.read(e.decode_reply, answer)
+        reply = self._connector.settings.seals.read(e.decode_reply, answer)
         if isinstance(reply, e.UpdateCompleted):
             return reply.result
         failure, what = reply.failure, f"The update {message.name!r}"
@@ -293,7 +293,7 @@ class Run(Generic[R]):
         )
 
     async def _query(self, name: str, data: Raw, codec: Serializer, timeout: Duration) -> Any:
-        run, queries = await self._find(to_query=True), await self._client.connection().queries()
+        run, queries = await self._find(to_query=True), await self._connector.connection().queries()
         late = errors.NoWorkerError(
             f"No worker answered the query {name!r} in time. Check the workers, or wait longer."
         )
@@ -309,7 +309,7 @@ class Run(Generic[R]):
         await self._through("terminate", "", (reason,), lambda: self._terminate(reason))
 
     async def _terminate(self, reason: str) -> None:
-        connection, run = self._client.connection(), await self._find_open()
+        connection, run = self._connector.connection(), await self._find_open()
         database, event = await connection.database(), e.WorkflowTerminated(storable(reason))
         ended = await runs.end(database, [run.chain], event)
         connection.pass_on(ended.notifications)
@@ -319,7 +319,7 @@ class Run(Generic[R]):
 
     async def repair(self) -> bool:
         """Have the workers try a blocked run again. False if it was not blocked."""
-        connection, run = self._client.connection(), await self._find_open()
+        connection, run = self._connector.connection(), await self._find_open()
         retried = await runs.retry(await connection.database(), [run.chain])
         connection.pass_on(retried.notifications)
         return bool(retried.runs)
@@ -330,39 +330,40 @@ class Run(Generic[R]):
         The signals and updates that came later are delivered again. The old run is kept whole as
         the generation before, and is terminated if it was open.
         """
-        connection, run = self._client.connection(), await self._find()
+        connection, run = self._connector.connection(), await self._find()
         database = await connection.database()
         notifications = await reset.reset(database, run, turn, storable(reason))
         if notifications is None:
-            later = await Run(self._client, self.id, UNTYPED)._find()
+            later = await Run(self._connector, self.id, UNTYPED)._find()
             raise errors.already_started(
                 f"A later run has the id {self.id!r}. Only the latest can be reset.",
-                Run(self._client, self.id, UNTYPED, later.chain),
+                Run(self._connector, self.id, UNTYPED, later.chain),
                 later.status,
             )
         connection.pass_on(notifications)
         self._mark = None
 
-    async def describe(self, *, generation: int | None = None) -> Description:
-        """Where the run stands. `generation` picks a run that has continued as new, from 0."""
-        client, run = self._client, await self._find_generation(generation)
-        database = await client.connection().database()
-        return await describe.describe(database, run, client.settings.compatibility)
+    async def describe(
+        self, *, generation: int | None = None, limit: int | None = None
+    ) -> Description:
+        run = await self._find_generation(generation)
+        reader = HistoryReader(await self._connector.database(), run)
+        return await describe(reader, self._connector.settings.compatibility, limit)
 
     async def history(self, *, generation: int | None = None) -> list[HistoryEvent]:
         """The run's events in order. `generation` picks a run that has continued as new."""
         run = await self._find_generation(generation)
-        return await describe.history_of(await self._client.connection().database(), run)
+        return await history_of(await self._connector.database(), run)
 
     async def export(self, *, generation: int | None = None) -> Export:
         """The run, for `driftway.testing.replay` and `dw check`. Save its `to_json()`."""
         run = await self._find_generation(generation)
-        return await describe.export_of(await self._client.connection().database(), run)
+        return await export_of(await self._connector.database(), run)
 
     def _through(
         self, kind: CallKind, name: str, args: Sequence[object], work: Callable[[], Awaitable[T]]
     ) -> Awaitable[T]:
-        if (interceptors := self._client.settings.interceptors) is None:
+        if (interceptors := self._connector.settings.interceptors) is None:
             return work()
         return interceptors.client_call(ClientCall(kind, name, self.id, args, {}), work)
 
@@ -375,13 +376,13 @@ class Run(Generic[R]):
         may_start: bool = False,
     ) -> MessageAccepted:
         most = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
-        body = self._client.settings.seals.write(message)
+        body = self._connector.settings.seals.write(message)
         handler = handler_label(message)
         has_payload = type(message) is not e.CancelRequested or bool(message.reason)
         new = runs.NewMessage(
             self.id, self._chain, id, body, watcher, most, handler, may_start, has_payload
         )
-        verdict = await self._client.connection().send(new, within)
+        verdict = await self._connector.connection().send(new, within)
         match verdict:
             case MessageAccepted():
                 return verdict
@@ -403,7 +404,7 @@ class Run(Generic[R]):
                 assert_never(verdict)
 
     async def _find(self, chain: str | None = None, *, to_query: bool = False) -> RunRow:
-        database = await self._client.connection().database()
+        database = await self._connector.database()
         run = await run_rows.find(database, self.id, chain or self._chain, to_query=to_query)
         if run is None:
             raise errors.not_found(self.id)
@@ -421,8 +422,8 @@ class Run(Generic[R]):
             return run
         if not 0 <= generation < run.generation:
             raise UsageError(f"Run {self.id} has the generations 0 to {run.generation} only.")
-        database = await self._client.connection().database()
-        filed = await run_rows.find_filed(database, self.id, run.chain, generation)
-        if filed is None:
+        database = await self._connector.database()
+        archived = await run_rows.find_archived(database, self.id, run.chain, generation)
+        if archived is None:
             raise errors.not_found(self.id)
-        return filed
+        return archived

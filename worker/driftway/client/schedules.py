@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVarTuple, Unpack, overload
+from typing import Any, TypedDict, TypeVarTuple, Unpack, overload
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from driftway.client.connector import Connector
 from driftway.client.policies import check_policy
 from driftway.client.run import Run, encode_args
-from driftway.client.views import moment
+from driftway.client.views import check_limit, moment
 from driftway.model.attributes import SCHEDULE, Given, Value, changed, check_attributes
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.events import Start, decode_start, to_text
@@ -26,13 +27,9 @@ from driftway.model.names import (
 )
 from driftway.model.payloads.serializer import UNTYPED, decode_shown
 from driftway.model.ticks import Missed, Overlap, timing_of
-from driftway.store.database import Database
 from driftway.store.writes import schedules, workers
 from driftway.store.writes.schedules import NewSchedule, ScheduleRow
 from driftway.workflow.declare import Handles, workflow_of
-
-if TYPE_CHECKING:
-    from driftway.client.client import Client
 
 Ts = TypeVarTuple("Ts")
 
@@ -147,8 +144,8 @@ class Schedules:
     await client.schedules.create("report", Report, "sales", cron="0 6 * * *", time_zone="CET")
     """
 
-    def __init__(self, client: "Client") -> None:
-        self._client = client
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
 
     @overload
     async def create(
@@ -179,7 +176,7 @@ class Schedules:
         name = _check_schedule_name(name)
         attributes = _attributes(name, options.get("attributes"))
         start = Start(encode_args(type, signature, args), attributes=attributes)
-        database = await self._database()
+        database = await self._connector.database()
         now = moment(await workers.now(database))
         timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
         first = timing.after(now)
@@ -202,7 +199,7 @@ class Schedules:
         return _view(await self._find(name))
 
     async def describe(self, name: str) -> ScheduleDescription:
-        row, database = await self._find(name), await self._database()
+        row, database = await self._find(name), await self._connector.database()
         if (start := await schedules.start_of(database, row)) is None:
             raise _not_found(row.name)
         upcoming = [] if row.due_at is None else [row.due_at]
@@ -213,41 +210,40 @@ class Schedules:
 
     async def pause(self, name: str) -> Schedule:
         """Start no more runs. Those that are open go on."""
-        await schedules.pause(await self._database(), await self._find(name))
+        await schedules.pause(await self._connector.database(), await self._find(name))
         return _view(await self._find(name))
 
     async def resume(self, name: str) -> Schedule:
         """Go on from the next tick. Those that passed during the pause start nothing."""
         row = await self._find(name)
-        await schedules.resume(await self._database(), row, row.timing.after(row.now))
+        await schedules.resume(await self._connector.database(), row, row.timing.after(row.now))
         return _view(await self._find(name))
 
     async def trigger(self, name: str) -> Run[Any]:
         """Start one run now, even if the schedule is paused or an earlier run is open."""
         row, chain = await self._find(name), new_id()
         id = f"{row.name}-{chain}"
-        notifications = await schedules.trigger(await self._database(), row, chain, id)
+        notifications = await schedules.trigger(await self._connector.database(), row, chain, id)
         if notifications is None:
             raise _not_found(row.name)
-        self._client.connection().pass_on(notifications)
-        return Run(self._client, id, UNTYPED, chain)
+        self._connector.connection().pass_on(notifications)
+        return Run(self._connector, id, UNTYPED, chain)
 
     async def delete(self, name: str) -> None:
         """Its runs stay, open or closed."""
-        await schedules.delete(await self._database(), await self._find(name))
-
-    async def _database(self) -> Database:
-        return await self._client.connection().database()
+        await schedules.delete(await self._connector.database(), await self._find(name))
 
     async def _find(self, name: str) -> ScheduleRow:
         name = _check_schedule_name(name)
-        if (row := await schedules.find(await self._database(), name)) is None:
+        if (row := await schedules.find(await self._connector.database(), name)) is None:
             raise _not_found(name)
         return row
 
     async def list(self, *, limit: int | None = None, after: str | None = None) -> list[Schedule]:
         """By name. All of them, or `limit` of those whose names come `after` that one."""
-        if limit is not None and not 1 <= limit < 2**63:
-            raise UsageError(f"The limit is {limit}. Give a number of schedules, 1 or more.")
+        limit = None if limit is None else check_limit(limit, "schedules")
         after = "" if after is None else _check_schedule_name(after)
-        return [_view(row) for row in await schedules.page(await self._database(), after, limit)]
+        return [
+            _view(row)
+            for row in await schedules.page(await self._connector.database(), after, limit)
+        ]

@@ -1,12 +1,13 @@
 """Acting on all the open runs that a filter finds."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from driftway.client.connector import Connector
 from driftway.client.errors import InboxFullError, RunClosedError, RunNotFoundError
 from driftway.client.run import Run
 from driftway.client.views import RunSummary, summary_of
@@ -18,9 +19,6 @@ from driftway.store.batcher import BATCH_MEMBERS
 from driftway.store.reads import lists
 from driftway.store.reads.lists import Filter
 from driftway.store.writes import runs
-
-if TYPE_CHECKING:
-    from driftway.client.client import Client
 
 
 class Tally(Struct, frozen=True):
@@ -39,14 +37,18 @@ class Selection:
         await late.cancel("The tenant has left")
     """
 
-    def __init__(self, client: "Client", runs: list[RunSummary]) -> None:
-        self._client = client
+    def __init__(self, connector: Connector, runs: list[RunSummary]) -> None:
+        self._connector = connector
         self.runs = runs
         """The newest first."""
         self.count = len(runs)
 
     def __repr__(self) -> str:
         return f"<Selection of {self.count:,} runs>"
+
+    def only(self, cursors: Container[str]) -> "Selection":
+        """Narrow the selection to the runs whose `cursor` is among these, with no I/O."""
+        return Selection(self._connector, [run for run in self.runs if run.cursor in cursors])
 
     async def cancel(self, reason: str = "") -> Tally:
         return await self._each(lambda run: run.cancel(reason))
@@ -56,7 +58,7 @@ class Selection:
         return await self._each(lambda run: run.signal(handler, *args, message_id=message_id))
 
     async def repair(self) -> Tally:
-        connection, done = self._client.connection(), 0
+        connection, done = self._connector.connection(), 0
         for batch in self._batches():
             retried = await runs.retry(await connection.database(), [run.cursor for run in batch])
             connection.pass_on(retried.notifications)
@@ -70,7 +72,7 @@ class Selection:
         skipped, full = 0, []
         for batch in self._batches():
             # An open run's cursor is its chain, so a later run with its id is not reached.
-            sends = [send(Run(self._client, run.id, UNTYPED, run.cursor)) for run in batch]
+            sends = [send(Run(self._connector, run.id, UNTYPED, run.cursor)) for run in batch]
             errors = await asyncio.gather(*sends, return_exceptions=True)
             for run, error in zip(batch, errors, strict=True):
                 if isinstance(error, RunClosedError | RunNotFoundError):
@@ -82,17 +84,17 @@ class Selection:
         return Tally(self.count - skipped - len(full), skipped, full)
 
 
-async def select(client: "Client", by: Filter) -> Selection:
+async def select(connector: Connector, by: Filter) -> Selection:
     if by == Filter():
         raise UsageError(
             "Give at least one filter. For every running run, give the status running."
         )
     if by.status not in (None, *OPEN):
         raise UsageError(f"Only open runs can be selected. Drop the status {by.status}.")
-    database = await client.connection().database()
+    database = await connector.database()
     rows = await lists.page(database, replace(by, open=True), None, SELECTED_RUNS + 1)
     if len(rows) > SELECTED_RUNS:
         raise UsageError(
             f"More than {SELECTED_RUNS:,} open runs match, which is the limit. Narrow the filter."
         )
-    return Selection(client, [summary_of(row) for row in rows])
+    return Selection(connector, [summary_of(row) for row in rows])

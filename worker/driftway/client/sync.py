@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Coroutine, Iterator, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -18,13 +18,16 @@ from typing import (
     overload,
 )
 
-from driftway.client.client import Client, RunOptions, StartOptions
+from driftway.client.admin import Admin
+from driftway.client.client import Client, RunOptions, StartOptions, connector_of
+from driftway.client.connector import Connector
 from driftway.client.errors import AlreadyStartedError
 from driftway.client.filters import Filters
 from driftway.client.loop_thread import LoopThread, leave_to_parent, portal
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
+from driftway.client.snapshot import RunSnapshot
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
 from driftway.model.config.settings import Settings, read_variable
 from driftway.model.errors import UsageError
@@ -37,7 +40,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 _CLOSE_SECONDS = 3
-_OPEN: set[Client] = set()
+_OPEN: set[Connector] = set()
 
 
 def _blocking(
@@ -150,6 +153,9 @@ class SyncSelection:
         self._inner = inner
         self._client = client
 
+    def only(self, cursors: Container[str]) -> "SyncSelection":
+        return SyncSelection(self._inner.only(cursors), self._client)
+
     cancel = _blocking(Selection.cancel)
     signal = _blocking(Selection.signal)
     repair = _blocking(Selection.repair)
@@ -188,6 +194,49 @@ class SyncSchedules:
     list = _blocking(Schedules.list)
 
 
+class SyncRunSnapshot:
+    """A `RunSnapshot` whose methods block."""
+
+    def __init__(self, inner: RunSnapshot, client: "SyncClient") -> None:
+        self._inner = inner
+        self.handle = SyncRun(inner.handle, client)
+        self.summary, self.turns = inner.summary, inner.turns
+        self.last_generation, self.parent_run_id = inner.last_generation, inner.parent_run_id
+
+    def run_id_of(self, generation: int) -> str:
+        return self._inner.run_id_of(generation)
+
+    describe = _blocking(RunSnapshot.describe)
+    history_page = _blocking(RunSnapshot.history_page)
+    children = _blocking(RunSnapshot.children)
+
+
+class SyncAdmin:
+    """An `Admin` whose methods block."""
+
+    def __init__(self, inner: Admin, client: "SyncClient") -> None:
+        self._inner = inner
+        self._client = client
+
+    def snapshot(self, id: str, run_id: str | None = None) -> SyncRunSnapshot:
+        return SyncRunSnapshot(portal().call(self._inner.snapshot(id, run_id)), self._client)
+
+    migrate = _blocking(Admin.migrate)
+    check_schema = _blocking(Admin.check_schema)
+    prune = _blocking(Admin.prune)
+    retention = _blocking(Admin.retention)
+    set_retention = _blocking(Admin.set_retention)
+    plaintext_policy = _blocking(Admin.plaintext_policy)
+    set_plaintext_policy = _blocking(Admin.set_plaintext_policy)
+    workers = _blocking(Admin.workers)
+    queues = _blocking(Admin.queues)
+    definitions = _blocking(Admin.definitions)
+    traffic = _blocking(Admin.traffic)
+    open_run_counts = _blocking(Admin.open_run_counts)
+    closed_since_rollout = _blocking(Admin.closed_since_rollout)
+    search = _blocking(Admin.search)
+
+
 class SyncClient:
     """A `Client` whose methods block. One may be shared by threads, and kept across `fork`.
 
@@ -216,8 +265,9 @@ class SyncClient:
         )
         if interceptors or read_variable("DW_INTERCEPTORS"):
             LoopThread.carries_context = True
-        _OPEN.add(self._inner)
-        weakref.finalize(self, _close_unused, self._inner)
+        connector = connector_of(self._inner)
+        _OPEN.add(connector)
+        weakref.finalize(self, _close_unused, connector)
 
     @property
     def settings(self) -> Settings:
@@ -277,6 +327,10 @@ class SyncClient:
     def schedules(self) -> SyncSchedules:
         return SyncSchedules(self._inner.schedules, self)
 
+    @property
+    def admin(self) -> SyncAdmin:
+        return SyncAdmin(self._inner.admin, self)
+
     complete_activity = _blocking(Client.complete_activity)
     fail_activity = _blocking(Client.fail_activity)
     heartbeat_activity = _blocking(Client.heartbeat_activity)
@@ -290,19 +344,19 @@ class SyncClient:
     close = _blocking(Client.close)
 
 
-def _close_unused(client: Client) -> None:
+def _close_unused(connector: Connector) -> None:
     """When it is collected, or at exit, so that its last wake-ups still reach Redis."""
-    _OPEN.discard(client)
-    if client.connected:
-        closing = portal().submit(client.close())
+    _OPEN.discard(connector)
+    if (connection := connector.detach()) is not None:
+        closing = portal().submit(connection.close())
         if threading.current_thread() is not portal().thread:
             with contextlib.suppress(TimeoutError):
                 closing.result(_CLOSE_SECONDS)
 
 
 def _after_fork() -> None:
-    for client in _OPEN:
-        leave_to_parent(client.disown())
+    for connector in _OPEN:
+        leave_to_parent(connector.detach())
 
 
 os.register_at_fork(after_in_child=_after_fork)

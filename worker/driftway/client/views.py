@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from driftway.model.attributes import Value
+from driftway.model.errors import UsageError
 from driftway.model.events import Event, to_text
 from driftway.model.failures import Failure
 from driftway.model.status import Block, Status
@@ -36,20 +37,31 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     """Pass the last one of a page as `before` to get the next page."""
 
 
+class RunPage(Struct, frozen=True):
+    """The runs that `Admin.search` found, the newest first."""
+
+    runs: list[RunSummary]
+    next: str | None
+    """Pass it as `before` to continue the search. None if there are no older runs."""
+
+
+ActivityState = Literal[
+    "running",
+    "cancelling",
+    "retrying",
+    "queued",
+    "held by a limit",
+    "to be completed from outside",
+    "set aside",
+    "waiting for a compatible worker",
+]
+
+
 class PendingActivity(Struct, frozen=True, kw_only=True):
     step: int
     name: str
     queue: str
-    state: Literal[
-        "running",
-        "cancelling",
-        "retrying",
-        "queued",
-        "held by a limit",
-        "to be completed from outside",
-        "set aside",
-        "waiting for a compatible worker",
-    ]
+    state: ActivityState
     attempt: int
     worker: str | None
     retry_at: datetime | None
@@ -111,6 +123,10 @@ class Description(RunSummary, frozen=True, kw_only=True):
     """The first thousand."""
     rejected_messages: list[MessageView]
     timeline: list[TimelineEntry]
+    truncated: list[str] = []
+    """The names of the lists above that were cut short."""
+    timers_searched_from: int | None = None
+    """If a limit ended the search for timers, those set before this turn are not listed."""
 
 
 class HistoryEvent(Struct, frozen=True):
@@ -126,6 +142,13 @@ class HistoryEvent(Struct, frozen=True):
         """The event as history has it, with its `turn` and its time, `at`."""
         when = msgspec.json.encode(self.at)
         return b'%b,"turn":%d,"at":%b}' % (to_text(self.event)[:-1].encode(), self.turn, when)
+
+
+def check_limit(limit: int, items: str) -> int:
+    """Check the size of a page of `items`. The result leaves a query room to add to it."""
+    if not 1 <= limit < 2**63:
+        raise UsageError(f"The limit is {limit}. Give a number of {items}, 1 or more.")
+    return min(limit, 2**62)
 
 
 def moment(seconds: float) -> datetime:

@@ -1,4 +1,4 @@
-"""Counts that may take seconds, kept so that no page waits for them."""
+"""Cache counts that may take seconds, so that no page waits for them."""
 
 import asyncio
 import time
@@ -10,44 +10,50 @@ from msgspec import Struct
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 0.08
-# However often pages are loaded, a count keeps Postgres busy for a twentieth of the time at most.
-_REST_PER_SECOND = 20
+_WAIT_SECONDS = 0.08
+# After a count, pause for this many times its duration. That bounds the load on Postgres, however
+# often pages are loaded.
+_PAUSE_FACTOR = 20
 
 
-class Reading(Struct, Generic[T], frozen=True):
+class CountResult(Struct, Generic[T], frozen=True):
     value: T | None
-    """None until the first count has ended."""
+    """None until the first count has finished."""
     at: datetime | None
     counting: bool
+    """Whether a newer count is in progress."""
 
 
 class CachedCount(Generic[T]):
-    """A small database is counted for each page. A large one is counted behind the page."""
+    """One count and its latest result. `Site` keeps one for each count that pages ask for.
 
-    def __init__(self, count: Callable[[], Awaitable[T]], turn: asyncio.Lock) -> None:
+    A quick count is taken during the request. A slow one continues in the background, and the page
+    gets the previous result.
+    """
+
+    def __init__(self, count: Callable[[], Awaitable[T]], lock: asyncio.Lock) -> None:
         self._count = count
-        self._turn = turn
+        self._lock = lock
         self._value: T | None = None
         self._at: datetime | None = None
         self._error: Exception | None = None
-        self._took = 0.0
-        self._rest_until = 0.0
-        self._outdated = False
+        self._last_duration = 0.0
+        self._next_count_at = 0.0
+        self._stale = False
         self._task: asyncio.Task[None] | None = None
 
-    async def read(self) -> Reading[T]:
-        if self._task is None and (self._outdated or time.monotonic() >= self._rest_until):
+    async def read(self) -> CountResult[T]:
+        if self._task is None and (self._stale or time.monotonic() >= self._next_count_at):
             self._task = asyncio.create_task(self._refresh())
-        if self._task is not None and self._took < _PATIENCE_SECONDS:
-            await asyncio.wait([self._task], timeout=_PATIENCE_SECONDS)
+        if self._task is not None and self._last_duration < _WAIT_SECONDS:
+            await asyncio.wait([self._task], timeout=_WAIT_SECONDS)
         if self._error is not None:
             raise self._error.with_traceback(None)
-        return Reading(self._value, self._at, self._task is not None)
+        return CountResult(self._value, self._at, self._task is not None)
 
-    def outdate(self) -> None:
-        """After a change, which a count that is under way may have missed."""
-        self._outdated = True
+    def invalidate(self) -> None:
+        """Count again, because a count in progress may have missed a change."""
+        self._stale = True
 
     async def close(self) -> None:
         if self._task is not None:
@@ -56,15 +62,15 @@ class CachedCount(Generic[T]):
 
     async def _refresh(self) -> None:
         try:
-            async with self._turn:
-                self._outdated = True
-                while self._outdated:
-                    self._outdated = False
-                    at, began = datetime.now(UTC), time.monotonic()
+            async with self._lock:
+                self._stale = True
+                while self._stale:
+                    self._stale = False
+                    at, started = datetime.now(UTC), time.monotonic()
                     self._value, self._at, self._error = await self._count(), at, None
-                    self._took = time.monotonic() - began
-                self._rest_until = time.monotonic() + self._took * _REST_PER_SECOND
+                    self._last_duration = time.monotonic() - started
+                self._next_count_at = time.monotonic() + self._last_duration * _PAUSE_FACTOR
         except Exception as error:
-            self._error, self._took = error, 0.0
+            self._error, self._last_duration = error, 0.0
         finally:
             self._task = None

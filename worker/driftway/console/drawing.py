@@ -1,26 +1,27 @@
-"""The geometry of the timeline and of the chart, in percent of their boxes."""
+"""Lay out a run's timeline and the overview's chart, in percent of their boxes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from msgspec import Struct
 
-from driftway.client import Description, HistoryEvent
-from driftway.console.history import Opening, Place, Window
+from driftway.client import Description, EventPosition, HistoryEvent, HistoryPage, TrafficInterval
+from driftway.client.history_pages import StepStart
 from driftway.console.rendering import duration
 from driftway.model import events as e
 from driftway.model.status import OPEN, status_after
-from driftway.store.reads.stats import Traffic
 
-_THINNEST = 0.6
+_MIN_BAR_WIDTH = 0.6
 
 
 class Bar(Struct):
+    """One row of the timeline: a step or a message."""
+
     kind: str
     label: str
     began: datetime
-    place: Place
+    position: EventPosition
     ended: datetime | None = None
     state: str = "open"
     attempts: int = 1
@@ -34,28 +35,29 @@ class Timeline(Struct, frozen=True):
     began: datetime
     ticks: list[str]
     partial: bool
+    """Whether it shows only one page of a longer history."""
 
 
-def _bar(item: HistoryEvent, place: Place) -> Bar | None:
+def _bar(item: HistoryEvent, position: EventPosition) -> Bar | None:
     match item.event:
         case e.ActivityScheduled(name=name):
-            return Bar("activity", name, item.at, place)
+            return Bar("activity", name, item.at, position)
         case e.ChildStarted(workflow_id=id):
-            return Bar("child", id, item.at, place)
+            return Bar("child", id, item.at, position)
         case e.TimerStarted(seconds=seconds):
-            return Bar("timer", duration(seconds), item.at, place)
+            return Bar("timer", duration(seconds), item.at, position)
         case e.SignalReceived(name=name):
-            return Bar("signal", name, item.at, place, state="instant")
+            return Bar("signal", name, item.at, position, state="instant")
         case e.UpdateReceived(name=name):
-            return Bar("update", name, item.at, place, state="instant")
+            return Bar("update", name, item.at, position, state="instant")
         case e.CancelRequested():
-            return Bar("cancel", "requested", item.at, place, state="instant")
+            return Bar("cancel", "requested", item.at, position, state="instant")
         case e.VersionMarkerRecorded(change_id=change, version=version):
-            return Bar("version", f"{change} = {version}", item.at, place, state="instant")
+            return Bar("version", f"{change} = {version}", item.at, position, state="instant")
     return None
 
 
-def _ending(event: e.Event) -> str | None:
+def _final_state(event: e.Event) -> str | None:
     match event:
         case e.ActivityCompleted() | e.TimerFired():
             return "completed"
@@ -68,59 +70,59 @@ def _ending(event: e.Event) -> str | None:
     return None
 
 
-def timeline_of(
-    page: Window, earlier: Mapping[int, HistoryEvent], run: Description
-) -> Timeline | None:
+def timeline_of(page: HistoryPage, run: Description) -> Timeline | None:
+    """Lay out the steps and messages on a page of history. Return None if there are none."""
     bars: list[Bar] = []
     steps: dict[int, Bar] = {}
-    for placed in page.events:
-        item = placed.item
+    earlier = page.step_starts
+    for paged in page.events:
+        item = paged.item
         step = getattr(item.event, "step", -1)
-        opening = earlier[step] if step in earlier and step not in steps else item
-        if bar := _bar(opening, placed.place):
+        start = earlier[step] if step in earlier and step not in steps else item
+        if bar := _bar(start, paged.position):
             bars.append(bar)
-            if isinstance(opening.event, Opening):
+            if isinstance(start.event, StepStart):
                 steps[step] = bar
-        if (state := _ending(item.event)) and (bar := steps.get(step)):
+        if (state := _final_state(item.event)) and (bar := steps.get(step)):
             bar.ended, bar.state, bar.attempts = item.at, state, getattr(item.event, "attempt", 1)
     if not bars:
         return None
     for pending in run.pending_activities:
         if bar := steps.get(pending.step):
             bar.attempts = pending.attempt
-    unended = [bar for bar in bars if bar.state == "open"]
+    still_open = [bar for bar in bars if bar.state == "open"]
     began, ended = min(bar.began for bar in bars), page.events[-1].item.at
-    if page.later is None and run.status in OPEN and unended:
+    if page.later is None and run.status in OPEN and still_open:
         ended = max(ended, datetime.now(UTC))
     else:
-        for bar in unended:
-            bar.state = "abandoned" if page.later is None else "goes on"
+        for bar in still_open:
+            bar.state = "abandoned" if page.later is None else "continues"
     span = max((ended - began).total_seconds(), 0.004)
     for bar in bars:
-        bar.left = min(100 * (bar.began - began).total_seconds() / span, 100 - _THINNEST)
+        bar.left = min(100 * (bar.began - began).total_seconds() / span, 100 - _MIN_BAR_WIDTH)
         if bar.state != "instant":
             seconds = ((bar.ended or ended) - bar.began).total_seconds()
-            bar.width = max(100 * seconds / span, _THINNEST)
+            bar.width = max(100 * seconds / span, _MIN_BAR_WIDTH)
     ticks = ["0", duration(span / 2), duration(span)]
     return Timeline(bars, began, ticks, bool(page.earlier or page.later))
 
 
 class Chart(Struct, frozen=True):
-    intervals: list[tuple[datetime, Traffic]]
+    intervals: Sequence[TrafficInterval]
     top: int
-    """A round, even number that no count exceeds."""
+    """The top of the scale: a round, even number that no count exceeds."""
     started: int
     completed: int
     failed: int
 
 
-def chart_of(traffic: Sequence[Traffic]) -> Chart:
-    most = max(4, *(max(t.started, t.completed + t.failed) for t in traffic))
-    unit = 10 ** int(math.log10(most))
+def chart_of(traffic: Sequence[TrafficInterval]) -> Chart:
+    highest = max(4, *(max(t.started, t.completed + t.failed) for t in traffic))
+    unit = 10 ** int(math.log10(highest))
     tops = (int(unit * times) for times in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10))
     return Chart(
-        [(datetime.fromtimestamp(t.at, UTC), t) for t in traffic],
-        next(top for top in tops if top >= most),
+        traffic,
+        next(top for top in tops if top >= highest),
         sum(t.started for t in traffic),
         sum(t.completed for t in traffic),
         sum(t.failed for t in traffic),

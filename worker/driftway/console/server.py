@@ -1,4 +1,4 @@
-"""Listening on a port, until told to stop."""
+"""Serve the console on a port until it is stopped."""
 
 import errno
 import socket
@@ -38,10 +38,14 @@ def _listen(host: str, port: int, or_any_port: bool) -> socket.socket:
 
 
 class Console:
-    """It listens from the moment that it is made, and answers once it runs. Port 0 is any.
+    """The console's web server. It binds its port when it is created, and answers once it runs.
 
+    Port 0 picks a free port. With `or_any_port`, so does a port that is in use.
+
+    ```python
     with Console(load_settings()).in_background() as url:
         print(url)
+    ```
     """
 
     def __init__(
@@ -63,13 +67,13 @@ class Console:
         name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
         self.link = f"{self.url}{SIGN_IN}?code={access.link_code}" if access.by_link else self.url
-        """What to show whoever started it."""
+        """The URL to print for the user. It has the one-time sign-in code, if there is one."""
 
     async def run(self) -> None:
-        """Raises `UnavailableError` if Postgres cannot be reached at the start."""
+        """Serve until `stop`. Raises `UnavailableError` if Postgres is unreachable at the start."""
         try:
-            with suppress(SchemaError):  # A worker may be about to migrate. The pages say so.
-                await self._site.database()
+            with suppress(SchemaError):  # A worker may soon migrate; pages show the error.
+                await self._site.client.admin.check_schema()
             await self._server.serve([self._socket])
         finally:
             self._socket.close()
@@ -80,7 +84,7 @@ class Console:
 
     @contextmanager
     def in_background(self) -> Iterator[str]:
-        """Serve from a thread, which a worker's busy event loop does not hold up."""
+        """Serve from a thread, so that a worker's busy event loop does not delay pages."""
         thread = threading.Thread(target=lambda: uvloop.run(self.run()), name="console")
         thread.start()
         try:

@@ -1,4 +1,4 @@
-"""What every page is given."""
+"""The resources of a running console, which every page handler is given."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
@@ -7,56 +7,65 @@ from typing import Any, NamedTuple, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from driftway.client import Client
+from driftway.client import Client, WorkerStatus
 from driftway.console.access import Access
-from driftway.console.cached_counts import CachedCount, Reading
+from driftway.console.cached_counts import CachedCount, CountResult
 from driftway.console.rendering import render
 from driftway.model.config.settings import Settings
-from driftway.store.database import Database
 
 T = TypeVar("T")
 
 
 class Page(NamedTuple):
+    """A route and its handler."""
+
     path: str
     show: Callable[["Site", Request], Awaitable[Response]]
     title: str = ""
-    """Its entry in the menu, if it has one."""
+    """The page's label in the menu. A page with no title is not in the menu."""
     icon: str = ""
-    """The path of a 24 by 24 line drawing."""
+    """The SVG path of a 24 by 24 line icon."""
     methods: Sequence[str] = ("GET",)
 
 
 class Site:
+    """Owns the console's clients and cached counts. `Console` creates and closes it."""
+
     def __init__(self, settings: Settings, access: Access, pages: Sequence[Page]) -> None:
         self.access = access
         self.namespace = settings.namespace
         self.menu = [page for page in pages if page.title]
         self.client = Client(**settings.keywords(), compatibility=settings.compatibility)
-        # Its own connections, so that slow counts never hold up a page.
-        self._counter = Client(**settings.keywords(), compatibility=settings.compatibility)
+        # A second client has its own connections, so slow counts never delay a page.
+        self._counting_client = Client(**settings.keywords(), compatibility=settings.compatibility)
         self._one_count_at_a_time = asyncio.Lock()
-        self._tallies: dict[Hashable, CachedCount[Any]] = {}
+        self._counts: dict[Hashable, CachedCount[Any]] = {}
 
-    async def database(self) -> Database:
-        return await self.client.connection().database()
+    async def cached(self, count: Callable[..., Awaitable[T]], *args: Hashable) -> CountResult[T]:
+        """Return the latest result of `count(client, *args)`, without waiting for a slow count.
 
-    async def tally(self, count: Callable[..., Awaitable[T]], *args: Hashable) -> Reading[T]:
-        """The latest `count(client, *args)`. It is kept for good, so `args` must be few."""
-        if (key := (count, *args)) not in self._tallies:
-            turn = self._one_count_at_a_time
-            self._tallies[key] = CachedCount(lambda: count(self._counter, *args), turn)
-        return await self._tallies[key].read()
+        Cache entries are never evicted, so `args` must have few possible values.
+        """
+        if (key := (count, *args)) not in self._counts:
+            lock = self._one_count_at_a_time
+            self._counts[key] = CachedCount(lambda: count(self._counting_client, *args), lock)
+        return await self._counts[key].read()
 
-    def outdate(self) -> None:
-        for tally in self._tallies.values():
-            tally.outdate()
+    async def live_workers(self) -> list[WorkerStatus]:
+        """Return the workers that take work, the newest first."""
+        live = [worker for worker in await self.client.admin.workers() if worker.state == "live"]
+        return sorted(live, key=lambda worker: worker.started_at, reverse=True)
+
+    def invalidate_counts(self) -> None:
+        """Have every count taken again, after an action has changed something."""
+        for count in self._counts.values():
+            count.invalidate()
 
     def render(self, template: str, status: int = 200, /, **context: Any) -> Response:
         return render(template, status, site=self, **context)
 
     async def close(self) -> None:
-        for tally in self._tallies.values():
-            await tally.close()
-        await self._counter.close()
+        for count in self._counts.values():
+            await count.close()
+        await self._counting_client.close()
         await self.client.close()

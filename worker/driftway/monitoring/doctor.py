@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from driftway.model.config.settings import Settings, address_of
 from driftway.model.errors import SchemaError, UnavailableError
-from driftway.monitoring.queues import QueueStatus, queue_statuses
 from driftway.routing.connection import Link, Redis
+from driftway.routing.queue_status import QueueStatus, queue_statuses
 from driftway.store import schema
 from driftway.store.database import Database
 from driftway.store.reads import demand, health

@@ -13,7 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from driftway.monitoring.queues import QueueStatus
+from driftway.routing.queue_status import QueueStatus
 from driftway.worker.metrics import BOUNDS, MetricsSnapshot, Times
 
 _QUEUE_GAUGES = {

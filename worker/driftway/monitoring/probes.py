@@ -26,8 +26,8 @@ from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.log import log
 from driftway.model.names import NO_MARKER, trim
 from driftway.monitoring import metrics, web
-from driftway.monitoring.queues import queue_statuses
 from driftway.routing.connection import Link, Redis
+from driftway.routing.queue_status import queue_statuses
 from driftway.store.database import Database
 from driftway.store.reads import demand
 from driftway.worker.lease import LONGEST_STALL

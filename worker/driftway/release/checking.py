@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from driftway.client import Client
+from driftway.client.client import connector_of
 from driftway.definition import App
 from driftway.model.config.settings import load_markers
 from driftway.model.errors import UsageError
@@ -118,7 +119,7 @@ async def check(
     if sample is not None and sample < 1:
         raise UsageError(f"The sample is {sample}. Give a number of runs, 1 or more.")
     app, settings = app_of(served), client.settings
-    database = await client.connection().database()
+    database = await connector_of(client).database()
     lineage = await stored_runs.lineage_of(database, list(app.workflows))
     own_queues = queues_of(app, queues)
     # A caller who names the queues has left the others to other workers on purpose.

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from driftway.client import Client
+from driftway.client.client import connector_of
 from driftway.definition import App, Definition
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.config.settings import load_markers
@@ -312,7 +313,7 @@ async def patches(
         print(patch.change_id, patch.edit)
     ```
     """
-    app, database = app_of(served), await client.connection().database()
+    app, database = app_of(served), await connector_of(client).database()
     named = [NO_MARKER, *load_markers("", markers)[1]]
     live_workers = [
         worker

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from driftway.client import Client
+from driftway.client.client import connector_of
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
 from driftway.release.waves import Wave, waves
@@ -165,7 +166,7 @@ class Rollouts:
         return await delete_streams(Redis(self._client.settings), marker)
 
     async def _database(self) -> Database:
-        return await self._client.connection().database()
+        return await connector_of(self._client).database()
 
     async def _change(
         self,

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from driftway.client import Client
+from driftway.client.client import connector_of
 from driftway.client.errors import retired
 from driftway.model.errors import UsageError
 from driftway.model.events import WorkflowUpgraded
@@ -136,7 +137,7 @@ async def upgrade(
         )
     if (to := check_marker(to)) == previous:
         raise UsageError(f"The runs of {previous} already have that marker. Name the old one.")
-    app, connection = app_of(served), client.connection()
+    app, connection = app_of(served), connector_of(client).connection()
     database = await connection.database()
     if await rollouts.retired_among(database, [to]):
         raise retired(to)

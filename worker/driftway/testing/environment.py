@@ -13,6 +13,7 @@ from typing import Any, Self
 import anyio
 
 from driftway.client import Client
+from driftway.client.client import connector_of
 from driftway.definition import App
 from driftway.devserver import ServerUrls
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
@@ -201,7 +202,7 @@ class WorkflowEnvironment:
     async def _skip_while_awaited(self) -> None:
         while True:
             await anyio.sleep(_POLL_SECONDS)
-            if self.client.connection().waiting.keys():
+            if connector_of(self.client).connection().waiting.keys():
                 await self._advance(None)
             elif self._app is not None and not self._clock_lock.locked():
                 async with self._clock_lock:
@@ -240,7 +241,7 @@ class WorkflowEnvironment:
 
     async def _fail_unserved_waits(self) -> None:
         """Fail each wait for a workflow that was never deployed, so that the test does not hang."""
-        waiting = self.client.connection().waiting
+        waiting = connector_of(self.client).connection().waiting
         served = [] if self._app is None else list(self._app.workflows)
         for key in waiting.keys():  # noqa: SIM118
             run = await run_rows.find(self._database, "", key[0])
@@ -251,7 +252,7 @@ class WorkflowEnvironment:
 
     async def _test_can_resume(self) -> bool:
         """Return whether the test is about to resume, in which case a skip would go too far."""
-        keys = self.client.connection().waiting.keys()
+        keys = connector_of(self.client).connection().waiting.keys()
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
         return not keys or bool(await run_rows.standings(self._database, runs, messages))
 

@@ -1,10 +1,8 @@
 """What an operator asks about the server and the workers."""
 
-from datetime import datetime
-from typing import Literal
-
 from msgspec import Struct
 
+from driftway.model.admin import WorkerStatus
 from driftway.store.database import Database
 
 
@@ -18,22 +16,6 @@ class Server(Struct, frozen=True):
     most_connections: int
     oldest_transaction: float
     """In seconds, among those that this role may see."""
-
-
-class Incarnation(Struct, frozen=True):
-    """A row of `workers`."""
-
-    id: str
-    name: str
-    state: Literal["live", "draining", "silent"]
-    started_at: datetime
-    compatibility: str | None
-    supported: list[str]
-    queues: list[str]
-    workflows: list[str]
-    activities: list[str]
-    code: str
-    running: int
 
 
 _SERVER = """
@@ -53,7 +35,7 @@ SELECT id::text, name,
             WHEN draining THEN 'draining' ELSE 'live' END,
        started_at, nullif(marker, ''), array_remove(array_remove(markers, marker), ''),
        queues, workflows, activities, code,
-       (SELECT count(*) FROM driftway.tasks t WHERE t.worker = w.id)
+       (SELECT count(*) FROM driftway.tasks t WHERE t.worker = w.id), fingerprints
 FROM driftway.workers w ORDER BY marker, queues, started_at
 """
 
@@ -63,5 +45,5 @@ async def server(database: Database) -> Server:
     return Server(*row)
 
 
-async def workers(database: Database) -> list[Incarnation]:
-    return [Incarnation(*row) for row in await database.fetch(_WORKERS)]
+async def workers(database: Database) -> list[WorkerStatus]:
+    return [WorkerStatus(*row) for row in await database.fetch(_WORKERS)]

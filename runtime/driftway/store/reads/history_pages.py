@@ -14,7 +14,7 @@ from driftway.model.limits import MIB
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
 
-_BYTES = 4 * MIB
+BATCH_BYTES = 4 * MIB
 """An excerpt ends with the turn that takes it past this."""
 
 # A turn that is over the bound by itself comes with no text, and is not searched.
@@ -47,10 +47,10 @@ class TurnText:
         return _split(self.events)
 
 
-class Excerpt(Struct, frozen=True):
+class TurnBatch(Struct, frozen=True):
     turns: list[TurnText]
     """In the order of reading."""
-    cut: bool
+    truncated: bool
     """A bound on turns or bytes ended it, so there may be more."""
 
 
@@ -64,24 +64,24 @@ class HistoryReader:
         self._fetching = asyncio.Lock()
 
     async def read(
-        self, start: int, limit: int, *, backwards: bool = False, having: str = ""
-    ) -> Excerpt:
-        """Turns from the turn `start` on whose text has `having`, which a payload may have too."""
-        run, turns, room = self.run, list[TurnText](), _BYTES
+        self, start: int, limit: int, *, backwards: bool = False, containing: str = ""
+    ) -> TurnBatch:
+        """Read up to `limit` turns from the turn `start` whose JSON contains the given text."""
+        run, turns, bytes_left = self.run, list[TurnText](), BATCH_BYTES
         seq = min(run.base_seq + start, run.seq + 1)
         while True:
             low, high = (run.base_seq + 1, min(seq, run.seq)) if backwards else (seq, run.seq)
-            args = (run.chain, low, high, having, limit, _BYTES)
+            args = (run.chain, low, high, containing, limit, BATCH_BYTES)
             rows = await self.database.fetch(_BACKWARDS if backwards else _FORWARDS, *args)
             for seq, at, size, text in rows:
                 turn = self._turn(seq, at, text) if text else await self._whole(seq)
-                if turn is not None and having in turn.events:
+                if turn is not None and containing in turn.events:
                     turns.append(turn)
-                    room -= size
-                    if len(turns) == limit or room <= 0:
-                        return Excerpt(turns, seq != (low if backwards else high))
+                    bytes_left -= size
+                    if len(turns) == limit or bytes_left <= 0:
+                        return TurnBatch(turns, seq != (low if backwards else high))
             if len(rows) < limit:
-                return Excerpt(turns, False)
+                return TurnBatch(turns, False)
             seq += -1 if backwards else 1
 
     def _turn(self, seq: int, at: datetime, text: str) -> TurnText:

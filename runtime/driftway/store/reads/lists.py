@@ -49,9 +49,9 @@ class Filter(Struct, frozen=True, kw_only=True):
     open: bool = False
 
 
-class Found(Struct, frozen=True):
+class SearchResult(Struct, frozen=True):
     runs: list[RunRow]
-    rest: str | None
+    resume_at: str | None
     """The key to go on from. None if there is nothing older."""
 
 
@@ -118,11 +118,11 @@ async def page(database: Database, by: Filter, before: str | None, limit: int) -
 
 async def search(
     database: Database, by: Filter, before: str | None, limit: int, seconds: float
-) -> Found:
+) -> SearchResult:
     """As much of a page as can be found in about `seconds`, and where to go on from."""
     give_up = time.monotonic() + seconds
     runs: list[RunRow] = []
-    rest: str | None = before or _LAST_KEY
+    resume_at: str | None = before or _LAST_KEY
     for term in (*by.terms, None):
         statement = _Statement()
         if not (source := statement.having(term) if term else statement.candidates(by)):
@@ -131,18 +131,18 @@ async def search(
         if count <= FEW:
             if term:
                 source = f"(SELECT * FROM driftway.runs WHERE id = ANY (ARRAY{source}) OFFSET 0)"
-            runs, rest = await statement.runs(database, source, by, before, limit + 1), None
+            runs, resume_at = await statement.runs(database, source, by, before, limit + 1), None
             break
-    while rest is not None and len(runs) <= limit:
-        ends = await database.fetch(_STRIDE_END, rest, STRIDE - 1)
+    while resume_at is not None and len(runs) <= limit:
+        ends = await database.fetch(_STRIDE_END, resume_at, STRIDE - 1)
         end, statement = ends[0][0] if ends else None, _Statement()
         source = statement.bind(
             "(SELECT * FROM driftway.runs WHERE id >= ${} AND id < ${} ORDER BY id DESC OFFSET 0)",
             end or _FIRST_KEY,
-            rest,
+            resume_at,
         )
         runs += await statement.runs(database, source, by, None, limit + 1 - len(runs))
-        rest = end
+        resume_at = end
         if time.monotonic() > give_up:
             break
-    return Found(runs[:limit], runs[limit - 1].key if len(runs) > limit else rest)
+    return SearchResult(runs[:limit], runs[limit - 1].key if len(runs) > limit else resume_at)

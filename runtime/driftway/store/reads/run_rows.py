@@ -71,12 +71,12 @@ class TaskRow(Struct, frozen=True):
     due_at: datetime | None
     cancelled: bool
     failure: str | None
-    set_aside: bool
+    quarantined: bool
     """It kills the workers that run it, as `failure` says."""
     limit_key: str | None
     limited: bool
     """It is due, and a limit has no room for it."""
-    outside: bool
+    completes_async: bool
     times_out_at: datetime | None
     """When its wait outside ends."""
 
@@ -90,7 +90,7 @@ SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type,
 """
 _RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest_run($1)))"
-_FIND_FILED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
+_FIND_ARCHIVED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
 _EVERY_RUN = _RUN + "ORDER BY started_at, generation"
 _CHILDREN = f"""
 {COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2
@@ -117,6 +117,11 @@ SELECT step, name, queue, attempt, crashes,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END
 FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step LIMIT $2
 """
+_QUEUED_ACTIVITIES = """
+SELECT DISTINCT queue, name FROM driftway.tasks
+WHERE key > $1 || ':' AND key < $1 || ';'
+  AND due_at IS NOT NULL AND fatal IS NULL AND lapses_at IS NULL
+"""
 _INBOX = """
 SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation IS NULL ORDER BY n LIMIT $2
 """
@@ -136,10 +141,10 @@ async def find(
     return RunRow(*rows[0]) if rows else None
 
 
-async def find_filed(
+async def find_archived(
     database: Database, workflow_id: str, chain: str, generation: int
 ) -> RunRow | None:
-    rows = await database.fetch(_FIND_FILED, workflow_id, chain, generation)
+    rows = await database.fetch(_FIND_ARCHIVED, workflow_id, chain, generation)
     return RunRow(*rows[0]) if rows else None
 
 
@@ -171,6 +176,11 @@ async def tasks(database: Database, run: RunRow, limit: int | None = None) -> li
     return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id, limit)]
 
 
+async def queued_activities(database: Database, run: RunRow) -> list[tuple[str, str]]:
+    """Return each distinct queue and name among the run's activities that need a worker."""
+    return [(queue, name) for queue, name in await database.fetch(_QUEUED_ACTIVITIES, run.run_id)]
+
+
 async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:
     """The open ones first."""
     rows = await database.fetch(_CHILDREN, run.chain, run.generation, limit)
@@ -181,6 +191,6 @@ async def unread(database: Database, run: RunRow, limit: int | None) -> list[str
     return [body for (body,) in await database.fetch(_INBOX, run.key, limit)]
 
 
-async def last_loaded(database: Database, type: str) -> str | None:
+async def last_loaded_fingerprint(database: Database, type: str) -> str | None:
     rows = await database.fetch(_LAST_LOADED, type)
     return rows[0][0] if rows else None

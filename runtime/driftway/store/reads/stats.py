@@ -1,43 +1,13 @@
 """Counts over many runs. They take as long as the runs are many, so callers cache them."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 import msgspec
-from msgspec import Struct
 
+from driftway.model.admin import LoadedDefinition, OpenRunCount, TrafficInterval
 from driftway.model.changes import ChangePoint
 from driftway.model.ids import ordered_id
 from driftway.store.database import Database
-
-
-class Traffic(Struct, frozen=True):
-    at: float
-    """When the interval began, in seconds since the epoch."""
-    started: int
-    completed: int
-    failed: int
-
-
-class Cohort(Struct, frozen=True):
-    """The open runs that share a definition and recorded versions."""
-
-    type: str
-    fingerprint: str | None
-    versions: dict[str, int]
-    open: int
-
-
-class Known(Struct, frozen=True):
-    """A definition that some worker has loaded."""
-
-    type: str
-    fingerprint: str
-    first_loaded_at: datetime
-    change_points: dict[str, ChangePoint]
-
-
-Lane = tuple[str, str]
-"""A queue and a marker."""
 
 # Ids are made by callers' clocks, a moment before their runs start.
 _CLOCK_MARGIN = 600
@@ -53,11 +23,11 @@ SELECT bucket, sum(started)::bigint, sum(completed)::bigint, sum(failed)::bigint
     FROM driftway.runs WHERE closed_at >= to_timestamp($1) GROUP BY 1
 ) counted (bucket, started, completed, failed) GROUP BY bucket
 """
-_COHORTS = """
+_OPEN_RUN_COUNTS = """
 SELECT type, fingerprint, coalesce(versions::text, '{}'), count(*)
 FROM driftway.runs WHERE closed_at IS NULL GROUP BY type, fingerprint, versions
 """
-_CLOSED_SINCE_CHANGE = """
+_CLOSED_SINCE_ROLLOUT = """
 SELECT r.queue, r.marker, count(*) FROM driftway.runs r JOIN driftway.rollouts p USING (queue)
 WHERE r.closed_at >= (SELECT min(changed_at) FROM driftway.rollouts)
   AND r.closed_at >= p.changed_at AND r.chain IS NULL
@@ -65,33 +35,39 @@ GROUP BY r.queue, r.marker
 """
 _DEFINITIONS = """
 SELECT type, fingerprint, first_loaded_at, change_points FROM driftway.definitions
-ORDER BY type, loaded_at DESC
+WHERE type = coalesce($1, type) ORDER BY type, loaded_at DESC
 """
 
 
-async def traffic(database: Database, since: float, step: float, count: int) -> list[Traffic]:
+async def traffic(
+    database: Database, since: float, step: float, count: int
+) -> list[TrafficInterval]:
     """`count` intervals of `step` seconds. A continuation is not a start."""
     first_id = ordered_id(since - _CLOCK_MARGIN, bytes(9))
     found = {row[0]: row[1:] for row in await database.fetch(_TRAFFIC, since, step, first_id)}
-    return [Traffic(since + n * step, *found.get(n, (0, 0, 0))) for n in range(count)]
-
-
-async def cohorts(database: Database) -> list[Cohort]:
     return [
-        Cohort(type, fingerprint, msgspec.json.decode(versions), count)
-        for type, fingerprint, versions, count in await database.fetch(_COHORTS)
+        TrafficInterval(datetime.fromtimestamp(since + n * step, UTC), *found.get(n, (0, 0, 0)))
+        for n in range(count)
     ]
 
 
-async def closed_since_change(database: Database) -> dict[Lane, int]:
+async def open_run_counts(database: Database) -> list[OpenRunCount]:
+    return [
+        OpenRunCount(type, fingerprint, msgspec.json.decode(versions), count)
+        for type, fingerprint, versions, count in await database.fetch(_OPEN_RUN_COUNTS)
+    ]
+
+
+async def closed_since_rollout(database: Database) -> dict[tuple[str, str | None], int]:
     """The runs that have closed since their queue's rollout policy last changed."""
-    rows = await database.fetch(_CLOSED_SINCE_CHANGE)
-    return {(queue, marker): count for queue, marker, count in rows}
+    rows = await database.fetch(_CLOSED_SINCE_ROLLOUT)
+    return {(queue, marker or None): count for queue, marker, count in rows}
 
 
-async def definitions(database: Database) -> list[Known]:
+async def definitions(database: Database, type: str | None) -> list[LoadedDefinition]:
     """By type, and the last to be loaded first."""
     decode = msgspec.json.Decoder(dict[str, ChangePoint]).decode
     return [
-        Known(row[0], row[1], row[2], decode(row[3])) for row in await database.fetch(_DEFINITIONS)
+        LoadedDefinition(row[0], row[1], row[2], decode(row[3]))
+        for row in await database.fetch(_DEFINITIONS, type)
     ]

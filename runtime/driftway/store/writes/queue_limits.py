@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Final
 
-from msgspec import Struct
-
+from driftway.model.admin import QueueLimits
 from driftway.store.database import Database
 from driftway.store.results import (
     Notification,
@@ -12,21 +11,6 @@ from driftway.store.results import (
 )
 
 REMOVE: Final = -1
-
-
-class QueueLimits(Struct, frozen=True):
-    """What a queue's activities may do across the fleet. None is no limit."""
-
-    queue: str
-    concurrency: int | None
-    per_key: int
-    rate: int | None
-    period: float | None
-    """The seconds in which `rate` attempts may begin."""
-    running: int
-    """The places that are taken."""
-    full_keys: int
-    """How many keys are at `per_key`."""
 
 
 _SET = "SELECT * FROM driftway.set_limits($1, $2, $3, $4, $5)"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import Literal, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from msgspec import DecodeError, Struct
 
@@ -15,7 +15,7 @@ from driftway.model.events import (
     decode_delivery,
     to_text,
 )
-from driftway.model.status import Status, status_after
+from driftway.model.status import Reuse, Status, status_after
 from driftway.store.database import Database
 from driftway.store.results import (
     ChangedRuns,
@@ -27,9 +27,6 @@ from driftway.store.results import (
     columns,
     runs_of,
 )
-
-Reuse = Literal["never", "if_failed", "always"]
-"""When a start may have the workflow id of a run that has closed."""
 
 
 class StartExtras(Struct, frozen=True):

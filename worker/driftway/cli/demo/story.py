@@ -14,7 +14,6 @@ from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
 from driftway.devserver.keeper import ManagedProcess
 from driftway.process import terminal
-from driftway.store.reads import health
 
 CHANGE: Final = "validate-submission-v1"
 
@@ -136,12 +135,11 @@ class Story:
 
     async def _await_only_worker(self, worker: ManagedProcess) -> None:
         """A killed worker counts as live until its lease expires, and `dw patches` heeds it."""
-        database = await self._client.connection().database()
 
         async def alone() -> bool:
             return all(
                 one.state != "live" or one.name.endswith(f":{worker.pid}")
-                for one in await health.workers(database)
+                for one in await self._client.admin.workers()
             )
 
         await self._stage.until(alone, "the killed worker's lease to expire")

@@ -1,4 +1,4 @@
-"""Confirming an action, and then doing it. Only a POST does anything."""
+"""Show an action's confirmation form, and perform the action when the form is posted."""
 
 from collections.abc import Mapping
 
@@ -6,21 +6,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from driftway.client import Run, RunNotFoundError, ScheduleNotFoundError
-from driftway.client.views import summary_of
+from driftway.client import RunNotFoundError, ScheduleNotFoundError
 from driftway.console import forms
 from driftway.console.actions import ACTIONS, ON_RUNS, ON_SCHEDULES, Action
-from driftway.console.finding import find
 from driftway.console.links import here, link, run_link
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id
-from driftway.model.payloads.serializer import UNTYPED
 from driftway.release import Rollouts
 from driftway.release.rollouts import operator_of
 
 
 def status_of(error: DriftwayError) -> int:
+    """Return the HTTP status for an error."""
     if isinstance(error, UnavailableError | SchemaError):
         return 503
     if isinstance(error, RunNotFoundError | ScheduleNotFoundError):
@@ -29,7 +27,10 @@ def status_of(error: DriftwayError) -> int:
 
 
 def confirmation(request: Request) -> str | None:
-    """The address names only the action, so that a link cannot put words on the page."""
+    """Return the success message of the action that the URL's `done` names.
+
+    The URL carries only the action's name, so that a crafted link cannot put text on the page.
+    """
     action = ACTIONS.get(request.query_params.get("done", ""))
     return None if action is None else action.done
 
@@ -41,6 +42,7 @@ def action_in(actions: Mapping[str, Action], request: Request) -> Action:
 
 
 def nonce_of(request: Request, values: forms.Values) -> str:
+    """Return the form's nonce, by which a form that is submitted twice is recognized."""
     return (request.method == "POST" and values.get("nonce")) or new_id()
 
 
@@ -49,9 +51,8 @@ async def show(site: Site, request: Request) -> Response:
     action, schedule = action_in(ACTIONS, request), None
     target: object
     if name in ON_RUNS:
-        _, row = await find(await site.database(), query.get("id", ""), query)
-        # By chain, so that a later run with the same id is never hit in its place.
-        target, run = Run(site.client, row.workflow_id, UNTYPED, row.chain), summary_of(row)
+        snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
+        target, run = snapshot.handle, snapshot.summary
         back = run_link(run.id, run=run.run_id)
         then = run_link(run.id, run=run.run_id, done=name)
         address = link(f"/actions/{name}", id=run.id, run=run.run_id)
@@ -80,7 +81,7 @@ async def show(site: Site, request: Request) -> Response:
             status, problem = status_of(error), str(error)
         else:
             if action.done is not None:
-                site.outdate()
+                site.invalidate_counts()
                 return RedirectResponse(then, 303)
     return site.render(
         "action.html",

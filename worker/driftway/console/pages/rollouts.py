@@ -1,4 +1,4 @@
-"""Where each build stands on each queue."""
+"""The rollouts page: the share, workers and open runs of each build on each queue."""
 
 import asyncio
 
@@ -9,42 +9,44 @@ from starlette.responses import Response
 from driftway.client import Client
 from driftway.console.pages.actions import confirmation
 from driftway.console.site import Site
-from driftway.monitoring.queues import queue_statuses
 from driftway.release import Rollouts, Wave
 from driftway.release.rollouts import describe_policy
-from driftway.store.reads import stats
 
 
-class Standing(Struct, frozen=True):
+class RolloutRow(Struct, frozen=True):
+    """One compatibility marker on one queue."""
+
     wave: Wave
     waited: float
-    """For how many seconds the oldest of its backlog has been due."""
+    """Seconds for which the oldest task in its backlog has been due."""
     drained: int | None
-    """With no share of new runs: how many have closed since the queue's policy changed."""
+    """If it gets no new runs: how many of its runs have closed since the policy changed."""
 
 
-async def count_waves(client: Client) -> list[Standing]:
-    database = await client.connection().database()
+async def count_rollouts(client: Client) -> list[RolloutRow]:
     waves = await Rollouts(client).status()
-    ages = {(lane.queue, lane.marker): lane.age for lane in await queue_statuses(database, limit=1)}
+    queues = await client.admin.queues(count_up_to=1)
+    ages = {(status.queue, status.marker): status.age for status in queues}
     draining = any(wave.share == 0 and wave.open for wave in waves)
-    closed = await stats.closed_since_change(database) if draining else {}
-    standings = []
+    closed = await client.admin.closed_since_rollout() if draining else {}
+    rollout_rows = []
     for wave in waves:
-        lane = wave.queue, wave.marker or ""
-        waited = ages.get((wave.queue, wave.marker), 0.0)
-        standings.append(Standing(wave, waited, closed.get(lane, 0) if wave.share == 0 else None))
-    return standings
+        key = wave.queue, wave.marker
+        waited = ages.get(key, 0.0)
+        rollout_rows.append(
+            RolloutRow(wave, waited, closed.get(key, 0) if wave.share == 0 else None)
+        )
+    return rollout_rows
 
 
 async def show(site: Site, request: Request) -> Response:
     rollouts = Rollouts(site.client)
-    standings, policies, log = await asyncio.gather(
-        site.tally(count_waves), rollouts.policies(), rollouts.log()
+    rollout_rows, policies, log = await asyncio.gather(
+        site.cached(count_rollouts), rollouts.policies(), rollouts.log()
     )
     return site.render(
         "rollouts.html",
-        standings=standings,
+        rollout_rows=rollout_rows,
         policies={policy.queue: describe_policy(policy) for policy in policies},
         log=log,
         done=confirmation(request),

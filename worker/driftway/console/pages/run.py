@@ -1,78 +1,96 @@
-"""One run: where it stands, and a page of its history."""
+"""The page of one run: its state, and one page of its history."""
 
 import asyncio
-from typing import Final
+from typing import Final, get_args
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from driftway.client import HistoryEvent
-from driftway.client.timeline import timeline
-from driftway.console import forms, history
+from driftway.client import EventPosition, RunSnapshot
+from driftway.client.views import TimelineEntry
+from driftway.console import forms
 from driftway.console.drawing import timeline_of
-from driftway.console.finding import find
-from driftway.console.history import EVENT_TYPES, LAST, place_of
 from driftway.console.pages.actions import confirmation
-from driftway.console.run_summary import SHOWN, glance
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
-from driftway.model.ids import run_id_of
-from driftway.store.reads.history_pages import HistoryReader
+from driftway.model.events import Event
 
 PAGE_SIZE: Final = 100
 
+_ITEMS_SHOWN = 25
+"""The most activities, timers, children and messages to show, of each."""
+_VERSION_MARKERS_SHOWN = 300
+_EVENT_TYPES = tuple(sorted(kind.__name__ for kind in get_args(Event)))
 _FAMILIES = ("Activity", "Child", "Timer", "Update", "Workflow")
-_KINDS = {kind.lower(): kind for kind in (*_FAMILIES, *EVENT_TYPES)}
+_KINDS = {kind.lower(): kind for kind in (*_FAMILIES, *_EVENT_TYPES)}
+
+
+def _parse_position(text: str) -> EventPosition:
+    turn, _, event = text.partition(".")
+    try:
+        position = EventPosition(int(turn), int(event or 0))
+    except ValueError:
+        position = None
+    if position is None or position.turn < 1:
+        raise UsageError(f"{text!r:.60} is not a position in history. Give a turn, from 1.")
+    return position
+
+
+async def _version_markers(snapshot: RunSnapshot) -> list[TimelineEntry]:
+    if not (count := min(len(snapshot.summary.versions), _VERSION_MARKERS_SHOWN)):
+        return []
+    page = await snapshot.history_page(limit=count, backwards=False, type="VersionMarkerRecorded")
+    return page.timeline()
 
 
 async def show(site: Site, request: Request) -> Response:
-    query, database = request.query_params, await site.database()
-    row, last = await find(database, request.path_params["id"], query)
+    query = request.query_params
+    run_id = forms.text(query, "run")
+    snapshot = await site.client.admin.snapshot(request.path_params["id"], run_id)
     kind = forms.text(query, "events") or ""
     if kind and not (kind := _KINDS.get(kind.lower(), "")):
         raise UsageError(
             f"There is no such type of event. Use one of: {', '.join(_KINDS.values())}."
         )
     since, until = forms.text(query, "from"), forms.text(query, "until")
-    start, reader = place_of(since or until or str(LAST)), HistoryReader(database, row)
-
-    async def read(type: str) -> tuple[history.Window, dict[int, HistoryEvent]]:
-        page = await history.window(reader, start, PAGE_SIZE, backwards=not since, type=type)
-        return page, await history.earlier_openings(reader, page.events)
-
-    # The drawing needs both ends of each step, so it is never filtered.
-    seen, (drawn, drawn_earlier) = await asyncio.gather(
-        glance(reader, site.client.settings.compatibility), read("")
+    start = _parse_position(text) if (text := since or until) else None
+    # The drawing needs both ends of each step, so its events are never filtered by type.
+    run, unfiltered, version_markers, children = await asyncio.gather(
+        snapshot.describe(limit=_ITEMS_SHOWN, timeline=False, raw_payloads=True),
+        snapshot.history_page(start, limit=PAGE_SIZE, backwards=not since),
+        _version_markers(snapshot),
+        snapshot.children(limit=_ITEMS_SHOWN + 1),
     )
-    page, earlier = await read(kind) if kind else (drawn, drawn_earlier)
-    names = {step: getattr(item.event, "name", "") for step, item in earlier.items()}
-    entries = timeline((placed.item for placed in page.events), names)
+    page = unfiltered
+    if kind:
+        page = await snapshot.history_page(start, limit=PAGE_SIZE, backwards=not since, type=kind)
     return site.render(
         "run.html",
-        run=seen.description,
-        seen=seen,
-        shown=SHOWN,
-        row=row,
-        last_generation=last.generation,
-        run_id_of=run_id_of,
-        pinned=forms.text(query, "run"),
+        run=run,
+        snapshot=snapshot,
+        repairable=run.status == "blocked"
+        or any(activity.state == "set aside" for activity in run.pending_activities),
+        version_markers=version_markers,
+        children=children,
+        shown=_ITEMS_SHOWN,
+        pinned=run_id,
         page=page,
-        events=list(zip(page.events, entries, strict=True)),
-        timeline=timeline_of(drawn, drawn_earlier, seen.description),
+        events=list(zip(page.events, page.timeline(), strict=True)),
+        timeline=timeline_of(unfiltered, run),
         kind=kind,
         families=_FAMILIES,
-        event_types=EVENT_TYPES,
+        event_types=_EVENT_TYPES,
         done=confirmation(request),
     )
 
 
 async def show_event(site: Site, request: Request) -> Response:
-    """One event whole, as it is stored."""
-    query, database = request.query_params, await site.database()
-    row, _ = await find(database, query.get("id", ""), query)
-    place = place_of(query.get("at", ""))
-    page = await history.window(HistoryReader(database, row), place, 1, backwards=False)
-    if not page.events or page.events[0].place != place:
-        raise HTTPException(404, f"The run has no event at {place}.")
+    """Return the whole stored JSON of one event."""
+    query = request.query_params
+    snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
+    position = _parse_position(query.get("at", ""))
+    page = await snapshot.history_page(position, limit=1, backwards=False)
+    if not page.events or page.events[0].position != position:
+        raise HTTPException(404, f"The run has no event at {position}.")
     return Response(bytes(page.events[0].json), media_type="application/json")

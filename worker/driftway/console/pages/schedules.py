@@ -1,18 +1,15 @@
-"""The schedules, and each one's details."""
+"""The list of schedules, and the page of one schedule."""
 
 from typing import Final
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from driftway.client.filters import filter_of
-from driftway.client.views import summary_of
 from driftway.console import forms
 from driftway.console.pages.actions import confirmation
 from driftway.console.pages.runs import SEARCH_SECONDS
 from driftway.console.site import Site
 from driftway.model.attributes import SCHEDULE
-from driftway.store.reads import lists
 
 PAGE_SIZE: Final = 100
 _RUNS_SHOWN = 20
@@ -32,11 +29,12 @@ async def show(site: Site, request: Request) -> Response:
 
 async def show_one(site: Site, request: Request) -> Response:
     schedule = await site.client.schedules.describe(request.query_params.get("name", ""))
-    by = filter_of(attributes={SCHEDULE: schedule.name})
-    found = await lists.search(await site.database(), by, None, _RUNS_SHOWN, SEARCH_SECONDS)
+    found = await site.client.admin.search(
+        attributes={SCHEDULE: schedule.name}, limit=_RUNS_SHOWN, within=SEARCH_SECONDS
+    )
     return site.render(
         "schedule.html",
         schedule=schedule,
-        runs=[summary_of(run) for run in found.runs],
+        runs=found.runs,
         done=confirmation(request),
     )

@@ -1,4 +1,4 @@
-"""Each workflow type's definitions, and the open runs on each definition and branch."""
+"""The versions page: each workflow's definitions, and the open runs on each one and each branch."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -7,52 +7,48 @@ from msgspec import Struct, field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from driftway.client import Client
+from driftway.client import Client, LoadedDefinition
 from driftway.console.site import Site
 from driftway.model.changes import DEFAULT_VERSION
-from driftway.store.reads import stats
-from driftway.store.reads.stats import Known
-from driftway.store.writes import workers
 
 _LATEST_SHOWN = 5
-"""Of each type, besides every definition that has an open run or a live worker."""
+"""Definitions to show for each type. Those with an open run or a live worker are always shown."""
 
 
-class Lineage(Struct):
-    definitions: list[Known] = field(default_factory=list)
+class WorkflowVersions(Struct):
+    definitions: list[LoadedDefinition] = field(default_factory=list)
     open: Counter[str | None] = field(default_factory=Counter)
-    """By fingerprint."""
+    """Open runs, by fingerprint."""
     branches: dict[str, Counter[int]] = field(default_factory=dict)
-    """By change id, and then by version."""
+    """Open runs, by change id and then by version."""
 
 
-async def _count_lineages(client: Client) -> dict[str, Lineage]:
-    database = await client.connection().database()
-    lineages: defaultdict[str, Lineage] = defaultdict(Lineage)
-    for cohort in await stats.cohorts(database):
-        lineage = lineages[cohort.type]
-        lineage.open[cohort.fingerprint] += cohort.open
-        for change, version in cohort.versions.items():
-            lineage.branches.setdefault(change, Counter())[version] += cohort.open
-    live = {each for member in await workers.live(database) for each in member.fingerprints}
-    for known in await stats.definitions(database):
-        lineage = lineages[known.type]
-        in_use = known.fingerprint in live or known.fingerprint in lineage.open
-        if in_use or len(lineage.definitions) < _LATEST_SHOWN:
-            lineage.definitions.append(known)
-        for change in known.change_points if in_use else ():
-            lineage.branches.setdefault(change, Counter())
-    for lineage in lineages.values():
-        for versions in lineage.branches.values():
-            versions[DEFAULT_VERSION] += lineage.open.total() - versions.total()
-    return dict(sorted(lineages.items()))
+async def _count_versions(client: Client) -> dict[str, WorkflowVersions]:
+    workflows: defaultdict[str, WorkflowVersions] = defaultdict(WorkflowVersions)
+    for group in await client.admin.open_run_counts():
+        workflow = workflows[group.type]
+        workflow.open[group.fingerprint] += group.open
+        for change, version in group.versions.items():
+            workflow.branches.setdefault(change, Counter())[version] += group.open
+    workers = await client.admin.workers()
+    live = {each for worker in workers if worker.state == "live" for each in worker.fingerprints}
+    for loaded in await client.admin.definitions():
+        workflow = workflows[loaded.type]
+        in_use = loaded.fingerprint in live or loaded.fingerprint in workflow.open
+        if in_use or len(workflow.definitions) < _LATEST_SHOWN:
+            workflow.definitions.append(loaded)
+        for change in loaded.change_points if in_use else ():
+            workflow.branches.setdefault(change, Counter())
+    for workflow in workflows.values():
+        for versions in workflow.branches.values():
+            versions[DEFAULT_VERSION] += workflow.open.total() - versions.total()
+    return dict(sorted(workflows.items()))
 
 
 async def show(site: Site, request: Request) -> Response:
-    database = await site.database()
-    lineages, members = await asyncio.gather(site.tally(_count_lineages), workers.live(database))
-    serving: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for member in members:
-        for definition in zip(member.workflows, member.fingerprints, strict=True):
-            serving[definition][member.marker] += 1
-    return site.render("versions.html", lineages=lineages, serving=serving)
+    workflows, live = await asyncio.gather(site.cached(_count_versions), site.live_workers())
+    serving: defaultdict[tuple[str, str], Counter[str | None]] = defaultdict(Counter)
+    for worker in live:
+        for definition in zip(worker.workflows, worker.fingerprints, strict=True):
+            serving[definition][worker.compatibility] += 1
+    return site.render("versions.html", workflows=workflows, serving=serving)

@@ -1,4 +1,4 @@
-"""Queues, and the live workers that serve them."""
+"""The workers page: queues, their limits, and the live workers that serve them."""
 
 import asyncio
 from collections import Counter
@@ -6,25 +6,23 @@ from collections import Counter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from driftway.console.pages.rollouts import Standing, count_waves
+from driftway.console.pages.rollouts import RolloutRow, count_rollouts
 from driftway.console.site import Site
 from driftway.model.names import in_words
-from driftway.store.writes import queue_limits, workers
 
 
 async def show(site: Site, request: Request) -> Response:
-    database = await site.database()
-    standings, members = await asyncio.gather(site.tally(count_waves), workers.live(database))
-    serving = Counter(queue for member in members for queue in member.queues)
-    queues: dict[str, list[Standing]] = {queue: [] for queue in serving}
-    for standing in standings.value or ():
-        queues.setdefault(standing.wave.queue, []).append(standing)
+    rollout_rows, live = await asyncio.gather(site.cached(count_rollouts), site.live_workers())
+    serving = Counter(queue for worker in live for queue in worker.queues)
+    queues: dict[str, list[RolloutRow]] = {queue: [] for queue in serving}
+    for row in rollout_rows.value or ():
+        queues.setdefault(row.wave.queue, []).append(row)
     return site.render(
         "workers.html",
-        standings=standings,
+        rollout_rows=rollout_rows,
         queues=sorted(queues.items()),
         serving=serving,
-        members=members,
-        limits=await queue_limits.limits(database),
+        workers=live,
+        limits=await site.client.limits(),
         in_words=in_words,
     )

@@ -1,0 +1,83 @@
+"""The records that operators read. The store builds them and the client returns them."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from driftway.model.changes import ChangePoint
+
+PlaintextPolicy = Literal["auto", "allow", "refuse"]
+"""Whether a process with no payload codec may write payloads.
+
+`auto` allows it until a worker with a codec starts, and then changes to `refuse`.
+"""
+
+
+class WorkerStatus(Struct, frozen=True):
+    """One worker process and what it serves."""
+
+    id: str
+    name: str
+    state: Literal["live", "draining", "silent"]
+    """`silent` means that the worker's lease has expired."""
+    started_at: datetime
+    compatibility: str | None
+    """The worker's own compatibility marker."""
+    supported: list[str]
+    """The other compatibility markers that it serves."""
+    queues: list[str]
+    workflows: list[str]
+    activities: list[str]
+    code: str
+    """The digest of its source code."""
+    running: int
+    """How many activities it is running."""
+    fingerprints: list[str]
+    """The fingerprint of each entry of `workflows`."""
+
+
+class QueueLimits(Struct, frozen=True):
+    """The fleet-wide limits on a queue's activities, and their current use. None means no limit."""
+
+    queue: str
+    concurrency: int | None
+    per_key: int
+    rate: int | None
+    period: float | None
+    """The seconds in which `rate` attempts may start."""
+    running: int
+    """How many activities hold a permit."""
+    full_keys: int
+    """How many limit keys have reached `per_key`."""
+
+
+class TrafficInterval(Struct, frozen=True):
+    """How many runs started and closed in one interval of time."""
+
+    at: datetime
+    """The start of the interval."""
+    started: int
+    """Continue-as-new does not count as a start."""
+    completed: int
+    failed: int
+    """Includes the runs that timed out."""
+
+
+class OpenRunCount(Struct, frozen=True):
+    """The number of open runs that share a definition and the same recorded versions."""
+
+    type: str
+    fingerprint: str | None
+    """None for runs that have had no turn yet."""
+    versions: dict[str, int]
+    open: int
+
+
+class LoadedDefinition(Struct, frozen=True):
+    """A workflow definition that some worker has loaded, now or in the past."""
+
+    type: str
+    fingerprint: str
+    first_loaded_at: datetime
+    change_points: dict[str, ChangePoint]

@@ -1,0 +1,38 @@
+"""Read a run's whole history, to show it or to export it."""
+
+from driftway.client.views import HistoryEvent, moment
+from driftway.model import events as e
+from driftway.model.exports import FORMAT, Export
+from driftway.store.database import Database
+from driftway.store.reads import run_rows
+from driftway.store.reads.run_rows import RunRow
+from driftway.store.writes import workers
+
+
+async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
+    found: list[HistoryEvent] = []
+    for number, turn in enumerate(await run_rows.history(database, run, for_people=True), 1):
+        at = moment(turn.at)
+        found += [HistoryEvent(number, at, event) for event in turn.events]
+    return found
+
+
+async def export_of(database: Database, run: RunRow) -> Export:
+    start = (await run_rows.bodies(database, run)).start if run.seq == run.base_seq else None
+    read = database.seals.read
+    return Export(
+        format=FORMAT,
+        workflow_id=run.workflow_id,
+        run_id=run.run_id,
+        type=run.type,
+        queue=run.queue,
+        compatibility=run.marker or None,
+        status=run.status,
+        fingerprint=run.fingerprint,
+        change_points=await workers.change_points(database, run.type, run.fingerprint or ""),
+        start=None if start is None else read(e.decode_start, start),
+        unread=[
+            read(e.decode_delivery, body) for body in await run_rows.unread(database, run, None)
+        ],
+        turns=await run_rows.history(database, run),
+    )
