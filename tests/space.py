@@ -99,8 +99,8 @@ class Space:
     def redis(self):
         return redis.Redis.from_url(self.servers.redis_url)
 
-    def database(self):
-        return Database(load_settings(**self.options), patience=PATIENCE)
+    def database(self, **options):
+        return Database(load_settings(**self.options), patience=PATIENCE, **options)
 
     async def _with_database(self, work):
         database = self.database()

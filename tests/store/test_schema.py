@@ -1,9 +1,11 @@
 import asyncio
+import itertools
 
 import pytest
 
-from driftway.model.errors import SchemaError
+from driftway.model.errors import SchemaError, UnavailableError
 from driftway.store import schema
+from tests.space import until
 from tests.worker import flows
 
 
@@ -38,3 +40,66 @@ async def test_a_schema_that_something_else_uses_is_left_alone(space):
         await space.migrate()
     tables = "SELECT tablename FROM pg_tables WHERE schemaname = $1"
     assert await space.sql(tables, space.namespace) == [("tasks",)]
+
+
+async def test_a_new_namespace_refuses_code_whose_routines_it_never_had(space, client):
+    assert await space.sql("SELECT max(oldest_reader) FROM driftway.migrations") == [(10,)]
+
+
+@pytest.fixture
+async def migrate_with_index(space, store, tmp_path):
+    """Migrate as a later release would, whose three migrations build an index in the middle."""
+    later = {
+        "1_before": "ALTER TABLE driftway.retention ADD before integer",
+        "2_index": "-- Why.\nCREATE INDEX CONCURRENTLY runs_type ON driftway.runs (type);\n",
+        "3_after": "COMMENT ON INDEX driftway.runs_type IS 'built'",
+    }
+    for name, text in later.items():
+        (tmp_path / f"{name}.sql").write_text(text)
+    migrations = [*schema.MIGRATIONS, *(tmp_path / f"{name}.sql" for name in later)]
+
+    async def migrate():
+        database = space.database()
+        try:
+            return await schema.migrate(database, migrations)
+        finally:
+            await database.close()
+
+    return migrate
+
+
+BUILDING = """
+SELECT pid FROM pg_stat_progress_create_index
+WHERE relid = 'driftway.runs'::regclass AND phase = 'waiting for writers before build'
+"""
+VALID = "SELECT indisvalid FROM pg_index WHERE indexrelid = 'driftway.runs_type'::regclass"
+WRITE = "UPDATE driftway.runs SET crashes = 0"
+
+
+async def test_an_index_is_built_once_while_writes_go_on(space, store, migrate_with_index):
+    async with store.database.transaction() as transaction:
+        await transaction.fetch(WRITE)  # The build cannot finish before this transaction does.
+        migrating = asyncio.gather(*(migrate_with_index() for _ in range(4)))
+        await until(lambda: space.sql(BUILDING))
+        await store.start(5)
+        assert await space.sql(VALID) == [(False,)]
+    assert sorted(itertools.chain(*await migrating)) == ["1_before", "2_index", "3_after"]
+    assert await space.sql(VALID) == [(True,)]
+    assert await space.sql("SELECT count(*) FROM driftway.runs") == [(5,)]
+
+
+async def test_an_invalid_index_that_a_crash_left_is_built_again(space, store, migrate_with_index):
+    async with store.database.transaction() as transaction:
+        await transaction.fetch(WRITE)
+        migrating = asyncio.create_task(migrate_with_index())
+        [(builder,)] = await until(lambda: space.sql(BUILDING))
+        await space.sql("SELECT pg_terminate_backend($1)", builder)
+        with pytest.raises(UnavailableError):
+            await migrating
+    assert await space.sql(VALID) == [(False,)]
+    assert await migrate_with_index() == ["2_index", "3_after"]
+    assert await space.sql(VALID) == [(True,)]
+
+    # The process may also die after the build, before it has recorded the migration.
+    await space.sql("DELETE FROM driftway.migrations WHERE version > $1", schema.VERSION + 1)
+    assert await migrate_with_index() == ["2_index", "3_after"]
