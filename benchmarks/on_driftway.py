@@ -47,7 +47,7 @@ class Driftway:
 @asynccontextmanager
 async def running(database_url: str, redis_url: str, goal: Goal) -> AsyncIterator[Engine]:
     async with Client(database_url=database_url, redis_url=redis_url) as client:
-        database = Database(client.settings, patience=0)
+        database = Database(client.settings, retry_seconds=0)
         await schema.migrate(database)
         await database.close()
         servers = {"DW_DATABASE_URL": database_url, "DW_REDIS_URL": redis_url}

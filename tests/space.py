@@ -100,7 +100,7 @@ class Space:
         return redis.Redis.from_url(self.servers.redis_url)
 
     def database(self, **options):
-        return Database(load_settings(**self.options), patience=PATIENCE, **options)
+        return Database(load_settings(**self.options), retry_seconds=PATIENCE, **options)
 
     async def _with_database(self, work):
         database = self.database()

@@ -81,7 +81,7 @@ class Stage:
         self.urls = {"database_url": servers.database_url, "redis_url": servers.redis_url}
         self.variables = {f"DW_{name.upper()}": url for name, url in self.urls.items()}
         self.client = Client(**self.urls)
-        self.database = Database(self.client.settings, patience=0)
+        self.database = Database(self.client.settings, retry_seconds=0)
 
     async def __aenter__(self) -> Self:
         await schema.drop(self.database)

@@ -1,4 +1,4 @@
-"""Connections to Postgres, and what to do when they fail."""
+"""Running statements and transactions on Postgres, with retries when the connection fails."""
 
 import asyncio
 import math
@@ -22,22 +22,25 @@ from driftway.store.pool import ConnectionPool
 from driftway.store.routines import RoutineSet, current_routines
 
 STATEMENT_SECONDS = 30
-_LONGEST_STATEMENT = 120
+"""By default, a statement with no reply after this long is taken to have lost its connection."""
+_MAX_STATEMENT_SECONDS = 120
 
-# A command that freezes must not keep its locks.
-_IMPATIENT = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+# A process that hangs in the middle of a transaction must not keep its locks.
+_TRANSACTION_TIMEOUTS = (
+    "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+)
 
-# Postgres works this out before it calls the routine, and `lock_runs` reads it.
-_WITHOUT_WAITING = f" WHERE (SELECT set_config('{NOWAIT_SETTING}', 'on', true)) IS NOT NULL"
-NOWAIT = ContextVar("hurried", default=False)
-"""A statement that may be split fails at once on a held run, and so ties up no connection."""
+# Postgres evaluates this condition before it calls the routine. `lock_runs` reads the setting.
+_NOWAIT_CLAUSE = f" WHERE (SELECT set_config('{NOWAIT_SETTING}', 'on', true)) IS NOT NULL"
+NOWAIT = ContextVar("nowait", default=False)
+"""While true, a `may_split` statement fails at once on a locked run, which frees its connection."""
 
 # One statement, so that a write pays no round trip for the check.
 _IF_PLAINTEXT_IS_ALLOWED = "SELECT * FROM ({}) s WHERE (SELECT driftway.check_plaintext())"
 
 _RENEW_ROUTINES = "SELECT driftway.renew_routines()"
 
-_GONE = (
+_CONNECTION_ERRORS = (
     OSError,
     asyncpg.PostgresConnectionError,
     asyncpg.OperatorInterventionError,
@@ -48,7 +51,7 @@ _GONE = (
 
 
 class LockTimeoutError(UnavailableError):
-    """Another transaction holds a row that the statement needs."""
+    """Another transaction has locked a row that the statement needs."""
 
 
 class MissingRoutinesError(SchemaError):
@@ -63,33 +66,42 @@ class MissingRoutinesError(SchemaError):
 
 
 class Database:
-    """Every statement here may be sent twice: after a lost reply, nobody knows if it committed."""
+    """One namespace in Postgres. It owns a connection pool, and retries through outages.
+
+    Each worker and client has one, and passes it to the functions in `store.reads` and
+    `store.writes`. Every statement must be safe to send twice, because after a lost reply there is
+    no way to know whether it committed.
+
+    A `sibling` is another `Database` of this process that has already reached the same server. The
+    two then log an outage only once.
+    """
 
     def __init__(
         self,
         settings: Settings,
         *,
-        patience: float,
+        retry_seconds: float,
         connections: int = 6,
         timeout: float | None = None,
-        beside: "Database | None" = None,
+        sibling: "Database | None" = None,
         routines: RoutineSet | None = None,
     ) -> None:
         self.namespace = settings.namespace
         self.routines = routines or current_routines()
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.seals = settings.seals
-        self.patience = patience
-        """Seconds to ride out an outage, once the server has been reached at all."""
+        self.retry_seconds = retry_seconds
+        """How long to retry in an outage. A server that was never reached fails at once."""
         self._url = settings.database_url
         self._connections = ConnectionPool(self._url, connections)
         self._timeout = timeout or STATEMENT_SECONDS
-        """Silence for this long means a dead connection. It doubles when a statement is resent."""
-        self._reached: bool = beside is not None
-        self._outage: Outage = Outage("Postgres") if beside is None else beside._outage
+        """No reply for this long means a dead connection. It doubles for each resend."""
+        self._reached: bool = sibling is not None
+        self._outage: Outage = Outage("Postgres") if sibling is None else sibling._outage
 
     @property
-    def away(self) -> bool:
+    def unreachable(self) -> bool:
+        """Whether an outage is in progress."""
         return self._outage.ongoing
 
     def qualify(self, statement: str) -> str:
@@ -130,35 +142,38 @@ class Database:
             "Check DW_DATABASE_URL, and that the server is running."
         )
 
-    async def _once(self, statement: str, args: tuple[Any, ...], timeout: float) -> list[Any]:
+    async def _fetch_once(self, statement: str, args: tuple[Any, ...], timeout: float) -> list[Any]:
         connections = self._connections
-        connection, sound = await connections.take(), True
+        connection, reusable = await connections.acquire(), True
         try:
             rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
         except asyncpg.InterfaceError as error:
             if isinstance(error, ValueError):
                 raise
-            sound = False
+            reusable = False
             raise ConnectionError(str(error)) from None
-        except (*_GONE, asyncio.CancelledError) as error:
-            sound = False  # Using it again would wait for a server that may never answer.
+        except (*_CONNECTION_ERRORS, asyncio.CancelledError) as error:
+            reusable = False  # Its next user would wait for a reply that may never come.
             if isinstance(error, TimeoutError):
-                connections.drop_idle()  # They went the same way, as a rule.
+                connections.drop_idle()  # They are usually dead too.
             raise
         finally:
-            connections.give_back(connection, sound)
+            connections.release(connection, reusable)
         return rows
 
     async def fetch(
         self, statement: str, *args: Any, may_split: bool = False, payloads: bool = False
     ) -> list[Any]:
-        """With `may_split`, a row that stays held raises `LockTimeoutError`, and is not waited for.
+        """Run one statement as its own transaction, and return its rows.
 
-        `payloads` marks a SELECT by which users' data leaves this process. It raises `SealedError`,
-        and does nothing, if the namespace requires a codec and this process has none.
+        `may_split` is for a batch that the caller can retry in parts. A row that stays locked then
+        raises `LockTimeoutError` instead of being retried here.
+
+        `payloads` marks a SELECT that sends users' data to Postgres. It raises `SealedError`, and
+        writes nothing, if the namespace requires a payload codec and this process has none.
         """
         if may_split and NOWAIT.get():
-            statement += _WITHOUT_WAITING
+            statement += _NOWAIT_CLAUSE
         if payloads and self.seals.codec is None:
             statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
         try:
@@ -177,23 +192,23 @@ class Database:
             ) from None
 
     async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
-        give_up, pause, timeout = math.inf, 0.02, self._timeout
+        deadline, pause, timeout = math.inf, 0.02, self._timeout
         while True:
             try:
-                rows = await self._once(statement, args, timeout)
+                rows = await self._fetch_once(statement, args, timeout)
             except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
-                give_up = min(give_up, time.monotonic() + self.patience)
-                if may_split or time.monotonic() > give_up:
+                deadline = min(deadline, time.monotonic() + self.retry_seconds)
+                if may_split or time.monotonic() > deadline:
                     raise LockTimeoutError(
                         "Another transaction holds this run's row in Postgres. End it, and retry."
                     ) from None
-            except _GONE as error:
-                give_up = min(give_up, time.monotonic() + self.patience)
-                if not self._reached or time.monotonic() > give_up:
+            except _CONNECTION_ERRORS as error:
+                deadline = min(deadline, time.monotonic() + self.retry_seconds)
+                if not self._reached or time.monotonic() > deadline:
                     raise self._unavailable(error) from None
-                if silent := isinstance(error, TimeoutError):
-                    timeout = min(timeout * 2, _LONGEST_STATEMENT)
-                if silent or pause > 0.05:  # A stale connection or two is no outage.
+                if timed_out := isinstance(error, TimeoutError):
+                    timeout = min(timeout * 2, _MAX_STATEMENT_SECONDS)
+                if timed_out or pause > 0.05:  # One or two stale connections are not an outage.
                     self._outage.began(self._unavailable(error))
             else:
                 self._reached = True
@@ -204,23 +219,23 @@ class Database:
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
-        """A connection of its own, for a transaction. Nothing on it is retried."""
+        """Lend out one connection, for a transaction. Nothing on it is retried."""
         try:
-            connection, sound = await self._connections.take(), False
+            connection, reusable = await self._connections.acquire(), False
             try:
                 yield connection
-                sound = not (connection.is_closed() or connection.is_in_transaction())
+                reusable = not (connection.is_closed() or connection.is_in_transaction())
             finally:
-                self._connections.give_back(connection, sound)
-        except _GONE as error:
+                self._connections.release(connection, reusable)
+        except _CONNECTION_ERRORS as error:
             raise self._unavailable(error) from None
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator["Database"]:
-        """For operators' commands, which decide between statements. Nothing in it is retried."""
+        """Open a transaction, for operators' commands that read before they write. No retries."""
         try:
             async with self.connection() as connection, connection.transaction():
-                await connection.execute(_IMPATIENT)
+                await connection.execute(_TRANSACTION_TIMEOUTS)
                 yield Transaction(self, connection)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
             raise LockTimeoutError(
@@ -228,6 +243,7 @@ class Database:
             ) from None
 
     async def close(self) -> None:
+        """Close every connection, including any that is in use."""
         if self._renewal is not None:
             self._renewal.cancel()
             self._renewal = None
@@ -235,7 +251,7 @@ class Database:
 
 
 class Transaction(Database):
-    """The statements of one transaction, on a connection that someone else looks after."""
+    """A `Database` whose statements all run in one open transaction, which the caller owns."""
 
     def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:
         self.namespace = database.namespace

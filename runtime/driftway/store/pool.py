@@ -1,7 +1,6 @@
-"""The open connections of one `Database`.
+"""The pool of Postgres connections behind a `Database`.
 
-asyncpg's own pool makes a task to take each connection back, which costs more than a short
-statement does.
+asyncpg's own pool starts a task for every release, which costs more than a short statement does.
 """
 
 import asyncio
@@ -12,26 +11,29 @@ import asyncpg
 from driftway.model.errors import UsageError
 
 CONNECT_SECONDS = 5
-_NAMED_STATEMENTS = 100
+_STATEMENT_CACHE_SIZE = 100
 
-# The setting lets the server notice a client that has vanished; PgBouncer would refuse it at
-# start-up. The query finds no row behind a pooler, which makes up the id that it gives its client.
-_GREETING = "SET tcp_user_timeout = '30s'; SELECT WHERE pg_backend_pid() = {:d}"
+# The setting lets the server notice a client that has vanished. It is not a start-up parameter
+# because PgBouncer would refuse that. The query detects a pooler: a pooler reports a made-up
+# process id to its client, so behind one the query returns no row.
+_SETUP = "SET tcp_user_timeout = '30s'; SELECT WHERE pg_backend_pid() = {:d}"
 
 Connection: TypeAlias = "asyncpg.Connection[Any]"
 
 
 class ConnectionPool:
-    def __init__(self, url: str, most: int) -> None:
+    """Opens up to `size` connections on demand, and keeps the idle ones for reuse."""
+
+    def __init__(self, url: str, size: int) -> None:
         self._url = url
-        self._places = asyncio.Semaphore(most)
+        self._capacity = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
         self._behind_pooler = False
         self.open: set[Connection] = set()
 
-    async def take(self) -> Connection:
-        """The one that was used last, whose server process has its plans at hand."""
-        await self._places.acquire()
+    async def acquire(self) -> Connection:
+        """Return the size recently used connection, whose server process has cached its plans."""
+        await self._capacity.acquire()
         while self._idle:
             if not (connection := self._idle.pop()).is_closed():
                 return connection
@@ -39,15 +41,15 @@ class ConnectionPool:
         try:
             return await self._connect()
         except BaseException:
-            self._places.release()
+            self._capacity.release()
             raise
 
-    def give_back(self, connection: Connection, sound: bool) -> None:
-        if sound:
+    def release(self, connection: Connection, reusable: bool) -> None:
+        if reusable:
             self._idle.append(connection)
         else:
             self._drop(connection)
-        self._places.release()
+        self._capacity.release()
 
     def drop_idle(self) -> None:
         while self._idle:
@@ -63,18 +65,18 @@ class ConnectionPool:
         connection.terminate()
 
     async def _connect(self) -> Connection:
-        # A pooler lends a server's connection for one transaction. A statement that was prepared
-        # under a name would be missing from the next one, or be another client's.
+        # A pooler may use a different server connection for each transaction. A named prepared
+        # statement would be missing there, or belong to another client, so none are cached.
         cached = not self._behind_pooler
         try:
             connection = await asyncpg.connect(
                 self._url,
                 timeout=CONNECT_SECONDS,
-                statement_cache_size=_NAMED_STATEMENTS if cached else 0,
+                statement_cache_size=_STATEMENT_CACHE_SIZE if cached else 0,
                 server_settings={"application_name": "driftway"},
             )
         except OSError:
-            raise  # A certificate that fails is a ValueError too.
+            raise  # A certificate error is also a ValueError, but not a malformed URL.
         except (ValueError, IndexError):
             # The parser's own message may quote part of the password.
             raise UsageError(
@@ -85,8 +87,8 @@ class ConnectionPool:
             raise ConnectionError(str(error)) from None  # Such as a wrong password.
         self.open.add(connection)
         try:
-            greeting = _GREETING.format(connection.get_server_pid())
-            direct = await connection.execute(greeting, timeout=CONNECT_SECONDS) == "SELECT 1"
+            setup = _SETUP.format(connection.get_server_pid())
+            direct = await connection.execute(setup, timeout=CONNECT_SECONDS) == "SELECT 1"
         except BaseException as error:
             self._drop(connection)
             if isinstance(error, asyncpg.PostgresError | asyncpg.InterfaceError):

@@ -59,7 +59,7 @@ async def fault_run(plan, folder, say=lambda line: None):
     async with AsyncExitStack() as stack:
         servers = stack.enter_context(LocalServers())
         space = Space(servers, folder, tidy=False)
-        database = Database(load_settings(**space.options), patience=math.inf)
+        database = Database(load_settings(**space.options), retry_seconds=math.inf)
         stack.push_async_callback(database.close)
         await prepare(space, database, plan.without)
         sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="driftway-")))

@@ -56,7 +56,7 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self.id = new_id()
         self.loop = asyncio.get_running_loop()
-        self._database = Database(settings, patience=PATIENCE_SECONDS)
+        self._database = Database(settings, retry_seconds=PATIENCE_SECONDS)
         self._redis = Redis(settings)
         self._checked = False
         self._checking: asyncio.Task[None] | None = None

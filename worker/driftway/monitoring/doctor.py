@@ -55,7 +55,7 @@ async def examine(settings: Settings) -> list[Diagnosis]:
 
 
 async def _check_postgres(settings: Settings) -> AsyncIterator[Diagnosis]:
-    database = Database(settings, patience=0, connections=1)
+    database = Database(settings, retry_seconds=0, connections=1)
     try:
         for finding in _check_server(
             await health.server(database), address_of(settings.database_url)

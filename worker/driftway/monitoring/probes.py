@@ -69,7 +69,9 @@ class Probes:
         self._settings = settings
         self._clock = clock
         self._snapshots = [(self._clock(), MetricsSnapshot(ready=False))] * processes
-        self._database = Database(settings, patience=0, connections=1, timeout=_TIMEOUT_SECONDS)
+        self._database = Database(
+            settings, retry_seconds=0, connections=1, timeout=_TIMEOUT_SECONDS
+        )
         self._redis = Link(Redis(settings))
         self._refresh_lock = asyncio.Lock()
         self._refreshed_at = -math.inf

@@ -147,7 +147,7 @@ async def _read_secret(settings: "Settings", need: SchemaNeed) -> bytes | None:
     from driftway.store.database import STATEMENT_SECONDS, Database
     from driftway.store.writes import async_completion
 
-    database = Database(settings, patience=STATEMENT_SECONDS)
+    database = Database(settings, retry_seconds=STATEMENT_SECONDS)
     try:
         with suppress(asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
             return await async_completion.secret(database)

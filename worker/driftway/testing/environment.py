@@ -93,7 +93,7 @@ class WorkflowEnvironment:
             payload_codec=self._payload_codec,
             interceptors=self._interceptors,
         )
-        self._database = Database(self.client.settings, patience=10)
+        self._database = Database(self.client.settings, retry_seconds=10)
         self._replays = ReplayCheck(self._database)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._database.close)

@@ -31,7 +31,7 @@ async def hold(
     async def renew() -> None:
         # A connection that stalls is given up while there is still time for another.
         database = Database(
-            settings, patience=math.inf, connections=1, timeout=max(period, 2), beside=beside
+            settings, retry_seconds=math.inf, connections=1, timeout=max(period, 2), sibling=beside
         )
         try:
             while True:

@@ -127,7 +127,7 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first."""
-        database = Database(self.settings, patience=math.inf, timeout=_SILENCE_SECONDS)
+        database = Database(self.settings, retry_seconds=math.inf, timeout=_SILENCE_SECONDS)
         self._database = database
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
@@ -158,7 +158,7 @@ class Worker:
     def reading(self) -> MetricsSnapshot:
         """Whether it takes work and, if it has a meter, what it has done."""
         shift, database = self._shift, self._database
-        reached = database is not None and not database.away
+        reached = database is not None and not database.unreachable
         ready = reached and self._ready.is_set() and not self._stopping.is_set()
         if self.meter is None:
             return MetricsSnapshot(ready)
