@@ -1,1 +1,1 @@
-"""Driftway beside other engines, on the same servers in the same run. See docs/performance.md."""
+"""Benchmarks of Driftway and other engines on the same machine. See docs/performance.md."""

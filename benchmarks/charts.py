@@ -1,15 +1,15 @@
-"""A run's results as bars, for a terminal or for a page."""
+"""Draw the results as bar charts, for a terminal or as SVG."""
 
 from html import escape
 from typing import NamedTuple
 
-from benchmarks.entrants import ENTRANTS
-from benchmarks.figures import number
+from benchmarks.engine_configs import ENGINES
 from benchmarks.results import OURS, Row
+from benchmarks.support import number
 
 _COLUMNS = 50
 _PANEL, _LABEL, _BAR, _LINE, _MARGIN = 440, 110, 250, 20, 16
-# It has its own background, since a page's theme need not be the one that an image is told of.
+# The chart has its own background, because a page's theme may differ from the system's.
 _STYLE = """
 text { font: 12px system-ui, sans-serif; fill: #1f2328 }
 .title { font-size: 13px; font-weight: 600 }
@@ -25,20 +25,20 @@ class _Bar(NamedTuple):
     title: str
     ours: bool
     share: float
-    """Of the longest."""
+    """The bar's length, as a fraction of the longest bar's."""
     label: str
 
 
 def _bars(row: Row) -> list[_Bar]:
-    """The best first."""
+    """Return one bar for each engine, the best first."""
     medians = row.medians()
     ranked = sorted(medians.items(), key=lambda pair: pair[1], reverse=row.more_is_better)
     bars = [
-        _Bar(ENTRANTS[name].title, name == OURS, value / max(medians.values()), number(value))
+        _Bar(ENGINES[name].title, name == OURS, value / max(medians.values()), number(value))
         for name, value in ranked
     ]
     failed = [name for name in row.outcomes if name not in medians]
-    return bars + [_Bar(ENTRANTS[name].title, False, 0, "failed") for name in failed]
+    return bars + [_Bar(ENGINES[name].title, False, 0, "failed") for name in failed]
 
 
 def _direction(row: Row) -> str:

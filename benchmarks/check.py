@@ -31,7 +31,7 @@ class TenSteps(Workflow):
 
 
 async def fill(count: int) -> None:
-    """With real runs, each of which ends up waiting."""
+    """Fill the database with real runs, each of which ends up waiting."""
     async with Worker(TenSteps), Client() as client:
         for first in range(0, count, 500):
             batch = range(first, min(first + 500, count))

@@ -19,7 +19,7 @@ import psutil
 import uvloop
 from msgspec import Raw
 
-from benchmarks.rig import judge
+from benchmarks.worker_setup import check_targets
 from driftway.devserver import LocalServers
 from driftway.model import events as e
 from driftway.model.ids import new_id, task_key
@@ -28,7 +28,8 @@ TARGET_MS = 200
 MIXES = {"mixed": 30, "sleeping": 100}
 """The percentage of runs that are open."""
 
-# A week of runs. The oldest fiftieth has a marker, a type and a prefix that no newer run has.
+# A week of runs. The oldest 2% have a compatibility marker, a type and an id prefix that no newer
+# run has.
 _RUNS = """
 INSERT INTO driftway.runs (id, workflow_id, type, queue, marker, status, fingerprint, versions,
                            started_at, closed_at, due_at, start, outcome, block)
@@ -77,33 +78,36 @@ _TASK_COLUMNS = ("run_id", "due_at", "generation", "step", "key", "queue", "mark
 _NEXT = re.compile(r'href="([^"]*)" data-unfinished')
 
 
-def _shapes(steps: int) -> dict[str, list[list[e.Event]]]:
-    """Open runs, each with its version marker in the last turn, where it is hardest to find."""
+def _histories(steps: int) -> dict[str, list[list[e.Event]]]:
+    """Return histories of open runs.
+
+    Each has its version marker last, where it is slowest to find.
+    """
     each = range(1, steps + 1)
-    ask = [e.ActivityScheduled(n, "step", _ARGS) for n in each]
+    scheduled = [e.ActivityScheduled(n, "step", _ARGS) for n in each]
     done = [e.ActivityCompleted(n, _ARGS) for n in each]
-    naps = [[e.TimerFired(n), e.TimerStarted(n + 1, 60)] for n in range(1, steps)]
-    shapes: dict[str, list[list[e.Event]]] = {
-        "sequence": [ask[:1], *map(list, zip(done, ask[1:], strict=False))],
-        "fan-out": [ask, *(done[n : n + 500] for n in range(0, steps // 2, 500))],
-        "timers": [[e.TimerStarted(1, 60)], *naps],
-        "alarms": [[e.TimerStarted(n, n) for n in each]],
+    timers = [[e.TimerFired(n), e.TimerStarted(n + 1, 60)] for n in range(1, steps)]
+    histories: dict[str, list[list[e.Event]]] = {
+        "sequence": [scheduled[:1], *map(list, zip(done, scheduled[1:], strict=False))],
+        "fan-out": [scheduled, *(done[n : n + 500] for n in range(0, steps // 2, 500))],
+        "timers": [[e.TimerStarted(1, 60)], *timers],
+        "many-timers": [[e.TimerStarted(n, n) for n in each]],
         "children": [
             [e.ChildStarted(n, "Type0", _ARGS, f"child-{n}", new_id(), "q", "cancel") for n in each]
         ],
     }
-    for name, turns in shapes.items():
+    for name, turns in histories.items():
         started = e.WorkflowStarted(name, name, "Type0", "queue-0", _ARGS, "build-2", None, 1)
         turns[0] = [started, *turns[0]]
         turns[-1].append(e.VersionMarkerRecorded("change-1", 1, -1, 1, "patched"))
-    return shapes
+    return histories
 
 
 async def fill(url: str, runs: int, open_percent: int, steps: int) -> None:
     postgres = await asyncpg.connect(url)
     await postgres.execute(_RUNS, runs, open_percent)
     await postgres.execute(_FLEET)
-    for name, turns in _shapes(steps).items():
+    for name, turns in _histories(steps).items():
         id, now = new_id(), datetime.now(UTC)
         await postgres.execute(_LONG_RUN, id, name, len(turns))
         await postgres.copy_records_to_table(
@@ -135,19 +139,19 @@ def addresses(steps: int) -> Iterator[str]:
     ):
         yield f"/runs?{query}"
     yield from ("/runs/legacy-1", "/actions/signal?id=sequence", "/event?id=fan-out&at=1.1")
-    for name in ("sequence", "timers", "fan-out", "alarms", "children"):
+    for name in ("sequence", "timers", "fan-out", "many-timers", "children"):
         middle = steps // 2 if name in ("sequence", "timers") else f"1.{steps // 2}"
         for query in ("", "?from=1", f"?from={middle}", "?events=ActivityFailed"):
             yield f"/runs/{name}{query}"
 
 
-class Probe:
+class PageTimer:
     def __init__(self, url: str, processes: list[psutil.Process]) -> None:
         self._http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self._processes = processes
 
     def _cpu(self) -> float:
-        """Of the console and Postgres, with its connections that have ended."""
+        """Return the CPU seconds of the console and Postgres, including exited backends."""
         total = 0.0
         for root in self._processes:
             for process in (root, *root.children()):
@@ -163,7 +167,7 @@ class Probe:
         return response.text, 1000 * (time.perf_counter() - began)
 
     def measure(self, address: str, repeat: int) -> tuple[float, ...]:
-        """First, median and worst answer, CPU for each, and the time until nothing is missing."""
+        """Return the first, median and worst response times, CPU for each, and the total time."""
         began = time.perf_counter()
         page, first = self.get(address)
         times, rows = [first], page.count('class="id"')
@@ -172,14 +176,14 @@ class Probe:
             page, ms = self.get(html.unescape(more[1]) if more else address)
             times.append(ms)
             rows += page.count('class="id"')
-        whole, before = 1000 * (time.perf_counter() - began), self._cpu()
+        complete, before = 1000 * (time.perf_counter() - began), self._cpu()
         again = [self.get(address)[1] for _ in range(repeat)]
         cpu = 1000 * (self._cpu() - before) / repeat
-        return first, statistics.median(again), max(times + again), cpu, whole
+        return first, statistics.median(again), max(times + again), cpu, complete
 
 
 @contextmanager
-def console(runs: int, open_percent: int, steps: int) -> Iterator[Probe]:
+def console(runs: int, open_percent: int, steps: int) -> Iterator[PageTimer]:
     with LocalServers() as servers:
         env = {name: value for name, value in os.environ.items() if not name.startswith("DW_")}
         env |= {"DW_DATABASE_URL": servers.database_url, "DW_REDIS_URL": servers.redis_url}
@@ -192,9 +196,9 @@ def console(runs: int, open_percent: int, steps: int) -> Iterator[Probe]:
             try:
                 assert server.stdout is not None
                 url = server.stdout.readline().split()[-1]
-                probe = Probe(url, [psutil.Process(server.pid), postmaster])
-                probe.get("/static/icon.svg")
-                yield probe
+                timer = PageTimer(url, [psutil.Process(server.pid), postmaster])
+                timer.get("/static/icon.svg")
+                yield timer
             finally:
                 server.terminate()
 
@@ -218,16 +222,16 @@ def main() -> None:
         parser.error("--runs and --steps must be 100 or more, and --repeat 1 or more")
     verdicts = {}
     for mix in options.mix or MIXES:
-        heads = ("first", "median", "worst", "CPU", "whole")
+        heads = ("first", "median", "worst", "CPU", "total")
         print(f"\n{f'{options.runs:,} runs, {mix} (ms)':44}", *(f"{h:>7}" for h in heads))
         worst = 0.0
-        with console(options.runs, MIXES[mix], options.steps) as probe:
+        with console(options.runs, MIXES[mix], options.steps) as timer:
             for address in addresses(options.steps):
-                figures = probe.measure(address, options.repeat)
+                figures = timer.measure(address, options.repeat)
                 print(f"{address:44}", *(f"{ms:7.0f}" for ms in figures), flush=True)
                 worst = max(worst, figures[2])
         verdicts[f"{mix}: every answer under {TARGET_MS} ms: {worst:.0f}"] = worst < TARGET_MS
-    judge(verdicts)
+    check_targets(verdicts)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import asyncpg
 import uvloop
 
 from benchmarks.engine import worker
-from benchmarks.figures import expect
+from benchmarks.support import expect
 
 
 class Proxy(NamedTuple):
@@ -30,7 +30,7 @@ class RoundTrips(NamedTuple):
 
     direct: float
     forwarded: float
-    """Through a proxy that holds nothing back."""
+    """Through a proxy that adds no delay."""
     delayed: float
 
 
@@ -39,9 +39,11 @@ def proxy(database_url: str, milliseconds: float) -> Iterator[Proxy]:
     query = parse_qs(urlsplit(database_url).query)
     [host], [port] = query["host"], query["port"]
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # A socket's path must be short.
-        near, far = (Path(place, f".s.PGSQL.{port}") for place in (folder, host))
-        with worker(__name__, str(near), str(far), str(milliseconds / 1000)) as process:
-            while not near.exists():
+        proxy_path, postgres_path = (Path(parent, f".s.PGSQL.{port}") for parent in (folder, host))
+        with worker(
+            __name__, str(proxy_path), str(postgres_path), str(milliseconds / 1000)
+        ) as process:
+            while not proxy_path.exists():
                 if process.poll() is not None:
                     raise ChildProcessError("The proxy did not start.")
                 time.sleep(0.01)
@@ -65,7 +67,7 @@ def round_trips(database_url: str, milliseconds: float) -> RoundTrips:
 
 
 class _End(asyncio.Protocol):
-    """Passes what it reads to the other end, `delay` seconds later."""
+    """One side of a connection. It writes what it reads to the other side `delay` seconds later."""
 
     other: "_End"
 
@@ -85,21 +87,24 @@ class _End(asyncio.Protocol):
         asyncio.get_running_loop().call_later(self._delay, self.other.transport.close)
 
 
-async def _serve(near: str, far: str, delay: float) -> None:
+async def _serve(proxy_path: str, postgres_path: str, delay: float) -> None:
     loop = asyncio.get_running_loop()
-    with socket.create_server(f"{near}.new", family=socket.AF_UNIX) as listener:
+    with socket.create_server(f"{proxy_path}.new", family=socket.AF_UNIX) as listener:
         listener.setblocking(False)
-        Path(f"{near}.new").rename(near)  # So that it is seen only once it listens.
+        Path(f"{proxy_path}.new").rename(
+            proxy_path
+        )  # The socket appears only once it is listening.
         while True:
             accepted, _ = await loop.sock_accept(listener)
-            # All of the delay falls on the way there, which halves the proxy's timers.
+            # Add the whole delay to requests and none to replies, which halves the number of
+            # timers.
             client, postgres = _End(delay), _End(0)
             client.other, postgres.other = postgres, client
-            await loop.create_unix_connection(lambda end=postgres: end, far)
+            await loop.create_unix_connection(lambda end=postgres: end, postgres_path)
             await loop.connect_accepted_socket(lambda end=client: end, accepted)
 
 
 if __name__ == "__main__":
-    # select() waits for microseconds, where epoll and uvloop round to a millisecond.
+    # select() has microsecond timeouts, whereas epoll and uvloop round to a millisecond.
     precise = asyncio.SelectorEventLoop(selectors.SelectSelector())
     precise.run_until_complete(_serve(sys.argv[1], sys.argv[2], float(sys.argv[3])))

@@ -1,4 +1,4 @@
-"""What an engine must offer to be timed, and how its worker is started."""
+"""The interface that each benchmarked engine implements, and helpers to start its processes."""
 
 import os
 import subprocess
@@ -26,10 +26,10 @@ def count_up(order: Order) -> Order:
 
 
 class Engine(Protocol):
-    """Each call starts one workflow, waits for it, and gives a count that the caller checks."""
+    """Each call starts one workflow, waits for it, and returns a count that the caller checks."""
 
     pids: dict[str, int]
-    """Of its "worker", and of its "server" if it has one of its own."""
+    """The process ids of its "worker", and of its "server" if it has its own."""
 
     async def in_sequence(self, steps: int) -> int: ...
 
@@ -45,7 +45,7 @@ class Replaying(Engine, Protocol):
 
 
 def result_pause(goal: Goal, steps: int) -> float:
-    """For a client that polls: seconds between asks, so that asking does not slow its worker."""
+    """Return how often a client may poll for a result without slowing its worker, in seconds."""
     if goal == "throughput":
         return 0.02
     return 0.001 if steps < 100 else 0.01
@@ -70,7 +70,7 @@ def worker(*arguments: str, **variables: str) -> AbstractContextManager[Process]
     return process(sys.executable, "-m", *arguments, **variables)
 
 
-def forget_settings() -> None:
-    """Driftway is timed on its defaults, whatever the shell has set."""
+def clear_settings() -> None:
+    """Remove DW_* variables, so that Driftway is timed on its defaults."""
     for name in [name for name in os.environ if name.startswith("DW_")]:
         del os.environ[name]

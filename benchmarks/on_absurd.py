@@ -33,7 +33,7 @@ class Absurd:
         self.pids: dict[str, int] = {}
         self.sender, self.poller = AsyncAbsurd(url, QUEUE), AsyncAbsurd(url, QUEUE)
         self._goal = goal
-        self._pollers = asyncio.Semaphore(4)  # More would take the processor from its worker.
+        self._pollers = asyncio.Semaphore(4)  # More pollers would take CPU from its worker.
 
     async def _spawn(self, task: str, params: object) -> str:
         return (await self.sender.spawn(task, params, queue=QUEUE))["task_id"]

@@ -46,7 +46,7 @@ class Queued:
         self.pids = {"worker": worker_pid}
         self.client = DBOSClient(system_database_url=url)
         self._goal = goal
-        self._pollers = asyncio.Semaphore(4)  # More would take the processor from its worker.
+        self._pollers = asyncio.Semaphore(4)  # More pollers would take CPU from its worker.
 
     async def _enqueue(self, name: str, *args: object) -> WorkflowHandleAsync[Any]:
         return await self.client.enqueue_async({"queue_name": QUEUE, "workflow_name": name}, *args)
@@ -76,7 +76,7 @@ class Direct:
 
     def __init__(self) -> None:
         self.pids: dict[str, int] = {}
-        self._running = asyncio.Semaphore(10)  # It finishes fewer with more.
+        self._running = asyncio.Semaphore(10)  # Its throughput falls with more at once.
 
     async def in_sequence(self, steps: int) -> int:
         async with self._running:

@@ -12,9 +12,9 @@ from typing import Any
 import restate
 import uvloop
 
-from benchmarks import tools
+from benchmarks import peer_servers
 from benchmarks.engine import ORDER, Engine, Goal, count_up, process, worker
-from benchmarks.tools import LOOPBACK
+from benchmarks.peer_servers import LOOPBACK
 
 # In a network namespace of its own, every port is free.
 INGRESS, ADMIN, WORKER = 8080, 9070, 9080
@@ -93,15 +93,15 @@ class Restate:
 
 @asynccontextmanager
 async def running(database_url: str, redis_url: str, goal: Goal) -> AsyncIterator[Engine]:
-    # Here, to keep them out of the worker's memory.
+    # Imported here, to keep them out of the worker's memory.
     import aiohttp
     import psutil
 
     if any(found.isup for name, found in psutil.net_if_stats().items() if name != "lo"):
-        raise PermissionError("Restate looks for releases, so it runs only in tools.ISOLATED.")
+        raise PermissionError("Restate checks for releases, so it must run with no network.")
 
     async def once_ready(call: Callable[[], Awaitable[object]]) -> None:
-        """Its ports open before it serves, and the ingress hears of a deployment late."""
+        """Retry a call. Restate's ports open before it serves or knows of a deployment."""
         while True:
             try:
                 await call()
@@ -113,10 +113,17 @@ async def running(database_url: str, redis_url: str, goal: Goal) -> AsyncIterato
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "restate.toml")
         config.write_text(CONFIG)
-        command = [tools.restate(), "--no-logo", "--config-file", config, "--base-dir", folder]
+        command = [
+            peer_servers.restate(),
+            "--no-logo",
+            "--config-file",
+            config,
+            "--base-dir",
+            folder,
+        ]
         with process(*command) as server, worker(__name__) as service:
             for owner, port in (server, ADMIN), (server, INGRESS), (service, WORKER):
-                await tools.listening(owner, port)
+                await peer_servers.listening(owner, port)
             async with aiohttp.ClientSession(
                 f"http://{LOOPBACK}:{INGRESS}",
                 connector=aiohttp.TCPConnector(limit=0),

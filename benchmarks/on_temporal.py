@@ -23,7 +23,7 @@ from temporalio.worker import (
     Worker,
 )
 
-from benchmarks import tools
+from benchmarks import peer_servers
 from benchmarks.engine import ORDER, Engine, Goal, Order, count_up, process, worker
 
 QUEUE = "bench"
@@ -53,28 +53,28 @@ async def step(order: Order) -> Order:
     return count_up(order)
 
 
-def _step(order: Order, place: str) -> Awaitable[Order]:
-    """`place` is a task queue, or LOCAL for a local activity."""
+def _step(order: Order, target: str) -> Awaitable[Order]:
+    """`target` is a task queue, or LOCAL for a local activity."""
     limit = timedelta(minutes=1)
-    if place == LOCAL:
+    if target == LOCAL:
         return workflow.execute_local_activity(step, order, start_to_close_timeout=limit)
-    return workflow.execute_activity(step, order, task_queue=place, start_to_close_timeout=limit)
+    return workflow.execute_activity(step, order, task_queue=target, start_to_close_timeout=limit)
 
 
 @workflow.defn
 class InSequence:
     @workflow.run
-    async def run(self, order: Order, steps: int, place: str) -> int:
+    async def run(self, order: Order, steps: int, target: str) -> int:
         for _ in range(steps):
-            order = await _step(order, place)
+            order = await _step(order, target)
         return order["n"]
 
 
 @workflow.defn
 class AtOnce:
     @workflow.run
-    async def run(self, order: Order, width: int, place: str) -> int:
-        results = await asyncio.gather(*(_step(order, place) for _ in range(width)))
+    async def run(self, order: Order, width: int, target: str) -> int:
+        results = await asyncio.gather(*(_step(order, target) for _ in range(width)))
         return sum(result["n"] for result in results)
 
 
@@ -94,20 +94,20 @@ class Waiting:
 
 
 class Temporal:
-    def __init__(self, client: Client, place: str, pids: dict[str, int]) -> None:
+    def __init__(self, client: Client, target: str, pids: dict[str, int]) -> None:
         self.pids = pids
         self._client = client
-        self._place = place
+        self._target = target
 
     async def _start(self, flow: Any, *args: object) -> WorkflowHandle[Any, int]:
         id = str(uuid.uuid4())
         return await self._client.start_workflow(flow.run, args=args, id=id, task_queue=QUEUE)
 
     async def in_sequence(self, steps: int) -> int:
-        return await (await self._start(InSequence, ORDER, steps, self._place)).result()
+        return await (await self._start(InSequence, ORDER, steps, self._target)).result()
 
     async def at_once(self, width: int) -> int:
-        return await (await self._start(AtOnce, ORDER, width, self._place)).result()
+        return await (await self._start(AtOnce, ORDER, width, self._target)).result()
 
     async def waiting(self) -> Callable[[], Awaitable[int]]:
         handle = await self._start(Waiting)
@@ -119,7 +119,7 @@ class Temporal:
         return wake
 
     async def recorded(self, steps: int) -> Callable[[], Awaitable[int]]:
-        handle = await self._start(InSequence, ORDER, steps, self._place)
+        handle = await self._start(InSequence, ORDER, steps, self._target)
         count = await handle.result()
         history = await handle.fetch_history()
         replayer = Replayer(workflows=[InSequence], workflow_runner=UnsandboxedWorkflowRunner())
@@ -132,7 +132,7 @@ class Temporal:
 
 
 async def _connect(address: str) -> Client:
-    """The port opens a moment before the server has its namespace."""
+    """Connect, retrying because the port opens shortly before the namespace exists."""
     while True:
         try:
             client = await Client.connect(address)
@@ -148,24 +148,24 @@ async def _connect(address: str) -> Client:
 async def running(
     database_url: str, redis_url: str, goal: Goal, local: bool = False
 ) -> AsyncIterator[Engine]:
-    port = tools.free_port()
-    address = f"{tools.LOOPBACK}:{port}"
-    command = [tools.temporal(), "server", "start-dev", "--headless", "--log-level=never"]
-    command += [f"--ip={tools.LOOPBACK}", f"--port={port}"]
+    port = peer_servers.free_port()
+    address = f"{peer_servers.LOOPBACK}:{port}"
+    command = [peer_servers.temporal(), "server", "start-dev", "--headless", "--log-level=never"]
+    command += [f"--ip={peer_servers.LOOPBACK}", f"--port={port}"]
     command += [f"--dynamic-config-value={name}={it}" for name, it in SERVER_SETTINGS.items()]
     with ExitStack() as stack:
         server = stack.enter_context(
             process(*command, TEMPORAL_VERSION_CHECK_DISABLED="1", GOGC="400")
         )
-        await tools.listening(server, port)
+        await peer_servers.listening(server, port)
         client = await _connect(address)
-        await tools.listening(server, port)  # By now it has opened all its ports.
+        await peer_servers.listening(server, port)  # By now it has opened all its ports.
         first = stack.enter_context(worker(__name__, address, QUEUE))
-        place = LOCAL if local else QUEUE
+        target = LOCAL if local else QUEUE
         if goal == "routing":
-            place = ELSEWHERE
+            target = ELSEWHERE
             stack.enter_context(worker(__name__, address, ELSEWHERE))
-        yield Temporal(client, place, {"worker": first.pid, "server": server.pid})
+        yield Temporal(client, target, {"worker": first.pid, "server": server.pid})
 
 
 async def _serve(address: str, queue: str) -> None:

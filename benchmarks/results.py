@@ -1,40 +1,40 @@
-"""The outcomes of a whole run, and what they say of each target."""
+"""Each workload's results across the engines, and whether Driftway meets its targets."""
 
 import statistics
 from typing import Literal
 
 from msgspec import Struct
 
-from benchmarks.entrants import ENTRANTS
-from benchmarks.figures import number
-from benchmarks.trial import Outcome
+from benchmarks.engine_configs import ENGINES
+from benchmarks.measurement import Outcome
+from benchmarks.support import number
 from benchmarks.workloads import IDLE_MB, IDLE_PERCENT, WORKLOADS
 
 OURS = "driftway"
 
 
 class Verdict(Struct):
-    letter: str
+    workload: str
     target: str
     state: Literal["met", "MISSED", "not judged"]
     found: str
 
 
 class Row(Struct):
-    letter: str
+    workload: str
     delay: float = 0
     """Milliseconds added to each round trip to Postgres."""
     outcomes: dict[str, Outcome] = {}
 
     @property
     def title(self) -> str:
-        workload = WORKLOADS[self.letter]
+        spec = WORKLOADS[self.workload]
         delay = f", Postgres {self.delay:g} ms away" if self.delay else ""
-        return f"{self.letter}. {workload.title}{delay} ({workload.unit})"
+        return f"{spec.title}{delay} ({spec.unit})"
 
     @property
     def more_is_better(self) -> bool:
-        return WORKLOADS[self.letter].unit.endswith("/s")
+        return WORKLOADS[self.workload].unit.endswith("/s")
 
     def medians(self, figure: str = "value") -> dict[str, float]:
         return {
@@ -44,7 +44,7 @@ class Row(Struct):
         }
 
     def leads(self) -> dict[str, float]:
-        """How many times better Driftway did than each peer."""
+        """Return how many times better Driftway did than each other engine."""
         peers = self.medians()
         if (ours := peers.pop(OURS, None)) is None:
             return {}
@@ -53,32 +53,34 @@ class Row(Struct):
     def verdicts(self) -> list[Verdict]:
         if self.delay:
             return []
-        if self.letter == "I":
+        if self.workload == "idle":
             return [
                 self._under("value", IDLE_MB, " MB"),
                 self._under("cpu", IDLE_PERCENT, "% of a core"),
             ]
-        return [self._ahead(*target) for target in WORKLOADS[self.letter].leads.items()]
+        return [self._ahead(*target) for target in WORKLOADS[self.workload].leads.items()]
 
     def _under(self, figure: str, limit: float, unit: str) -> Verdict:
         target = f"under {limit}{unit}"
         if (ours := self.medians(figure).get(OURS)) is None:
-            return Verdict(self.letter, target, "not judged", "no figure for Driftway")
+            return Verdict(self.workload, target, "not judged", "no figure for Driftway")
         state = "met" if ours < limit else "MISSED"
-        return Verdict(self.letter, target, state, f"{number(ours)}{unit}")
+        return Verdict(self.workload, target, state, f"{number(ours)}{unit}")
 
     def _ahead(self, peer: str, times: float) -> Verdict:
-        """A target is not met while a peer that it speaks of has no figure."""
-        able = [name for name, it in ENTRANTS.items() if self.letter in it.letters and name != OURS]
-        rivals = able if peer == "best" else [peer]
-        target = f"{times:g}x {'the best peer' if peer == 'best' else ENTRANTS[peer].title}"
+        """Judge a target. It is never "met" while an engine that it refers to has no result."""
+        supporting = [
+            name for name, it in ENGINES.items() if self.workload in it.workloads and name != OURS
+        ]
+        rivals = supporting if peer == "best" else [peer]
+        target = f"{times:g}x {'the best peer' if peer == 'best' else ENGINES[peer].title}"
         leads = {name: lead for name, lead in self.leads().items() if name in rivals}
-        absent = [ENTRANTS[name].title for name in (OURS, *rivals) if name not in self.medians()]
+        absent = [ENGINES[name].title for name in (OURS, *rivals) if name not in self.medians()]
         state, found = "not judged" if absent else "met", []
         if leads:
             best = min(leads, key=leads.__getitem__)
-            found.append(f"{leads[best]:.2f}x {ENTRANTS[best].title}")
+            found.append(f"{leads[best]:.2f}x {ENGINES[best].title}")
             state = "MISSED" if leads[best] < times else state
         if absent:
             found.append(f"no figure for {', '.join(absent)}")
-        return Verdict(self.letter, target, state, "; ".join(found))
+        return Verdict(self.workload, target, state, "; ".join(found))

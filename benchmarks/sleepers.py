@@ -9,7 +9,7 @@ import asyncpg
 import uvloop
 
 from benchmarks import flows
-from benchmarks.rig import MB, Rig, judge, rig
+from benchmarks.worker_setup import MB, Setup, check_targets, worker_setup
 from benchmarks.workloads import seconds_for
 from driftway.client import Client
 from driftway.devserver import LocalServers
@@ -20,7 +20,7 @@ _COLUMNS = """
 SELECT attname FROM pg_attribute
 WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
 """
-# Ids in order and in the past, as those of runs started earlier are.
+# Ordered ids with timestamps in the past, like those of runs that were started earlier.
 NTH_ID = "('00000000-0000-7000-8000-' || lpad(to_hex(n), 12, '0'))::uuid"
 _ASLEEP = """
 SELECT count(*) FROM driftway.runs r JOIN driftway.history h ON h.run_id = r.id
@@ -43,59 +43,61 @@ async def copy_rows(
 async def fill(servers: LocalServers, count: int) -> None:
     """Put one real run to sleep, and copy its rows."""
     urls = {"database_url": servers.database_url, "redis_url": servers.redis_url}
-    async with rig(servers) as (_, _, postgres), Client(**urls) as client:
+    async with worker_setup(servers) as (_, _, postgres), Client(**urls) as client:
         run = await client.start(flows.Sleeping, id=_ORIGINAL)
         while not await run.history():
             await asyncio.sleep(0.01)
-        is_it = f"= (SELECT id FROM driftway.runs WHERE workflow_id = '{_ORIGINAL}')"
-        await copy_rows(postgres, "driftway.history", f"run_id {is_it}", count - 1, run_id=NTH_ID)
+        equals_original = f"= (SELECT id FROM driftway.runs WHERE workflow_id = '{_ORIGINAL}')"
+        await copy_rows(
+            postgres, "driftway.history", f"run_id {equals_original}", count - 1, run_id=NTH_ID
+        )
         await copy_rows(
             postgres,
             "driftway.runs",
-            f"id {is_it}",
+            f"id {equals_original}",
             count - 1,
             id=NTH_ID,
             workflow_id=f"{NTH_ID}::text",
             due_at="due_at + n * interval '1 second'",
         )
-        # They would have come over days, with these two long done.
+        # Real runs would accumulate over days, so vacuum and checkpoint would be long done.
         await postgres.execute("VACUUM ANALYZE driftway.runs, driftway.history")
         await postgres.execute("CHECKPOINT")
         if (asleep := await postgres.fetchval(_ASLEEP)) != count:
             raise AssertionError(f"{asleep} runs are asleep, not {count}.")
 
 
-async def idle(rigs: list[Rig], seconds: float) -> list[float]:
-    """Each worker's share of a core, in percent."""
+async def idle(setups: list[Setup], seconds: float) -> list[float]:
+    """Return each worker's CPU use, in percent of a core."""
     await asyncio.sleep(2)
-    began, before = time.monotonic(), [sum(r.worker.cpu_times()[:2]) for r in rigs]
+    began, before = time.monotonic(), [sum(r.worker.cpu_times()[:2]) for r in setups]
     await asyncio.sleep(seconds)
-    used = [sum(r.worker.cpu_times()[:2]) - was for r, was in zip(rigs, before, strict=True)]
+    used = [sum(r.worker.cpu_times()[:2]) - was for r, was in zip(setups, before, strict=True)]
     return [100 * cpu / (time.monotonic() - began) for cpu in used]
 
 
-async def one_run(on: Rig) -> float:
-    await asyncio.sleep(0.002)  # The last run's worker has gone quiet by then.
+async def one_run(on: Setup) -> float:
+    await asyncio.sleep(0.002)  # Let the previous run's worker go idle.
     return 1000 * await seconds_for(on.engine.in_sequence(3), 3)
 
 
 async def measure(empty: LocalServers, full: LocalServers, count: int, seconds: float) -> None:
     await fill(full, count)
-    async with rig(empty) as without, rig(full) as among:
-        rigs = [without, among]
-        cpu = await idle(rigs, seconds)
-        memory = [r.worker.memory_info().rss / MB for r in rigs]
-        # In turns, so that whatever else the machine does falls on both.
-        rounds = [[await one_run(r) for r in rigs] for _ in range(_ROUNDS)]
+    async with worker_setup(empty) as without, worker_setup(full) as among:
+        setups = [without, among]
+        cpu = await idle(setups, seconds)
+        memory = [r.worker.memory_info().rss / MB for r in setups]
+        # Alternate between the two, so that other load on the machine affects both equally.
+        rounds = [[await one_run(r) for r in setups] for _ in range(_ROUNDS)]
     ms = [statistics.median(figures) for figures in zip(*rounds, strict=True)]
     print(f"{'Sleeping runs':28}{0:10}{count:12,}")
     for what, figures in (
         ("Idle worker, % of a core", cpu),
         ("Idle worker, MB", memory),
-        ("Workload B, median ms", ms),
+        ("Latency of a run, median ms", ms),
     ):
         print(f"{what:28}{figures[0]:10.2f}{figures[1]:12.2f}")
-    judge(
+    check_targets(
         {
             "under 1% of a core": cpu[1] < 1,
             "under 80 MB": memory[1] < 80,

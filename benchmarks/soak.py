@@ -1,4 +1,4 @@
-"""Keep workload A going, and check that throughput holds and that memory stays flat."""
+"""Run the throughput workload for long, and check that its rate holds and memory stays flat."""
 
 import argparse
 import asyncio
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import uvloop
 from redis.asyncio import Redis
 
-from benchmarks.rig import MB, judge, rig
+from benchmarks.worker_setup import MB, check_targets, worker_setup
 from benchmarks.workloads import IN_FLIGHT, seconds_for
 from driftway.devserver import LocalServers
 
@@ -32,7 +32,7 @@ class Window(NamedTuple):
 async def soak(servers: LocalServers, count: int) -> list[Window]:
     finished, windows = 0, []
     async with (
-        rig(servers) as (engine, worker, postgres),
+        worker_setup(servers) as (engine, worker, postgres),
         Redis.from_url(servers.redis_url) as redis,
         asyncio.TaskGroup() as group,
     ):
@@ -62,7 +62,7 @@ async def soak(servers: LocalServers, count: int) -> list[Window]:
 
 
 def flatness(what: str, sizes: list[float], noise: float) -> tuple[str, bool]:
-    """The first quarter is warm-up, so the last is held against the second."""
+    """Compare the last quarter with the second, since the first is warm-up."""
     quarter = len(sizes) // 4
     early, late = map(statistics.median, (sizes[quarter : 2 * quarter], sizes[-quarter:]))
     most = early + max(early * 0.05, noise)
@@ -94,7 +94,7 @@ def main() -> None:
     with LocalServers() as servers:
         windows = uvloop.run(soak(servers, count))
     print(f"\nAutovacuum ran {windows[-1].autovacuums} times")
-    judge(verdicts(windows))
+    check_targets(verdicts(windows))
 
 
 if __name__ == "__main__":

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.engine import Engine, Goal, Replaying
-from benchmarks.figures import expect, scaled
+from benchmarks.support import expect, scaled
 
 IN_FLIGHT = 200
 LONG = 1000
 MB = 1_000_000
 
 Figures = dict[str, float]
-"""A workload's own figure is "value". The others are details."""
+"""One repeat's measurements. The main one is "value", and the others are details."""
 
 
 async def seconds_for(call: Awaitable[int], expected: int) -> float:
@@ -28,7 +28,7 @@ async def seconds_for(call: Awaitable[int], expected: int) -> float:
 
 
 def _cpu_seconds(pid: int) -> float:
-    """Of a process and all that it has started, whether they still run or not."""
+    """Return the CPU seconds of a process and its descendants, including those that have exited."""
     root, total = psutil.Process(pid), 0.0
     for process in (root, *root.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
@@ -41,8 +41,8 @@ def _cpu_by_part(engine: Engine) -> Figures:
     return {"client": time.process_time(), **parts}
 
 
-async def keep_busy(engine: Engine, lanes: int, seconds: float) -> int:
-    """Keep `lanes` runs in flight, let the last ones finish, and count them all."""
+async def keep_busy(engine: Engine, in_flight: int, seconds: float) -> int:
+    """Keep `in_flight` runs going for `seconds`, let the last ones finish, and count them all."""
     began = time.perf_counter()
 
     async def keep_one_in_flight() -> int:
@@ -52,11 +52,11 @@ async def keep_busy(engine: Engine, lanes: int, seconds: float) -> int:
             finished += 1
         return finished
 
-    return sum(await asyncio.gather(*(keep_one_in_flight() for _ in range(lanes))))
+    return sum(await asyncio.gather(*(keep_one_in_flight() for _ in range(in_flight))))
 
 
 async def throughput(engine: Engine, scale: float) -> AsyncIterator[Figures]:
-    """Its details are each part's milliseconds of CPU for one run."""
+    """Measure runs per second. The details are each process's milliseconds of CPU per run."""
     while True:
         before, began = _cpu_by_part(engine), time.perf_counter()
         runs = await keep_busy(engine, min(IN_FLIGHT, scaled(IN_FLIGHT, scale)), 4 * scale)
@@ -66,7 +66,8 @@ async def throughput(engine: Engine, scale: float) -> AsyncIterator[Figures]:
 
 
 async def _pause(least: float) -> None:
-    await asyncio.sleep(least + random.random() * 0.005)  # Never in step with a worker's polling.
+    # Jitter avoids syncing with a worker's polling.
+    await asyncio.sleep(least + random.random() * 0.005)
 
 
 async def latency(engine: Engine, scale: float) -> AsyncIterator[Figures]:
@@ -103,7 +104,7 @@ async def signal_latency(engine: Engine, scale: float) -> AsyncIterator[Figures]
 async def replay(engine: Replaying, scale: float) -> AsyncIterator[Figures]:
     steps = scaled(LONG, scale)
     again = await engine.recorded(steps)
-    await asyncio.sleep(2 * scale)  # A server finishes its background work.
+    await asyncio.sleep(2 * scale)  # Let a server finish its background work.
     while True:
         yield {"value": steps / await seconds_for(again(), steps)}
 
@@ -118,32 +119,46 @@ async def idle(engine: Engine, scale: float) -> AsyncIterator[Figures]:
 
 
 class Workload(NamedTuple):
+    letter: str
+    """A short form of its name, for `--only`."""
     title: str
     unit: str
     goal: Goal
     measure: Callable[[Any, float], AsyncIterator[Figures]]
-    """Gives figures for each repeat that is asked of it."""
+    """Yields the measurements of one repeat each time it is advanced."""
     leads: dict[str, float]
     """The targets: how many times better than the "best" peer, or than a named one."""
 
 
 WORKLOADS = {
-    "A": Workload(
-        f"3 activities, {IN_FLIGHT} runs in flight",
+    "throughput": Workload(
+        "A",
+        f"Throughput: 3 activities, {IN_FLIGHT} runs in flight",
         "runs/s",
         "throughput",
         throughput,
         {"restate": 3, "absurd": 6.5},
     ),
-    "B": Workload("3 activities, one run, median", "ms", "latency", latency, {"best": 2}),
-    "C": Workload(f"{LONG:,} activities in sequence", "s", "latency", long_run, {"best": 2}),
-    "D": Workload(f"{LONG:,} activities at once", "s", "latency", fan_out, {"best": 4}),
-    "E": Workload("Signal to result, median", "ms", "latency", signal_latency, {"best": 2}),
-    "F": Workload("Replay", "activities/s", "latency", replay, {"best": 50}),
-    "G": Workload(
-        "As A, activities on another worker", "runs/s", "routing", throughput, {"best": 15}
+    "latency": Workload(
+        "B", "Latency: 3 activities, one run, median", "ms", "latency", latency, {"best": 2}
     ),
-    "I": Workload("Idle worker", "MB", "latency", idle, {}),
+    "sequence": Workload(
+        "C", f"{LONG:,} activities in sequence", "s", "latency", long_run, {"best": 2}
+    ),
+    "fan-out": Workload("D", f"{LONG:,} activities at once", "s", "latency", fan_out, {"best": 4}),
+    "signal": Workload(
+        "E", "Signal to result, median", "ms", "latency", signal_latency, {"best": 2}
+    ),
+    "replay": Workload("F", "Replay", "activities/s", "latency", replay, {"best": 50}),
+    "routing": Workload(
+        "G",
+        "Throughput with activities on another worker",
+        "runs/s",
+        "routing",
+        throughput,
+        {"best": 15},
+    ),
+    "idle": Workload("I", "Idle worker", "MB", "latency", idle, {}),
 }
 IDLE_MB = 60
 IDLE_PERCENT = 1

@@ -1,1 +1,1 @@
-"""Driftway alone, on each of its paths, at two sizes."""
+"""Scaling benchmarks: each of Driftway's code paths, timed at two sizes."""

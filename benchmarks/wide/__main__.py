@@ -9,23 +9,23 @@ import traceback
 
 import uvloop
 
-from benchmarks.engine import forget_settings
-from benchmarks.figures import cause, number, positive, require_durability, scaled, table
+from benchmarks.engine import clear_settings
+from benchmarks.support import describe_error, number, positive, require_durability, scaled, table
 from benchmarks.wide.cases import CASES
-from benchmarks.wide.stage import Stage, Timing, Timings
+from benchmarks.wide.environment import CaseEnvironment, Timing, Timings
 from driftway.devserver import LocalServers
 
 WORSE_THAN_LINEAR = 1.5
 """Growth in the time per item that is more than noise."""
-_PATIENCE = 600
+_TIMEOUT_SECONDS = 600
 
 Results = dict[str, dict[int, Timings]]
 
 
 async def measure(servers: LocalServers, name: str, size: int) -> Timings:
     await require_durability(servers.database_url)
-    async with asyncio.timeout(_PATIENCE), Stage(servers) as stage:
-        return await CASES[name].measure(stage, size)
+    async with asyncio.timeout(_TIMEOUT_SECONDS), CaseEnvironment(servers) as env:
+        return await CASES[name].measure(env, size)
 
 
 def _duration(seconds: float) -> str:
@@ -86,7 +86,7 @@ def _options() -> argparse.Namespace:
 
 def main() -> None:
     options = _options()
-    forget_settings()
+    clear_settings()
     results: Results = {name: {} for name in options.cases}
     failures = {}
     with LocalServers() as servers:
@@ -98,7 +98,7 @@ def main() -> None:
                     results[name][size] = timings = uvloop.run(measure(servers, name, size))
                 except Exception as error:
                     traceback.print_exc()
-                    failures[name] = f"at {size:,}: {cause(error)}"
+                    failures[name] = f"at {size:,}: {describe_error(error)}"
                     break
                 figures = ", ".join(_duration(timing.seconds) for timing in timings.values())
                 spent = time.perf_counter() - began

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.wide import calls, flows, payloads, stored
-from benchmarks.wide.stage import Stage, Timings
+from benchmarks.wide.environment import CaseEnvironment, Timings
 
 
 class Case(NamedTuple):
@@ -13,10 +13,10 @@ class Case(NamedTuple):
     """It is also run at ten times this size."""
     title: str
     """What the size counts."""
-    measure: Callable[[Stage, int], Awaitable[Timings]]
+    measure: Callable[[CaseEnvironment, int], Awaitable[Timings]]
 
 
-def _one_run(workflow: type, item: str) -> Callable[[Stage, int], Awaitable[Timings]]:
+def _one_run(workflow: type, item: str) -> Callable[[CaseEnvironment, int], Awaitable[Timings]]:
     return partial(calls.one_large_run, workflow, item)
 
 

@@ -92,31 +92,31 @@ class Hot(Workflow):
 
     def __init__(self) -> None:
         self.last: dict[int, int] = {}
-        self.heard = self.in_order = 0
+        self.received = self.in_order = 0
 
     @signal
-    def hear(self, sender: int, n: int) -> None:
-        self.heard += 1
+    def receive(self, sender: int, n: int) -> None:
+        self.received += 1
         self.in_order += n > self.last.get(sender, -1)
         self.last[sender] = n
 
     async def handle(self, count: int) -> int:
-        await wait_condition(lambda: self.heard >= count)
+        await wait_condition(lambda: self.received >= count)
         return self.in_order
 
 
 @activity
-async def send(senders: list[int], among: int, count: int) -> None:
+async def send(senders: list[int], total_senders: int, count: int) -> None:
     async with Client() as client:
         run = client.run(HOT)
 
         async def as_sender(sender: int) -> None:
-            for n in range(sender, count, among):
-                await run.signal(Hot.hear, sender, n)
+            for n in range(sender, count, total_senders):
+                await run.signal(Hot.receive, sender, n)
 
         await asyncio.gather(*map(as_sender, senders))
 
 
 class Send(Workflow):
-    async def handle(self, senders: list[int], among: int, count: int) -> None:
-        await send(senders, among, count)
+    async def handle(self, senders: list[int], total_senders: int, count: int) -> None:
+        await send(senders, total_senders, count)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from benchmarks.wide.stage import Stage, Timing, Timings, timed
+from benchmarks.wide.environment import CaseEnvironment, Timing, Timings, timed
 from driftway.workflow import Workflow, activity
 
 _LINES_PER_KB = 10
@@ -60,20 +60,20 @@ class ReverseModel(Workflow):
 
 
 def _fields(n: int) -> dict[str, Any]:
-    """100 bytes as JSON, with the comma."""
+    """Return one line's fields, which take 100 bytes as JSON, including the separating comma."""
     title = "Three-strand hemp rope 1m"
     return {"sku": f"sku-{n:06}", "title": title, "quantity": 2, "price": 19.99, "tags": ["a", "b"]}
 
 
-async def round_trips(stage: Stage, kilobytes: int) -> Timings:
+async def round_trips(env: CaseEnvironment, kilobytes: int) -> Timings:
     timings = {}
-    async with stage.worker(__name__):
+    async with env.worker(__name__):
         for label, workflow, basket, line in (
             ("dataclasses", Reverse, Basket, Line),
             ("pydantic", ReverseModel, BasketModel, LineModel),
         ):
             lines = [line(**_fields(n)) for n in range(kilobytes * _LINES_PER_KB)]
             sent, expected = basket(lines=lines), basket(lines=lines[::-1])
-            samples = [await timed(stage.result(workflow, sent), expected) for _ in range(_SAMPLES)]
+            samples = [await timed(env.result(workflow, sent), expected) for _ in range(_SAMPLES)]
             timings[label] = Timing(statistics.median(samples), kilobytes, "KB")
     return timings

@@ -5,10 +5,10 @@ import statistics
 import time
 from typing import Any
 
-from benchmarks.figures import expect
 from benchmarks.sleepers import NTH_ID, copy_rows
+from benchmarks.support import expect
 from benchmarks.wide import flows
-from benchmarks.wide.stage import Stage, Timing, Timings, timed
+from benchmarks.wide.environment import CaseEnvironment, Timing, Timings, timed
 from driftway.store.writes import clock
 
 COLD_START_SECONDS = 0.3
@@ -16,57 +16,57 @@ _PAGE = 100
 _SAMPLES = 5
 
 
-async def timers(stage: Stage, count: int) -> Timings:
-    async with stage.worker():
-        await stage.start_many(count, flows.Sleep)
-        await stage.all_waiting(count)
-    await clock.skip_to(stage.database, time.time() + 2 * flows.MONTH)
-    async with stage.worker():
-        return {"": Timing(await stage.drained(count), count, "timer")}
+async def timers(env: CaseEnvironment, count: int) -> Timings:
+    async with env.worker():
+        await env.start_many(count, flows.Sleep)
+        await env.all_waiting(count)
+    await clock.skip_to(env.database, time.time() + 2 * flows.MONTH)
+    async with env.worker():
+        return {"": Timing(await env.drained(count), count, "timer")}
 
 
-async def backlog(stage: Stage, count: int) -> Timings:
-    filling = await stage.start_many(count, flows.Count, 1)
-    async with stage.worker():
-        draining = await stage.drained(count)
+async def backlog(env: CaseEnvironment, count: int) -> Timings:
+    filling = await env.start_many(count, flows.Count, 1)
+    async with env.worker():
+        draining = await env.drained(count)
     return {"start": Timing(filling, count, "run"), "drain": Timing(draining, count, "run")}
 
 
-async def cold_run(stage: Stage, steps: int) -> Timings:
-    async with stage.worker():
+async def cold_run(env: CaseEnvironment, steps: int) -> Timings:
+    async with env.worker():
         began = time.perf_counter()
-        run = await stage.client.start(flows.Counter, 0, steps)
-        await stage.all_waiting(1, share=0.02)
+        run = await env.client.start(flows.Counter, 0, steps)
+        await env.all_waiting(1, share=0.02)
         building = time.perf_counter() - began
 
     async def finish() -> int:
         await run.signal(flows.Counter.finish)
         return await run.result()
 
-    async with stage.worker():
-        expect(await stage.result(flows.Count, 0, 1), 1)
+    async with env.worker():
+        expect(await env.result(flows.Count, 0, 1), 1)
         waking = await timed(finish(), steps)
     return {"first time": Timing(building, steps, "step"), "wake": Timing(waking, steps, "step")}
 
 
-async def check(stage: Stage, count: int) -> Timings:
-    async with stage.worker():
-        await stage.start_many(count, flows.Counter, 10)
-        await stage.all_waiting(count)
-    seconds, output = await stage.dw("check", flows.__name__, "--json")
+async def check(env: CaseEnvironment, count: int) -> Timings:
+    async with env.worker():
+        await env.start_many(count, flows.Counter, 10)
+        await env.all_waiting(count)
+    seconds, output = await env.dw("check", flows.__name__, "--json")
     report = json.loads(output)
     expect((report["ok"], report["replayed"]), (True, count))
     return {"": Timing(seconds, count, "run")}
 
 
-async def _fill(stage: Stage, count: int) -> list[str]:
-    """Copies of one real run, of which the oldest is unlike the rest. Their ids, newest first."""
-    async with stage.worker():
-        expect(await stage.result(flows.Count, 0, 1), 1)
+async def _fill(env: CaseEnvironment, count: int) -> list[str]:
+    """Insert copies of one real run, the oldest with rare values. Return the ids, newest first."""
+    async with env.worker():
+        expect(await env.result(flows.Count, 0, 1), 1)
     rare = {"type": "Rare", "queue": "rare", "marker": "rare", "status": "failed"}
     changes = {name: f"CASE n WHEN 1 THEN '{it}' ELSE {name} END" for name, it in rare.items()}
     await copy_rows(
-        stage.postgres,
+        env.postgres,
         "driftway.runs",
         "true",
         count,
@@ -75,23 +75,23 @@ async def _fill(stage: Stage, count: int) -> list[str]:
         started_at=f"started_at - ({count} - n) * interval '1 second'",
         **changes,
     )
-    await stage.postgres.execute("DELETE FROM driftway.runs WHERE workflow_id = id::text")
-    await stage.postgres.execute("VACUUM ANALYZE driftway.runs")
+    await env.postgres.execute("DELETE FROM driftway.runs WHERE workflow_id = id::text")
+    await env.postgres.execute("VACUUM ANALYZE driftway.runs")
     return [f"order-{n}" for n in range(count, 0, -1)]
 
 
-async def lists(stage: Stage, count: int) -> Timings:
-    ids = await _fill(stage, count)
+async def lists(env: CaseEnvironment, count: int) -> Timings:
+    ids = await _fill(env, count)
 
     async def page(expected: list[str], **by: Any) -> Timing:
         async def found() -> list[str]:
-            return [run.id for run in await stage.client.list(**by)]
+            return [run.id for run in await env.client.list(**by)]
 
         samples = [await timed(found(), expected[:_PAGE]) for _ in range(_SAMPLES)]
         return Timing(statistics.median(samples), 1, "page")
 
     middle = count // 2
-    [halfway] = await stage.client.list(id=ids[middle])
+    [halfway] = await env.client.list(id=ids[middle])
     return {
         "newest": await page(ids),
         "halfway": await page(ids[middle + 1 :], before=halfway.cursor),
@@ -108,14 +108,14 @@ async def lists(stage: Stage, count: int) -> Timings:
     }
 
 
-async def cold_start(stage: Stage, count: int) -> Timings:
-    ids = await _fill(stage, count)
+async def cold_start(env: CaseEnvironment, count: int) -> Timings:
+    ids = await _fill(env, count)
     helping, listing = [], []
     for _ in range(min(_SAMPLES, count)):
-        seconds, output = await stage.dw("--help")
+        seconds, output = await env.dw("--help")
         expect(b"workflow:list" in output, True)
         helping.append(seconds)
-        seconds, output = await stage.dw("workflow:list")
+        seconds, output = await env.dw("workflow:list")
         expect([word for word in output.decode().split() if "order-" in word], ids[:_PAGE])
         listing.append(seconds)
     return {

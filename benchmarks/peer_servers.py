@@ -1,4 +1,4 @@
-"""The servers of Temporal and Restate: fetched once into .tools/, and kept off the network."""
+"""Temporal's and Restate's servers: downloaded once into .tools/, and kept off the network."""
 
 import asyncio
 import ipaddress
@@ -57,7 +57,7 @@ def free_port() -> int:
 
 async def listening(process: Process, port: int) -> None:
     """Wait for the port, and refuse a process that can be reached from another machine."""
-    import psutil  # Here, to keep it out of the workers' memory.
+    import psutil  # Imported here, to keep it out of the workers' memory.
 
     while process.poll() is None:
         sockets = psutil.Process(process.pid).net_connections()

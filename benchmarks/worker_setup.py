@@ -1,4 +1,4 @@
-"""Throwaway servers, one `dw worker` and one client, for measures that look inside them."""
+"""One `dw worker`, one client and a Postgres connection, for benchmarks that inspect them."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,28 +11,28 @@ from benchmarks.on_driftway import Driftway, running
 from benchmarks.workloads import MB
 from driftway.devserver import LocalServers
 
-__all__ = ["MB", "Rig", "judge", "rig"]
+__all__ = ["MB", "Setup", "check_targets", "worker_setup"]
 
 
-class Rig(NamedTuple):
+class Setup(NamedTuple):
     engine: Driftway
     worker: psutil.Process
     postgres: asyncpg.Connection
 
 
 @asynccontextmanager
-async def rig(servers: LocalServers) -> AsyncIterator[Rig]:
+async def worker_setup(servers: LocalServers) -> AsyncIterator[Setup]:
     async with running(servers.database_url, servers.redis_url, "throughput") as engine:
         await engine.in_sequence(1)
         worker = psutil.Process(engine.pids["worker"])
         postgres = await asyncpg.connect(servers.database_url)
         try:
-            yield Rig(engine, worker, postgres)
+            yield Setup(engine, worker, postgres)
         finally:
             await postgres.close()
 
 
-def judge(verdicts: dict[str, bool]) -> None:
+def check_targets(verdicts: dict[str, bool]) -> None:
     """Print each target, and exit with 1 if any was missed."""
     for target, met in verdicts.items():
         print("met   " if met else "MISSED", target)

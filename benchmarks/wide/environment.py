@@ -1,4 +1,4 @@
-"""What a case works with: an empty schema, a client, and workers and commands on demand."""
+"""The environment of one case: an empty schema, a client, and workers and commands on demand."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ import asyncpg
 from redis.asyncio import Redis
 
 from benchmarks.engine import worker
-from benchmarks.figures import expect
+from benchmarks.support import expect
 from benchmarks.wide import flows
 from driftway.client import Client
 from driftway.devserver import LocalServers
@@ -21,14 +21,14 @@ from driftway.store import schema
 from driftway.store.database import Database
 
 _WORKERS = "SELECT array_agg(id) FROM driftway.workers"
-# In the order of an index, so that asking is cheap however many runs have closed.
+# Ordered by an index, so that the query is cheap however many runs have closed.
 _ANY_OPEN = """
 SELECT true FROM driftway.runs WHERE closed_at IS NULL ORDER BY queue, marker, type, due_at LIMIT 1
 """
 _WAITING = """
 SELECT count(*) FROM driftway.runs WHERE status = 'running' AND due_at > now() + '1 day'
 """
-_RIGHT = """
+_CORRECT_RESULTS = """
 SELECT count(*) FROM driftway.runs
 WHERE status = 'completed' AND (outcome::json ->> 'result')::integer = workflow_id::integer + 1
 """
@@ -53,30 +53,30 @@ async def timed(call: Awaitable[Any], expected: object) -> float:
     return seconds
 
 
-async def each(count: int, lanes: int, call: Callable[[int], Awaitable[object]]) -> float:
-    """Make `count` calls, `lanes` at a time, and give the seconds."""
+async def each(count: int, concurrency: int, call: Callable[[int], Awaitable[object]]) -> float:
+    """Make `count` calls, `concurrency` at a time, and return the seconds taken."""
     numbers = iter(range(count))
 
-    async def lane() -> None:
+    async def call_repeatedly() -> None:
         for n in numbers:
             await call(n)
 
     began = time.perf_counter()
     async with asyncio.TaskGroup() as group:
-        for _ in range(min(lanes, count)):
-            group.create_task(lane())
+        for _ in range(min(concurrency, count)):
+            group.create_task(call_repeatedly())
     return time.perf_counter() - began
 
 
 async def until(check: Callable[[], Awaitable[object]], share: float = 0.02) -> float:
-    """Ask ever more rarely, so that the seconds are too many by `share` at most."""
+    """Poll with back-off, and return the seconds waited, which are at most `share` too high."""
     began = time.perf_counter()
     while not await check():
         await asyncio.sleep(max(0.005, share * (time.perf_counter() - began)))
     return time.perf_counter() - began
 
 
-class Stage:
+class CaseEnvironment:
     def __init__(self, servers: LocalServers) -> None:
         self.urls = {"database_url": servers.database_url, "redis_url": servers.redis_url}
         self.variables = {f"DW_{name.upper()}": url for name, url in self.urls.items()}
@@ -89,7 +89,8 @@ class Stage:
         async with Redis.from_url(self.urls["redis_url"]) as redis:
             await redis.flushdb()
         self.postgres = await asyncpg.connect(self.urls["database_url"])
-        await self.postgres.execute("CHECKPOINT")  # No case pays for the writes of the last.
+        # So that no case pays for the previous one's writes.
+        await self.postgres.execute("CHECKPOINT")
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -101,7 +102,7 @@ class Stage:
     async def worker(
         self, app: str = flows.__name__, queues: Sequence[str] = ()
     ) -> AsyncIterator[None]:
-        """A new `dw worker` on its defaults. The block begins when it has joined."""
+        """Start a `dw worker` on its defaults, and enter the block once it has registered."""
         others = set(await self.postgres.fetchval(_WORKERS) or ())
         options = ["--log-level=error", *(f"--queue={queue}" for queue in queues)]
         with worker("driftway.cli", "worker", app, *options, **self.variables) as process:
@@ -112,7 +113,7 @@ class Stage:
             yield
 
     async def dw(self, *arguments: str) -> tuple[float, bytes]:
-        """Run a command in a new process, and give its seconds and its output."""
+        """Run a command in a new process, and return its duration and its output."""
         command = [sys.executable, "-m", "driftway.cli", *arguments]
         began = time.perf_counter()
         done = await asyncio.to_thread(
@@ -126,23 +127,23 @@ class Stage:
         return await (await self.client.start(workflow, *args)).result()
 
     async def start_many(self, count: int, workflow: Any, *args: object) -> float:
-        """Each run has its number as its id and as its first argument."""
+        """Start `count` runs, each with its number as its id and as its first argument."""
         return await each(count, 1000, lambda n: self.client.start(workflow, n, *args, id=str(n)))
 
     async def all_waiting(self, count: int, share: float = 0.1) -> None:
-        """Until that many runs have nothing to do but wait for a distant timer."""
+        """Wait until `count` runs have nothing to do but wait for a distant timer."""
 
-        async def they_are() -> bool:
+        async def all_asleep() -> bool:
             return await self.postgres.fetchval(_WAITING) == count
 
-        await until(they_are, share)
+        await until(all_asleep, share)
 
     async def drained(self, count: int) -> float:
-        """The seconds until each run of `start_many` has given its number plus one."""
+        """Return the seconds until every run of `start_many` has the right result."""
 
         async def all_closed() -> bool:
             return not await self.postgres.fetchval(_ANY_OPEN)
 
         seconds = await until(all_closed)
-        expect(await self.postgres.fetchval(_RIGHT), count)
+        expect(await self.postgres.fetchval(_CORRECT_RESULTS), count)
         return seconds

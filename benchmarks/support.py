@@ -1,4 +1,4 @@
-"""What both benchmark commands share: their options' types, their checks and their tables."""
+"""Option types, result checks and table formatting that the benchmark commands share."""
 
 import argparse
 import math
@@ -24,8 +24,8 @@ def expect(found: object, expected: object) -> None:
         raise AssertionError(f"The result is {found!r:.200}, not {expected!r:.200}.")
 
 
-def cause(error: BaseException) -> str:
-    """One line for a report."""
+def describe_error(error: BaseException) -> str:
+    """Describe an error in one line, for a report."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:300]
@@ -44,7 +44,7 @@ def number(value: float) -> str:
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Markdown, padded so that it also reads well in a terminal."""
+    """Return a Markdown table, padded so that it also reads well in a terminal."""
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     lines = [head, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
