@@ -83,7 +83,7 @@ async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, cl
 
     monkeypatch.setattr(store, "load", measured)
     monkeypatch.setattr(processor, "_LOADED_BYTES", 3 * size)
-    monkeypatch.setattr(slots, "_POOL_BYTES", 4 * size)
+    monkeypatch.setattr(slots, "POOL_BYTES", 4 * size)
     runs = await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(20)))
     async with space.worker(Heavy, weigh):
         await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 20"))
@@ -133,7 +133,7 @@ class Inflating(Workflow):
 
 async def test_results_that_cannot_be_committed_stop_further_claims(space, client, monkeypatch):
     size, database = MIB // 8, space.database()
-    monkeypatch.setattr(slots, "_POOL_BYTES", 4 * size)
+    monkeypatch.setattr(slots, "POOL_BYTES", 4 * size)
     async with space.worker(Inflating, queues=["default"]):
         run = await client.start(Inflating, size)
         await until(run.history)

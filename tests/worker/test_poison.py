@@ -106,7 +106,7 @@ async def test_a_task_that_kills_its_worker_is_set_aside_and_can_be_repaired(
     assert failure.type == "CrashError" and "The activity bomb keeps killing" in failure.message
     assert [await run.result(timeout=30) for run in neighbours] == [1] * 4
     assert supervisor.deaths == 4 and supervisor.worker.process.poll() is None
-    assert "Work is set aside" in supervisor.worker.log
+    assert "Work is quarantined" in supervisor.worker.log
 
     (space.folder / "mended").touch()
     assert await bad.repair()

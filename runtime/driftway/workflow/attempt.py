@@ -36,7 +36,14 @@ class Attempt:
     )
 
     def __init__(
-        self, name: str, workflow_id: str | None, key: str, attempt: int, saved: bytes | None
+        self,
+        name: str,
+        workflow_id: str | None,
+        key: str,
+        attempt: int,
+        saved: bytes | None,
+        headers: Mapping[str, str] | None = None,
+        secret: bytes | None = None,
     ) -> None:
         self.name = name
         self.workflow_id = workflow_id
@@ -46,11 +53,11 @@ class Attempt:
         """1 at first, and one more after each failure. A worker's crash is not a failure."""
         self.cancelled = False
         """Whether the code should stop: it was cancelled, or ran out of time."""
-        self.headers = _NO_HEADERS
+        self.headers = _NO_HEADERS if headers is None else MappingProxyType(headers)
         """Those that the run was started with."""
         self.saved = saved
         self.beat_at = 0.0
-        self.secret: bytes | None = None
+        self.secret = secret
         self.issued = False
 
     @classmethod

@@ -15,4 +15,4 @@ def log(tmp_path):
 @pytest.fixture
 def no_polls(monkeypatch):
     """Work in this process moves only if something wakes it, or else the test times out."""
-    monkeypatch.setattr(poller, "_SWEEP_SECONDS", 3600)
+    monkeypatch.setattr(poller, "SWEEP_SECONDS", 3600)

@@ -48,7 +48,7 @@ async def test_a_huge_backlog_neither_starves_other_keys_nor_is_read(store):
     for _ in range(8):
         claimed = await sweep(database, member)
         order += keys(claimed)
-        await queue_limits.free(database, [task.permit for task in claimed])
+        await queue_limits.release_permits(database, [task.permit for task in claimed])
     assert order == ["", "big", "x", "y", "", "big", "x", "big"]
 
     await limit(database, concurrency=queue_limits.REMOVE)
@@ -66,7 +66,7 @@ async def test_a_freed_key_is_found_wherever_it_lies_among_full_ones(store):
     claimed = await sweep(database, member)
     assert len(claimed) == 7
     for freed in ([0], [6], [2, 3], [1, 4, 5], [0, 3, 6]):
-        await queue_limits.free(database, [claimed[n].permit for n in freed])
+        await queue_limits.release_permits(database, [claimed[n].permit for n in freed])
         again = {keys([notice])[0]: notice for notice in await sweep(database, member)}
         assert set(again) == set(keys([claimed[n] for n in freed]))
         claimed = [again.get(keys([notice])[0], notice) for notice in claimed]
@@ -85,7 +85,7 @@ async def test_a_new_limit_counts_a_lease_that_is_on_its_way_in(store):
     await setting
     turn = store.turn(second, tasks=[1], leased=True)
     assert (await turns.commit(database, member.id, [turn])).withheld
-    assert (await tasks.claim(database, member.id, [f"{second.id}:1"])).limited
+    assert (await tasks.claim(database, member.id, [f"{second.id}:1"])).needs_sweep
     assert await sweep(database, member) == []
     assert list(await tasks.held(database, member.id)) == [f"{first.id}:1"]
 
@@ -124,7 +124,7 @@ async def test_a_suspect_obeys_the_limit_and_has_a_place_left_for_it(store):
         "(SELECT max(key) FROM driftway.tasks WHERE worker IS NULL)"
     )
     assert await quarantine.claim(database, member.id, 1) is None
-    await queue_limits.free(database, [running.permit])
+    await queue_limits.release_permits(database, [running.permit])
     assert await sweep(database, member) == []
     assert await quarantine.claim(database, member.id, 1) is not None
     assert await sweep(database, member) == []

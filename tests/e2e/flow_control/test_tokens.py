@@ -51,7 +51,7 @@ async def test_it_waits_with_no_worker_and_one_outcome_is_recorded(space, client
 async def test_a_completion_before_the_function_ends_is_the_outcome(
     space, client, log, mode, monkeypatch
 ):
-    monkeypatch.setattr(session, "_CHECK_SECONDS", 3600)
+    monkeypatch.setattr(session, "RECONCILE_SECONDS", 3600)
     async with space.worker(jobs):
         run = await client.start(Ask, log, mode)
         token = await token_in(log)

@@ -15,7 +15,7 @@ from driftway.client import (
 )
 from driftway.client.client import connector_of
 from driftway.testing import WorkflowEnvironment, replay
-from driftway.worker.activities import executor
+from driftway.worker.activities import attempt
 from driftway.worker.workflows import commit_plan
 from tests.console.support import Page, serving
 from tests.e2e.plugins import vault
@@ -180,7 +180,7 @@ async def holds(box, item):
 
 
 async def test_an_activity_waits_unharmed_for_a_worker_with_the_key(space, monkeypatch):
-    monkeypatch.setattr(executor, "MISFIT_SECONDS", 0.05)
+    monkeypatch.setattr(attempt, "MISMATCH_RETRY_SECONDS", 0.05)
     await space.migrate()
     async with space.client(payload_codec=OLD) as client, space.worker(vault, payload_codec=OLD):
         run = await client.start(Remote, SECRET)

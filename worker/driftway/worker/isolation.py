@@ -1,93 +1,113 @@
-"""Finding out which of the work that was caught in two crashes is the cause of them."""
+"""Retry poison candidates in isolation, to find out which one is crashing workers.
 
-import contextlib
+A crash takes down every run and task on the worker, and nearly all of them are innocent. Work that
+has been through `CRASH_THRESHOLD` crashes is therefore only a candidate. It is quarantined if it
+crashes a worker twice in isolation, the second time with nothing else running. Postgres makes that
+decision when the dead worker's lease ends: see `store/sql/routines/quarantine.sql`.
+"""
+
 import time
 from collections.abc import Callable
 
 import anyio
 
+from driftway.store.constants import CRASH_THRESHOLD
+from driftway.store.database import Database
 from driftway.store.writes import quarantine
 from driftway.store.writes.quarantine import PoisonCandidate
+from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
-from driftway.worker.activities.executor import ActivityExecutor
-from driftway.worker.context import WorkerContext
+from driftway.worker.activities.claims import TaskClaimer
 from driftway.worker.workflows.processor import WorkflowProcessor
 
-_SETTLE_SECONDS = 0.1
-_SETTLE_STRUCK_SECONDS = 1.0
-_FIRST_TRIAL_SECONDS = 0.5
-_LONGEST_TRIAL = 600.0
-_TURN_TRIAL_SECONDS = 30.0
+_FIRST_DRAIN_SECONDS = 0.1
+"""How long other work gets to finish before a candidate's first isolation."""
+_REPEAT_DRAIN_SECONDS = 1.0
+"""The same, for a candidate that has already crashed a worker in isolation."""
+_FIRST_TASK_ISOLATION_SECONDS = 0.5
+_MAX_TASK_ISOLATION_SECONDS = 600.0
+_RUN_ISOLATION_SECONDS = 30.0
 
 
 class Isolation:
-    """A suspect gets the worker to itself: until it ends, or for long enough to show its hand.
+    """Pauses other work and runs one poison candidate at a time. `Maintenance` calls it.
 
-    Most suspects are bystanders. So a first trial is brief and interrupts nobody, and each further
-    crash makes the next one four times as long.
+    A candidate has the worker to itself until it ends or its isolation period is over. Most
+    candidates are innocent, so a task's first period is short and interrupts no other work. Each
+    further crash makes the period four times as long.
     """
 
     def __init__(
         self,
-        station: WorkerContext,
-        turns: WorkflowProcessor,
-        activities: ActivityExecutor,
-        claim: float,
-    ):
-        self._station = station
-        self._turns = turns
-        self._activities = activities
-        self._claim_seconds = claim + _SETTLE_STRUCK_SECONDS
+        database: Database,
+        worker_id: str,
+        processor: WorkflowProcessor,
+        admission: Admission,
+        claimer: TaskClaimer,
+        run_claim_seconds: float,
+    ) -> None:
+        self._database = database
+        self._worker_id = worker_id
+        self._processor = processor
+        self._admission = admission
+        self._claimer = claimer
+        self._claim_seconds = run_claim_seconds + _REPEAT_DRAIN_SECONDS
 
-    async def hold_all(self) -> None:
+    async def run_candidates(self) -> None:
+        """Run every poison candidate that this worker can claim, one after another."""
         while True:
-            began = time.monotonic()
-            suspect, task = await self._activities.claim_suspect(self._claim_seconds)
-            if suspect is None:
+            started_at = time.monotonic()
+            candidate, task = await self._claimer.claim_poison_candidate(self._claim_seconds)
+            if candidate is None:
                 return
-            if suspect.kind == "run" or task is not None:
-                with contextlib.ExitStack() as quiet:
-                    quiet.enter_context(self._turns.paused())
-                    for pool in self._activities.pools:
-                        quiet.enter_context(pool.room.shut())
-                    await self._hold(suspect, task)
-            await anyio.sleep(min(time.monotonic() - began, 1))  # Other work gets its share.
+            if candidate.kind == "run" or task is not None:
+                with self._processor.paused(), self._admission.paused():
+                    await self._run_isolated(candidate, task)
+            # Leave ordinary work its share of the worker's time.
+            await anyio.sleep(min(time.monotonic() - started_at, 1))
 
-    async def _hold(self, suspect: PoisonCandidate, task: ActivityTask | None) -> None:
-        database, me = self._station.database, self._station.member.id
+    async def _run_isolated(self, candidate: PoisonCandidate, task: ActivityTask | None) -> None:
         try:
-            await quarantine.set_trial(database, me, suspect.key, await self._clear(suspect, task))
+            alone = await self._drain_other_work(candidate, task)
+            await quarantine.begin_isolation(self._database, self._worker_id, candidate.key, alone)
         except BaseException:
             if task is not None:
-                self._activities.drop(task)
+                self._admission.drop(task)
             raise
         if task is None:
-            self._turns.put_on_trial(suspect.key)
-            await _until(lambda: not self._turns.on_trial(suspect.key), _TURN_TRIAL_SECONDS)
+            run = candidate.key
+            self._processor.put_on_trial(run)
+            await _wait_until(lambda: not self._processor.on_trial(run), _RUN_ISOLATION_SECONDS)
         else:
-            self._activities.start(task)
-            seconds = _FIRST_TRIAL_SECONDS * 4 ** min(suspect.crashes - quarantine.CRASHES, 10)
-            await _until(lambda: task.ended, min(seconds, _LONGEST_TRIAL))
-        await quarantine.set_trial(database, me, None)
+            self._admission.start(task)
+            extra_crashes = min(candidate.crashes - CRASH_THRESHOLD, 10)
+            seconds = _FIRST_TASK_ISOLATION_SECONDS * 4**extra_crashes
+            await _wait_until(lambda: task.ended, min(seconds, _MAX_TASK_ISOLATION_SECONDS))
+        await quarantine.end_isolation(self._database, self._worker_id)
 
-    async def _clear(self, suspect: PoisonCandidate, task: ActivityTask | None) -> bool:
-        """Let other work end. False if some goes on."""
+    async def _drain_other_work(
+        self, candidate: PoisonCandidate, task: ActivityTask | None
+    ) -> bool:
+        """Give other work time to finish. Return whether the candidate is now alone."""
+        admission = self._admission
 
         def alone() -> bool:
-            return self._turns.idle and self._activities.only(task)
+            return self._processor.idle and admission.holds_only(task) and not self._claimer.busy
 
-        if not suspect.struck:
-            return await _until(alone, _SETTLE_SECONDS)
-        if not await _until(alone, _SETTLE_STRUCK_SECONDS):
-            # They are likely to die with it, and on a busy fleet it would never be alone.
-            self._activities.evict(but=task)
-        return await _until(alone, _SETTLE_STRUCK_SECONDS)
+        if not candidate.crashed_in_isolation:
+            return await _wait_until(alone, _FIRST_DRAIN_SECONDS)
+        if not await _wait_until(alone, _REPEAT_DRAIN_SECONDS):
+            # Other activities would probably die in the next crash anyway, and on a busy fleet
+            # the candidate would never be alone. They are retried with no attempt used.
+            admission.evict(other for other in admission.confirmed_tasks() if other is not task)
+        return await _wait_until(alone, _REPEAT_DRAIN_SECONDS)
 
 
-async def _until(check: Callable[[], bool], seconds: float) -> bool:
+async def _wait_until(condition: Callable[[], bool], timeout: float) -> bool:
+    """Poll the condition for up to `timeout` seconds, and return its last value."""
     pause = 0.001
-    with anyio.move_on_after(seconds):
-        while not check():
+    with anyio.move_on_after(timeout):
+        while not condition():
             await anyio.sleep(pause)
             pause = min(pause * 2, 0.05)
-    return check()
+    return condition()

@@ -1,9 +1,13 @@
-"""What any worker does for all, since it needs no workflow code."""
+"""Housekeeping that every worker does for the whole namespace.
+
+This covers expired leases, timeouts, schedules, retention and poison candidates. There is no
+leader: each job is safe for several workers to do at once.
+"""
 
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TypeVarTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -11,125 +15,144 @@ from anyio.abc import TaskGroup
 from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.store import schema
-from driftway.store.database import NOWAIT, LockTimeoutError
-from driftway.store.results import (
-    Notification,
-)
+from driftway.store.database import NOWAIT, Database, LockTimeoutError
+from driftway.store.results import Notification
 from driftway.store.writes import retention, runs, tasks, turns, workers
-from driftway.worker.context import WorkerContext
+from driftway.store.writes.workers import Overdue
+from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.isolation import Isolation
-from driftway.worker.pacing import Wakeup
+from driftway.worker.pacing import MIN_POLL_SECONDS, Wakeup
 from driftway.worker.scheduler import Scheduler
 
-_DUTY_SECONDS = 1.0
-_GAP = 0.002
+_Args = TypeVarTuple("_Args")
+
+_PASS_SECONDS = 1.0
+_OUTAGE_SECONDS = 2 * _PASS_SECONDS
+"""A longer gap between passes suggests that Postgres was down, so that no worker could renew its
+lease. Workers then get this long to renew before any is declared dead."""
 _PRUNE_SECONDS = 60.0
 
 
-async def _past_held(work: Callable[[list[str]], Awaitable[None]], found: list[str]) -> None:
-    """Those whose runs a long transaction holds are left for a later round."""
-    with contextlib.suppress(LockTimeoutError):
-        await work(found)
-        return
-    token = NOWAIT.set(True)
-    for each in found:
-        with contextlib.suppress(LockTimeoutError):
-            await work([each])
-    NOWAIT.reset(token)
-
-
 class Maintenance:
-    """Each kind goes on by itself, so that one which meets a held row holds up no other."""
+    """Asks Postgres once a second what is overdue, and starts a job for each kind of work.
 
-    def __init__(self, station: WorkerContext, trials: Isolation) -> None:
-        self._station = station
-        self._trials = trials
-        self._ticking = Scheduler(station.database)
-        self._doing: set[object] = set()
-        self._calm_from = 0.0
-        self.alarm = Wakeup()
+    `WorkerSession` runs it. The jobs run concurrently, so a lock wait in one delays no other.
+    """
 
-    async def run(self, each_round: Callable[[], Awaitable[None]]) -> None:
-        station, last = self._station, time.monotonic()
+    def __init__(
+        self, database: Database, worker_id: str, dispatcher: Dispatcher, isolation: Isolation
+    ) -> None:
+        self._database = database
+        self._worker_id = worker_id
+        self._dispatcher = dispatcher
+        self._isolation = isolation
+        self._scheduler = Scheduler(database)
+        self._running_jobs: set[object] = set()
+        self._wakeup = Wakeup()
+
+    def check_now(self) -> None:
+        self._wakeup.expect(0)
+
+    async def run(self) -> None:
+        """Make passes until cancelled."""
+        last_pass, end_leases_from = time.monotonic(), 0.0
         async with anyio.create_task_group() as group:
             while True:
-                due = await workers.overdue(station.database, station.member.id)
-                if due.oldest_reader > schema.VERSION:
-                    await schema.check(station.database)
+                overdue = await workers.overdue(self._database, self._worker_id)
+                if overdue.oldest_reader > schema.VERSION:
+                    await schema.check(self._database)
                 now = time.monotonic()
-                if now - last > 2 * _DUTY_SECONDS:
-                    # Postgres may have been away, and then nobody could renew. Give them time to.
-                    self._calm_from = now + 2 * _DUTY_SECONDS
-                last = now
-                if due.expired_workers and now >= self._calm_from:
-                    self._start(group, self._end_leases, due.expired_workers)
-                if due.expired_runs:
-                    self._start(group, self._time_out_runs, due.expired_runs)
-                if due.expired_tasks:
-                    self._start(group, self._time_out_tasks, due.expired_tasks)
-                if due.refused_runs:
-                    self._start(group, self._hand_off_runs, due.refused_runs)
-                if due.has_poison_candidates:
-                    self._start(group, self._trials.hold_all)
-                if due.retention is not None:
-                    self._start(group, self._prune, due.retention)
-                if due.next_tick is not None and due.next_tick > 0:
-                    self.alarm.expect(due.next_tick)
-                elif due.next_tick is not None:
-                    self._start(group, self._fire_schedules)
-                await each_round()
-                await self.alarm.sleep(_DUTY_SECONDS)
+                if now - last_pass > _OUTAGE_SECONDS:
+                    end_leases_from = now + _OUTAGE_SECONDS
+                last_pass = now
+                self._start_jobs(group, overdue, may_end_leases=now >= end_leases_from)
+                await self._wakeup.sleep(_PASS_SECONDS)
 
-    def _start(self, group: TaskGroup, job: Callable[..., Awaitable[None]], *args: Any) -> None:
+    def _start_jobs(self, group: TaskGroup, overdue: Overdue, may_end_leases: bool) -> None:
+        if overdue.expired_workers and may_end_leases:
+            self._start(group, self._end_leases, overdue.expired_workers)
+        if overdue.expired_runs:
+            self._start(group, self._time_out_runs, overdue.expired_runs)
+        if overdue.expired_tasks:
+            self._start(group, self._time_out_tasks, overdue.expired_tasks)
+        if overdue.refused_runs:
+            self._start(group, self._hand_off_runs, overdue.refused_runs)
+        if overdue.has_poison_candidates:
+            self._start(group, self._isolation.run_candidates)
+        if overdue.retention is not None:
+            self._start(group, self._prune, overdue.retention)
+        if overdue.next_tick is not None:
+            if overdue.next_tick > 0:
+                self._wakeup.expect(overdue.next_tick)
+            else:
+                self._start(group, self._fire_schedules)
+
+    def _start(
+        self, group: TaskGroup, job: Callable[[*_Args], Awaitable[None]], *args: *_Args
+    ) -> None:
         """Start a job, unless it is still running from an earlier pass."""
 
         async def run() -> None:
             await job(*args)
-            self._doing.remove(job)
+            self._running_jobs.remove(job)
 
-        if job not in self._doing:
-            self._doing.add(job)
+        if job not in self._running_jobs:
+            self._running_jobs.add(job)
             group.start_soon(run)
 
-    def _dispatch(self, notifications: list[Notification], progressed: bool) -> None:
-        self._station.dispatcher.dispatch(notifications)
+    def _finish_page(self, notifications: list[Notification], progressed: bool) -> None:
+        self._dispatcher.dispatch(notifications)
         if progressed:
-            self.alarm.expect(_GAP)  # There may be another page.
+            self._wakeup.expect(MIN_POLL_SECONDS)  # There may be another page.
 
     async def _end_leases(self, expired: list[str]) -> None:
         for worker in expired:
-            if ended := await workers.end_lease(self._station.database, worker, crashed=True):
-                log().warning("A worker fell silent; its tasks are free again", worker=worker)
+            if ended := await workers.end_lease(self._database, worker, crashed=True):
+                log().warning("A worker's lease expired; its tasks are released", worker=worker)
                 for work in ended.quarantined:
-                    log().error("Work is set aside", workflow_id=work.workflow_id, cause=work.cause)
-                self._station.dispatcher.dispatch(ended.notifications)
-        self.alarm.expect(_GAP)
+                    log().error(
+                        "Work is quarantined", workflow_id=work.workflow_id, cause=work.cause
+                    )
+                self._dispatcher.dispatch(ended.notifications)
+        self._wakeup.expect(MIN_POLL_SECONDS)
 
     async def _time_out_runs(self, expired: list[str]) -> None:
-        async def end(ids: list[str]) -> None:
-            ended = await runs.end(self._station.database, ids, WorkflowTimedOut())
-            self._dispatch(ended.notifications, bool(ended.runs))
+        async def time_out(ids: list[str]) -> None:
+            ended = await runs.end(self._database, ids, WorkflowTimedOut())
+            self._finish_page(ended.notifications, bool(ended.runs))
 
-        await _past_held(end, expired)
+        await _skipping_locked(time_out, expired)
 
     async def _time_out_tasks(self, expired: list[str]) -> None:
-        async def expire(keys: list[str]) -> None:
-            notifications = await tasks.expire(self._station.database, keys)
-            self._dispatch(notifications, bool(notifications))
+        async def time_out(keys: list[str]) -> None:
+            notifications = await tasks.expire(self._database, keys)
+            self._finish_page(notifications, bool(notifications))
 
-        await _past_held(expire, expired)
+        await _skipping_locked(time_out, expired)
 
     async def _hand_off_runs(self, refused: list[str]) -> None:
-        changed = await turns.hand_on(self._station.database, refused)
-        self._dispatch(changed.notifications, bool(changed.runs))
+        changed = await turns.hand_on(self._database, refused)
+        self._finish_page(changed.notifications, bool(changed.runs))
 
     async def _fire_schedules(self) -> None:
-        fired = await self._ticking.fire_due()
-        self._dispatch(fired.notifications, fired.count > 0)
+        fired = await self._scheduler.fire_due()
+        self._finish_page(fired.notifications, fired.count > 0)
 
-    async def _prune(self, seconds: float) -> None:
-        # In spells, so that a policy which is withdrawn soon stops being applied.
+    async def _prune(self, retention_seconds: float) -> None:
+        # Prune for a bounded time, so that a changed or removed retention policy soon takes effect.
         with anyio.move_on_after(_PRUNE_SECONDS):
-            if count := await retention.prune(self._station.database, seconds):
+            if count := await retention.prune(self._database, retention_seconds):
                 log().info("Pruned closed runs", runs=count)
             await anyio.sleep(_PRUNE_SECONDS)
+
+
+async def _skipping_locked(write: Callable[[list[str]], Awaitable[None]], ids: list[str]) -> None:
+    """Write a batch. If a run is locked, write one by one and leave it for the next pass."""
+    with contextlib.suppress(LockTimeoutError):
+        await write(ids)
+        return
+    token = NOWAIT.set(True)
+    for id in ids:
+        with contextlib.suppress(LockTimeoutError):
+            await write([id])
+    NOWAIT.reset(token)

@@ -1,4 +1,4 @@
-"""Finding work: on the streams as a rule, and in Postgres when it is overdue."""
+"""Find work for this worker: read the Redis streams, and sweep Postgres for overdue rows."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -8,62 +8,84 @@ import anyio
 from driftway.model.log import log
 from driftway.model.names import EVERY_MARKER
 from driftway.routing.connection import Redis
+from driftway.routing.fleet import FleetView
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import RUNS_PER_ENTRY, TASKS_PER_ENTRY
 from driftway.routing.streams import StreamReader
+from driftway.store.database import Database
 from driftway.store.writes import rollouts, workers
-from driftway.worker.activities.executor import ActivityExecutor
+from driftway.store.writes.workers import WorkerInfo
+from driftway.worker.activities.claims import TaskClaimer
 from driftway.worker.activities.slots import SlotPool
-from driftway.worker.context import WorkerContext
-from driftway.worker.isolation import Isolation
-from driftway.worker.maintenance import Maintenance
-from driftway.worker.pacing import Capacity, Wakeup
+from driftway.worker.dispatcher import Dispatcher
+from driftway.worker.pacing import MIN_POLL_SECONDS, Capacity, Wakeup
+from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.processor import WorkflowProcessor
 
-_SWEEP_SECONDS = 0.5
-_SWEEP_GAP = 0.002
-_SWEEP_RUNS = 250
-_LONGEST_CLAIM = 10.0
+SWEEP_SECONDS = 0.5
+"""The longest pause between sweeps, while the worker has capacity."""
+MAX_RUN_CLAIM_SECONDS = 10.0
+"""A claimed run is hidden from other sweeps for this long, or for one lease if that is shorter."""
+_MAX_RUNS_PER_SWEEP = 250
+_MARKER_REFRESH_SECONDS = 1.0
 
 
 class Poller:
+    """Owns the loops that look for work, and the list of compatibility markers that they poll.
+
+    It passes runs to `WorkflowProcessor` and tasks to `TaskClaimer`, and polls only while they have
+    capacity. `WorkerSession` runs it until the worker starts to drain.
+    """
+
     def __init__(
         self,
-        station: WorkerContext,
+        *,
+        worker: WorkerInfo,
+        database: Database,
         redis: Redis,
-        turns: WorkflowProcessor,
-        activities: ActivityExecutor,
-        ttl: float,
+        fleet: FleetView,
+        dispatcher: Dispatcher,
+        status: SessionStatus,
+        processor: WorkflowProcessor,
+        claimer: TaskClaimer,
+        run_claim_seconds: float,
     ) -> None:
-        self._station = station
+        self._worker = worker
+        self._database = database
         self._redis = redis
-        self._turns = turns
-        self._activities = activities
-        self._claim_seconds = min(ttl, _LONGEST_CLAIM)
-        self._named = [marker for marker in station.member.markers if marker != EVERY_MARKER]
-        self._markers = self._named
-        self._duties = Maintenance(
-            station, Isolation(station, turns, activities, self._claim_seconds)
-        )
-        self.claiming = False
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._status = status
+        self._processor = processor
+        self._claimer = claimer
+        self._run_claim_seconds = run_claim_seconds
+        self._configured_markers = [marker for marker in worker.markers if marker != EVERY_MARKER]
+        self._markers = self._configured_markers
+        self._marker_wakeup = Wakeup()
+        self.claiming_runs = False
+        """Whether a sweep for runs is in flight."""
 
-    def look_now(self) -> None:
-        pools = self._activities.pools
-        for alarm in (self._duties.alarm, self._turns.alarm, *(pool.alarm for pool in pools)):
-            alarm.expect(0)
+    def poll_now(self) -> None:
+        """Sweep without waiting for the next interval."""
+        self._marker_wakeup.expect(0)
+        self._processor.alarm.expect(0)
+        for pool in self._claimer.pools:
+            pool.sweep_wakeup.expect(0)
 
     async def run(self) -> None:
-        member, pools = self._station.member, self._activities.pools
-        await self._find_markers()
+        """Poll until cancelled."""
+        processor, pools = self._processor, self._claimer.pools
+        await self._refresh_markers()
         async with anyio.create_task_group() as group:
-            group.start_soon(self._duties.run, self._find_markers)
-            if member.workflows:
-                group.start_soon(_sweep, self._turns.room, self._turns.alarm, self._sweep_runs)
+            group.start_soon(self._keep_markers_fresh)
+            if self._worker.workflows:
+                group.start_soon(_sweep_loop, processor.room, processor.alarm, self._sweep_runs)
             for pool in pools:
-                group.start_soon(_sweep, pool.room, pool.alarm, partial(self._sweep_tasks, pool))
-                group.start_soon(self._activities.take_offers, pool)
-            for queue in member.queues:
-                if member.workflows:
+                sweep = partial(self._sweep_tasks, pool)
+                group.start_soon(_sweep_loop, pool.capacity, pool.sweep_wakeup, sweep)
+                group.start_soon(self._claimer.claim_offers, pool)
+            for queue in self._worker.queues:
+                if self._worker.workflows:
                     group.start_soon(self._read_runs, queue)
                 if pools:
                     group.start_soon(self._read_tasks, queue)
@@ -71,63 +93,69 @@ class Poller:
     async def _read_runs(self, queue: str) -> None:
         async with StreamReader(self._redis, queue, "runs") as reader:
             while True:
-                count = max(await self._turns.room.wait() // RUNS_PER_ENTRY, 1)
+                count = max(await self._processor.room.wait() // RUNS_PER_ENTRY, 1)
                 for _, entry in await self._read(reader, count):
                     for run in entry.ids:
-                        self._turns.wake(run)
-                await anyio.lowlevel.checkpoint()  # Their load goes out before the next read.
+                        self._processor.wake(run)
+                # Let the processor send its load for these runs before the next read.
+                await anyio.lowlevel.checkpoint()
 
     async def _read_tasks(self, queue: str) -> None:
-        station = self._station
         async with StreamReader(self._redis, queue, "tasks") as reader:
             while True:
-                count = max(await self._activities.room_for_offers(queue) // TASKS_PER_ENTRY, 1)
+                count = max(await self._claimer.wait_for_capacity(queue) // TASKS_PER_ENTRY, 1)
                 for marker, entry in await self._read(reader, count):
-                    if not self._activities.offer(queue, entry.activity, entry.ids):
-                        station.dispatcher.hand_off(
-                            await station.fleet.members(), queue, marker, entry
-                        )
-
-    async def _sweep_runs(self) -> float | None:
-        station, room = self._station, min(self._turns.room.free, _SWEEP_RUNS)
-        self.claiming = True
-        found = await workers.sweep_runs(
-            station.database, station.member, self._markers, room, self._claim_seconds
-        )
-        self.claiming = False
-        for run in found.runs:
-            self._turns.wake(run, forced=True)
-        # Having found some, it has not seen what is due after them.
-        return 0 if found.runs else found.next_due
-
-    async def _sweep_tasks(self, pool: SlotPool) -> float | None:
-        return await self._activities.sweep(pool, self._markers)
-
-    async def _find_markers(self) -> None:
-        station, member, markers = self._station, self._station.member, self._named
-        if any(markers):
-            retired = await rollouts.retired_among(station.database, markers)
-            markers = [marker for marker in markers if marker not in retired]
-            if member.marker in retired and not station.status.marker_retired:
-                log().warning("This worker's marker is retired", compatibility=member.marker)
-            station.status.set_marker_retired(member.marker in retired)
-        if EVERY_MARKER in member.markers:
-            markers = markers + await workers.markers_in_use(station.database, member.queues)
-        self._markers = list(dict.fromkeys(markers))
+                    if not self._claimer.offer(queue, entry.activity, entry.ids):
+                        self._dispatcher.hand_off(await self._fleet.members(), queue, marker, entry)
 
     async def _read(self, reader: StreamReader, count: int) -> list[tuple[str, StreamEntry]]:
         entries = await reader.read(self._markers, count)
         if entries is None:
-            await self._find_markers()  # Reading again would make a retired marker's stream anew.
+            # A stream is gone. If its compatibility marker was retired, do not recreate it.
+            await self._refresh_markers()
         return entries or []
 
+    async def _sweep_runs(self) -> float | None:
+        count = min(self._processor.room.free, _MAX_RUNS_PER_SWEEP)
+        self.claiming_runs = True
+        found = await workers.sweep_runs(
+            self._database, self._worker, self._markers, count, self._run_claim_seconds
+        )
+        self.claiming_runs = False
+        for run in found.runs:
+            self._processor.wake(run, forced=True)
+        # A sweep that finds runs has not looked at those behind them.
+        return 0 if found.runs else found.next_due
 
-async def _sweep(
-    room: Capacity, alarm: Wakeup, sweep: Callable[[], Awaitable[float | None]]
+    async def _sweep_tasks(self, pool: SlotPool) -> float | None:
+        return await self._claimer.sweep(pool, self._markers)
+
+    async def _keep_markers_fresh(self) -> None:
+        while True:
+            await self._marker_wakeup.sleep(_MARKER_REFRESH_SECONDS)
+            await self._refresh_markers()
+
+    async def _refresh_markers(self) -> None:
+        """Drop the retired compatibility markers, and expand `*` to those that have work."""
+        worker, markers = self._worker, self._configured_markers
+        if any(markers):
+            retired = await rollouts.retired_among(self._database, markers)
+            markers = [marker for marker in markers if marker not in retired]
+            if worker.marker in retired and not self._status.marker_retired:
+                log().warning("This worker's marker is retired", compatibility=worker.marker)
+            self._status.set_marker_retired(worker.marker in retired)
+        if EVERY_MARKER in worker.markers:
+            markers = markers + await workers.markers_in_use(self._database, worker.queues)
+        self._markers = list(dict.fromkeys(markers))
+
+
+async def _sweep_loop(
+    capacity: Capacity, wakeup: Wakeup, sweep: Callable[[], Awaitable[float | None]]
 ) -> None:
+    """Sweep while there is capacity. `sweep` returns the seconds until more is due, if known."""
     while True:
-        await room.wait()
+        await capacity.wait()
         next_due = await sweep()
-        pause = _SWEEP_SECONDS if next_due is None else min(next_due, _SWEEP_SECONDS)
-        await anyio.sleep(_SWEEP_GAP)
-        await alarm.sleep(pause - _SWEEP_GAP)
+        pause = SWEEP_SECONDS if next_due is None else min(next_due, SWEEP_SECONDS)
+        await anyio.sleep(MIN_POLL_SECONDS)
+        await wakeup.sleep(pause - MIN_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Starting the runs of schedules that are due. Every worker tries, and a fence picks one."""
+"""Start the runs of schedules that are due. Every worker tries; the due time is the fence."""
 
 from zoneinfo import ZoneInfoNotFoundError
 
@@ -12,6 +12,7 @@ from driftway.store.writes.schedules import Firing, ScheduleRow
 
 
 def firing_of(row: ScheduleRow) -> Firing:
+    """Apply a due schedule's missed-tick policy: which tick starts a run, and which is next."""
     assert row.due_at is not None
     timing, tick = row.timing, row.due_at
     if row.missed == "latest":
@@ -30,21 +31,25 @@ def firing_of(row: ScheduleRow) -> Firing:
 
 
 class Scheduler:
+    """Computes ticks, which SQL cannot do. `Maintenance` calls it when a schedule is due."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._unreadable: list[str] = []
-        """Schedules that are left to other workers, as when this one's time zones are too old."""
+        self._unsupported: list[str] = []
+        """Schedules that this worker cannot compute, as when its time zone data is too old."""
 
     async def fire_due(self) -> schedules.FiredTicks:
-        """Move each of a page of schedules on by one tick."""
+        """Advance one page of due schedules by one tick each."""
         firings = []
-        for row in await schedules.due(self._database, self._unreadable):
+        for row in await schedules.due(self._database, self._unsupported):
             try:
                 firings.append(firing_of(row))
             except (ZoneInfoNotFoundError, UsageError) as error:
-                self._unreadable.append(row.id)
+                self._unsupported.append(row.id)
                 log().error(
-                    "This worker cannot time a schedule", schedule=row.name, cause=str(error)
+                    "This worker cannot compute the schedule's ticks; leaving it to other workers",
+                    schedule=row.name,
+                    cause=str(error),
                 )
         if not firings:
             return schedules.FiredTicks(0, [], [])

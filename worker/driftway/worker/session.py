@@ -20,22 +20,24 @@ from driftway.store.database import Database
 from driftway.store.results import (
     RunReady,
 )
-from driftway.store.writes import async_completion, runs, workers
+from driftway.store.writes import runs, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import lease
-from driftway.worker.activities.executor import ActivityExecutor
+from driftway.worker.activities.worker import ActivityWorker
 from driftway.worker.clock import Clock
 from driftway.worker.context import WorkerContext
 from driftway.worker.dispatcher import Dispatcher
+from driftway.worker.isolation import Isolation
+from driftway.worker.maintenance import Maintenance
 from driftway.worker.metrics import Meter, Slots
 from driftway.worker.pacing import Wakeup
-from driftway.worker.poller import Poller
+from driftway.worker.poller import MAX_RUN_CLAIM_SECONDS, Poller
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.cache import Definitions
 from driftway.worker.workflows.processor import WorkflowProcessor
 from driftway.worker.workflows.queries import QueryExecutor
 
-_CHECK_SECONDS = 1.0
+RECONCILE_SECONDS = 1.0
 _GOODBYE_SECONDS = 3.0
 
 
@@ -56,6 +58,7 @@ class WorkerSession:
         database: Database,
         capacity: WorkerLimits,
         meter: Meter | None,
+        token_secret: bytes,
     ) -> None:
         self._settings = settings
         self._drain_seconds = capacity.drain
@@ -74,17 +77,46 @@ class WorkerSession:
             interceptors=settings.interceptors,
             meter=meter,
         )
-        self._activities = ActivityExecutor(
-            station,
-            capacity.activity_slots,
-            capacity.thread_slots,
-            capacity.queue_slots,
-            recheck_tasks,
+        self._recheck_tasks = recheck_tasks
+        activities = self._activities = ActivityWorker(
+            activities=app.activities,
+            worker=member,
+            database=database,
+            dispatcher=station.dispatcher,
+            status=station.status,
+            clock=station.clock,
+            interceptors=settings.interceptors,
+            meter=meter,
+            token_secret=token_secret,
+            async_slots=capacity.activity_slots,
+            thread_slots=capacity.thread_slots,
+            queue_slots=capacity.queue_slots,
         )
-        self._turns = WorkflowProcessor(station, self._activities, capacity.cache)
-        self._activities.deliver = self._turns.deliver
+        self._turns = WorkflowProcessor(
+            station, activities.admission, activities.reporter, capacity.cache
+        )
         self._answers = QueryExecutor(station, self._turns.wake, capacity.cache)
-        self._intake = Poller(station, redis, self._turns, self._activities, settings.heartbeat_ttl)
+        run_claim_seconds = min(settings.heartbeat_ttl, MAX_RUN_CLAIM_SECONDS)
+        self._poller = Poller(
+            worker=member,
+            database=database,
+            redis=redis,
+            fleet=station.fleet,
+            dispatcher=station.dispatcher,
+            status=station.status,
+            processor=self._turns,
+            claimer=activities.claimer,
+            run_claim_seconds=run_claim_seconds,
+        )
+        isolation = Isolation(
+            database,
+            member.id,
+            self._turns,
+            activities.admission,
+            activities.claimer,
+            run_claim_seconds,
+        )
+        self._maintenance = Maintenance(database, member.id, station.dispatcher, isolation)
         self._listener = Listener(redis, member.id, self._hear, self._check_now)
 
     async def run(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
@@ -104,20 +136,20 @@ class WorkerSession:
         """Read Postgres's clock, and look for whatever is due by it."""
         asked_at = time.monotonic()
         self.station.clock.observe(await workers.now(self.station.database), asked_at)
-        self._intake.look_now()
+        self._maintenance.check_now()
+        self._poller.poll_now()
 
     def resting(self) -> int | None:
-        idle = self._turns.idle and self._activities.idle and not self._intake.claiming
+        idle = self._turns.idle and self._activities.idle and not self._poller.claiming_runs
         return self._turns.admitted if idle else None
 
     def slots(self) -> list[Slots]:
-        return [pool.slots() for pool in self._activities.pools]
+        return self._activities.slot_usage()
 
     async def _begin(self, lifelong: TaskGroup, on_ready: Callable[[], None]) -> None:
         station, settings = self.station, self._settings
         # Listening comes first: whoever sees this worker in the fleet may write to it.
         await self._listener.tried.wait()
-        self._activities.secret = await async_completion.secret(station.database)
         await workers.join(station.database, station.member, settings.heartbeat_ttl)
         lifelong.start_soon(
             lease.hold, settings, station.database, station.member.id, station.status.end
@@ -126,7 +158,9 @@ class WorkerSession:
         await self.catch_up()
         await self._retry_blocked()
         on_ready()
-        await self._intake.run()
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._maintenance.run)
+            await self._poller.run()
 
     async def _serve(
         self, lifelong: TaskGroup, on_ready: Callable[[], None], stopping: asyncio.Event
@@ -160,27 +194,25 @@ class WorkerSession:
         station.status.start_draining()
         self._answers.close()
         self._turns.close()
-        if stopping := self._activities.close():
-            await asyncio.wait(stopping, timeout=_GOODBYE_SECONDS / 3)
+        await self._activities.stop(_GOODBYE_SECONDS / 3)
         with anyio.move_on_after(_GOODBYE_SECONDS):
             try:
-                await self._activities.save_progress()
                 me = station.member.id
-                if not await self._activities.linger():  # Or else its places lapse with the lease.
+                if await self._activities.hand_back():
                     ended = await workers.end_lease(station.database, me, crashed=False)
                     station.dispatcher.dispatch(ended.notifications if ended else ())
             except Exception as error:  # It must not hide the error that ended the shift.
                 log().warning("The lease is left to expire", cause=str(error))
-        self._activities.places.close()
+        self._activities.close()
         await station.outbox.close()
 
     async def _check_tasks(self) -> None:
         while True:
-            await self._activities.check.sleep(_CHECK_SECONDS)
+            await self._recheck_tasks.sleep(RECONCILE_SECONDS)
             await self._activities.reconcile()
 
     def _check_now(self) -> None:
-        self._activities.check.expect(0)
+        self._recheck_tasks.expect(0)
 
     def _accept_run(self, ready: RunReady) -> bool:
         station, turns = self.station, self._turns
@@ -199,7 +231,7 @@ class WorkerSession:
         elif type(message) is messages.Handoff and not self.station.status.draining:
             entry = message.entry
             if entry.activity:
-                self._activities.offer(message.queue, entry.activity, entry.ids)
+                self._activities.claimer.offer(message.queue, entry.activity, entry.ids)
             elif self._turns.room.free > 0:  # Or else a sweep finds them.
                 for run in entry.ids:
                     self._turns.wake(run)

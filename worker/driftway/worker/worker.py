@@ -28,7 +28,7 @@ from driftway.model.names import (
 )
 from driftway.store import plaintext, schema
 from driftway.store.database import Database
-from driftway.store.writes import workers
+from driftway.store.writes import async_completion, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.forks import default_signals_in_forks
 from driftway.worker.metrics import Meter, MetricsSnapshot
@@ -133,13 +133,20 @@ class Worker:
             await (schema.migrate if self._migrate else schema.check)(database)
             await plaintext.check(database)
             await workers.store_definitions(database, self.app.workflows.values())
+            token_secret = await async_completion.secret(database)
             while not self._stopping.is_set():
                 if self._shift is not None:
                     await plaintext.check(database)  # That may be why the lease was ended.
                     log().warning("This worker was silent for longer than its lease; rejoining")
                 member = self._member()
                 self._shift = WorkerSession(
-                    self.app, member, self.settings, database, self._capacity, self.meter
+                    self.app,
+                    member,
+                    self.settings,
+                    database,
+                    self._capacity,
+                    self.meter,
+                    token_secret,
                 )
                 try:
                     with default_signals_in_forks():

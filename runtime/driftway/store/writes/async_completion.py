@@ -1,4 +1,4 @@
-"""Activities that are completed from outside."""
+"""Async completion: activities whose outcome is sent later by whoever holds their token."""
 
 from collections.abc import Sequence
 
@@ -14,38 +14,45 @@ from driftway.store.results import (
 )
 
 
-class Deferred(Struct, frozen=True, gc=False):
+class DeferredAttempt(Struct, frozen=True, gc=False):
+    """An attempt whose code called `complete_later()`, and the timeouts that still apply."""
+
     run: str
     key: str
     attempt: int
     timeout: float | None
-    """What is left of it, in seconds."""
+    """The seconds that remain of the attempt's timeout."""
     heartbeat_timeout: float | None
-    delay: float | None
-    """Seconds until the next attempt if one of those passes. None on the last attempt."""
+    retry_delay: float | None
+    """Seconds until the next attempt if this one times out. None on the last attempt."""
     progress: str | None
 
 
 _SECRET = "SELECT secret FROM driftway.secret"
 _DEFER = "SELECT * FROM driftway.defer_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
 _ATTEMPT = "SELECT attempt FROM driftway.tasks WHERE key = $1"
-_SETTLE = "SELECT * FROM driftway.complete_async_task(left($1, 36)::uuid, $1, $2, $3)"
-_BEAT = "SELECT * FROM driftway.heartbeat_async_task(left($1, 36)::uuid, $1, $2)"
+_COMPLETE = "SELECT * FROM driftway.complete_async_task(left($1, 36)::uuid, $1, $2, $3)"
+_HEARTBEAT = "SELECT * FROM driftway.heartbeat_async_task(left($1, 36)::uuid, $1, $2)"
 
 
 async def secret(database: Database) -> bytes:
+    """Return the key with which the namespace's activity tokens are signed."""
     [(value,)] = await database.fetch(_SECRET)
     return bytes(value)
 
 
-async def defer(database: Database, worker: str, tasks: Sequence[Deferred]) -> list[Notification]:
+async def defer(
+    database: Database, worker: str, tasks: Sequence[DeferredAttempt]
+) -> list[Notification]:
+    """Give up the leases on these attempts, and leave Postgres to time them out."""
     batch = columns(
-        tasks, "run", "key", "attempt", "timeout", "heartbeat_timeout", "delay", "progress"
+        tasks, "run", "key", "attempt", "timeout", "heartbeat_timeout", "retry_delay", "progress"
     )
     return await call_for_notifications(database, _DEFER, worker, *batch, may_split=True)
 
 
 async def attempt(database: Database, key: str) -> int:
+    """Return the task's attempt number, or 1 if the task is gone."""
     rows = await database.fetch(_ATTEMPT, key)
     return int(rows[0][0]) if rows else 1
 
@@ -54,14 +61,14 @@ async def settle(
     database: Database, key: str, message_id: str, outcome: str
 ) -> list[Notification] | None:
     """Record an activity's outcome. Return None if the activity has already ended."""
-    # A line end, which no message's id can have, keeps these receipts apart from theirs.
+    # No signal's or update's id contains a newline, so this receipt cannot collide with theirs.
     rows, notifications = await call(
-        database, _SETTLE, key, f"{key}\n{message_id}", outcome, payloads=True
+        database, _COMPLETE, key, f"{key}\n{message_id}", outcome, payloads=True
     )
     return None if has_kind(rows, "closed") else notifications
 
 
 async def beat(database: Database, key: str, progress: str | None) -> bool:
     """Record a heartbeat. Return False if the activity has already ended."""
-    rows, _ = await call(database, _BEAT, key, progress, payloads=progress is not None)
+    rows, _ = await call(database, _HEARTBEAT, key, progress, payloads=progress is not None)
     return not has_kind(rows, "closed")

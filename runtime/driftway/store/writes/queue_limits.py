@@ -1,4 +1,4 @@
-"""Limits on a queue's activities, and the places that workers hold under them."""
+"""Fleet-wide limits on a queue's activities, and the permits that workers hold under them."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -11,6 +11,7 @@ from driftway.store.results import (
 )
 
 REMOVE: Final = -1
+"""As a concurrency or a rate, removes that limit."""
 
 
 _SET = "SELECT * FROM driftway.set_limits($1, $2, $3, $4, $5)"
@@ -22,9 +23,9 @@ FROM driftway.limits l, LATERAL (
           GROUP BY limit_key) k (limit_key, n)) taken
 WHERE queue = coalesce($1, queue) ORDER BY queue
 """
-_KEY = "SELECT driftway.set_limit_keys($1, $2)"
+_SET_KEYS = "SELECT driftway.set_limit_keys($1, $2)"
 _HELD = "SELECT * FROM driftway.held_permits($1)"
-_FREE = "SELECT * FROM driftway.release_permits($1)"
+_RELEASE = "SELECT * FROM driftway.release_permits($1)"
 
 
 async def set_limits(
@@ -35,7 +36,7 @@ async def set_limits(
     rate: int | None,
     period: float | None,
 ) -> list[Notification]:
-    """None leaves a limit as it is."""
+    """Change a queue's limits. None leaves a limit as it is."""
     return await call_for_notifications(database, _SET, queue, concurrency, per_key, rate, period)
 
 
@@ -44,14 +45,14 @@ async def limits(database: Database, queue: str | None = None) -> list[QueueLimi
 
 
 async def key_tasks(transaction: Database, limit_keys: dict[str, str]) -> None:
-    """Give tasks their keys, in the transaction that makes them."""
-    await transaction.fetch(_KEY, list(limit_keys), list(limit_keys.values()))
+    """Set limit keys, given by task key, in the transaction that creates the tasks."""
+    await transaction.fetch(_SET_KEYS, list(limit_keys), list(limit_keys.values()))
 
 
-async def held(database: Database, worker: str) -> dict[int, str]:
-    """The worker's places, and the task that each was taken for."""
+async def held_permits(database: Database, worker: str) -> dict[int, str]:
+    """Return the id of each of the worker's permits, and the key of its task."""
     return dict(await database.fetch(_HELD, worker))
 
 
-async def free(database: Database, places: Sequence[int]) -> list[Notification]:
-    return await call_for_notifications(database, _FREE, places)
+async def release_permits(database: Database, permits: Sequence[int]) -> list[Notification]:
+    return await call_for_notifications(database, _RELEASE, permits)

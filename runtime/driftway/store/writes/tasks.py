@@ -1,4 +1,4 @@
-"""Leasing activities, and ending their attempts."""
+"""Lease activity tasks, and record how their attempts end."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +17,8 @@ from driftway.store.results import (
 
 
 class LeasedTask(Struct, frozen=True, gc=False):
+    """What a worker needs to run a task. `call` and `progress` are as stored."""
+
     key: str
     run: str
     workflow_id: str
@@ -27,14 +29,16 @@ class LeasedTask(Struct, frozen=True, gc=False):
 
 
 class FinishedAttempt(Struct, frozen=True, gc=False):
+    """The end of one attempt. `outcome` and `progress` are as they will be stored."""
+
     run: str
     key: str
     attempt: int
     outcome: str
-    delay: float | None
-    """Seconds until the next attempt. None if this outcome is the activity's."""
+    retry_delay: float | None
+    """Seconds until the next attempt. None if this is the activity's final outcome."""
     progress: str | None
-    spent: bool = True
+    uses_attempt: bool = True
     """False if the code never ran, so that the next attempt has the same number."""
 
 
@@ -45,8 +49,10 @@ class ClaimedTask(Struct, frozen=True, gc=False):
 
 
 class TaskClaim(Struct, frozen=True):
+    """The leases that one claim or sweep took."""
+
     tasks: list[ClaimedTask]
-    limited: bool
+    needs_sweep: bool
     """Some of the offered tasks are under a limit, and only a sweep can claim those."""
     next_due: float | None
     """Seconds until another task is due, if a sweep saw one."""
@@ -59,11 +65,12 @@ _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2, false)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
 _SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5)"
-_LANE = "SELECT queue, name FROM driftway.tasks WHERE key = $1"
+_QUEUE_AND_NAME = "SELECT queue, name FROM driftway.tasks WHERE key = $1"
 _HELD = "SELECT * FROM driftway.held_tasks($1)"
 
 
 async def claim(database: Database, worker: str, keys: Sequence[str]) -> TaskClaim | LeaseLost:
+    """Lease those of these tasks, offered by a stream, that the worker may run now."""
     rows, _ = await call(database, _CLAIM, worker, keys)
     return _claim_of(rows)
 
@@ -74,9 +81,10 @@ async def sweep(
     queues: Sequence[str],
     markers: Sequence[str],
     names: Sequence[str],
-    room: int,
+    count: int,
 ) -> TaskClaim | LeaseLost:
-    rows, _ = await call(database, _SWEEP, worker, queues, markers, names, room)
+    """Lease up to `count` due tasks, including those that need a permit."""
+    rows, _ = await call(database, _SWEEP, worker, queues, markers, names, count)
     return _claim_of(rows)
 
 
@@ -96,32 +104,37 @@ async def load(database: Database, keys: Sequence[str]) -> list[LeasedTask]:
     return [LeasedTask(*row) for row in await database.fetch(_LOAD, keys)]
 
 
-async def lane_of(database: Database, key: str) -> tuple[str, str] | None:
-    """The task's queue and activity."""
-    return next(((queue, name) for queue, name in await database.fetch(_LANE, key)), None)
+async def queue_and_name(database: Database, key: str) -> tuple[str, str] | None:
+    """Return the task's queue and activity name, or None if the task is gone."""
+    return next(((queue, name) for queue, name in await database.fetch(_QUEUE_AND_NAME, key)), None)
 
 
 async def finish(
-    database: Database, worker: str, ends: Sequence[FinishedAttempt]
+    database: Database, worker: str, finished: Sequence[FinishedAttempt]
 ) -> list[Notification]:
-    batch = columns(ends, "run", "key", "attempt", "outcome", "delay", "progress", "spent")
+    """End attempts. One that the worker no longer holds is ignored."""
+    batch = columns(
+        finished, "run", "key", "attempt", "outcome", "retry_delay", "progress", "uses_attempt"
+    )
     return await call_for_notifications(database, _FINISH, worker, *batch, may_split=True)
 
 
 async def release(database: Database, worker: str, keys: Sequence[str]) -> list[Notification]:
+    """Give up leases, so that any worker can run the tasks. No attempt is used."""
     return await call_for_notifications(database, _RELEASE, worker, keys)
 
 
 async def save_progress(database: Database, worker: str, saved: Mapping[str, str]) -> list[str]:
-    """The keys whose progress was saved."""
+    """Store heartbeat progress by task key. Return the keys that were updated."""
     rows, _ = await call(database, _SAVE_PROGRESS, worker, list(saved), list(saved.values()))
     return [key for _, _, key, *_ in rows]
 
 
 async def expire(database: Database, keys: Sequence[str]) -> list[Notification]:
+    """Time out tasks that no worker holds. A worker times out its own."""
     return await call_for_notifications(database, _EXPIRE, keys, may_split=True)
 
 
 async def held(database: Database, worker: str) -> dict[str, bool]:
-    """The keys that are leased to the worker, and whether each is cancelled."""
+    """Return the key of each task leased to the worker, and whether it is cancelled."""
     return dict(await database.fetch(_HELD, worker))

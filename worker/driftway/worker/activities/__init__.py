@@ -1,0 +1,1 @@
+"""The half of a worker that runs activities. `ActivityWorker`, in `worker.py`, maps its parts."""

@@ -1,12 +1,11 @@
-"""One attempt at one activity: running its code, and judging how it ended."""
+"""One attempt at one activity: run its code, enforce its timeouts, and record its outcome."""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 from msgspec import Raw
@@ -22,52 +21,56 @@ from driftway.model.events import (
 from driftway.model.failures import ApplicationError, failure_of
 from driftway.model.interceptors import ActivityCall, InterceptorChain
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
+from driftway.worker.activities.slots import SlotPool
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt, Later
 from driftway.workflow.functions import Unfinished, call_in_thread
 
-if TYPE_CHECKING:
-    from driftway.worker.activities.slots import SlotPool
-
-MISFIT_SECONDS = 5.0
+MISMATCH_RETRY_SECONDS = 5.0
+"""How long a task waits after a worker could not decode it. Another build may be able to."""
 
 
-class _Misfit(Exception):
-    """The stored arguments do not fit this worker's signature. Other code may take them."""
+class _ArgumentMismatch(Exception):
+    """The stored arguments do not fit this build's signature. Another build may accept them."""
 
 
-class _Unstorable(Exception):
-    """The code ran and its result cannot be kept. Running it again would not help."""
+class _UnstorableResult(Exception):
+    """The activity returned a value that cannot be encoded. A retry would not help."""
 
 
 class ActivityTask:
-    """A task that is leased to this worker, until its outcome is committed."""
+    """One attempt at a task that is leased to this worker.
+
+    `Admission` creates it, `ActivityExecutor` calls `perform`, and it lives until its outcome is
+    committed or its lease is given up.
+    """
 
     __slots__ = (
-        "_beat",
-        "_excuse",
-        "_runner",
+        "_cancellable",
+        "_credit",
+        "_last_heartbeat",
+        "_reserved_bytes",
         "_timer",
         "activity",
         "attempt",
-        "began",
         "call",
         "cancelled",
         "deadline",
         "deferred",
-        "delay",
+        "deliver",
         "ended",
         "generation",
         "key",
         "outcome",
         "pool",
+        "retry_delay",
         "run",
-        "size",
-        "spent",
-        "stored",
+        "started_at",
+        "stored_progress",
+        "uses_attempt",
     )
     outcome: ActivityOutcome
-    pool: "SlotPool"
+    """Set when the attempt ends, unless it is deferred or abandoned."""
 
     def __init__(
         self,
@@ -76,68 +79,89 @@ class ActivityTask:
         attempt: Attempt,
         run: str,
         deadline: float | None,
-        generation: int | None,
+        pool: SlotPool,
+        generation: int | None = None,
+        deliver: Callable[["ActivityTask"], None] | None = None,
     ) -> None:
         self.activity = activity
         self.call = call
         self.attempt = attempt
-        if call.headers is not None:
-            attempt.headers = MappingProxyType(call.headers)
         self.key = attempt.idempotency_key
         self.run = run
         self.deadline = deadline
+        self.pool = pool
         self.generation = generation
-        """Only known of a task that was leased in the commit that scheduled it."""
-        self.stored = attempt.saved
-        """The progress that Postgres has."""
+        """For a local task, which was leased by the commit that scheduled it: the generation of
+        its run. None for any other task."""
+        self.deliver = deliver
+        """For a local task: passes the outcome to the run's next turn on this worker."""
+        self.stored_progress = attempt.saved
+        """The heartbeat progress that Postgres already has."""
         self.cancelled = False
+        """Whether the workflow has cancelled the activity."""
         self.ended = False
-        """It has an outcome, or nobody wants one. The code may still be running."""
-        self.delay: float | None = None
-        """Seconds until the next attempt, if there is one."""
-        self.spent = True
+        """Whether the attempt has an outcome or was abandoned. Its code may still be running."""
+        self.retry_delay: float | None = None
+        """Seconds until the next attempt, or None if there is no retry."""
+        self.uses_attempt = True
+        """False if the code never ran, so that the failure does not count against the retries."""
         self.deferred = False
-        """Its code has ended with no outcome, and the attempt goes on outside."""
-        self.size = 0
-        """The bytes that its pool counts for it."""
-        self.began = 0.0
-        self._excuse: TimeoutCredit | None = None
-        self._beat = 0.0, 0.0
-        """The last heartbeat that was looked at, and the seconds that were excused before it."""
-        self._runner: asyncio.Task[Any] | None = None
+        """Whether the code called `complete_later()`, and so returned with no outcome."""
+        self.started_at = 0.0
+        self._reserved_bytes = 0
+        self._credit: TimeoutCredit | None = None
+        self._last_heartbeat = 0.0, 0.0
+        """The time of the last heartbeat seen, and the timeout credit that accrued before it."""
+        self._cancellable: asyncio.Task[Any] | None = None
+        """The asyncio task, while it runs async code. A thread cannot be cancelled."""
         self._timer: asyncio.TimerHandle | None = None
+
+    def reserve_bytes(self, size: int) -> None:
+        """Count a payload of this task against its pool's memory limit."""
+        self._reserved_bytes += size
+        self.pool.add_bytes(size)
+
+    def release_bytes(self) -> None:
+        self.pool.add_bytes(-self._reserved_bytes)
+        self._reserved_bytes = 0
+
+    def progress_was_stored(self, progress: bytes) -> None:
+        self.stored_progress = progress
 
     async def perform(
         self,
         now: Callable[[], float],
         threads: anyio.CapacityLimiter,
-        stalls: LoopLag,
-        end: Callable[["ActivityTask"], None],
+        loop_lag: LoopLag,
+        on_end: Callable[["ActivityTask"], None],
         interceptors: InterceptorChain | None,
     ) -> None:
-        """Return once the code has stopped. `end` is called once there is an outcome."""
+        """Run the activity, and return when its code has stopped.
+
+        `on_end` is called when the attempt ends, which on a timeout is before the code stops.
+        It is not called for an abandoned attempt.
+        """
         activity, attempt, step = self.activity, self.attempt, self.call.step
-        self.began = time.monotonic()
+        self.started_at = time.monotonic()
         ATTEMPT.set(attempt)
         try:
-            if self._limit(now)[0] < math.inf:
-                self._excuse = TimeoutCredit(stalls)
-                self._watch(now, end)
+            if self._nearest_timeout(now)[0] < math.inf:
+                self._credit = TimeoutCredit(loop_lag)
+                self._enforce_timeouts(now, on_end)
             if attempt.cancelled:
                 raise asyncio.CancelledError
             if interceptors is not None:
-                result = self._encode(await self._call_through(interceptors, threads))
+                result = self._encode(await self._call_intercepted(interceptors, threads))
             elif activity.is_async:
-                self._runner = asyncio.current_task()
+                self._cancellable = asyncio.current_task()
                 args, keywords = self._arguments()
                 code = activity.fn(*args, **keywords)
-                result = self._encode(await (self._excuse.timing(code) if self._excuse else code))
+                result = self._encode(await self._timed(code))
             else:
-                left = await anyio.to_thread.run_sync(self._call_plain, limiter=threads)
-                if isinstance(left, Unfinished):
-                    code = self._finish(left)
-                    left = self._encode(await (self._excuse.timing(code) if self._excuse else code))
-                result = left
+                returned = await anyio.to_thread.run_sync(self._call_sync, limiter=threads)
+                if isinstance(returned, Unfinished):
+                    returned = self._encode(await self._timed(self._await_unfinished(returned)))
+                result = returned
         except BaseException as error:
             if self.ended:
                 return
@@ -146,131 +170,145 @@ class ActivityTask:
             elif isinstance(error, Later):
                 self.deferred = True
             else:
-                self._judge(error, now())
+                self._record_failure(error, now())
         else:
             if self.ended:
                 return
             self.outcome = ActivityCompleted(step, result, attempt.attempt)
         finally:
-            self._runner = None
+            self._cancellable = None
             if self._timer is not None:
                 self._timer.cancel()
-            if self._excuse is not None:
-                self._excuse.close()
+            if self._credit is not None:
+                self._credit.close()
         self.ended = True
-        end(self)
+        on_end(self)
 
     def cancel(self) -> None:
-        """Tell the code to stop. Its outcome comes once it has, or has timed out."""
+        """Ask the code to stop. The attempt ends when the code stops or times out."""
         self.cancelled = True
-        self._tell()
+        self._interrupt()
 
     def abandon(self) -> None:
+        """Ask the code to stop, and report no outcome for this attempt."""
         self.ended = True
-        self._tell()
+        self._interrupt()
 
-    def _tell(self) -> None:
+    def _interrupt(self) -> None:
         if not self.attempt.cancelled:
             self.attempt.cancelled = True
-            if self._runner is not None:
-                self._runner.cancel()
+            if self._cancellable is not None:
+                self._cancellable.cancel()
+
+    def _timed(self, code: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+        return code if self._credit is None else self._credit.run(code)
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         try:
             return self.activity.signature.decode_call(self.call.args, self.call.keywords)
         except PayloadError as error:
-            raise _Misfit(error) from None
+            raise _ArgumentMismatch(error) from None
 
     def _encode(self, value: object) -> Raw:
         try:
             return Raw(self.activity.signature.result.encode(value))
         except PayloadError as error:
-            raise _Unstorable(error) from None
+            raise _UnstorableResult(error) from None
 
-    async def _call_through(
+    async def _call_intercepted(
         self, interceptors: InterceptorChain, threads: anyio.CapacityLimiter
     ) -> object:
         attempt, (args, keywords) = self.attempt, self._arguments()
         proceed = partial(self.activity.fn, *args, **keywords)
         if self.activity.is_async:
-            self._runner = asyncio.current_task()
+            self._cancellable = asyncio.current_task()
         else:
             proceed = partial(self._call_from_thread, args, keywords, threads)
         call = ActivityCall(
             attempt.name, attempt.workflow_id, attempt.attempt, args, keywords, attempt.headers
         )
         code = interceptors.activity(call, proceed)
-        return await (self._excuse.timing(code) if self._excuse else code)
+        return await self._timed(code)
 
     async def _call_from_thread(
         self, args: list[Any], keywords: dict[str, Any], threads: anyio.CapacityLimiter
     ) -> object:
         call = partial(call_in_thread, self.activity.fn, args, keywords)
         result = await anyio.to_thread.run_sync(call, limiter=threads)
-        return await self._finish(result) if type(result) is Unfinished else result
+        return await self._await_unfinished(result) if type(result) is Unfinished else result
 
-    def _call_plain(self) -> Raw | Unfinished:
+    def _call_sync(self) -> Raw | Unfinished:
         result = call_in_thread(self.activity.fn, *self._arguments())
         return result if type(result) is Unfinished else self._encode(result)
 
-    async def _finish(self, call: Unfinished) -> object:
+    async def _await_unfinished(self, call: Unfinished) -> object:
         if self.attempt.cancelled:
             call.discard()
             raise asyncio.CancelledError
-        self._runner = asyncio.current_task()
+        self._cancellable = asyncio.current_task()
         try:
             return await call.finish()
         finally:
-            self._runner = None  # An interceptor may call again, and a thread is never cancelled.
+            # An interceptor may call the activity again, and that call starts in a thread.
+            self._cancellable = None
 
-    def _limit(self, now: Callable[[], float]) -> tuple[float, str]:
-        """Seconds until the nearest timeout, and its name."""
+    def _nearest_timeout(self, now: Callable[[], float]) -> tuple[float, str]:
+        """Return the seconds until the nearest timeout, and the name of that timeout."""
         policy = self.call.policy
         if policy.timeout is None and policy.heartbeat_timeout is None and self.deadline is None:
             return math.inf, ""
-        clock, beat_at = time.monotonic(), max(self.began, self.attempt.beat_at)
-        excused = 0.0 if self._excuse is None else self._excuse.seconds()
-        if beat_at != self._beat[0]:
-            # Stalls since the last look may have come after the beat, as far as they fit.
-            self._beat = beat_at, max(self._beat[1], excused - (clock - beat_at))
-        beat_at += excused - self._beat[1]
+        clock, beat_at = time.monotonic(), max(self.started_at, self.attempt.beat_at)
+        credited = 0.0 if self._credit is None else self._credit.seconds()
+        if beat_at != self._last_heartbeat[0]:
+            # Loop lag since the last check may have come before or after this heartbeat. Assume
+            # after, as far as it fits in the time since the heartbeat.
+            self._last_heartbeat = (
+                beat_at,
+                max(self._last_heartbeat[1], credited - (clock - beat_at)),
+            )
+        beat_at += credited - self._last_heartbeat[1]
         return min(
-            (self.began + excused + (policy.timeout or math.inf) - clock, "timeout"),
+            (self.started_at + credited + (policy.timeout or math.inf) - clock, "timeout"),
             (beat_at + (policy.heartbeat_timeout or math.inf) - clock, "heartbeat_timeout"),
             ((self.deadline or math.inf) - now(), "total_timeout"),
         )
 
-    def _watch(self, now: Callable[[], float], end: Callable[["ActivityTask"], None]) -> None:
-        left, name = self._limit(now)
+    def _enforce_timeouts(
+        self, now: Callable[[], float], on_end: Callable[["ActivityTask"], None]
+    ) -> None:
+        left, name = self._nearest_timeout(now)
         if left > 0:
             wait = min(max(left, 0.001), 3600)
-            self._timer = asyncio.get_running_loop().call_later(wait, self._watch, now, end)
+            self._timer = asyncio.get_running_loop().call_later(
+                wait, self._enforce_timeouts, now, on_end
+            )
         elif not self.ended:
-            # Reported at once: a thread, or code that ignores being told, may never stop.
-            self._judge(
+            # Report the timeout now: a thread, or code that ignores cancellation, may never stop.
+            self._record_failure(
                 TimeoutError(f"Its {name} of {getattr(self.call.policy, name):g} s passed."), now()
             )
             self.abandon()
-            end(self)
+            on_end(self)
 
-    def _judge(self, error: BaseException, now: float) -> None:
+    def _record_failure(self, error: BaseException, now: float) -> None:
         policy, number = self.call.policy, self.attempt.attempt
         delay = policy.delay_after(number)
-        if isinstance(error, _Misfit):
-            error, delay, self.spent = error.args[0], MISFIT_SECONDS, False
-        elif isinstance(error, _Unstorable):
+        if isinstance(error, _ArgumentMismatch):
+            error, delay, self.uses_attempt = error.args[0], MISMATCH_RETRY_SECONDS, False
+        elif isinstance(error, _UnstorableResult):
             error, delay = error.args[0], None
-        elif (isinstance(error, ApplicationError) and not error.retryable) or not _names(
-            error
-        ).isdisjoint(policy.non_retryable):
+        elif not _is_retryable(error, policy.non_retryable):
             delay = None
         if delay is not None and not self.cancelled and now + delay < (self.deadline or math.inf):
-            self.delay = delay
+            self.retry_delay = delay
         self.outcome = ActivityFailed(self.call.step, failure_of(error), number)
 
 
-def _names(error: BaseException) -> set[str]:
+def _is_retryable(error: BaseException, non_retryable: Iterable[str]) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
-    if isinstance(error, ApplicationError) and error.type:
-        names.add(error.type)
-    return names
+    if isinstance(error, ApplicationError):
+        if not error.retryable:
+            return False
+        if error.type:
+            names.add(error.type)
+    return names.isdisjoint(non_retryable)

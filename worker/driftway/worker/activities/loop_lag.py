@@ -1,4 +1,4 @@
-"""Time for which the event loop was blocked, so that it is not held against the bystanders."""
+"""Measure how long the event loop is blocked, so that other activities do not time out for it."""
 
 import asyncio
 import time
@@ -6,63 +6,72 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-_TICK = 0.05
-_MOST_EXCUSED = 300.0
-"""Tasks that an activity starts may be the ones that block, so it must time out in the end."""
+_TICK_SECONDS = 0.05
+_MAX_CREDIT_SECONDS = 300.0
+"""An activity may block the loop from a task that it spawned, which looks like another activity's
+doing. This cap makes sure that it still times out."""
 
 
 class LoopLag:
-    """Ticks only while some attempt has a timeout."""
+    """Adds up how late a periodic timer fires. The timer runs only while it has subscribers."""
 
     def __init__(self) -> None:
-        self.users = 0
+        self._subscribers = 0
         self._total = 0.0
-        self._due: float | None = None
+        self._next_tick: float | None = None
+
+    def subscribe(self) -> None:
+        self._subscribers += 1
+
+    def unsubscribe(self) -> None:
+        self._subscribers -= 1
 
     def total(self) -> float:
-        if self._due is None:
-            self._tick_later()
+        """Return the seconds of lag so far. Only the difference between two readings is useful."""
+        if self._next_tick is None:
+            self._schedule_tick()
             return self._total
-        late = time.monotonic() - self._due
-        return self._total + (late if late > _TICK else 0)
+        late = time.monotonic() - self._next_tick
+        return self._total + (late if late > _TICK_SECONDS else 0)
 
-    def _tick_later(self) -> None:
-        self._due = time.monotonic() + _TICK
-        asyncio.get_running_loop().call_later(_TICK, self._tick)
+    def _schedule_tick(self) -> None:
+        self._next_tick = time.monotonic() + _TICK_SECONDS
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        self._total, self._due = self.total(), None
-        if self.users:
-            self._tick_later()
+        self._total, self._next_tick = self.total(), None
+        if self._subscribers:
+            self._schedule_tick()
 
 
 class TimeoutCredit:
-    """How long others have kept one attempt from running."""
+    """The time for which other code blocked the loop during an attempt. It extends timeouts."""
 
-    def __init__(self, stalls: LoopLag) -> None:
-        self._stalls = stalls
-        self._before = stalls.total()
-        stalls.users += 1
+    def __init__(self, loop_lag: LoopLag) -> None:
+        self._loop_lag = loop_lag
+        self._uncredited = loop_lag.total()
+        """Lag from before the attempt, plus lag that the attempt caused."""
+        loop_lag.subscribe()
 
     def seconds(self) -> float:
-        return min(max(self._stalls.total() - self._before, 0), _MOST_EXCUSED)
+        return min(max(self._loop_lag.total() - self._uncredited, 0), _MAX_CREDIT_SECONDS)
 
     def close(self) -> None:
-        self._stalls.users -= 1
+        self._loop_lag.unsubscribe()
 
     @types.coroutine
-    def timing(self, code: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Await the code. A stall that it causes itself is no excuse."""
+    def run(self, code: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Await the activity. Time for which it blocks the loop itself earns no credit."""
         step: Callable[[Any], Any] = code.send
         value = None
         while True:
-            before = self._stalls.total()
+            before = self._loop_lag.total()
             try:
                 awaited = step(value)
             except StopIteration as end:
                 return end.value
             finally:
-                self._before += self._stalls.total() - before
+                self._uncredited += self._loop_lag.total() - before
             try:
                 step, value = code.send, (yield awaited)
             except BaseException as error:

@@ -1,78 +1,83 @@
-"""Slots for activities: those that queues share, and those that one queue has to itself."""
+"""Slots: how many activities this worker runs at once, and how much memory their payloads take."""
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from driftway.model.limits import MIB
-from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.metrics import Slots
 from driftway.worker.pacing import Capacity, Wakeup
 from driftway.workflow import Activity
 
-_POOL_BYTES = 128 * MIB
-"""Of arguments, and of results that are not yet committed."""
-_TASK_BYTES = 4096
-_OFFERS_KEPT = 1000
-"""Beyond these, offers are dropped, and sweeps find their tasks."""
+POOL_BYTES = 128 * MIB
+"""A pool takes no more tasks while its arguments and uncommitted results exceed this size."""
 
 
 class SlotPool:
+    """The slots for some activities on some queues. `Admission` takes and frees them."""
+
     def __init__(
-        self, label: str, queues: list[str], names: list[str], slots: int, opened: asyncio.Event
+        self, label: str, queues: list[str], names: list[str], size: int, available: asyncio.Event
     ) -> None:
         self._label = label
-        self._slots = slots
+        self._size = size
         self.queues = queues
         self.names = names
-        self.room = Capacity(slots, opened)
-        """Counts tasks that are reserved, waiting or running."""
-        self.unused = slots
-        self.waiting: deque[ActivityTask] = deque()
-        self.offered: deque[str] = deque(maxlen=_OFFERS_KEPT)
-        self.has_offers = asyncio.Event()
-        self.swept = asyncio.Event()
-        """Clear while a sweep wants the next free slot. A busy stream would take every one."""
-        self.swept.set()
-        self.alarm = Wakeup()
-        """Rings when a retry that this worker committed is due."""
+        self.capacity = Capacity(size, available)
+        """How many more tasks the pool wants. Reserved, waiting and running tasks all count."""
+        self.sweep_wakeup = Wakeup()
+        """Starts the pool's next sweep early, as when a retry is due or a permit is freed."""
+        self._running = 0
         self._bytes = 0
-        self._shut = contextlib.ExitStack()
+        self._memory_pause = contextlib.ExitStack()
 
-    def admit(self, task: ActivityTask, size: int) -> None:
-        task.pool = self
-        self.room.free -= 1
-        self.count(task, size + _TASK_BYTES)
+    def occupy_slot(self) -> bool:
+        """Take a slot for code that is about to run. Return False if all are in use."""
+        if self._running >= self._size:
+            return False
+        self._running += 1
+        return True
 
-    def count(self, task: ActivityTask, size: int) -> None:
-        """Add to the task's bytes, or take from them. Over the limit, the pool has no room."""
-        was_full = self._bytes >= _POOL_BYTES
-        task.size += size
-        self._bytes += size
-        if self._bytes < _POOL_BYTES:
+    def vacate_slot(self) -> None:
+        self._running -= 1
+
+    def add_bytes(self, change: int) -> None:
+        """Adjust the payload total. The pool has no capacity while that is over `POOL_BYTES`."""
+        was_full = self._bytes >= POOL_BYTES
+        self._bytes += change
+        if self._bytes < POOL_BYTES:
             if was_full:
-                self._shut.close()
+                self._memory_pause.close()
         elif not was_full:
-            self._shut.enter_context(self.room.shut())
+            self._memory_pause.enter_context(self.capacity.shut())
 
-    def slots(self) -> Slots:
-        return Slots(self._label, self._slots, self._slots - self.unused)
+    def usage(self) -> Slots:
+        return Slots(self._label, self._size, self._running)
 
 
-def pools_for(
-    known: Mapping[str, Activity[..., Any]],
+def create_pools(
+    activities: Mapping[str, Activity[..., Any]],
     queues: Sequence[str],
     async_slots: int,
     thread_slots: int,
     queue_slots: Mapping[str, int],
-    opened: asyncio.Event,
+    available: asyncio.Event,
 ) -> list[SlotPool]:
-    sharing = [queue for queue in queues if queue not in queue_slots]
-    plans = [
-        ("async", sharing, [name for name in known if known[name].is_async], async_slots),
-        ("threads", sharing, [name for name in known if not known[name].is_async], thread_slots),
-        *((f"queue:{queue}", [queue], list(known), n) for queue, n in queue_slots.items()),
+    """Create one pool for each queue in `queue_slots`, and two that the other queues share.
+
+    One shared pool is for async activities and one for threaded ones. A pool that would serve
+    nothing is left out. `available` is set whenever any pool regains capacity.
+    """
+    shared = [queue for queue in queues if queue not in queue_slots]
+    async_names = [name for name, activity in activities.items() if activity.is_async]
+    thread_names = [name for name, activity in activities.items() if not activity.is_async]
+    pools = [
+        SlotPool("async", shared, async_names, async_slots, available),
+        SlotPool("threads", shared, thread_names, thread_slots, available),
+        *(
+            SlotPool(f"queue:{queue}", [queue], list(activities), size, available)
+            for queue, size in queue_slots.items()
+        ),
     ]
-    return [SlotPool(*plan, opened) for plan in plans if plan[1] and plan[2]]
+    return [pool for pool in pools if pool.queues and pool.names]

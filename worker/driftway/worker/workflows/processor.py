@@ -18,14 +18,16 @@ from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
 from driftway.routing.messages import StreamEntry
 from driftway.store.batcher import Batcher
+from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.results import (
     LeaseLost,
     ResultReady,
 )
-from driftway.store.writes import quarantine, turns
+from driftway.store.writes import turns
 from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest, RefusalOutcome, TurnOutcome
+from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
-from driftway.worker.activities.executor import ActivityExecutor
+from driftway.worker.activities.reporter import OutcomeReporter
 from driftway.worker.context import WorkerContext
 from driftway.worker.metrics import Meter
 from driftway.worker.pacing import Capacity, Wakeup
@@ -44,9 +46,12 @@ _LOADED_BYTES = 32 * MIB
 
 
 class WorkflowProcessor:
-    def __init__(self, station: WorkerContext, activities: ActivityExecutor, cache: int) -> None:
+    def __init__(
+        self, station: WorkerContext, admission: Admission, reporter: OutcomeReporter, cache: int
+    ) -> None:
         self._station = station
-        self._activities = activities
+        self._admission = admission
+        self._reporter = reporter
         self._caching = cache > 0
         self._cache = RunCache(cache, _CACHE_SIZE)
         self._busy: dict[str, InFlightRun] = {}
@@ -171,7 +176,7 @@ class WorkflowProcessor:
         run.drop_copy()
         results, run.results = run.results, []
         for result in results:
-            self._activities.report(result)
+            self._reporter.report(result)
         self._go_on(run)
 
     async def _load(self, batch: list[InFlightRun]) -> None:
@@ -217,7 +222,7 @@ class WorkflowProcessor:
         if row is None or row.status != "running" or not self._can_move(row):
             self._let_go(run)
             return
-        if row.crashes > quarantine.CRASHES and not run.tried:
+        if row.crashes > CRASH_THRESHOLD and not run.tried:
             self._let_go(run)
             return
         if not (row.start or row.inbox or run.results or run.forced or row.block):
@@ -288,7 +293,9 @@ class WorkflowProcessor:
             commit.adopted, run.events = adopted, len(events)
             run.commit, run.riding, run.results, run.fresh = commit, riding, [], False
             for new, call in ready:
-                if (task := self._activities.reserve(new, call, copy.row.workflow_id)) is not None:
+                task = self._admission.reserve(new, call, copy.row.workflow_id, self.deliver)
+                if task is not None:
+                    new.leased = True
                     run.leased.append(task)
             return len(commit.events or "")
         # Not in the handlers: the code that unwinds here would see their exception as its context.
@@ -328,7 +335,7 @@ class WorkflowProcessor:
     def _withhold(self, run: InFlightRun, keys: set[str]) -> None:
         """These tasks were not leased here after all. They are offered like any others."""
         assert run.commit is not None
-        self._activities.unreserve(task for task in run.leased if task.key in keys)
+        self._admission.unreserve(task for task in run.leased if task.key in keys)
         run.leased = [task for task in run.leased if task.key not in keys]
         for new in run.commit.tasks:
             new.leased &= new.key not in keys
@@ -338,7 +345,7 @@ class WorkflowProcessor:
         assert copy is not None and commit is not None
         if station.meter is not None:
             _measure(station.meter, copy, commit, time.monotonic() - run.began)
-        self._activities.committed(run.riding, run.leased)
+        self._admission.committed(run.riding, run.leased)
         run.commit, run.riding, run.leased = None, [], []
         run.whole = run.cancel_first = run.tried = False
         for new in commit.tasks:
@@ -369,7 +376,7 @@ class WorkflowProcessor:
         self._go_on(run)
 
     def _take_back(self, run: InFlightRun) -> None:
-        self._activities.unreserve(run.leased)
+        self._admission.unreserve(run.leased)
         run.results[:0] = run.riding
         run.commit, run.riding, run.leased = None, [], []
 

@@ -14,7 +14,8 @@ from driftway.model.status import decode_block
 from driftway.replay import Blocked
 from driftway.routing.messages import QueryRequest, QueryResponse
 from driftway.store.batcher import Batcher
-from driftway.store.writes import quarantine, turns
+from driftway.store.constants import CRASH_THRESHOLD
+from driftway.store.writes import turns
 from driftway.store.writes.turns import LoadedRun, LoadRequest
 from driftway.worker.context import WorkerContext
 from driftway.worker.workflows.cache import CachedRun, RunCache
@@ -95,7 +96,7 @@ class QueryExecutor:
         copy = copies[row.id] = self._station.definitions.copy_for(row, copies[row.id])
         left = questions[::-1]
         try:
-            if row.block is not None and row.crashes > quarantine.CRASHES:
+            if row.block is not None and row.crashes > CRASH_THRESHOLD:
                 # Replaying it could kill this worker, and then each one that is asked next.
                 raise Blocked(copy.seals.show(decode_block, row.block))
             if not copy.catch_up(row):
