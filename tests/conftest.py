@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import asyncpg
 import pytest
 
+from driftway.cli import dispatch
 from driftway.devserver import LocalServers, servers_for_tests
 from driftway.devserver.account import postgres_account
 from driftway.devserver.saved_data import data_folder
+from tests.cli.support import Outcome
 from tests.space import Space
 
 
@@ -29,14 +31,14 @@ def _no_real_servers():
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_data_left_behind(tmp_path_factory):
-    """Under root, `dw dev` keeps a private folder's data outside it."""
+    """Under root, `dw dev` saves a private folder's data outside that folder, so delete it too."""
     yield
     for key in tmp_path_factory.getbasetemp().glob("**/.driftway/postgres.key"):
         shutil.rmtree(data_folder(key.parent, postgres_account()), ignore_errors=True)
 
 
 async def _skip_disk_flushes(database_url):
-    """They take most of each test's migration. Tests that stop a server have one of their own."""
+    """Flushes take most of each test's migration. Tests that stop a server use their own."""
     connection = await asyncpg.connect(database_url)
     await connection.execute("ALTER SYSTEM SET fsync = off")
     await connection.execute("SELECT pg_reload_conf()")
@@ -76,3 +78,19 @@ async def client(space):
 @pytest.fixture(params=[10_000, 0], ids=["cached", "cold"])
 def cache(request):
     return request.param
+
+
+@pytest.fixture
+def dw_in(capsys, monkeypatch):
+    """Runs a command line in this process against a namespace, which saves starting Python."""
+
+    def run(space, *args, **variables):
+        with monkeypatch.context() as patch:
+            for name, value in (space.env() | variables).items():
+                patch.setenv(name, value)
+            patch.chdir(space.folder)
+            capsys.readouterr()
+            status = dispatch.run(args)
+        return Outcome(status, *capsys.readouterr())
+
+    return run

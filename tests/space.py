@@ -1,4 +1,4 @@
-"""One namespace, and the clients, workers and commands that a test points at it."""
+"""One namespace, and the clients, workers and commands that a test runs against it."""
 
 import asyncio
 import inspect
@@ -23,7 +23,7 @@ PATIENCE = 30
 
 
 async def until(check, what=None):
-    """Poll until `check()`, plain or async, gives something true, and return that."""
+    """Poll until `check()`, plain or async, returns something true, and return that."""
     give_up = time.monotonic() + PATIENCE
     while True:
         found = check()
@@ -49,8 +49,11 @@ class WorkerProcess:
     def log(self):
         return self._log.read_text()
 
-    async def ready(self):
-        await until(lambda: "Worker is ready" in self.log or self.process.poll() is not None)
+    async def ready(self, times=1):
+        """Wait until this many worker processes have logged that they are ready."""
+        await until(
+            lambda: self.log.count("Worker is ready") >= times or self.process.poll() is not None
+        )
         assert self.process.poll() is None, self.log
         return self
 
@@ -143,10 +146,15 @@ class Space:
         (self.folder / f"{module}.py").write_text(textwrap.dedent(source))
         return module
 
+    def launch(self, command, folder, env):
+        """Start a process, which is killed at the end of the test if it still runs."""
+        process = WorkerProcess(command, folder, env)
+        self._processes.append(process)
+        return process
+
     async def spawn(self, app, *args, **settings):
         """Start `dw worker APP` and wait until it is ready."""
-        worker = WorkerProcess([*DW, "worker", app, *args], self.folder, self.env(**settings))
-        self._processes.append(worker)
+        worker = self.launch([*DW, "worker", app, *args], self.folder, self.env(**settings))
         return await worker.ready()
 
     def dw(self, *args, **settings):

@@ -1,84 +1,60 @@
+"""The options and variables of `dw worker`, and its errors at start-up."""
+
 import asyncio
-import json
-import os
-import pty
 import re
-import signal
-import subprocess
-from contextlib import suppress
+import socket
 
 import pytest
+import typer
 
-from tests.cli.support import CONTROLS, HOSTILE, install_shop
-from tests.space import DW, until
+from driftway.cli import dispatch
+from tests.cli.support import install_shop
+from tests.docs.manual import table
+from tests.process.support import launch
+from tests.space import DW
 
 pytestmark = pytest.mark.anyio
 
 
-async def holding(space, client, how, *options):
-    worker = await space.spawn(install_shop(space.folder), *options)
-    run = await client.start("Holds", how)
-    await until((space.folder / "holding").exists)
-    return worker, run
+async def test_variables_stand_for_flags_and_nothing_is_imported_for_http(space, client, dw_in):
+    variables = {
+        "DW_APP": "app",
+        "DW_QUEUES": '"default, more"',
+        "DW_QUEUE_SLOTS": "more = 2",
+        "DW_CACHE": " '5'\r",
+        "DW_LOG_LEVEL": "INFO",
+        "DW_HTTP": " ",
+        "DW_ONLY": "",
+    }
+    worker = await launch(space, *DW, "worker", **variables).ready()
+    assert await (await client.start("Imports")).result() == []
+    [listed] = (await asyncio.to_thread(dw_in, space, "worker:list", "--json")).json
+    assert (listed["queues"], listed["state"]) == (["default", "more"], "live")
+    assert listed["name"].endswith(f":{worker.process.pid}")
+    assert "default,more" in (await asyncio.to_thread(dw_in, space, "worker:list")).out
 
 
-async def test_logs_are_json_lines_and_sigterm_lets_an_activity_finish(space, client):
-    worker, run = await holding(space, client, "in a thread")
-    await (await client.start("Logs", HOSTILE, id="loud")).result()
-    worker.send(signal.SIGTERM)
-    await until(lambda: "Stopping" in worker.log)
-    (space.folder / "go").touch()
-
-    assert await worker.exited() == 0
-    assert "ActivityCompleted" in [event.type for event in await run.history()]
-    entries = {entry["event"]: entry for entry in map(json.loads, worker.log.splitlines())}
-    assert entries[f"From the workflow: {HOSTILE}"]["workflow_id"] == "loud"
-    assert entries[HOSTILE]["level"] == "error" and "ValueError" in entries[HOSTILE]["exception"]
-    assert not set(worker.log) & set(CONTROLS)
+def test_every_flag_has_a_variable_on_the_reference_page():
+    command = typer.main.get_command(dispatch.application("worker")).commands["worker"]
+    flags = {p.envvar: p.opts[0] if p.opts[0][0] == "-" else "APP" for p in command.params}
+    assert {row[1]: row[0].split()[0] for row in table("docs/reference.md", "Flag")} == flags
 
 
-async def test_a_second_signal_exits_even_while_the_loop_is_blocked(space, client):
-    worker, _ = await holding(space, client, "on the loop")
-    while worker.process.poll() is None:
-        worker.send(signal.SIGINT)
-        await asyncio.sleep(0.05)
-    assert worker.process.returncode == 130
-    assert "Traceback" not in worker.log
-
-
-async def test_a_thread_that_never_ends_does_not_keep_a_drained_worker(space, client):
-    worker, _ = await holding(space, client, "in a thread", "--drain", "0")
-    await worker.stop()
-
-
-async def test_logs_on_a_terminal_are_readable_and_cannot_be_forged(space, client):
-    screen, terminal = pty.openpty()
-    command, env = [*DW, "worker", install_shop(space.folder)], space.env() | {"NO_COLOR": "1"}
-
-    def read_all():
-        shown = b""
-        with (
-            os.fdopen(screen, "rb", buffering=0) as file,
-            suppress(OSError),
-        ):  # Linux ends with EIO.
-            while data := file.read(65536):
-                shown += data
-        return shown.decode().replace("\r\n", "\n")
-
-    with subprocess.Popen(command, cwd=space.folder, env=env, stderr=terminal) as worker:
-        os.close(terminal)
-        reading = asyncio.create_task(asyncio.to_thread(read_all))
-        try:
-            await (await client.start("Logs", HOSTILE)).result(timeout=30)
-        finally:
-            worker.terminate()
-        shown = await reading
-
-    assert re.search(r"^\d\d:\d\d:\d\d info +Worker is ready", shown, re.MULTILINE)
-    assert r"From the workflow: [bold red]x[/] \u001b[2J" in shown
-    assert "    | ValueError: [bold red]" in shown
-    assert not set(shown) & set(CONTROLS)
-    assert not re.search("^12:00:00 info +forged", shown, re.MULTILINE)
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"DW_HTTP": "9464"}, "Give HOST:PORT"),
+        ({"DW_HTTP": "127.0.0.1:{taken}"}, "cannot listen"),
+        ({"DW_QUEUE_SLOTS": "images"}, "NAME=NUMBER"),
+        ({"DW_PROCESSES": "many"}, "DW_PROCESSES"),
+    ],
+)
+def test_a_bad_variable_is_named(space, dw_in, monkeypatch, variables, cause):
+    monkeypatch.setattr("driftway.process.service.exit_on_sigterm", lambda: None)
+    monkeypatch.setattr("driftway.process.logs.configure", lambda level: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        given = {k: v.format(taken=taken.getsockname()[1]) for k, v in variables.items()}
+        assert cause in dw_in(space, "worker", "app", **given).refused(2)
 
 
 def test_an_app_that_does_not_import_keeps_the_users_traceback(space):

@@ -19,7 +19,7 @@ gates = {}
 
 @activity
 async def work() -> None:
-    gates["begun"].set()
+    gates["started"].set()
     await gates["end"].wait()
 
 
@@ -34,14 +34,14 @@ class Sleeps(Workflow):
 
 
 class Listens(Workflow):
-    heard = False
+    signalled = False
 
     @signal
     def go(self) -> None:
-        self.heard = True
+        self.signalled = True
 
     async def handle(self) -> None:
-        await wait_condition(lambda: self.heard)
+        await wait_condition(lambda: self.signalled)
 
 
 async def demand(space, queue="default", marker="blue"):
@@ -70,15 +70,15 @@ async def test_idle_is_zero_and_a_backlog_counts_only_for_its_queue_and_marker(s
     assert await demand(space, marker="green") == await demand(space, queue="another") == 1
     assert await demand(space, queue="empty") == await demand(space, marker="red") == 0
 
-    await client.start(Works)  # Any wave may take it.
+    await client.start(Works)  # Any build may take it.
     assert (await demand(space), await demand(space, marker="red")) == (4, 1)
 
 
 async def test_an_empty_queue_with_one_running_activity_has_demand(space, client):
-    gates.update(begun=asyncio.Event(), end=asyncio.Event())
+    gates.update(started=asyncio.Event(), end=asyncio.Event())
     async with space.worker(Works, compatibility="blue"):
         run = await client.start(Works, compatibility="blue")
-        await gates["begun"].wait()
+        await gates["started"].wait()
         assert await space.sql("SELECT sum(ready), sum(running) FROM driftway.demand()") == [(0, 1)]
         assert (await demand(space), await demand(space, marker="green")) == (1, 0)
         gates["end"].set()
@@ -87,7 +87,9 @@ async def test_an_empty_queue_with_one_running_activity_has_demand(space, client
 
 
 @pytest.mark.parametrize(("workflow", "options"), [(Sleeps, {}), (Listens, {"timeout": WEEK})])
-async def test_a_drained_wave_wakes_before_a_timer_or_a_timeout(space, client, workflow, options):
+async def test_a_build_scaled_to_zero_wakes_before_a_timer_or_a_timeout(
+    space, client, workflow, options
+):
     await asleep(space, client, workflow, **options)
     await pass_time(space, WEEK - 300)
     assert await demand(space) == 0
@@ -97,7 +99,7 @@ async def test_a_drained_wave_wakes_before_a_timer_or_a_timeout(space, client, w
     assert await demand(space) == 1
 
 
-async def test_a_drained_wave_wakes_for_a_signal(space, client):
+async def test_a_build_scaled_to_zero_wakes_for_a_signal(space, client):
     run = await asleep(space, client, Listens)
     assert await demand(space) == 0
     await run.signal(Listens.go)
@@ -135,10 +137,10 @@ async def test_the_commands_show_the_same_demand(space, client, dw_in):
     async def dw(*args):
         return await asyncio.to_thread(dw_in, space, *args)
 
-    [lane] = (await dw("queue:list", "--json")).json
-    assert lane["demand"] == await demand(space) == 3
-    assert (lane["ready"], lane["soon"], lane["unserved"], lane["workers"]) == (2, 1, 2, 0)
-    assert lane["age"] > WEEK - 100
+    [status] = (await dw("queue:list", "--json")).json
+    assert status["demand"] == await demand(space) == 3
+    assert (status["ready"], status["soon"], status["unserved"], status["workers"]) == (2, 1, 2, 0)
+    assert status["age"] > WEEK - 100
     assert (await dw("rollout:status", "--json")).json[0]["backlog"] == 2
     head, row = (line.split() for line in (await dw("queue:list")).out.splitlines())
     assert dict(zip(head, row, strict=False))["DEMAND"] == "3"

@@ -79,7 +79,7 @@ def test_without_rattler_the_error_names_the_extra(monkeypatch):
         pass
 
 
-def test_kept_data_asks_for_the_major_version_that_made_it(monkeypatch, open_folder, empty_cache):
+def test_saved_data_asks_for_the_major_version_that_made_it(monkeypatch, open_folder, empty_cache):
     home = open_folder / ".driftway" / "postgres"
     (home / "data").mkdir(parents=True)
     (home / "data" / "PG_VERSION").write_text("99\n")

@@ -9,7 +9,7 @@ import yaml
 from tests.deploy.files import ALERTS, ROOT, alert_rules, dashboard_queries
 
 MARKER = "DW_V2_CURRENT_COMPATIBILITY"
-TO_HAND_BACK = 10
+HANDOFF_SECONDS = 10
 
 
 def run(*command):
@@ -50,7 +50,7 @@ def test_each_deployment_has_its_own_scaler_and_budget(cluster, queue, wave):
     container, env = container_of(cluster["Deployment", name])
     assert (env["DW_QUEUES"], env[MARKER], container["image"]) == (queue, wave, f"shop:{wave}")
     grace = deployment["template"]["spec"]["terminationGracePeriodSeconds"]
-    assert grace == int(env["DW_DRAIN"]) + TO_HAND_BACK
+    assert grace == int(env["DW_DRAIN"]) + HANDOFF_SECONDS
     assert env["DW_HTTP"].endswith(f":{container['ports'][0]['containerPort']}")
 
     [trigger] = scaler["triggers"]
@@ -87,11 +87,11 @@ def test_the_dashboards_queries_parse(tmp_path):
     run("promtool", "check", "rules", file, ALERTS)
 
 
-LANE = '{queue="q", marker="m"}'
+LABELS = '{queue="q", marker="m"}'
 SERIES = {  # For each series, its values when all is well and when the alert must fire.
-    "DriftwayBlockedRuns": {f"driftway_blocked_runs{LANE}": ("0+0", "1+0")},
-    "DriftwayUnservedWork": {f"driftway_unserved{LANE}": ("0+0", "1+0")},
-    "DriftwayOldBacklog": {f"driftway_backlog_age_seconds{LANE}": ("5+0", "0+60")},
+    "DriftwayBlockedRuns": {f"driftway_blocked_runs{LABELS}": ("0+0", "1+0")},
+    "DriftwayUnservedWork": {f"driftway_unserved{LABELS}": ("0+0", "1+0")},
+    "DriftwayOldBacklog": {f"driftway_backlog_age_seconds{LABELS}": ("5+0", "0+60")},
     "DriftwayPostgresDown": {"driftway_postgres_up": ("1+0", "0+0")},
     "DriftwayRedisDown": {"driftway_redis_up": ("1+0", "0+0")},
     "DriftwayProcessNotReady": {"driftway_process_ready": ("1+0", "0+0")},

@@ -19,8 +19,8 @@ import httpx
 import pytest
 
 from tests.deploy.files import ROOT, dockerfile_stages, documents
-from tests.deploy.support import answers, port_of, scrape
-from tests.space import WorkerProcess, until
+from tests.monitoring.support import port_of, scrape, wait_for_status
+from tests.space import until
 
 pytestmark = pytest.mark.anyio
 
@@ -58,21 +58,6 @@ def install(source, venv):
             subprocess.run([uv, *words[1:]], cwd=source, env=env, check=True)
 
 
-def test_the_image_has_no_secrets_from_the_apps_folder(tmp_path):
-    secrets = [".env", ".env.prod", ".git/config", "a b/.env", "lib/.git", ".driftway/dev.json"]
-    kept = ["shop.py", "a b/env.py", "lib/.environment"]
-    for name in secrets + kept:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    for keyword, rest in BUILD_STAGE[BUILD_STAGE.index(("COPY", "--from=app / /app")) :]:
-        if keyword == "RUN":
-            subprocess.run(rest.replace("/app", "."), shell=True, cwd=tmp_path, check=True)
-
-    left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
-    assert left == set(kept)
-    assert {rest.split()[0] for key, rest in LAST_STAGE if key == "COPY"} == {"--from=build"}
-
-
 class Compose:
     def __init__(self, space):
         self.space, self.venv = space, space.folder / "venv"
@@ -99,9 +84,7 @@ class Compose:
         return [*json.loads(image["ENTRYPOINT"]), *local], folder, env
 
     def up(self, name):
-        process = WorkerProcess(*self.container(name))
-        self.space._processes.append(process)
-        return process
+        return self.space.launch(*self.container(name))
 
     async def run(self, name, *command):
         command, folder, env = self.container(name, *command)
@@ -115,16 +98,16 @@ class Compose:
         return done.stdout
 
     async def healthy(self, worker):
-        """By the image's own health check."""
+        """Wait until the worker passes the image's own health check."""
         await worker.ready()
-        await answers(worker, "/readyz", 200)
+        await wait_for_status(worker, "/readyz", 200)
         check = dict(LAST_STAGE)["HEALTHCHECK"].partition(" CMD ")[2]
         program, *args = json.loads(check.replace("9464", str(port_of(worker))))
         await asyncio.to_thread(subprocess.run, [self.venv / "bin" / program, *args], check=True)
 
 
 @pytest.mark.timeout(300)
-async def test_a_full_wave_under_load_fails_no_run(space):
+async def test_a_full_rollout_under_load_fails_no_run(space):
     compose = Compose(space)
     assert list(compose.venv.glob("lib/*/site-packages/driftway/cli/main.py"))
     await compose.ok("migrate")

@@ -13,19 +13,19 @@ from tests.space import until
 pytestmark = pytest.mark.anyio
 
 BACKLOG = 300
-began = []
+started = []
 gates = {}
 
 
 @pytest.fixture(autouse=True)
 def _fresh():
-    began.clear()
+    started.clear()
     gates.clear()
 
 
 @activity
 async def note(label: str) -> None:
-    began.append(label)
+    started.append(label)
     if label in gates:
         await gates[label].wait()
         await asyncio.sleep(0.01)  # So that a slot is seldom found free by luck.
@@ -49,27 +49,29 @@ def forget_streams(space):
         server.delete(*server.keys(f"{space.namespace}:*"))
 
 
-LANES = pytest.mark.parametrize(
+QUIET_QUEUE_OR_MARKER = pytest.mark.parametrize(
     "quiet", [{"queue": "quiet"}, {"compatibility": "quiet"}], ids=["queue", "marker"]
 )
 SERVING = {"queues": ["default", "quiet"], "supported": "quiet"}
 
 
-@LANES
+@QUIET_QUEUE_OR_MARKER
 @pytest.mark.parametrize("streams", [True, False], ids=["streams", "sweeps alone"])
-async def test_a_backlog_of_activities_does_not_starve_a_quiet_lane(space, client, quiet, streams):
+async def test_a_backlog_of_activities_does_not_starve_a_quiet_queue_or_marker(
+    space, client, quiet, streams
+):
     async with space.worker(Fans, only="workflows", **SERVING):
         await client.start(Fans, "busy", BACKLOG)
         await scheduled(space, BACKLOG)
         await client.start(Fans, "quiet", 1, **quiet)
         await scheduled(space, BACKLOG + 1)
-    assert began == []
+    assert started == []
     await make_overdue(space)
     if not streams:
         forget_streams(space)
     async with space.worker(Fans, only="activities", activity_slots=1, **SERVING):
-        await until(lambda: "quiet" in began)
-    assert began.index("quiet") < BACKLOG / 3
+        await until(lambda: "quiet" in started)
+    assert started.index("quiet") < BACKLOG / 3
 
 
 async def test_a_busy_stream_does_not_starve_work_that_only_a_sweep_finds(space, client):
@@ -82,22 +84,22 @@ async def test_a_busy_stream_does_not_starve_work_that_only_a_sweep_finds(space,
     await space.sql("UPDATE driftway.tasks SET due_at = now() + '1 hour'")
     gates["busy"] = asyncio.Event()
     async with space.worker(Fans, only="activities", activity_slots=1, **SERVING) as worker:
-        await until(lambda: began)
+        await until(lambda: started)
         await space.sql("UPDATE driftway.tasks SET due_at = now() WHERE queue = 'quiet'")
         await worker.catch_up()
         gates["busy"].set()
-        await until(lambda: "quiet" in began)
-    assert began.index("quiet") < 10
+        await until(lambda: "quiet" in started)
+    assert started.index("quiet") < 10
 
 
-@LANES
-async def test_a_backlog_of_turns_does_not_starve_a_quiet_lane(space, client, quiet):
+@QUIET_QUEUE_OR_MARKER
+async def test_a_backlog_of_turns_does_not_starve_a_quiet_queue_or_marker(space, client, quiet):
     await asyncio.gather(*(client.start(Fans, "busy", 0) for _ in range(30)))
     await client.start(Fans, "quiet", 0, id="quiet", **quiet)
     await make_overdue(space)
-    member = workers.WorkerInfo("", "", "code", "", [], SERVING["queues"], ["Fans"], [], [])
+    info = workers.WorkerInfo("", "", "code", "", [], SERVING["queues"], ["Fans"], [], [])
     database = space.database()
-    claimed = await workers.sweep_runs(database, member, ["", "quiet"], 10, 60)
+    claimed = await workers.sweep_runs(database, info, ["", "quiet"], 10, 60)
     await database.close()
     [(id,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE workflow_id = 'quiet'")
     runs = claimed.runs
@@ -109,13 +111,13 @@ async def test_a_queue_with_slots_of_its_own_neither_takes_nor_waits_for_others(
     options = {"queues": ["default", "slow"], "activity_slots": 3, "queue_slots": {"slow": 2}}
     async with space.worker(Fans, **options):
         slow = await client.start(Fans, "slow", 9, queue="slow")
-        await until(lambda: len(began) == 2)
+        await until(lambda: len(started) == 2)
         shared = await client.start(Fans, "shared", 9)
-        await until(lambda: len(began) >= 5)
-        assert Counter(began) == {"slow": 2, "shared": 3}
+        await until(lambda: len(started) >= 5)
+        assert Counter(started) == {"slow": 2, "shared": 3}
         gates["slow"].set()
         await slow.result()
-        assert Counter(began) == {"slow": 9, "shared": 3}
+        assert Counter(started) == {"slow": 9, "shared": 3}
         gates["shared"].set()
         await shared.result()
 
@@ -129,7 +131,7 @@ async def test_a_worker_for_activities_takes_no_turn_and_the_two_kinds_make_a_wh
         assert (workflows, activities, await run.history()) == ([], ["note"], [])
         async with space.worker(Fans, only="workflows"):
             await run.result()
-    assert began == ["one", "one"]
+    assert started == ["one", "one"]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import os
 import pytest
 
 from driftway.client import Client
-from tests.deploy.support import ready_times
 from tests.space import DW, WorkerProcess, until
 
 pytestmark = pytest.mark.anyio
@@ -44,7 +43,7 @@ async def test_dev_reloads_on_save_and_outlives_a_syntax_error(tmp_path, monkeyp
         waiting = asyncio.create_task(said())
 
         save("WORD = 'two'")
-        await ready_times(dev, 2)
+        await dev.ready(2)
         assert await waiting == "two"
     finally:
         await dev.stop()

@@ -6,17 +6,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.space import until
 
 
-def entries(worker, event):
+def log_entries(worker, event):
     lines = [line for line in worker.log.splitlines() if line.startswith("{") and event in line]
     return [json.loads(line) for line in lines]
 
 
-async def ready_times(worker, count):
-    await until(lambda: worker.log.count("Worker is ready") >= count)
-
-
 def port_of(worker):
-    return entries(worker, "Serving probes")[0]["port"]
+    return log_entries(worker, "Serving probes")[0]["port"]
 
 
 async def get(worker, path):
@@ -24,7 +20,7 @@ async def get(worker, path):
         return await http.get(f"http://127.0.0.1:{port_of(worker)}{path}")
 
 
-async def answers(worker, path, status):
+async def wait_for_status(worker, path, status):
     async def check():
         return (await get(worker, path)).status_code == status
 

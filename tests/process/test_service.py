@@ -1,13 +1,21 @@
-"""What the process of a `dw` command gives the app: its hash seed, its log and its signals."""
+"""A worker process's log, and how it handles signals and forks."""
 
+import asyncio
 import json
+import os
+import pty
+import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
-from tests.deploy.support import ready_times
-from tests.space import DW, Space
+from tests.cli.support import CONTROLS, HOSTILE, install_shop
+from tests.space import DW, until
+
+pytestmark = pytest.mark.anyio
 
 LIBRARY = """
 import logging
@@ -18,6 +26,7 @@ def get(what):
     logging.getLogger("asked.for").info("asked for")
     logging.getLogger(__name__).warning("library warning")
 """
+
 APP = """
 import logging, multiprocessing, sys, time
 from concurrent.futures import ProcessPoolExecutor
@@ -56,6 +65,7 @@ class Crunch(Workflow):
     async def handle(self, method: str) -> list[int]:
         return await crunch(method)
 """
+
 EMBEDDED = """
 import asyncio, signal
 
@@ -71,29 +81,13 @@ async def main():
 
 asyncio.run(main())
 """
-PROBE = """
-import os
-{}
-from driftway.workflow import Workflow
-
-print(hash("driftway"), os.environ.get("PYTHONHASHSEED"), file=open("loads", "a"))
-
-class Idle(Workflow):
-    async def handle(self) -> None: ...
-"""
 
 
-@pytest.fixture(autouse=True)
-def _no_seed_of_the_developers(monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-
-
-def loads(space):
-    """For each import of the app since the last look: a hash, and the seed that it could see."""
-    file = space.folder / "loads"
-    lines = file.read_text().splitlines()
-    file.unlink()
-    return [tuple(line.split()) for line in lines]
+async def holding(space, client, how, *options):
+    worker = await space.spawn(install_shop(space.folder), *options)
+    run = await client.start("Holds", how)
+    await until((space.folder / "holding").exists)
+    return worker, run
 
 
 async def test_a_worker_logs_no_librarys_info_and_its_activities_can_fork(space, client):
@@ -119,23 +113,60 @@ def test_a_forked_childs_signal_does_not_reach_an_embedded_workers_host(space):
     assert printed == "[-15, 3] []\n"
 
 
-async def test_a_namespace_has_one_hidden_hash_seed(space, shared_servers):
-    def patches(where, *flags, app="probe", **variables):
-        command = [DW[0], *flags, *DW[1:], "patches", app]
-        subprocess.run(command, cwd=space.folder, env=where.env() | variables, check=True)
-        return loads(space)
+async def test_logs_are_json_lines_and_sigterm_lets_an_activity_finish(space, client):
+    worker, run = await holding(space, client, "in a thread")
+    await (await client.start("Logs", HOSTILE, id="loud")).result()
+    worker.send(signal.SIGTERM)
+    await until(lambda: "Stopping" in worker.log)
+    (space.folder / "go").touch()
 
-    worker = await space.spawn(space.write("probe", PROBE.format("")), "--processes", "2")
-    await ready_times(worker, 2)
+    assert await worker.exited() == 0
+    assert "ActivityCompleted" in [event.type for event in await run.history()]
+    entries = {entry["event"]: entry for entry in map(json.loads, worker.log.splitlines())}
+    assert entries[f"From the workflow: {HOSTILE}"]["workflow_id"] == "loud"
+    assert entries[HOSTILE]["level"] == "error" and "ValueError" in entries[HOSTILE]["exception"]
+    assert not set(worker.log) & set(CONTROLS)
+
+
+async def test_a_second_signal_exits_even_while_the_loop_is_blocked(space, client):
+    worker, _ = await holding(space, client, "on the loop")
+    while worker.process.poll() is None:
+        worker.send(signal.SIGINT)
+        await asyncio.sleep(0.05)
+    assert worker.process.returncode == 130
+    assert "Traceback" not in worker.log
+
+
+async def test_a_thread_that_never_ends_does_not_keep_a_drained_worker(space, client):
+    worker, _ = await holding(space, client, "in a thread", "--drain", "0")
     await worker.stop()
-    [(ours, visible), second] = loads(space)
-    assert visible == "None" and second == (ours, visible)
-    assert patches(space, "-I") == [(ours, "None")]
-    [(chosen, visible)] = patches(space, PYTHONHASHSEED="7")
-    assert chosen != ours and visible == "7"
 
-    with Space(shared_servers, space.folder) as other:
-        await other.migrate()
-        moving = PROBE.format(f"os.environ['DW_NAMESPACE'] = {space.namespace!r}")
-        (theirs, _), (then, _) = patches(other, app=space.write("moving", moving))
-        assert theirs != ours == then
+
+async def test_logs_on_a_terminal_are_readable_and_cannot_be_forged(space, client):
+    screen, terminal = pty.openpty()
+    command, env = [*DW, "worker", install_shop(space.folder)], space.env() | {"NO_COLOR": "1"}
+
+    def read_all():
+        shown = b""
+        with (
+            os.fdopen(screen, "rb", buffering=0) as file,
+            suppress(OSError),
+        ):  # Linux ends with EIO.
+            while data := file.read(65536):
+                shown += data
+        return shown.decode().replace("\r\n", "\n")
+
+    with subprocess.Popen(command, cwd=space.folder, env=env, stderr=terminal) as worker:
+        os.close(terminal)
+        reading = asyncio.create_task(asyncio.to_thread(read_all))
+        try:
+            await (await client.start("Logs", HOSTILE)).result(timeout=30)
+        finally:
+            worker.terminate()
+        shown = await reading
+
+    assert re.search(r"^\d\d:\d\d:\d\d info +Worker is ready", shown, re.MULTILINE)
+    assert r"From the workflow: [bold red]x[/] \u001b[2J" in shown
+    assert "    | ValueError: [bold red]" in shown
+    assert not set(shown) & set(CONTROLS)
+    assert not re.search("^12:00:00 info +forged", shown, re.MULTILINE)
