@@ -14,9 +14,11 @@ from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypedDict
 from zoneinfo import ZoneInfo
 
+import dateutil.tz
 import msgspec
 import pydantic
 import pytest
+import pytz
 from msgspec import Raw
 
 from driftway.model.errors import DefinitionError, PayloadError
@@ -108,14 +110,23 @@ holders = pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
 
 @holders
 @pytest.mark.parametrize("kind", [set, frozenset])
-def test_a_set_iterates_in_its_stored_order_and_is_stored_sorted(holder, kind):
+def test_a_set_iterates_in_its_stored_order_and_is_stored_in_the_senders_order(holder, kind):
     annotation, put, take, place = holder(kind[str])
     back = read(annotation, json.dumps(place([*WORDS, "fig"])).encode())
     assert list(take(back)) == WORDS
     assert isinstance(take(back), kind)
     for value in (back, put(kind(WORDS))):
-        assert json.loads(Serializer(annotation, "It").encode(value)) == place(sorted(WORDS))
-        assert encodes_as([value], Raw(msgspec.json.encode([place(sorted(WORDS))])))
+        assert json.loads(Serializer(annotation, "It").encode(value)) == place(list(take(value)))
+        assert encodes_as([value], Raw(msgspec.json.encode([place(list(take(value)))])))
+
+
+def test_a_set_matches_the_sorted_form_that_older_releases_stored():
+    assert encodes_as([set(WORDS)], Raw(msgspec.json.encode([sorted(WORDS)])))
+
+
+def test_sets_inside_the_members_of_a_set_keep_their_order():
+    stored = [WORDS[4:], ["b", "a"], WORDS[:4]]
+    assert list(map(list, read(set[frozenset[str]], json.dumps(stored).encode()))) == stored
 
 
 def test_sets_of_other_members_keep_their_stored_order_when_their_class_gains_a_field():
@@ -136,8 +147,8 @@ def test_a_set_that_a_validator_rebuilds_has_an_order_too():
     assert list(back.a) == sorted(WORDS)
 
 
-def test_a_set_of_integers_keeps_the_order_that_stored_histories_have_followed():
-    assert list(read(set[int], b"[1,10,2,8]")) == [8, 1, 10, 2]
+def test_a_set_of_integers_keeps_its_stored_order_too():
+    assert list(read(set[int], b"[1,10,2,8]")) == [1, 10, 2, 8]
 
 
 def test_a_decoded_set_behaves_as_a_set_and_keeps_its_order():
@@ -194,6 +205,32 @@ def test_members_of_sets_and_keys_of_dicts_keep_their_zones(holder):
         annotation, put, take, _ = holder(inner)
         back = take(through(annotation, put(value)))
         assert {at: str(at.tzinfo) for at in back} == {at: str(at.tzinfo) for at in moments}
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        pytz.timezone("Europe/Berlin").localize(NINE.replace(tzinfo=None)),
+        pytz.timezone("Europe/Berlin").localize(NINE.replace(tzinfo=None)) + timedelta(2),
+        NINE.astimezone(pytz.utc),
+        NINE.replace(tzinfo=dateutil.tz.gettz("Europe/Berlin")),
+    ],
+    ids=repr,
+)
+def test_pytz_and_dateutil_zones_keep_their_arithmetic(moment):
+    for back in (through(datetime, moment), read(datetime, encode_untyped(moment, "It"))):
+        for days in (0, 1):
+            assert (back + timedelta(days)).isoformat() == (moment + timedelta(days)).isoformat()
+
+
+def test_a_pytz_zone_stays_one_and_the_local_zone_becomes_an_offset(monkeypatch):
+    assert (
+        through(datetime, NINE.astimezone(pytz.timezone("Asia/Tokyo"))).tzinfo.zone == "Asia/Tokyo"
+    )
+    for name, value in {"daylight": 1, "timezone": 5 * 3600, "altzone": 4 * 3600}.items():
+        monkeypatch.setattr(f"time.{name}", value)
+    local = NINE.replace(tzinfo=dateutil.tz.tzlocal())
+    assert through(datetime, local).isoformat() == local.isoformat()
 
 
 def test_a_zone_with_no_name_is_refused():
@@ -283,6 +320,67 @@ def test_validators_cannot_refuse_or_alter_what_they_accepted_before():
     for data in (b'[{"day":5}]', encode_untyped([other(a=1)], "It")):
         with pytest.raises(PayloadError, match="too late"):
             codec.decode(data)
+
+
+def payment_with(limit):
+    def within(amount):
+        if not 0 < amount <= limit:
+            raise ValueError("out of range")
+        return amount
+
+    return model_of(Annotated[int, pydantic.AfterValidator(within)])
+
+
+def test_a_validator_that_reads_no_clock_judges_every_read():
+    lax = payment_with(1000)
+    assert "out of range" in refusal(lax, lax(a=5).model_copy(update={"a": -5}))
+    with pytest.raises(PayloadError, match="out of range"):
+        read(payment_with(100), Serializer(lax, "It").encode(lax(a=500)))
+
+
+CALENDAR = SimpleNamespace(today=1)
+
+
+def check_ahead(day):
+    if day < CALENDAR.today:
+        raise ValueError("too late")
+
+
+@dataclass
+class Visit:
+    day: int
+
+    def __post_init__(self):
+        check_ahead(self.day)
+
+
+class Trip(pydantic.BaseModel):
+    day: int
+
+    @pydantic.model_validator(mode="after")
+    def check(self):
+        check_ahead(self.day)
+        return self
+
+
+@pytest.mark.parametrize("cls", [Visit, Trip])
+def test_a_clock_check_in_a_helper_spares_only_what_it_has_accepted(cls, monkeypatch):
+    stored = Serializer(cls, "It").encode(cls(day=5))
+    received = read(cls, b'{"day":6}')
+    monkeypatch.setattr(CALENDAR, "today", 9)
+    expired = read(cls, stored)
+    passed_on = through(list[cls], [expired, copy.copy(received), cls(day=10)])
+    assert [each.day for each in passed_on] == [5, 6, 10]
+    expired.day = 4
+    assert "too late" in refusal(cls, expired)
+    with pytest.raises(PayloadError, match="too late"):
+        read(cls, encode_untyped(expired, "It"))
+
+
+def test_a_future_date_that_was_assigned_a_past_one_is_refused():
+    cls = model_of(pydantic.FutureDatetime)
+    value = cls(a=NINE.replace(year=2999)).model_copy(update={"a": NINE.replace(year=1999)})
+    assert "in the future" in refusal(cls, value)
 
 
 @pytest.mark.parametrize("kind", ["bare", "struct", "dict", "union"])

@@ -273,11 +273,11 @@ def test_a_type_alias_may_contain_itself():
     assert through(names["Json"], {"a": [1, {}]}) == {"a": [1, {}]}
 
 
-def test_sets_are_stored_sorted_and_the_original_is_left_alone():
+def test_sets_are_stored_in_order_and_the_original_is_left_alone():
     letters = set("qwertyuiop")
     value = Box({"z": letters, "a": set()})
     data = Serializer(Box[dict[str, set[str]]], "It").encode(value)
-    assert list(msgspec.json.decode(data)["item"].items()) == [("z", sorted(letters)), ("a", [])]
+    assert list(msgspec.json.decode(data)["item"].items()) == [("z", list(letters)), ("a", [])]
     assert data == encode_untyped(value, "It")
     assert value.item["z"] is letters
 

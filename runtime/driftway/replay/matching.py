@@ -28,6 +28,10 @@ _NOT_REPEATABLE = (
     "order of a set, a clock or state shared between runs. Get that value from an activity or "
     "side_effect(), or use sorted()."
 )
+_OTHER_HASH_SEED = (
+    "The run began on an older release, where the order of a decoded set depends on Python's hash "
+    "seed. Run it on a worker with the PYTHONHASHSEED and the code that began it, or reset it."
+)
 _VOLATILE = " If the value is meant to differ, name it in the call's volatile= option."
 
 
@@ -54,6 +58,8 @@ class CallMatcher:
     """Owned by one execution. `Steps` and `Timers` show it every step, live or replayed."""
 
     on_difference: Callable[[Difference], None] | None = None
+    depends_on_hash_seed = False
+    """The run has decoded a set whose order differs between processes."""
     # The steps that differed, by the meaning of what history had and of what the code asked for.
     _recorded: dict[bytes, _Mismatch] | None = None
     _asked: dict[bytes, _Mismatch] | None = None
@@ -122,6 +128,8 @@ class CallMatcher:
         found = self._mismatch(recorded, show_call(call.name, stored), code)
         if unchanged:
             raise self._block(found, cure=_NOT_REPEATABLE + _VOLATILE)
+        if self.depends_on_hash_seed and not recorded.origin:
+            raise self._block(found, cure=_OTHER_HASH_SEED)
         if cause := how_moved(self._sites, found.recorded_sites, found.sites):
             raise self._block(found, cause)
         # With the same items in the loop, values that coincide with another step's mean nothing.

@@ -120,6 +120,13 @@ class Surface:
             self.journal.record(SchedulingRaised(scheduling))
         return self.scheduling >= scheduling
 
+    def keeps_builtin_set_order(self, depends_on_seed: bool) -> bool:
+        """A run that began under scheduling 1 has looped over decoded sets in Python's order."""
+        if self.started.scheduling > 1:
+            return False
+        self.matcher.depends_on_hash_seed |= depends_on_seed
+        return True
+
     def versions(self) -> Versions:
         if self._versions is None:
             self._versions = Versions(self.definition, self.deployment, self.journal)

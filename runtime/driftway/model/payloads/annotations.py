@@ -1,19 +1,20 @@
 """What an annotation implies for every value: whether it can be stored, and may hold a set."""
 
-import dataclasses
-import functools
-import re
+import enum
 from collections.abc import Iterable, Iterator
 from typing import Any, get_origin
 
 import msgspec.inspect as info
 
+from driftway.model.payloads.clock_checks import post_init_reads_clock
 from driftway.model.payloads.converters import converter_for
-from driftway.model.payloads.pydantic_models import arbitrary_types, is_model, may_hold_sets
+from driftway.model.payloads.pydantic_models import (
+    arbitrary_types,
+    clock_checks_of,
+    is_model,
+    may_hold_sets,
+)
 
-POST_INIT = "__post_init__"
-
-_CLOCK_NAME = re.compile(r"(^|_|utc)(now|today)($|_)|^time(_ns)?$").search
 _NOT_KEYS = (
     info.BoolType,
     info.NoneType,
@@ -29,13 +30,12 @@ class UnstorableError(TypeError):
     """Its text ends with the cure."""
 
 
-@functools.lru_cache(maxsize=4096)
-def reads_clock(cls: Any) -> bool:
-    """Whether a dataclass's `__post_init__` names the clock. Others need no note, and stay fast."""
-    codes = (getattr(vars(base).get(POST_INIT), "__code__", None) for base in cls.__mro__)
-    return dataclasses.is_dataclass(cls) and any(
-        _CLOCK_NAME(name) for code in codes if code for name in code.co_names
-    )
+class Contents(enum.Flag):
+    """What the values of an annotation may contain that needs extra work when they are read."""
+
+    NOTHING = 0
+    SETS = enum.auto()
+    CLOCK_CHECKS = enum.auto()
 
 
 def _types(annotation: Any) -> Iterator[info.Type]:
@@ -66,19 +66,22 @@ def _refuse(cls: Any, where: str = "") -> UnstorableError:
     return UnstorableError(f"{name}{where} has no JSON form. {cure}")
 
 
-def examine(annotation: Any, known: type, *, validated: bool = False) -> bool:
-    """Whether values may hold sets. Classes whose metaclass is `known` are examined already.
+def examine(annotation: Any, known: type, *, validated: bool = False) -> Contents:
+    """Return what the annotation's values may contain, or raise `UnstorableError`.
 
-    For payloads that are `validated` already, a dataclass that reads the clock is a `TypeError`:
-    msgspec would let it refuse them, so it needs a stand-in.
+    Classes whose metaclass is `known` have been examined already. If the payloads are `validated`
+    already, a dataclass with a clock check raises `TypeError`: msgspec would let the check reject
+    them, so the caller must use a stand-in for that class.
     """
-    has_sets = False
+    contents = Contents.NOTHING
     for part in _types(annotation):
         if isinstance(part, info.SetType | info.FrozenSetType):
-            has_sets = True
-        elif validated and isinstance(part, info.DataclassType):
-            if reads_clock(get_origin(part.cls) or part.cls):
-                raise TypeError("__post_init__ reads the clock")
+            contents |= Contents.SETS
+        elif isinstance(part, info.DataclassType):
+            if post_init_reads_clock(get_origin(part.cls) or part.cls):
+                contents |= Contents.CLOCK_CHECKS
+                if validated:
+                    raise TypeError("__post_init__ reads the clock")
         elif isinstance(part, info.DictType) and isinstance(part.key_type, _NOT_KEYS):
             raise UnstorableError(
                 "the keys of a dict must be text in JSON. Use str, int, UUID, date or enum keys, "
@@ -90,7 +93,10 @@ def examine(annotation: Any, known: type, *, validated: bool = False) -> bool:
                 for inner in arbitrary_types(cls):
                     if not converter_for(inner):
                         raise _refuse(inner, f" in {cls.__name__}")
-                has_sets |= may_hold_sets(cls)
+                if may_hold_sets(cls):
+                    contents |= Contents.SETS
+                if clock_checks_of(cls):
+                    contents |= Contents.CLOCK_CHECKS
             elif not (cls is object or isinstance(cls, known) or converter_for(cls)):
                 raise _refuse(cls)
-    return has_sets
+    return contents

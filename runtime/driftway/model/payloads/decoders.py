@@ -17,7 +17,8 @@ import msgspec
 from msgspec import NODEFAULT, UNSET, Raw, Struct
 
 from driftway.model.limits import UNION_DEPTH
-from driftway.model.payloads.annotations import examine, reads_clock
+from driftway.model.payloads.annotations import Contents, examine
+from driftway.model.payloads.clock_checks import post_init_reads_clock
 from driftway.model.payloads.converters import converter_for
 from driftway.model.payloads.pydantic_models import is_model, load_model
 from driftway.model.payloads.values import RefusalError, canonical, difference, to_json
@@ -40,7 +41,7 @@ class _Seen(dict[Any, _StandIn]):
 
     def __init__(self, validated: bool) -> None:
         self.validated = validated
-        self.has_sets = False
+        self.contents = Contents.NOTHING
 
 
 class _Reading:
@@ -92,7 +93,7 @@ def _stored_form(annotation: Any) -> Decode:
     return decoder_for(annotation)[0]
 
 
-def decoder_for(annotation: Any, *, validated: bool = False) -> tuple[Decode, bool]:
+def decoder_for(annotation: Any, *, validated: bool = False) -> tuple[Decode, Contents]:
     """The decoder, and whether its values may hold sets.
 
     If `validated`, it is for payloads that the `__post_init__` methods have accepted before.
@@ -101,14 +102,14 @@ def decoder_for(annotation: Any, *, validated: bool = False) -> tuple[Decode, bo
     seen = _Seen(validated)
     readable = _readable(annotation, seen)
     if isinstance(annotation, type) and is_model(annotation):
-        return lambda data: load_model(annotation, bytes(data), _read_custom), seen.has_sets
-    return msgspec.json.Decoder(readable, dec_hook=_read_custom).decode, seen.has_sets
+        return lambda data: load_model(annotation, bytes(data), _read_custom), seen.contents
+    return msgspec.json.Decoder(readable, dec_hook=_read_custom).decode, seen.contents
 
 
 def _readable(annotation: Any, seen: _Seen) -> Any:
     try:
         msgspec.json.Decoder(annotation)
-        seen.has_sets |= examine(annotation, _StandIn, validated=seen.validated)
+        seen.contents |= examine(annotation, _StandIn, validated=seen.validated)
     except (TypeError, RecursionError):  # The second for a `type` alias that contains itself.
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
@@ -134,7 +135,7 @@ def _readable(annotation: Any, seen: _Seen) -> Any:
             collection = types.GenericAlias(
                 origin, tuple(arg if arg is ... else _readable(arg, seen) for arg in args)
             )
-            seen.has_sets |= examine(collection, _StandIn)
+            seen.contents |= examine(collection, _StandIn)
             return collection
         else:
             raise
@@ -227,7 +228,9 @@ def _record(annotation: Any, seen: _Seen) -> Read:
         for name, needed in required.items()
     ]
     struct = msgspec.defstruct(cls.__name__, shadow, kw_only=True, **options)
-    trusted = seen.validated and reads_clock(cls)
+    if post_init_reads_clock(cls):
+        seen.contents |= Contents.CLOCK_CHECKS
+    trusted = seen.validated and post_init_reads_clock(cls)
 
     def read(parsed: Any, reading: _Reading) -> Any:
         held = msgspec.structs.asdict(reading.convert(parsed, struct))

@@ -11,6 +11,8 @@ that reads the part as something else ignores them.
 
 import base64
 import binascii
+import itertools
+import operator
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -22,8 +24,14 @@ from msgspec import Raw, Struct
 from msgspec.structs import force_setattr
 
 from driftway.model.payloads import sets
-from driftway.model.payloads.annotations import POST_INIT, reads_clock
-from driftway.model.payloads.pydantic_models import checks_of, field_alias, is_model, unset_fields
+from driftway.model.payloads.clock_checks import POST_INIT, post_init_reads_clock
+from driftway.model.payloads.current_run import current_run
+from driftway.model.payloads.pydantic_models import (
+    clock_checks_of,
+    field_alias,
+    is_model,
+    unset_fields,
+)
 from driftway.model.payloads.values import fields_of, sort_key, to_json
 from driftway.model.payloads.zones import Zone, in_zone, zone_of
 
@@ -134,24 +142,33 @@ def _positions(members: Any, stored: Any) -> dict[Any, int]:
     objects = [part for part in (*ours, *stored) if isinstance(part, dict)]
     shared = sorted(set(objects[0]).intersection(*objects)) if objects else []
 
-    def places(parts: list[Any], fields: list[str] | None) -> list[bytes]:
-        return [
-            msgspec.json.encode(
-                [part[field] for field in fields] if fields and isinstance(part, dict) else part,
-                order="sorted",
-            )
-            for part in parts
-        ]
+    def identity(part: Any, fields: list[str] | None, unordered: bool) -> bytes:
+        if fields and isinstance(part, dict):
+            part = {field: part[field] for field in fields}
+        return msgspec.json.encode(_sort_arrays(part) if unordered else part, order="sorted")
 
     found: dict[Any, int] = {}
-    for fields in (None, shared):
-        index = {text: n for n, text in reversed(list(enumerate(places(stored, fields))))}
-        for member, text in zip(members, places(ours, fields), strict=True):
-            if text in index:
-                found.setdefault(member, index[text])
+    # From the strictest comparison to the loosest. A set inside a member may have another order.
+    for unordered, fields in itertools.product((False, True), (None, shared)):
+        taken = set(found.values())
+        free: dict[bytes, list[int]] = {}
+        for index in reversed(range(len(stored))):
+            if index not in taken:
+                free.setdefault(identity(stored[index], fields, unordered), []).append(index)
+        for member, part in zip(members, ours, strict=True):
+            if member not in found and (indexes := free.get(identity(part, fields, unordered))):
+                found[member] = indexes.pop()
         if len(found) == len(members):
             break
     return found
+
+
+def _sort_arrays(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _sort_arrays(inner) for key, inner in sorted(part.items())}
+    if isinstance(part, list):
+        return sorted(map(_sort_arrays, part), key=msgspec.json.encode)
+    return part
 
 
 def _readings(text: str) -> dict[str, bytes]:
@@ -163,7 +180,7 @@ def _readings(text: str) -> dict[str, bytes]:
 
 
 def take_notes(value: Any, stored: Any) -> Notes:
-    """Also sorts, in `stored`, the arrays of the sets that pydantic wrote in hash order."""
+    """Return the notes for a value, whose parsed JSON is `stored`."""
     validated: set[str] = set()
 
     def take(value: Any, stored: Any, in_field: bool) -> Notes:
@@ -176,21 +193,18 @@ def take_notes(value: Any, stored: Any) -> Notes:
                 if _readings(stored).get("base64") == value:
                     notes.encoding = "base64"
         elif isinstance(value, set | frozenset):
-            if isinstance(stored, list) and not _SCALARS.issuperset(map(type, value)):
-                # Members first: sorting the sets inside them changes how they sort.
-                places = _positions(value, stored)
-                taken = {id(stored[n]): take(m, stored[n], in_field) for m, n in places.items()}
-            else:
-                taken = {}
-            if isinstance(stored, list):
-                stored.sort(key=msgspec.json.encode)
-                found = ((str(n), taken.get(id(part), NO_NOTES)) for n, part in enumerate(stored))
-                notes.parts = {name: inner for name, inner in found if inner != NO_NOTES}
+            if isinstance(stored, list) and len(stored) == len(value):
+                for index, (member, text) in enumerate(zip(value, stored, strict=True)):
+                    if (
+                        type(member) not in _SCALARS
+                        and (inner := take(member, text, in_field)) != NO_NOTES
+                    ):
+                        notes.parts[str(index)] = inner
         else:
             if is_model(value.__class__):
                 notes.unset = unset_fields(value)
-                validated.update(checks_of(value.__class__))
-            elif reads_clock(value.__class__):
+                validated.update(clock_checks_of(value.__class__))
+            elif post_init_reads_clock(value.__class__):
                 validated.add(POST_INIT)
             in_field = in_field or not isinstance(value, list | tuple)
             for place, name, part, text in _parts(value, stored):
@@ -255,8 +269,10 @@ def restore(value: Any, stored: Any, notes: Notes, *, has_sets: bool) -> Any:
 
 
 def _restore_set(value: Any, stored: Any, notes: Notes) -> Any:
-    if value and all(map(sets.hashes_alike_everywhere, value)):
-        # Every process agrees on the built-in order, and stored histories have followed it.
+    unseeded = all(map(sets.hashes_alike_everywhere, value))
+    depends_on_seed = len(value) > 1 and not unseeded
+    run = current_run()
+    if run is not None and not notes.parts and run.keeps_builtin_set_order(depends_on_seed):
         return value
     places = _positions(value, stored)
     unplaced = sorted((member for member in value if member not in places), key=sort_key)
@@ -267,6 +283,8 @@ def _restore_set(value: Any, stored: Any, notes: Notes) -> Any:
         for member, n in sorted(places.items(), key=lambda pair: (pair[1], sort_key(pair[0])))
     ]
     members += [restore(member, None, NO_NOTES, has_sets=True) for member in unplaced]
+    if members and unseeded and all(map(operator.is_, members, value)):
+        return value  # The built-in order is the stored one, and is the same in every process.
     return sets.like(value, members)
 
 

@@ -47,8 +47,8 @@ def _schema(cls: Any) -> schemas.Schema:
 
 
 @functools.lru_cache(maxsize=4096)
-def checks_of(cls: Any) -> frozenset[str]:
-    return frozenset(filter(None, map(schemas.check_name, schemas.nodes(_schema(cls)))))
+def clock_checks_of(cls: Any) -> frozenset[str]:
+    return frozenset(filter(None, map(schemas.clock_check_name, schemas.nodes(_schema(cls)))))
 
 
 def may_hold_sets(cls: Any) -> bool:
@@ -106,12 +106,12 @@ def _validator(cls: Any, validated: tuple[str, ...], convert: Callable[[type, An
             return schemas.after(
                 {"type": "any"}, lambda v: v if isinstance(v, kind) else convert(kind, v)
             )
-        if schemas.check_name(node) in validated:
+        if schemas.clock_check_name(node) in validated:
             return schemas.already_validated(node)
         return schemas.by_turn_time(node)
 
     if not any(
-        converts(node) or "now_op" in node or schemas.check_name(node) in validated
+        converts(node) or "now_op" in node or schemas.clock_check_name(node) in validated
         for node in schemas.nodes(_schema(cls))
     ):
         return cls.model_validate_json

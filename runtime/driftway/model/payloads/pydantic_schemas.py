@@ -1,12 +1,19 @@
 """A pydantic model's core schema, adapted to reading values that were stored some time ago."""
 
-import asyncio
 import base64
+import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
 
+from driftway.model.payloads.clock_checks import reads_clock
+from driftway.model.payloads.current_run import current_run
+
 Schema = dict[str, Any]
+
+SENDING: ContextVar[bool] = ContextVar("sending", default=False)
+"""True while a sender validates a value that it is about to store."""
 
 _FUNCTIONS = ("function-after", "function-before", "function-wrap")
 _DATA = ("default", "metadata", "config", "serialization", "expected", "custom_error_context")
@@ -41,30 +48,31 @@ def rewritten(part: Any, change: Callable[[Schema], Schema]) -> Any:
     return part
 
 
-def check_name(node: Schema) -> str | None:
-    """The name of a check that may read the clock: a user's validator, "future" or "past"."""
+def clock_check_name(node: Schema) -> str | None:
+    """Return the name of the node's clock check: "future", "past" or the name of a validator."""
     if node["type"] not in _FUNCTIONS:
         return node.get("now_op")
     function = node["function"]["function"]
-    function = getattr(function, "func", function)
-    if (getattr(function, "__module__", None) or "").startswith(("pydantic.", "collections")):
+    if not reads_clock(function):
         return None
+    function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)
 
 
 def by_turn_time(node: Schema) -> Schema:
-    """`FutureDate` and the like, judged by the turn's time, which is the same on every replay.
+    """Make `FutureDate` and similar types compare with the turn's time, which replay repeats.
 
-    Outside a turn there is nothing to judge: what activities and clients read, a run has written.
+    Outside a turn only a sender checks them. What activities and clients read, a run has accepted.
     """
     if "now_op" not in node:
         return node
     side = node.pop("now_op")
 
     def check(value: Any) -> Any:
-        runtime = getattr(asyncio._get_running_loop(), "runtime", None)
-        if runtime is not None:
-            now: Any = datetime.fromtimestamp(runtime.time(), getattr(value, "tzinfo", None))
+        run = current_run()
+        if run is not None or SENDING.get():
+            timestamp = time.time() if run is None else run.time()
+            now: Any = datetime.fromtimestamp(timestamp, getattr(value, "tzinfo", None))
             if not isinstance(value, datetime):
                 now = now.date()
             if not (value > now if side == "future" else value < now):

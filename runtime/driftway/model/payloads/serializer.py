@@ -6,10 +6,19 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES
-from driftway.model.payloads.annotations import POST_INIT, UnstorableError
+from driftway.model.payloads.accepted import (
+    accepted_keys,
+    checked_records,
+    checks_on,
+    record_key,
+    remember_decoded,
+)
+from driftway.model.payloads.annotations import Contents, UnstorableError
+from driftway.model.payloads.clock_checks import POST_INIT
 from driftway.model.payloads.decoders import Decode, decoder_for
 from driftway.model.payloads.notes import (
     NO_NOTES,
@@ -22,7 +31,8 @@ from driftway.model.payloads.notes import (
     take_notes,
     without_notes,
 )
-from driftway.model.payloads.pydantic_models import VALIDATED, checks_of
+from driftway.model.payloads.pydantic_models import VALIDATED, clock_checks_of, is_model
+from driftway.model.payloads.pydantic_schemas import SENDING
 from driftway.model.payloads.values import (
     HAS_MODEL,
     HAS_OWN_EQUALITY,
@@ -102,13 +112,8 @@ def _to_json(value: object, what: str, *, untyped: bool) -> tuple[bytes, int]:
     return data, flags
 
 
-def _noted(value: object, data: bytes, flags: int) -> tuple[Notes, bytes]:
-    """The value's notes, and its JSON with the sets inside models sorted."""
-    unsorted = flags & HAS_MODEL and flags & NOT_CANONICAL
-    if not (unsorted or flags & NEEDS_NOTES):
-        return NO_NOTES, data
-    stored = _parse(data)
-    return take_notes(value, stored), to_json(stored) if unsorted else data
+def _notes_for(value: object, data: bytes, flags: int) -> Notes:
+    return take_notes(value, _parse(data)) if flags & NEEDS_NOTES else NO_NOTES
 
 
 @functools.lru_cache(maxsize=4096)
@@ -117,6 +122,23 @@ def _own_codec(cls: Any, what: str) -> "Serializer":
         return Serializer(cls, what)
     except DefinitionError as error:
         raise PayloadError(str(error)) from None
+
+
+def _records_pass_checks(value: object, what: str) -> bool:
+    """Return whether each record with clock checks was accepted before, or passes them now."""
+    accepted = accepted_keys()
+    try:
+        for record in checked_records(value):
+            if record_key(record) not in accepted:
+                # The records inside it are judged separately, later in this loop.
+                inner = list(checked_records(record))[1:]
+                muted = frozenset[str]().union(*map(checks_on, inner))
+                if not is_model(record.__class__):
+                    muted -= {POST_INIT}
+                _own_codec(record.__class__, what).validate(record, tuple(sorted(muted)))
+    except PayloadError:
+        return False
+    return True
 
 
 def encode_untyped(value: object, what: str) -> bytes:
@@ -128,13 +150,15 @@ def encode_untyped(value: object, what: str) -> bytes:
         raise PayloadError(
             f"{what} could not be read back: {one_line(error)}. Convert that part to a string."
         ) from None
-    notes, data = _noted(value, data, flags)
+    notes = _notes_for(value, data, flags)
+    if notes.validated and not _records_pass_checks(value, what):
+        notes.validated = ()  # The receiver validates it in full.
     if flags & HAS_MODEL:
         # With no annotation to read it back by, a model is read back by its own class.
         for model in outermost_models(value):
             cls = model.__class__
             alone = _own_codec(cls, what).encode(model, root=cls.__name__)
-            if checks_of(cls) and not detach(alone)[0].validated:
+            if clock_checks_of(cls) and not detach(alone)[0].validated:
                 notes.validated = ()
     return check_size(attach(notes, data), what)
 
@@ -145,7 +169,8 @@ def encodes_as(args: Sequence[object], stored: Raw) -> bool:
         data = Raw(to_json(args))
         if data == stored or data == (plain := without_notes(stored)):
             return True
-        return Raw(_noted(args, *_to_json(args, "The arguments", untyped=False))[1]) == plain
+        # Older releases stored sets sorted.
+        return any(Raw(to_json(canonical(args, sort_sets=sort))) == plain for sort in (False, True))
     except Exception:  # A user's serializer may raise anything.
         return False
 
@@ -170,14 +195,21 @@ def join_args(parts: Sequence[bytes], what: str) -> Raw:
 class Serializer:
     """Encodes and decodes the values of one annotation. `what` starts each of its errors."""
 
-    __slots__ = ("_annotation", "_decode", "_decode_validated", "_has_sets", "what")
+    __slots__ = (
+        "_annotation",
+        "_decode",
+        "_decode_validated",
+        "_has_clock_checks",
+        "_has_sets",
+        "what",
+    )
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
         self._annotation = annotation
         self._decode_validated: Decode | None = None
         try:
-            self._decode, self._has_sets = decoder_for(annotation)
+            self._decode, contents = decoder_for(annotation)
         except UnstorableError as error:
             raise DefinitionError(f"{what} has a type that cannot be stored: {error}.") from None
         except NameError as error:
@@ -188,14 +220,21 @@ class Serializer:
             raise DefinitionError(
                 f"{what} has a type that cannot be stored: {one_line(error)}. Change the type."
             ) from None
+        self._has_sets = Contents.SETS in contents
+        self._has_clock_checks = Contents.CLOCK_CHECKS in contents
 
     def encode(self, value: object, root: str = "$") -> bytes:
         """The value's JSON, once it has been read back and found equal. Paths start at `root`."""
         data, flags = _to_json(value, self.what, untyped=False)
         if not flags and not data.startswith(b'{"$'):
             return self._verified(value, data, flags, root)
-        notes, data = _noted(value, data, flags)
+        notes = _notes_for(value, data, flags)
         if notes.validated:
+            try:
+                self._validate_json(data, notes, muted=())
+            except PayloadError:
+                if not _records_pass_checks(value, self.what):
+                    raise
             try:
                 return self._verified(value, attach(notes, data), flags, root)
             except PayloadError:
@@ -203,10 +242,22 @@ class Serializer:
                 notes.validated = ()
         return self._verified(value, attach(notes, data), flags, root)
 
+    def validate(self, value: object, muted: tuple[str, ...]) -> None:
+        """Raise `PayloadError` unless the value passes its validators now, except the `muted`."""
+        data, flags = _to_json(value, self.what, untyped=False)
+        self._validate_json(data, _notes_for(value, data, flags), muted)
+
+    def _validate_json(self, data: bytes, notes: Notes, muted: tuple[str, ...]) -> None:
+        token = SENDING.set(True)
+        try:
+            self.decode(attach(replace(notes, validated=muted), data), remember=False)
+        finally:
+            SENDING.reset(token)
+
     def _verified(self, value: object, data: bytes, flags: int, root: str) -> bytes:
         if flags:
             check_size(data, self.what)
-        back = self.decode(data)
+        back = self.decode(data, remember=False)
         try:
             if not flags & HAS_OWN_EQUALITY and back == value:
                 return data
@@ -236,11 +287,16 @@ class Serializer:
             VALIDATED.reset(token)
         return restore(value, stored, notes, has_sets=self._has_sets)
 
-    def decode(self, data: bytes | Raw) -> Any:
+    def decode(self, data: bytes | Raw, *, remember: bool = True) -> Any:
+        """Return the stored value. With `remember`, its records count as accepted from now on."""
         try:
             if self._has_sets or starts_with_notes(data):
-                return self._decode_with_notes(data)
-            return self._decode(data)
+                value = self._decode_with_notes(data)
+            else:
+                value = self._decode(data)
+            if self._has_clock_checks and remember:
+                remember_decoded(value)
+            return value
         except RefusalError as refusal:
             raise PayloadError(f"{self.what} {refusal}") from None
         except Exception as error:  # A user's __post_init__ or validator may raise anything.

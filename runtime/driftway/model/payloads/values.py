@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Iterator
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any, Final
 
@@ -15,16 +15,16 @@ from msgspec import UNSET, Raw, Struct
 from msgspec.structs import force_setattr
 
 from driftway.model.limits import MIB, PAYLOAD_BYTES, PAYLOAD_DEPTH
-from driftway.model.payloads.annotations import reads_clock
+from driftway.model.payloads.clock_checks import post_init_reads_clock
 from driftway.model.payloads.converters import converter_for
 from driftway.model.payloads.pydantic_models import (
-    checks_of,
+    clock_checks_of,
     dump_model,
     is_model,
     model_state,
     unset_fields,
 )
-from driftway.model.payloads.zones import has_foreign_zone, zone_of
+from driftway.model.payloads.zones import has_unstorable_zone, zone_of
 
 TOO_BIG: Final = (
     f"over the limit of {PAYLOAD_BYTES // MIB} MiB. "
@@ -40,7 +40,7 @@ _SETS = (set, frozenset)
 _COLLECTIONS = (list, tuple, deque, *_SETS)
 _MINUTE = timedelta(minutes=1)
 _INFINITY = float("inf")
-_FOREIGN_ZONE = "a time zone that cannot be stored by name. Convert it to a zoneinfo.ZoneInfo."
+_UNSTORABLE_ZONE = "a time zone that cannot be stored by name. Convert it to a zoneinfo.ZoneInfo."
 
 
 class RefusalError(Exception):
@@ -70,7 +70,7 @@ _any_to_json = msgspec.json.Encoder(enc_hook=_write_anything).encode
 
 
 def sort_key(member: Any) -> bytes:
-    return _any_to_json(member if type(member) is str else canonical(member))
+    return _any_to_json(member if type(member) is str else canonical(member, sort_sets=True))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,7 +86,8 @@ def _layout(cls: Any) -> tuple[tuple[str, ...], int, bool] | None:
         thorough = generated and all(f.compare for f in fields)
         return (
             tuple(f.name for f in fields),
-            (0 if thorough else HAS_OWN_EQUALITY) | (NEEDS_NOTES if reads_clock(bases[0]) else 0),
+            (0 if thorough else HAS_OWN_EQUALITY)
+            | (NEEDS_NOTES if post_init_reads_clock(bases[0]) else 0),
             any("__dict__" in vars(base) for base in bases),
         )
     if hasattr(cls, "__attrs_attrs__"):
@@ -100,7 +101,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return model_state(value) if is_model(value.__class__) else None
 
 
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
+def members_of(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, member in value.items():
             yield f"[{key!r:.40}]", key
@@ -115,7 +116,7 @@ def outermost_models(value: Any) -> Iterator[Any]:
     if is_model(value.__class__):
         yield value
     else:
-        for _, member in _members(value):
+        for _, member in members_of(value):
             yield from outermost_models(member)
 
 
@@ -135,7 +136,7 @@ def place_of(part: object, root: object) -> str:
         path, value = waiting.popleft()
         if value is part:
             return path
-        waiting.extend((path + step, member) for step, member in _members(value))
+        waiting.extend((path + step, member) for step, member in members_of(value))
     return "$"
 
 
@@ -197,7 +198,7 @@ def survey(root: object, *, untyped: bool = False) -> int:
             elif is_model(kind):
                 below += model_state(value).values()
                 flags |= HAS_OWN_EQUALITY | HAS_MODEL
-                if checks_of(kind) or unset_fields(value):
+                if clock_checks_of(kind) or unset_fields(value):
                     flags |= NEEDS_NOTES
             elif converter := converter_for(kind):
                 below.append(converter.encode(value))
@@ -221,11 +222,14 @@ def _survey_zone(value: datetime | time, root: object, untyped: bool) -> int:
             f"has a UTC offset at {place_of(value, root)} that is not whole minutes. "
             "Convert it to UTC."
         )
-    if has_foreign_zone(value):
+    if has_unstorable_zone(value):
         if untyped:  # Otherwise it is read back, and a validator may give it its zone again.
-            raise RefusalError(f"at {place_of(value, root)} has {_FOREIGN_ZONE}")
+            raise RefusalError(f"at {place_of(value, root)} has {_UNSTORABLE_ZONE}")
         return HAS_OWN_EQUALITY
-    return NEEDS_NOTES | HAS_OWN_EQUALITY if zone_of(value) else 0
+    if zone_of(value):
+        return NEEDS_NOTES | HAS_OWN_EQUALITY
+    # In the hour that clocks repeat, `==` is false between a changing zone and a fixed offset.
+    return 0 if type(value.tzinfo) is timezone else HAS_OWN_EQUALITY
 
 
 def _check_keys(value: dict[Any, Any], root: object) -> None:
@@ -236,23 +240,26 @@ def _check_keys(value: dict[Any, Any], root: object) -> None:
         )
 
 
-def canonical(value: Any) -> Any:
-    """A copy whose JSON is the same wherever the value came from.
+def canonical(value: Any, *, sort_sets: bool = False) -> Any:
+    """Return a copy of the value in the form that is encoded.
 
-    Sets become sorted lists, as their own order differs between processes. Dataclasses get all
-    their fields: msgspec leaves a default on the class when it reads, and then does not write it.
+    A set becomes a list in its iteration order, so that the receiver sees the sender's order.
+    Dataclasses get all their fields: when msgspec reads one it leaves a default on the class, and
+    it then omits that field when it writes.
     """
     if isinstance(value, dict):
-        return {name: canonical(member) for name, member in value.items()}
+        return {name: canonical(member, sort_sets=sort_sets) for name, member in value.items()}
     if isinstance(value, _COLLECTIONS) and not isinstance(value, deque):
-        members = [canonical(member) for member in value]
-        return sorted(members, key=_any_to_json) if isinstance(value, set | frozenset) else members
+        members = [canonical(member, sort_sets=sort_sets) for member in value]
+        if sort_sets and isinstance(value, _SETS):
+            members.sort(key=_any_to_json)
+        return members
     if layout := _layout(value.__class__):
         value = copy.copy(value)
         assign: Any = force_setattr if isinstance(value, Struct) else object.__setattr__
         for name in layout[0]:
             if hasattr(value, name):
-                assign(value, name, canonical(getattr(value, name)))
+                assign(value, name, canonical(getattr(value, name), sort_sets=sort_sets))
     return value
 
 
@@ -334,7 +341,7 @@ def _hidden_change(value: Any, back: Any) -> tuple[str, str] | None:
 def _same(value: Any, back: Any) -> bool:
     if isinstance(value, datetime | time) and isinstance(back, datetime | time):
         # `==` overlooks the zone, and in the hour that clocks repeat it is false between zones.
-        if has_foreign_zone(value) and type(value.tzinfo) is not type(back.tzinfo):
+        if has_unstorable_zone(value) and type(value.tzinfo) is not type(back.tzinfo):
             return False
         return value.isoformat() == back.isoformat() and zone_of(value) == zone_of(back)
     if isinstance(value, Decimal) and isinstance(back, Decimal):
@@ -348,8 +355,8 @@ def _changed(value: object) -> str:
     name = type(value).__name__
     if name.startswith("Secret"):
         return f"is a {name}, and history is not secret. Pass the secret's name instead."
-    if isinstance(value, datetime | time) and has_foreign_zone(value):
-        return f"has {_FOREIGN_ZONE}"
+    if isinstance(value, datetime | time) and has_unstorable_zone(value):
+        return f"has {_UNSTORABLE_ZONE}"
     if converter_for(type(value)):
         return "would come back changed. Make its converter keep all of the value."
     if isinstance(value, set | frozenset):
