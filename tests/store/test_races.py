@@ -205,7 +205,9 @@ async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_a
         await tasks.sweep(database, worker.id, ["q"], [""], ["a"], 10)
         await workers.sweep_runs(database, worker, [""], 10, 10)
         await workers.overdue(database, worker.id)
-        last = store.turn(await store.load(id), close=True, extras=turns.Extras(untidy=[id]))
+        last = store.turn(
+            await store.load(id), close=True, extras=turns.Extras(needs_finalize=[id])
+        )
         assert await store.commit(worker, last) == [TurnOutcome.COMMITTED, "ResultReady"]
 
     async with store.database.connection() as connection:

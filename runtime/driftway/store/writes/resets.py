@@ -36,7 +36,7 @@ class Restart(Struct, frozen=True, kw_only=True):
 _LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.related_runs($1))"
 _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
 _OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
-_FILE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
+_ARCHIVE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 17))})"
 
@@ -66,15 +66,15 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notifi
 
 async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notification]:
     run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
-    filed = new_id()
-    await transaction.fetch(_FILE_ATTRIBUTES, run.chain, filed)
+    archived = new_id()
+    await transaction.fetch(_ARCHIVE_ATTRIBUTES, run.chain, archived)
     await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))
     activities = new.activities
     notifications = await call_for_notifications(
         transaction,
         _RESET,
         run.chain,
-        filed,
+        archived,
         new.turns,
         write(new.ending),
         write(new.event),

@@ -125,7 +125,7 @@ class NewReply(Struct, frozen=True):
 
 class Continuation(Struct, frozen=True):
     run: str
-    filed: str
+    archived: str
     """The id of the row that will keep the run that has ended."""
     outcome: str
     start: str
@@ -141,7 +141,7 @@ class Extras(Struct, omit_defaults=True):
     child_cancels: list[Cancel] = []
     task_cancels: list[Cancel] = []
     limit_keys: list[LimitKey] = []
-    untidy: list[str] = []
+    needs_finalize: list[str] = []
     """Runs that end with a parent to tell, or with steps still open."""
     continuations: list[Continuation] = []
 

@@ -201,4 +201,4 @@ def _close(commit: t.Commit, copy: CachedRun, ending: e.Event) -> None:
     else:
         commit.status, commit.outcome = status_after(ending), copy.seals.write(ending)
     if execution.open_steps or (commit.status is not None and row.parent_id is not None):
-        _extras(commit).untidy.append(row.id)
+        _extras(commit).needs_finalize.append(row.id)

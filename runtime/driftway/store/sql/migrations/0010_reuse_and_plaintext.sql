@@ -6,8 +6,8 @@ ALTER TABLE driftway.workers ADD has_codec boolean;
 -- It is a hash and not a flag because code of schema 9 replaces `block` without updating this.
 ALTER TABLE driftway.runs ADD non_limit_block bigint;
 
--- The run that took each message of `signal_with_start`. A receipt is found by its run, but such a
--- message must be recognised after later runs have had the workflow id.
+-- The run that received each `signal_with_start`. Ordinary receipts are looked up by run, but a
+-- repeat of such a message must be recognised even after later runs have reused the workflow id.
 CREATE TABLE driftway.start_receipts (
     -- The cascade also covers runs that workers of schema 9 prune.
     run_id uuid NOT NULL REFERENCES driftway.runs ON DELETE CASCADE,

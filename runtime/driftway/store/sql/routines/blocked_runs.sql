@@ -1,4 +1,8 @@
--- A live worker whose code has not yet given up on the run.
+-- Runs that a build cannot replay or advance: handing them to other builds, blocking and retrying
+-- them.
+-- `runs.refused` lists the source digests of the builds that have failed on the run.
+
+-- A random live worker that can serve the run, and whose build has not failed on it.
 CREATE FUNCTION driftway.find_other_worker(_run driftway.runs) RETURNS uuid LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT w.id FROM driftway.workers w
@@ -8,20 +12,21 @@ BEGIN
             ORDER BY random() LIMIT 1);
 END $$;
 
--- For runs that some code has given up on: hand each to other code, or block it if there is none.
+-- Hand each run to a worker of another build, or block it if there is no such worker.
 CREATE FUNCTION driftway.hand_off_or_block(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
     _run driftway.runs;
-    _mover uuid;
+    _other_worker uuid;
 BEGIN
     PERFORM driftway.lock_runs(_ids);
     FOR _run IN SELECT * FROM driftway.runs WHERE id = ANY (_ids) LOOP
         CONTINUE WHEN _run.status <> 'running' OR coalesce(_run.refused, '{}') = '{}';
-        _mover := driftway.find_other_worker(_run);
-        IF _mover IS NOT NULL THEN
-            UPDATE driftway.runs SET due_at = driftway.now() + driftway.delivery_grace() WHERE id = _run.id;
-            RETURN NEXT driftway.make_notice('hand', _run.id, NULL, _mover::text);
+        _other_worker := driftway.find_other_worker(_run);
+        IF _other_worker IS NOT NULL THEN
+            UPDATE driftway.runs SET due_at = driftway.now() + driftway.delivery_grace()
+            WHERE id = _run.id;
+            RETURN NEXT driftway.make_notice('hand', _run.id, NULL, _other_worker::text);
         ELSE
             UPDATE driftway.runs SET status = 'blocked', due_at = NULL, gated_until = NULL
             WHERE id = _run.id;
@@ -31,7 +36,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- This code cannot move these runs on from these turns. History is not touched.
+-- Record that the build with the source digest _code failed on these runs. History is unchanged.
+-- Returns 'lost' for a run that has changed since the worker loaded it.
 CREATE FUNCTION driftway.refuse_runs(
     _code text, _ids uuid[], _seqs integer[], _seen bigint[], _blocks text[], _are_limits boolean[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -58,7 +64,8 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.hand_off_or_block(_refused);
 END $$;
 
--- Let the given code try these runs again; with no code given, let all code try.
+-- Let the build with the source digest _code try these runs again. With NULL, as in a repair, let
+-- every build try, and also release the runs' quarantined tasks.
 CREATE FUNCTION driftway.retry_runs(_ids uuid[], _code text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -77,7 +84,7 @@ BEGIN
         SET status = 'running', due_at = _soon,
             refused = CASE WHEN _code IS NOT NULL THEN array_remove(refused, _code) END
         WHERE id = ANY (_ids) AND octet_length(block) > 0
-          -- Starting again is no fix for code that the run has killed.
+          -- A restart is no reason to retry a run that has crashed workers of the same build.
           AND (struck AND _code = ANY (refused)) IS NOT TRUE
         RETURNING id, queue, marker
     )

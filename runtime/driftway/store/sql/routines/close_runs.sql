@@ -1,4 +1,7 @@
--- The runs that closing these would touch, so that they can all be locked in one pass.
+-- Closing runs without running their code, and the clean-up that follows any close.
+
+-- The parents and descendants that closing these runs would touch, so that the caller can lock them
+-- all in one pass.
 CREATE FUNCTION driftway.related_runs(_ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
 DECLARE
     _found uuid[] := ARRAY(SELECT parent FROM driftway.runs WHERE id = ANY (_ids));
@@ -13,7 +16,7 @@ BEGIN
     RETURN _found;
 END $$;
 
--- Close locked runs without running their code. The new turn fences any that a worker has in hand.
+-- Close locked runs without running their code. The added turn fences out any turn in flight.
 CREATE FUNCTION driftway.force_close_runs(_ids uuid[], _status text, _event text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -34,7 +37,8 @@ BEGIN
     SELECT 'tell', c.id::text, NULL, unnest(c.watchers), NULL FROM closed c;
 END $$;
 
--- What follows when locked runs end: their tasks go, their parents hear, their children are told.
+-- Clean up after locked runs have ended: deliver each outcome to the parent, delete the run's
+-- tasks, and cancel or terminate its children as `on_parent_close` says.
 CREATE FUNCTION driftway.finalize_runs(_ids uuid[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -53,11 +57,12 @@ BEGIN
     WHILE _ids IS NOT NULL LOOP
         FOREACH _id IN ARRAY _ids LOOP
             RETURN QUERY
-            WITH gone AS (
+            WITH deleted AS (
                 DELETE FROM driftway.tasks
                 WHERE key > _id::text AND key < _id::text || '~' RETURNING worker
             )
-            SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM gone WHERE worker IS NOT NULL;
+            SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM deleted
+            WHERE worker IS NOT NULL;
         END LOOP;
 
         SELECT array_agg(c.id) FILTER (WHERE c.on_parent_close = 'cancel'),
@@ -66,7 +71,8 @@ BEGIN
         WHERE c.parent = ANY (_ids) AND c.status IN ('running', 'blocked')
           AND c.parent_generation = (SELECT p.generation FROM driftway.runs p WHERE p.id = c.parent);
         IF _runs IS NOT NULL THEN
-            RETURN QUERY SELECT * FROM driftway.cancel_children(_runs, '{{CANCELLED_AS_PARENT_CLOSED}}');
+            RETURN QUERY SELECT * FROM
+                driftway.cancel_children(_runs, '{{CANCELLED_AS_PARENT_CLOSED}}');
         END IF;
         IF _ids IS NOT NULL THEN
             RETURN QUERY SELECT * FROM driftway.force_close_runs(
@@ -75,7 +81,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- Terminate or time out. An 'accepted' for each run that this closed.
+-- Terminate or time out runs. Returns 'accepted' for each run that this call closed.
 CREATE FUNCTION driftway.end_runs(_ids uuid[], _status text, _event text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN

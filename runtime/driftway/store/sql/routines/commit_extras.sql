@@ -1,21 +1,22 @@
--- The parts of a commit that most turns do not have. They come as one JSON object of lists, each
--- entry naming its run, so that a turn without them pays nothing for them.
+-- The parts of a commit that most turns do not have. They arrive as one JSON object of lists, in
+-- which each entry names its run, so a turn without them pays nothing for them.
 
-CREATE FUNCTION driftway.start_children(_won uuid[], _children json, _now timestamptz)
+-- Create child runs. If a child's workflow id is in use, its parent gets the `if_taken` outcome.
+CREATE FUNCTION driftway.start_children(_committed uuid[], _children json, _now timestamptz)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _parents uuid[];
     _generations integer[];
     _bodies text[];
-    _made uuid[];
+    _created uuid[];
 BEGIN
     WITH child AS (
         SELECT * FROM json_to_recordset(_children) c (
             run uuid, generation integer, step integer, parent_workflow_id text, id uuid,
             workflow_id text, type text, queue text, marker text, start text, timeout float8,
             on_parent_close text, if_taken text)
-        WHERE c.run = ANY (_won)
-    ), made AS (
+        WHERE c.run = ANY (_committed)
+    ), created AS (
         INSERT INTO driftway.runs (
             id, workflow_id, type, queue, marker, start, started_at, due_at, deadline,
             parent, parent_generation, parent_step, parent_workflow_id, on_parent_close)
@@ -30,14 +31,15 @@ BEGIN
            array_agg(c.run) FILTER (WHERE m.id IS NULL),
            array_agg(c.generation) FILTER (WHERE m.id IS NULL),
            array_agg(c.if_taken) FILTER (WHERE m.id IS NULL)
-    INTO _made, _parents, _generations, _bodies FROM child c LEFT JOIN made m USING (id);
+    INTO _created, _parents, _generations, _bodies FROM child c LEFT JOIN created m USING (id);
 
     RETURN QUERY SELECT (driftway.make_notice('wake', r.id, NULL, r.queue, r.marker)).*
-    FROM driftway.runs r WHERE r.id = ANY (_made);
+    FROM driftway.runs r WHERE r.id = ANY (_created);
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_parents, _generations, _bodies);
 END $$;
 
--- A task that nobody holds ends here. One that is running is flagged, and its worker is told.
+-- Cancel tasks. One that is not leased ends here. One that is running is flagged, and its worker is
+-- notified.
 CREATE FUNCTION driftway.cancel_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -49,19 +51,19 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.finish_cancelled_tasks(_keys);
 END $$;
 
--- File the run that has ended, and make its row the next run of the chain.
+-- Continue as new: copy the ended run to an archived row, and reuse its row for the next run.
 CREATE FUNCTION driftway.continue_run(
-    _id uuid, _filed uuid, _outcome text, _start text, _now timestamptz
+    _id uuid, _archived uuid, _outcome text, _start text, _now timestamptz
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO driftway.runs (
         id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,
         seq, base_seq, started_at, closed_at, outcome, parent_workflow_id)
-    SELECT _filed, id, generation, workflow_id, type, queue, marker, 'continued', fingerprint,
+    SELECT _archived, id, generation, workflow_id, type, queue, marker, 'continued', fingerprint,
            versions, seq, base_seq, started_at, _now, _outcome, parent_workflow_id
     FROM driftway.runs WHERE id = _id;
     INSERT INTO driftway.attributes (run_id, key, value)
-    SELECT _filed, key, value FROM driftway.attributes WHERE run_id = _id;
+    SELECT _archived, key, value FROM driftway.attributes WHERE run_id = _id;
     UPDATE driftway.runs
     SET generation = generation + 1, base_seq = seq, start = _start, started_at = _now,
         fingerprint = NULL, versions = NULL, due_at = _now + driftway.delivery_grace()
@@ -69,26 +71,28 @@ BEGIN
     RETURN NEXT driftway.make_notice('more', _id);
 END $$;
 
-CREATE FUNCTION driftway.commit_extras(_won uuid[], _extras json, _now timestamptz)
+-- Apply the extras of the runs whose turns were committed.
+CREATE FUNCTION driftway.commit_extras(_committed uuid[], _extras json, _now timestamptz)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _each record;
     _ids uuid[];
-    _texts text[];
+    _task_keys text[];
 BEGIN
     FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'versions') v (run uuid, versions jsonb)
-                 WHERE v.run = ANY (_won) LOOP
+                 WHERE v.run = ANY (_committed) LOOP
         UPDATE driftway.runs SET versions = coalesce(versions, '{}') || _each.versions
         WHERE id = _each.run;
     END LOOP;
 
     FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'attributes') a (run uuid, changes jsonb)
-                 WHERE a.run = ANY (_won) LOOP
+                 WHERE a.run = ANY (_committed) LOOP
         PERFORM driftway.set_attributes(_each.run, _each.changes);
     END LOOP;
 
-    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'replies') r (run uuid, id text, body text)
-                 WHERE r.run = ANY (_won) LOOP
+    FOR _each IN SELECT *
+    FROM json_to_recordset(_extras -> 'replies') r (run uuid, id text, body text)
+                 WHERE r.run = ANY (_committed) LOOP
         RETURN QUERY
         UPDATE driftway.receipts SET reply = _each.body
         WHERE run_id = _each.run AND message_id = _each.id AND watcher IS NOT NULL
@@ -96,12 +100,12 @@ BEGIN
     END LOOP;
 
     IF _extras -> 'children' IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.start_children(_won, _extras -> 'children', _now);
+        RETURN QUERY SELECT * FROM driftway.start_children(_committed, _extras -> 'children', _now);
     END IF;
 
     SELECT array_agg(c.target::uuid) INTO _ids
     FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
-    WHERE c.run = ANY (_won);
+    WHERE c.run = ANY (_committed);
     IF _ids IS NOT NULL THEN
         RETURN QUERY SELECT * FROM driftway.cancel_children(_ids, '{{CANCELLED_BY_PARENT}}');
     END IF;
@@ -109,26 +113,27 @@ BEGIN
     IF _extras -> 'limit_keys' IS NOT NULL THEN
         PERFORM driftway.set_limit_keys(array_agg(k.task), array_agg(k.key))
         FROM json_to_recordset(_extras -> 'limit_keys') k (run uuid, task text, key text)
-        WHERE k.run = ANY (_won);
+        WHERE k.run = ANY (_committed);
     END IF;
 
-    SELECT array_agg(c.target) INTO _texts
+    SELECT array_agg(c.target) INTO _task_keys
     FROM json_to_recordset(_extras -> 'task_cancels') c (run uuid, target text)
-    WHERE c.run = ANY (_won);
-    IF _texts IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.cancel_tasks(_texts);
+    WHERE c.run = ANY (_committed);
+    IF _task_keys IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.cancel_tasks(_task_keys);
     END IF;
 
-    SELECT array_agg(u.id::uuid) INTO _ids FROM json_array_elements_text(_extras -> 'untidy') u (id)
-    WHERE u.id::uuid = ANY (_won);
+    SELECT array_agg(u.id::uuid) INTO _ids
+    FROM json_array_elements_text(_extras -> 'needs_finalize') u (id)
+    WHERE u.id::uuid = ANY (_committed);
     IF _ids IS NOT NULL THEN
         RETURN QUERY SELECT * FROM driftway.finalize_runs(_ids);
     END IF;
 
     FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'continuations')
-                     c (run uuid, filed uuid, outcome text, start text)
-                 WHERE c.run = ANY (_won) LOOP
+                     c (run uuid, archived uuid, outcome text, start text)
+                 WHERE c.run = ANY (_committed) LOOP
         RETURN QUERY SELECT * FROM
-            driftway.continue_run(_each.run, _each.filed, _each.outcome, _each.start, _now);
+            driftway.continue_run(_each.run, _each.archived, _each.outcome, _each.start, _now);
     END LOOP;
 END $$;

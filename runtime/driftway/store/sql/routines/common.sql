@@ -1,13 +1,17 @@
--- Each routine is one statement to its caller, and so one transaction and one round trip. Those
--- that lock return ids only: a frozen caller must not hold locks behind a reply it does not read.
+-- Helpers that routines in many files call, and the rules that all routines follow.
+--
+-- A caller runs each routine as one statement, and so as one transaction and one round trip.
+-- A routine that takes locks returns only ids. A large reply could fill the socket of a frozen
+-- caller, and the locks would be held until it was read.
 -- Locks are taken in one order: the caller's worker row, then runs in one sorted pass, then tasks.
 
+-- The namespace's current time. Only the test kit moves it away from the real time.
 CREATE FUNCTION driftway.now() RETURNS timestamptz LANGUAGE plpgsql AS $$
 BEGIN
     RETURN clock_timestamp() + (SELECT skew FROM driftway.clock);
 END $$;
 
--- How long a stream has to deliver new work before sweeps may claim it.
+-- How long Redis has to deliver new work before a sweep may claim it.
 CREATE FUNCTION driftway.delivery_grace() RETURNS interval LANGUAGE sql IMMUTABLE AS $$
     SELECT interval '{{DELIVERY_GRACE_SECONDS}} seconds'
 $$;
@@ -16,17 +20,20 @@ CREATE FUNCTION driftway.epoch_seconds(_at timestamptz) RETURNS float8 LANGUAGE 
     SELECT extract(epoch FROM _at)::float8
 $$;
 
+-- Whether a worker that serves _markers may take work with this compatibility marker.
 CREATE FUNCTION driftway.serves_marker(_markers text[], _marker text) RETURNS boolean
 LANGUAGE sql IMMUTABLE AS $$
     SELECT _marker = ANY (_markers) OR '*' = ANY (_markers)
 $$;
 
+-- Build one result row. store/results.py decodes these rows into typed results.
 CREATE FUNCTION driftway.make_notice(
     _kind text, _run uuid, _item text = NULL, _target text = NULL, _marker text = NULL
 ) RETURNS driftway.notice LANGUAGE sql STABLE AS $$
     SELECT ROW(_kind, _run::text, _item, _target, _marker)::driftway.notice
 $$;
 
+-- Lock runs in id order, so that two batches cannot deadlock.
 CREATE FUNCTION driftway.lock_runs(_ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('{{NOWAIT_SETTING}}', true) = 'on' THEN
@@ -36,7 +43,8 @@ BEGIN
     END IF;
 END $$;
 
--- The chain that a workflow id means now: the open one, or else the last to close.
+-- The run that a workflow id refers to: the open one, or else the last to close. For an archived
+-- run, this is the id of the row that it was copied from.
 CREATE FUNCTION driftway.latest_run(_workflow_id text) RETURNS uuid
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -44,8 +52,9 @@ BEGIN
             ORDER BY closed_at DESC LIMIT 1);
 END $$;
 
--- Put entries in the inboxes of runs that the caller has locked. They are numbered from the run's
--- own counter, which a turn compares before it idles or closes, so none can slip past it.
+-- Append entries to the inboxes of runs that the caller has locked. Entries are numbered from the
+-- run's `sent` counter. A turn checks that counter before the run goes idle or closes, so no entry
+-- is missed.
 CREATE FUNCTION driftway.append_to_inbox(
     _runs uuid[], _generations integer[], _bodies text[], _cancels boolean[] = NULL
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -58,9 +67,9 @@ BEGIN
     _soon := driftway.now() + driftway.delivery_grace();
     RETURN QUERY
     WITH entry AS (
-        SELECT e.*, row_number() OVER (PARTITION BY e.id ORDER BY e.place) AS n
+        SELECT e.*, row_number() OVER (PARTITION BY e.id ORDER BY e.ordinal) AS n
         FROM unnest(_runs, _generations, _bodies, _cancels)
-             WITH ORDINALITY e (id, generation, body, is_cancel, place)
+             WITH ORDINALITY e (id, generation, body, is_cancel, ordinal)
     ), counted AS (
         UPDATE driftway.runs r
         SET sent = r.sent + c.entries,
@@ -74,7 +83,7 @@ BEGIN
         SELECT id, c.before + e.n, e.generation, e.body, e.is_cancel IS TRUE
         FROM entry e JOIN counted c USING (id)
     )
-    -- If the inbox was not empty, whoever was woken for it goes on until it is.
+    -- Wake a run only if its inbox was empty. Otherwise a worker is already draining it.
     SELECT (driftway.make_notice('wake', c.id, NULL, c.queue, c.marker)).*
     FROM counted c WHERE c.before = c.read AND c.status = 'running';
 END $$;

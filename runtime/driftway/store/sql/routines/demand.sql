@@ -1,8 +1,12 @@
--- The work that wants a worker, for each workflow and activity that has any open. With _queue, only
--- that queue's. With _marker, what a worker of that marker serves: its own work and unmarked work.
--- It hops along the indexes, so a run that sleeps past _soon costs nothing. Each row's waiting work
--- is counted up to _most, the oldest first, so that a deep backlog cannot make it slow either.
--- Tasks that wait for a place under a limit, or for their outcome from outside, are no demand.
+-- The measure of waiting work that autoscalers read. Users call it through public_functions.sql.
+
+-- Count the work that needs a worker, for each workflow type and activity that has open work.
+-- _queue limits it to one queue. _marker limits it to what a worker with that compatibility marker
+-- serves: its own work and unmarked work.
+-- It skips through the indexes, so a run that sleeps for longer than _soon costs nothing. Each
+-- row's waiting work is counted only up to _most, oldest first, so a deep backlog is not slow
+-- either.
+-- Tasks that wait for a permit or for async completion do not count.
 CREATE FUNCTION driftway.demand(
     _queue text = NULL, _marker text = NULL, _soon interval = '{{DEMAND_HORIZON_SECONDS}} seconds',
     _most bigint = {{DEMAND_COUNT_LIMIT}}
@@ -57,16 +61,17 @@ BEGIN
         SELECT a.queue, a.marker, 'activity', a.name, due.*, NULL, 0, 0 FROM activities a,
         driftway.admissible(a.queue, a.marker, a.name, _now, _horizon, _most) due
         UNION ALL
-        -- It takes a worker to time out what waits outside.
+        -- A task that awaits async completion needs a worker to time it out.
         SELECT queue, marker, 'activity', name, 0, 1, NULL, 0, 0 FROM (
             SELECT queue, marker, name FROM driftway.tasks
             WHERE lapses_at <= _horizon ORDER BY lapses_at LIMIT _most) t
         UNION ALL
-        -- A dead worker's too: it takes a live one to free them.
+        -- This includes a dead worker's tasks, which need a live worker to release them.
         SELECT queue, marker, 'activity', name, 0, 0, NULL, 1, 0
         FROM driftway.tasks WHERE worker IS NOT NULL
         UNION ALL
-        -- Only a worker can start a tick's run. Unmarked, a tick would keep drained waves up too.
+        -- A due schedule needs a worker. It counts for the queue's promoted marker, because unmarked
+        -- demand would also keep the workers of drained markers running.
         SELECT s.queue, coalesce((SELECT current FROM driftway.rollouts WHERE queue = s.queue), ''),
                'workflow', type, (due_at <= _ready)::integer, (due_at > _ready)::integer, due_at, 0, 0
         FROM (SELECT coalesce(queue, driftway.declared_queue(type)) AS queue, type, due_at

@@ -1,17 +1,20 @@
--- One verdict for each message, with its place in the batch as the item.
+-- Accepting signals, updates and cancel requests, each at most once.
+
+-- Record a receipt for each new message and append it to its run's inbox. Returns one result for
+-- each message, with the message's position in the batch as `item`.
 CREATE FUNCTION driftway.accept_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
     _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
-    _earlier text[];
+    _earlier_handlers text[];
     _accepted uuid[];
     _accepted_bodies text[];
     _are_cancels boolean[];
     _cancelled uuid[];
 BEGIN
-    -- A repeat of `signal_with_start` goes to the run that took the first, which has its receipt.
+    -- A repeated `signal_with_start` goes to the run that received it, which has its receipt.
     _runs := ARRAY(
         SELECT coalesce(m.id,
                         CASE WHEN m.may_start THEN (
@@ -25,16 +28,16 @@ BEGIN
     WITH message AS MATERIALIZED (
         SELECT m.*, row_number() OVER same_id > 1 AS repeated,
                first_value(m.handler) OVER same_id AS first_handler,
-               -- A receipt of schema 9 has no handler, but only an update's has a watcher.
+               -- Schema 9 code records no handler. Its watcher tells an update from a signal.
                (SELECT coalesce(x.handler, CASE
                            WHEN (x.watcher IS NULL) = (m.watcher IS NULL) THEN coalesce(m.handler, '')
                            WHEN x.watcher IS NULL THEN 'signal' ELSE 'update' END)
                 FROM driftway.receipts x
                 WHERE x.run_id = m.id AND x.message_id = m.message_id) AS received
         FROM unnest(_runs, _message_ids, _bodies, _watchers, _most_unread, _handlers)
-             WITH ORDINALITY m (id, message_id, body, watcher, most_unread, handler, place)
-        WINDOW same_id AS (PARTITION BY m.id, m.message_id ORDER BY m.place)
-    ), judged AS (
+             WITH ORDINALITY m (id, message_id, body, watcher, most_unread, handler, ordinal)
+        WINDOW same_id AS (PARTITION BY m.id, m.message_id ORDER BY m.ordinal)
+    ), checked AS (
         SELECT m.*, CASE
             WHEN r.id IS NULL THEN 'missing'
             WHEN m.received <> m.handler THEN 'conflict'
@@ -48,16 +51,16 @@ BEGIN
         FROM message m LEFT JOIN driftway.runs r ON r.id = ANY (_runs) AND r.id = m.id
     ), receipt AS (
         INSERT INTO driftway.receipts (run_id, message_id, watcher, handler)
-        SELECT id, message_id, watcher, handler FROM judged WHERE verdict = 'accepted'
+        SELECT id, message_id, watcher, handler FROM checked WHERE verdict = 'accepted'
     )
-    SELECT array_agg(verdict ORDER BY place),
+    SELECT array_agg(verdict ORDER BY ordinal),
            array_agg(CASE WHEN verdict = 'conflict' THEN coalesce(received, first_handler) END
-                     ORDER BY place),
-           array_agg(id ORDER BY place) FILTER (WHERE verdict = 'accepted'),
-           array_agg(body ORDER BY place) FILTER (WHERE verdict = 'accepted'),
+                     ORDER BY ordinal),
+           array_agg(id ORDER BY ordinal) FILTER (WHERE verdict = 'accepted'),
+           array_agg(body ORDER BY ordinal) FILTER (WHERE verdict = 'accepted'),
            -- Only a cancel has no limit.
-           array_agg(most_unread IS NULL ORDER BY place) FILTER (WHERE verdict = 'accepted')
-    INTO _verdicts, _earlier, _accepted, _accepted_bodies, _are_cancels FROM judged;
+           array_agg(most_unread IS NULL ORDER BY ordinal) FILTER (WHERE verdict = 'accepted')
+    INTO _verdicts, _earlier_handlers, _accepted, _accepted_bodies, _are_cancels FROM checked;
 
     IF true = ANY (_may_start) THEN
         INSERT INTO driftway.start_receipts (run_id, workflow_id, message_id)
@@ -67,9 +70,11 @@ BEGIN
         WHERE m.may_start AND m.verdict IN ('accepted', 'duplicate') ON CONFLICT DO NOTHING;
     END IF;
 
-    RETURN QUERY SELECT v.verdict, v.id::text, v.place::text, v.earlier, NULL
-    FROM unnest(_verdicts, _runs, _earlier) WITH ORDINALITY v (verdict, id, earlier, place);
-    RETURN QUERY SELECT * FROM driftway.append_to_inbox(_accepted, NULL, _accepted_bodies, _are_cancels);
+    RETURN QUERY SELECT v.verdict, v.id::text, v.ordinal::text, v.earlier, NULL
+    FROM unnest(_verdicts, _runs, _earlier_handlers)
+    WITH ORDINALITY v (verdict, id, earlier, ordinal);
+    RETURN QUERY SELECT * FROM
+        driftway.append_to_inbox(_accepted, NULL, _accepted_bodies, _are_cancels);
     IF true = ANY (_are_cancels) THEN
         SELECT array_agg(m.id), array_agg(m.closing) INTO _cancelled, _closings
         FROM unnest(_runs, _closings, _most_unread, _verdicts) m (id, closing, most_unread, verdict)

@@ -1,7 +1,10 @@
--- File a locked run, and make its row a new run that has its first _turns turns. As with
--- continue-as-new, its senders, its parent and its unread messages need not follow a successor.
+-- Resetting a run to one of its earlier turns.
+
+-- Archive a locked run, and reuse its row for a new run that has a copy of its first _turns turns.
+-- As with continue-as-new, the id stays the same, so senders, the parent and unread messages need
+-- no redirecting.
 CREATE FUNCTION driftway.reset_run(
-    _id uuid, _filed uuid, _turns integer, _ending text, _reset text, _start text, _versions jsonb,
+    _id uuid, _archived uuid, _turns integer, _ending text, _reset text, _start text, _versions jsonb,
     _messages text[], _children uuid[], _cancelled integer[],
     _keys text[], _steps integer[], _queues text[], _names text[], _calls text[], _timeouts float8[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -12,7 +15,7 @@ DECLARE
     _count integer := cardinality(_messages);
 BEGIN
     SELECT * INTO _old FROM driftway.runs WHERE id = _id;
-    -- Children that were open at that turn are the new run's, and are spared what follows.
+    -- Children that were open at that turn move to the new run, so finalizing does not close them.
     UPDATE driftway.runs SET parent_generation = _old.generation + 1
     WHERE id = ANY (_children) AND status IN ('running', 'blocked');
     IF _old.closed_at IS NULL THEN
@@ -33,7 +36,7 @@ BEGIN
         id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,
         seq, base_seq, started_at, closed_at, outcome, parent_workflow_id)
     VALUES (
-        _filed, _id, _old.generation, _old.workflow_id, _old.type, _old.queue, _old.marker,
+        _archived, _id, _old.generation, _old.workflow_id, _old.type, _old.queue, _old.marker,
         CASE WHEN _old.closed_at IS NULL THEN 'terminated' ELSE _old.status END, _old.fingerprint,
         _old.versions, _old.seq, _old.base_seq, _old.started_at, coalesce(_old.closed_at, _now),
         coalesce(_old.outcome, _ending), _old.parent_workflow_id);
@@ -44,7 +47,7 @@ BEGIN
         WHERE run_id = _id AND seq > _old.base_seq AND seq <= _old.base_seq + _turns
         UNION ALL SELECT _id, _old.seq + _turns + 1, _now, format('{{TURN_OF_ONE_EVENT}}', _reset);
     END IF;
-    -- Ahead of what is still unread, as they were sent before it.
+    -- Redelivered messages go ahead of the unread ones, because they were sent earlier.
     INSERT INTO driftway.inbox (run_id, n, body)
     SELECT _id, _old.read - _count + m.n, m.body FROM unnest(_messages) WITH ORDINALITY m (body, n);
 

@@ -1,4 +1,7 @@
--- The oldest watchers make room, and fall back on polling.
+-- Clients waiting for a run's result or an update's reply.
+
+-- Register a client to be notified when these runs close or block. When the list is full, the
+-- oldest watcher is dropped and relies on polling.
 CREATE FUNCTION driftway.watch_runs(_ids uuid[], _watcher text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -7,8 +10,8 @@ BEGIN
     WHERE id = ANY (_ids) AND status = 'running' AND NOT coalesce(_watcher = ANY (watchers), false);
 END $$;
 
--- The poll behind the push: those of these runs, or of these updates, that have an answer.
--- A run that has been pruned has no status.
+-- The poll that backs up notifications: return the runs that are no longer running, and the updates
+-- that have a reply. A run that has been pruned has a NULL status.
 CREATE FUNCTION driftway.poll_results(_ids uuid[], _message_ids text[]) RETURNS TABLE (
     run text, message_id text, status text, outcome text, block text, reply text
 ) LANGUAGE plpgsql STABLE AS $$

@@ -1,5 +1,7 @@
--- Delete one small batch of the runs that closed before _before, from the place (_from, _after) on.
--- Gives the count and the place of the next batch, or no row at the end.
+-- Deleting closed runs.
+
+-- Delete one small batch of the runs that closed before _before, starting after the cursor (_from,
+-- _after). Returns the count and the cursor for the next batch, or no row at the end.
 CREATE FUNCTION driftway.prune_runs(_before timestamptz, _from timestamptz, _after uuid)
 RETURNS TABLE (deleted integer, last_closed timestamptz, last_id uuid) LANGUAGE plpgsql AS $$
 DECLARE
@@ -22,7 +24,7 @@ BEGIN
         CONTINUE WHEN NOT FOUND;
         DELETE FROM driftway.runs WHERE id = _run.id AND (closed_at = _run.closed_at) IS TRUE;
         CONTINUE WHEN NOT FOUND;
-        -- A filed run has only its own stretch of the history. The rest belongs to its chain.
+        -- An archived run owns only its range of the history. The rest belongs to other runs.
         DELETE FROM driftway.history
         WHERE run_id = coalesce(_run.chain, _run.id) AND seq > _run.base_seq AND seq <= _run.seq;
         DELETE FROM driftway.inbox WHERE run_id = _run.id;

@@ -1,3 +1,6 @@
+-- Starting the runs of schedules.
+
+-- Whether any of these runs is still open.
 CREATE FUNCTION driftway.any_open(_ids uuid[]) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -5,7 +8,7 @@ BEGIN
                    WHERE id = ANY (_ids) AND status IN ('running', 'blocked'));
 END $$;
 
--- Start one run of a schedule. It has no marker of its own, since a schedule outlives builds.
+-- Start one run of a schedule. A schedule outlives builds, so it gives no compatibility marker.
 CREATE FUNCTION driftway.start_scheduled(_schedule uuid, _run uuid, _workflow_id text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -29,39 +32,41 @@ BEGIN
     END IF;
 END $$;
 
--- A schedule moves on only from the due time that was read, and starts its run in the same
--- transaction. So any number of workers may try, or die trying. An 'accepted' for each that moved.
+-- Advance schedules to their next tick, and start their runs in the same transaction. A schedule
+-- advances only from the due time that the caller read, so any number of workers may try, or crash
+-- while trying. Returns 'accepted', or 'skipped' with a reason, for each schedule that advanced.
 CREATE FUNCTION driftway.fire_schedules(
     _ids uuid[], _dues timestamptz[], _nexts timestamptz[], _ticks timestamptz[], _runs uuid[],
     _workflow_ids text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _s record;
-    _why text;
+    _skip_reason text;
 BEGIN
     FOR _n IN 1 .. cardinality(_ids) LOOP
         SELECT name, overlap, runs INTO _s FROM driftway.schedules
         WHERE id = _ids[_n] AND (due_at = _dues[_n]) IS TRUE FOR NO KEY UPDATE SKIP LOCKED;
         CONTINUE WHEN NOT FOUND;
-        _why := NULL;
+        _skip_reason := NULL;
         IF _ticks[_n] IS DISTINCT FROM _dues[_n] THEN
-            _why := 'it was missed';
+            _skip_reason := 'it was missed';
         END IF;
         IF _s.overlap <> 'allow' AND driftway.any_open(_s.runs) THEN
             CONTINUE WHEN _s.overlap = 'wait';
-            _why := coalesce(_why, 'an earlier run was open');
+            _skip_reason := coalesce(_skip_reason, 'an earlier run was open');
         ELSIF _ticks[_n] IS NOT NULL THEN
             RETURN QUERY SELECT * FROM
                 driftway.start_scheduled(_ids[_n], _runs[_n], _workflow_ids[_n]);
             IF NOT FOUND THEN
-                _why := 'another open run had its id';
+                _skip_reason := 'another open run had its id';
             END IF;
         END IF;
         UPDATE driftway.schedules
-        SET due_at = _nexts[_n], last_skip = coalesce(_why, last_skip),
-            last_skip_at = CASE WHEN _why IS NULL THEN last_skip_at ELSE _dues[_n] END
+        SET due_at = _nexts[_n], last_skip = coalesce(_skip_reason, last_skip),
+            last_skip_at = CASE WHEN _skip_reason IS NULL THEN last_skip_at ELSE _dues[_n] END
         WHERE id = _ids[_n];
         RETURN NEXT driftway.make_notice(
-            CASE WHEN _why IS NULL THEN 'accepted' ELSE 'skipped' END, NULL, _why, _s.name);
+            CASE WHEN _skip_reason IS NULL THEN 'accepted' ELSE 'skipped' END,
+                NULL, _skip_reason, _s.name);
     END LOOP;
 END $$;

@@ -1,4 +1,6 @@
--- The queue for a caller that has only the type's name.
+-- The optional parts of a start: the default queue, search attributes and a delay.
+
+-- The queue that a workflow type declares, for a caller that knows only the type's name.
 CREATE FUNCTION driftway.declared_queue(_type text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -6,7 +8,7 @@ BEGIN
                      ORDER BY loaded_at DESC LIMIT 1), 'default');
 END $$;
 
--- A null in _changes removes the attribute.
+-- Set a run's search attributes. A null in _changes removes that attribute.
 CREATE FUNCTION driftway.set_attributes(_id uuid, _changes jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -16,9 +18,10 @@ BEGIN
     ON CONFLICT (run_id, key) DO UPDATE SET value = excluded.value;
 END $$;
 
--- What most starts do not have, for the runs that have just been made.
--- A delayed run is one with no turn yet, whose `started_at` lies ahead. It is due then.
-CREATE FUNCTION driftway.apply_start_options(_made uuid[], _extras json, _now timestamptz)
+-- Apply delays and search attributes to runs that were just created.
+-- A delayed run is one with no turn yet whose `started_at` is in the future. It is due at that
+-- time.
+CREATE FUNCTION driftway.apply_start_options(_created uuid[], _extras json, _now timestamptz)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _each record;
@@ -26,10 +29,11 @@ DECLARE
 BEGIN
     FOR _each IN SELECT * FROM json_to_recordset(_extras)
                      x (run uuid, delay float8, at float8, attributes jsonb)
-                 WHERE x.run = ANY (_made) LOOP
+                 WHERE x.run = ANY (_created) LOOP
         _at := coalesce(to_timestamp(_each.at), _now + make_interval(secs => _each.delay));
         IF _at > _now THEN
-            UPDATE driftway.runs SET started_at = _at, due_at = _at, deadline = deadline + (_at - _now)
+            UPDATE driftway.runs SET started_at = _at, due_at = _at,
+            deadline = deadline + (_at - _now)
             WHERE id = _each.run;
         END IF;
         IF _each.attributes IS NOT NULL THEN

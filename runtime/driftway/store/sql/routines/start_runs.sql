@@ -1,5 +1,7 @@
--- A 'taken' for each of these starts whose workflow id is held by another run: one that is open, or
--- the last to close, unless the reuse policy lets its id go.
+-- Starting runs, and enforcing the reuse policy of workflow ids.
+
+-- Return 'taken' for each start whose workflow id belongs to another run. That is an open run, or
+-- the last one to close unless the reuse policy frees its id.
 CREATE FUNCTION driftway.id_holders(_ids uuid[], _workflow_ids text[], _reuses text[])
 RETURNS SETOF driftway.notice LANGUAGE sql STABLE AS $$
     SELECT 'taken', s.id::text, r.id::text, r.status, r.type
@@ -11,9 +13,12 @@ RETURNS SETOF driftway.notice LANGUAGE sql STABLE AS $$
        OR (s.reuse = 'if_failed' AND r.status = 'completed')
 $$;
 
--- A 'wake' for each run that now exists under the caller's id, a 'retired' if the caller chose a
--- marker that no new run may get, or else a 'taken'. A start with no verdict must be sent again, as
--- what stopped it has gone; unless it carries a message, which an earlier run may have had.
+-- Create a batch of runs. The result for each start is one of:
+-- 'wake': the run now exists under the id that the caller generated.
+-- 'retired': the caller chose a compatibility marker that no new run may get.
+-- 'taken': another run has the workflow id.
+-- No row: the conflicting run has gone, so the caller must send the start again. If the start
+-- carries a message, an earlier run may instead have received that message already.
 CREATE FUNCTION driftway.create_runs(
     _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
     _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _reuses text[],
@@ -23,8 +28,8 @@ DECLARE
     _now timestamptz := driftway.now();
     _watchers text[] := array_remove(ARRAY[_watcher], NULL);
     _retired text[];
-    _made uuid[];
-    _repeats uuid[];
+    _created uuid[];
+    _rejected uuid[];
 BEGIN
     IF array_position(_queues, NULL) IS NOT NULL THEN
         _queues := ARRAY(
@@ -48,7 +53,7 @@ BEGIN
         WHERE s.chosen AND s.marker = ANY (_retired);
     END IF;
 
-    WITH made AS (
+    WITH created AS (
         INSERT INTO driftway.runs
             (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline, watchers)
         SELECT s.id, s.workflow_id, s.type, s.queue,
@@ -56,53 +61,53 @@ BEGIN
                s.start, _now, _now + driftway.delivery_grace(),
                _now + make_interval(secs => s.timeout), _watchers
         FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts, _chosen)
-             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, chosen, place)
+             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, chosen, ordinal)
         WHERE NOT (s.chosen AND s.marker = ANY (_retired))
-        ORDER BY s.workflow_id COLLATE "C", s.place  -- Two batches wait for each other one way.
+        ORDER BY s.workflow_id COLLATE "C", s.ordinal  -- A fixed order prevents deadlocks.
         ON CONFLICT DO NOTHING
         RETURNING id
     )
-    SELECT coalesce(array_agg(id), '{}') INTO _made FROM made;
+    SELECT coalesce(array_agg(id), '{}') INTO _created FROM created;
 
-    -- Closed runs are looked for after the insert. Before it, one could start and close unseen.
-    -- Now the new row holds the id's one open place, so every other run with it has committed.
+    -- Check closed runs after the insert: before it, another run could start and close unseen.
+    -- Now the new row is the id's only open run, so every other run with that id has committed.
     IF 'always' <> ANY (_reuses) THEN
-        SELECT array_agg(h.run::uuid) INTO _repeats
+        SELECT array_agg(h.run::uuid) INTO _rejected
         FROM driftway.id_holders(_ids, _workflow_ids, _reuses) h
-        WHERE h.run::uuid = ANY (_made);
+        WHERE h.run::uuid = ANY (_created);
     END IF;
     IF array_remove(_handlers, NULL) <> '{}' THEN
-        WITH carrier AS (
+        WITH with_message AS (
             SELECT m.id, m.workflow_id, m.message_id
             FROM unnest(_ids, _workflow_ids, _message_ids, _handlers)
                  m (id, workflow_id, message_id, handler)
-            WHERE m.handler IS NOT NULL AND m.id = ANY (_made)
+            WHERE m.handler IS NOT NULL AND m.id = ANY (_created)
         ), first_seen AS (
             INSERT INTO driftway.start_receipts (run_id, workflow_id, message_id)
-            SELECT * FROM carrier ON CONFLICT DO NOTHING RETURNING run_id
+            SELECT * FROM with_message ON CONFLICT DO NOTHING RETURNING run_id
         )
-        SELECT _repeats || array_agg(r.id) INTO _repeats
-        FROM (SELECT id FROM carrier EXCEPT SELECT run_id FROM first_seen) r;
+        SELECT _rejected || array_agg(r.id) INTO _rejected
+        FROM (SELECT id FROM with_message EXCEPT SELECT run_id FROM first_seen) r;
     END IF;
-    IF _repeats IS NOT NULL THEN
-        DELETE FROM driftway.runs WHERE id = ANY (_repeats);
-        _made := ARRAY(SELECT unnest(_made) EXCEPT SELECT unnest(_repeats));
+    IF _rejected IS NOT NULL THEN
+        DELETE FROM driftway.runs WHERE id = ANY (_rejected);
+        _created := ARRAY(SELECT unnest(_created) EXCEPT SELECT unnest(_rejected));
     END IF;
 
     IF _extras IS NOT NULL THEN
-        PERFORM driftway.apply_start_options(_made, _extras, _now);
+        PERFORM driftway.apply_start_options(_created, _extras, _now);
     END IF;
 
     IF array_remove(_message_ids, NULL) <> '{}' THEN
         INSERT INTO driftway.receipts (run_id, message_id, handler)
         SELECT * FROM unnest(_ids, _message_ids, _handlers) m (id, message_id, handler)
-        WHERE m.message_id IS NOT NULL AND m.id = ANY (_made);
+        WHERE m.message_id IS NOT NULL AND m.id = ANY (_created);
     END IF;
 
-    -- By id, not from the insert: a batch that is sent again finds the runs it made the first time.
+    -- Look the runs up by id, so that a resent batch finds those that it created the first time.
     RETURN QUERY SELECT 'wake', r.id::text, NULL, r.queue, r.marker
     FROM driftway.runs r WHERE r.id = ANY (_ids);
-    IF cardinality(_made) < cardinality(_ids) THEN
+    IF cardinality(_created) < cardinality(_ids) THEN
         RETURN QUERY SELECT * FROM driftway.id_holders(_ids, _workflow_ids, _reuses) h
         WHERE (SELECT true FROM driftway.runs r WHERE r.id = h.run::uuid) IS NULL;
     END IF;

@@ -1,46 +1,52 @@
--- Sweeps claim overdue work straight from the tables; they never publish it again. Each first
--- looks at the head of every lane, which also tells it when to look next ('next', in seconds).
--- The lanes that are due share the room evenly, in random order. Oldest first would keep a quiet
--- queue or marker waiting until a busy one's whole backlog had gone.
+-- Sweeps claim overdue work straight from the tables. They never publish it to Redis again.
+--
+-- A backlog is the waiting work of one queue, compatibility marker and workflow type or activity. A
+-- sweep first reads the earliest due time of every backlog, which also tells it when to sweep again
+-- ('next', in seconds). The backlogs that are due share the worker's capacity evenly, in random
+-- order. Oldest first would keep a quiet queue or marker waiting until a busy one had drained.
 
+-- Claim up to _capacity due runs for _claim seconds, skipping those that this build has failed on.
 CREATE FUNCTION driftway.sweep_runs(
-    _queues text[], _markers text[], _types text[], _code text, _room integer, _claim float8
+    _queues text[], _markers text[], _types text[], _code text, _capacity integer, _claim float8
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
-    _lane record;
+    _backlog record;
     _done integer := 0;
     _ids uuid[];
 BEGIN
-    FOR _lane IN
+    FOR _backlog IN
         SELECT q, m, t, head.due_at, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due
         FROM unnest(_queues) q, unnest(_markers) m, unnest(_types) t,
         LATERAL (SELECT due_at FROM driftway.runs
                  WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
-                   AND due_at IS NOT NULL AND (_code = ANY (refused)) IS NOT TRUE AND crashes < {{CRASH_THRESHOLD}}
+                   AND due_at IS NOT NULL AND (_code = ANY (refused)) IS NOT TRUE
+                   AND crashes < {{CRASH_THRESHOLD}}
                  ORDER BY due_at LIMIT 1) head
         ORDER BY greatest(head.due_at, _now), random()
     LOOP
-        IF _lane.due_at > _now OR _room <= 0 THEN
-            RETURN NEXT driftway.make_notice('next', NULL, extract(epoch FROM _lane.due_at - _now)::text);
+        IF _backlog.due_at > _now OR _capacity <= 0 THEN
+            RETURN NEXT driftway.make_notice('next', NULL, extract(epoch
+            FROM _backlog.due_at - _now)::text);
             RETURN;
         END IF;
         _ids := ARRAY(SELECT id FROM driftway.runs
-                      WHERE queue = _lane.q AND marker = _lane.m AND type = _lane.t
+                      WHERE queue = _backlog.q AND marker = _backlog.m AND type = _backlog.t
                         AND closed_at IS NULL AND due_at <= _now
                         AND (_code = ANY (refused)) IS NOT TRUE AND crashes < {{CRASH_THRESHOLD}}
-                      ORDER BY due_at LIMIT 1 + (_room - 1) / (_lane.due - _done)
+                      ORDER BY due_at LIMIT 1 + (_capacity - 1) / (_backlog.due - _done)
                       FOR NO KEY UPDATE SKIP LOCKED);
-        -- The claim is only a later due time. It counts as a crash until a commit replaces it.
+        -- A claim only postpones the due time. It counts as a crash until a commit resets the count.
         RETURN QUERY UPDATE driftway.runs
         SET due_at = _now + make_interval(secs => _claim), crashes = crashes + 1
         WHERE id = ANY (_ids) RETURNING 'run', id::text, NULL, NULL, NULL;
-        _room := _room - cardinality(_ids);
+        _capacity := _capacity - cardinality(_ids);
         _done := _done + 1;
     END LOOP;
 END $$;
 
--- The markers that have work on these queues, by hopping along the indexes: for `*`.
+-- The compatibility markers that have work on these queues, for a worker that serves `*`. It skips
+-- from one marker to the next in the indexes instead of scanning them.
 CREATE FUNCTION driftway.markers_in_use(_queues text[]) RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

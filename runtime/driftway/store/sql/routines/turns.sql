@@ -1,6 +1,9 @@
--- What a worker lacks of each run, in one snapshot. History and inbox come in pages of about
--- _bytes, and only for runs that have something to do, unless the run is forced.
--- A page has one entry at least, so the reply is `cut` after the run that takes it past _budget.
+-- Loading runs into a worker, and committing their turns.
+
+-- Return what a worker does not yet have of each run, from one snapshot. History and inbox come in
+-- pages of about _bytes. History is sent only if the run has something to do or is _forced.
+-- A page always has at least one entry, so the reply can exceed _budget. It then stops after that
+-- run, which is flagged as `cut`.
 CREATE FUNCTION driftway.load_runs(
     _ids uuid[], _known integer[], _forced boolean[], _entries integer[], _bytes bigint,
     _budget bigint
@@ -17,18 +20,21 @@ BEGIN
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
         fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
-           -- Whatever woke the worker, it takes no turn of a run whose time has not come.
+           -- A delayed run gets no turn before its start time, whatever woke the worker.
            CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND r.started_at > _now
                 THEN 'delayed' ELSE r.status END,
-           r.generation, r.seq, r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id, r.start, r.block,
+           r.generation, r.seq, r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id,
+           r.start, r.block,
            r.refused, page.times, page.turns,
            CASE WHEN r.sent > r.read THEN ARRAY(
                SELECT e.body FROM (
                    SELECT i.n, CASE WHEN i.generation IS DISTINCT FROM r.generation
                                      AND i.generation IS NOT NULL THEN NULL ELSE i.body END AS body,
-                          sum(octet_length(i.body)) OVER (ORDER BY i.n) - octet_length(i.body) AS before
+                          sum(octet_length(i.body)) OVER (ORDER BY i.n)
+                          - octet_length(i.body) AS before
                    FROM driftway.inbox i
-                   WHERE i.run_id = r.id AND i.n > r.read AND i.n <= r.read + coalesce(w.entries, r.sent)
+                   WHERE i.run_id = r.id AND i.n > r.read
+                     AND i.n <= r.read + coalesce(w.entries, r.sent)
                ) e WHERE e.before < _bytes OR w.entries IS NULL ORDER BY e.n
            ) END,
            r.crashes
@@ -39,7 +45,8 @@ BEGIN
                array_agg(t.events ORDER BY t.seq) AS turns
         FROM (
             SELECT h.seq, h.at, h.events,
-                   sum(octet_length(h.events)) OVER (ORDER BY h.seq) - octet_length(h.events) AS before
+                   sum(octet_length(h.events)) OVER (ORDER BY h.seq)
+                   - octet_length(h.events) AS before
             FROM driftway.history h
             WHERE r.seq > w.known AND (w.forced OR r.sent > r.read OR r.block IS NOT NULL)
               AND h.run_id = r.id AND h.seq > greatest(w.known, r.base_seq)
@@ -56,12 +63,13 @@ BEGIN
     END LOOP;
 END $$;
 
--- Commit one turn each of many runs. A turn is kept whole, and only if its run is as it was read.
+-- Commit one turn for each of many runs. A turn is applied completely or not at all, and only if
+-- its run has not changed since the worker loaded it (the fence on `seq` and `read`).
 CREATE FUNCTION driftway.commit_turns(
     _worker uuid,
-    -- The worker's own marker, if one of the turns gives it to a run that had none.
+    -- The worker's compatibility marker, if one of the turns gives it to a run that had none.
     _adopted text,
-    -- The turns. One with no events only moves the inbox and the due time.
+    -- The turns. One with no events only consumes inbox entries and sets the due time.
     _ids uuid[], _seqs integer[], _reads_from bigint[], _reads_to bigint[], _times float8[],
     _events text[], _wake_times float8[], _markers text[], _fingerprints text[],
     _statuses text[], _outcomes text[],
@@ -76,17 +84,17 @@ CREATE FUNCTION driftway.commit_turns(
 DECLARE
     _now timestamptz := driftway.now();
     _soon timestamptz := _now + driftway.delivery_grace();
-    _serves text[];
+    _served_markers text[];
     _limited text[];
-    _won uuid[];
-    _lost uuid[] := '{}';
+    _committed uuid[];
+    _conflicted uuid[] := '{}';
     _more uuid[];
-    _told uuid[];
-    _emptied integer[];
-    _place integer;
+    _closed uuid[];
+    _consumed integer[];
+    _ordinal integer;
 BEGIN
-    -- Whoever declares this worker dead deletes this row first, and so waits for this commit.
-    SELECT markers INTO _serves FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
+    -- Ending this worker's lease deletes this row first, and so has to wait for this commit.
+    SELECT markers INTO _served_markers FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
     IF NOT FOUND THEN
         RETURN NEXT driftway.make_notice('dead', NULL);
         RETURN;
@@ -103,13 +111,14 @@ BEGIN
     IF _extras IS NOT NULL THEN
         PERFORM driftway.lock_runs(_ids
             || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
-            || driftway.related_runs(ARRAY(SELECT json_array_elements_text(_extras -> 'untidy')::uuid)));
-    -- One run needs no order: the update locks it, but would wait.
+            || driftway.related_runs(ARRAY(
+                SELECT json_array_elements_text(_extras -> 'needs_finalize')::uuid)));
+    -- A single run needs no lock order, and the UPDATE locks it. But an UPDATE has no NOWAIT.
     ELSIF cardinality(_ids) > 1 OR current_setting('{{NOWAIT_SETTING}}', true) = 'on' THEN
         PERFORM driftway.lock_runs(_ids);
     END IF;
 
-    WITH won AS (
+    WITH applied AS (
         UPDATE driftway.runs r
         SET seq = r.seq + (t.events IS NOT NULL)::integer,
             read = t.read_to,
@@ -124,49 +133,51 @@ BEGIN
         FROM unnest(_ids, _seqs, _reads_from, _reads_to, _times, _events, _wake_times, _markers,
                     _fingerprints, _statuses, _outcomes)
              WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,
-                                fingerprint, status, outcome, place)
+                                fingerprint, status, outcome, ordinal)
         WHERE r.id = ANY (_ids) AND r.id = t.id AND r.seq = t.seq AND r.read = t.read_from
-          AND driftway.serves_marker(_serves, r.marker)
+          AND driftway.serves_marker(_served_markers, r.marker)
           AND (r.marker = t.marker OR (r.marker = '' AND t.marker = _adopted))
           AND (t.status IS NULL OR r.sent = t.read_to)
-        RETURNING r.id, r.seq, t.at, t.events, t.place, r.sent > r.read AS more,
-                  t.status IS NOT NULL AS closed, t.read_to > t.read_from AS took
+        RETURNING r.id, r.seq, t.at, t.events, t.ordinal, r.sent > r.read AS more,
+                  t.status IS NOT NULL AS closed, t.read_to > t.read_from AS consumed
     ), recorded AS (
         INSERT INTO driftway.history (run_id, seq, worker, at, events)
-        SELECT id, seq, _worker, to_timestamp(at), events FROM won WHERE events IS NOT NULL
+        SELECT id, seq, _worker, to_timestamp(at), events FROM applied WHERE events IS NOT NULL
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE more),
-           array_agg(id) FILTER (WHERE closed), array_agg(place) FILTER (WHERE took)
-    INTO _won, _more, _told, _emptied FROM won;
+           array_agg(id) FILTER (WHERE closed), array_agg(ordinal) FILTER (WHERE consumed)
+    INTO _committed, _more, _closed, _consumed FROM applied;
 
-    IF cardinality(_won) < cardinality(_ids) THEN
-        _lost := ARRAY(SELECT unnest(_ids) EXCEPT SELECT unnest(_won));
-        FOR _place IN 1 .. cardinality(_ids) LOOP
-            CONTINUE WHEN _ids[_place] <> ALL (_lost);
+    IF cardinality(_committed) < cardinality(_ids) THEN
+        _conflicted := ARRAY(SELECT unnest(_ids) EXCEPT SELECT unnest(_committed));
+        FOR _ordinal IN 1 .. cardinality(_ids) LOOP
+            CONTINUE WHEN _ids[_ordinal] <> ALL (_conflicted);
             IF (SELECT h.worker = _worker FROM driftway.history h
-                WHERE h.run_id = _ids[_place] AND h.seq = _seqs[_place] + 1) THEN
-                -- Sent again after a lost reply. It won the first time.
-                _more := _more || _ids[_place];
-                _told := _told || _ids[_place];
+                WHERE h.run_id = _ids[_ordinal] AND h.seq = _seqs[_ordinal] + 1) THEN
+                -- The commit was resent after a lost reply, and this turn is already committed.
+                _more := _more || _ids[_ordinal];
+                _closed := _closed || _ids[_ordinal];
                 CONTINUE;
             END IF;
-            -- Steady senders would keep a run from ever closing, so they wait for its next turn.
-            UPDATE driftway.runs SET gated_until = clock_timestamp() + interval '{{CLOSE_GATE_SECONDS}} seconds'
-            WHERE id = _ids[_place] AND seq = _seqs[_place] AND read = _reads_from[_place]
-              AND _statuses[_place] IS NOT NULL AND sent > _reads_to[_place];
-            RETURN NEXT driftway.make_notice(CASE WHEN FOUND THEN 'unread' ELSE 'lost' END, _ids[_place]);
+            -- Constant messages could keep a run from closing, so hold them until its next turn.
+            UPDATE driftway.runs
+              SET gated_until = clock_timestamp() + interval '{{CLOSE_GATE_SECONDS}} seconds'
+            WHERE id = _ids[_ordinal] AND seq = _seqs[_ordinal] AND read = _reads_from[_ordinal]
+              AND _statuses[_ordinal] IS NOT NULL AND sent > _reads_to[_ordinal];
+            RETURN NEXT driftway.make_notice(CASE WHEN FOUND THEN 'unread' ELSE 'lost' END,
+                _ids[_ordinal]);
         END LOOP;
     END IF;
 
-    FOREACH _place IN ARRAY coalesce(_emptied, '{}') LOOP
+    FOREACH _ordinal IN ARRAY coalesce(_consumed, '{}') LOOP
         DELETE FROM driftway.inbox
-        WHERE run_id = _ids[_place] AND n > _reads_from[_place] AND n <= _reads_to[_place];
+        WHERE run_id = _ids[_ordinal] AND n > _reads_from[_ordinal] AND n <= _reads_to[_ordinal];
     END LOOP;
 
     IF _done_keys <> '{}' THEN
-        IF _lost <> '{}' THEN
+        IF _conflicted <> '{}' THEN
             _done_keys := ARRAY(SELECT d.key FROM unnest(_done_runs, _done_keys) d (id, key)
-                                WHERE d.id <> ALL (_lost));
+                                WHERE d.id <> ALL (_conflicted));
         END IF;
         DELETE FROM driftway.tasks WHERE key = ANY (_done_keys);
     END IF;
@@ -181,24 +192,25 @@ BEGIN
         FROM unnest(_task_runs, _task_keys, _task_generations, _task_steps, _task_queues,
                     _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
              t (id, key, generation, step, queue, marker, name, call, deadline, leased)
-        WHERE t.id <> ALL (_lost);
-        -- From the rows: a commit that is sent again may have met other limits the first time.
-        IF _limited && _task_queues OR _lost <> '{}' THEN
+        WHERE t.id <> ALL (_conflicted);
+        -- Read the leases from the rows: the limits may have changed before a commit was resent.
+        IF _limited && _task_queues OR _conflicted <> '{}' THEN
             RETURN QUERY SELECT 'withheld', NULL, t.key, NULL, NULL
             FROM unnest(_task_keys, _task_leases) t (key, leased)
             WHERE t.leased
-              AND (SELECT x.worker FROM driftway.tasks x WHERE x.key = t.key) IS DISTINCT FROM _worker;
+              AND (SELECT x.worker FROM driftway.tasks x
+              WHERE x.key = t.key) IS DISTINCT FROM _worker;
         END IF;
     END IF;
 
     IF _more IS NOT NULL THEN
         RETURN QUERY SELECT 'more', unnest(_more)::text, NULL, NULL, NULL;
     END IF;
-    IF _told IS NOT NULL THEN
+    IF _closed IS NOT NULL THEN
         RETURN QUERY SELECT 'tell', r.id::text, NULL, unnest(r.watchers), NULL
-        FROM driftway.runs r WHERE r.id = ANY (_told);
+        FROM driftway.runs r WHERE r.id = ANY (_closed);
     END IF;
     IF _extras IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.commit_extras(_won, _extras, _now);
+        RETURN QUERY SELECT * FROM driftway.commit_extras(_committed, _extras, _now);
     END IF;
 END $$;
