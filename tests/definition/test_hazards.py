@@ -70,6 +70,9 @@ def test_helper_is_reported_once_if_anything_calls_it_outside_side_effect(projec
         workflow("return time.time()  #Driftway : allow, because"),
         workflow("return max(\n    time.time(), 1\n)  # driftway: allow"),
         workflow("return Row().id", "class Row:\n id = 1\n def save(self): return os.getenv('A')"),
+        workflow("isinstance(self, (int, random.Random))"),
+        workflow("pass", "def age(): return time.time()")
+        + "    @query\n    def q(self): return age()",
         workflow("rng: random.Random = random.Random(7)"),
         workflow("time = self; time.time(); now(); uuid4(); await sleep(1)"),
         workflow("datetime.timedelta(1); time.gmtime(0); uuid.UUID(int=1); os.path.join('a')"),
@@ -111,6 +114,28 @@ def test_default_factory_counts_where_the_code_builds_the_class(projects):
     assert projects.define(IMPORTS + workflow("line: Line; o: Order", FACTORIES)).hazards == ()
 
 
+def test_default_factory_does_not_count_where_every_call_passes_the_field(projects):
+    given = "Line(uuid4()); Line(id=uuid4()); Order(at=1)"
+    assert projects.define(IMPORTS + workflow(given, FACTORIES)).hazards == ()
+    (hazard,) = projects.define(IMPORTS + workflow(f"{given}; Line()", FACTORIES)).hazards
+    assert hazard.what == "uuid.uuid4"
+
+
+def test_a_payloads_validator_may_read_the_clock_unless_the_workflow_shares_its_helper(projects):
+    before = """
+import pydantic
+def is_past(day): return day < datetime.date.today()
+class Person(pydantic.BaseModel):
+    born: datetime.date
+    @pydantic.field_validator("born")
+    @classmethod
+    def check(cls, born): assert is_past(born); return born
+"""
+    assert projects.define(IMPORTS + workflow("Person(born=1)", before)).hazards == ()
+    (hazard,) = projects.define(IMPORTS + workflow("Person(born=is_past(1))", before)).hazards
+    assert hazard.what == "datetime.date.today"
+
+
 STATE = """
 import collections, contextvars, heapq, itertools, prometheus_client, types
 SEEN, TABLE, NESTED = [], {"a": 1}, {"a": [1]}
@@ -129,6 +154,13 @@ class Registry:
     @classmethod
     def count(cls): cls.calls = 1
 REGISTRY = Registry()
+import copy, dataclasses
+@dataclasses.dataclass
+class Mail: to: list
+TEMPLATE, OPTIONS, EMPTY = Mail([]), {"cc": [], "n": 1}, {}
+COUNTS, RATES = collections.defaultdict(int), collections.defaultdict(int)
+@functools.cache
+def cached(): return ["ops"]
 def fill(into): into.append(1)
 def gather(item, found=[]): found += [item]
 def seen(): return SEEN
@@ -176,6 +208,20 @@ def padded(items=[]): items = list(items); items.append(0)
         ("Basket([]).stock()", "low"),
         ("for row in NESTED.values(): row.pop()", "row"),
         ("gather(1)", "found"),
+        ("own = OPTIONS.copy(); own['cc'].append(1)", "own['cc']"),
+        ("own = {**OPTIONS, 'n': 2}; own['cc'].append(1)", "own['cc']"),
+        ("own = OPTIONS; own = dict(own); own['cc'].append(1)", "own['cc']"),
+        ("(OPTIONS | {'n': 2})['cc'].append(1)", "(OPTIONS | {'n': 2})['cc']"),
+        ("own = {'to': SEEN}; own['to'].append(1)", "own['to']"),
+        ("for row in [SEEN]: row.append(1)", "row"),
+        ("for key, row in NESTED.items(): row.append(key)", "row"),
+        ("[row.pop() for row in list(NESTED.values())]", "row"),
+        ("mail = Mail(to=SEEN); mail.to.append(1)", "mail.to"),
+        ("Mail(SEEN).to.append(1)", "Mail(SEEN).to"),
+        ("mail = dataclasses.replace(TEMPLATE); mail.to.append(1)", "mail.to"),
+        ("own = Registry(); own.known.append(1)", "own.known"),
+        ("to = cached(); to.append(1)", "to"),
+        ("COUNTS[self.key]; return list(COUNTS)", "COUNTS"),
         ("return BOOT", "BOOT"),
         ("return SOURCE.read()", "SOURCE"),
     ],
@@ -192,6 +238,11 @@ mine = dict(TABLE); mine['b'] = 2
 some = SEEN[:]; some.append(first()); padded(); fill([]); REGISTRY.has('a'); Registry().note('a')
 table = TABLE; table = table.copy(); table.clear()
 Basket([]).put(); list(seen()).append(1)
+n = EMPTY.get('a', 0); n += 1; m = OPTIONS['n']; m += RATES[n]; list(cached()).append(1)
+a = {**OPTIONS, 'cc': []}; a['cc'].append(1); a['n'] += 1; a.pop('n'); a.update(b=1)
+b = OPTIONS.copy(); b['cc'] = []; b['cc'].append(1); copy.deepcopy(OPTIONS)['cc'].append(1)
+c = Mail(SEEN); c.to = list(c.to); c.to.append(1); dataclasses.replace(TEMPLATE, to=[]).to.append(1)
+d = [SEEN]; d.append(1); e = SEEN + [1]; e.append(2); Registry().names.add(1)
 USER.set('a'); RUNS.set(1); RUNS.inc()
 async with asyncio.Semaphore(1): return TABLE"""
     assert projects.define(IMPORTS + workflow(use, STATE)).hazards == ()

@@ -8,7 +8,7 @@ from typing import Any
 
 from driftway.definition.call_sites import CallSites
 from driftway.definition.change_points import change_points
-from driftway.definition.class_attributes import mutable_attributes
+from driftway.definition.class_attributes import ClassAttributes, mutable_attributes
 from driftway.definition.class_statements import home_of
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
@@ -37,7 +37,7 @@ class Definition:
     """`sha256:` and 64 hex digits."""
     change_points: Mapping[str, ChangePoint]
     hazards: tuple[Hazard, ...]
-    mutable_attributes: tuple[str, ...] = field(repr=False)
+    mutable_attributes: ClassAttributes | None = field(repr=False)
     """The class attributes of which each run gets its own copy."""
     reaches: tuple[Any, ...] = field(repr=False)
     """The activities and workflow classes that its code names."""

@@ -2,7 +2,7 @@
 
 import ast
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
@@ -11,7 +11,7 @@ from uuid import UUID
 
 from driftway.definition.resolver import Library, Resolver, Variable
 from driftway.definition.scanner import Reference, Unit
-from driftway.definition.shared_state import Writes
+from driftway.definition.shared_state import WriteFinder
 from driftway.definition.sources import OPT_OUT, Source
 from driftway.definition.syntax import Assigned, Function, dotted, last_name
 from driftway.model.errors import DefinitionError
@@ -55,7 +55,11 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
 _LOG_METHODS = frozenset(
     {"debug", "info", "warning", "error", "exception", "critical", "log", "observe", "print"}
 )
-_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__", "model_post_init"})
+_POST_INITS = frozenset({"__post_init__", "model_post_init"})
+_CONSTRUCTORS = _POST_INITS | {"__new__", "__init__"}
+_CLOCK_READERS = frozenset({"query", "field_validator", "model_validator"})
+_NO_ARGUMENTS = ast.Call(ast.Name("Workflow"), [], [])
+_NOT_REPEATABLE = "is not repeatable in workflow code"
 _RUN_AT_IMPORT = frozenset({"__init_subclass__", "__set_name__", "__class_getitem__"})
 # Any other decorator may hand the method to a library, which calls it without naming it.
 _PLAIN_DECORATORS = frozenset({"property", "cached_property", "staticmethod", "classmethod"})
@@ -105,11 +109,11 @@ class _Part:
         return {node.attr for node in self.nodes if isinstance(node, ast.Attribute)}
 
     @cached_property
-    def reaches(self) -> list[tuple[Unit, bool]]:
-        """The units that it names, each with whether it calls them."""
-        called = {node.func for node in self.nodes if isinstance(node, ast.Call)}
+    def reaches(self) -> list[tuple[Unit, ast.Call | None]]:
+        """The units that it names, each with the call if it calls them there."""
+        calls = {node.func: node for node in self.nodes if isinstance(node, ast.Call)}
         return [
-            (unit, reference.node in called and unit in reference.reach.named)
+            (unit, calls.get(reference.node) if unit in reference.reach.named else None)
             for reference in self.references
             for unit in (*reference.reach.named, *reference.reach.held)
         ]
@@ -118,7 +122,7 @@ class _Part:
     def findings(self) -> list[tuple[Source, ast.expr, str, str, str]]:
         unit, source = self.unit, self.unit.context.source
         found = []
-        writes = Writes(self.resolver)
+        writes = WriteFinder(self.resolver)
         shared = [write for node in self.nodes for write in writes.at_node(unit, node)]
         for reference in self.references:
             if reference.node not in source.syntax.annotations:
@@ -130,42 +134,63 @@ class _Part:
 
 
 def hazards(roots: list[Unit], resolver: Resolver) -> tuple[Hazard, ...]:
-    """The hazards in the code that runs, and runs again on replay, when the roots do."""
+    """Return the hazards in the code that runs, and runs again on replay, when the roots do."""
     parts = _replayed(roots, resolver)
-    found = {
-        (source.filename, node.lineno, what): Hazard(source.place(node), what, problem, cure)
-        for part in parts
-        for source, node, what, problem, cure in part.findings
-        if node.lineno not in source.opted_out and any(node in other.nodes for other in parts)
-    }
+    found: dict[tuple[str, int, str], Hazard] = {}
+    for part in parts:
+        for source, node, what, problem, cure in part.findings:
+            if node.lineno in source.opted_out or not any(node in other.nodes for other in parts):
+                continue
+            reads_clock = (problem, cure) == (_NOT_REPEATABLE, f"Use {_NOW}")
+            if reads_clock and part not in _replayed(roots, resolver, skip=_may_read_clock):
+                continue
+            found[source.filename, node.lineno, what] = Hazard(
+                source.place(node), what, problem, cure
+            )
     return tuple(found[key] for key in sorted(found))
 
 
-def _replayed(roots: list[Unit], resolver: Resolver) -> list[_Part]:
-    """The code that a replay can run.
+def _may_read_clock(method: Function) -> bool:
+    """Return whether the method is a query, which is never replayed, or validates a payload.
 
-    Of a class other than the workflow's, a method counts once replayed code mentions its name,
-    and its constructors, validators and default factories once it calls the class. What this
-    misses is left to the run-time guards.
+    Clients use a payload's class too, so it cannot call `now()`. It gets the turn's time anyway.
+    """
+    decorators = (
+        each.func if isinstance(each, ast.Call) else each for each in method.decorator_list
+    )
+    return method.name in _POST_INITS or not _CLOCK_READERS.isdisjoint(map(last_name, decorators))
+
+
+def _replayed(
+    roots: list[Unit], resolver: Resolver, skip: Callable[[Function], bool] | None = None
+) -> list[_Part]:
+    """Return the code that a replay can run. Methods that `skip` selects count only if mentioned.
+
+    In a class other than the workflow's, a method counts once replayed code mentions its name.
+    Constructors and validators count once that code calls the class, and a field's default once a
+    call leaves the field out. The run-time guards catch what this misses.
     """
     running: list[_Part] = []
     waiting: list[_Part] = []
-    built: dict[Unit, bool] = {}
+    calls: dict[Unit, set[ast.Call | None]] = {}
     mentioned: set[str] = set()
-    pending = [(root, True) for root in roots]
+    pending: list[tuple[Unit, ast.Call | None]] = [(root, _NO_ARGUMENTS) for root in roots]
 
     def runs(part: _Part) -> bool:
         node = part.node
         if node is part.unit.node:
             return True
+        constructions = [call for call in calls[part.unit] if call is not None]
         if not isinstance(node, Function):
-            return built[part.unit]
+            return not all(_passes_field(call, node, part.unit) for call in constructions)
+        if skip is not None and skip(node):
+            return node.name in mentioned
         if node.name in _CONSTRUCTORS:
-            return built[part.unit]
+            return bool(constructions)
         if node.name.startswith("__") and node.name.endswith("__"):
             return node.name not in _RUN_AT_IMPORT
         is_hook = not _PLAIN_DECORATORS.issuperset(map(last_name, node.decorator_list))
-        return part.unit in roots or node.name in mentioned or (is_hook and built[part.unit])
+        return part.unit in roots or node.name in mentioned or (is_hook and bool(constructions))
 
     def take(part: _Part) -> bool:
         if taken := runs(part):
@@ -178,15 +203,25 @@ def _replayed(roots: list[Unit], resolver: Resolver) -> list[_Part]:
     while pending or size != len(running):
         size = len(running)
         while pending:
-            unit, is_built = pending.pop()
-            is_new = unit not in built
-            if is_new or (is_built and not built[unit]):
-                built[unit] = is_built
-                pending += [(member, is_built) for member in unit.members.held]
+            unit, call = pending.pop()
+            is_new = unit not in calls
+            if call not in calls.setdefault(unit, set()):
+                calls[unit].add(call)
+                pending += [(member, call) for member in unit.members.held]
             if is_new:
                 waiting += [part for part in _parts(unit, resolver) if not take(part)]
         waiting = [part for part in waiting if not take(part)]
     return running
+
+
+def _passes_field(call: ast.Call, statement: ast.AST, unit: Unit) -> bool:
+    """Return whether a call of a class passes the field that this statement declares."""
+    if not isinstance(statement, ast.AnnAssign):
+        return False
+    given = [keyword.arg for keyword in call.keywords]
+    if not any(isinstance(argument, ast.Starred) for argument in call.args):
+        given += getattr(unit.cls, "__match_args__", ())[: len(call.args)]
+    return last_name(statement.target) in given
 
 
 def _parts(unit: Unit, resolver: Resolver) -> list[_Part]:
@@ -219,10 +254,24 @@ def _hazards_at(
             yield from _made_at_import(target, resolver)
             continue
         parent = unit.context.source.syntax.parents[reference.node]
+        if _is_type_test(reference.node, unit):
+            continue
         is_called = isinstance(parent, ast.Call) and parent.func is reference.node
         what, replacement = _unrepeatable(target, parent if is_called else None)
         if replacement and not (replacement == _NOW and _is_only_logged(reference.node, unit)):
-            yield what, "is not repeatable in workflow code", f"Use {replacement}"
+            yield what, _NOT_REPEATABLE, f"Use {replacement}"
+
+
+def _is_type_test(node: ast.AST, unit: Unit) -> bool:
+    """Return whether the name only says which class to test for, as in `isinstance(x, Random)`."""
+    parents = unit.context.source.syntax.parents
+    while isinstance(parents[node], ast.Tuple | ast.BinOp):
+        node = parents[node]
+    match parents[node]:
+        case ast.Call(func=ast.Name(id="isinstance" | "issubclass"), args=[_, classes]):
+            return classes is node
+        case parent:
+            return isinstance(parent, ast.MatchClass)
 
 
 def _unrepeatable(target: Library, call: Any) -> tuple[str, str | None]:
