@@ -1,0 +1,95 @@
+site_name: Driftway
+site_description: Durable Python workflows whose code can change while they run.
+hooks: [docs/site_hooks.py]
+exclude_docs: "*.py\n__pycache__/"
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [runtime, routing, worker]
+          options:
+            filters: ["!^_"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+
+# docs/site_hooks.py supplies index.md, changelog.md, contributing.md and the pages under api/.
+nav:
+  - Start:
+      - Overview: index.md
+      - getting-started.md
+      - glossary.md
+      - porting.md
+  - Guides:
+      - workflows.md
+      - determinism.md
+      - activities.md
+      - messages.md
+      - cancellation.md
+      - payloads.md
+      - clients.md
+      - versioning.md
+      - testing.md
+      - schedules.md
+      - search.md
+      - flow-control.md
+      - outside.md
+      - transactions.md
+      - encryption.md
+      - interceptors.md
+  - Operate:
+      - workers.md
+      - releases.md
+      - deploy.md
+      - operations.md
+      - console.md
+  - Reference:
+      - cli.md
+      - reference.md
+      - Python API:
+          - api/driftway.workflow.md
+          - api/driftway.client.md
+          - api/driftway.worker.md
+          - api/driftway.testing.md
+          - api/driftway.release.md
+          - api/driftway.extras.encryption.md
+          - api/driftway.extras.tracing.md
+      - guarantees.md
+      - performance.md
+      - architecture.md
+      - changelog.md
+      - contributing.md
+not_in_nav: source/
