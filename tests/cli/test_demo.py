@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from driftway.cli.demo.stage import BUILD_A, Build, DemoError
-from driftway.cli.demo.story import verify
+from driftway.cli.demo.cluster import BUILD_A, Build, DemoError
+from driftway.cli.demo.scenario import verify
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,7 +56,7 @@ def test_the_demo_runs_from_a_wheel_and_ignores_the_folder_and_the_settings(tmp_
     assert sorted(path.name for path in folder.iterdir()) == ["approval.py", "worker.py"]
 
 
-def test_the_demo_fails_when_a_run_is_not_as_the_story_says(shop):
+def test_the_demo_fails_when_a_run_is_not_as_it_expects(shop):
     async def finished():
         async with shop.client() as client:
             run = await client.start("Echo", 7)
@@ -66,11 +66,11 @@ def test_the_demo_fails_when_a_run_is_not_as_the_story_says(shop):
     run, unmarked = asyncio.run(finished()), Build(None, BUILD_A.source)
     started, completed = ("WorkflowStarted", "Echo"), ("WorkflowCompleted", "7")
     verify(run, "completed", unmarked, [started, completed])
-    for story in [
+    for expected in [
         ("cancelled", unmarked, [started, completed]),
         ("completed", BUILD_A, [started, completed]),
         ("completed", unmarked, [started]),
         ("completed", unmarked, [started, ("WorkflowCompleted", "8")]),
     ]:
         with pytest.raises(DemoError, match="It should be"):
-            verify(run, *story)
+            verify(run, *expected)

@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from driftway.cli import arguments, output
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.model.failures import ApplicationError
 from driftway.model.names import check_name
 
@@ -17,17 +17,17 @@ Value = Annotated[
     str | None, Argument(metavar="[JSON]", help="Inline, @path, or - for standard input.")
 ]
 MessageId = Annotated[
-    str | None, Option(metavar="ID", help="Sent again with this id, it succeeds and does nothing.")
+    str | None, Option(metavar="ID", help="A repeat with the same id succeeds and does nothing.")
 ]
 
 
-def _read(word: str | None) -> object:
-    return None if word is None else arguments.read_all([word])[0]
+def _read(argument: str | None) -> object:
+    return None if argument is None else arguments.read_all([argument])[0]
 
 
 @commands.command("activity:complete")
 def complete(token: Token, result: Value = None, message_id: MessageId = None) -> None:
-    """Give an activity its result, from outside."""
+    """Complete an activity by its token (async completion)."""
     value = _read(result)
     with_client(lambda client: client.complete_activity(token, value, message_id=message_id))
     output.say("Completed the activity.")
@@ -42,7 +42,7 @@ def fail(
     ] = ApplicationError.__name__,
     message_id: MessageId = None,
 ) -> None:
-    """Fail an activity from outside. It is not retried."""
+    """Fail an activity by its token. It is not retried."""
     error = ApplicationError(message, type=check_name(type, "error type"))
     with_client(lambda client: client.fail_activity(token, error, message_id=message_id))
     output.say("Failed the activity.")
@@ -50,7 +50,7 @@ def fail(
 
 @commands.command("activity:heartbeat")
 def heartbeat(token: Token, progress: Value = None) -> None:
-    """Say that an activity's work goes on outside, and save its progress."""
+    """Send a heartbeat for an activity by its token, and save its progress."""
     value = _read(progress)
     with_client(lambda client: client.heartbeat_activity(token, value))
-    output.say("The activity is still wanted.")
+    output.say("Recorded the heartbeat. The activity is still open.")

@@ -1,4 +1,4 @@
-"""JSON arguments, from the command line, a file or standard input."""
+"""Read JSON arguments from the command line, a file or standard input."""
 
 import sys
 from collections.abc import Sequence
@@ -13,18 +13,18 @@ from driftway.model.limits import MIB, PAYLOAD_BYTES
 from driftway.model.payloads.json_text import compact
 
 FILE_BYTES: Final = 16 * PAYLOAD_BYTES
-"""A file may be over the limit on payloads by its indentation, which is not sent."""
+"""Larger than the payload limit, because a file's indentation is removed before it is sent."""
 
 _STDIN = "-"
 _TYPING_HINT = """Quote JSON for the shell, as in '"text"' or '{"a": 1}', or name a file: @path."""
 
 
 def read_all(words: Sequence[str] | None) -> list[Raw]:
-    """Each word as compact JSON. Its numbers stay as they were written."""
+    """Return each argument as compact JSON. Numbers stay exactly as they were written."""
     words = words or ()
     if words.count(_STDIN) > 1:
         raise UsageError("Standard input holds one argument. Give the others inline or as @path.")
-    return [_read(word, f"Argument {place}") for place, word in enumerate(words, 1)]
+    return [_read(word, f"Argument {number}") for number, word in enumerate(words, 1)]
 
 
 def _read(word: str, what: str) -> Raw:

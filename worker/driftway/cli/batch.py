@@ -1,4 +1,4 @@
-"""`dw batch:*`: cancelling, signalling or repairing all the open runs that a filter finds."""
+"""`dw batch:*`: cancel, signal or repair all the open runs that match a filter."""
 
 import sys
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from typer import Argument, Option
 
 from driftway.cli import arguments, filters, output, reports
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.cli.options import Args, AsJson, MessageId, Reason
 from driftway.client import Client, DriftwayError, Selection, Tally, UsageError
 from driftway.model.names import check_name
@@ -20,18 +20,18 @@ commands = typer.Typer()
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only count the runs.")]
 
-_SHOWN = 10
+_RUNS_SHOWN = 10
 
 
 def _runs(count: int) -> str:
     return f"{count:,} run{'' if count == 1 else 's'}"
 
 
-def _ask(verb: str, found: Selection) -> None:
+def _confirm_with_user(verb: str, found: Selection) -> None:
     if not sys.stdin.isatty():
         raise UsageError(f"This would {verb} {_runs(found.count)}. To go ahead, add --yes.")
-    more = [f"and {found.count - _SHOWN:,} more"] if found.count > _SHOWN else []
-    terminal.note(*reports.run_table(found.runs[:_SHOWN]), *more)
+    more = [f"and {found.count - _RUNS_SHOWN:,} more"] if found.count > _RUNS_SHOWN else []
+    terminal.note(*reports.run_table(found.runs[:_RUNS_SHOWN]), *more)
     terminal.note(f"{verb.capitalize()} {_runs(found.count)}? [y/N]")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise DriftwayError("That was not a yes, so nothing was done.")
@@ -40,27 +40,29 @@ def _ask(verb: str, found: Selection) -> None:
 def _apply(
     verb: str,
     act: Callable[[Selection], Awaitable[Tally]],
-    by: dict[str, Any],
+    criteria: dict[str, Any],
     yes: bool,
     dry_run: bool,
     as_json: bool,
 ) -> None:
     async def work(client: Client) -> None:
-        found = await client.select(**by)
+        found = await client.select(**criteria)
         if dry_run:
             ids = [run.id for run in found.runs]
             sentence = f"This would {verb} {_runs(found.count)}."
             output.confirm(as_json, sentence, matched=found.count, ids=ids)
             return
         if found.count and not yes:
-            _ask(verb, found)
-        tally = await act(found)
-        sentence = f"Matched {_runs(found.count)}: {tally.done:,} done, {tally.skipped:,} skipped."
-        output.confirm(as_json, sentence, matched=found.count, **asdict(tally))
-        if tally.full:
+            _confirm_with_user(verb, found)
+        counts = await act(found)
+        sentence = (
+            f"Matched {_runs(found.count)}: {counts.done:,} done, {counts.skipped:,} skipped."
+        )
+        output.confirm(as_json, sentence, matched=found.count, **asdict(counts))
+        if counts.full:
             raise DriftwayError(
-                f"{_runs(len(tally.full))}, such as {tally.full[0]}, took no signal, having too "
-                "many unread messages. Start or repair a worker for them."
+                f"{_runs(len(counts.full))}, such as {counts.full[0]}, rejected the signal: "
+                "too many unread messages. Start a worker for them, or repair them."
             )
 
     with_client(work)
@@ -69,20 +71,20 @@ def _apply(
 @commands.command("batch:cancel")
 @filters.filtered
 def cancel(
-    by: dict[str, Any],
+    criteria: dict[str, Any],
     reason: Reason = "",
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Ask each open run that matches to stop."""
-    _apply("cancel", lambda found: found.cancel(reason.strip()), by, yes, dry_run, as_json)
+    """Request cancellation of each open run that matches."""
+    _apply("cancel", lambda found: found.cancel(reason.strip()), criteria, yes, dry_run, as_json)
 
 
 @commands.command("batch:signal")
 @filters.filtered
 def signal(
-    by: dict[str, Any],
+    criteria: dict[str, Any],
     name: Annotated[str, Argument(metavar="NAME", help="The handler's name.")],
     args: Args = None,
     message_id: MessageId = None,
@@ -90,20 +92,20 @@ def signal(
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Send a message to each open run that matches."""
+    """Send a signal to each open run that matches."""
     name, values = check_name(name, "signal name"), arguments.read_all(args)
 
     def act(found: Selection) -> Awaitable[Tally]:
         return found.signal(name, *values, message_id=message_id)
 
-    _apply("signal", act, by, yes, dry_run, as_json)
+    _apply("signal", act, criteria, yes, dry_run, as_json)
 
 
 @commands.command("batch:repair")
 @filters.filtered
 def repair(
-    by: dict[str, Any], yes: Yes = False, dry_run: DryRun = False, as_json: AsJson = False
+    criteria: dict[str, Any], yes: Yes = False, dry_run: DryRun = False, as_json: AsJson = False
 ) -> None:
-    """Have the workers try again each blocked run that matches."""
-    by["status"] = by["status"] or "blocked"
-    _apply("repair", Selection.repair, by, yes, dry_run, as_json)
+    """Retry each blocked run that matches."""
+    criteria["status"] = criteria["status"] or "blocked"
+    _apply("repair", Selection.repair, criteria, yes, dry_run, as_json)

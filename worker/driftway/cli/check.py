@@ -20,7 +20,7 @@ def check(
     app: AppName,
     marker: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Also this marker's runs; repeat for more, or give '*'."),
+        Option(metavar="NAME", help="Also check this build's runs; repeatable, or '*' for all."),
     ] = None,
     queue: Annotated[
         list[str] | None, Option(metavar="NAME", help="The queues that its workers will be given.")
@@ -28,7 +28,7 @@ def check(
     type: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this workflow's runs.")
     ] = None,
-    closed: Annotated[bool, Option("--closed", help="Closed runs too.")] = False,
+    closed: Annotated[bool, Option("--closed", help="Also check closed runs.")] = False,
     sample: Annotated[
         int | None, Option(min=1, metavar="N", help="Only this many runs, chosen at random.")
     ] = None,
@@ -42,17 +42,18 @@ def check(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Replay open runs against a build, to learn whether it can ship.
+    """Replay open runs against a build, to learn whether it is safe to deploy.
 
-    On an older build, it says whether you can roll back. It writes nothing, and runs no activity.
+    Run it on an older build to learn whether you can roll back. It writes nothing, and runs no
+    activity.
     """
     if histories is not None and (marker or queue or type or closed or sample or allow_empty):
         raise UsageError("--histories replays every file. Leave out the options that choose runs.")
     need: hash_seed.SchemaNeed = "required" if histories is None else "optional"
-    hash_seed.adopt(need)  # Before the engine's imports, which a restart would repeat.
+    hash_seed.adopt(need)  # Before importing the engine, which a restart would repeat.
     from driftway import release
     from driftway.cli import release_reports
-    from driftway.cli.calling import with_client
+    from driftway.cli.client_runner import with_client
 
     served = app_loader.load(app, need)
     if histories is not None:

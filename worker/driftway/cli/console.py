@@ -15,22 +15,22 @@ commands = typer.Typer()
 @commands.command("console")
 def console(
     host: Annotated[
-        str, Option(metavar="ADDRESS", help="Any but loopback needs DW_CONSOLE_TOKEN.")
+        str, Option(metavar="ADDRESS", help="Any address but loopback needs DW_CONSOLE_TOKEN.")
     ] = "127.0.0.1",
     port: Annotated[
         int | None, Option(min=0, max=65535, metavar="N", help="8420 by default; 0 for any.")
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A name that browsers reach it by; repeat for more."),
+        Option(metavar="NAME", help="A host name that browsers may use; repeat for more."),
     ] = None,
     read_only: Annotated[bool, Option("--read-only", help="Refuse every action.")] = False,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
-    """Serve the operator's web pages.
+    """Serve the web console.
 
-    With DW_CONSOLE_TOKEN set, every page asks for that token. Otherwise, open the link that it
-    prints, which signs one browser in.
+    With DW_CONSOLE_TOKEN set, every page asks for that token. Otherwise, open the link that this
+    command prints, which signs one browser in.
     """
     from driftway.console import DEFAULT_PORT, Access, Console
 

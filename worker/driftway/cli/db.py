@@ -8,7 +8,7 @@ import uvloop
 from typer import Argument, Option
 
 from driftway.cli import output
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.cli.options import AsJson
 from driftway.client import Client, PlaintextPolicy
 from driftway.model.config.settings import Settings, load_settings
@@ -33,7 +33,7 @@ async def apply_migrations(settings: Settings) -> list[str]:
 def migrate(as_json: AsJson = False) -> None:
     """Create the schema, or bring it up to date.
 
-    It is safe to repeat, and while workers run.
+    It is safe to repeat, and safe to run while workers are running.
     """
     settings = load_settings()
     applied = uvloop.run(apply_migrations(settings))
@@ -51,9 +51,9 @@ def prune(
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Delete closed runs, with their history, for good.
+    """Permanently delete closed runs and their history.
 
-    It works in small batches, and is safe to interrupt and while workers run.
+    It works in small batches. It is safe to interrupt, and safe to run while workers are running.
     """
     seconds = seconds_in(older_than)
     count = with_client(lambda client: client.admin.prune(seconds))
@@ -65,7 +65,7 @@ def prune(
 
 
 @commands.command("db:retention")
-def keep_for(
+def retention_policy(
     duration: Annotated[
         str | None, Argument(metavar="[DURATION]", help="Such as 30d, or off to keep them all.")
     ] = None,
@@ -91,7 +91,7 @@ def keep_for(
 @commands.command("db:plaintext")
 def plaintext_policy(
     policy: Annotated[
-        str | None, Argument(metavar="[POLICY]", help="allow, refuse, or auto as at first.")
+        str | None, Argument(metavar="[POLICY]", help="allow, refuse, or auto (the default).")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -15,9 +15,9 @@ commands = typer.Typer()
 
 @commands.command("doctor")
 def doctor(as_json: AsJson = False) -> None:
-    """Check the servers, the schema and the workers, and say how to cure what is wrong.
+    """Check the servers, the schema and the workers, and say how to fix what is wrong.
 
-    It changes nothing. A problem exits 1, and a server that cannot be reached 3.
+    It changes nothing. It exits with 1 if there is a problem, and 3 if a server is unreachable.
     """
     findings = uvloop.run(examine(load_settings()))
     if as_json:

@@ -1,4 +1,4 @@
-"""The options by which commands pick runs."""
+"""The filter options that `dw workflow:list` and `dw batch:*` share."""
 
 import functools
 import inspect
@@ -27,27 +27,28 @@ def _options(
         str | None, Option(metavar="ID", help="Runs that recorded a version of this change.")
     ] = None,
     version: Annotated[
-        int | None, Option(metavar="N", help="With --change: that version, or -1 for no marker.")
+        int | None,
+        Option(metavar="N", help="With --change: the version, or -1 if none is recorded."),
     ] = None,
     attribute: Annotated[
         list[str] | None,
-        Option(metavar="NAME=VALUE", help="Or with <, <=, > or >=. Repeat it, and all must hold."),
+        Option(metavar="NAME=VALUE", help="A search attribute; also <, <=, > or >=. Repeatable."),
     ] = None,
 ) -> None: ...
 
 
 def filtered(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command these options, as keywords for the client in its first parameter."""
+    """Add the filter options to a command, which receives them as a dict in its first parameter."""
     shared = inspect.signature(_options).parameters
     _, *own = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
     def call(**given: Any) -> None:
-        by = {name: given.pop(name) for name in shared}
-        by["attributes"] = typed_filter(by.pop("attribute") or ())
-        command(by, **given)
+        criteria = {name: given.pop(name) for name in shared}
+        criteria["attributes"] = typed_filter(criteria.pop("attribute") or ())
+        command(criteria, **given)
 
-    every = [*shared.values(), *(p.replace(kind=p.KEYWORD_ONLY) for p in own)]
-    vars(call)["__signature__"] = inspect.Signature(every)
-    call.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+    parameters = [*shared.values(), *(p.replace(kind=p.KEYWORD_ONLY) for p in own)]
+    vars(call)["__signature__"] = inspect.Signature(parameters)
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call

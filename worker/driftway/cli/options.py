@@ -37,7 +37,9 @@ NewAttributes = Annotated[
 MessageId = Annotated[
     str | None, Option(metavar="ID", help="A second message with this id is not delivered.")
 ]
-Reason = Annotated[str, Option(metavar="TEXT", help="Kept in history.", show_default=False)]
+Reason = Annotated[
+    str, Option(metavar="TEXT", help="Recorded in the run's history.", show_default=False)
+]
 LogLevel = Annotated[
     Level,
     Option(

@@ -18,16 +18,16 @@ def patches(
     app: AppName,
     marker: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Count only this marker's runs and workers; repeat for more."),
+        Option(metavar="NAME", help="Count only this build's runs and workers; repeat for more."),
     ] = None,
-    closed: Annotated[bool, Option(help="Replay closed runs too, for their queries.")] = True,
+    closed: Annotated[bool, Option(help="Also count closed runs, which queries replay.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Show the runs on each version of each change, and the next safe edit."""
-    hash_seed.adopt("required")  # Before the engine's imports, which a restart would repeat.
+    hash_seed.adopt("required")  # Before importing the engine, which a restart would repeat.
     from driftway import release
     from driftway.cli import release_reports
-    from driftway.cli.calling import with_client
+    from driftway.cli.client_runner import with_client
 
     served, markers = app_loader.load(app), ",".join(marker or "*")
     with progress.bar("Replaying") as advance:

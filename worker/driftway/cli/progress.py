@@ -1,4 +1,4 @@
-"""A progress bar, for a person who is watching."""
+"""A progress bar, shown only when stderr is a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator

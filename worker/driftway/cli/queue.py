@@ -8,7 +8,7 @@ from msgspec.json import encode
 from typer import Argument, Option
 
 from driftway.cli import output
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.cli.options import AsJson
 from driftway.client import Client, QueueLimits, QueueStatus
 from driftway.model.durations import seconds_in
@@ -20,14 +20,19 @@ commands = typer.Typer()
 _COUNTS = ("workers", "demand", "ready", "running", "soon", "blocked", "unserved")
 
 
-def _row(lane: QueueStatus) -> tuple[str, ...]:
-    counts = (f"{getattr(lane, name):,}" for name in _COUNTS)
-    return lane.queue, lane.marker or "-", *counts, f"{lane.age:,.0f} s" if lane.ready else "-"
+def _row(status: QueueStatus) -> tuple[str, ...]:
+    counts = (f"{getattr(status, name):,}" for name in _COUNTS)
+    return (
+        status.queue,
+        status.marker or "-",
+        *counts,
+        f"{status.age:,.0f} s" if status.ready else "-",
+    )
 
 
 @commands.command("queue:list")
 def list_queues(as_json: AsJson = False) -> None:
-    """Show the demand on each queue and marker, as an autoscaler sees it."""
+    """Show the demand on each queue and build, as an autoscaler sees it."""
     found = with_client(lambda client: client.admin.queues())
     if as_json:
         output.say_json(encode(found))
@@ -68,19 +73,20 @@ def limit(
         str | None, Option(metavar="N", help="Activities that run at once; 0 pauses; or off.")
     ] = None,
     rate: Annotated[
-        str | None, Option(metavar="N", help="Attempts that begin in any period, or off.")
+        str | None, Option(metavar="N", help="Attempts that may start per period, or off.")
     ] = None,
     period: Annotated[
-        str | None, Option(metavar="DURATION", help="Of the rate, such as 1min. By default, 1s.")
+        str | None,
+        Option(metavar="DURATION", help="The rate's period, such as 1min; 1s by default."),
     ] = None,
     per_key: Annotated[
         int | None, Option(metavar="N", help="Activities with one limit_key that run at once.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Limit a queue's activities across the fleet.
+    """Limit a queue's activities across all workers.
 
-    A limit that is not named stays as it is.
+    A limit that is not given stays as it is.
     """
     given: dict[str, Any] = {}
     if concurrency is not None:

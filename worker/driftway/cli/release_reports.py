@@ -1,4 +1,4 @@
-"""Findings, patches and waves, laid out for people."""
+"""Format the results of `dw check`, `dw patches` and `dw rollout:*` as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC
@@ -18,7 +18,7 @@ def _fields(fields: Mapping[str, str]) -> Iterator[str]:
     return (f"  {line}" for line in table((label, text) for label, text in fields.items() if text))
 
 
-def _some(ids: Sequence[str], count: int) -> str:
+def _examples(ids: Sequence[str], count: int) -> str:
     return ", ".join(ids) + (f" and {count - len(ids):,} more" if count > len(ids) else "")
 
 
@@ -33,7 +33,7 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
                 "History": found.history,
                 "Code": found.code,
                 "Cure": found.cure,
-                "Runs": _some(found.examples, found.count),
+                "Runs": _examples(found.examples, found.count),
             }
         )
         yield ""
@@ -64,8 +64,8 @@ def _versions(counts: Mapping[int, int], verb: str) -> str:
 
 
 def patch_lines(patches: Sequence[Patch]) -> Iterator[str]:
-    for place, patch in enumerate(patches):
-        if place:
+    for index, patch in enumerate(patches):
+        if index:
             yield ""
         keep, closed = patch.next_step == "keep", runs(patch.breaks_closed, "closed")
         yield f"{patch.change_id} in {patch.workflow} ({patch.location})"
@@ -78,7 +78,7 @@ def patch_lines(patches: Sequence[Patch]) -> Iterator[str]:
                 if patch.unreplayable
                 else "",
                 "Next step": patch.edit,
-                "Waits for runs": _some(patch.blocking_examples, patch.blocking_runs),
+                "Waits for runs": _examples(patch.blocking_examples, patch.blocking_runs),
                 "Waits for workers": ", ".join(patch.blocking_workers),
                 "Safety": ""
                 if keep

@@ -1,4 +1,4 @@
-"""Runs and their histories, laid out for people. All times are UTC."""
+"""Format runs and their histories as text. All times are UTC."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -68,7 +68,7 @@ def _causes(failure: Failure | None) -> list[str]:
     return lines
 
 
-def _few(lines: list[str]) -> list[str]:
+def _truncated(lines: list[str]) -> list[str]:
     more = len(lines) - _ITEMS_SHOWN
     return lines if more <= 0 else [*lines[:_ITEMS_SHOWN], f"and {more:,} more"]
 
@@ -90,17 +90,19 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         "Fingerprint": [run.workflow_definition_fingerprint or "none"],
         "Current fingerprint": [run.workflow_definition_current_fingerprint or "unknown"],
         "Matches current": [matches],
-        "Versions": _few([f"{change} = {version}" for change, version in run.versions.items()]),
+        "Versions": _truncated(
+            [f"{change} = {version}" for change, version in run.versions.items()]
+        ),
         "Attributes": attribute_lines(run.attributes),
         "Arguments": [brief(run.args)],
         "Result": [brief(run.result)] if run.status == "completed" else [],
         "Failure": _causes(run.failure),
-        "Undo failed": _few([str(failure) for failure in run.undo_failures]),
+        "Undo failed": _truncated([str(failure) for failure in run.undo_failures]),
         "Blocked by": [str(run.block)] if run.block else [],
         "Waiting for": run.waiting_for,
-        "Retrying": _few([_retrying(a) for a in run.pending_activities if a.last_failure]),
-        "Unread": _few([_message(message) for message in run.unread_messages]),
-        "Rejected": _few([_message(message) for message in run.rejected_messages]),
+        "Retrying": _truncated([_retrying(a) for a in run.pending_activities if a.last_failure]),
+        "Unread": _truncated([_message(message) for message in run.unread_messages]),
+        "Rejected": _truncated([_message(message) for message in run.rejected_messages]),
     }
 
 
@@ -110,17 +112,17 @@ def attribute_lines(attributes: Mapping[str, object]) -> list[str]:
 
 def field_lines(fields: Mapping[str, Sequence[str | None]]) -> list[str]:
     return table(
-        ("" if place else label, line)
+        ("" if index else label, line)
         for label, lines in fields.items()
-        for place, line in enumerate(filter(None, lines))
+        for index, line in enumerate(filter(None, lines))
     )
 
 
 def description_lines(run: Description) -> Iterator[str]:
     yield from field_lines(_fields(run))
-    if (trouble := run.block or run.failure) and trouble.traceback:
+    if (error := run.block or run.failure) and error.traceback:
         yield ""
-        yield from indented(trouble.traceback, "  | ")
+        yield from indented(error.traceback, "  | ")
     if run.timeline:
         yield ""
         if (earlier := len(run.timeline) - _EVENTS_SHOWN) > 0:

@@ -1,4 +1,4 @@
-"""`dw rollout:*`: build waves."""
+"""`dw rollout:*`: choose which build gets new runs, move open runs, and retire old builds."""
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated, TypeVar
@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from driftway import release
 from driftway.cli import output, progress, release_reports
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.cli.options import AppName, AsJson, Strict
 from driftway.model.errors import UsageError
 from driftway.model.names import check_queue
@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 Marker = Annotated[str, Argument(metavar="MARKER", help="A build's compatibility marker.")]
 Queues = Annotated[list[str] | None, Option(metavar="NAME", help="This queue; repeat for more.")]
-Force = Annotated[bool, Option("--force", help="Even if no live worker serves the marker.")]
+Force = Annotated[bool, Option("--force", help="Proceed even if no live worker serves the build.")]
 Operator = Annotated[
-    str | None, Option(metavar="NAME", help="For the log. By default DW_OPERATOR, or user@host.")
+    str | None, Option(metavar="NAME", help="Who to log; by default DW_OPERATOR or user@host.")
 ]
 
 
@@ -40,7 +40,7 @@ def _show(policies: list[Policy], as_json: bool) -> None:
 
 
 def _note_if_unknown(marker: str) -> None:
-    """It may be long gone, or it may be misspelt."""
+    """Warn if nothing uses this compatibility marker, since it may be misspelt."""
     known = {wave.marker for wave in _with_rollouts(None, Rollouts.status) if wave.marker}
     if marker not in known:
         others = ", ".join(sorted(known)) or "none"
@@ -49,7 +49,7 @@ def _note_if_unknown(marker: str) -> None:
 
 @commands.command("rollout:status")
 def status(queue: Queues = None, as_json: AsJson = False) -> None:
-    """Show each marker's workers and runs, and whether it can be retired."""
+    """Show each build's workers and runs, and whether it can be retired."""
     named = {check_queue(name) for name in queue or ()}
 
     async def work(rollouts: Rollouts) -> tuple[list[Wave], list[Policy]]:
@@ -72,7 +72,7 @@ def promote(
     operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give all new runs a marker, by default on every queue where a worker serves it."""
+    """Send all new runs to a build, by default on every queue that it serves."""
     _show(_with_rollouts(operator, lambda r: r.promote(marker, queues=queue, force=force)), as_json)
 
 
@@ -85,7 +85,7 @@ def ramp(
     operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give a share of new runs a marker, chosen by workflow id."""
+    """Send a percentage of new runs to a build, chosen by workflow id."""
     try:
         share = float(percent.strip().removesuffix("%"))
     except ValueError:
@@ -98,20 +98,23 @@ def ramp(
 def rollback(
     queue: Queues = None, force: Force = False, operator: Operator = None, as_json: AsJson = False
 ) -> None:
-    """End the ramp, or else undo the promotion, by default on the queues last changed."""
+    """End the ramp, or else undo the last promotion, by default on the queues last changed."""
     _show(_with_rollouts(operator, lambda r: r.rollback(queues=queue, force=force)), as_json)
 
 
 @commands.command("rollout:clear")
 def clear(queue: Queues = None, operator: Operator = None, as_json: AsJson = False) -> None:
-    """Follow DW_V2_CURRENT_COMPATIBILITY alone again, by default on every queue."""
+    """Remove the rollout policy, so that DW_V2_CURRENT_COMPATIBILITY alone decides.
+
+    By default this applies to every queue.
+    """
     _show(_with_rollouts(operator, lambda rollouts: rollouts.clear(queues=queue)), as_json)
 
 
 @commands.command("rollout:upgrade")
 def upgrade(
     app: AppName,
-    previous: Annotated[str, Option("--from", metavar="MARKER", help="The marker to leave.")],
+    previous: Annotated[str, Option("--from", metavar="MARKER", help="The build to move from.")],
     to: Annotated[
         str | None, Option(metavar="MARKER", help="By default, DW_V2_CURRENT_COMPATIBILITY.")
     ] = None,
@@ -121,7 +124,7 @@ def upgrade(
     operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
-    """Move a marker's open runs to this build, each only if it passes the check."""
+    """Move another build's open runs to this build, each only if it passes the check."""
 
     served = app_loader.load(app)
     with progress.bar("Upgrading") as advance:
@@ -149,7 +152,7 @@ def upgrade(
 
 @commands.command("rollout:retire")
 def retire(marker: Marker, operator: Operator = None, as_json: AsJson = False) -> None:
-    """Give no run a marker again, and delete its streams. Refused while a run needs it."""
+    """Stop giving runs to a build, and delete its streams. Refused while a run needs it."""
     deleted, marker = _with_rollouts(operator, lambda r: r.retire(marker)), marker.strip()
     if not deleted:
         _note_if_unknown(marker)
@@ -161,10 +164,10 @@ def retire(marker: Marker, operator: Operator = None, as_json: AsJson = False) -
 
 @commands.command("rollout:log")
 def log(
-    limit: Annotated[int, Option(min=1, max=10**9, metavar="N", help="How many.")] = 20,
+    limit: Annotated[int, Option(min=1, max=10**9, metavar="N", help="Changes to show.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Show who changed what, the newest first."""
+    """Show who changed which rollout, newest first."""
     changes = _with_rollouts(None, lambda rollouts: rollouts.log(limit))
     if as_json:
         output.say_json(encode(changes))

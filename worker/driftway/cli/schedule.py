@@ -1,4 +1,4 @@
-"""`dw schedule:*`: runs that start by the clock."""
+"""`dw schedule:*`: create and manage schedules, which start runs at set times."""
 
 from datetime import datetime
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from msgspec.json import encode
 from typer import Argument, Option
 
 from driftway.cli import arguments, output, reports
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
 from driftway.client import Client, Schedule, UsageError
 from driftway.client.attribute_filters import typed_attributes
@@ -55,7 +55,7 @@ def create(
         str, Option(metavar="POLICY", help="While an earlier run is open: allow, skip or wait.")
     ] = "allow",
     missed: Annotated[
-        str, Option(metavar="POLICY", help="Ticks that no worker saw: all, latest or skip.")
+        str, Option(metavar="POLICY", help="Ticks missed during downtime: all, latest or skip.")
     ] = "all",
     paused: Annotated[bool, Option("--paused", help="Start nothing until it is resumed.")] = False,
     queue: RunQueue = None,
@@ -80,10 +80,10 @@ def create(
     }
 
     async def work(client: Client) -> None:
-        made = await client.schedules.create(name, type, *values, **options)
-        _report("Created", made, as_json)
-        if not await client.admin.definitions(made.type):
-            terminal.note(f"No worker has loaded {made.type} yet. Its runs will wait for one.")
+        created = await client.schedules.create(name, type, *values, **options)
+        _report("Created", created, as_json)
+        if not await client.admin.definitions(created.type):
+            terminal.note(f"No worker has loaded {created.type} yet. Its runs will wait for one.")
 
     with_client(work)
 
@@ -97,8 +97,15 @@ def list_schedules(as_json: AsJson = False) -> None:
         return
     head = ("NAME", "TYPE", "WHEN", "NEXT TICK", "RUNS", "LAST RUN")
     rows = [
-        (s.name, s.type, s.when, _next(s), f"{s.runs_started:,}", s.last_run_id or "-")
-        for s in found
+        (
+            schedule.name,
+            schedule.type,
+            schedule.when,
+            _next(schedule),
+            f"{schedule.runs_started:,}",
+            schedule.last_run_id or "-",
+        )
+        for schedule in found
     ]
     output.say_all(output.table([head, *rows]) if rows else ["No schedules."])
 
@@ -106,27 +113,31 @@ def list_schedules(as_json: AsJson = False) -> None:
 @commands.command("schedule:describe")
 def describe(name: Name, as_json: AsJson = False) -> None:
     """Show a schedule, with its arguments and its next ticks."""
-    s = with_client(lambda client: client.schedules.describe(name))
+    schedule = with_client(lambda client: client.schedules.describe(name))
     if as_json:
-        output.say_json(encode(s))
+        output.say_json(encode(schedule))
         return
-    skip = f"{_time(s.last_skip_at, s)}, because {s.last_skip_reason}" if s.last_skip_at else ""
+    skip = (
+        f"{_time(schedule.last_skip_at, schedule)}, because {schedule.last_skip_reason}"
+        if schedule.last_skip_at
+        else ""
+    )
     output.say_all(
         reports.field_lines(
             {
-                "Name": [s.name],
-                "Type": [s.type],
-                "Arguments": [reports.brief(s.args)],
-                "Queue": [s.queue],
-                "Attributes": reports.attribute_lines(s.attributes),
-                "Run timeout": [f"{s.timeout:.15g} s"] if s.timeout else [],
-                "When": [s.when],
-                "Overlap": [s.overlap],
-                "Missed ticks": [s.missed],
-                "Runs started": [f"{s.runs_started:,}"],
-                "Last run": [s.last_run_id],
+                "Name": [schedule.name],
+                "Type": [schedule.type],
+                "Arguments": [reports.brief(schedule.args)],
+                "Queue": [schedule.queue],
+                "Attributes": reports.attribute_lines(schedule.attributes),
+                "Run timeout": [f"{schedule.timeout:.15g} s"] if schedule.timeout else [],
+                "When": [schedule.when],
+                "Overlap": [schedule.overlap],
+                "Missed ticks": [schedule.missed],
+                "Runs started": [f"{schedule.runs_started:,}"],
+                "Last run": [schedule.last_run_id],
                 "Last skipped": [skip],
-                "Next ticks": [_time(at, s) for at in s.upcoming] or ["paused"],
+                "Next ticks": [_time(at, schedule) for at in schedule.upcoming] or ["paused"],
             }
         )
     )
@@ -134,13 +145,13 @@ def describe(name: Name, as_json: AsJson = False) -> None:
 
 @commands.command("schedule:pause")
 def pause(name: Name, as_json: AsJson = False) -> None:
-    """Start no more runs. Those that are open go on."""
+    """Stop starting runs. Open runs continue."""
     _report("Paused", with_client(lambda client: client.schedules.pause(name)), as_json)
 
 
 @commands.command("schedule:resume")
 def resume(name: Name, as_json: AsJson = False) -> None:
-    """Go on from the next tick. Those of the pause start nothing."""
+    """Resume from the next tick. Ticks missed during the pause are skipped."""
     _report("Resumed", with_client(lambda client: client.schedules.resume(name)), as_json)
 
 

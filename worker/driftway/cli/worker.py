@@ -174,7 +174,7 @@ def _serve(spec: "WorkerSpec", processes: int, http: str | None, supervised: boo
 @commands.command("worker:list")
 def list_workers(as_json: AsJson = False) -> None:
     """Show every worker process, what it serves, and how many activities it is running."""
-    from driftway.cli.calling import with_client
+    from driftway.cli.client_runner import with_client
 
     found = with_client(lambda client: client.admin.workers())
     if as_json:

@@ -1,4 +1,4 @@
-"""`dw workflow:*`: starting runs, reading them, and sending them messages."""
+"""`dw workflow:*`: start runs, read them, and send them messages."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -10,7 +10,7 @@ from msgspec.json import encode
 from typer import Argument, Option
 
 from driftway.cli import arguments, filters, output, reports
-from driftway.cli.calling import with_client
+from driftway.cli.client_runner import with_client
 from driftway.cli.options import (
     Args,
     AsJson,
@@ -38,7 +38,7 @@ T = TypeVar("T")
 Id = Annotated[str, Argument(metavar="ID", help="The workflow id.")]
 Name = Annotated[str, Argument(metavar="NAME", help="The handler's name.")]
 Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="Stop waiting after this long. The run goes on.")
+    float | None, Option(metavar="SECONDS", help="Stop waiting after this; the run continues.")
 ]
 Generation = Annotated[
     int | None, Option(metavar="N", help="An earlier run of a continue-as-new chain, from 0.")
@@ -56,7 +56,7 @@ def _show_value(value: object, as_json: bool) -> None:
 
 
 async def _note_if_unserved(run: Run[Any], after: float = 0) -> None:
-    """A misspelt type, or a worker that nobody started, would otherwise look like a hang."""
+    """Say so if no worker can take the run. A misspelt type would otherwise look like a hang."""
     await asyncio.sleep(after)
     with suppress(DriftwayError):
         found = await run.describe(limit=_EXPLAIN_WAIT_ITEMS)
@@ -95,10 +95,10 @@ def start(
     ] = None,
     run_timeout: RunTimeout = None,
     delay: Annotated[
-        str | None, Option(metavar="DURATION", help="Begin after this: seconds, or such as 12h.")
+        str | None, Option(metavar="DURATION", help="Start after this delay, such as 90 or 12h.")
     ] = None,
     at: Annotated[
-        str | None, Option(metavar="TIME", help="Begin then, such as 2031-05-01T09:00+02:00.")
+        str | None, Option(metavar="TIME", help="Start time, such as 2031-05-01T09:00+02:00.")
     ] = None,
     attribute: NewAttributes = None,
     wait: Annotated[bool, Option("--wait", help="Wait, and print the result.")] = False,
@@ -138,15 +138,15 @@ def start(
 @commands.command("workflow:list")
 @filters.filtered
 def list_runs(
-    by: dict[str, Any],
+    criteria: dict[str, Any],
     limit: Annotated[int, Option(min=1, metavar="N", help="The most runs to print.")] = 100,
     before: Annotated[
-        str | None, Option(metavar="CURSOR", help="Go on from the end of the last page.")
+        str | None, Option(metavar="CURSOR", help="Continue from the end of the previous page.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List runs, the newest first."""
-    found = with_client(lambda client: client.list(**by, limit=limit + 1, before=before))
+    """List runs, newest first."""
+    found = with_client(lambda client: client.list(**criteria, limit=limit + 1, before=before))
     runs = found[:limit]
     if as_json:
         output.say_json(encode(runs))
@@ -158,7 +158,7 @@ def list_runs(
 
 @commands.command("workflow:describe")
 def describe(id: Id, generation: Generation = None, as_json: AsJson = False) -> None:
-    """Show where a run stands, and what it waits for."""
+    """Show a run's status, and what it is waiting for."""
     found = with_client(lambda client: client.run(id).describe(generation=generation))
     if as_json:
         output.say_json(encode(found))
@@ -198,9 +198,9 @@ def result(id: Id, timeout: Timeout = None, as_json: AsJson = False) -> None:
 def signal(
     id: Id, name: Name, args: Args = None, message_id: MessageId = None, as_json: AsJson = False
 ) -> None:
-    """Send a run a message that has no answer.
+    """Send a signal to a run.
 
-    For all the runs that a filter finds, use `dw batch:signal`.
+    To signal all the runs that match a filter, use `dw batch:signal`.
     """
     values = arguments.read_all(args)
     with_client(lambda client: client.run(id).signal(name, *values, message_id=message_id))
@@ -211,7 +211,7 @@ def signal(
 def query(
     id: Id, name: Name, args: Args = None, timeout: Timeout = QUERY_SECONDS, as_json: AsJson = False
 ) -> None:
-    """Read a run's state, open or closed."""
+    """Query a run, open or closed, and print the result."""
     assert timeout is not None
     values = arguments.read_all(args)
     answer = with_client(lambda client: client.run(id).query(name, *values, timeout=timeout))
@@ -227,7 +227,7 @@ def update(
     timeout: Timeout = None,
     as_json: AsJson = False,
 ) -> None:
-    """Send a run a message, and print its answer."""
+    """Send an update to a run, and print its result."""
     values = arguments.read_all(args)
 
     async def work(client: Client) -> object:
@@ -239,9 +239,9 @@ def update(
 
 @commands.command("workflow:cancel")
 def cancel(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
-    """Ask a run to stop. Its code may clean up first.
+    """Request cancellation of a run. Its code may clean up first.
 
-    For all the runs that a filter finds, use `dw batch:cancel`.
+    To cancel all the runs that match a filter, use `dw batch:cancel`.
     """
     with_client(lambda client: client.run(id).cancel(reason.strip()))
     output.confirm(as_json, f"Asked {id} to cancel.", id=id, cancel_requested=True)
@@ -261,16 +261,16 @@ def reset(
     reason: Reason = "",
     as_json: AsJson = False,
 ) -> None:
-    """Begin a new run from an earlier turn, and deliver the later signals again."""
+    """Start a new run from an earlier turn, and deliver the later signals again."""
     with_client(lambda client: client.run(id).reset(turn, reason.strip()))
     output.confirm(as_json, f"Reset {id} to turn {turn}.", id=id, turn=turn)
 
 
 @commands.command("workflow:repair")
 def repair(id: Id, as_json: AsJson = False) -> None:
-    """Have the workers try a blocked run again.
+    """Retry a blocked run.
 
-    For all the runs that a filter finds, use `dw batch:repair`.
+    To retry all the runs that match a filter, use `dw batch:repair`.
     """
     retried = with_client(lambda client: client.run(id).repair())
     sentence = f"The workers will try {id} again." if retried else f"Run {id} is not blocked."

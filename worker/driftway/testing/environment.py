@@ -26,7 +26,7 @@ from driftway.store import schema
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
 from driftway.store.writes import clock, workers
-from driftway.testing.determinism import ReplayCheck
+from driftway.testing.replay_check import ReplayCheck
 from driftway.testing.servers import shared_servers
 from driftway.worker import Worker
 from driftway.worker.worker import Served, app_of

@@ -16,11 +16,11 @@ def demo() -> None:
 
     It runs real workers on throwaway servers, and leaves nothing behind.
     """
-    from driftway.cli.demo.stage import set_stage
-    from driftway.cli.demo.story import tell
+    from driftway.cli.demo.cluster import demo_cluster
+    from driftway.cli.demo.scenario import run_scenario
 
     for name in [name for name in os.environ if name.startswith("DW_")]:
         del os.environ[name]
     output.say("Starting throwaway servers. Every history below is read from Postgres.")
-    with set_stage() as stage:
-        uvloop.run(tell(stage))
+    with demo_cluster() as cluster:
+        uvloop.run(run_scenario(cluster))

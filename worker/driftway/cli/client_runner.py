@@ -1,4 +1,4 @@
-"""Using the client from a command."""
+"""Run a command's async work with a client."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -18,6 +18,6 @@ def with_client(work: Callable[[Client], Awaitable[T]]) -> T:
         async with Client() as client:
             return await work(client)
 
-    # An outage either passes or ends as the command's one line of error.
+    # Silence outage warnings: an outage either ends, or becomes the command's one-line error.
     logging.getLogger("driftway").addHandler(logging.NullHandler())
     return uvloop.run(run())

@@ -1,4 +1,4 @@
-"""The story. Each claim is checked against what Postgres gives back before it is made."""
+"""The demo's steps. Each claim is checked against the stored history before it is printed."""
 
 import difflib
 import shlex
@@ -9,7 +9,7 @@ from typing import Final
 from rich.console import Console
 
 from driftway.cli import output
-from driftway.cli.demo.stage import BUILD_A, BUILD_B, UNGUARDED, Build, DemoError, Stage
+from driftway.cli.demo.cluster import BUILD_A, BUILD_B, UNGUARDED, Build, DemoCluster, DemoError
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
 from driftway.devserver.keeper import ManagedProcess
@@ -17,8 +17,8 @@ from driftway.process import terminal
 
 CHANGE: Final = "validate-submission-v1"
 
-# The outline of each history: an event's type, and how its summary begins.
-Outline = Sequence[tuple[str, str]]
+# An expected history: each event's type, and how its summary begins.
+ExpectedEvents = Sequence[tuple[str, str]]
 
 STARTED: Final = [("WorkflowStarted", "ApprovePublication")]
 VALIDATING: Final = [
@@ -58,19 +58,19 @@ def _event_lines(timeline: Sequence[TimelineEntry]) -> list[str]:
     return [f"{entry.type:22} {entry.summary}".rstrip() for entry in timeline]
 
 
-def verify(run: Description, status: str, build: Build, outline: Outline) -> None:
-    """Raise unless the run is exactly as the story is about to say."""
+def verify(run: Description, status: str, build: Build, expected: ExpectedEvents) -> None:
+    """Raise unless the run has exactly this status, build and history."""
     events = [(entry.type, entry.summary) for entry in run.timeline]
-    fits = len(events) == len(outline) and all(
+    fits = len(events) == len(expected) and all(
         type == wanted and summary.startswith(start)
-        for (type, summary), (wanted, start) in zip(events, outline, strict=True)
+        for (type, summary), (wanted, start) in zip(events, expected, strict=True)
     )
     if not fits or (run.status, run.compatibility) != (status, build.marker):
         terminal.note(f"The history of {run.id}:", *_event_lines(run.timeline))
         raise DemoError(
             f"{run.id} is {run.status} on {run.compatibility}"
             f"{f', by {run.block}' if run.block else ''}. It should be {status} on {build.marker}, "
-            f"after {', '.join(' '.join(event).strip() for event in outline)}."
+            f"after {', '.join(' '.join(event).strip() for event in expected)}."
         )
 
 
@@ -87,9 +87,9 @@ class _Console(Console):
         terminal.exit_after_write_error(self.file, BrokenPipeError())
 
 
-class Story:
-    def __init__(self, stage: Stage, client: Client) -> None:
-        self._stage = stage
+class Scenario:
+    def __init__(self, cluster: DemoCluster, client: Client) -> None:
+        self._cluster = cluster
         self._client = client
         self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -109,9 +109,9 @@ class Story:
         for line in _change_to_handle(build):
             self._say(line[0] + line[7:], "green" if line.startswith("+") else "dim")
 
-    def _ask(self, build: Build, command: str, status: int, *saying: str) -> None:
+    def _run_command(self, build: Build, command: str, status: int, *expected_text: str) -> None:
         self._say(f"$ dw {command} approval", "bold")
-        for line in filter(None, self._stage.dw(build, command, status, *saying)):
+        for line in filter(None, self._cluster.dw(build, command, status, *expected_text)):
             self._say(f"  {line}", "red" if status else "cyan")
 
     async def _submit(self, id: str, title: str) -> None:
@@ -120,21 +120,23 @@ class Story:
     async def _approve(self, id: str) -> None:
         await self._client.run(id).signal("decide", {"approved": True})
 
-    async def _read(self, id: str, status: str, build: Build, *parts: Outline) -> Description:
-        """The run, once it has come as far as this outline, which it must then match."""
-        run, outline = self._client.run(id), [event for part in parts for event in part]
+    async def _read(
+        self, id: str, status: str, build: Build, *parts: ExpectedEvents
+    ) -> Description:
+        """Wait until the run's history is as long as these parts, check it, and return the run."""
+        run, expected = self._client.run(id), [event for part in parts for event in part]
 
         async def arrived() -> bool:
             found = await run.describe()
-            return found.status != "running" or len(found.timeline) >= len(outline)
+            return found.status != "running" or len(found.timeline) >= len(expected)
 
-        await self._stage.until(arrived, f"{id} to reach {outline[-1][0]}")
+        await self._cluster.until(arrived, f"{id} to reach {expected[-1][0]}")
         found = await run.describe()
-        verify(found, status, build, outline)
+        verify(found, status, build, expected)
         return found
 
     async def _await_only_worker(self, worker: ManagedProcess) -> None:
-        """A killed worker counts as live until its lease expires, and `dw patches` heeds it."""
+        """Wait for the killed worker's lease to expire. Until then `dw patches` counts it."""
 
         async def alone() -> bool:
             return all(
@@ -142,13 +144,13 @@ class Story:
                 for one in await self._client.admin.workers()
             )
 
-        await self._stage.until(alone, "the killed worker's lease to expire")
+        await self._cluster.until(alone, "the killed worker's lease to expire")
 
-    async def tell(self) -> None:
-        stage, waited = self._stage, len(STARTED) + len(WAITING)
+    async def run(self) -> None:
+        cluster, waited = self._cluster, len(STARTED) + len(WAITING)
 
         self._heading("1. Requests wait under build A")
-        worker = await stage.start_worker(BUILD_A)
+        worker = await cluster.start_worker(BUILD_A)
         self._say(f"Worker process {worker.pid} serves ApprovePublication as build-a.")
         old = {"pub-1": "Tide tables", "pub-2": "Star charts", "pub-3": "Knots"}
         for id, title in old.items():
@@ -158,27 +160,27 @@ class Story:
         self._show(waiting[0], "waits up to 7 days for a decision")
 
         self._heading("2. The worker is killed, and nothing is lost")
-        stage.end_worker(worker, signal.SIGKILL)
+        cluster.end_worker(worker, signal.SIGKILL)
         await self._approve("pub-1")
         run = await self._read("pub-1", "running", BUILD_A, STARTED, WAITING)
         if [message.name for message in run.unread_messages] != ["decide"]:
             raise DemoError(f"pub-1 should have an unread decision: {run.unread_messages}.")
         self._say(f"SIGKILL ended process {worker.pid}. pub-1 is approved while no worker runs.")
-        worker = await stage.start_worker(BUILD_A)
+        worker = await cluster.start_worker(BUILD_A)
         self._say(f"Worker process {worker.pid} starts, replays history and finds the decision.")
         run = await self._read("pub-1", "completed", BUILD_A, STARTED, WAITING, PUBLISHED)
         self._show(run, "is published, with no second reservation", skip=waited)
 
         self._heading("3. Validation is added with no guard, and the check stops it")
         self._show_change(UNGUARDED)
-        self._ask(UNGUARDED, "check", 1, "divergence", "pub-2", "pub-3")
+        self._run_command(UNGUARDED, "check", 1, "divergence", "pub-2", "pub-3")
         await self._await_only_worker(worker)
 
         self._heading("4. Build B guards it, and ships while pub-2 and pub-3 still wait")
         self._show_change(BUILD_B)
-        self._ask(BUILD_B, "check", 0, "replayed 2 runs")
-        successor = await stage.start_worker(BUILD_B)
-        stage.end_worker(worker, signal.SIGTERM)
+        self._run_command(BUILD_B, "check", 0, "replayed 2 runs")
+        successor = await cluster.start_worker(BUILD_B)
+        cluster.end_worker(worker, signal.SIGTERM)
         self._say(f"Worker process {successor.pid} runs build-b, and serves build-a's runs too.")
         self._say(f"Process {worker.pid} has drained, so build A's code no longer runs anywhere.")
 
@@ -200,7 +202,7 @@ class Story:
         self._show(run, "has no title, and fails at once with no slot to release")
 
         self._heading("7. The patch must stay while pub-3 is on the old branch")
-        self._ask(BUILD_B, "patches", 0, "Keep patched", "pub-3")
+        self._run_command(BUILD_B, "patches", 0, "Keep patched", "pub-3")
 
         self._heading("8. pub-3 is cancelled, and its slot is released")
         await self._client.run("pub-3").cancel("Withdrawn")
@@ -208,11 +210,11 @@ class Story:
         self._show(run, "began under build A, and is undone by build B", skip=waited)
 
         self._heading("9. Now the old branch can go")
-        self._ask(BUILD_B, "patches", 0, "with deprecate_patch")
+        self._run_command(BUILD_B, "patches", 0, "with deprecate_patch")
 
-        await self._sum_up()
+        await self._print_summary()
 
-    async def _sum_up(self) -> None:
+    async def _print_summary(self) -> None:
         self._heading("Five requests, two builds, one crash")
         rows = [
             (
@@ -230,6 +232,6 @@ class Story:
         self._say("dw dev approval")
 
 
-async def tell(stage: Stage) -> None:
-    async with stage.client() as client:
-        await Story(stage, client).tell()
+async def run_scenario(cluster: DemoCluster) -> None:
+    async with cluster.client() as client:
+        await Scenario(cluster, client).run()

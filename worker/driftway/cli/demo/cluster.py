@@ -20,15 +20,15 @@ from driftway.devserver.keeper import Keeper, ManagedProcess
 from driftway.process import terminal
 
 PATIENCE_SECONDS: Final = 100
-"""Only a guard against a hang: the story waits for events, never for a time."""
+"""Only a guard against a hang: the demo waits for events, never for a fixed time."""
 _POLL_SECONDS = 0.02
-# Well below the default, so that any work that the killed worker held moves on quickly.
+# Well below the default, so that the killed worker's work is taken over quickly.
 _HEARTBEAT_TTL = 3
 _LOG_LINES_SHOWN = 10
 
 
 class DemoError(DriftwayError):
-    """What happened is not what the story says."""
+    """The engine did not do what the demo was about to claim."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,9 @@ BUILD_B: Final = Build("build-b", Path(__file__).with_name("build_b.py"), also_s
 UNGUARDED: Final = replace(BUILD_B, guarded=False)
 
 
-class Stage:
+class DemoCluster:
+    """Owns the demo's worker processes. `Scenario` starts, stops and waits for them through it."""
+
     def __init__(self, servers: LocalServers, keeper: Keeper) -> None:
         self._servers = servers
         self._keeper = keeper
@@ -80,14 +82,16 @@ class Stage:
             },
         )
 
-    def dw(self, build: Build, command: str, status: int, *saying: str) -> list[str]:
-        """What `dw COMMAND approval` prints, if it ends with this status and says these things."""
+    def dw(self, build: Build, command: str, status: int, *expected_text: str) -> list[str]:
+        """Return the output of `dw COMMAND approval`, which must exit with `status` and contain
+        `expected_text`.
+        """
         process = self._launch(build, command)
         ended, text = process.wait(PATIENCE_SECONDS), process.log.read_text("utf-8", "replace")
-        if ended != status or not all(words in text for words in saying):
+        if ended != status or not all(words in text for words in expected_text):
             _show_log(process)
             raise DemoError(
-                f"dw {command} should end with {status} and say {' and '.join(saying)}."
+                f"dw {command} should end with {status} and say {' and '.join(expected_text)}."
             )
         return text.splitlines()
 
@@ -110,10 +114,10 @@ class Stage:
             raise DemoError(f"After {number.name}, a worker's status is {status}, not {expected}.")
 
     async def until(self, happened: Callable[[], Awaitable[bool]], what: str) -> None:
-        give_up = anyio.current_time() + PATIENCE_SECONDS
+        deadline = anyio.current_time() + PATIENCE_SECONDS
         while not await happened():
             died = any(worker.status() is not None for worker in self._live)
-            if died or anyio.current_time() > give_up:
+            if died or anyio.current_time() > deadline:
                 for worker in self._live:
                     _show_log(worker)
                 cause = "A worker exited" if died else f"{PATIENCE_SECONDS} seconds passed"
@@ -127,10 +131,10 @@ def _show_log(worker: ManagedProcess) -> None:
 
 
 @contextmanager
-def set_stage() -> Iterator[Stage]:
-    """Through a keeper, the workers and their folders go even if the demo itself is killed."""
+def demo_cluster() -> Iterator[DemoCluster]:
+    """Start the servers. A keeper process removes the workers even if the demo itself is killed."""
     with (
         LocalServers(on_progress=terminal.note) as servers,
         closing(Keeper(Path(tempfile.mkdtemp(prefix="driftway-demo-")))) as keeper,
     ):
-        yield Stage(servers, keeper)
+        yield DemoCluster(servers, keeper)
