@@ -7,6 +7,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from driftway.workflow import (
     ApplicationError,
     Workflow,
@@ -30,6 +32,21 @@ class Echo(Workflow):
 class Price(Workflow):
     async def handle(self, amount: Decimal) -> str:
         return str(amount)
+
+
+class Contact(BaseModel):
+    name: str
+    phone: str | None = None
+
+
+@activity
+async def look_up(contact: Contact, *, fallback: Contact) -> Contact:
+    return contact
+
+
+class LooksUp(Workflow):
+    async def handle(self, name: str) -> Contact:
+        return await look_up(Contact(name=name), fallback=Contact(name="nobody"))
 
 
 class Counter(Workflow):

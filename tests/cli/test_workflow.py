@@ -111,6 +111,16 @@ def test_numbers_reach_the_workflow_and_its_history_as_written(dw):
     assert dw("workflow:start", "Echo", str(10**30 + 1), "--wait").json == 10**30 + 1
 
 
+def test_history_as_json_has_plain_payloads_and_an_export_keeps_their_notes(dw):
+    ada = {"name": "Ada", "phone": None}
+    assert dw("workflow:start", "LooksUp", '"Ada"', "--id", "ada", "--wait").json == ada
+    _, scheduled, completed, closed = dw("workflow:history", "ada", "--json").json
+    assert scheduled["args"] == [ada]
+    assert scheduled["keywords"] == {"fallback": {"name": "nobody", "phone": None}}
+    assert completed["result"] == closed["result"] == ada
+    assert '"$driftway"' in dw("workflow:export", "ada").out
+
+
 @pytest.mark.parametrize(
     "command",
     ["describe", "history", "result", "cancel", "terminate", "repair", "signal", "query", "update"],

@@ -10,6 +10,7 @@ from driftway.model.attributes import Value
 from driftway.model.errors import UsageError
 from driftway.model.events import Event, to_text
 from driftway.model.failures import Failure
+from driftway.model.payloads.notes import without_notes
 from driftway.model.status import Block, Status
 from driftway.store.reads.run_rows import RunRow
 
@@ -139,9 +140,22 @@ class HistoryEvent(Struct, frozen=True):
         return type(self.event).__name__
 
     def to_json(self) -> bytes:
-        """The event as history has it, with its `turn` and its time, `at`."""
-        when = msgspec.json.encode(self.at)
-        return b'%b,"turn":%d,"at":%b}' % (to_text(self.event)[:-1].encode(), self.turn, when)
+        """Return the event as JSON, with its `turn` and its time, `at`. Payloads are plain JSON."""
+        event, when = to_text(_plain_payloads(self.event)), msgspec.json.encode(self.at)
+        return b'%b,"turn":%d,"at":%b}' % (event[:-1].encode(), self.turn, when)
+
+
+def _plain_payloads(value: Any) -> Any:
+    """Return a copy of an event, or of a part of one, whose payloads have no notes."""
+    match value:
+        case msgspec.Raw():
+            return without_notes(value)
+        case Struct():
+            fields = msgspec.structs.asdict(value)
+            return type(value)(**{name: _plain_payloads(part) for name, part in fields.items()})
+        case list() | tuple():
+            return type(value)(map(_plain_payloads, value))
+    return value
 
 
 def check_limit(limit: int, items: str) -> int:
