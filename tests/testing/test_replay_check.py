@@ -111,7 +111,9 @@ async def test_another_step_or_ending_fails_with_the_run_the_line_and_both_value
     assert "history has note, the code asked for a timer" in runs["step"]
     assert line_in(runs["step"]) == "await sleep(5)"
     assert "first run: returned 1\n  replay:    returned 2" in runs["the-child"]
-    assert line_in(runs["the-child"]).startswith("async def handle")
+    assert line_in(runs["the-child"]) == "return drifting(how)"
+    assert line_in(runs["failure"]).startswith('raise ApplicationError("Declined"')
+    assert line_in(runs["continue"]).startswith("continue_as_new(")
     assert re.findall(r'Declined with details \{"code":(\d)', runs["failure"]) == ["1", "2"]
     assert re.findall(r'continued as new with \["ends (\d)', runs["continue"]) == ["1", "2"]
     assert re.findall(r"999,(-\d),0", runs["long-result"]) == ["-1", "-2"]
@@ -144,6 +146,8 @@ async def test_updates_of_open_runs_and_new_errors_are_found_through_a_codec(sha
     runs = by_run(report[0])
     assert "in ask():\n  first run: returned 1\n  replay:    returned 2" in runs["asked"]
     assert re.findall(r"raised ApplicationError: No\. (\d)", runs["refused"]) == ["1", "2"]
+    assert line_in(runs["asked"]) == 'return drifting("update")'
+    assert line_in(runs["refused"]).startswith("raise ApplicationError(")
     assert "ZeroDivisionError" in runs["bug"]
     assert line_in(runs["bug"]) == "return 1 // (2 - drifting(how))"
 

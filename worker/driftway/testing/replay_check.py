@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, assert_never
 
@@ -16,6 +17,7 @@ from driftway.release.replay import location_of
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
+from driftway.testing.exit_lines import ExitLines
 from driftway.worker.workflows.watchdog import WATCHDOG, Overrun
 
 _SHOWN_RUNS = 5
@@ -77,16 +79,36 @@ def _turns_executed(turns: Sequence[e.Turn], checked: int) -> list[int]:
 def _difference(definition: Definition, turns: Sequence[e.Turn], own: list[int]) -> str | None:
     """Replay up to the last of the build's own turns, and describe the first difference."""
     execution = Execution(definition, Deployment())
+    functions = _functions_by_update(definition, turns)
+    exit_lines = ExitLines(functions.values())
     replayed: list[Result] = []
+    locations: dict[str | None, str] = {}
+
+    def on_result(result: Result) -> None:
+        replayed.append(result)
+        # Taken now, because another update may run the same handler later in this turn.
+        update = _update_id(result)
+        locations[update] = exit_lines.location(functions[update])
+
     with WATCHDOG:
         try:
             for index, turn in enumerate(turns[: own[-1] + 1]):
                 WATCHDOG.watch(execution)
                 if index == own[0]:  # An earlier build may rightly have given other results.
-                    execution.on_replayed_result = replayed.append
-                execution.replay(turn)
+                    execution.on_replayed_result = on_result
+                # Recording slows the code, so it covers only the turns with a result to compare.
+                has_result = any(isinstance(event, Result) for event in turn.events)
+                with exit_lines.recording() if has_result else contextlib.nullcontext():
+                    execution.replay(turn)
                 if index >= own[0] and (found := next(_compare(turn, replayed), None)):
-                    return _describe_results(definition, turns, *found)
+                    update, first, second = found
+                    function = functions[update]
+                    return (
+                        f"differs on replay, at {locations.get(update) or location_of(function)}, "
+                        f"in {inspect.unwrap(function).__name__}():\n"
+                        f"  first run: {first}\n"
+                        f"  replay:    {second}"
+                    )
                 replayed.clear()
         except Blocked as blocked:
             return _describe_block(blocked, execution.error)
@@ -95,6 +117,20 @@ def _difference(definition: Definition, turns: Sequence[e.Turn], own: list[int])
                 execution.discard()
             WATCHDOG.watch(None)
     return None
+
+
+def _functions_by_update(definition: Definition, turns: Sequence[e.Turn]) -> dict[str | None, Any]:
+    """Map each update's id to its handler, and None to the workflow's main function."""
+    interface = definition.interface
+    functions: dict[str | None, Any] = defaultdict(lambda: interface.body, {None: interface.body})
+    for event in (event for turn in turns for event in turn.events):
+        if isinstance(event, e.UpdateReceived) and ("update", event.name) in interface.handlers:
+            functions[event.id] = interface.handlers["update", event.name].fn
+    return functions
+
+
+def _update_id(result: Result) -> str | None:
+    return result.id if isinstance(result, e.Reply) else None
 
 
 def _compare(turn: e.Turn, replayed: list[Result]) -> Iterator[tuple[str | None, str, str]]:
@@ -108,7 +144,7 @@ def _compare(turn: e.Turn, replayed: list[Result]) -> Iterator[tuple[str | None,
 
 
 def _by_update(results: list[Result]) -> dict[str | None, Result]:
-    return {result.id if isinstance(result, e.Reply) else None: result for result in results}
+    return {_update_id(result): result for result in results}
 
 
 def _comparable(value: object) -> object:
@@ -164,21 +200,6 @@ def _around_difference(first: str, second: str) -> tuple[str, str]:
         return f"{'...' if start else ''}{text[start:end]}{'...' if len(text) > end else ''}"
 
     return cut(first), cut(second)
-
-
-def _describe_results(
-    definition: Definition, turns: Sequence[e.Turn], update: str | None, first: str, second: str
-) -> str:
-    function: Any = definition.interface.body
-    for event in (event for turn in turns for event in turn.events):
-        if isinstance(event, e.UpdateReceived) and event.id == update:
-            function = definition.interface.handlers["update", event.name].fn
-    return (
-        f"differs on replay, at {location_of(function)}, "
-        f"in {inspect.unwrap(function).__name__}():\n"
-        f"  first run: {first}\n"
-        f"  replay:    {second}"
-    )
 
 
 def _describe_block(blocked: Blocked, error: BaseException | None) -> str:
