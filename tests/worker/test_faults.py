@@ -204,7 +204,9 @@ async def test_a_turn_that_postgres_refuses_does_not_fail_its_batch(space, clien
     await space.sql("ALTER TABLE driftway.history ADD CHECK (events NOT LIKE '%\"args\":[13]%')")
     runs = await asyncio.gather(*(client.start(Chain, 13 if n == 7 else 1) for n in range(20)))
     async with space.worker(flows):
-        with pytest.raises(RunBlockedError, match="Postgres refused the turn"):
+        with pytest.raises(
+            RunBlockedError, match=r"TurnFailedError at .* Postgres refused the turn"
+        ):
             await runs.pop(7).result()
         assert [await run.result() for run in runs] == [1] * 19
 

@@ -11,7 +11,7 @@ from driftway.model.limits import MIB
 from driftway.replay import steps
 from driftway.store.writes import turns as store
 from driftway.worker.activities import slots
-from driftway.worker.workflows import cache, commit_plan, processor
+from driftway.worker.workflows import cache, commit_plan, processor, run_table
 from driftway.workflow import Saga, Workflow, activity, signal
 from tests.space import until
 from tests.worker import flows
@@ -34,7 +34,7 @@ async def test_a_history_that_keeps_growing_warns_then_blocks_and_can_be_cancell
 ):
     monkeypatch.setattr(commit_plan, "HISTORY_EVENTS", 50)
     monkeypatch.setattr(processor, "HISTORY_WARNING", 20)
-    monkeypatch.setattr(processor, "_INBOX_PAGE", 5)
+    monkeypatch.setattr(processor, "INBOX_PAGE", 5)
     async with space.worker(Endless, flows.add_one, flows.note, cache=cache):
         run = await client.start(Endless)
         with pytest.raises(RunBlockedError, match=r"test_limits.py:\d+: .* limit of 50 events"):
@@ -82,7 +82,7 @@ async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, cl
         return rows
 
     monkeypatch.setattr(store, "load", measured)
-    monkeypatch.setattr(processor, "_LOADED_BYTES", 3 * size)
+    monkeypatch.setattr(run_table, "MAX_LOADED_BYTES", 3 * size)
     monkeypatch.setattr(slots, "POOL_BYTES", 4 * size)
     runs = await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(20)))
     async with space.worker(Heavy, weigh):
@@ -102,18 +102,18 @@ async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkey
         await run.signal("close")
     begun, most, catch_up = set(), 0, cache.CachedRun.catch_up
 
-    def counted(copy, row):
+    def counted(cached, row):
         nonlocal most
-        if copy.seq:
+        if cached.seq:
             begun.add(row.id)
         most = max(most, len(begun))
-        if complete := catch_up(copy, row):
+        if complete := catch_up(cached, row):
             begun.discard(row.id)
         return complete
 
     monkeypatch.setattr(cache.CachedRun, "catch_up", counted)
-    monkeypatch.setattr(store, "_LOAD_BYTES", 12)
-    monkeypatch.setattr(processor, "_LONG_REPLAYS", 2)
+    monkeypatch.setattr(store, "HISTORY_PAGE_BYTES", 12)
+    monkeypatch.setattr(run_table, "MAX_LONG_REPLAYS", 2)
     async with space.worker(flows):
         assert [await run.result(timeout=30) for run in runs] == [[1, 2, 3]] * 12
     assert most == 2
@@ -150,9 +150,9 @@ async def test_results_that_cannot_be_committed_stop_further_claims(space, clien
     await database.close()
 
 
-async def test_copies_that_are_discarded_do_not_keep_their_payloads(space, client, monkeypatch):
+async def test_discarded_executions_do_not_keep_their_payloads(space, client, monkeypatch):
     size = MIB // 8
-    monkeypatch.setattr(cache, "_GARBAGE_BYTES", 3 * size)
+    monkeypatch.setattr(cache, "MAX_GARBAGE_BYTES", 3 * size)
     gc.collect()
     gc.disable()
     try:

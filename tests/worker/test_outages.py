@@ -64,7 +64,7 @@ async def test_connections_that_fall_silent_are_replaced_and_the_outage_is_logge
     space, client, monkeypatch, caplog
 ):
     caplog.set_level(logging.INFO, "driftway")
-    monkeypatch.setattr(worker_module, "_SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(worker_module, "REPLY_TIMEOUT_SECONDS", 0.5)
     async with space.worker(flows) as worker:
         await (await client.start(Chain, 1)).result()
         for connection in worker._shift.station.database._connections.open:
@@ -85,7 +85,8 @@ async def test_a_full_redis_is_one_outage(own_space, caplog):
     assert 1 <= caplog.text.count("Redis is unreachable") <= 2, "once for each of the two, at most"
 
 
-async def test_a_worker_that_waits_to_join_can_be_stopped(space, client):
+async def test_a_worker_that_waits_to_join_can_be_stopped(space, client, caplog):
+    caplog.set_level(logging.INFO, "driftway")
     database, worker = space.database(), space.worker(flows)
     async with database.transaction() as holder:
         await holder.fetch("LOCK TABLE driftway.workers")
@@ -94,9 +95,8 @@ async def test_a_worker_that_waits_to_join_can_be_stopped(space, client):
             "SELECT 1 FROM pg_locks WHERE relation = 'driftway.workers'::regclass AND NOT granted"
         )
         await until(lambda: space.sql(waiting))
-        shift = worker._shift
         worker.stop()
-        await until(lambda: shift.station.draining)
+        await until(lambda: "Worker is draining" in caplog.text)
     await running
     await database.close()
 
@@ -128,10 +128,10 @@ async def test_runs_that_a_dead_worker_had_claimed_are_due_within_its_ttl(
 async def test_a_fault_while_one_turn_is_prepared_strands_no_other_run(space, client, monkeypatch):
     plan = commit_plan.plan
 
-    def faulty(copy, *args):
-        if copy.row.workflow_id == "7":
+    def faulty(cached, *args):
+        if cached.row.workflow_id == "7":
             raise MemoryError("no room")
-        return plan(copy, *args)
+        return plan(cached, *args)
 
     monkeypatch.setattr(commit_plan, "plan", faulty)
     runs = await asyncio.gather(*(client.start(Chain, 1, id=str(n)) for n in range(20)))
@@ -175,7 +175,7 @@ async def test_a_running_worker_stops_when_the_schema_becomes_too_new(space, cli
         async with space.worker(flows) as worker:
             await space.sql("INSERT INTO driftway.migrations VALUES (901, 901)")
             await worker.catch_up()
-            await until(lambda: worker._shift is None)
+            await until(lambda: not worker.reading().ready)
     assert await space.sql("SELECT 1 FROM driftway.workers") == []
 
 

@@ -151,7 +151,7 @@ async def test_a_worker_that_cannot_replay_a_run_leaves_it_to_one_that_can(clien
     assert [await run.query("branch") for run in runs] == [None] * 12
     for run in runs:
         assert await finish(run) == (NEW, {"validate-submission-v1": 1})
-    assert "left to other code" in old_code.log and "is blocked" not in old_code.log
+    assert "leaving it to other builds" in old_code.log and "is blocked" not in old_code.log
 
 
 async def test_each_run_keeps_its_version_until_the_code_drops_it(client, deploy):

@@ -1,11 +1,10 @@
-"""Group commit: whatever gathers while one statement is in flight goes out in the next."""
+"""Group commit: the items that arrive while one statement is in flight go out in the next."""
 
 import asyncio
 import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from driftway.model.errors import SchemaError, UnavailableError, UsageError
@@ -16,67 +15,67 @@ T = TypeVar("T")
 
 BATCH_MEMBERS = 500
 BATCH_BYTES = 16 * MIB
-_WORTH_A_LANE = 48
-"""Members among which a statement's fixed cost no longer counts."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-"""Between the attempts of a member whose row is held."""
-_WARY_SECONDS = 2.0
+"""Seconds between the attempts to send an item whose row is locked."""
+_NOWAIT_SECONDS = 2.0
 
 
-class Batcher(Generic[T]):
-    """There is no waiting window: a lone member goes out on the event loop's next pass.
+class BatchSender(Generic[T]):
+    """Sends batches, and keeps one bad value or one locked row from failing or stalling the rest.
 
-    A batch that fails is halved until the member at fault stands alone. That happens off to the
-    side, so one bad value or one held row neither fails nor stalls the others.
+    A batch that fails is split in two and retried in the background, until the item at fault is
+    alone. That item goes to `fail`, or is retried for `patience` seconds if its row is locked.
     """
 
     def __init__(
         self,
         send: Callable[[list[T]], Awaitable[None]],
         fail: Callable[[T, Exception], None],
-        size: Callable[[T], int | None] | None = None,
         patience: float = math.inf,
-        around: AbstractContextManager[object] | None = None,
-        lanes: int = 1,
     ) -> None:
-        self._lanes = lanes
-        """Batches in flight at once under load, so that this process and Postgres both work.
-        With more than one, members may commit in another order than they came."""
-        self._patience = patience
-        """How long a member waits for a row that another transaction holds."""
         self._send = send
         self._fail = fail
-        self._size = size
-        """Asked of each member once, as it joins a batch. None leaves the member out."""
-        self._around = around or nullcontext()
-        """Entered while a batch is put together."""
-        self._waiting: deque[T] = deque()
-        self._sending = 0
-        self._wary_until = 0.0
-        """While some transaction keeps a row for long, no batch waits for one."""
+        self._patience = patience
+        self._nowait_until = 0.0
+        """After a lock timeout, batches do not wait for locks until this time."""
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def add(self, member: T) -> None:
-        self._waiting.append(member)
-        sending = self._sending
-        if not sending or (sending < self._lanes and len(self._waiting) >= _WORTH_A_LANE * sending):
-            self._sending += 1
-            self._spawn(self._drain())
+    async def send(self, batch: list[T], deadline: float = math.inf, pause: float = 0) -> None:
+        """Make one attempt. It sets `NOWAIT`, so call it from a task that does nothing else."""
+        if pause:
+            await asyncio.sleep(pause)
+        nowait = pause > 0 or time.monotonic() < self._nowait_until
+        NOWAIT.set(nowait)
+        try:
+            await self._send(batch)
+        except Exception as error:
+            locked = isinstance(error, LockTimeoutError)
+            affects_all = isinstance(error, UnavailableError | SchemaError | UsageError)
+            now = time.monotonic()
+            if locked and (pause == _LONGEST_PAUSE or not nowait):
+                self._nowait_until = now + _NOWAIT_SECONDS
+            if locked and len(batch) == 1 and now < deadline:
+                pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
+                self._spawn(self.send(batch, min(deadline, now + self._patience), pause))
+            elif len(batch) == 1 or (affects_all and not locked):
+                for item in batch:
+                    self._fail(item, error)
+            else:
+                half = len(batch) // 2
+                self._spawn(self.send(batch[:half]))
+                self._spawn(self.send(batch[half:]))
 
     @property
     def idle(self) -> bool:
         return not self._tasks
 
     async def flush(self) -> None:
+        """Wait for all background sending to finish."""
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    def abandon(self, error: Exception | None = None) -> None:
-        """Stop. With an error, members that were never sent fail with it."""
-        while self._waiting:
-            member = self._waiting.popleft()
-            if error is not None:
-                self._fail(member, error)
+    def abandon(self) -> None:
+        """Cancel all background sending."""
         for task in self._tasks:
             task.cancel()
 
@@ -85,53 +84,53 @@ class Batcher(Generic[T]):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+
+class Batcher(BatchSender[T]):
+    """Collects items into batches, and sends one batch at a time in the background.
+
+    There is no waiting window: a single item goes out on the event loop's next pass. `size` gives
+    an item's bytes, which limit a batch together with the number of items.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[list[T]], Awaitable[None]],
+        fail: Callable[[T, Exception], None],
+        size: Callable[[T], int] | None = None,
+        patience: float = math.inf,
+    ) -> None:
+        super().__init__(send, fail, patience)
+        self._size = size
+        self._waiting: deque[T] = deque()
+        self._sending = False
+
+    def add(self, item: T) -> None:
+        self._waiting.append(item)
+        if not self._sending:
+            self._sending = True
+            self._spawn(self._drain())
+
+    def abandon(self, error: Exception | None = None) -> None:
+        """Stop sending. If there is an `error`, the items that were never sent fail with it."""
+        while self._waiting:
+            item = self._waiting.popleft()
+            if error is not None:
+                self._fail(item, error)
+        super().abandon()
+
     def _take(self) -> list[T]:
-        waiting, size = self._waiting, self._size
         batch: list[T] = []
-        room = BATCH_BYTES
-        most = min(max(len(waiting) // self._lanes, _WORTH_A_LANE), BATCH_MEMBERS)
-        with self._around:
-            while waiting and room > 0 and len(batch) < most:
-                member = waiting.popleft()
-                try:
-                    taken = 0 if size is None else size(member)
-                except Exception as error:
-                    self._fail(member, error)  # Or all who are in the batch would be stranded.
-                    continue
-                if taken is not None:
-                    batch.append(member)
-                    room -= taken
+        size = 0
+        while self._waiting and size < BATCH_BYTES and len(batch) < BATCH_MEMBERS:
+            batch.append(item := self._waiting.popleft())
+            if self._size is not None:
+                size += self._size(item)
         return batch
 
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                if batch := self._take():
-                    await self._attempt(batch)
-                await asyncio.sleep(0)  # Those whom that batch woke can join the next.
+                await self.send(self._take())
+                await asyncio.sleep(0)  # Let the tasks that this batch woke add to the next one.
         finally:
-            self._sending -= 1
-
-    async def _attempt(self, batch: list[T], give_up: float = math.inf, pause: float = 0) -> None:
-        if pause:
-            await asyncio.sleep(pause)
-        wary = pause > 0 or time.monotonic() < self._wary_until
-        NOWAIT.set(wary)  # This task is the batches' own.
-        try:
-            await self._send(batch)
-        except Exception as error:
-            held = isinstance(error, LockTimeoutError)
-            shared = isinstance(error, UnavailableError | SchemaError | UsageError)
-            now = time.monotonic()
-            if held and (pause == _LONGEST_PAUSE or not wary):
-                self._wary_until = now + _WARY_SECONDS
-            if held and len(batch) == 1 and now < give_up:
-                pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-                self._spawn(self._attempt(batch, min(give_up, now + self._patience), pause))
-            elif len(batch) == 1 or (shared and not held):
-                for member in batch:
-                    self._fail(member, error)
-            else:
-                half = len(batch) // 2
-                self._spawn(self._attempt(batch[:half]))
-                self._spawn(self._attempt(batch[half:]))
+            self._sending = False

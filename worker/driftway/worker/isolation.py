@@ -18,7 +18,7 @@ from driftway.store.writes.quarantine import PoisonCandidate
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.claims import TaskClaimer
-from driftway.worker.workflows.processor import WorkflowProcessor
+from driftway.worker.workflows.run_table import RunTable
 
 _FIRST_DRAIN_SECONDS = 0.1
 """How long other work gets to finish before a candidate's first isolation."""
@@ -41,14 +41,14 @@ class Isolation:
         self,
         database: Database,
         worker_id: str,
-        processor: WorkflowProcessor,
+        run_table: RunTable,
         admission: Admission,
         claimer: TaskClaimer,
         run_claim_seconds: float,
     ) -> None:
         self._database = database
         self._worker_id = worker_id
-        self._processor = processor
+        self._run_table = run_table
         self._admission = admission
         self._claimer = claimer
         self._claim_seconds = run_claim_seconds + _REPEAT_DRAIN_SECONDS
@@ -61,7 +61,7 @@ class Isolation:
             if candidate is None:
                 return
             if candidate.kind == "run" or task is not None:
-                with self._processor.paused(), self._admission.paused():
+                with self._run_table.paused(), self._admission.paused():
                     await self._run_isolated(candidate, task)
             # Leave ordinary work its share of the worker's time.
             await anyio.sleep(min(time.monotonic() - started_at, 1))
@@ -76,8 +76,8 @@ class Isolation:
             raise
         if task is None:
             run = candidate.key
-            self._processor.put_on_trial(run)
-            await _wait_until(lambda: not self._processor.on_trial(run), _RUN_ISOLATION_SECONDS)
+            self._run_table.isolate(run)
+            await _wait_until(lambda: not self._run_table.is_isolated(run), _RUN_ISOLATION_SECONDS)
         else:
             self._admission.start(task)
             extra_crashes = min(candidate.crashes - CRASH_THRESHOLD, 10)
@@ -92,7 +92,7 @@ class Isolation:
         admission = self._admission
 
         def alone() -> bool:
-            return self._processor.idle and admission.holds_only(task) and not self._claimer.busy
+            return self._run_table.idle and admission.holds_only(task) and not self._claimer.busy
 
         if not candidate.crashed_in_isolation:
             return await _wait_until(alone, _FIRST_DRAIN_SECONDS)

@@ -20,7 +20,7 @@ from driftway.worker.activities.slots import SlotPool
 from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.pacing import MIN_POLL_SECONDS, Capacity, Wakeup
 from driftway.worker.status import SessionStatus
-from driftway.worker.workflows.processor import WorkflowProcessor
+from driftway.worker.workflows.run_table import RunTable
 
 SWEEP_SECONDS = 0.5
 """The longest pause between sweeps, while the worker has capacity."""
@@ -33,7 +33,7 @@ _MARKER_REFRESH_SECONDS = 1.0
 class Poller:
     """Owns the loops that look for work, and the list of compatibility markers that they poll.
 
-    It passes runs to `WorkflowProcessor` and tasks to `TaskClaimer`, and polls only while they have
+    It passes runs to `RunTable` and tasks to `TaskClaimer`, and polls only while they have
     capacity. `WorkerSession` runs it until the worker starts to drain.
     """
 
@@ -46,7 +46,7 @@ class Poller:
         fleet: FleetView,
         dispatcher: Dispatcher,
         status: SessionStatus,
-        processor: WorkflowProcessor,
+        run_table: RunTable,
         claimer: TaskClaimer,
         run_claim_seconds: float,
     ) -> None:
@@ -56,7 +56,7 @@ class Poller:
         self._fleet = fleet
         self._dispatcher = dispatcher
         self._status = status
-        self._processor = processor
+        self._run_table = run_table
         self._claimer = claimer
         self._run_claim_seconds = run_claim_seconds
         self._configured_markers = [marker for marker in worker.markers if marker != EVERY_MARKER]
@@ -68,18 +68,20 @@ class Poller:
     def poll_now(self) -> None:
         """Sweep without waiting for the next interval."""
         self._marker_wakeup.expect(0)
-        self._processor.alarm.expect(0)
+        self._run_table.sweep_wakeup.expect(0)
         for pool in self._claimer.pools:
             pool.sweep_wakeup.expect(0)
 
     async def run(self) -> None:
         """Poll until cancelled."""
-        processor, pools = self._processor, self._claimer.pools
+        run_table, pools = self._run_table, self._claimer.pools
         await self._refresh_markers()
         async with anyio.create_task_group() as group:
             group.start_soon(self._keep_markers_fresh)
             if self._worker.workflows:
-                group.start_soon(_sweep_loop, processor.room, processor.alarm, self._sweep_runs)
+                group.start_soon(
+                    _sweep_loop, run_table.capacity, run_table.sweep_wakeup, self._sweep_runs
+                )
             for pool in pools:
                 sweep = partial(self._sweep_tasks, pool)
                 group.start_soon(_sweep_loop, pool.capacity, pool.sweep_wakeup, sweep)
@@ -93,10 +95,10 @@ class Poller:
     async def _read_runs(self, queue: str) -> None:
         async with StreamReader(self._redis, queue, "runs") as reader:
             while True:
-                count = max(await self._processor.room.wait() // RUNS_PER_ENTRY, 1)
+                count = max(await self._run_table.capacity.wait() // RUNS_PER_ENTRY, 1)
                 for _, entry in await self._read(reader, count):
                     for run in entry.ids:
-                        self._processor.wake(run)
+                        self._run_table.wake(run)
                 # Let the processor send its load for these runs before the next read.
                 await anyio.lowlevel.checkpoint()
 
@@ -116,14 +118,14 @@ class Poller:
         return entries or []
 
     async def _sweep_runs(self) -> float | None:
-        count = min(self._processor.room.free, _MAX_RUNS_PER_SWEEP)
+        count = min(self._run_table.capacity.free, _MAX_RUNS_PER_SWEEP)
         self.claiming_runs = True
         found = await workers.sweep_runs(
             self._database, self._worker, self._markers, count, self._run_claim_seconds
         )
         self.claiming_runs = False
         for run in found.runs:
-            self._processor.wake(run, forced=True)
+            self._run_table.wake(run, forced=True)
         # A sweep that finds runs has not looked at those behind them.
         return 0 if found.runs else found.next_due
 

@@ -1,8 +1,9 @@
-"""One incarnation of a worker, from taking its lease to losing or ending it."""
+"""A worker session: everything that a worker does under one lease."""
 
 import asyncio
 import time
 from collections.abc import Callable
+from typing import assert_never
 
 import anyio
 from anyio.abc import TaskGroup
@@ -17,15 +18,11 @@ from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
 from driftway.routing.publisher import Publisher
 from driftway.store.database import Database
-from driftway.store.results import (
-    RunReady,
-)
 from driftway.store.writes import runs, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import lease
 from driftway.worker.activities.worker import ActivityWorker
 from driftway.worker.clock import Clock
-from driftway.worker.context import WorkerContext
 from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.isolation import Isolation
 from driftway.worker.maintenance import Maintenance
@@ -33,15 +30,18 @@ from driftway.worker.metrics import Meter, Slots
 from driftway.worker.pacing import Wakeup
 from driftway.worker.poller import MAX_RUN_CLAIM_SECONDS, Poller
 from driftway.worker.status import SessionStatus
-from driftway.worker.workflows.cache import Definitions
+from driftway.worker.workflows.loader import RunLoader
 from driftway.worker.workflows.processor import WorkflowProcessor
 from driftway.worker.workflows.queries import QueryExecutor
+from driftway.worker.workflows.run_table import RunTable
 
 RECONCILE_SECONDS = 1.0
-_GOODBYE_SECONDS = 3.0
+_SHUTDOWN_SECONDS = 3.0
 
 
-class WorkerLimits(Struct, frozen=True):
+class WorkerLimits(Struct, frozen=True, kw_only=True):
+    """The validated keywords of `Worker` that limit a session."""
+
     cache: int
     activity_slots: int
     thread_slots: int
@@ -50,188 +50,205 @@ class WorkerLimits(Struct, frozen=True):
 
 
 class WorkerSession:
+    """Builds a worker's parts, runs them while the lease lasts, and shuts them down in order.
+
+    `Worker` makes a new session, with a new id, whenever it has lost its lease. Each part is built
+    from earlier parts only, so the constructor below is also the map of what depends on what.
+    """
+
     def __init__(
         self,
         app: App,
-        member: WorkerInfo,
+        worker: WorkerInfo,
         settings: Settings,
         database: Database,
-        capacity: WorkerLimits,
+        limits: WorkerLimits,
         meter: Meter | None,
         token_secret: bytes,
     ) -> None:
+        self._worker = worker
         self._settings = settings
-        self._drain_seconds = capacity.drain
-        redis = Redis(settings)
-        publisher, recheck_tasks = Publisher(redis), Wakeup()
-        station = self.station = WorkerContext(
-            app=app,
-            member=member,
-            database=database,
-            outbox=publisher,
-            fleet=FleetView(database),
-            definitions=Definitions(app, database, settings.compatibility),
-            clock=Clock(),
-            dispatcher=Dispatcher(member, publisher, self._accept_run, recheck_tasks),
-            status=SessionStatus(),
-            interceptors=settings.interceptors,
-            meter=meter,
+        self._database = database
+        self._drain_seconds = limits.drain
+        redis, fleet = Redis(settings), FleetView(database)
+        status = self._status = SessionStatus()
+        clock = self._clock = Clock()
+        publisher = self._publisher = Publisher(redis)
+        self._reconcile_wakeup = Wakeup()
+        run_table = self._run_table = RunTable(worker, status, publisher, limits.cache)
+        dispatcher = self._dispatcher = Dispatcher(
+            worker, publisher, run_table.accept, self._reconcile_wakeup
         )
-        self._recheck_tasks = recheck_tasks
         activities = self._activities = ActivityWorker(
             activities=app.activities,
-            worker=member,
+            worker=worker,
             database=database,
-            dispatcher=station.dispatcher,
-            status=station.status,
-            clock=station.clock,
+            dispatcher=dispatcher,
+            status=status,
+            clock=clock,
             interceptors=settings.interceptors,
             meter=meter,
             token_secret=token_secret,
-            async_slots=capacity.activity_slots,
-            thread_slots=capacity.thread_slots,
-            queue_slots=capacity.queue_slots,
+            async_slots=limits.activity_slots,
+            thread_slots=limits.thread_slots,
+            queue_slots=limits.queue_slots,
         )
-        self._turns = WorkflowProcessor(
-            station, activities.admission, activities.reporter, capacity.cache
+        loader = RunLoader(app.workflows, database, clock, settings.compatibility)
+        self._processor = WorkflowProcessor(
+            worker=worker,
+            status=status,
+            database=database,
+            clock=clock,
+            table=run_table,
+            loader=loader,
+            admission=activities.admission,
+            reporter=activities.reporter,
+            dispatcher=dispatcher,
+            publisher=publisher,
+            fleet=fleet,
+            interceptors=settings.interceptors,
+            meter=meter,
         )
-        self._answers = QueryExecutor(station, self._turns.wake, capacity.cache)
+        self._queries = QueryExecutor(
+            loader, publisher, database.seals, run_table.wake, limits.cache
+        )
         run_claim_seconds = min(settings.heartbeat_ttl, MAX_RUN_CLAIM_SECONDS)
         self._poller = Poller(
-            worker=member,
+            worker=worker,
             database=database,
             redis=redis,
-            fleet=station.fleet,
-            dispatcher=station.dispatcher,
-            status=station.status,
-            processor=self._turns,
+            fleet=fleet,
+            dispatcher=dispatcher,
+            status=status,
+            run_table=run_table,
             claimer=activities.claimer,
             run_claim_seconds=run_claim_seconds,
         )
         isolation = Isolation(
             database,
-            member.id,
-            self._turns,
+            worker.id,
+            run_table,
             activities.admission,
             activities.claimer,
             run_claim_seconds,
         )
-        self._maintenance = Maintenance(database, member.id, station.dispatcher, isolation)
-        self._listener = Listener(redis, member.id, self._hear, self._check_now)
+        self._maintenance = Maintenance(database, worker.id, dispatcher, isolation)
+        self._listener = Listener(redis, worker.id, self._on_message, self._reconcile_now)
 
     async def run(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
         """Serve until the lease is lost, or until `stopping` is set and the work has drained."""
-        station = self.station
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._listener.run)
-                group.start_soon(self._serve, group, on_ready, stopping)
-                await station.status.ended.wait()
+                group.start_soon(self._processor.run)
+                group.start_soon(self._serve_then_drain, group, on_ready, stopping)
+                await self._status.ended.wait()
                 group.cancel_scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
-                await self._leave()
+                await self._shut_down()
 
     async def catch_up(self) -> None:
-        """Read Postgres's clock, and look for whatever is due by it."""
+        """Read Postgres's clock, and look at once for work that is due by it."""
         asked_at = time.monotonic()
-        self.station.clock.observe(await workers.now(self.station.database), asked_at)
+        self._clock.observe(await workers.now(self._database), asked_at)
         self._maintenance.check_now()
         self._poller.poll_now()
 
     def resting(self) -> int | None:
-        idle = self._turns.idle and self._activities.idle and not self._poller.claiming_runs
-        return self._turns.admitted if idle else None
+        """Return None if there is work in flight, or else a counter that any new run changes."""
+        return self._run_table.admitted if self._idle and not self._poller.claiming_runs else None
 
     def slots(self) -> list[Slots]:
         return self._activities.slot_usage()
 
-    async def _begin(self, lifelong: TaskGroup, on_ready: Callable[[], None]) -> None:
-        station, settings = self.station, self._settings
-        # Listening comes first: whoever sees this worker in the fleet may write to it.
+    @property
+    def _idle(self) -> bool:
+        return self._run_table.idle and self._activities.idle
+
+    async def _serve_then_drain(
+        self, session_tasks: TaskGroup, on_ready: Callable[[], None], stopping: asyncio.Event
+    ) -> None:
+        async with anyio.create_task_group() as group:
+            # In a task of its own, so that a stop takes effect even while Postgres is down.
+            group.start_soon(self._join_and_poll, session_tasks, on_ready)
+            await stopping.wait()
+            self._status.start_draining()
+            group.cancel_scope.cancel()
+        log().info("Worker is draining")
+        with anyio.move_on_after(self._drain_seconds):
+            await workers.drain(self._database, self._worker.id)
+            while not self._idle:
+                await anyio.sleep(0.005)
+        self._status.end()
+
+    async def _join_and_poll(self, session_tasks: TaskGroup, on_ready: Callable[[], None]) -> None:
+        """Take a lease and look for work. What must outlast the drain goes in `session_tasks`."""
+        settings, database = self._settings, self._database
+        # Subscribe first: any process that sees this worker in the fleet may send it a message.
         await self._listener.tried.wait()
-        await workers.join(station.database, station.member, settings.heartbeat_ttl)
-        lifelong.start_soon(
-            lease.hold, settings, station.database, station.member.id, station.status.end
-        )
-        lifelong.start_soon(self._check_tasks)
+        await workers.join(database, self._worker, settings.heartbeat_ttl)
+        session_tasks.start_soon(lease.hold, settings, database, self._worker.id, self._status.end)
+        session_tasks.start_soon(self._reconcile_tasks)
         await self.catch_up()
-        await self._retry_blocked()
+        await self._retry_refused_runs()
         on_ready()
         async with anyio.create_task_group() as group:
             group.start_soon(self._maintenance.run)
             await self._poller.run()
 
-    async def _serve(
-        self, lifelong: TaskGroup, on_ready: Callable[[], None], stopping: asyncio.Event
-    ) -> None:
-        station = self.station
-        async with anyio.create_task_group() as group:
-            # To the side, so that a stop is heard even while Postgres is away.
-            group.start_soon(self._begin, lifelong, on_ready)
-            await stopping.wait()
-            station.status.start_draining()
-            group.cancel_scope.cancel()
-        log().info("Worker is draining")
-        with anyio.move_on_after(self._drain_seconds):
-            await workers.drain(station.database, station.member.id)
-            while not (self._turns.idle and self._activities.idle):
-                await anyio.sleep(0.005)
-        station.status.end()
-
-    async def _retry_blocked(self) -> None:
-        """This code may be the fix."""
-        station, member = self.station, self.station.member
+    async def _retry_refused_runs(self) -> None:
+        """Retry the runs that other builds could not advance, since this build may be the fix."""
         for status in ("running", "blocked"):
             after = workers.FIRST_ID
-            while page := await workers.given_up(station.database, member, status, after):
-                retried = await runs.retry(station.database, page, member.code)
-                station.dispatcher.dispatch(retried.notifications)
+            while page := await workers.given_up(self._database, self._worker, status, after):
+                retried = await runs.retry(self._database, page, self._worker.code)
+                self._dispatcher.dispatch(retried.notifications)
                 after = page[-1]
 
-    async def _leave(self) -> None:
-        station = self.station
-        station.status.start_draining()
-        self._answers.close()
-        self._turns.close()
-        await self._activities.stop(_GOODBYE_SECONDS / 3)
-        with anyio.move_on_after(_GOODBYE_SECONDS):
+    async def _shut_down(self) -> None:
+        self._status.start_draining()
+        self._queries.close()
+        self._run_table.close()
+        await self._activities.stop(_SHUTDOWN_SECONDS / 3)
+        with anyio.move_on_after(_SHUTDOWN_SECONDS):
             try:
-                me = station.member.id
                 if await self._activities.hand_back():
-                    ended = await workers.end_lease(station.database, me, crashed=False)
-                    station.dispatcher.dispatch(ended.notifications if ended else ())
-            except Exception as error:  # It must not hide the error that ended the shift.
-                log().warning("The lease is left to expire", cause=str(error))
+                    ended = await workers.end_lease(self._database, self._worker.id, crashed=False)
+                    self._dispatcher.dispatch(ended.notifications if ended else ())
+            except Exception as error:  # It must not hide the error that ended the session.
+                log().warning("The lease could not be ended, and will expire", cause=str(error))
         self._activities.close()
-        await station.outbox.close()
+        await self._publisher.close()
 
-    async def _check_tasks(self) -> None:
+    async def _reconcile_tasks(self) -> None:
         while True:
-            await self._recheck_tasks.sleep(RECONCILE_SECONDS)
+            await self._reconcile_wakeup.sleep(RECONCILE_SECONDS)
             await self._activities.reconcile()
 
-    def _check_now(self) -> None:
-        self._recheck_tasks.expect(0)
+    def _reconcile_now(self) -> None:
+        self._reconcile_wakeup.expect(0)
 
-    def _accept_run(self, ready: RunReady) -> bool:
-        station, turns = self.station, self._turns
-        able = turns.room.free > 0 and station.member.workflows
-        served = able and station.member.serves(ready.queue, ready.marker)
-        if station.status.draining or not (served or turns.has(ready.run)):
-            return False
-        turns.wake(ready.run)
-        return True
+    def _on_message(self, message: messages.Message) -> None:
+        match message:
+            case messages.QueryRequest():
+                self._queries.submit(message)
+            case messages.RecheckTasks():
+                self._reconcile_now()
+            case messages.Handoff():
+                self._on_handoff(message)
+            case messages.ResultPush() | messages.QueryResponse():
+                pass  # These are only ever sent to clients.
+            case _:
+                assert_never(message)
 
-    def _hear(self, message: messages.Message) -> None:
-        if type(message) is messages.QueryRequest:
-            self._answers.hear(message)
-        elif type(message) is messages.RecheckTasks:
-            self._check_now()
-        elif type(message) is messages.Handoff and not self.station.status.draining:
-            entry = message.entry
-            if entry.activity:
-                self._activities.claimer.offer(message.queue, entry.activity, entry.ids)
-            elif self._turns.room.free > 0:  # Or else a sweep finds them.
-                for run in entry.ids:
-                    self._turns.wake(run)
+    def _on_handoff(self, handoff: messages.Handoff) -> None:
+        """Take the work if there is room for it. Otherwise a sweep finds it."""
+        entry = handoff.entry
+        if self._status.draining:
+            return
+        if entry.activity:
+            self._activities.claimer.offer(handoff.queue, entry.activity, entry.ids)
+        elif self._run_table.capacity.free > 0:
+            for run in entry.ids:
+                self._run_table.wake(run)

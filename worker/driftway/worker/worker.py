@@ -37,7 +37,8 @@ from driftway.workflow import Activity, Workflow
 
 Served = App | ModuleType | type[Workflow] | Activity[..., Any]
 
-_SILENCE_SECONDS = 10
+REPLY_TIMEOUT_SECONDS = 10
+"""A connection to Postgres that gives no reply for this long is replaced."""
 
 
 class Worker:
@@ -89,16 +90,16 @@ class Worker:
         self.meter: Meter | None = None
         """Set it before the worker runs, to have its work counted."""
         self._migrate = migrate
-        self._capacity = WorkerLimits(
-            _count(cache, "cache", 0),
-            _count(activity_slots, "activity_slots", 1),
-            _count(thread_slots, "thread_slots", 1),
-            _own_slots(queue_slots or {}, self.queues),
-            check_duration(drain, "drain", allow_zero=True),
+        self._limits = WorkerLimits(
+            cache=_count(cache, "cache", 0),
+            activity_slots=_count(activity_slots, "activity_slots", 1),
+            thread_slots=_count(thread_slots, "thread_slots", 1),
+            queue_slots=_check_queue_slots(queue_slots or {}, self.queues),
+            drain=check_duration(drain, "drain", allow_zero=True),
         )
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
-        self._shift: WorkerSession | None = None
+        self._session: WorkerSession | None = None
         self._database: Database | None = None
         self._background: asyncio.Task[None] | None = None
 
@@ -127,7 +128,7 @@ class Worker:
 
     async def run(self) -> None:
         """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first."""
-        database = Database(self.settings, retry_seconds=math.inf, timeout=_SILENCE_SECONDS)
+        database = Database(self.settings, retry_seconds=math.inf, timeout=REPLY_TIMEOUT_SECONDS)
         self._database = database
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
@@ -135,52 +136,52 @@ class Worker:
             await workers.store_definitions(database, self.app.workflows.values())
             token_secret = await async_completion.secret(database)
             while not self._stopping.is_set():
-                if self._shift is not None:
+                if self._session is not None:
                     await plaintext.check(database)  # That may be why the lease was ended.
                     log().warning("This worker was silent for longer than its lease; rejoining")
-                member = self._member()
-                self._shift = WorkerSession(
+                info = self._new_info()
+                self._session = WorkerSession(
                     self.app,
-                    member,
+                    info,
                     self.settings,
                     database,
-                    self._capacity,
+                    self._limits,
                     self.meter,
                     token_secret,
                 )
                 try:
                     with default_signals_in_forks():
-                        await self._shift.run(self._announce, self._stopping)
+                        await self._session.run(self._on_ready, self._stopping)
                 except ExceptionGroup as group:
-                    with anyio.move_on_after(_SILENCE_SECONDS):
+                    with anyio.move_on_after(REPLY_TIMEOUT_SECONDS):
                         await schema.check(database)  # A schema that is too new is the real cause.
-                    raise _first(group) from None
+                    raise _first_error(group) from None
             log().info("Worker has stopped")
         finally:
-            self._shift = None
+            self._session = None
             self._ready.clear()
             self._stopping.clear()
             await database.close()
 
     def reading(self) -> MetricsSnapshot:
         """Whether it takes work and, if it has a meter, what it has done."""
-        shift, database = self._shift, self._database
+        session, database = self._session, self._database
         reached = database is not None and not database.unreachable
         ready = reached and self._ready.is_set() and not self._stopping.is_set()
         if self.meter is None:
             return MetricsSnapshot(ready)
-        return self.meter.read(ready, [] if shift is None else shift.slots())
+        return self.meter.read(ready, [] if session is None else session.slots())
 
     async def catch_up(self) -> None:
         """For the test kit, which moves Postgres's clock: look at once for what is due."""
-        if self._shift is not None:
-            await self._shift.catch_up()
+        if self._session is not None:
+            await self._session.catch_up()
 
     def resting(self) -> int | None:
         """For the test kit: None while it has work, or else a count that any work changes."""
-        return None if self._shift is None else self._shift.resting()
+        return None if self._session is None else self._session.resting()
 
-    def _member(self) -> WorkerInfo:
+    def _new_info(self) -> WorkerInfo:
         settings, workflows = self.settings, self.app.workflows
         marker = settings.compatibility or NO_MARKER
         return WorkerInfo(
@@ -197,7 +198,7 @@ class Worker:
             activities=list(self.app.activities),
         )
 
-    def _announce(self) -> None:
+    def _on_ready(self) -> None:
         self._ready.set()
         log().info(
             "Worker is ready",
@@ -235,11 +236,11 @@ def _part_of(app: App, only: str | None) -> App:
     return dataclasses.replace(app, workflows={})
 
 
-def _own_slots(given: Mapping[str, int], queues: list[str]) -> dict[str, int]:
+def _check_queue_slots(given: Mapping[str, int], queues: list[str]) -> dict[str, int]:
     slots = {check_queue(q): _count(n, f"The number of slots for {q}", 1) for q, n in given.items()}
-    if strange := slots.keys() - set(queues):
+    if unserved := slots.keys() - set(queues):
         raise UsageError(
-            f"The queue {min(strange)} is given slots, but this worker serves {', '.join(queues)}. "
+            f"Queue {min(unserved)} is given slots, but this worker serves {', '.join(queues)}. "
             "Check its name, or serve it too."
         )
     return slots
@@ -251,5 +252,5 @@ def _count(value: int, name: str, least: int) -> int:
     return value
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_error(error: BaseException) -> BaseException:
+    return _first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

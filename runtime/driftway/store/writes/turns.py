@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from driftway.model.attributes import Value
-from driftway.model.envelopes import SealedError
+from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import LimitError
 from driftway.model.events import to_text
 from driftway.model.limits import MIB
@@ -24,19 +24,22 @@ from driftway.store.results import (
     runs_of,
 )
 
-_LOAD_BYTES = 32 * MIB
+HISTORY_PAGE_BYTES = 32 * MIB
+"""The history that one load returns, shared equally among its runs."""
 
 
 class LoadRequest(Struct, frozen=True, gc=False):
     run: str
     known_seq: int
     forced: bool
-    """Send history even if the inbox is empty."""
+    """Return history even if the inbox is empty."""
     entries: int | None
-    """How much of the inbox to send. None for all of it."""
+    """How many inbox entries to return. None means all of them."""
 
 
-class LoadedRun(Struct, gc=False):
+class LoadedRun(Struct):
+    """A row of the routine `load_runs`, whose columns are in this order."""
+
     id: str
     workflow_id: str
     type: str
@@ -57,13 +60,20 @@ class LoadedRun(Struct, gc=False):
     turns: list[str] | None
     """The next page of history."""
     inbox: list[str | None] | None
-    """From `read + 1` on. None stands for an outcome that was meant for an earlier run."""
+    """The entries from `read + 1` on. None stands for an outcome for an earlier generation."""
     now: float
     crashes: int = 0
-    weight: int = 0
+    size: int = 0
     """The bytes of its start, history and inbox."""
-    cut: bool = False
-    """The budget ran out here, and the runs that are missing must be asked for again."""
+    truncated: bool = False
+    """The load's byte budget ran out at this row. Ask again for the runs that are missing."""
+    codec_error: SealedError | None = None
+    """Why some of the row's text is still in its envelope."""
+
+    @property
+    def inbox_complete(self) -> bool:
+        """Whether `inbox` reaches the last entry that the run had been sent."""
+        return self.read + len(self.inbox or ()) >= self.sent
 
 
 class NewTask(Struct, gc=False):
@@ -126,13 +136,13 @@ class NewReply(Struct, frozen=True):
 class Continuation(Struct, frozen=True):
     run: str
     archived: str
-    """The id of the row that will keep the run that has ended."""
+    """The id of the new row in which the run that has ended is archived."""
     outcome: str
     start: str
 
 
 class Extras(Struct, omit_defaults=True):
-    """What most turns do not have."""
+    """The writes that most turns do not need. They travel as one JSON parameter."""
 
     versions: list[NewVersions] = []
     attributes: list[NewAttributes] = []
@@ -142,11 +152,13 @@ class Extras(Struct, omit_defaults=True):
     task_cancels: list[Cancel] = []
     limit_keys: list[LimitKey] = []
     needs_finalize: list[str] = []
-    """Runs that end with a parent to tell, or with steps still open."""
+    """Closing runs that have a parent to notify, or steps that are still open."""
     continuations: list[Continuation] = []
 
 
 class Commit(Struct, gc=False):
+    """Everything that one turn writes. `seq` and `read_from` are its fence."""
+
     run: str
     seq: int
     read_from: int
@@ -158,12 +170,12 @@ class Commit(Struct, gc=False):
     fingerprint: str | None
     status: Status | None
     outcome: str | None
-    # The rest are not columns of the batch of turns.
-    done: Sequence[str]
+    finished_tasks: Sequence[str]
+    """The keys of local tasks whose outcomes are among `events`."""
     tasks: list[NewTask]
     extras: Extras | None
     adopted: bool = False
-    """The run had no marker until this turn."""
+    """This turn gives the run its first compatibility marker."""
 
 
 class TurnOutcome(Enum):
@@ -202,19 +214,34 @@ _HAND_ON = "SELECT * FROM driftway.hand_off_or_block($1)"
 
 
 async def load(
-    database: Database, wants: Sequence[LoadRequest], budget: int | None = None
+    database: Database, requests: Sequence[LoadRequest], budget: int | None = None
 ) -> list[LoadedRun]:
-    batch = columns(wants, "run", "known_seq", "forced", "entries")
-    rows = await database.fetch(_LOAD, *batch, _LOAD_BYTES // len(wants), budget)
-    return [LoadedRun(*row) for row in rows]
+    """Load runs, stopping after `budget` bytes. Their text comes back as plain JSON."""
+    batch = columns(requests, "run", "known_seq", "forced", "entries")
+    rows = await database.fetch(_LOAD, *batch, HISTORY_PAGE_BYTES // len(requests), budget)
+    loaded = [LoadedRun(*row) for row in rows]
+    if database.seals.codec is not None:
+        for run in loaded:
+            _open_payloads(run, database.seals)
+    return loaded
+
+
+def _open_payloads(run: LoadedRun, envelope: PayloadEnvelope) -> None:
+    """Replace each envelope by its content, so that the codec never runs as part of a replay."""
+    try:
+        run.turns = run.turns and list(map(envelope.open, run.turns))
+        run.start = run.start and envelope.open(run.start)
+        run.inbox = run.inbox and [body and envelope.open(body) for body in run.inbox]
+    except SealedError as error:
+        run.codec_error = error  # It blocks this run when the text is needed, and no other run.
 
 
 def _merge(parts: list[Extras]) -> str | None:
     if not parts:
         return None
     merged = {
-        field: [entry for part in parts for entry in getattr(part, field)]
-        for field in Extras.__struct_fields__
+        name: [entry for part in parts for entry in getattr(part, name)]
+        for name in Extras.__struct_fields__
     }
     return to_text(Extras(**merged))
 
@@ -243,8 +270,8 @@ async def commit(
             "status",
             "outcome",
         ),
-        [turn.run for turn in commits for _ in turn.done],
-        [key for turn in commits for key in turn.done],
+        [turn.run for turn in commits for _ in turn.finished_tasks],
+        [key for turn in commits for key in turn.finished_tasks],
         *columns(
             tasks,
             "run",
@@ -283,11 +310,12 @@ async def commit(
 async def refuse(
     database: Database, code: str, refusals: Sequence[tuple[LoadedRun, Block]]
 ) -> tuple[dict[str, RefusalOutcome], list[Notification]]:
-    """Each is a run as it was loaded, and why this code cannot move it."""
+    """Record that the build `code` cannot advance these runs, each as it was loaded."""
     runs = columns([row for row, _ in refusals], "id", "seq", "sent")
     blocks = [_text_of(block, database) for _, block in refusals]
     are_limits = [block.error == LimitError.__name__ for _, block in refusals]
-    # The worker's other writes need its lease, which it loses once plaintext is refused.
+    # Only this write needs the plaintext check. A worker's other writes need its lease, which a
+    # worker with no codec loses once plaintext is refused.
     payloads = any(block.error != SealedError.__name__ for _, block in refusals)
     rows, notifications = await call(
         database, _REFUSE, code, *runs, blocks, are_limits, may_split=True, payloads=payloads
@@ -299,7 +327,7 @@ async def refuse(
 
 
 def _text_of(block: Block, database: Database) -> str:
-    if block.error == SealedError.__name__:  # The codec is the trouble, so all must see why.
+    if block.error == SealedError.__name__:  # Readers with no working codec must see this.
         return to_text(replace(block, traceback=""))
     return database.seals.write(block)
 

@@ -1,0 +1,1 @@
+"""Running workflow code in a worker: turns, queries, and the cache of replayed runs."""

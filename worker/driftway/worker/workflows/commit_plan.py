@@ -1,6 +1,6 @@
-"""From a loaded run to the inputs of its turn, and from the turn's events to its commit."""
+"""Building a turn's inputs from a loaded run, and its commit from the events that it produced."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -13,7 +13,10 @@ from driftway.model.status import status_after
 from driftway.store.writes import turns as t
 from driftway.worker.workflows.cache import CachedRun
 
-_WITHOUT_EFFECT = frozenset(
+Encode = Callable[[object], str]
+"""Turns events into the text to store. This is `PayloadEnvelope.write`."""
+
+_HISTORY_ONLY = frozenset(
     (
         e.WorkflowStarted,
         e.ActivityCompleted,
@@ -24,24 +27,24 @@ _WITHOUT_EFFECT = frozenset(
         e.WorkflowCompleted,
     )
 )
-"""The commonest events that need nothing but their place in history."""
+"""Common events that write nothing but history. Skipping them early is only for speed."""
 
 
 def adopt(row: t.LoadedRun, marker: str) -> bool:
-    """Give a new run that has no marker the worker's own."""
-    # Children and continuations inherit, even the lack of one.
+    """Give the worker's compatibility marker to a new run with none. Return whether it did."""
+    # Children and continuations inherit their compatibility marker, even an empty one.
     if row.start is None or row.marker or row.generation or row.parent_id is not None:
         return False
     row.marker = marker
     return bool(marker)
 
 
-def inputs_of(copy: CachedRun) -> list[e.Input]:
-    """The start, if the run has had no turn yet, and the loaded part of its inbox."""
-    row = copy.row
+def inputs_of(cached: CachedRun) -> list[e.Input]:
+    """Return the start, if the run has had no turn yet, and the loaded part of its inbox."""
+    row = cached.row
     inputs: list[e.Input] = []
     if row.start is not None:
-        start = copy.decode(e.decode_start, row.start)
+        start = cached.decode(e.decode_start, row.start)
         started = e.WorkflowStarted(
             row.workflow_id,
             run_id_of(row.id, row.generation),
@@ -49,7 +52,7 @@ def inputs_of(copy: CachedRun) -> list[e.Input]:
             row.queue,
             start.args,
             row.marker or None,
-            row.fingerprint or copy.execution.definition.fingerprint,  # A reset keeps its own.
+            row.fingerprint or cached.execution.definition.fingerprint,  # A reset keeps its own.
             e.SCHEDULING,
             row.parent_id,
             attributes=start.attributes,
@@ -58,57 +61,62 @@ def inputs_of(copy: CachedRun) -> list[e.Input]:
         inputs += (started, *start.carried)
     for body in row.inbox or ():
         if body is not None:
-            inputs.append(copy.decode(e.decode_delivery, body))
+            inputs.append(cached.decode(e.decode_delivery, body))
     return inputs
 
 
 def plan(
-    copy: CachedRun, events: Sequence[e.Event], done: Sequence[str]
+    cached: CachedRun,
+    events: Sequence[e.Event],
+    finished_tasks: Sequence[str],
+    adopted: bool,
+    encode: Encode,
 ) -> tuple[t.Commit, list[tuple[t.NewTask, e.ActivityScheduled]]]:
-    """The commit, and those of its tasks that are ready to run."""
-    row, execution = copy.row, copy.execution
-    text = copy.seals.write(events) if events else None
+    """Return the commit, and those of its new tasks that this worker could start at once."""
+    row, execution = cached.row, cached.execution
+    text = encode(events) if events else None
     if text is not None and len(text) > TURN_BYTES:
-        raise copy.blocked(
+        raise cached.blocked(
             LimitError(
                 f"One turn came to {len(text) // MIB} MiB, and the limit is {TURN_BYTES // MIB}. "
                 "Start fewer steps at once, or pass references in place of large values."
             )
         )
-    if copy.events + len(events) > HISTORY_EVENTS and events and not execution.closed:
-        _check_length(copy, len(events))
+    if cached.events + len(events) > HISTORY_EVENTS and events and not execution.closed:
+        _check_length(cached, len(events))
     commit = t.Commit(
-        row.id,
-        copy.seq,
-        row.read,
-        row.read + len(row.inbox or ()),
-        execution.now,
-        text,
-        execution.wake_at,
-        row.marker,
-        execution.definition.fingerprint if row.start is not None else None,
-        None,
-        None,
-        done,
-        [],
-        None,
+        run=row.id,
+        seq=cached.seq,
+        read_from=row.read,
+        read_to=row.read + len(row.inbox or ()),
+        at=execution.now,
+        events=text,
+        wake_at=execution.wake_at,
+        marker=row.marker,
+        fingerprint=execution.definition.fingerprint if row.start is not None else None,
+        status=None,
+        outcome=None,
+        finished_tasks=finished_tasks,
+        tasks=[],
+        extras=None,
+        adopted=adopted,
     )
-    ready: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
+    runnable: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
     for event in events:
-        if type(event) in _WITHOUT_EFFECT:
+        if type(event) in _HISTORY_ONLY:
             continue
         if type(event) is e.ActivityScheduled:
             if not execution.closed:
-                task, _ = ready[event.step] = _add_task(commit, copy, event)
+                task, _ = runnable[event.step] = _add_task(commit, cached, event, encode)
                 if (limit_key := event.policy.limit_key) is not None:
-                    del ready[event.step]
+                    del runnable[event.step]
                     _extras(commit).limit_keys.append(t.LimitKey(row.id, task.key, limit_key))
         elif type(event) is e.ActivityCancelRequested:
-            ready.pop(event.step, None)
+            runnable.pop(event.step, None)
             key = task_key(run_id_of(row.id, row.generation), event.step)
             _extras(commit).task_cancels.append(t.Cancel(row.id, key))
         elif type(event) is e.ChildStarted:
-            _extras(commit).children.append(_child(copy, event))
+            _extras(commit).children.append(_child(cached, event, encode))
         elif type(event) is e.ChildCancelRequested:
             _extras(commit).child_cancels.append(t.Cancel(row.id, event.run_id))
         elif type(event) is e.VersionMarkerRecorded:
@@ -118,16 +126,16 @@ def plan(
         elif type(event) is e.AttributesSet:
             _extras(commit).attributes.append(t.NewAttributes(row.id, event.attributes))
     for reply in execution.replies:
-        _extras(commit).replies.append(t.NewReply(row.id, reply.id, copy.seals.write(reply)))
+        _extras(commit).replies.append(t.NewReply(row.id, reply.id, encode(reply)))
     if execution.closed:
-        _close(commit, copy, events[-1])
-    return commit, list(ready.values())
+        _close(commit, cached, events[-1], encode)
+    return commit, list(runnable.values())
 
 
-def _check_length(copy: CachedRun, added: int) -> None:
-    # Undoing every step may take as many events again.
-    if not copy.execution.cancelled or copy.events + added > 3 * HISTORY_EVENTS:
-        raise copy.blocked(
+def _check_length(cached: CachedRun, added: int) -> None:
+    # A cancelled run gets a higher limit, because it may need to compensate for every step.
+    if not cached.execution.cancelled or cached.events + added > 3 * HISTORY_EVENTS:
+        raise cached.blocked(
             LimitError(
                 f"The run's history has reached the limit of {HISTORY_EVENTS:,} events. Cancel the "
                 "run, which lets it clean up, or deploy code that calls continue_as_new() here."
@@ -142,10 +150,10 @@ def _extras(commit: t.Commit) -> t.Extras:
 
 
 def _add_task(
-    commit: t.Commit, copy: CachedRun, call: e.ActivityScheduled
+    commit: t.Commit, cached: CachedRun, call: e.ActivityScheduled, encode: Encode
 ) -> tuple[t.NewTask, e.ActivityScheduled]:
-    row = copy.row
-    if (headers := copy.execution.started.headers) is not None:
+    row = cached.row
+    if (headers := cached.execution.started.headers) is not None:
         call = replace(call, headers=headers)
     total = call.policy.total_timeout
     task = t.NewTask(
@@ -156,7 +164,7 @@ def _add_task(
         call.queue or row.queue,
         row.marker,
         call.name,
-        copy.seals.write(call),
+        encode(call),
         None if total is None else commit.at + total,
         False,
     )
@@ -164,9 +172,11 @@ def _add_task(
     return task, call
 
 
-def _child(copy: CachedRun, child: e.ChildStarted) -> t.NewChild:
-    row, headers = copy.row, copy.execution.started.headers
-    taken = Failure("AlreadyStartedError", f"An open run already has the id {child.workflow_id!r}.")
+def _child(cached: CachedRun, child: e.ChildStarted, encode: Encode) -> t.NewChild:
+    row, headers = cached.row, cached.execution.started.headers
+    taken = Failure(
+        "AlrunnableStartedError", f"An open run already has the id {child.workflow_id!r}."
+    )
     return t.NewChild(
         run=row.id,
         generation=row.generation,
@@ -177,18 +187,18 @@ def _child(copy: CachedRun, child: e.ChildStarted) -> t.NewChild:
         type=child.name,
         queue=child.queue,
         marker=row.marker,
-        start=copy.seals.write(e.Start(child.args, headers=headers)),
+        start=encode(e.Start(child.args, headers=headers)),
         timeout=child.timeout,
         on_parent_close=child.on_parent_close,
         if_taken=e.to_text(e.ChildClosed(child.step, e.WorkflowFailed(taken))),
     )
 
 
-def _close(commit: t.Commit, copy: CachedRun, ending: e.Event) -> None:
+def _close(commit: t.Commit, cached: CachedRun, ending: e.Event, encode: Encode) -> None:
     assert isinstance(ending, e.Ending)
-    row, execution = copy.row, copy.execution
+    row, execution = cached.row, cached.execution
     if isinstance(ending, e.WorkflowContinuedAsNew):
-        start = copy.seals.write(
+        start = encode(
             e.Start(
                 ending.args,
                 execution.carried,
@@ -196,9 +206,9 @@ def _close(commit: t.Commit, copy: CachedRun, ending: e.Event) -> None:
                 attributes=execution.search_attributes or None,
             )
         )
-        continuation = t.Continuation(row.id, new_id(), copy.seals.write(ending), start)
+        continuation = t.Continuation(row.id, new_id(), encode(ending), start)
         _extras(commit).continuations.append(continuation)
     else:
-        commit.status, commit.outcome = status_after(ending), copy.seals.write(ending)
+        commit.status, commit.outcome = status_after(ending), encode(ending)
     if execution.open_steps or (commit.status is not None and row.parent_id is not None):
         _extras(commit).needs_finalize.append(row.id)

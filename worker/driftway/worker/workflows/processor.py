@@ -1,425 +1,398 @@
-"""Moving runs: load what is new, take a turn, commit it, and go on while there is more.
+"""Advancing runs: load what is new, run workflow code for one turn, and commit the turn.
 
-Nobody owns a run. A worker that loses a race throws its copy away and keeps its inputs.
+No worker owns a run. A worker whose commit loses a race discards its cached execution, keeps the
+turn's inputs, and loads the run again.
 """
 
-import contextlib
 import time
-from collections import deque
-from collections.abc import Iterator
 from typing import assert_never
 
+import anyio
+from msgspec import Struct
+
 from driftway.model.envelopes import SealedError
-from driftway.model.errors import LimitError
+from driftway.model.errors import DriftwayError, LimitError
 from driftway.model.events import Event
-from driftway.model.limits import HISTORY_EVENTS, HISTORY_WARNING, MIB
+from driftway.model.interceptors import InterceptorChain
+from driftway.model.limits import HISTORY_EVENTS, HISTORY_WARNING
 from driftway.model.log import log
 from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
+from driftway.routing.fleet import FleetView
 from driftway.routing.messages import StreamEntry
-from driftway.store.batcher import Batcher
+from driftway.routing.publisher import Publisher
+from driftway.store.batcher import BATCH_BYTES, Batcher, BatchSender
 from driftway.store.constants import CRASH_THRESHOLD
-from driftway.store.results import (
-    LeaseLost,
-    ResultReady,
-)
+from driftway.store.database import Database
+from driftway.store.results import LeaseLost, ResultReady
 from driftway.store.writes import turns
 from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest, RefusalOutcome, TurnOutcome
+from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.reporter import OutcomeReporter
-from driftway.worker.context import WorkerContext
+from driftway.worker.clock import Clock
+from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.metrics import Meter
-from driftway.worker.pacing import Capacity, Wakeup
+from driftway.worker.status import SessionStatus
 from driftway.worker.workflows import commit_plan
-from driftway.worker.workflows.cache import CachedRun, RunCache
-from driftway.worker.workflows.state import InFlightRun
+from driftway.worker.workflows.cache import CachedRun
+from driftway.worker.workflows.loader import RunLoader
+from driftway.worker.workflows.run_table import InFlightRun, RunTable
 from driftway.worker.workflows.watchdog import WATCHDOG
 
-_BUSY_RUNS = 1000
-_CACHE_SIZE = 128 * MIB
-_INBOX_PAGE = 1000
-_LONG_REPLAYS = 16
-"""Runs whose histories take several pages, and that are replayed side by side."""
-_LOADED_BYTES = 32 * MIB
-"""Of what has been loaded and is not yet committed."""
+INBOX_PAGE = 1000
+"""How many inbox entries one turn normally takes."""
+
+
+class TurnFailedError(DriftwayError):
+    """The worker could not prepare a turn, or Postgres rejected its commit. The run blocks."""
+
+
+class _PendingTurn(Struct, gc=False):
+    """A turn that workflow code has taken and that is not yet committed."""
+
+    run: InFlightRun
+    cached: CachedRun
+    commit: Commit
+    event_count: int
+    reserved: list[ActivityTask]
+    """New tasks that start on this worker if the commit leases them."""
+    started_at: float
+
+
+class _Refusal(Struct, frozen=True):
+    run: InFlightRun
+    row: LoadedRun
+    block: Block
 
 
 class WorkflowProcessor:
+    """Does the work that each state in `state.py` stands for, for batches of runs.
+
+    It owns the three writes and reads in flight (loads, commits and refusals), and takes its runs
+    from the queues of `RunTable`. `WorkerSession` keeps `run` going for as long as it has a lease.
+    """
+
     def __init__(
-        self, station: WorkerContext, admission: Admission, reporter: OutcomeReporter, cache: int
+        self,
+        *,
+        worker: WorkerInfo,
+        status: SessionStatus,
+        database: Database,
+        clock: Clock,
+        table: RunTable,
+        loader: RunLoader,
+        admission: Admission,
+        reporter: OutcomeReporter,
+        dispatcher: Dispatcher,
+        publisher: Publisher,
+        fleet: FleetView,
+        interceptors: InterceptorChain | None,
+        meter: Meter | None,
     ) -> None:
-        self._station = station
+        self._worker = worker
+        self._workflow_types = frozenset(worker.workflows)
+        self._status = status
+        self._database = database
+        self._clock = clock
+        self._table = table
+        self._loader = loader
         self._admission = admission
         self._reporter = reporter
-        self._caching = cache > 0
-        self._cache = RunCache(cache, _CACHE_SIZE)
-        self._busy: dict[str, InFlightRun] = {}
-        self._loads: Batcher[InFlightRun] = Batcher(self._load, self._load_failed)
-        self._commits: Batcher[InFlightRun] = Batcher(
-            self._commit, self._commit_failed, self._take_turn, around=WATCHDOG, lanes=2
+        self._dispatcher = dispatcher
+        self._publisher = publisher
+        self._fleet = fleet
+        self._interceptors = interceptors
+        self._meter = meter
+        self._loads: BatchSender[InFlightRun] = BatchSender(self._load, self._on_error)
+        self._commits: BatchSender[_PendingTurn] = BatchSender(self._commit, self._on_commit_error)
+        self._refusals: Batcher[_Refusal] = Batcher(
+            self._write_refusals, lambda refusal, error: self._on_error(refusal.run, error)
         )
-        self._refusals: Batcher[tuple[InFlightRun, LoadedRun, Block]] = Batcher(
-            self._refuse, lambda refusal, error: self._load_failed(refusal[0], error)
-        )
-        self.room = Capacity(_BUSY_RUNS)
-        self._bytes = Capacity(_LOADED_BYTES)
-        self._replaying: set[InFlightRun] = set()
-        self._to_replay: deque[InFlightRun] = deque()
-        self._put_off: dict[str, bool] | None = None
-        """While it is paused: the runs that were woken, and whether each is forced."""
-        self.admitted = 0
-        self.alarm = Wakeup()
-        """Rings when a timer that this worker committed is due."""
 
-    @property
-    def idle(self) -> bool:
-        return not self._busy
-
-    def has(self, run: str) -> bool:
-        return run in self._busy or run in self._cache
-
-    def wake(self, id: str, forced: bool = False) -> None:
-        if (run := self._busy.get(id)) is not None:
-            run.woken = True
-            run.forced |= forced
-        elif (put_off := self._put_off) is not None:
-            if len(put_off) < _BUSY_RUNS:  # A sweep finds the rest.
-                put_off[id] = forced or put_off.get(id, False)
-        else:
-            run = self._admit(id)
-            run.forced = forced
-            self._loads.add(run)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Take up no other run, and let go of the busy ones once their results are committed."""
-        put_off = self._put_off = {}
+    async def run(self) -> None:
+        """Process runs until cancelled."""
         try:
-            with self.room.shut():
-                yield
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._table.to_load.serve, self._load_step)
+                group.start_soon(self._table.to_advance.serve, self._turn_step)
         finally:
-            self._put_off = None
-        for id, forced in put_off.items():
-            self.wake(id, forced)
+            for sender in (self._loads, self._commits, self._refusals):
+                sender.abandon()
 
-    def put_on_trial(self, id: str) -> None:
-        known = self._busy.get(id)
-        run = known or self._admit(id)
-        run.tried = run.woken = run.forced = True
-        if known is None:
-            self._loads.add(run)
+    # LOADING
 
-    def on_trial(self, id: str) -> bool:
-        return id in self._busy and self._busy[id].tried
-
-    def deliver(self, result: ActivityTask) -> None:
-        """Take the outcome of an activity that ran here. It rides in the run's next commit."""
-        if (run := self._busy.get(result.run)) is not None:
-            run.results.append(result)
-        else:
-            run = self._admit(result.run)
-            run.results.append(result)
-            self._go_on(run)
-
-    def close(self) -> None:
-        for batches in (self._loads, self._commits, self._refusals):
-            batches.abandon()
-        for run in self._busy.values():
-            run.drop_copy()
-        self._cache.clear()
-
-    def _admit(self, id: str) -> InFlightRun:
-        run = self._busy[id] = InFlightRun(id, self._cache.take(id))
-        self.room.free -= 1
-        self.admitted += 1
-        return run
-
-    def _go_on(self, run: InFlightRun) -> None:
-        copy, station = run.copy, self._station
-        if run.weight or self._replaying:
-            self._unload(run)
-        resting = station.status.draining or (self._put_off is not None and not run.tried)
-        if run.results and copy is not None and not run.woken:
-            self._commits.add(run)
-        elif run.results or (run.woken and not resting):
-            self._loads.add(run)
-        else:
-            del self._busy[run.id]
-            self.room.give_back()
-            if run.woken and not station.status.draining:
-                self.wake(run.id, run.forced)
-            elif run.woken and copy is not None:
-                station.outbox.publish(copy.row.queue, copy.row.marker, run.id)
-            if copy is not None:
-                self._cache.keep(copy)
-
-    def _unload(self, run: InFlightRun) -> None:
-        self._bytes.give_back(run.weight)
-        run.weight = 0
-        self._replaying.discard(run)
-        self._replay_more()
-
-    def _replay_more(self) -> None:
-        while self._to_replay and len(self._replaying) < _LONG_REPLAYS:
-            run = self._to_replay.popleft()
-            self._replaying.add(run)
-            self._loads.add(run)
-
-    def _start_over(self, run: InFlightRun) -> None:
-        run.drop_copy()
-        run.woken = run.forced = True
-        self._go_on(run)
-
-    def _let_go(self, run: InFlightRun) -> None:
-        """This worker takes no turn. The results go to the inbox, for whoever does."""
-        run.drop_copy()
-        results, run.results = run.results, []
-        for result in results:
-            self._reporter.report(result)
-        self._go_on(run)
+    async def _load_step(self) -> None:
+        await self._loads.send(list(self._table.to_load.take()))
 
     async def _load(self, batch: list[InFlightRun]) -> None:
-        station, wants = self._station, []
-        budget = await self._bytes.wait()
-        for run in batch:
-            run.woken = False
-            known = 0 if run.copy is None else run.copy.seq
-            forced = run.forced or bool(run.results)
-            wants.append(LoadRequest(run.id, known, forced, None if run.whole else _INBOX_PAGE))
-        asked_at = time.monotonic()
-        found = await turns.load(station.database, wants, budget)
-        rows = {row.id: row for row in found}
-        if found:
-            station.clock.observe(found[0].now, asked_at)
-        await station.definitions.prepare(rows.values())
-        for row in rows.values():
-            if row.status == "running" and not self._can_move(row):
-                refused = row.refused or ()
-                others = [m for m in await station.fleet.members() if m.code not in refused]
-                station.dispatcher.hand_off(
-                    others, row.queue, row.marker, StreamEntry([row.id]), row.type
-                )
+        max_bytes = await self._table.load_budget.wait()
+        requests = [
+            LoadRequest(
+                run.id,
+                known_seq=0 if run.cached is None else run.cached.seq,
+                forced=run.begin_load(),
+                entries=None if run.needs_whole_inbox else INBOX_PAGE,
+            )
+            for run in batch
+        ]
+        loaded = await self._loader.load(requests, max_bytes)
+        for row in loaded:
+            if row.status == "running" and not self._can_advance(row):
+                await self._hand_off(row)
+        rows, truncated = {row.id: row for row in loaded}, bool(loaded) and loaded[-1].truncated
         with WATCHDOG:
             for run in batch:
                 try:
-                    if run.id in rows or not (found and found[-1].cut):
-                        self._loaded(run, rows.get(run.id))
+                    if truncated and run.id not in rows:
+                        self._table.to_load.add(run)
                     else:
-                        self._loads.add(run)
+                        self._replay(run, rows.get(run.id))
                 except Exception as error:
-                    self._load_failed(run, error)  # A retry of the batch would move others twice.
+                    self._on_error(run, error)  # Retrying the batch would replay the others twice.
 
-    def _can_move(self, row: LoadedRun) -> bool:
-        member = self._station.member
+    def _can_advance(self, row: LoadedRun) -> bool:
         return (
-            row.type in self._station.app.workflows
-            and member.serves(row.queue, row.marker)
-            and member.code not in (row.refused or ())
+            row.type in self._workflow_types
+            and self._worker.serves(row.queue, row.marker)
+            and self._worker.code not in (row.refused or ())
         )
 
-    def _loaded(self, run: InFlightRun, row: LoadedRun | None) -> None:
-        if row is None or row.status != "running" or not self._can_move(row):
-            self._let_go(run)
-            return
-        if row.crashes > CRASH_THRESHOLD and not run.tried:
-            self._let_go(run)
-            return
-        if not (row.start or row.inbox or run.results or run.forced or row.block):
-            if run.copy is not None and run.copy.seq != row.seq:
-                run.drop_copy()
-            self._go_on(run)
-            return
-        copy = run.copy = self._station.definitions.copy_for(row, run.copy)
-        try:
-            complete = copy.catch_up(row)
-        except Blocked as blocked:
-            self._refusals.add((run, row, blocked.block))
-            return
-        if complete:
-            run.fresh = row.read + len(row.inbox or ()) == row.sent
-            run.forced &= run.woken
-            run.weight = row.weight
-            self._bytes.free -= row.weight
-            self._commits.add(run)
-            return
-        run.forced = True
-        if run in self._replaying:
-            self._loads.add(run)
-            return
-        if len(self._replaying) >= _LONG_REPLAYS:
-            run.drop_copy()  # A thousand of them, each half built, would have no bound.
-        self._to_replay.append(run)
-        self._replay_more()
+    async def _hand_off(self, row: LoadedRun) -> None:
+        refused = row.refused or ()
+        untried = [worker for worker in await self._fleet.members() if worker.code not in refused]
+        self._dispatcher.hand_off(untried, row.queue, row.marker, StreamEntry([row.id]), row.type)
 
-    def _load_failed(self, run: InFlightRun, error: Exception) -> None:
-        log().error("A run could not be loaded", run=run.id, exc_info=error)
-        run.woken = False  # Its due time brings it back.
-        self._let_go(run)
+    def _replay(self, run: InFlightRun, row: LoadedRun | None) -> None:
+        """Bring the run's cached execution up to date with the row, if it needs a turn."""
+        if row is None or row.status != "running" or not self._can_advance(row):
+            self._give_up(run)
+        elif row.crashes > CRASH_THRESHOLD and not run.isolated:
+            self._give_up(run)  # It may crash this worker, so it runs only in isolation.
+        elif not (row.start or row.inbox or row.block or run.needs_turn):
+            if run.cached is not None and run.cached.seq != row.seq:
+                run.discard_cached()
+            run.found_nothing()
+            self._table.schedule(run)
+        else:
+            cached = run.cached = self._loader.cached_run_for(row, run.cached)
+            try:
+                caught_up = cached.catch_up(row)
+            except Blocked as blocked:
+                self._refuse(run, row, blocked.block)
+                return
+            if caught_up:
+                self._table.mark_ready(run, row.size, row.inbox_complete)
+            else:
+                self._table.load_next_page(run)
 
-    def _take_turn(self, run: InFlightRun) -> int | None:
-        """Runs as the batch is put together, so that the turn has every result up to then."""
-        copy, station = run.copy, self._station
-        assert copy is not None
-        riding, execution = run.results, copy.execution
-        if station.meter is not None:
-            run.began = time.monotonic()
+    # READY
+
+    async def _turn_step(self) -> None:
+        """Run workflow code for a batch of ready runs, then commit their turns together.
+
+        This starts only when a commit can go out at once, so each turn takes every local result
+        that has arrived by then.
+        """
+        batch: list[_PendingTurn] = []
+        size = 0
+        with WATCHDOG:
+            for run in self._table.to_advance.take():
+                try:
+                    turn = self._take_turn(run)
+                except Exception as error:
+                    self._fail_turn(run, "The turn failed", error)
+                    continue
+                if turn is not None:
+                    batch.append(turn)
+                    size += len(turn.commit.events or "")
+                    if size >= BATCH_BYTES:
+                        break
+        if batch:
+            await self._commits.send(batch)
+
+    def _take_turn(self, run: InFlightRun) -> _PendingTurn | None:
+        """Run workflow code until it waits. Return None if the turn must not be committed."""
+        cached = run.cached
+        assert cached is not None
+        row, started_at = cached.row, 0.0 if self._meter is None else time.monotonic()
+        adopted = not self._status.marker_retired and commit_plan.adopt(row, self._worker.marker)
         try:
-            adopted = not station.status.marker_retired and commit_plan.adopt(
-                copy.row, station.member.marker
-            )
-            inputs = commit_plan.inputs_of(copy)
-            generation = copy.row.generation
-            inputs += [task.outcome for task in riding if task.generation == generation]
-            events: list[Event] = copy.call(
-                execution.advance,
-                station.clock.now(),
+            inputs = commit_plan.inputs_of(cached)
+            inputs += [task.outcome for task in run.results if task.generation == row.generation]
+            events: list[Event] = cached.call(
+                cached.execution.advance,
+                self._clock.now(),
                 inputs,
                 # A message that is waiting beats a deadline, so timers wait for the whole inbox.
-                timers=run.fresh,
+                timers=run.inbox_complete,
                 cancel_first=run.cancel_first,
             )
-            commit, ready = commit_plan.plan(copy, events, [task.key for task in riding])
+            finished = [task.key for task in run.results]
+            commit, runnable = commit_plan.plan(
+                cached, events, finished, adopted, self._database.seals.write
+            )
         except CancelMissed:
-            run.cancel_first = True
+            run.restart(cancel_first=True)
         except Blocked as blocked:
-            row = copy.row
-            unseen = row.read + len(row.inbox or ()) < row.sent
-            if run.whole or not unseen or blocked.block.error != LimitError.__name__:
-                self._refusals.add((run, row, blocked.block))
+            over_limit = blocked.block.error == LimitError.__name__
+            if not over_limit or row.inbox_complete or run.needs_whole_inbox:
+                self._refuse(run, row, blocked.block)
                 return None
-            run.whole = True  # A cancel may lie further on, and would take it past the limit.
+            run.restart(whole_inbox=True)  # A cancel further on would let it go past the limit.
         else:
-            commit.adopted, run.events = adopted, len(events)
-            run.commit, run.riding, run.results, run.fresh = commit, riding, [], False
-            for new, call in ready:
-                task = self._admission.reserve(new, call, copy.row.workflow_id, self.deliver)
+            run.took_turn()
+            reserved = []
+            for new, call in runnable:
+                task = self._admission.reserve(new, call, row.workflow_id, self._table.deliver)
                 if task is not None:
                     new.leased = True
-                    run.leased.append(task)
-            return len(commit.events or "")
-        # Not in the handlers: the code that unwinds here would see their exception as its context.
-        self._start_over(run)
+                    reserved.append(task)
+            return _PendingTurn(run, cached, commit, len(events), reserved, started_at)
+        # Outside the handlers, or unwinding workflow code would see their exception as its context.
+        self._reload(run)
         return None
 
-    async def _commit(self, batch: list[InFlightRun]) -> None:
-        station = self._station
-        commits = {run.id: run.commit for run in batch if run.commit is not None}
-        result = await turns.commit(station.database, station.member.id, list(commits.values()))
+    # COMMITTING
+
+    async def _commit(self, batch: list[_PendingTurn]) -> None:
+        commits = {turn.run.id: turn.commit for turn in batch}
+        result = await turns.commit(self._database, self._worker.id, list(commits.values()))
         if isinstance(result, LeaseLost):
-            station.status.end()
+            self._status.end()
             return
         if result.marker_retired:
-            station.status.set_marker_retired(True)
-        for each in result.notifications:
-            if type(each) is ResultReady and each.run in commits:
-                station.outbox.notify(each, _body_for(each, commits[each.run]))
+            self._status.set_marker_retired(True)
+        for notification in result.notifications:
+            if type(notification) is ResultReady and notification.run in commits:
+                body = _body_for(notification, commits[notification.run])
+                self._publisher.notify(notification, body)
             else:
-                station.dispatcher.dispatch([each])
-        if station.status.ended.is_set():
+                self._dispatcher.dispatch((notification,))
+        if self._status.ended.is_set():
             return
-        for run in batch:
+        for turn in batch:
             if result.withheld:
-                self._withhold(run, result.withheld)
-            match outcome := result.outcomes[run.id]:
-                case TurnOutcome.COMMITTED | TurnOutcome.COMMITTED_WITH_MORE_INPUT:
-                    run.woken |= outcome is TurnOutcome.COMMITTED_WITH_MORE_INPUT
-                    self._won(run)
+                self._unreserve_withheld(turn, result.withheld)
+            match outcome := result.outcomes[turn.run.id]:
+                case TurnOutcome.COMMITTED:
+                    self._on_committed(turn)
+                case TurnOutcome.COMMITTED_WITH_MORE_INPUT:
+                    turn.run.wake()
+                    self._on_committed(turn)
                 case TurnOutcome.CONFLICT | TurnOutcome.UNREAD_MESSAGES:
-                    run.whole |= outcome is TurnOutcome.UNREAD_MESSAGES
-                    self._take_back(run)
-                    self._start_over(run)
+                    self._admission.unreserve(turn.reserved)
+                    turn.run.restart(whole_inbox=outcome is TurnOutcome.UNREAD_MESSAGES)
+                    self._reload(turn.run)
                 case _:
                     assert_never(outcome)
 
-    def _withhold(self, run: InFlightRun, keys: set[str]) -> None:
-        """These tasks were not leased here after all. They are offered like any others."""
-        assert run.commit is not None
-        self._admission.unreserve(task for task in run.leased if task.key in keys)
-        run.leased = [task for task in run.leased if task.key not in keys]
-        for new in run.commit.tasks:
+    def _unreserve_withheld(self, turn: _PendingTurn, keys: set[str]) -> None:
+        """Give up the tasks that the commit did not lease, so that they are published as usual."""
+        self._admission.unreserve(task for task in turn.reserved if task.key in keys)
+        turn.reserved = [task for task in turn.reserved if task.key not in keys]
+        for new in turn.commit.tasks:
             new.leased &= new.key not in keys
 
-    def _won(self, run: InFlightRun) -> None:
-        copy, commit, station = run.copy, run.commit, self._station
-        assert copy is not None and commit is not None
-        if station.meter is not None:
-            _measure(station.meter, copy, commit, time.monotonic() - run.began)
-        self._admission.committed(run.riding, run.leased)
-        run.commit, run.riding, run.leased = None, [], []
-        run.whole = run.cancel_first = run.tried = False
+    def _on_committed(self, turn: _PendingTurn) -> None:
+        run, cached, commit = turn.run, turn.cached, turn.commit
+        if self._meter is not None:
+            _measure(self._meter, turn)
+        self._admission.committed(run.committed(), turn.reserved)
         for new in commit.tasks:
             if not new.leased:
-                station.outbox.publish(new.queue, new.marker, new.key, new.name)
-        row = copy.row
-        row.read, row.inbox, row.start = commit.read_to, None, None
-        if commit.events is not None:
-            copy.grow(run.events, commit.events)
-            row.seq = copy.seq
-            if copy.events % HISTORY_WARNING < run.events and not copy.execution.closed:
-                log().warning(
-                    "A run's history is long; it should call continue_as_new()",
-                    workflow_id=row.workflow_id,
-                    workflow_type=row.type,
-                    events=copy.events,
-                    limit=HISTORY_EVENTS,
-                )
-        if commit.wake_at is not None:
-            if (delay := commit.wake_at - station.clock.now()) > 0:
-                self.alarm.expect(delay)
-            else:
-                run.woken = run.forced = True
-        if station.interceptors is not None and copy.execution.closed:
-            station.interceptors.run_closed(copy.closed_as(commit.status or "continued"))
-        if copy.execution.closed or not self._caching:
-            run.drop_copy()
-        self._go_on(run)
-
-    def _take_back(self, run: InFlightRun) -> None:
-        self._admission.unreserve(run.leased)
-        run.results[:0] = run.riding
-        run.commit, run.riding, run.leased = None, [], []
-
-    def _commit_failed(self, run: InFlightRun, error: Exception) -> None:
-        assert run.copy is not None
-        what = "The turn failed" if run.commit is None else "Postgres refused the turn"
-        self._take_back(run)
-        cause = LimitError(f"{what}: {error}. Mend that, then repair the run.")
-        blocked = run.copy.blocked(error if isinstance(error, SealedError) else cause)
-        self._refusals.add((run, run.copy.row, blocked.block))
-
-    async def _refuse(self, batch: list[tuple[InFlightRun, LoadedRun, Block]]) -> None:
-        station = self._station
-        refusals = [(row, block) for _, row, block in batch]
-        outcomes, notifications = await turns.refuse(
-            station.database, station.member.code, refusals
-        )
-        station.dispatcher.dispatch(notifications)
-        for run, row, block in batch:
-            if outcomes[run.id] is RefusalOutcome.CONFLICT:
-                self._start_over(run)
-                continue
-            log().error(
-                "A run is blocked"
-                if outcomes[run.id] is RefusalOutcome.BLOCKED
-                else "A run is left to other code",
-                workflow_id=row.workflow_id,
-                workflow_type=row.type,
-                cause=str(block),
+                self._publisher.publish(new.queue, new.marker, new.key, new.name)
+        cached.apply(commit, turn.event_count)
+        closed = cached.execution.closed
+        if cached.events % HISTORY_WARNING < turn.event_count and not closed:
+            log().warning(
+                "A run's history is long; it should call continue_as_new()",
+                workflow_id=cached.row.workflow_id,
+                workflow_type=cached.row.type,
+                events=cached.events,
+                limit=HISTORY_EVENTS,
             )
-            self._let_go(run)
+        if commit.wake_at is not None:
+            if (delay := commit.wake_at - self._clock.now()) > 0:
+                self._table.sweep_wakeup.expect(delay)
+            else:
+                run.wake(forced=True)
+        if closed and self._interceptors is not None:
+            self._interceptors.run_closed(cached.closed_as(commit.status or "continued"))
+        if closed or not self._table.caching:
+            run.discard_cached()
+        self._table.schedule(run)
+
+    def _on_commit_error(self, turn: _PendingTurn, error: Exception) -> None:
+        self._admission.unreserve(turn.reserved)
+        self._fail_turn(turn.run, "Postgres refused the turn", error)
+
+    # REFUSING
+
+    def _fail_turn(self, run: InFlightRun, what: str, error: Exception) -> None:
+        assert run.cached is not None
+        if not isinstance(error, SealedError):
+            error = TurnFailedError(f"{what}: {error}. Fix the cause, then repair the run.")
+        self._refuse(run, run.cached.row, run.cached.blocked(error).block)
+
+    def _refuse(self, run: InFlightRun, row: LoadedRun, block: Block) -> None:
+        run.refuse()
+        self._refusals.add(_Refusal(run, row, block))
+
+    async def _write_refusals(self, batch: list[_Refusal]) -> None:
+        refusals = [(refusal.row, refusal.block) for refusal in batch]
+        outcomes, notifications = await turns.refuse(self._database, self._worker.code, refusals)
+        self._dispatcher.dispatch(notifications)
+        for refusal in batch:
+            match outcome := outcomes[refusal.run.id]:
+                case RefusalOutcome.CONFLICT:
+                    refusal.run.restart()
+                    self._reload(refusal.run)
+                    continue
+                case RefusalOutcome.BLOCKED:
+                    message = "A run is blocked"
+                case RefusalOutcome.HANDED_OFF:
+                    message = "This build cannot advance a run; leaving it to other builds"
+                case _:
+                    assert_never(outcome)
+            log().error(
+                message,
+                workflow_id=refusal.row.workflow_id,
+                workflow_type=refusal.row.type,
+                cause=str(refusal.block),
+            )
+            self._give_up(refusal.run)
+
+    # Back to IDLE without a commit
+
+    def _reload(self, run: InFlightRun) -> None:
+        run.discard_cached()
+        self._table.schedule(run)
+
+    def _give_up(self, run: InFlightRun, after_error: bool = False) -> None:
+        """Take no turn. Local results go to the run's inbox, for the worker that does."""
+        run.discard_cached()
+        for result in run.give_up(after_error=after_error):
+            self._reporter.report(result)
+        self._table.schedule(run)
+
+    def _on_error(self, run: InFlightRun, error: Exception) -> None:
+        log().error("A run could not be loaded", run=run.id, exc_info=error)
+        self._give_up(run, after_error=True)
 
 
-def _measure(meter: Meter, copy: CachedRun, commit: Commit, seconds: float) -> None:
-    workflow = copy.row.type
-    meter.turn(workflow, seconds)
-    for change_id, version in copy.execution.take_decisions():
+def _measure(meter: Meter, turn: _PendingTurn) -> None:
+    workflow, execution = turn.cached.row.type, turn.cached.execution
+    meter.turn(workflow, time.monotonic() - turn.started_at)
+    for change_id, version in execution.take_decisions():
         meter.count("version_decisions", workflow, change_id, str(version))
-    if copy.execution.closed:
-        meter.count("runs_closed", workflow, commit.status or "continued")
+    if execution.closed:
+        meter.count("runs_closed", workflow, turn.commit.status or "continued")
 
 
 def _body_for(ready: ResultReady, commit: Commit) -> str | None:
+    """Return the outcome or the reply that a client is waiting for, if this commit has it."""
     if ready.message_id is None:
         return commit.outcome
     replies = commit.extras.replies if commit.extras is not None else ()

@@ -1,4 +1,4 @@
-"""Answering queries. They use copies of their own, so that a handler cannot disturb a turn."""
+"""Answering queries, from executions that are separate from those that take turns."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,153 +6,171 @@ from dataclasses import dataclass
 
 from msgspec import Raw
 
-from driftway.model.envelopes import SealedError
+from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import UsageError
 from driftway.model.failures import Failure, failure_of
 from driftway.model.limits import MIB
 from driftway.model.status import decode_block
 from driftway.replay import Blocked
 from driftway.routing.messages import QueryRequest, QueryResponse
+from driftway.routing.publisher import Publisher
 from driftway.store.batcher import Batcher
 from driftway.store.constants import CRASH_THRESHOLD
-from driftway.store.writes import turns
 from driftway.store.writes.turns import LoadedRun, LoadRequest
-from driftway.worker.context import WorkerContext
 from driftway.worker.workflows.cache import CachedRun, RunCache
+from driftway.worker.workflows.loader import RunLoader
 from driftway.worker.workflows.watchdog import WATCHDOG
 
-_CACHED_RUNS = 200
-_CACHE_SIZE = 32 * MIB
+_MAX_CACHED_RUNS = 200
+_MAX_BYTES = 32 * MIB
 _LONGEST_PAUSE = 0.05
-_MOST_PAUSES = 1200
+_MAX_RETRIES = 1200
 
 
 @dataclass(slots=True)
-class _Question:
-    ask: QueryRequest
+class _PendingQuery:
+    request: QueryRequest
     sent: int | None = None
-    """The last message that had been accepted when it was asked."""
-    pauses: int = 0
+    """The run's last inbox entry when the query was first tried. The answer must reflect it."""
+    retries: int = 0
 
 
 class QueryExecutor:
-    def __init__(self, station: WorkerContext, wake: Callable[[str], None], cache: int) -> None:
-        self._station = station
+    """Answers the queries that `WorkerSession` receives on its channel.
+
+    It owns a cache of its own, so that a handler that changes state cannot affect a turn. A query
+    of a run with unread messages wakes the run, and is retried until a turn has read them.
+    """
+
+    def __init__(
+        self,
+        loader: RunLoader,
+        publisher: Publisher,
+        envelope: PayloadEnvelope,
+        wake: Callable[[str], None],
+        cache_size: int,
+    ) -> None:
+        self._loader = loader
+        self._publisher = publisher
+        self._envelope = envelope
         self._wake = wake
-        self._cache = RunCache(min(cache, _CACHED_RUNS), _CACHE_SIZE)
-        self._questions: Batcher[_Question] = Batcher(self._answer_all, self._failed)
+        self._cache = RunCache(min(cache_size, _MAX_CACHED_RUNS), _MAX_BYTES)
+        self._pending: Batcher[_PendingQuery] = Batcher(self._answer_batch, self._on_error)
         self._closed = False
 
-    def hear(self, ask: QueryRequest) -> None:
+    def submit(self, request: QueryRequest) -> None:
         try:
-            self._add(_Question(ask.opened(self._station.database.seals)))
+            self._add(_PendingQuery(request.opened(self._envelope)))
         except SealedError as error:
             failure = Failure(type(error).__name__, f"A worker cannot read the query. {error}")
-            self._station.outbox.post(ask.asker, QueryResponse(ask.id, "misuse", failure=failure))
+            self._publisher.post(
+                request.asker, QueryResponse(request.id, "misuse", failure=failure)
+            )
 
     def close(self) -> None:
         self._closed = True
-        self._questions.abandon()
+        self._pending.abandon()
         self._cache.clear()
 
-    def _add(self, question: _Question) -> None:
+    def _add(self, query: _PendingQuery) -> None:
         if not self._closed:
-            self._questions.add(question)
+            self._pending.add(query)
 
-    def _reply(self, question: _Question, answer: QueryResponse) -> None:
-        self._station.outbox.post(question.ask.asker, answer.sealed(self._station.database.seals))
+    def _reply(self, query: _PendingQuery, response: QueryResponse) -> None:
+        self._publisher.post(query.request.asker, response.sealed(self._envelope))
 
-    def _failed(self, question: _Question, error: Exception) -> None:
-        self._reply(question, QueryResponse(question.ask.id, "failed", failure=failure_of(error)))
+    def _on_error(self, query: _PendingQuery, error: Exception) -> None:
+        self._reply(query, QueryResponse(query.request.id, "failed", failure=failure_of(error)))
 
-    async def _answer_all(self, batch: list[_Question]) -> None:
-        station = self._station
-        asked: dict[str, list[_Question]] = {}
-        for question in batch:
-            asked.setdefault(question.ask.run, []).append(question)
-        copies = {run: self._cache.take(run) for run in asked}
+    async def _answer_batch(self, batch: list[_PendingQuery]) -> None:
+        remaining: dict[str, list[_PendingQuery]] = {}
+        for query in batch:
+            remaining.setdefault(query.request.run, []).append(query)
+        cached = {run: self._cache.take(run) for run in remaining}
         try:
-            while asked:
-                wants = [
-                    LoadRequest(r, copy.seq if (copy := copies[r]) else 0, True, 0) for r in asked
+            while remaining:
+                requests = [
+                    LoadRequest(
+                        run, known.seq if (known := cached[run]) else 0, forced=True, entries=0
+                    )
+                    for run in remaining
                 ]
-                rows = await turns.load(station.database, wants, _CACHE_SIZE)
-                pending, asked = asked, {}
-                if rows and rows[-1].cut:
-                    asked = {run: pending[run] for run in pending.keys() - {r.id for r in rows}}
+                rows = await self._loader.load(requests, _MAX_BYTES)
+                queries, remaining = remaining, {}
+                if rows and rows[-1].truncated:
+                    missing = queries.keys() - {row.id for row in rows}
+                    remaining = {run: queries[run] for run in missing}
                 with WATCHDOG:
                     for row in rows:
-                        if not self._answer_run(row, copies, pending[row.id]):
-                            asked[row.id] = pending[row.id]
+                        if not self._answer_run(row, cached, queries[row.id]):
+                            remaining[row.id] = queries[row.id]
         finally:
-            for copy in copies.values():
-                if copy is not None:
-                    self._cache.keep(copy)
+            for each in cached.values():
+                if each is not None:
+                    self._cache.keep(each)
 
     def _answer_run(
-        self, row: LoadedRun, copies: dict[str, CachedRun | None], questions: list[_Question]
+        self, row: LoadedRun, cached: dict[str, CachedRun | None], queries: list[_PendingQuery]
     ) -> bool:
-        """False if there is more history to load."""
-        copy = copies[row.id] = self._station.definitions.copy_for(row, copies[row.id])
-        left = questions[::-1]
+        """Answer one run's queries. Return False if more history must be loaded first."""
+        run = cached[row.id] = self._loader.cached_run_for(row, cached[row.id])
+        unanswered = queries[::-1]
         try:
             if row.block is not None and row.crashes > CRASH_THRESHOLD:
-                # Replaying it could kill this worker, and then each one that is asked next.
-                raise Blocked(copy.seals.show(decode_block, row.block))
-            if not copy.catch_up(row):
+                # Replaying a quarantined run could crash this worker, then each one asked next.
+                raise Blocked(self._envelope.show(decode_block, row.block))
+            if not run.catch_up(row):
                 return False
-            while left:
-                self._answer(copy, left[-1])
-                left.pop()
-                if copy.execution.spoiled:
-                    copy.discard()  # The handler changed it, and no later query may see that.
-                    copies[row.id] = None
-                    while left:
-                        self._add(left.pop())
+            while unanswered:
+                self._answer(run, unanswered[-1])
+                unanswered.pop()
+                if run.execution.spoiled:
+                    run.discard()  # The handler changed the state, and no later query may see that.
+                    cached[row.id] = None
+                    while unanswered:
+                        self._add(unanswered.pop())
         except Blocked as blocked:
-            copy.discard()
-            copies[row.id] = None
-            for question in left:
-                self._reply(
-                    question, QueryResponse(question.ask.id, "blocked", block=blocked.block)
-                )
+            run.discard()
+            cached[row.id] = None
+            for query in unanswered:
+                self._reply(query, QueryResponse(query.request.id, "blocked", block=blocked.block))
         return True
 
-    def _answer(self, copy: CachedRun, question: _Question) -> None:
-        row, ask = copy.row, question.ask
-        if question.sent is None:
-            question.sent = row.sent
-        behind = row.read < question.sent or row.start is not None
+    def _answer(self, run: CachedRun, query: _PendingQuery) -> None:
+        row, request = run.row, query.request
+        if query.sent is None:
+            query.sent = row.sent
+        behind = row.read < query.sent or row.start is not None
         if behind and row.status == "running":
             self._wake(row.id)
-            question.pauses += 1
-            if question.pauses < _MOST_PAUSES:
-                pause = min(0.001 * question.pauses, _LONGEST_PAUSE)
-                asyncio.get_running_loop().call_later(pause, self._add, question)
+            query.retries += 1
+            if query.retries < _MAX_RETRIES:
+                pause = min(0.001 * query.retries, _LONGEST_PAUSE)
+                asyncio.get_running_loop().call_later(pause, self._add, query)
         elif behind and row.block is not None:
-            block = copy.seals.show(decode_block, row.block)
-            self._reply(question, QueryResponse(ask.id, "blocked", block=block))
+            block = self._envelope.show(decode_block, row.block)
+            self._reply(query, QueryResponse(request.id, "blocked", block=block))
         elif row.start is not None:
             state = "is delayed" if row.status == "delayed" else "closed before its code ran"
             cause = f"Run {row.workflow_id} {state}, so it has no state to query."
-            self._reply(
-                question, QueryResponse(ask.id, "misuse", failure=Failure("UsageError", cause))
-            )
+            failure = Failure("UsageError", cause)
+            self._reply(query, QueryResponse(request.id, "misuse", failure=failure))
         else:
-            self._reply(question, _ask(copy, ask))
+            self._reply(query, _call_handler(run, request))
 
 
-def _ask(copy: CachedRun, ask: QueryRequest) -> QueryResponse:
-    execution = copy.execution
+def _call_handler(run: CachedRun, request: QueryRequest) -> QueryResponse:
+    execution = run.execution
     try:
-        answer = QueryResponse(
-            ask.id, "result", Raw(copy.call(execution.query, ask.name, ask.args))
-        )
+        result = Raw(run.call(execution.query, request.name, request.args))
+        response = QueryResponse(request.id, "result", result)
     except Blocked:
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         misuse = isinstance(error, UsageError)
-        answer = QueryResponse(ask.id, "misuse" if misuse else "failed", failure=failure_of(error))
+        response = QueryResponse(
+            request.id, "misuse" if misuse else "failed", failure=failure_of(error)
+        )
     if execution.block is not None:
         raise Blocked(execution.block)
-    return answer
+    return response

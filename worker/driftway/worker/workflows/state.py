@@ -1,57 +1,168 @@
-"""What a worker keeps about a run while it is moving it."""
+"""The state machine for one run inside one worker. It does no I/O and reads no clock.
 
-from driftway.store.writes.turns import Commit
-from driftway.worker.activities.attempt import ActivityTask
-from driftway.worker.workflows.cache import CachedRun
+`RunTable` and `WorkflowProcessor` drive it. They report what happened by calling a method, and then
+do the work that the new state stands for. docs/architecture.md has the diagram.
+"""
+
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+R = TypeVar("R")
 
 
-class InFlightRun:
-    """A run that is being loaded or committed. It is in one batch at a time."""
+class RunState(Enum):
+    IDLE = auto()
+    """Between steps. The driver calls `schedule` before it yields to the event loop."""
+    LOADING = auto()
+    """The run's row, inbox and missing history are being read."""
+    WAITING_TO_REPLAY = auto()
+    """Its history has more pages, and only a few long histories are replayed at once."""
+    READY = auto()
+    """Replay has caught up. Workflow code runs when the next commit batch is formed."""
+    COMMITTING = auto()
+    """Its turn is being written."""
+    REFUSING = auto()
+    """This build cannot advance the run, and the reason is being written."""
+    RELEASED = auto()
+    """This worker has nothing more to do. A later wake-up starts a new state machine."""
+
+
+# Looking a member up on an Enum is slow on Python 3.11, and every turn makes several transitions.
+IDLE = RunState.IDLE
+LOADING = RunState.LOADING
+WAITING_TO_REPLAY = RunState.WAITING_TO_REPLAY
+READY = RunState.READY
+COMMITTING = RunState.COMMITTING
+REFUSING = RunState.REFUSING
+RELEASED = RunState.RELEASED
+
+
+class InvalidTransitionError(RuntimeError):
+    """The driver reported something that cannot happen in the run's state. This is a bug."""
+
+
+class RunStateMachine(Generic[R]):
+    """Decides a run's next step, and holds the results (`R`) of its local activities.
+
+    Wake-ups and results can arrive in any state. Each result leaves exactly once: in a turn that
+    is committed, or through `give_up`, whose caller writes it to the run's inbox.
+    """
 
     __slots__ = (
-        "began",
         "cancel_first",
-        "commit",
-        "copy",
-        "events",
+        "committing",
         "forced",
-        "fresh",
-        "id",
-        "leased",
+        "inbox_complete",
+        "isolated",
+        "needs_whole_inbox",
         "results",
-        "riding",
-        "tried",
-        "weight",
-        "whole",
+        "state",
         "woken",
     )
-    began: float
-    """When its turn did. Only set for a meter."""
 
-    def __init__(self, id: str, copy: CachedRun | None) -> None:
-        self.id = id
-        self.copy = copy
+    def __init__(self) -> None:
+        self.state = IDLE
+        self.results: list[R] = []
+        """Results that are waiting for a turn."""
+        self.committing: list[R] = []
+        """Results that are part of the turn being committed."""
         self.woken = False
-        """Postgres may have something new for it."""
+        """Postgres may have input that no load has asked for yet."""
         self.forced = False
-        """It needs a turn even if its inbox is empty."""
-        self.whole = False
-        """It wants to close, and must first read all of its inbox."""
+        """The run needs a turn even if its inbox is empty, for example to fire a timer."""
+        self.isolated = False
+        """The run is a poison candidate, and its next turn runs in isolation."""
+        self.inbox_complete = False
+        """The next turn follows a load that reached the end of the inbox, so timers may fire."""
+        self.needs_whole_inbox = False
+        """The next load must read the whole inbox, not just a page."""
         self.cancel_first = False
-        self.fresh = False
-        """It has just been loaded, to the end of its inbox."""
-        self.tried = False
-        """It is a suspect, and on trial."""
-        self.weight = 0
-        self.events = 0
-        """How many `commit` has."""
-        self.results: list[ActivityTask] = []
-        self.commit: Commit | None = None
-        self.riding: list[ActivityTask] = []
-        """The results that are in `commit`."""
-        self.leased: list[ActivityTask] = []
+        """The next turn must apply a cancel request before its other inputs."""
 
-    def drop_copy(self) -> None:
-        if self.copy is not None:
-            self.copy.discard()
-            self.copy = None
+    def wake(self, forced: bool = False) -> None:
+        self.woken = True
+        self.forced |= forced
+
+    def isolate(self) -> None:
+        self.isolated = True
+        self.wake(forced=True)
+
+    def add_result(self, result: R) -> None:
+        self.results.append(result)
+
+    def schedule(self, *, cached: bool, accepting: bool) -> RunState:
+        """Choose the next step. A worker that is not `accepting` work only commits its results."""
+        if self.results and cached and not self.woken:
+            self._move(READY, IDLE)  # No load: the commit's fence catches a stale cache.
+        elif self.results or (self.woken and accepting):
+            self._move(LOADING, IDLE)
+        else:
+            self._move(RELEASED, IDLE)
+        return self.state
+
+    def begin_load(self) -> bool:
+        """Note that a load is being sent. Return whether a turn must follow whatever it finds."""
+        self._move(LOADING, LOADING)
+        self.woken = False
+        return self.needs_turn
+
+    @property
+    def needs_turn(self) -> bool:
+        return self.forced or bool(self.results)
+
+    def found_nothing(self) -> None:
+        self._move(IDLE, LOADING)
+
+    def found_more_history(self, *, has_replay_slot: bool) -> None:
+        self._move(LOADING if has_replay_slot else WAITING_TO_REPLAY, LOADING)
+        self.forced = True
+
+    def resume_replay(self) -> None:
+        self._move(LOADING, WAITING_TO_REPLAY)
+
+    def caught_up(self, *, inbox_complete: bool) -> None:
+        self._move(READY, LOADING)
+        self.inbox_complete = inbox_complete
+        self.forced &= self.woken  # A wake-up that came during the load still needs its own turn.
+
+    def took_turn(self) -> None:
+        """Workflow code has consumed all the waiting results, and its commit is about to go out."""
+        self._move(COMMITTING, READY)
+        self.committing, self.results = self.results, []
+        self.inbox_complete = False
+
+    def committed(self) -> list[R]:
+        """Return the results that the commit stored."""
+        self._move(IDLE, COMMITTING)
+        stored, self.committing = self.committing, []
+        self.needs_whole_inbox = self.cancel_first = self.isolated = False
+        return stored
+
+    def restart(self, *, whole_inbox: bool = False, cancel_first: bool = False) -> None:
+        """Throw the turn away but keep its results, so that the run is loaded and tried again."""
+        self._move(IDLE, READY, COMMITTING, REFUSING)
+        self._restore_results()
+        self.needs_whole_inbox |= whole_inbox
+        self.cancel_first |= cancel_first
+        self.wake(forced=True)
+
+    def refuse(self) -> None:
+        self._move(REFUSING, LOADING, READY, COMMITTING)
+        self._restore_results()
+
+    def give_up(self, *, after_error: bool = False) -> list[R]:
+        """Take no turn. Return the results, which the caller must write to the run's inbox."""
+        self._move(IDLE, LOADING, REFUSING)
+        if after_error:
+            self.woken = False  # Do not spin on the error. A sweep finds the run when it is due.
+        results, self.results = self.results, []
+        return results
+
+    def _restore_results(self) -> None:
+        self.results[:0] = self.committing
+        self.committing = []
+
+    def _move(self, target: RunState, *sources: RunState) -> None:
+        if self.state not in sources:
+            raise InvalidTransitionError(f"A run cannot go from {self.state} to {target} this way.")
+        self.state = target

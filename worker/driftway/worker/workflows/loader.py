@@ -1,0 +1,57 @@
+"""Loading runs from Postgres, together with everything else that their replay needs."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from driftway.definition import Definition
+from driftway.model.changes import ChangePoint
+from driftway.replay import Deployment, Execution
+from driftway.store.database import Database
+from driftway.store.writes import turns, workers
+from driftway.store.writes.turns import LoadedRun, LoadRequest
+from driftway.worker.clock import Clock
+from driftway.worker.workflows.cache import CachedRun
+
+
+class RunLoader:
+    """Does all the I/O that comes before a replay, for `WorkflowProcessor` and `QueryExecutor`.
+
+    It remembers the change points of each definition that started a run, because the version rule
+    compares them with the loaded code.
+    """
+
+    def __init__(
+        self,
+        workflows: Mapping[str, Definition],
+        database: Database,
+        clock: Clock,
+        compatibility: str | None,
+    ) -> None:
+        self._workflows = workflows
+        self._database = database
+        self._clock = clock
+        self._change_points: dict[str, dict[str, ChangePoint]] = {
+            definition.fingerprint: dict(definition.change_points)
+            for definition in workflows.values()
+        }
+        self._deployment = Deployment(compatibility, self._change_points)
+
+    async def load(self, requests: Sequence[LoadRequest], max_bytes: int) -> list[LoadedRun]:
+        """Load runs. If the last row is `truncated`, ask again for those that are missing."""
+        asked_at = time.monotonic()
+        rows = await turns.load(self._database, requests, max_bytes)
+        if rows:
+            self._clock.observe(rows[0].now, asked_at)
+        for row in rows:
+            if (fingerprint := row.fingerprint) and fingerprint not in self._change_points:
+                points = await workers.change_points(self._database, row.type, fingerprint)
+                self._change_points[fingerprint] = points
+        return rows
+
+    def cached_run_for(self, row: LoadedRun, known: CachedRun | None) -> CachedRun:
+        """Return `known` if the row's page of history continues it, or else a new execution."""
+        if known is not None:
+            if known.row.generation == row.generation:
+                return known
+            known.discard()
+        return CachedRun(Execution(self._workflows[row.type], self._deployment), row)

@@ -1,0 +1,195 @@
+"""The runs that a worker is working on, and the queues in which they wait for their next step."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+
+from driftway.model.limits import MIB
+from driftway.routing.publisher import Publisher
+from driftway.store.results import RunReady
+from driftway.store.writes.workers import WorkerInfo
+from driftway.worker.activities.attempt import ActivityTask
+from driftway.worker.pacing import Capacity, Wakeup
+from driftway.worker.status import SessionStatus
+from driftway.worker.workflows.batch_queue import BatchQueue
+from driftway.worker.workflows.cache import CachedRun, RunCache
+from driftway.worker.workflows.state import LOADING, READY, RunStateMachine
+
+MAX_RUNS_IN_FLIGHT = 1000
+MAX_CACHE_BYTES = 128 * MIB
+MAX_LOADED_BYTES = 32 * MIB
+"""The limit on data that has been loaded and whose turn is not yet committed."""
+MAX_LONG_REPLAYS = 16
+"""The limit on runs whose histories take several pages and that are being replayed at once."""
+
+
+class InFlightRun(RunStateMachine[ActivityTask]):
+    """A run's state machine, with the memory that the run holds. It is in one batch at a time."""
+
+    __slots__ = ("cached", "id", "loaded_bytes")
+
+    def __init__(self, id: str, cached: CachedRun | None) -> None:
+        super().__init__()
+        self.id = id
+        self.cached = cached
+        self.loaded_bytes = 0
+
+    def discard_cached(self) -> None:
+        if self.cached is not None:
+            self.cached.discard()
+            self.cached = None
+
+
+class RunTable:
+    """Owns the in-flight runs, the cache of idle ones, and the limits on both.
+
+    The poller, the dispatcher and the query executor `wake` runs here, and local activities
+    `deliver` their results. `WorkflowProcessor` consumes `to_load` and `to_advance`, and calls
+    `schedule` whenever a run has finished a step.
+    """
+
+    def __init__(
+        self, worker: WorkerInfo, status: SessionStatus, publisher: Publisher, cache_size: int
+    ) -> None:
+        self._worker = worker
+        self._status = status
+        self._publisher = publisher
+        self._runs: dict[str, InFlightRun] = {}
+        self._cache = RunCache(cache_size, MAX_CACHE_BYTES)
+        self._replaying: set[InFlightRun] = set()
+        self._waiting_to_replay: deque[InFlightRun] = deque()
+        self._postponed: dict[str, bool] | None = None
+        """While paused: the runs that were woken, and whether each wake-up was forced."""
+        self.caching = cache_size > 0
+        self.to_load: BatchQueue[InFlightRun] = BatchQueue()
+        self.to_advance: BatchQueue[InFlightRun] = BatchQueue(consumers=2)
+        self.capacity = Capacity(MAX_RUNS_IN_FLIGHT)
+        self.load_budget = Capacity(MAX_LOADED_BYTES)
+        self.admitted = 0
+        """How many times a run has entered the table."""
+        self.sweep_wakeup = Wakeup()
+        """Wakes the sweep when a timer that this worker committed is due."""
+
+    @property
+    def idle(self) -> bool:
+        return not self._runs
+
+    def accept(self, ready: RunReady) -> bool:
+        """Wake the run if this worker should take it. Return False to leave it to the streams."""
+        if self._status.draining:
+            return False
+        worker = self._worker
+        has_room = self.capacity.free > 0 and bool(worker.workflows)
+        served = has_room and worker.serves(ready.queue, ready.marker)
+        if accepted := served or ready.run in self._runs or ready.run in self._cache:
+            self.wake(ready.run)
+        return accepted
+
+    def wake(self, id: str, forced: bool = False) -> None:
+        """Load the run and take a turn if it has input, or in any case if `forced`."""
+        if (run := self._runs.get(id)) is not None:
+            run.wake(forced)
+        elif (postponed := self._postponed) is None:
+            run = self._admit(id)
+            run.wake(forced)
+            self._enqueue(run, accepting=True)
+        elif len(postponed) < MAX_RUNS_IN_FLIGHT:  # A sweep finds the rest.
+            postponed[id] = forced or postponed.get(id, False)
+
+    def deliver(self, result: ActivityTask) -> None:
+        """Take the outcome of a local activity, to be stored by the run's next commit."""
+        if (run := self._runs.get(result.run)) is not None:
+            run.add_result(result)
+        else:
+            run = self._admit(result.run)
+            run.add_result(result)
+            self._enqueue(run, accepting=True)
+
+    def isolate(self, id: str) -> None:
+        """Take a turn of a poison candidate, even while the table is paused."""
+        known = self._runs.get(id)
+        run = known or self._admit(id)
+        run.isolate()
+        if known is None:
+            self._enqueue(run, accepting=True)
+
+    def is_isolated(self, id: str) -> bool:
+        return id in self._runs and self._runs[id].isolated
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Postpone wake-ups, and release each in-flight run once its results are committed."""
+        postponed = self._postponed = {}
+        try:
+            with self.capacity.shut():
+                yield
+        finally:
+            self._postponed = None
+        for id, forced in postponed.items():
+            self.wake(id, forced)
+
+    def schedule(self, run: InFlightRun) -> None:
+        """Free what an idle run's last step held. Then queue its next step, or release it."""
+        if run.loaded_bytes or self._replaying:
+            self.load_budget.give_back(run.loaded_bytes)
+            run.loaded_bytes = 0
+            self._replaying.discard(run)
+            self._resume_replays()
+        paused = self._postponed is not None and not run.isolated
+        self._enqueue(run, accepting=not (paused or self._status.draining))
+
+    def load_next_page(self, run: InFlightRun) -> None:
+        """Continue a replay that needs more history, now or when a replay slot is free."""
+        if len(self._replaying) < MAX_LONG_REPLAYS:
+            self._replaying.add(run)
+        has_slot = run in self._replaying
+        run.found_more_history(has_replay_slot=has_slot)
+        if has_slot:
+            self.to_load.add(run)
+        else:
+            run.discard_cached()  # A thousand half-replayed runs could use any amount of memory.
+            self._waiting_to_replay.append(run)
+
+    def mark_ready(self, run: InFlightRun, loaded_bytes: int, inbox_complete: bool) -> None:
+        run.caught_up(inbox_complete=inbox_complete)
+        run.loaded_bytes = loaded_bytes
+        self.load_budget.free -= loaded_bytes
+        self.to_advance.add(run)
+
+    def close(self) -> None:
+        for run in self._runs.values():
+            run.discard_cached()
+        self._cache.clear()
+
+    def _admit(self, id: str) -> InFlightRun:
+        run = self._runs[id] = InFlightRun(id, self._cache.take(id))
+        self.capacity.free -= 1
+        self.admitted += 1
+        return run
+
+    def _enqueue(self, run: InFlightRun, accepting: bool) -> None:
+        state = run.schedule(cached=run.cached is not None, accepting=accepting)
+        if state is READY:
+            self.to_advance.add(run)
+        elif state is LOADING:
+            self.to_load.add(run)
+        else:
+            self._release(run)
+
+    def _release(self, run: InFlightRun) -> None:
+        cached = run.cached
+        del self._runs[run.id]
+        self.capacity.give_back()
+        if run.woken and not self._status.draining:
+            self.wake(run.id, run.forced)  # The table is paused, so this postpones the wake-up.
+        elif run.woken and cached is not None:
+            self._publisher.publish(cached.row.queue, cached.row.marker, run.id)
+        if cached is not None:
+            self._cache.keep(cached)
+
+    def _resume_replays(self) -> None:
+        while self._waiting_to_replay and len(self._replaying) < MAX_LONG_REPLAYS:
+            run = self._waiting_to_replay.popleft()
+            run.resume_replay()
+            self._replaying.add(run)
+            self.to_load.add(run)
