@@ -16,12 +16,12 @@ FOLDERS = sorted(dump.parent for dump in Path(__file__).parent.glob("*/database.
 every_recording = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
-def test_something_is_kept():
+def test_there_are_recordings():
     assert FOLDERS
 
 
 @every_recording
-def test_kept_histories_replay_with_the_same_arguments_and_fingerprints(folder):
+def test_recorded_histories_replay_with_the_same_arguments_and_fingerprints(folder):
     report = check_histories(folder, workflows, strict=True)
     assert (report.findings, report.replayed) == ([], len(list(folder.glob("*.json"))))
     today = App.of(workflows).workflows
@@ -30,8 +30,7 @@ def test_kept_histories_replay_with_the_same_arguments_and_fingerprints(folder):
     )
 
 
-@every_recording
-async def test_a_kept_database_opens_whole_and_its_runs_finish(space, folder):
+async def restore_and_migrate(space, folder):
     dump = gzip.decompress((folder / "database.sql.gz").read_bytes()).decode()
     database = space.database()
     async with database.connection() as connection:
@@ -40,6 +39,10 @@ async def test_a_kept_database_opens_whole_and_its_runs_finish(space, folder):
     await database.close()
     await space.migrate()
 
+
+@every_recording
+async def test_a_recorded_database_opens_whole_and_its_runs_finish(space, folder):
+    await restore_and_migrate(space, folder)
     async with space.client() as client:
         exports = list(read_exports(folder))
         listed = list(reversed(await client.list()))
@@ -67,3 +70,22 @@ async def test_a_kept_database_opens_whole_and_its_runs_finish(space, folder):
             assert await finish("child") == ["unread", "hello"]
             assert await client.run("family").result(30) == ["timed_out", "unread", "hello"]
             assert await client.run("remote").result(30) == "farfar"
+
+
+async def test_the_routines_of_schema_9_work_beside_the_current_ones(space):
+    await restore_and_migrate(space, Path(__file__).with_name("schema_9"))
+    assert await space.sql("SELECT max(oldest_reader) FROM driftway.migrations") == [(1,)]
+    # A quoted name gets no hash, so these are the calls that schema 9 code makes.
+    start = """SELECT kind FROM driftway."start_runs"(ARRAY[gen_random_uuid()], '{a}', '{Patient}',
+               '{q}', '{""}', ARRAY['{"args":[]}'], '{NULL}', '{NULL}', '{f}', 'watcher', NULL)"""
+    send = """SELECT kind
+              FROM driftway."send_messages"('{a}', '{NULL}', '{m}', '{x}', '{NULL}', '{9}')"""
+    prune = """SELECT driftway."prune_runs"('infinity', '-infinity', gen_random_uuid())"""
+    async with space.client() as client:
+        assert await space.sql(start) == [("wake",)]
+        await client.signal_with_start("Patient", id="a", signal="go", message_id="m")
+        assert await space.sql(send) == [("duplicate",)]
+        assert await space.sql("""SELECT sum(total) FROM driftway."demand"('q')""") == [(1,)]
+        await client.run("a").terminate()
+    await space.sql(prune)
+    assert await space.sql("SELECT FROM driftway.start_receipts") == []

@@ -1,4 +1,4 @@
-"""The code that the kept histories and dumps were recorded with. Add to it, but change nothing."""
+"""The code that the histories and dumps were recorded with. Add to it, but change nothing."""
 
 import asyncio
 import enum

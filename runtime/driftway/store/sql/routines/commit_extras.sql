@@ -90,8 +90,8 @@ BEGIN
         PERFORM driftway.set_attributes(_each.run, _each.changes);
     END LOOP;
 
-    FOR _each IN SELECT *
-    FROM json_to_recordset(_extras -> 'replies') r (run uuid, id text, body text)
+    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'replies')
+                     r (run uuid, id text, body text)
                  WHERE r.run = ANY (_committed) LOOP
         RETURN QUERY
         UPDATE driftway.receipts SET reply = _each.body

@@ -49,7 +49,7 @@ BEGIN
             refused = NULL,
             due_at = CASE WHEN r.block IS NULL AND r.start IS NULL AND r.sent = r.read
                           THEN r.due_at
-                            ELSE greatest(_now + driftway.delivery_grace(), r.started_at) END
+                          ELSE greatest(_now + driftway.delivery_grace(), r.started_at) END
         FROM unnest(_ids, _seqs) u (id, seq)
         WHERE r.id = ANY (_ids) AND r.id = u.id AND r.seq = u.seq
           AND r.marker IS NOT DISTINCT FROM _from AND r.status IN ('running', 'blocked')

@@ -34,9 +34,8 @@ DECLARE
 BEGIN
     FOR _hash IN SELECT * FROM driftway.unused_routine_sets() LOOP
         BEGIN
-            EXECUTE (SELECT coalesce('DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', '),
-            '')
-                     FROM driftway.functions_like('%\_' || _hash));
+            EXECUTE coalesce((SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ')
+                              FROM driftway.functions_like('%\_' || _hash)), '');
             DELETE FROM driftway.routine_sets WHERE hash = _hash;
         EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN
             -- A user's view calls it, or another role owns it. Try again after another period.
@@ -54,8 +53,8 @@ DECLARE
 BEGIN
     FOR _role IN
         SELECT DISTINCT CASE WHEN a.grantee = 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
-        FROM driftway.functions_like('%') p, aclexplode(coalesce(p.proacl, acldefault('f',
-        p.proowner))) a
+        FROM driftway.functions_like('%') p,
+             aclexplode(coalesce(p.proacl, acldefault('f', p.proowner))) a
         WHERE p.proname ~ '^(demand|now(_[0-9a-f]{12})?)$' AND p.proname <> 'now_{{hash}}'
     LOOP
         EXECUTE (SELECT format('GRANT EXECUTE ON FUNCTION %s TO %s',

@@ -67,6 +67,6 @@ BEGIN
         WHERE id = _ids[_n];
         RETURN NEXT driftway.make_notice(
             CASE WHEN _skip_reason IS NULL THEN 'accepted' ELSE 'skipped' END,
-                NULL, _skip_reason, _s.name);
+            NULL, _skip_reason, _s.name);
     END LOOP;
 END $$;

@@ -32,8 +32,8 @@ BEGIN
                  WHERE x.run = ANY (_created) LOOP
         _at := coalesce(to_timestamp(_each.at), _now + make_interval(secs => _each.delay));
         IF _at > _now THEN
-            UPDATE driftway.runs SET started_at = _at, due_at = _at,
-            deadline = deadline + (_at - _now)
+            UPDATE driftway.runs
+            SET started_at = _at, due_at = _at, deadline = deadline + (_at - _now)
             WHERE id = _each.run;
         END IF;
         IF _each.attributes IS NOT NULL THEN

@@ -26,8 +26,8 @@ BEGIN
         ORDER BY greatest(head.due_at, _now), random()
     LOOP
         IF _backlog.due_at > _now OR _capacity <= 0 THEN
-            RETURN NEXT driftway.make_notice('next', NULL, extract(epoch
-            FROM _backlog.due_at - _now)::text);
+            RETURN NEXT driftway.make_notice(
+                'next', NULL, extract(epoch FROM _backlog.due_at - _now)::text);
             RETURN;
         END IF;
         _ids := ARRAY(SELECT id FROM driftway.runs

@@ -161,11 +161,11 @@ BEGIN
             END IF;
             -- Constant messages could keep a run from closing, so hold them until its next turn.
             UPDATE driftway.runs
-              SET gated_until = clock_timestamp() + interval '{{CLOSE_GATE_SECONDS}} seconds'
+            SET gated_until = clock_timestamp() + interval '{{CLOSE_GATE_SECONDS}} seconds'
             WHERE id = _ids[_ordinal] AND seq = _seqs[_ordinal] AND read = _reads_from[_ordinal]
               AND _statuses[_ordinal] IS NOT NULL AND sent > _reads_to[_ordinal];
-            RETURN NEXT driftway.make_notice(CASE WHEN FOUND THEN 'unread' ELSE 'lost' END,
-                _ids[_ordinal]);
+            RETURN NEXT driftway.make_notice(
+                CASE WHEN FOUND THEN 'unread' ELSE 'lost' END, _ids[_ordinal]);
         END LOOP;
     END IF;
 
@@ -198,8 +198,8 @@ BEGIN
             RETURN QUERY SELECT 'withheld', NULL, t.key, NULL, NULL
             FROM unnest(_task_keys, _task_leases) t (key, leased)
             WHERE t.leased
-              AND (SELECT x.worker FROM driftway.tasks x
-              WHERE x.key = t.key) IS DISTINCT FROM _worker;
+              AND (SELECT x.worker FROM driftway.tasks x WHERE x.key = t.key)
+                  IS DISTINCT FROM _worker;
         END IF;
     END IF;
 
