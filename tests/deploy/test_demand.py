@@ -45,7 +45,10 @@ class Listens(Workflow):
 
 
 async def demand(space, queue="default", marker="blue"):
-    [(value,)] = await space.sql(QUERY.replace("'default', 'blue'", f"'{queue}', '{marker}'"))
+    as_users_call_it = QUERY.replace(".demand(", '."demand"(')  # A quoted name gets no hash.
+    [(value,)] = await space.sql(
+        as_users_call_it.replace("'default', 'blue'", f"'{queue}', '{marker}'")
+    )
     return value
 
 

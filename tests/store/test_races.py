@@ -5,12 +5,14 @@ import random
 
 from driftway.model.events import WorkflowTerminated
 from driftway.model.ids import new_id
+from driftway.store.database import Transaction
 from driftway.store.results import LeaseLost
 from driftway.store.writes import runs, tasks, turns, workers
 from driftway.store.writes.runs import MessageRefused
 from driftway.store.writes.tasks import FinishedAttempt
 from driftway.store.writes.turns import TurnOutcome
 from tests.space import until
+from tests.store.conftest import Store
 
 
 async def test_of_two_turns_from_one_state_only_the_first_commits(space, store):
@@ -86,17 +88,8 @@ async def test_a_message_stays_in_the_inbox_across_continue_as_new(store):
     assert (row.generation, row.inbox) == (1, ["{}"])
 
 
-async def test_batches_over_the_same_runs_in_any_order_never_deadlock(space, store, monkeypatch):
-    errors, once = [], store.database._once
-
-    async def watched(*args):
-        try:
-            return await once(*args)
-        except Exception as error:
-            errors.append(error)
-            raise
-
-    monkeypatch.setattr(store.database, "_once", watched)
+async def test_batches_over_the_same_runs_in_any_order_never_deadlock(space, store):
+    """A batch is not retried, so a deadlock would raise `LockTimeoutError`."""
     worker, ids = await store.join(), await store.start(30)
 
     async def shuffle(seed):
@@ -111,7 +104,6 @@ async def test_batches_over_the_same_runs_in_any_order_never_deadlock(space, sto
                 await store.commit(worker, *map(store.turn, pick.sample(rows, len(rows))))
 
     await asyncio.gather(*map(shuffle, range(6)))
-    assert errors == []
     assert await space.sql("SELECT sum(sent) FROM driftway.runs") == [(3 * 25 * 20,)]
 
 
@@ -126,25 +118,27 @@ async def test_postgres_checks_the_marker_at_every_claim_and_commit(store):
 
 
 async def test_a_worker_whose_lease_has_ended_writes_nothing(space, store):
-    late, heir, [id] = await store.join(ttl=0), await store.join(), await store.start()
+    late, successor, [id] = await store.join(ttl=0), await store.join(), await store.start()
     await store.commit(late, store.turn(await store.load(id), tasks=[1], leased=True))
     key, database = f"{id}:1", store.database
-    await workers.end_lease(database, heir.id, crashed=True)
+    await workers.end_lease(database, successor.id, crashed=True)
     await workers.end_lease(database, late.id, crashed=True)
-    await tasks.claim(database, heir.id, [key])
+    await tasks.claim(database, successor.id, [key])
 
     assert await store.commit(late, store.turn(await store.load(id))) == LeaseLost()
     await tasks.finish(database, late.id, [FinishedAttempt(id, key, 1, '"late"', None, None)])
     await tasks.finish(
-        database, heir.id, [FinishedAttempt(id, key, 2, '"wrong attempt"', None, None)]
+        database, successor.id, [FinishedAttempt(id, key, 2, '"wrong attempt"', None, None)]
     )
     assert await space.sql("SELECT attempt, crashes FROM driftway.tasks") == [(1, 1)]
     for _ in range(2):
-        await tasks.finish(database, heir.id, [FinishedAttempt(id, key, 1, '"heir"', None, None)])
-    assert (await store.load(id)).inbox == ['"heir"']
+        await tasks.finish(
+            database, successor.id, [FinishedAttempt(id, key, 1, '"successor"', None, None)]
+        )
+    assert (await store.load(id)).inbox == ['"successor"']
 
 
-async def test_a_terminated_run_fences_the_turn_that_a_worker_has_in_hand(store):
+async def test_a_terminated_run_fences_the_turn_that_is_in_flight(store):
     worker, [id] = await store.join(), await store.start()
     turn = store.turn(await store.load(id))
     await runs.end(store.database, [id], WorkflowTerminated())
@@ -186,13 +180,13 @@ WHERE relnamespace = $1::text::regnamespace
 """
 
 
-async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_are_full(
+async def test_plans_made_on_empty_tables_still_read_only_tsuccessor_rows_once_they_are_full(
     space, store
 ):
     worker = await store.join()
     await space.sql("ANALYZE driftway.runs, driftway.tasks, driftway.inbox, driftway.history")
 
-    async def whole_life():
+    async def run_to_completion():
         [id], database = await store.start(), store.database
         await store.send(id)
         await store.commit(worker, store.turn(await store.load(id), tasks=[1, 2]))
@@ -211,17 +205,13 @@ async def test_plans_made_on_empty_tables_still_read_only_their_rows_once_they_a
         assert await store.commit(worker, last) == [TurnOutcome.COMMITTED, "ResultReady"]
 
     async with store.database.connection() as connection:
-
-        async def on_one_connection(statement, args, timeout):
-            return await connection.fetch(statement, *args)
-
-        store.database._once = on_one_connection
+        store = Store(Transaction(store.database, connection))  # Plans belong to a connection.
         for _ in range(7):
-            await whole_life()
+            await run_to_completion()
         await space.sql(FILL)
         async with connection.transaction():
             before = await connection.fetchval(ROWS_READ, space.namespace)
-            await whole_life()
+            await run_to_completion()
             assert 0 < await connection.fetchval(ROWS_READ, space.namespace) - before < 500
 
 
