@@ -60,7 +60,7 @@ async def test_a_bad_payload_is_refused_and_the_rest_of_its_batch_starts(client,
 
 
 async def test_a_full_inbox_refuses_signals_and_still_takes_a_cancel(client, monkeypatch):
-    monkeypatch.setattr(run_module, "UNREAD_MESSAGES", 2)
+    monkeypatch.setattr("driftway.client.messages.UNREAD_MESSAGES", 2)
     run = await client.start(Inbox)
     for n in range(2):
         await run.signal(Inbox.put, n)
@@ -144,6 +144,6 @@ async def test_a_typed_value_comes_back_equal(space, client, cache, size):
 
 
 async def test_a_wait_that_times_out_says_if_no_worker_has_the_type(client, monkeypatch):
-    monkeypatch.setattr(run_module, "_EXPLAIN_SECONDS", 30)
+    monkeypatch.setattr(run_module, "EXPLAIN_SECONDS", 30)
     with pytest.raises(TimeoutError, match="Start one that has Chian"):
         await (await client.start("Chian")).result(timeout=0.01)

@@ -91,7 +91,7 @@ async def test_odd_ids_link_to_their_runs_and_markup_stays_text(page, client):
 
 
 async def test_a_search_that_runs_out_of_time_goes_on_by_itself(page, client, monkeypatch):
-    monkeypatch.setattr(lists, "STRIDE", 3)
+    monkeypatch.setattr(lists, "SCAN_BATCH", 3)
     monkeypatch.setattr("driftway.console.pages.runs.SEARCH_SECONDS", 0)
     for number in range(16):
         await client.start("Common" if number % 7 else "Rare", id=f"n-{number}")
@@ -101,7 +101,7 @@ async def test_a_search_that_runs_out_of_time_goes_on_by_itself(page, client, mo
 
 
 async def test_counts_that_come_late_fill_the_page_in(page, desk, monkeypatch):
-    monkeypatch.setattr("driftway.console.cached_counts._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("driftway.console.cached_counts.WAIT_SECONDS", 0)
     with serving(desk) as web:
         first = await page.goto(str(web.base_url.join("/versions")))
         assert "Counting the runs" in await first.text()

@@ -10,8 +10,8 @@ from driftway.store.reads import lists
 
 @pytest.mark.parametrize("few", [0, 1000])
 async def test_a_bounded_search_finds_what_the_list_does(space, monkeypatch, few):
-    monkeypatch.setattr(lists, "FEW", few)
-    monkeypatch.setattr(lists, "STRIDE", 7)
+    monkeypatch.setattr(lists, "MAX_CANDIDATES", few)
+    monkeypatch.setattr(lists, "SCAN_BATCH", 7)
     await space.migrate()
     choose = random.Random(7).choice
     async with space.client() as client:

@@ -58,7 +58,7 @@ async def test_a_completion_before_the_function_ends_is_the_outcome(
         async with space.client() as other:
             if mode == "race":  # Nobody tells the worker, so the function returns its own result.
                 monkeypatch.setattr(
-                    connector_of(other).connection(), "pass_on", lambda notices: None
+                    connector_of(other).connection(), "notify", lambda notices: None
                 )
             await other.complete_activity(token, 7)
         Path(f"{log}.go").touch()

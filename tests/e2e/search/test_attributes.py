@@ -114,10 +114,12 @@ async def test_too_many_attributes_block_the_run_and_a_repair_by_filter_retries_
     assert await (await client.select(attributes={"a0": 0})).repair() == Tally(done=1, skipped=1)
 
 
-@pytest.mark.parametrize("few", [lists.FEW, 1], ids=["by index", "by strides"])
-async def test_lists_filter_by_attributes(client, monkeypatch, few):
-    monkeypatch.setattr(lists, "FEW", few)
-    monkeypatch.setattr(lists, "STRIDE", 2)
+@pytest.mark.parametrize(
+    "max_candidates", [lists.MAX_CANDIDATES, 1], ids=["by index", "by scanning"]
+)
+async def test_lists_filter_by_attributes(client, monkeypatch, max_candidates):
+    monkeypatch.setattr(lists, "MAX_CANDIDATES", max_candidates)
+    monkeypatch.setattr(lists, "SCAN_BATCH", 2)
     oslo = timezone(timedelta(hours=1))
     for id, attributes in {
         "a": {"tenant": "acme", "n": 9, "due": datetime(2031, 1, 1, 0, 30, tzinfo=oslo)},
@@ -182,7 +184,7 @@ async def test_a_selection_reaches_only_the_runs_that_it_counted(space, client, 
     }
     assert unread == {"b": [], "c": ["signal", "cancel"], "d": ["signal"], "other": []}
 
-    monkeypatch.setattr("driftway.client.run.UNREAD_MESSAGES", 2)
+    monkeypatch.setattr("driftway.client.messages.UNREAD_MESSAGES", 2)
     assert await chosen.signal("go", "end") == Tally(done=1, skipped=1, full=["c"])
     monkeypatch.setattr(selection, "SELECTED_RUNS", 2)
     for filters, cause in [

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from driftway.client.attribute_filters import typed_filter
+from driftway.client.attribute_filters import parse_attribute_filter
 from driftway.model.status import STATUSES
 
 
@@ -45,7 +45,7 @@ def filtered(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def call(**given: Any) -> None:
         criteria = {name: given.pop(name) for name in shared}
-        criteria["attributes"] = typed_filter(criteria.pop("attribute") or ())
+        criteria["attributes"] = parse_attribute_filter(criteria.pop("attribute") or ())
         command(criteria, **given)
 
     parameters = [*shared.values(), *(p.replace(kind=p.KEYWORD_ONLY) for p in own)]

@@ -12,7 +12,7 @@ from driftway.cli import arguments, output, reports
 from driftway.cli.client_runner import with_client
 from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
 from driftway.client import Client, Schedule, UsageError
-from driftway.client.attribute_filters import typed_attributes
+from driftway.client.attribute_filters import parse_attributes
 from driftway.model.durations import seconds_in
 from driftway.process import terminal
 
@@ -76,7 +76,7 @@ def create(
         "paused": paused,
         "queue": queue,
         "timeout": run_timeout,
-        "attributes": typed_attributes(attribute or ()),
+        "attributes": parse_attributes(attribute or ()),
     }
 
     async def work(client: Client) -> None:

@@ -22,7 +22,7 @@ from driftway.cli.options import (
     WorkflowType,
 )
 from driftway.client import Client, DriftwayError, Run, UsageError
-from driftway.client.attribute_filters import typed_attributes
+from driftway.client.attribute_filters import parse_attributes
 from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
 from driftway.client.timeline import timeline
@@ -122,7 +122,7 @@ def start(
             timeout=run_timeout,
             delay=None if delay is None else seconds_in(delay, bare=True),
             at=None if at is None else moment_in(at),
-            attributes=typed_attributes(attribute or ()),
+            attributes=parse_attributes(attribute or ()),
         )
         if not wait:
             output.confirm(as_json, run.id, id=run.id)

@@ -1,4 +1,4 @@
-"""Starting runs, sending them messages and reading their results. It needs no workflow code."""
+"""Start runs, send them messages and read their results. A client needs no workflow code."""
 
 from driftway.client.admin import Admin
 from driftway.client.client import Client

@@ -3,10 +3,10 @@
 from typing import Unpack
 from uuid import UUID
 
+from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
 from driftway.client.errors import not_found
 from driftway.client.filters import Filters, cursor_of, filter_of
-from driftway.client.policies import check_policy
 from driftway.client.run import Run
 from driftway.client.snapshot import RunSnapshot
 from driftway.client.views import RunPage, check_limit, summary_of

@@ -1,4 +1,4 @@
-"""Ending an activity, or keeping it alive, by its token."""
+"""Complete, fail or heartbeat an activity by its token (async completion)."""
 
 from msgspec import Raw
 
@@ -14,8 +14,10 @@ from driftway.store.writes import async_completion
 
 async def complete(connection: Connection, token: str, result: object, message_id: str) -> None:
     data = Raw(encode_untyped(result, "The activity's result"))
-    key, step, attempt = await _find(connection, token)
-    await _settle(connection, key, message_id, ActivityCompleted(step, data, attempt, outside=True))
+    key, step, attempt = await _resolve_token(connection, token)
+    await _record_outcome(
+        connection, key, message_id, ActivityCompleted(step, data, attempt, outside=True)
+    )
 
 
 async def fail(connection: Connection, token: str, error: Exception | str, message_id: str) -> None:
@@ -24,20 +26,23 @@ async def fail(connection: Connection, token: str, error: Exception | str, messa
             f"An activity cannot fail with {type(error).__name__}. Give an exception or a message."
         )
     failure = failure_of(ApplicationError(error) if isinstance(error, str) else error)
-    key, step, attempt = await _find(connection, token)
-    await _settle(connection, key, message_id, ActivityFailed(step, failure, attempt))
+    key, step, attempt = await _resolve_token(connection, token)
+    await _record_outcome(connection, key, message_id, ActivityFailed(step, failure, attempt))
 
 
 async def heartbeat(connection: Connection, token: str, progress: object) -> None:
     database, saved = await connection.database(), None
     if progress is not None:
         saved = database.seals.write_value(encode_untyped(progress, "The activity's progress"))
-    if not await async_completion.beat(database, key_of(await connection.secret(), token), saved):
+    if not await async_completion.beat(
+        database, key_of(await connection.token_secret(), token), saved
+    ):
         raise _closed()
 
 
-async def _find(connection: Connection, token: str) -> tuple[str, int, int]:
-    key = key_of(await connection.secret(), token)
+async def _resolve_token(connection: Connection, token: str) -> tuple[str, int, int]:
+    """Return the activity's task key, its step and its current attempt."""
+    key = key_of(await connection.token_secret(), token)
     return (
         key,
         int(key.partition(":")[2]),
@@ -45,7 +50,7 @@ async def _find(connection: Connection, token: str) -> tuple[str, int, int]:
     )
 
 
-async def _settle(
+async def _record_outcome(
     connection: Connection, key: str, message_id: str, outcome: ActivityCompleted | ActivityFailed
 ) -> None:
     database = await connection.database()
@@ -54,7 +59,7 @@ async def _settle(
     )
     if notifications is None:
         raise _closed()
-    connection.pass_on(notifications)
+    connection.notify(notifications)
 
 
 def _closed() -> ActivityClosedError:

@@ -1,4 +1,4 @@
-"""Starting runs, finding them, and getting handles on them."""
+"""`Client`: start runs, find them, and get handles on them."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -14,14 +14,21 @@ from typing import (
     overload,
 )
 
-from driftway.client import async_completion, limiting
+from driftway.client import async_completion
 from driftway.client.admin import Admin
+from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
 from driftway.client.errors import RunClosedError, RunNotFoundError, already_started
 from driftway.client.filters import Filters, cursor_of, filter_of
-from driftway.client.limiting import LimitOptions
-from driftway.client.policies import check_policy
-from driftway.client.run import Run, call_of, encode_args, handler_label, message_id_of
+from driftway.client.messages import (
+    encode_args,
+    encode_call,
+    handler_label,
+    message_id_of,
+    send_message,
+)
+from driftway.client.queue_limits import LimitOptions, set_limits
+from driftway.client.run import Run
 from driftway.client.schedules import Schedules
 from driftway.client.selection import Selection, select
 from driftway.client.views import RunSummary, check_limit, summary_of
@@ -63,18 +70,22 @@ IfOpen = Literal["refuse", "join"]
 
 
 class RunOptions(TypedDict, total=False):
+    """The keywords that `Client.start` and `Client.signal_with_start` share."""
+
     id: str | None
     """The workflow id. By default, a new UUID."""
     queue: str | None
-    """By default the queue that the class declares, or else `default`."""
+    """The default is the queue that the class declares, or else `default`."""
     compatibility: str | None
-    """By default the queue's rollout decides, else this client's marker, else its worker's."""
+    """The compatibility marker. The default is from the queue's rollout, else from this client,
+    else from the worker that runs the first turn.
+    """
     timeout: Duration | None
-    """After this long the run is closed as `timed_out`, across continue-as-new."""
+    """The run is closed as `timed_out` after this long, counted across continue-as-new."""
     delay: Duration | None
-    """Begin this long from now. The id is taken at once, and messages wait."""
+    """Start this long from now. The id is reserved immediately, and messages wait in the inbox."""
     at: datetime | None
-    """Begin at this time, or now if it has passed."""
+    """Start at this time, or now if it has passed."""
     attributes: Mapping[str, Given | None] | None
     """Search attributes, by which `list` and `select` find the run."""
     headers: Mapping[str, str] | None
@@ -84,17 +95,20 @@ class RunOptions(TypedDict, total=False):
 
 
 class StartOptions(RunOptions, total=False):
+    """The keywords of `Client.start`."""
+
     reuse: Reuse
-    """If the id's last run has closed and is not yet pruned: start another `never` (the default),
-    `if_failed` (it closed with no result) or `always`."""
+    """Whether to start a run if the id's last run has closed and is not yet pruned: `never` (the
+    default), `if_failed` (if that run has no result) or `always`.
+    """
     if_open: IfOpen
-    """If an open run has the id: `refuse` (the default) raises, and `join` gives that run."""
+    """What to do if an open run has the id: `refuse` (the default) raises, `join` returns it."""
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
 
 
-def _extras(chain: str, options: StartOptions) -> StartExtras | None:
+def _start_extras(chain: str, options: StartOptions) -> StartExtras | None:
     delay, at, attributes = options.get("delay"), options.get("at"), options.get("attributes")
     if delay is None and at is None and attributes is None:
         return None
@@ -112,7 +126,7 @@ def _extras(chain: str, options: StartOptions) -> StartExtras | None:
     )
 
 
-def _why_taken(new: NewRun, status: Status, type: str) -> str:
+def _already_started_message(new: NewRun, status: Status, type: str) -> str:
     if status not in OPEN:
         cure = '"always"' if status == "completed" else '"if_failed" or "always"'
         return (
@@ -131,11 +145,16 @@ def _why_taken(new: NewRun, status: Status, type: str) -> str:
 
 
 class Client:
-    """Each keyword wins over its environment variable. Calls made at once share commits.
+    """Starts runs and returns handles on them. It connects to Postgres and Redis on first use.
 
+    Each keyword overrides its environment variable. Share one client per event loop: concurrent
+    calls are batched into shared commits.
+
+    ```python
     async with Client() as client:
         run = await client.start(ApprovePublication, submission, id="pub-7")
         print(await run.result())
+    ```
     """
 
     def __init__(
@@ -162,6 +181,7 @@ class Client:
 
     @property
     def settings(self) -> Settings:
+        """The settings. They are read at first use, so a module can create a client on import."""
         return self._connector.settings
 
     async def __aenter__(self) -> Self:
@@ -172,14 +192,17 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
+        """Send any pending writes and close the connections. A later call reconnects."""
         await self._connector.close()
 
     @property
     def schedules(self) -> Schedules:
+        """The calls that create and operate schedules."""
         return Schedules(self._connector)
 
     @property
     def admin(self) -> Admin:
+        """The operator's calls: workers, queues, statistics, migration and retention."""
         return Admin(self._connector)
 
     @overload
@@ -195,16 +218,20 @@ class Client:
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> Run[Any]: ...
     async def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:  # type: ignore[misc]
-        """Start a run of a workflow class, or of its name. It is durable once this returns.
+        """Start a run of a workflow, given by class or by name. It is durable once this returns.
 
-        An id runs once, until its run is pruned. A second start raises `AlreadyStartedError`,
-        which has the first run, unless `reuse` or `if_open` says otherwise.
+        An id runs once, until its run is pruned. A second start raises `AlreadyStartedError`, which
+        has a handle on the first run, unless `reuse` or `if_open` says otherwise.
+
+        ```python
+        run = await client.start(Checkout, order, id=f"order-{order.id}", timeout=3600)
+        ```
         """
-        return await self._through(
+        return await self._intercepted(
             "start", workflow, args, options, lambda: self._start(workflow, args, options)
         )
 
-    def _through(
+    def _intercepted(
         self,
         kind: CallKind,
         workflow: object,
@@ -212,7 +239,7 @@ class Client:
         options: Any,
         work: Callable[[], Awaitable[Run[R]]],
     ) -> Awaitable[Run[R]]:
-        """The work, inside the interceptors. The headers that they add are in `options`."""
+        """Call `work` through the interceptors, which may add to `options["headers"]`."""
         if (interceptors := self.settings.interceptors) is None:
             return work()
         headers = options["headers"] = check_headers(options.get("headers") or {}) or {}
@@ -229,11 +256,13 @@ class Client:
         message_id: str | None = None,
         **options: Unpack[RunOptions],
     ) -> Run[R]:
-        """Signal the open run that has the id, or start one that begins with the signal.
+        """Signal the open run that has the id, or start a run that receives the signal first.
 
-        With a `message_id` that some run with this id has had, it only gives that run.
+        If a run with this id has already received `message_id`, this only returns that run.
 
+        ```python
         await client.signal_with_start(Cart, id="cart-7", signal=Cart.add, signal_args=[item])
+        ```
         """
         if options.get("id") is None:
             raise UsageError("signal_with_start needs the id of the run to look for: id=...")
@@ -242,9 +271,9 @@ class Client:
                 "signal_with_start takes neither reuse nor if_open: it signals the open run, or "
                 "else starts one. To make a repeated call harmless, give message_id."
             )
-        name, data, _ = call_of(signal, "signal", signal_args)
+        name, data, _ = encode_call(signal, "signal", signal_args)
         message = SignalReceived(message_id_of(message_id), name, data)
-        return await self._through(
+        return await self._intercepted(
             "signal_with_start",
             workflow,
             args,
@@ -255,21 +284,28 @@ class Client:
         )
 
     async def _signal_or_start(
-        self, message: SignalReceived, new: NewRun, codec: Any, within: "Borrowed | None"
+        self, message: SignalReceived, new: NewRun, codec: Any, transaction: "Borrowed | None"
     ) -> Run[R]:
-        latest: Run[R] = Run(self._connector, new.workflow_id, codec)
         while True:
             try:
-                verdict = await latest._send(message.id, message, None, within, may_start=True)
-                return Run(self._connector, latest.id, codec, verdict.run)
+                accepted = await send_message(
+                    self._connector,
+                    new.workflow_id,
+                    None,
+                    message,
+                    transaction=transaction,
+                    may_start=True,
+                )
+                return Run(self._connector, new.workflow_id, codec, accepted.run)
             except (RunNotFoundError, RunClosedError):
                 pass
-            if isinstance(started := await self._try_start(new, codec, within), Run):
+            if isinstance(started := await self._try_start(new, codec, transaction), Run):
                 return started
 
     def _prepare(
         self, workflow: object, args: Sequence[Any], options: Any, *carried: SignalReceived
     ) -> tuple[NewRun, Any]:
+        """Validate a start. Return the row to insert and the codec for the run's result."""
         if not _OPTIONS.issuperset(options):
             known = ", ".join(StartOptions.__annotations__)
             raise UsageError(
@@ -287,7 +323,7 @@ class Client:
         reuse: Reuse = (
             check_policy(options["reuse"], "reuse", Reuse) if "reuse" in options else "never"
         )
-        extras = _extras(chain, options)
+        extras = _start_extras(chain, options)
         attributes = None if extras is None else extras.attributes
         new = NewRun(
             chain,
@@ -317,42 +353,47 @@ class Client:
         join = (
             "if_open" in options and check_policy(options["if_open"], "if_open", IfOpen) == "join"
         )
-        verdict = None
-        while verdict is None:
-            verdict = await self._try_start(new, codec, options.get("connection"))
-        if isinstance(verdict, Run):
-            return verdict
-        status, type = verdict.status, verdict.type
+        result = None
+        while result is None:
+            result = await self._try_start(new, codec, options.get("connection"))
+        if isinstance(result, Run):
+            return result
+        status, type = result.status, result.type
         # Another workflow's result must not be decoded as this one's.
         holder: Run[Any] = Run(
-            self._connector, new.workflow_id, codec if type == new.type else UNTYPED, verdict.run
+            self._connector, new.workflow_id, codec if type == new.type else UNTYPED, result.run
         )
         if join and status in OPEN and type == new.type:
             return holder
-        raise already_started(_why_taken(new, status, type), holder, status)
+        raise already_started(_already_started_message(new, status, type), holder, status)
 
     async def _try_start(
-        self, new: NewRun, codec: Any, within: "Borrowed | None"
+        self, new: NewRun, codec: Any, transaction: "Borrowed | None"
     ) -> Run[Any] | IdTaken | None:
-        """The new run, the run that has its id, or None if the start lost a race."""
+        """Return the new run, or what holds its id, or None if the start lost a race."""
         connection = self._connector.connection()
         if not connection.listening:
             await connection.listen()
-        mark = connection, connection.waiting.mark
-        if within is None:
-            verdict = await connection.start(new)
+        checkpoint = connection, connection.results.checkpoint
+        if transaction is None:
+            result = await connection.start(new)
         else:
-            verdict = await connection.borrowing.start(within, new, connection.id)
-        if verdict is None or isinstance(verdict, IdTaken):
-            return verdict
-        return Run(self._connector, new.workflow_id, codec, new.id, mark)
+            result = await connection.external_transactions.start(transaction, new, connection.id)
+        if result is None or isinstance(result, IdTaken):
+            return result
+        return Run(self._connector, new.workflow_id, codec, new.id, checkpoint)
 
     @overload
     def run(self, id: str) -> Run[Any]: ...
     @overload
     def run(self, id: str, workflow: Callable[[], Handles[*Ts, R]]) -> Run[R]: ...
     def run(self, id: str, workflow: Any = None) -> Run[Any]:
-        """A handle on a workflow id, with no I/O. Give the class to get a typed result."""
+        """Return a handle on a workflow id, with no I/O. Pass the class to get a typed result.
+
+        ```python
+        receipt = await client.run("order-7", Checkout).result()
+        ```
+        """
         signature = None if workflow is None else workflow_of(workflow)[1]
         codec = UNTYPED if signature is None else signature.result
         return Run(self._connector, check_name(id, "workflow id"), codec)
@@ -360,11 +401,13 @@ class Client:
     async def complete_activity(
         self, token: str, result: object = None, *, message_id: str | None = None
     ) -> None:
-        """Give an activity its result. Raises `ActivityClosedError` if it has ended already.
+        """Complete an activity by its token. Raises `ActivityClosedError` if it has already ended.
 
         A second call with the same `message_id` is acknowledged, and changes nothing.
 
-            await client.complete_activity(token, verdict, message_id=webhook.id)
+        ```python
+        await client.complete_activity(token, decision, message_id=webhook.id)
+        ```
         """
         work = partial(
             async_completion.complete,
@@ -373,12 +416,17 @@ class Client:
             result,
             message_id_of(message_id),
         )
-        await self._by_token("complete_activity", result, work)
+        await self._intercepted_by_token("complete_activity", result, work)
 
     async def fail_activity(
         self, token: str, error: Exception | str, *, message_id: str | None = None
     ) -> None:
-        """End an activity with an error, and no retry. Otherwise like `complete_activity`."""
+        """Fail an activity by its token, with no retry. Otherwise it is like `complete_activity`.
+
+        ```python
+        await client.fail_activity(token, "The reviewer declined")
+        ```
+        """
         work = partial(
             async_completion.fail,
             self._connector.connection(),
@@ -386,14 +434,21 @@ class Client:
             error,
             message_id_of(message_id),
         )
-        await self._by_token("fail_activity", error, work)
+        await self._intercepted_by_token("fail_activity", error, work)
 
     async def heartbeat_activity(self, token: str, progress: object = None) -> None:
-        """Say that the work goes on outside. Raises `ActivityClosedError` if it should stop."""
-        work = partial(async_completion.heartbeat, self._connector.connection(), token, progress)
-        await self._by_token("heartbeat_activity", progress, work)
+        """Report that an activity's external work is still in progress.
 
-    def _by_token(
+        Raises `ActivityClosedError` if the activity has ended, so that the work should stop.
+
+        ```python
+        await client.heartbeat_activity(token, {"pages": 12})
+        ```
+        """
+        work = partial(async_completion.heartbeat, self._connector.connection(), token, progress)
+        await self._intercepted_by_token("heartbeat_activity", progress, work)
+
+    def _intercepted_by_token(
         self, kind: CallKind, value: object, work: Callable[[], Awaitable[None]]
     ) -> Awaitable[None]:
         if (interceptors := self.settings.interceptors) is None:
@@ -401,26 +456,36 @@ class Client:
         return interceptors.client_call(ClientCall(kind, "", None, (value,), {}), work)
 
     async def set_limits(self, queue: str, **limits: Unpack[LimitOptions]) -> QueueLimits:
-        """Limit a queue's activities across the fleet. A limit that is not named stays as it is.
+        """Limit a queue's activities across the fleet. Limits that are not given stay unchanged.
 
+        ```python
         await client.set_limits("mail", concurrency=20, rate=100, period=60, per_key=2)
+        ```
         """
-        return await limiting.set_limits(self._connector.connection(), queue, limits)
+        return await set_limits(self._connector.connection(), queue, limits)
 
     async def limits(self) -> Sequence[QueueLimits]:
-        """Every queue that has had a limit set, or an activity with a `limit_key`."""
+        """List the limits of each queue that has had one set, or an activity with a `limit_key`."""
         return await queue_limits.limits(await self._connector.connection().database())
 
     async def select(self, **filters: Unpack[Filters]) -> Selection:
-        """The open runs that match, to count and then to cancel, signal or repair."""
+        """Select the open runs that match, to count them and then cancel, signal or repair them.
+
+        ```python
+        blocked = await client.select(status="blocked", type="Order")
+        await blocked.repair()
+        ```
+        """
         return await select(self._connector, filter_of(**filters))
 
     async def list(
         self, *, limit: int = 100, before: str | None = None, **filters: Unpack[Filters]
     ) -> list[RunSummary]:
-        """A page of runs, the newest first. `before` is the `cursor` that ended the last page.
+        """List runs, the newest first. For the next page, pass the last run's `cursor` as `before`.
 
+        ```python
         await client.list(status="running", attributes={"tenant": "acme", "amount>=": 100})
+        ```
         """
         limit = check_limit(limit, "runs")
         by = filter_of(**filters)

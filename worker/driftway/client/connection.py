@@ -1,4 +1,4 @@
-"""What a client and its handles share: the servers, the batches and the channel for answers."""
+"""A client's connections to Postgres and Redis, and the batching of its writes."""
 
 import asyncio
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from typing import Any
 import anyio
 
 from driftway.client.errors import retired
-from driftway.client.external_transaction import ExternalTransaction
-from driftway.client.queries import Queries
+from driftway.client.external_transaction import ExternalTransactions
+from driftway.client.queries import QuerySender
 from driftway.client.results import ResultWaiter
 from driftway.model.config.settings import Settings
 from driftway.model.envelopes import SealedError
@@ -39,107 +39,112 @@ from driftway.store.writes.runs import (
 )
 
 PATIENCE_SECONDS = 10.0
-"""How long a call rides out an outage of Postgres."""
+"""How long a call keeps retrying while Postgres is unreachable."""
 
 _Start = tuple[NewRun, "asyncio.Future[RunReady | IdTaken | None]"]
 _Send = tuple[NewMessage, "asyncio.Future[SendResult]"]
 
 
-def _fail(member: tuple[object, "asyncio.Future[Any]"], error: Exception) -> None:
-    if not member[1].done():
-        member[1].set_exception(error)
+def _fail(call: tuple[object, "asyncio.Future[Any]"], error: Exception) -> None:
+    if not call[1].done():
+        call[1].set_exception(error)
 
 
 class Connection:
-    """Opens what each call needs, when it first needs it: reading never touches Redis."""
+    """Owns one client's database pool, Redis connections, write batches and background tasks.
+
+    A `Connector` creates it on the event loop of the client's first call, and the client and its
+    handles call it. Each part is opened on first use, so a client that only reads never connects to
+    Redis.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.id = new_id()
         self.loop = asyncio.get_running_loop()
         self._database = Database(settings, retry_seconds=PATIENCE_SECONDS)
         self._redis = Redis(settings)
-        self._checked = False
-        self._checking: asyncio.Task[None] | None = None
-        self._outbox: Publisher | None = None
+        self._schema_checked = False
+        self._schema_check: asyncio.Task[None] | None = None
+        self._publisher: Publisher | None = None
         self._listener: Listener | None = None
-        self._queries: Queries | None = None
+        self._queries: QuerySender | None = None
         self._background: list[asyncio.Task[None]] = []
         self._secret: bytes | None = None
         self.listening = False
-        self.borrowing = ExternalTransaction(self._database, self.pass_on)
+        self.external_transactions = ExternalTransactions(self._database, self.notify)
         self.fleet = FleetView(self._database)
-        self.waiting = ResultWaiter(self._database, self.id)
+        self.results = ResultWaiter(self._database, self.id)
         self._starts: Batcher[_Start] = Batcher(
-            self._start_all, _fail, lambda member: len(member[0].start), PATIENCE_SECONDS
+            self._start_batch, _fail, lambda call: len(call[0].start), PATIENCE_SECONDS
         )
         self._sends: Batcher[_Send] = Batcher(
-            self._send_all, _fail, lambda member: len(member[0].body), PATIENCE_SECONDS
+            self._send_batch, _fail, lambda call: len(call[0].body), PATIENCE_SECONDS
         )
 
     async def database(self) -> Database:
-        if not self._checked:
-            # One check for all the first calls, which then go on in the order that they came.
-            if self._checking is None or self._checking.done():
-                self._checking = self.loop.create_task(schema.check(self._database))
-            await asyncio.shield(self._checking)
-            self._checked = True
+        """Return the database. The first call checks its schema version."""
+        if not self._schema_checked:
+            # Concurrent first calls share one check, and then continue in their original order.
+            if self._schema_check is None or self._schema_check.done():
+                self._schema_check = self.loop.create_task(schema.check(self._database))
+            await asyncio.shield(self._schema_check)
+            self._schema_checked = True
         return self._database
 
     async def migrate(self) -> list[str]:
+        """Apply missing migrations. This is the one call that skips the schema check."""
         return await schema.migrate(self._database)
 
-    async def secret(self) -> bytes:
+    async def token_secret(self) -> bytes:
+        """Return the namespace's secret, with which activity tokens are signed."""
         if self._secret is None:
             self._secret = await async_completion.secret(await self.database())
         return self._secret
 
-    def outbox(self) -> Publisher:
-        if self._outbox is None:
-            self._outbox = Publisher(self._redis)
-        return self._outbox
-
-    def pass_on(self, notifications: Iterable[Notification]) -> None:
-        outbox = self.outbox()
+    def notify(self, notifications: Iterable[Notification]) -> None:
+        """Tell workers and waiting clients, through Redis, about changes that have committed."""
+        if self._publisher is None:
+            self._publisher = Publisher(self._redis)
         for notification in notifications:
-            outbox.notify(notification)
+            self._publisher.notify(notification)
 
     async def listen(self) -> Listener:
-        """Subscribe to this client's channel. With Redis down, answers come by polling."""
+        """Subscribe to this client's Redis channel. While Redis is down, results are polled."""
         await self.database()
         if self._listener is None:
-            self._listener = Listener(self._redis, self.id, self._hear, self.waiting.gap)
-            for work in (self._listener.run(), self.waiting.poll()):
+            self._listener = Listener(self._redis, self.id, self._on_message, self.results.on_gap)
+            for work in (self._listener.run(), self.results.poll()):
                 self._background.append(self.loop.create_task(work, context=Context()))
         await self._listener.tried.wait()
         self.listening = True
         return self._listener
 
-    async def queries(self) -> Queries:
+    async def queries(self) -> QuerySender:
         listener = await self.listen()
-        for _ in range(25):  # It may be between two attempts, with the server back.
+        for _ in range(25):  # Redis may be back, with the listener about to reconnect.
             if listener.error is not None:
                 await anyio.sleep(LONGEST_PAUSE / 20)
         if listener.error is not None:
             raise type(listener.error)(f"Queries travel over Redis. {listener.error}")
         if self._queries is None:
-            self._queries = Queries(self._redis, self.fleet, self.id, self._database.seals)
+            self._queries = QuerySender(self._redis, self.fleet, self.id, self._database.seals)
         return self._queries
 
-    def _hear(self, message: Message) -> None:
+    def _on_message(self, message: Message) -> None:
         if type(message) is ResultPush:
-            self.waiting.told(message)
+            self.results.on_push(message)
         elif type(message) is QueryResponse and self._queries is not None:
-            self._queries.answered(message)
+            self._queries.on_response(message)
 
     def start(self, run: NewRun) -> "asyncio.Future[RunReady | IdTaken | None]":
-        """The result is None if the start lost a race and may be tried again."""
+        """Add a run to the next batch. The result is None if it lost a race and can be retried."""
         future: asyncio.Future[RunReady | IdTaken | None] = self.loop.create_future()
         self._starts.add((run, future))
         return future
 
-    async def _start_all(self, batch: list[_Start]) -> None:
+    async def _start_batch(self, batch: list[_Start]) -> None:
         results = await runs.start(self._database, [run for run, _ in batch], self.id)
-        self.pass_on(result for result in results.values() if type(result) is RunReady)
+        self.notify(result for result in results.values() if type(result) is RunReady)
         for run, future in batch:
             result = results.get(run.id)
             if isinstance(result, MarkerRetired):
@@ -147,34 +152,34 @@ class Connection:
             elif not future.done():
                 future.set_result(result)
 
-    async def send(self, message: NewMessage, within: "Borrowed | None" = None) -> SendResult:
-        """The verdict on the message, once the run is not holding senders back to close."""
+    async def send(self, message: NewMessage, transaction: "Borrowed | None" = None) -> SendResult:
+        """Send a message, retrying for as long as the run holds off senders in order to close."""
         pause = 0.002
         while True:
-            if within is None:
+            if transaction is None:
                 future: asyncio.Future[SendResult] = self.loop.create_future()
                 self._sends.add((message, future))
-                verdict = await future
+                result = await future
             else:
                 await self.database()
-                verdict = await self.borrowing.send(within, message)
-            if verdict is not MessageRefused.RUN_CLOSING:
-                return verdict
+                result = await self.external_transactions.send(transaction, message)
+            if result is not MessageRefused.RUN_CLOSING:
+                return result
             await anyio.sleep(pause)
             pause = min(pause * 2, 0.1)
 
-    async def _send_all(self, batch: list[_Send]) -> None:
+    async def _send_batch(self, batch: list[_Send]) -> None:
         database = await self.database()
         try:
             results, notifications = await runs.send(database, [message for message, _ in batch])
-        except SealedError as error:  # A cancel with no reason needs no codec, and goes on.
-            for member in batch:
-                if member[0].has_payload:
-                    _fail(member, error)
+        except SealedError as error:  # A cancel with no reason needs no codec, so resend those.
+            for call in batch:
+                if call[0].has_payload:
+                    _fail(call, error)
                 else:
-                    self._sends.add(member)
+                    self._sends.add(call)
             return
-        self.pass_on(notifications)
+        self.notify(notifications)
         for (_, future), result in zip(batch, results, strict=True):
             if not future.done():
                 future.set_result(result)
@@ -188,15 +193,15 @@ class Connection:
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
-            for batches in (self._starts, self._sends):
+            for batcher in (self._starts, self._sends):
                 with anyio.move_on_after(PATIENCE_SECONDS):
-                    await batches.flush()
-                batches.abandon(DriftwayError("The client was closed before this call was sent."))
-            await self.borrowing.close()
-            self.waiting.close()
+                    await batcher.flush()
+                batcher.abandon(DriftwayError("The client was closed before this call was sent."))
+            await self.external_transactions.close()
+            self.results.close()
             for task in self._background:
                 task.cancel()
             await asyncio.gather(*self._background, return_exceptions=True)
-            for part in (self._outbox, self._queries, self._database):
+            for part in (self._publisher, self._queries, self._database):
                 if part is not None:
                     await part.close()

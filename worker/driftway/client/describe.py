@@ -20,8 +20,8 @@ from driftway.client.views import (
     PendingTimer,
     TimelineEntry,
     check_limit,
-    moment,
     summary_of,
+    utc_time,
 )
 from driftway.model import events as e
 from driftway.model.envelopes import PayloadEnvelope
@@ -151,7 +151,7 @@ async def _read_whole_history(
                 _track_timers(timers, item.at.timestamp(), (event,))
     return _HistoryFacts(
         first_event=history[0].event if history else None,
-        timers=[PendingTimer(step, moment(due)) for step, due in timers.items()],
+        timers=[PendingTimer(step, utc_time(due)) for step, due in timers.items()],
         children=list(children.values()),
         rejected=[x.event for x in reversed(history) if isinstance(x.event, e.MessageRejected)],
         timeline=timeline(history) if with_timeline else [],
@@ -200,7 +200,7 @@ async def _search_timers(
     for turn in reversed(batch.turns):
         _track_timers(timers, turn.at.timestamp(), e.decode_events(turn.events))
     soonest = heapq.nsmallest(limit, timers, key=timers.__getitem__)
-    pending = [PendingTimer(step, moment(timers[step])) for step in soonest]
+    pending = [PendingTimer(step, utc_time(timers[step])) for step in soonest]
     return pending, batch.turns[-1].number if batch.truncated else None
 
 

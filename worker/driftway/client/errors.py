@@ -1,4 +1,4 @@
-"""What a call on a run can raise."""
+"""The errors that client calls raise, and the functions that word their messages."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class RunFailedError(CausedError):
 
 
 class RunBlockedError(DriftwayError):
-    """No live code can move the run. It is still open; `block` has the cause and its place."""
+    """No live worker's code can continue the run. It stays open; `block` says why and where."""
 
     id: str
     block: Block
@@ -29,16 +29,18 @@ class RunNotFoundError(DriftwayError, LookupError):
 
 
 class RunClosedError(DriftwayError):
-    """The run has closed, so it takes no more messages."""
+    """The run has closed, so it accepts no more messages."""
 
 
 class AlreadyStartedError(DriftwayError):
     """Another run has this workflow id, or has had it. Nothing was started.
 
+    ```python
     try:
         run = await client.start(Pay, order, id=event.id)
     except AlreadyStartedError as error:
         run = error.run
+    ```
     """
 
     run: Any
@@ -48,11 +50,11 @@ class AlreadyStartedError(DriftwayError):
 
 
 class MessageIdConflictError(UsageError):
-    """The run has had a message with this id for another handler. This one was not accepted."""
+    """The message was refused, because its id was already used for another handler."""
 
 
 class ActivityClosedError(DriftwayError):
-    """The token's activity has ended, so it takes no outcome or heartbeat."""
+    """The token's activity has ended, so it accepts no outcome or heartbeat."""
 
 
 class InboxFullError(DriftwayError):
@@ -60,7 +62,7 @@ class InboxFullError(DriftwayError):
 
 
 class UpdateRefusedError(CausedError):
-    """The update's validator refused it, or it fits no handler. The run did not change."""
+    """The update's validator refused it, or no handler matches it. The run did not change."""
 
     cause: ApplicationError
 
@@ -72,7 +74,7 @@ class UpdateFailedError(CausedError):
 
 
 class QueryFailedError(CausedError):
-    """The query's handler raised."""
+    """The query's handler raised an exception, which `cause` describes."""
 
     cause: ApplicationError
 
@@ -117,7 +119,7 @@ def retired(marker: str) -> UsageError:
     )
 
 
-def unserved(run: RunRow) -> str:
+def no_worker_advice(run: RunRow) -> str:
     marker = f" and the compatibility marker {run.marker!r}" if run.marker else ""
     return (
         f"It is waiting for a compatible worker. Start one that has {run.type} and serves the "

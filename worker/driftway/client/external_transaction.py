@@ -1,7 +1,8 @@
-"""Starts and messages that are part of the caller's own transaction.
+"""Start runs and send messages inside the caller's own Postgres transaction.
 
-Their rows have due times like any other. But a worker that is woken before the commit finds
-nothing, so the wake-up is kept back until Postgres says that the transaction has committed.
+A worker that is notified before the commit would find nothing. So notifications are deferred until
+Postgres reports that the transaction has committed. If they are lost, the sweep finds the rows by
+their due times.
 """
 
 import asyncio
@@ -30,46 +31,53 @@ from driftway.store.writes.runs import (
     SendResult,
 )
 
-_FIRST_LOOK = 0.002
-_LONGEST_PAUSE = 0.05
+_SHORTEST_POLL_SECONDS = 0.002
+_LONGEST_POLL_SECONDS = 0.05
 
 
-class _Refused(Exception):
-    """Leaves the savepoint, so that the caller does not keep a lock for nothing."""
+class _RollBack(Exception):
+    """Rolls back to the savepoint, so that a refused call leaves the caller holding no lock."""
 
 
-class ExternalTransaction:
+class ExternalTransactions:
+    """Writes in callers' transactions, and owns the task that polls for their commits.
+
+    Each `Connection` has one, which serves the calls that are given `connection=`.
+    """
+
     def __init__(
-        self, database: Database, pass_on: Callable[[Iterable[Notification]], None]
+        self, database: Database, notify: Callable[[Iterable[Notification]], None]
     ) -> None:
         self._database = database
-        self._pass_on = pass_on
-        self._wakes: dict[str, list[Notification]] = {}
-        """By the id of the transaction that they wait for."""
-        self._newest = 0.0
+        self._notify = notify
+        self._deferred: dict[str, list[Notification]] = {}
+        """Notifications, by the id of the transaction that must commit first."""
+        self._last_deferred_at = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
     async def start(
         self, connection: Borrowed, run: NewRun, watcher: str
     ) -> RunReady | IdTaken | None:
-        """The verdict, as from `Connection.start`."""
+        """Start a run. The result means the same as that of `Connection.start`."""
         taken = None
-        with contextlib.suppress(_Refused):
+        with contextlib.suppress(_RollBack):
             async with external_transactions.savepoint(self._database, connection) as transaction:
                 result = (await runs.start(transaction, [run], watcher)).get(run.id)
                 if isinstance(result, MarkerRetired):
                     raise retired(run.marker)
                 if not isinstance(result, RunReady):
                     taken = result
-                    raise _Refused
-                id, frozen = await external_transactions.about(transaction)
-                if frozen and (taken := await self._check_afresh(run, result.marker)):
-                    raise _Refused
-            self._keep_back(id, [result])
+                    raise _RollBack
+                id, fixed_snapshot = await external_transactions.about(transaction)
+                if fixed_snapshot and (
+                    taken := await self._check_outside_snapshot(run, result.marker)
+                ):
+                    raise _RollBack
+            self._defer(id, [result])
             return result
         return taken
 
-    async def _check_afresh(self, run: NewRun, marker: str) -> IdTaken | None:
+    async def _check_outside_snapshot(self, run: NewRun, marker: str) -> IdTaken | None:
         """Repeat a start's checks outside the caller's snapshot, which may be old.
 
         The caller holds the marker's lock and the workflow id by now, so the answers stay true.
@@ -80,46 +88,46 @@ class ExternalTransaction:
         return None if run.reuse == "always" else await runs.holder(self._database, run)
 
     async def send(self, connection: Borrowed, message: NewMessage) -> SendResult:
-        with contextlib.suppress(_Refused):
+        with contextlib.suppress(_RollBack):
             async with external_transactions.savepoint(self._database, connection) as transaction:
-                [verdict], wakes = await runs.send(transaction, [message])
-                if not isinstance(verdict, MessageAccepted) or verdict.duplicate:
-                    raise _Refused
-                id, frozen = await external_transactions.about(transaction)
-                if frozen:  # Its snapshot may be from before a codec was required.
+                [result], notifications = await runs.send(transaction, [message])
+                if not isinstance(result, MessageAccepted) or result.duplicate:
+                    raise _RollBack
+                id, fixed_snapshot = await external_transactions.about(transaction)
+                if fixed_snapshot:  # The snapshot may predate the requirement for a codec.
                     await plaintext.check(self._database)
-                if wakes:
-                    self._keep_back(id, wakes)
-        return verdict
+                if notifications:
+                    self._defer(id, notifications)
+        return result
 
-    def _keep_back(self, id: str, wakes: list[Notification]) -> None:
-        self._wakes.setdefault(id, []).extend(wakes)
-        self._newest = time.monotonic()
+    def _defer(self, id: str, notifications: list[Notification]) -> None:
+        self._deferred.setdefault(id, []).extend(notifications)
+        self._last_deferred_at = time.monotonic()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch(), context=Context())
 
     async def _watch(self) -> None:
-        while self._wakes:
-            # Most transactions end within moments. One that lingers is asked about less often.
-            age = time.monotonic() - self._newest
-            await anyio.sleep(min(max(age / 4, _FIRST_LOOK), _LONGEST_PAUSE))
-            await self._look()
+        while self._deferred:
+            # Most transactions end within milliseconds. Poll less often for one that stays open.
+            age = time.monotonic() - self._last_deferred_at
+            await anyio.sleep(min(max(age / 4, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
+            await self._poll()
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         try:
-            ended = await external_transactions.ended(self._database, list(self._wakes))
+            ended = await external_transactions.ended(self._database, list(self._deferred))
         except Exception:
-            self._wakes.clear()  # Sweeps find whatever was committed.
+            self._deferred.clear()  # Sweeps find whatever was committed.
             return
         for id, committed in ended.items():
-            wakes = self._wakes.pop(id)
+            notifications = self._deferred.pop(id)
             if committed:
-                self._pass_on(wakes)
+                self._notify(notifications)
 
     async def close(self) -> None:
         if self._watcher is not None:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
-        if self._wakes:
+        if self._deferred:
             with anyio.move_on_after(1):
-                await self._look()
+                await self._poll()

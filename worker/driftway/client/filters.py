@@ -1,18 +1,20 @@
-"""Checking what a list of runs is filtered by, for the client, `dw` and the console alike."""
+"""Validate the filters on a list of runs, for the client, `dw` and the console."""
 
 from collections.abc import Mapping
 from typing import TypedDict, Unpack
 from uuid import UUID
 
-from driftway.client.attribute_filters import terms_of
+from driftway.client.attribute_filters import conditions_of
 from driftway.model.attributes import Given
 from driftway.model.errors import UsageError
 from driftway.model.names import check_marker, check_name, check_queue
 from driftway.model.status import STATUSES
-from driftway.store.reads.lists import Filter
+from driftway.store.reads.lists import RunFilter
 
 
 class Filters(TypedDict, total=False):
+    """The keywords of `Client.list` and `Client.select`. A run must match all that are given."""
+
     status: str | None
     type: str | None
     queue: str | None
@@ -20,13 +22,14 @@ class Filters(TypedDict, total=False):
     id: str | None
     id_prefix: str | None
     change: str | None
+    """A change id. It matches the runs that have recorded a version for it."""
     version: int | None
-    """With `change`, the runs on that branch. -1 finds those with no marker."""
+    """With `change`, the version to match. -1 matches the runs with no version marker."""
     attributes: Mapping[str, Given] | None
-    """All must hold. A name may end in a comparison: `{"tenant": "acme", "amount>=": 100}`."""
+    """Search attributes. A name may end in a comparison: `{"tenant": "acme", "amount>=": 100}`."""
 
 
-def filter_of(**given: Unpack[Filters]) -> Filter:
+def filter_of(**given: Unpack[Filters]) -> RunFilter:
     if unknown := given.keys() - Filters.__annotations__.keys():
         known = ", ".join(Filters.__annotations__)
         raise UsageError(f"There is no filter {min(unknown)!r}. There are: {known}.")
@@ -37,7 +40,7 @@ def filter_of(**given: Unpack[Filters]) -> Filter:
         raise UsageError(f"There is no status {status!r}. Use one of: {', '.join(STATUSES)}.")
     if version is not None and change is None:
         raise UsageError("A version belongs to a change. Give the change id too.")
-    return Filter(
+    return RunFilter(
         status=status,
         type=None if type is None else check_name(type, "workflow name"),
         queue=None if queue is None else check_queue(queue),
@@ -46,7 +49,7 @@ def filter_of(**given: Unpack[Filters]) -> Filter:
         id_prefix=None if prefix is None else check_name(prefix, "id prefix"),
         change_id=None if change is None else check_name(change, "change id"),
         version=version,
-        terms=() if attributes is None else terms_of(attributes),
+        attributes=() if attributes is None else conditions_of(attributes),
     )
 
 

@@ -1,6 +1,6 @@
 """Read a run's whole history, to show it or to export it."""
 
-from driftway.client.views import HistoryEvent, moment
+from driftway.client.views import HistoryEvent, utc_time
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
 from driftway.store.database import Database
@@ -11,8 +11,8 @@ from driftway.store.writes import workers
 
 async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
     found: list[HistoryEvent] = []
-    for number, turn in enumerate(await run_rows.history(database, run, for_people=True), 1):
-        at = moment(turn.at)
+    for number, turn in enumerate(await run_rows.history(database, run, redact=True), 1):
+        at = utc_time(turn.at)
         found += [HistoryEvent(number, at, event) for event in turn.events]
     return found
 

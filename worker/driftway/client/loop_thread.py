@@ -1,4 +1,4 @@
-"""One event loop in a thread, on which blocking callers run the async client."""
+"""Run the async client on a background event loop, for callers that block."""
 
 import asyncio
 import ctypes
@@ -15,8 +15,14 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    carries_context = False
-    """Set once there are interceptors, which need the caller's context variables."""
+    """Owns an event loop in a daemon thread. All `SyncClient`s of a process share one."""
+
+    _copies_context = False
+
+    @classmethod
+    def copy_callers_context(cls) -> None:
+        """Run all later calls with their caller's context variables, which interceptors need."""
+        cls._copies_context = True
 
     def __init__(self) -> None:
         self._loop = uvloop.new_event_loop()
@@ -26,8 +32,8 @@ class LoopThread:
         self.thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        # As a rule an empty one, so that the client's own tasks keep no request's variables alive.
-        context = copy_context() if self.carries_context else Context()
+        # Prefer an empty context: the client's background tasks would keep a copied one alive.
+        context = copy_context() if self._copies_context else Context()
         return context.run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
@@ -39,28 +45,28 @@ class LoopThread:
             raise
 
 
-_portal: LoopThread | None = None
-_opening = threading.Lock()
+_current: LoopThread | None = None
+_creation_lock = threading.Lock()
 
 
-def portal() -> LoopThread:
-    """This process's portal. A forked child gets one of its own."""
-    global _portal
-    if _portal is None:
-        with _opening:
-            _portal = _portal or LoopThread()
-    return _portal
+def loop_thread() -> LoopThread:
+    """Return this process's loop thread, starting it if needed. A forked child gets its own."""
+    global _current
+    if _current is None:
+        with _creation_lock:
+            _current = _current or LoopThread()
+    return _current
 
 
 def leave_to_parent(inherited: object) -> None:
-    """Never finalise this, even at exit: it would say goodbye on sockets that the parent uses."""
+    """Leak an object after a fork. Finalizing it would close connections that the parent uses."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 def _after_fork() -> None:
-    global _portal, _opening
-    leave_to_parent(_portal)
-    _portal, _opening = None, threading.Lock()
+    global _current, _creation_lock
+    leave_to_parent(_current)
+    _current, _creation_lock = None, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

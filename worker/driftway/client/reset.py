@@ -1,4 +1,4 @@
-"""What a run that is reset to an earlier turn takes along."""
+"""Reset a run to an earlier turn, and work out what the new run inherits."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,7 +23,7 @@ from driftway.store.writes import resets, rollouts
 async def reset(
     database: Database, found: RunRow, turn: int, reason: str
 ) -> list[Notification] | None:
-    """None if a later run has the workflow id."""
+    """Reset the run in one transaction. Return None if a later run has its workflow id."""
     async with database.transaction() as transaction:
         await resets.lock(transaction, found.chain)
         run = await run_rows.find(transaction, found.workflow_id, None)
@@ -32,14 +32,14 @@ async def reset(
         if not await rollouts.hold(transaction, run.marker):
             raise errors.retired(run.marker)
         turns = await run_rows.history(transaction, run)
-        restart = _restart(run, turns, turn, reason)
+        restart = _plan_restart(run, turns, turn, reason)
         present = await resets.existing_children(transaction, run, restart.children)
         if len(present) < len(restart.children):
             raise UsageError(
                 f"At turn {turn}, {run.workflow_id} waits for a child that never began or has been "
                 "pruned. Choose a turn before the child, or after its outcome."
             )
-        if taken := await resets.one_open(transaction, _named_children(turns, turn)):
+        if taken := await resets.one_open(transaction, _conflicting_children(turns, turn)):
             raise UsageError(
                 f"The child {taken} began after turn {turn} and is still open, so the new run "
                 "could not start it again. Cancel it and let it close, or choose a later turn."
@@ -47,8 +47,11 @@ async def reset(
         return await resets.reset(transaction, run, restart)
 
 
-def _named_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
-    """The later children whose ids the code chose, less those that the reset itself ends."""
+def _conflicting_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
+    """Return the children, started after turn `keep`, whose ids the new run would use again.
+
+    Those are the ones with an explicit id, unless the reset terminates them.
+    """
     events = [event for turn in turns for event in turn.events]
     runs = [x.run_id for x in events if isinstance(x, e.WorkflowStarted | e.WorkflowReset)]
     return [
@@ -60,7 +63,7 @@ def _named_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
     ]
 
 
-def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.Restart:
+def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.Restart:
     started = turns[0].events[0] if turns else None
     if not isinstance(started, e.WorkflowStarted):
         raise UsageError(f"Run {run.workflow_id} has had no turn, so there is none to go back to.")
@@ -88,7 +91,7 @@ def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> re
         else e.Start(started.args, attributes=started.attributes, headers=started.headers),
         versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
         attributes=attributes,
-        messages=list(_messages(turns[keep:])),
+        messages=list(_messages_to_redeliver(turns[keep:])),
         children=[step.run_id for step in steps if isinstance(step, e.ChildStarted)],
         cancelled=[step.step for step in activities if step.step in stopping],
         activities=[
@@ -99,8 +102,8 @@ def _restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> re
     )
 
 
-def _messages(turns: Sequence[e.Turn]) -> Iterator[e.Message]:
-    """Signals and updates, even those that fitted no handler then. A cancel is left behind."""
+def _messages_to_redeliver(turns: Sequence[e.Turn]) -> Iterator[e.Message]:
+    """Yield updates and signals, including rejected signals, but no cancel requests."""
     for turn in turns:
         for event in turn.events:
             if isinstance(event, e.SignalReceived | e.UpdateReceived):

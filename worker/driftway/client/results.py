@@ -1,4 +1,4 @@
-"""Waiting for runs to close and for updates' replies: a push, with a slow poll behind it."""
+"""Wait for runs' results and updates' replies: pushed through Redis, with polling as a fallback."""
 
 import asyncio
 import contextlib
@@ -16,18 +16,23 @@ from driftway.store.reads.run_rows import RunStatus
 from driftway.store.writes import runs
 
 Key = tuple[str, str | None]
-"""A run, and the id of a message if its reply is what is awaited."""
+"""A run's chain, and an update's message id, or None to wait for the run to close."""
 
-_EARLY_PUSHES = 10_000
-_EARLY_BYTES = 1024
+_MOST_EARLY_PUSHES = 10_000
+_MOST_EARLY_BYTES = 1024
 _POLL_SECONDS = 1.0
-_GONE = (
+_NOT_FOUND = (
     "The run has closed and has since been pruned, or the transaction that started it has not "
     "committed."
 )
 
 
 class ResultWaiter:
+    """Owns the futures of a client's waiting calls.
+
+    `Run.result` and `Run.update` wait on it. `Connection` feeds it pushes and runs its `poll` task.
+    """
+
     def __init__(self, database: Database, watcher: str) -> None:
         self._database = database
         self._watcher = watcher
@@ -35,21 +40,27 @@ class ResultWaiter:
         self._checks: Batcher[Key] = Batcher(self._check, self.fail)
         self._watches: Batcher[Key] = Batcher(self._watch, self.fail)
         self._early: OrderedDict[Key, tuple[int, str | None]] = OrderedDict()
-        self._forgotten = 0
-        self.mark = 0
-        """Read it before asking to be told. It shows later whether a push may have been missed."""
+        """Pushes that arrived before anyone waited: the checkpoint of each, and a small body."""
+        self._lost_through = 0
+        """Pushes up to this checkpoint may have been lost or evicted."""
+        self.checkpoint = 0
+        """Read this before the write that asks for a push, and then pass it to `wait`."""
 
-    async def wait(self, key: Key, mark: int | None) -> RunStatus | str:
-        """The outcome or the reply as it was pushed, or else how the run stands."""
+    async def wait(self, key: Key, checkpoint: int | None) -> RunStatus | str:
+        """Return the pushed outcome or reply as JSON, or else the run's status from Postgres.
+
+        With no `checkpoint`, the client has not yet asked for a push, so this registers it as a
+        watcher.
+        """
         early = self._early.pop(key, None)
-        if mark is not None and early is not None and early[1] is not None:
+        if checkpoint is not None and early is not None and early[1] is not None:
             return early[1]
         future: asyncio.Future[RunStatus | str] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(key, [])
         waiters.append(future)
-        if mark is None:
+        if checkpoint is None:
             self._watches.add(key)
-        elif early is not None or mark < self._forgotten:
+        elif early is not None or checkpoint < self._lost_through:
             self._checks.add(key)
         try:
             return await future
@@ -61,21 +72,24 @@ class ResultWaiter:
     def keys(self) -> list[Key]:
         return list(self._waiters)
 
-    def told(self, push: ResultPush) -> None:
+    def on_push(self, push: ResultPush) -> None:
         key, body = (push.run, push.message_id), push.body
         if key not in self._waiters:
-            self.mark += 1
-            self._early[key] = self.mark, body if body and len(body) <= _EARLY_BYTES else None
-            if len(self._early) > _EARLY_PUSHES:
-                self._forgotten = max(self._forgotten, self._early.popitem(last=False)[1][0])
+            self.checkpoint += 1
+            self._early[key] = (
+                self.checkpoint,
+                body if body and len(body) <= _MOST_EARLY_BYTES else None,
+            )
+            if len(self._early) > _MOST_EARLY_PUSHES:
+                self._lost_through = max(self._lost_through, self._early.popitem(last=False)[1][0])
         elif body is None:
             self._checks.add(key)
         else:
-            self._settle(key, body)
+            self._resolve(key, body)
 
-    def gap(self) -> None:
-        """Pushes may have been lost."""
-        self._forgotten = self.mark = self.mark + 1
+    def on_gap(self) -> None:
+        """Check every waiter in Postgres, because pushes may have been lost."""
+        self._lost_through = self.checkpoint = self.checkpoint + 1
         for key in self._waiters:
             self._checks.add(key)
 
@@ -88,20 +102,20 @@ class ResultWaiter:
             await self._checks.flush()
 
     async def _watch(self, keys: list[Key]) -> None:
-        with contextlib.suppress(LockTimeoutError):  # The poll will do.
+        with contextlib.suppress(LockTimeoutError):  # Without a watch, polling finds the result.
             await runs.watch(self._database, [run for run, _ in keys], self._watcher)
         await self._check(keys)
 
     async def _check(self, keys: list[Key]) -> None:
         ids, message_ids = zip(*keys, strict=True)
-        for standing in await run_rows.standings(self._database, ids, message_ids):
-            key = standing.run, standing.message_id
-            if standing.status is None:
-                self.fail(key, RunNotFoundError(_GONE))
+        for status in await run_rows.statuses(self._database, ids, message_ids):
+            key = status.run, status.message_id
+            if status.status is None:
+                self.fail(key, RunNotFoundError(_NOT_FOUND))
             else:
-                self._settle(key, standing)
+                self._resolve(key, status)
 
-    def _settle(self, key: Key, answer: RunStatus | str) -> None:
+    def _resolve(self, key: Key, answer: RunStatus | str) -> None:
         for future in self._waiters.get(key, ()):
             if not future.done():
                 future.set_result(answer)

@@ -1,4 +1,4 @@
-"""Creating and operating schedules."""
+"""`client.schedules`: create, inspect and operate schedules."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
-from driftway.client.policies import check_policy
-from driftway.client.run import Run, encode_args
-from driftway.client.views import check_limit, moment
+from driftway.client.messages import encode_args
+from driftway.client.run import Run
+from driftway.client.views import check_limit, utc_time
 from driftway.model.attributes import SCHEDULE, Given, Value, changed, check_attributes
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.events import Start, decode_start, to_text
@@ -45,16 +46,19 @@ class ScheduleNotFoundError(DriftwayError):
 
 
 class ScheduleOptions(TypedDict, total=False):
+    """The keywords of `Schedules.create`."""
+
     cron: str | None
     """Five fields, as in `30 6 * * MON-FRI`."""
     time_zone: str | None
     """The IANA zone in which `cron` is read. By default, UTC."""
     every: Duration | None
-    """In place of `cron`. The first tick is one interval from now."""
+    """An interval, instead of `cron`. The first tick is one interval from now."""
     overlap: Overlap
-    """For a tick while an earlier run is open: `allow` (the default), `skip` or `wait`."""
+    """What a tick does while an earlier run is open: `allow` (the default), `skip` or `wait`."""
     missed: Missed
-    """For ticks that passed with no worker live: `all` (the default), `latest` or `skip`."""
+    """Which ticks to run after a time with no live worker: `all` (the default), `latest` or `skip`.
+    """
     paused: bool
     queue: str | None
     timeout: Duration | None
@@ -62,10 +66,12 @@ class ScheduleOptions(TypedDict, total=False):
 
 
 class Schedule(Struct, frozen=True, kw_only=True):
+    """A schedule's settings and its progress."""
+
     name: str
     type: str
     queue: str | None
-    """None for the one that the workflow declares."""
+    """None means the queue that the workflow declares."""
     cron: str | None
     time_zone: str | None
     every: float | None
@@ -75,22 +81,24 @@ class Schedule(Struct, frozen=True, kw_only=True):
     attributes: dict[str, Value]
     paused: bool
     next_at: datetime | None
-    """In the past, if the tick waits for a worker or for an earlier run."""
+    """The next tick. It is in the past while the tick waits for a worker or an earlier run."""
     created_at: datetime
     runs_started: int
     last_run_id: str | None
-    """A workflow id."""
+    """The workflow id of the last run that it started."""
     last_skip_at: datetime | None
     """The last tick that started no run."""
     last_skip_reason: str | None
 
     @property
     def when(self) -> str:
-        """Its timing, in words."""
+        """The cron expression or the interval, as text to show."""
         return f"every {in_words(self.every)}" if self.every else f"{self.cron} ({self.time_zone})"
 
 
 class ScheduleDescription(Schedule, frozen=True, kw_only=True):
+    """A schedule, with its workflow's arguments and its next ticks."""
+
     args: Any
     upcoming: list[datetime]
     """The next five ticks."""
@@ -139,9 +147,14 @@ def _not_found(name: str) -> ScheduleNotFoundError:
 
 
 class Schedules:
-    """`client.schedules`. Each tick of a schedule starts one run, whose id is its name and time.
+    """Create and operate schedules. Get it as `client.schedules`.
 
+    Each tick starts one run, whose id is made of the schedule's name and the tick's time.
+
+    ```python
     await client.schedules.create("report", Report, "sales", cron="0 6 * * *", time_zone="CET")
+    await client.schedules.pause("report")
+    ```
     """
 
     def __init__(self, connector: Connector) -> None:
@@ -161,7 +174,7 @@ class Schedules:
         self, name: str, workflow: str, /, *args: object, **options: Unpack[ScheduleOptions]
     ) -> Schedule: ...
     async def create(self, name: str, workflow: Any, /, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
-        """Raises `ScheduleExistsError` if the name is taken."""
+        """Create a schedule. Raises `ScheduleExistsError` if the name is taken."""
         if unknown := options.keys() - ScheduleOptions.__annotations__.keys():
             raise UsageError(
                 f"A schedule has no option {min(unknown)!r}. It has: "
@@ -177,7 +190,7 @@ class Schedules:
         attributes = _attributes(name, options.get("attributes"))
         start = Start(encode_args(type, signature, args), attributes=attributes)
         database = await self._connector.database()
-        now = moment(await workers.now(database))
+        now = utc_time(await workers.now(database))
         timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
         first = timing.after(now)
         new = NewSchedule(
@@ -199,6 +212,7 @@ class Schedules:
         return _view(await self._find(name))
 
     async def describe(self, name: str) -> ScheduleDescription:
+        """Return the schedule with its arguments and its next ticks."""
         row, database = await self._find(name), await self._connector.database()
         if (start := await schedules.start_of(database, row)) is None:
             raise _not_found(row.name)
@@ -209,12 +223,12 @@ class Schedules:
         return ScheduleDescription(**asdict(_view(row)), args=decoded, upcoming=upcoming)
 
     async def pause(self, name: str) -> Schedule:
-        """Start no more runs. Those that are open go on."""
+        """Stop starting runs. Open runs are not affected."""
         await schedules.pause(await self._connector.database(), await self._find(name))
         return _view(await self._find(name))
 
     async def resume(self, name: str) -> Schedule:
-        """Go on from the next tick. Those that passed during the pause start nothing."""
+        """Continue from the next tick. Ticks that passed during the pause are dropped."""
         row = await self._find(name)
         await schedules.resume(await self._connector.database(), row, row.timing.after(row.now))
         return _view(await self._find(name))
@@ -226,11 +240,11 @@ class Schedules:
         notifications = await schedules.trigger(await self._connector.database(), row, chain, id)
         if notifications is None:
             raise _not_found(row.name)
-        self._connector.connection().pass_on(notifications)
+        self._connector.connection().notify(notifications)
         return Run(self._connector, id, UNTYPED, chain)
 
     async def delete(self, name: str) -> None:
-        """Its runs stay, open or closed."""
+        """Delete the schedule. Its runs, open or closed, are kept."""
         await schedules.delete(await self._connector.database(), await self._find(name))
 
     async def _find(self, name: str) -> ScheduleRow:
@@ -240,7 +254,7 @@ class Schedules:
         return row
 
     async def list(self, *, limit: int | None = None, after: str | None = None) -> list[Schedule]:
-        """By name. All of them, or `limit` of those whose names come `after` that one."""
+        """List schedules by name: all of them, or up to `limit` whose names sort `after` one."""
         limit = None if limit is None else check_limit(limit, "schedules")
         after = "" if after is None else _check_schedule_name(after)
         return [

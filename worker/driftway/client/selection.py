@@ -1,4 +1,4 @@
-"""Acting on all the open runs that a filter finds."""
+"""Cancel, signal or repair all the open runs that match a filter."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
@@ -17,24 +17,28 @@ from driftway.model.payloads.serializer import UNTYPED
 from driftway.model.status import OPEN
 from driftway.store.batcher import BATCH_MEMBERS
 from driftway.store.reads import lists
-from driftway.store.reads.lists import Filter
+from driftway.store.reads.lists import RunFilter
 from driftway.store.writes import runs
 
 
 class Tally(Struct, frozen=True):
+    """The outcome of an action on a `Selection`."""
+
     done: int
     skipped: int
-    """They had closed since they were selected or, for a repair, were not blocked."""
+    """How many runs had closed since they were selected or, for a repair, were not blocked."""
     full: list[str] = []
-    """The ids of those that took no signal, having too many unread messages."""
+    """The ids of the runs that refused the signal because their inbox was full."""
 
 
 class Selection:
-    """The open runs that matched a filter at one moment. No run that matches later is touched.
+    """The open runs that matched a filter at one moment. Runs that match later are not affected.
 
+    ```python
     late = await client.select(type="Order", attributes={"tenant": "acme"})
     if input(f"Cancel {late.count} runs? ") == "yes":
         await late.cancel("The tenant has left")
+    ```
     """
 
     def __init__(self, connector: Connector, runs: list[RunSummary]) -> None:
@@ -51,17 +55,19 @@ class Selection:
         return Selection(self._connector, [run for run in self.runs if run.cursor in cursors])
 
     async def cancel(self, reason: str = "") -> Tally:
+        """Ask each run to stop, as `Run.cancel` does."""
         return await self._each(lambda run: run.cancel(reason))
 
     async def signal(self, handler: Any, /, *args: object, message_id: str | None = None) -> Tally:
-        """With a `message_id`, it can be repeated after an error, and no run gets it twice."""
+        """Signal each run. With a `message_id`, repeating the call signals no run twice."""
         return await self._each(lambda run: run.signal(handler, *args, message_id=message_id))
 
     async def repair(self) -> Tally:
+        """Have the workers retry each run that is blocked."""
         connection, done = self._connector.connection(), 0
         for batch in self._batches():
             retried = await runs.retry(await connection.database(), [run.cursor for run in batch])
-            connection.pass_on(retried.notifications)
+            connection.notify(retried.notifications)
             done += len(retried.runs)
         return Tally(done, self.count - done)
 
@@ -71,7 +77,7 @@ class Selection:
     async def _each(self, send: Callable[[Run[Any]], Awaitable[None]]) -> Tally:
         skipped, full = 0, []
         for batch in self._batches():
-            # An open run's cursor is its chain, so a later run with its id is not reached.
+            # An open run's cursor is its chain, so a later run that reuses the id is safe.
             sends = [send(Run(self._connector, run.id, UNTYPED, run.cursor)) for run in batch]
             errors = await asyncio.gather(*sends, return_exceptions=True)
             for run, error in zip(batch, errors, strict=True):
@@ -84,8 +90,8 @@ class Selection:
         return Tally(self.count - skipped - len(full), skipped, full)
 
 
-async def select(connector: Connector, by: Filter) -> Selection:
-    if by == Filter():
+async def select(connector: Connector, by: RunFilter) -> Selection:
+    if by == RunFilter():
         raise UsageError(
             "Give at least one filter. For every running run, give the status running."
         )

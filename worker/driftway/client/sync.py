@@ -1,4 +1,4 @@
-"""The client for code that is not async. Each call runs the async client's method of that name."""
+"""`SyncClient`: blocking wrappers that run the async client's methods on a background thread."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from driftway.client.client import Client, RunOptions, StartOptions, connector_o
 from driftway.client.connector import Connector
 from driftway.client.errors import AlreadyStartedError
 from driftway.client.filters import Filters
-from driftway.client.loop_thread import LoopThread, leave_to_parent, portal
+from driftway.client.loop_thread import LoopThread, leave_to_parent, loop_thread
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
@@ -48,12 +48,12 @@ def _blocking(
 ) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **keywords: P.kwargs) -> T:
-        return portal().call(method(self._inner, *args, **keywords))
+        return loop_thread().call(method(self._inner, *args, **keywords))
 
     return call
 
 
-def _unborrowed(options: Any) -> Any:
+def _without_connection(options: Any) -> Any:
     if options.get("connection") is not None:
         raise UsageError(
             "An asyncpg connection belongs to its own event loop, so SyncClient cannot use it. "
@@ -64,6 +64,7 @@ def _unborrowed(options: Any) -> Any:
 
 @contextlib.contextmanager
 def _sync_handle_in_error(client: "SyncClient") -> Iterator[None]:
+    """Replace the `Run` in an `AlreadyStartedError` with a `SyncRun`."""
     try:
         yield
     except AlreadyStartedError as error:
@@ -77,13 +78,13 @@ class SyncRun(Generic[R]):
     def __init__(self, inner: Run[R], client: "SyncClient") -> None:
         self.id = inner.id
         self._inner = inner
-        self._client = client  # It closes once nothing refers to it.
+        self._client = client  # Keep the client alive: it closes when it is garbage collected.
 
     def __repr__(self) -> str:
         return f"<SyncRun {self.id}>"
 
     def result(self, timeout: Duration | None = None) -> R:
-        return portal().call(self._inner.result(timeout))
+        return loop_thread().call(self._inner.result(timeout))
 
     @overload
     def signal(
@@ -92,7 +93,7 @@ class SyncRun(Generic[R]):
     @overload
     def signal(self, handler: str, /, *args: object, message_id: str | None = None) -> None: ...
     def signal(self, *args: Any, **options: Any) -> None:  # type: ignore[misc]
-        portal().call(self._inner.signal(*args, **_unborrowed(options)))
+        loop_thread().call(self._inner.signal(*args, **_without_connection(options)))
 
     @overload
     def update(
@@ -122,7 +123,7 @@ class SyncRun(Generic[R]):
         timeout: Duration | None = None,
     ) -> Any: ...
     def update(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
-        return portal().call(self._inner.update(*args, **options))
+        return loop_thread().call(self._inner.update(*args, **options))
 
     @overload
     def query(
@@ -131,11 +132,11 @@ class SyncRun(Generic[R]):
     @overload
     def query(self, handler: str, /, *args: object, timeout: Duration = QUERY_SECONDS) -> Any: ...
     def query(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
-        return portal().call(self._inner.query(*args, **options))
+        return loop_thread().call(self._inner.query(*args, **options))
 
     def reset(self, turn: int, reason: str = "") -> None:
         with _sync_handle_in_error(self._client):
-            portal().call(self._inner.reset(turn, reason))
+            loop_thread().call(self._inner.reset(turn, reason))
 
     cancel = _blocking(Run.cancel)
     terminate = _blocking(Run.terminate)
@@ -182,10 +183,10 @@ class SyncSchedules:
         self, name: str, workflow: str, /, *args: object, **options: Unpack[ScheduleOptions]
     ) -> Schedule: ...
     def create(self, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
-        return portal().call(self._inner.create(*args, **options))
+        return loop_thread().call(self._inner.create(*args, **options))
 
     def trigger(self, name: str) -> SyncRun[Any]:
-        return SyncRun(portal().call(self._inner.trigger(name)), self._client)
+        return SyncRun(loop_thread().call(self._inner.trigger(name)), self._client)
 
     describe = _blocking(Schedules.describe)
     pause = _blocking(Schedules.pause)
@@ -219,7 +220,7 @@ class SyncAdmin:
         self._client = client
 
     def snapshot(self, id: str, run_id: str | None = None) -> SyncRunSnapshot:
-        return SyncRunSnapshot(portal().call(self._inner.snapshot(id, run_id)), self._client)
+        return SyncRunSnapshot(loop_thread().call(self._inner.snapshot(id, run_id)), self._client)
 
     migrate = _blocking(Admin.migrate)
     check_schema = _blocking(Admin.check_schema)
@@ -238,11 +239,13 @@ class SyncAdmin:
 
 
 class SyncClient:
-    """A `Client` whose methods block. One may be shared by threads, and kept across `fork`.
+    """A `Client` whose methods block. Threads can share one, and it survives `fork`.
 
+    ```python
     client = SyncClient()
     run = client.start(ApprovePublication, submission, id="pub-7")
     print(run.result())
+    ```
     """
 
     def __init__(
@@ -264,10 +267,10 @@ class SyncClient:
             interceptors=interceptors,
         )
         if interceptors or read_variable("DW_INTERCEPTORS"):
-            LoopThread.carries_context = True
+            LoopThread.copy_callers_context()
         connector = connector_of(self._inner)
         _OPEN.add(connector)
-        weakref.finalize(self, _close_unused, connector)
+        weakref.finalize(self, _close_abandoned, connector)
 
     @property
     def settings(self) -> Settings:
@@ -294,7 +297,9 @@ class SyncClient:
     ) -> SyncRun[Any]: ...
     def start(self, *args: Any, **options: Any) -> SyncRun[Any]:  # type: ignore[misc]
         with _sync_handle_in_error(self):
-            return SyncRun(portal().call(self._inner.start(*args, **_unborrowed(options))), self)
+            return SyncRun(
+                loop_thread().call(self._inner.start(*args, **_without_connection(options))), self
+            )
 
     def signal_with_start(
         self,
@@ -312,9 +317,9 @@ class SyncClient:
             signal=signal,
             signal_args=signal_args,
             message_id=message_id,
-            **_unborrowed(options),
+            **_without_connection(options),
         )
-        return SyncRun(portal().call(started), self)
+        return SyncRun(loop_thread().call(started), self)
 
     @overload
     def run(self, id: str) -> SyncRun[Any]: ...
@@ -338,18 +343,18 @@ class SyncClient:
     limits = _blocking(Client.limits)
 
     def select(self, **filters: Unpack[Filters]) -> SyncSelection:
-        return SyncSelection(portal().call(self._inner.select(**filters)), self)
+        return SyncSelection(loop_thread().call(self._inner.select(**filters)), self)
 
     list = _blocking(Client.list)
     close = _blocking(Client.close)
 
 
-def _close_unused(connector: Connector) -> None:
-    """When it is collected, or at exit, so that its last wake-ups still reach Redis."""
+def _close_abandoned(connector: Connector) -> None:
+    """Close a client at garbage collection or exit, so that its last notifications reach Redis."""
     _OPEN.discard(connector)
     if (connection := connector.detach()) is not None:
-        closing = portal().submit(connection.close())
-        if threading.current_thread() is not portal().thread:
+        closing = loop_thread().submit(connection.close())
+        if threading.current_thread() is not loop_thread().thread:
             with contextlib.suppress(TimeoutError):
                 closing.result(_CLOSE_SECONDS)
 

@@ -1,4 +1,4 @@
-"""A run's history in a line for each event."""
+"""Summarize each event of a history in one line."""
 
 from collections.abc import Iterable, Mapping
 from typing import assert_never
@@ -73,7 +73,7 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             assert_never(event)
 
 
-class _Names(dict[int, str]):
+class _StepNames(dict[int, str]):
     def __missing__(self, step: int) -> str:
         return f"step {step}"
 
@@ -81,8 +81,8 @@ class _Names(dict[int, str]):
 def timeline(
     history: Iterable[HistoryEvent], earlier: Mapping[int, str] | None = None
 ) -> list[TimelineEntry]:
-    """For a part of a history, `earlier` names the steps that began before it."""
-    names = _Names(earlier or {})
+    """Summarize the events. For part of a history, `earlier` names the steps started before it."""
+    names = _StepNames(earlier or {})
     entries = []
     for item in history:
         event = item.event

@@ -1,4 +1,4 @@
-"""What `list`, `describe` and `history` return. `msgspec.json.encode` gives their JSON."""
+"""The records that `list`, `describe` and `history` return, all encodable by `msgspec.json`."""
 
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -16,6 +16,8 @@ from driftway.store.reads.run_rows import RunRow
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
+    """One run in a list."""
+
     id: str
     """The workflow id."""
     run_id: str
@@ -27,7 +29,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     compatibility: str | None
     started_at: datetime
     delayed: bool
-    """It has not begun, and `started_at` is when it will."""
+    """Whether the run is waiting for a delayed start, whose time is then `started_at`."""
     closed_at: datetime | None
     parent_id: str | None
     attributes: dict[str, Value]
@@ -35,7 +37,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     """Recorded versions, by change id. A fallback to `DEFAULT_VERSION` is not recorded."""
     workflow_definition_fingerprint: str | None
     cursor: str
-    """Pass the last one of a page as `before` to get the next page."""
+    """Pass the cursor of a page's last run as `before` to get the next page."""
 
 
 class RunPage(Struct, frozen=True):
@@ -59,31 +61,40 @@ ActivityState = Literal[
 
 
 class PendingActivity(Struct, frozen=True, kw_only=True):
+    """An activity that has been scheduled and has not finished."""
+
     step: int
     name: str
     queue: str
     state: ActivityState
+    """`set aside` means that it is quarantined, because it crashed the workers that ran it."""
     attempt: int
     worker: str | None
     retry_at: datetime | None
     last_failure: Failure | None
     limit_key: str | None = None
     times_out_at: datetime | None = None
-    """When its wait to be completed from outside ends."""
+    """When the wait for async completion times out."""
 
 
 class PendingTimer(Struct, frozen=True):
+    """A timer that has neither fired nor been cancelled."""
+
     step: int
     fires_at: datetime
 
 
 class PendingChild(Struct, frozen=True):
+    """A child run that has not closed."""
+
     step: int
     type: str
     id: str
 
 
 class MessageView(Struct, frozen=True):
+    """A message that is unread, or that the run rejected."""
+
     kind: Literal["signal", "update", "cancel"]
     name: str
     args: Any
@@ -92,6 +103,8 @@ class MessageView(Struct, frozen=True):
 
 
 class TimelineEntry(Struct, frozen=True, omit_defaults=True):
+    """One event, summarized in a line. Only a version marker has the `version` fields."""
+
     turn: int
     at: datetime
     type: str
@@ -104,13 +117,15 @@ class TimelineEntry(Struct, frozen=True, omit_defaults=True):
 
 
 class Description(RunSummary, frozen=True, kw_only=True):
+    """What `Run.describe` returns: a `RunSummary` with the run's outcome and pending work."""
+
     workflow_definition_current_fingerprint: str | None
-    """Of the definition that a new run of this type would get now."""
+    """The fingerprint of the definition that a new run of this type would get now."""
     workflow_definition_matches_current: bool | None
     waiting_for_compatible_worker: bool
     """No live worker serves this open run, or one of its activities."""
     waiting_for: list[str]
-    """In words."""
+    """What the run is waiting for, as text to show."""
     deadline: datetime | None
     args: Any
     result: Any
@@ -121,9 +136,10 @@ class Description(RunSummary, frozen=True, kw_only=True):
     pending_timers: list[PendingTimer]
     pending_children: list[PendingChild]
     unread_messages: list[MessageView]
-    """The first thousand."""
+    """The oldest unread messages, up to 1,000."""
     rejected_messages: list[MessageView]
     timeline: list[TimelineEntry]
+    """Every event or, with a limit, the latest ones."""
     truncated: list[str] = []
     """The names of the lists above that were cut short."""
     timers_searched_from: int | None = None
@@ -131,12 +147,15 @@ class Description(RunSummary, frozen=True, kw_only=True):
 
 
 class HistoryEvent(Struct, frozen=True):
+    """An event of a run's history, with the number and the time of its turn."""
+
     turn: int
     at: datetime
     event: Event
 
     @property
     def type(self) -> str:
+        """The event's class name, such as `ActivityCompleted`."""
         return type(self.event).__name__
 
     def to_json(self) -> bytes:
@@ -165,7 +184,7 @@ def check_limit(limit: int, items: str) -> int:
     return min(limit, 2**62)
 
 
-def moment(seconds: float) -> datetime:
+def utc_time(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final, Literal, NamedTuple, get_args
 
 from driftway.client import Run, Selection, Tally
-from driftway.client.attribute_filters import typed_attributes
+from driftway.client.attribute_filters import parse_attributes
 from driftway.client.schedules import Schedules
 from driftway.console import forms
 from driftway.console.forms import Values
@@ -80,7 +80,7 @@ async def _create_schedule(target: tuple[Schedules, None], form: Values) -> None
     options: dict[str, Any] = {name: text for name in words if (text := forms.text(form, name))}
     if every := forms.text(form, "every"):
         options["every"] = seconds_in(every, bare=True)
-    options["attributes"] = typed_attributes(forms.listed(form, "attributes"))
+    options["attributes"] = parse_attributes(forms.listed(form, "attributes"))
     name, type = form.get("name", ""), form.get("type", "")
     await target[0].create(name, type, *forms.arguments(form, "args"), **options)
 

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 T = TypeVar("T")
 
-_WAIT_SECONDS = 0.08
+WAIT_SECONDS = 0.08
+"""How long a page waits for a count before it shows the previous result."""
 # After a count, pause for this many times its duration. That bounds the load on Postgres, however
 # often pages are loaded.
 _PAUSE_FACTOR = 20
@@ -45,8 +46,8 @@ class CachedCount(Generic[T]):
     async def read(self) -> CountResult[T]:
         if self._task is None and (self._stale or time.monotonic() >= self._next_count_at):
             self._task = asyncio.create_task(self._refresh())
-        if self._task is not None and self._last_duration < _WAIT_SECONDS:
-            await asyncio.wait([self._task], timeout=_WAIT_SECONDS)
+        if self._task is not None and self._last_duration < WAIT_SECONDS:
+            await asyncio.wait([self._task], timeout=WAIT_SECONDS)
         if self._error is not None:
             raise self._error.with_traceback(None)
         return CountResult(self._value, self._at, self._task is not None)

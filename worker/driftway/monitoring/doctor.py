@@ -71,14 +71,14 @@ async def _check_postgres(settings: Settings) -> AsyncIterator[Diagnosis]:
         yield Diagnosis("schema", "ok", f"{settings.namespace} is at version {version}.")
         live = sum(worker.state == "live" for worker in await health.workers(database))
         yield _diagnose("workers", live > 0, f"{live:,} live.", "Run `dw worker APP`.", "warning")
-        for status in await queue_statuses(database, demand.COUNTED):
+        for status in await queue_statuses(database, demand.COUNT_LIMIT):
             for finding in _check_queue(status):
                 yield finding
     finally:
         await database.close()
 
 
-def _check_server(server: health.Server, address: str) -> Iterator[Diagnosis]:
+def _check_server(server: health.ServerInfo, address: str) -> Iterator[Diagnosis]:
     release = f"{server.version // 10000}.{server.version % 10000}"
     role = "standby" if server.standby else "primary"
     yield _diagnose(

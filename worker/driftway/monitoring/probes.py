@@ -135,7 +135,7 @@ class Probes:
         """Read the queue gauges. If Postgres is down omit them: stale ones would hide a backlog."""
         try:
             with anyio.fail_after(_TIMEOUT_SECONDS):
-                found = await queue_statuses(self._database, demand.COUNTED)
+                found = await queue_statuses(self._database, demand.COUNT_LIMIT)
         except (UnavailableError, TimeoutError, asyncpg.PostgresError):
             return [metrics.server_up("postgres", False)]
         gauges = metrics.queue_metrics(self._settings.namespace, found)

@@ -134,13 +134,13 @@ async def check(
         queues=own_queues,
         only=await _validate_types(database, app, types),
         closed=closed,
-        strangers=bool(app.workflows),
+        other_types=bool(app.workflows),
         activities=True,
     )
     selection = await histories.select(database, scope, sample)
     async for page in stored_runs.pages(database, selection, progress):
         builder.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
-    return builder.report(allow_empty, await histories.left_out(database, scope))
+    return builder.report(allow_empty, await histories.excluded_by_marker(database, scope))
 
 
 def check_histories(

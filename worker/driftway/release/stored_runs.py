@@ -67,7 +67,7 @@ async def pages(
     pending: list[str] = []
 
     async def read() -> tuple[list[StoredRun], int]:
-        pending.extend(islice(ids, histories.PAGE - len(pending)))
+        pending.extend(islice(ids, histories.PAGE_RUNS - len(pending)))
         if not pending:
             return [], 0
         rows, taken = await histories.read(database, pending)

@@ -155,16 +155,16 @@ async def upgrade(
                 break
             async for page in stored_runs.pages(database, selection, None if number else progress):
                 notifications, raced = await mover.move(database, page)
-                connection.pass_on(notifications)
+                connection.notify(notifications)
                 while raced:
                     # An active run could take a turn after every check, so lock it while it is
                     # checked again.
                     async with database.transaction() as transaction:
-                        await histories.hold_still(transaction, raced)
+                        await histories.lock_runs(transaction, raced)
                         rows, taken = await histories.read(transaction, raced)
                         del raced[:taken]
                         notifications, _ = await mover.move(transaction, rows)
-                    connection.pass_on(notifications)
+                    connection.notify(notifications)
     finally:
         if mover.moved and not dry_run:
             detail = f"{mover.moved:,} runs moved from {previous}, and {len(mover.stayed):,} stayed"

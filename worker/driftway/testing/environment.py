@@ -202,7 +202,7 @@ class WorkflowEnvironment:
     async def _skip_while_awaited(self) -> None:
         while True:
             await anyio.sleep(_POLL_SECONDS)
-            if connector_of(self.client).connection().waiting.keys():
+            if connector_of(self.client).connection().results.keys():
                 await self._advance(None)
             elif self._app is not None and not self._clock_lock.locked():
                 async with self._clock_lock:
@@ -241,7 +241,7 @@ class WorkflowEnvironment:
 
     async def _fail_unserved_waits(self) -> None:
         """Fail each wait for a workflow that was never deployed, so that the test does not hang."""
-        waiting = connector_of(self.client).connection().waiting
+        waiting = connector_of(self.client).connection().results
         served = [] if self._app is None else list(self._app.workflows)
         for key in waiting.keys():  # noqa: SIM118
             run = await run_rows.find(self._database, "", key[0])
@@ -252,9 +252,9 @@ class WorkflowEnvironment:
 
     async def _test_can_resume(self) -> bool:
         """Return whether the test is about to resume, in which case a skip would go too far."""
-        keys = connector_of(self.client).connection().waiting.keys()
+        keys = connector_of(self.client).connection().results.keys()
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
-        return not keys or bool(await run_rows.standings(self._database, runs, messages))
+        return not keys or bool(await run_rows.statuses(self._database, runs, messages))
 
 
 async def _cancel(task: "asyncio.Task[None]") -> None:

@@ -44,7 +44,7 @@ class ReplayCheck:
         self._differences: dict[str, str] = {}
 
     async def replay_new_turns(self, workflows: Mapping[str, Definition]) -> None:
-        for run in await run_rows.every_run(self._database):
+        for run in await run_rows.all_runs(self._database):
             checked, total = self._checked_turns.get(run.run_id, 0), run.seq - run.base_seq
             self._checked_turns[run.run_id] = total
             if run.status == "blocked":

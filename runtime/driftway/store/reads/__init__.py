@@ -1,0 +1,1 @@
+"""Queries that change nothing, for clients, operators and the release tools."""

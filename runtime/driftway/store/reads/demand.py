@@ -1,4 +1,4 @@
-"""How much work wants a worker. Autoscalers call the same SQL function."""
+"""Count the work that needs a worker, with the SQL function that autoscalers call."""
 
 from typing import Final, Literal
 
@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from driftway.store.database import Database
 
-COUNTED: Final = 100_000
-"""For callers that ask all the time: how far one workflow's or activity's backlog is counted."""
+COUNT_LIMIT: Final = 100_000
+"""Where callers that poll stop counting one workflow's or activity's backlog."""
 
 
 class Demand(Struct, frozen=True):
-    """One workflow or activity that has open work on one queue and marker."""
+    """The open work of one workflow or activity, on one queue and compatibility marker."""
 
     queue: str
     marker: str
@@ -33,5 +33,5 @@ FROM driftway.demand(_most => $1)
 """
 
 
-async def read(database: Database, most: int | None = None) -> list[Demand]:
-    return [Demand(*row) for row in await database.fetch(_DEMAND, most)]
+async def read(database: Database, limit: int | None = None) -> list[Demand]:
+    return [Demand(*row) for row in await database.fetch(_DEMAND, limit)]

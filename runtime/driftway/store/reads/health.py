@@ -1,4 +1,4 @@
-"""What an operator asks about the server and the workers."""
+"""Read the state of the Postgres server and of the worker processes."""
 
 from msgspec import Struct
 
@@ -6,16 +6,16 @@ from driftway.model.admin import WorkerStatus
 from driftway.store.database import Database
 
 
-class Server(Struct, frozen=True):
+class ServerInfo(Struct, frozen=True):
     version: int
     encoding: str
     standby: bool
     switched_off: list[str]
-    """Of the settings that durability and clean-up rest on."""
+    """The settings that are off, among those that durability and vacuuming depend on."""
     connections: int
     most_connections: int
     oldest_transaction: float
-    """In seconds, among those that this role may see."""
+    """The age in seconds of the oldest transaction that this role can see."""
 
 
 _SERVER = """
@@ -40,9 +40,9 @@ FROM driftway.workers w ORDER BY marker, queues, started_at
 """
 
 
-async def server(database: Database) -> Server:
+async def server(database: Database) -> ServerInfo:
     [row] = await database.fetch(_SERVER)
-    return Server(*row)
+    return ServerInfo(*row)
 
 
 async def workers(database: Database) -> list[WorkerStatus]:

@@ -1,4 +1,4 @@
-"""Reading whole runs in bulk, for the tools that replay them."""
+"""Read whole runs in bulk, for the release tools that replay them."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
@@ -13,29 +13,31 @@ from driftway.model.limits import MIB
 from driftway.model.status import Status
 from driftway.store.database import Database
 
-PAGE = 500
+PAGE_RUNS = 500
 _PAGE_BYTES = 8 * MIB
 _ID_BYTES = 16
 
 
 class Scope(Struct, frozen=True, kw_only=True):
-    """The runs with one of `markers` that are of one of `types`, or have work on `queues`."""
+    """Which runs to read: those with one of `markers`, and one of `types` or work on `queues`."""
 
     markers: Sequence[str]
     types: Sequence[str] = ()
     queues: Sequence[str] = ()
-    strangers: bool = True
-    """Whether a run of another type counts for being on one of `queues`."""
+    other_types: bool = True
+    """Include an open run of any other type if it is on one of `queues`."""
     activities: bool = False
-    """Whether it counts for having an activity on one."""
+    """Include a run if it has an activity on one of `queues`."""
     everything: bool = False
+    """Ignore `types` and `queues`."""
     only: Sequence[str] = ()
-    """If any are given, runs of no other type."""
+    """If not empty, exclude the runs of every other type."""
     closed: bool = False
+    """Include closed runs."""
 
 
 class RunSelection:
-    """Run ids, packed: a million take 16 MB."""
+    """A list of run ids, packed as bytes so that a million of them take 16 MB."""
 
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
@@ -85,9 +87,9 @@ WHERE {state} AND {served} driftway.serves_marker($1, marker)
 _SELECT = """
 SELECT string_agg(uuid_send(id), '' ORDER BY id) FROM (SELECT id {scope} {sample}) chosen
 """
-_LEFT_OUT = "SELECT marker, count(*) {scope} GROUP BY marker ORDER BY marker"
+_EXCLUDED_BY_MARKER = "SELECT marker, count(*) {scope} GROUP BY marker ORDER BY marker"
 _READ = "SELECT * FROM driftway.read_histories($1, $2)"
-_HOLD_STILL = "SELECT driftway.lock_runs($1)"
+_LOCK_RUNS = "SELECT driftway.lock_runs($1)"
 _DEFINITIONS = """
 SELECT type, fingerprint, change_points FROM driftway.definitions WHERE type = ANY ($1)
 ORDER BY first_loaded_at, fingerprint
@@ -98,6 +100,7 @@ SELECT DISTINCT type, queue FROM driftway.definitions WHERE type = ANY ($1) AND 
 
 
 async def select(database: Database, scope: Scope, sample: int | None = None) -> RunSelection:
+    """Return the ids of the runs in the scope, or of a random `sample` of them."""
     state = "chain IS NULL" if scope.closed else "closed_at IS NULL"
     statement = _SELECT.format(
         scope=_IN_SCOPE.format(state=state, served=""),
@@ -107,29 +110,32 @@ async def select(database: Database, scope: Scope, sample: int | None = None) ->
     return RunSelection(packed or b"")
 
 
-async def left_out(database: Database, scope: Scope) -> dict[str, int]:
-    """The open runs that only their marker keeps out of the scope, by marker."""
-    statement = _LEFT_OUT.format(scope=_IN_SCOPE.format(state="closed_at IS NULL", served="NOT"))
+async def excluded_by_marker(database: Database, scope: Scope) -> dict[str, int]:
+    """Count, by compatibility marker, the open runs that are out of scope only because of it."""
+    statement = _EXCLUDED_BY_MARKER.format(
+        scope=_IN_SCOPE.format(state="closed_at IS NULL", served="NOT")
+    )
     return dict(await database.fetch(statement, *astuple(scope)[:-1]))
 
 
 async def read(database: Database, ids: Sequence[str]) -> tuple[list[StoredRun], int]:
-    """As many of these runs as make a page, and how many of the ids that has dealt with."""
+    """Read a page of these runs. Return them, and how many of the ids the page has used up."""
     rows = await database.fetch(_READ, ids, _PAGE_BYTES)
     return [StoredRun(*row[1:]) for row in rows], rows[-1][0] if rows else len(ids)
 
 
-async def hold_still(transaction: Database, runs: Sequence[str]) -> None:
-    await transaction.fetch(_HOLD_STILL, runs)
+async def lock_runs(transaction: Database, runs: Sequence[str]) -> None:
+    """Lock the runs' rows until the transaction ends, so that no turn commits meanwhile."""
+    await transaction.fetch(_LOCK_RUNS, runs)
 
 
 async def declared_queues(database: Database, types: Sequence[str]) -> set[tuple[str, str]]:
-    """Each of these types with each queue that a stored definition of it has named."""
+    """Return each (type, queue) pair that a stored definition of these types has declared."""
     return {(type, queue) for type, queue in await database.fetch(_DECLARED, types)}
 
 
 async def definitions(database: Database, types: Sequence[str]) -> list[StoredDefinition]:
-    """In the order that they were first loaded."""
+    """Return the stored definitions of these types, the first to be loaded first."""
     decode = msgspec.json.Decoder(dict[str, ChangePoint]).decode
     rows = await database.fetch(_DEFINITIONS, types)
     return [StoredDefinition(type, fingerprint, decode(text)) for type, fingerprint, text in rows]

@@ -1,4 +1,4 @@
-"""Reading a little of a history that may be long."""
+"""Read a bounded number of turns from a history that may be very long."""
 
 import asyncio
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
 
 BATCH_BYTES = 4 * MIB
-"""An excerpt ends with the turn that takes it past this."""
+"""A batch ends with the turn that takes it past this size."""
 
-# A turn that is over the bound by itself comes with no text, and is not searched.
+# A turn that exceeds the byte limit by itself is returned without its text and is not searched
+# here. The reader fetches it separately, once.
 _TURNS = """
 SELECT seq, at, size, CASE WHEN size <= $6 THEN events END FROM (
     SELECT *, coalesce(sum(size) FILTER (WHERE size <= $6) OVER earlier, 0) AS before
@@ -30,43 +31,53 @@ SELECT seq, at, size, CASE WHEN size <= $6 THEN events END FROM (
 ) sized WHERE before < $6 ORDER BY seq {order}
 """
 _FORWARDS, _BACKWARDS = _TURNS.format(order="ASC"), _TURNS.format(order="DESC")
-_ONE = "SELECT at, events FROM driftway.history WHERE run_id = $1 AND seq = $2"
+_ONE_TURN = "SELECT at, events FROM driftway.history WHERE run_id = $1 AND seq = $2"
 
 _split = msgspec.json.Decoder(list[Raw]).decode
 
 
 @dataclass(frozen=True)
 class TurnText:
+    """One turn, with its events still as JSON text."""
+
     number: int
-    """From 1, within the run."""
+    """The turn's number within the run, from 1."""
     at: datetime
     events: str
 
     @cached_property
     def parts(self) -> list[Raw]:
+        """The JSON of each event."""
         return _split(self.events)
 
 
 class TurnBatch(Struct, frozen=True):
     turns: list[TurnText]
-    """In the order of reading."""
+    """Oldest first, or newest first if they were read backwards."""
     truncated: bool
-    """A bound on turns or bytes ended it, so there may be more."""
+    """Whether the limit on turns or bytes ended the batch, so that more turns may match."""
 
 
 class HistoryReader:
-    """For the reads of one page. They share a fan-out's turn, which is slow to decompress."""
+    """Reads batches of one run's turns, for one `describe` or one `RunSnapshot`.
+
+    It caches the last oversized turn, such as that of a large fan-out, because several reads often
+    need it and Postgres is slow to decompress it.
+    """
 
     def __init__(self, database: Database, run: RunRow) -> None:
         self.database = database
         self.run = run
-        self._large: TurnText | None = None
+        self._large_turn: TurnText | None = None
         self._fetching = asyncio.Lock()
 
     async def read(
         self, start: int, limit: int, *, backwards: bool = False, containing: str = ""
     ) -> TurnBatch:
-        """Read up to `limit` turns from the turn `start` whose JSON contains the given text."""
+        """Read up to `limit` turns, from the turn `start` on, whose JSON has the text `containing`.
+
+        The text may also occur inside a payload, so the caller must check the events.
+        """
         run, turns, bytes_left = self.run, list[TurnText](), BATCH_BYTES
         seq = min(run.base_seq + start, run.seq + 1)
         while True:
@@ -74,7 +85,7 @@ class HistoryReader:
             args = (run.chain, low, high, containing, limit, BATCH_BYTES)
             rows = await self.database.fetch(_BACKWARDS if backwards else _FORWARDS, *args)
             for seq, at, size, text in rows:
-                turn = self._turn(seq, at, text) if text else await self._whole(seq)
+                turn = self._turn(seq, at, text) if text else await self._read_large_turn(seq)
                 if turn is not None and containing in turn.events:
                     turns.append(turn)
                     bytes_left -= size
@@ -92,11 +103,11 @@ class HistoryReader:
             text = to_text(seals.show(decode_events, text))
         return TurnText(seq - self.run.base_seq, at, text)
 
-    async def _whole(self, seq: int) -> TurnText | None:
-        """None if the run has just been pruned."""
+    async def _read_large_turn(self, seq: int) -> TurnText | None:
+        """Return None if the run has been pruned in the meantime."""
         number = seq - self.run.base_seq
         async with self._fetching:
-            if self._large is None or self._large.number != number:
-                rows = await self.database.fetch(_ONE, self.run.chain, seq)
-                self._large = self._turn(seq, *rows[0]) if rows else None
-            return self._large
+            if self._large_turn is None or self._large_turn.number != number:
+                rows = await self.database.fetch(_ONE_TURN, self.run.chain, seq)
+                self._large_turn = self._turn(seq, *rows[0]) if rows else None
+            return self._large_turn

@@ -1,4 +1,4 @@
-"""Lists of runs, the newest first, paged by key.
+"""List runs, the newest first, with keyset pagination.
 
 Most filters have no index, because each index on `runs` would slow every start and turn.
 """
@@ -9,17 +9,17 @@ import time
 from msgspec import Struct
 
 from driftway.store.database import Database
-from driftway.store.reads.attributes import Term
+from driftway.store.reads.attributes import AttributeCondition
 from driftway.store.reads.run_rows import COLUMNS, RunRow
 
-FEW = 10_000
-"""If an index leaves no more candidates than this, they are all read and sorted."""
-STRIDE = 20_000
-"""Otherwise the table is read backwards, this many runs at a time."""
+MAX_CANDIDATES = 10_000
+"""If an index narrows a search to this many runs or fewer, they are all read and sorted."""
+SCAN_BATCH = 20_000
+"""Otherwise the table is scanned from newest to oldest, this many runs at a time."""
 
 _FIRST_KEY = "00000000-0000-0000-0000-000000000000"
 _LAST_KEY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
-_STRIDE_END = """
+_SCAN_BATCH_END = """
 SELECT id::text
 FROM (SELECT id FROM driftway.runs WHERE id < $1 ORDER BY id DESC OFFSET $2 LIMIT 1) r
 """
@@ -29,14 +29,14 @@ _CONDITIONS = {
     "queue": "queue = ${0}",
     "marker": "marker = ${0}",
     "workflow_id": "workflow_id = ${0}",
-    # A range, where LIKE would use the index only in a plan made for one prefix.
+    # A range, because LIKE uses the index only when the plan is made for one specific prefix.
     "id_prefix": "workflow_id BETWEEN ${0} AND ${0} || repeat(chr(1114111), 255)",
 }
-# Each is implied by the status, and lets the list use a partial index.
+# Redundant conditions, implied by the status, that let Postgres use a partial index.
 _IMPLIED = {"running": "closed_at IS NULL", "blocked": "block IS NOT NULL"}
 
 
-class Filter(Struct, frozen=True, kw_only=True):
+class RunFilter(Struct, frozen=True, kw_only=True):
     status: str | None = None
     type: str | None = None
     queue: str | None = None
@@ -45,56 +45,65 @@ class Filter(Struct, frozen=True, kw_only=True):
     id_prefix: str | None = None
     change_id: str | None = None
     version: int | None = None
-    terms: tuple[Term, ...] = ()
+    attributes: tuple[AttributeCondition, ...] = ()
     open: bool = False
 
 
 class SearchResult(Struct, frozen=True):
     runs: list[RunRow]
     resume_at: str | None
-    """The key to go on from. None if there is nothing older."""
+    """The key from which to continue the search, or None if there are no older runs."""
 
 
 class _Statement:
-    """Only the conditions in use are written, so that each mix of them gets its own plan."""
+    """Builds a query from only the filters in use, so that each combination has its own plan."""
 
     def __init__(self) -> None:
         self.args: list[object] = []
 
     def bind(self, text: str, *values: object) -> str:
+        """Add parameters, and put their numbers in place of the braces in `text`."""
         first = len(self.args) + 1
         self.args += values
         return text.format(*range(first, first + len(values)))
 
-    def matching(self, by: Filter, *fields: str) -> list[str]:
+    def matching(self, by: RunFilter, *fields: str) -> list[str]:
         given = [field for field in fields if getattr(by, field) is not None]
         return [self.bind(_CONDITIONS[field], getattr(by, field)) for field in given]
 
-    def having(self, term: Term) -> str:
-        """The ids of one more than `FEW` of the runs whose attribute fits."""
-        return self.bind(f"({term.runs} LIMIT {FEW + 1})", term.key, term.values)
+    def candidates_with(self, condition: AttributeCondition) -> str:
+        """Return a subquery for up to `MAX_CANDIDATES + 1` ids of runs whose attribute matches."""
+        return self.bind(
+            f"({condition.matching_ids_sql} LIMIT {MAX_CANDIDATES + 1})",
+            condition.key,
+            condition.values,
+        )
 
-    def candidates(self, by: Filter) -> str | None:
-        """One more than `FEW` of the runs that an index allows, if one fits the filter."""
+    def candidates(self, by: RunFilter) -> str | None:
+        """Return an indexed subquery for up to `MAX_CANDIDATES + 1` runs, if an index applies."""
         if where := self.matching(by, "workflow_id", "id_prefix"):
             order = "workflow_id"
         elif by.status == "blocked":
             where, order = [_IMPLIED["blocked"], "status = 'blocked'"], "id"
         elif by.status == "running" or by.open:
-            lane = self.matching(by, "queue", "marker") if by.queue else []
-            where, order = [_IMPLIED["running"], *lane], "queue, marker, type"
+            routing = self.matching(by, "queue", "marker") if by.queue else []
+            where, order = [_IMPLIED["running"], *routing], "queue, marker, type"
         elif by.status is not None:
             where, order = ["closed_at IS NOT NULL"], "closed_at"
         else:
             return None
         where_all = " AND ".join(where)
-        return f"(SELECT * FROM driftway.runs WHERE {where_all} ORDER BY {order} LIMIT {FEW + 1})"
+        limit = MAX_CANDIDATES + 1
+        return f"(SELECT * FROM driftway.runs WHERE {where_all} ORDER BY {order} LIMIT {limit})"
 
     async def runs(
-        self, database: Database, source: str, by: Filter, before: str | None, limit: int
+        self, database: Database, source: str, by: RunFilter, before: str | None, limit: int
     ) -> list[RunRow]:
         where = [_IMPLIED.get(by.status or "", "true"), *self.matching(by, *_CONDITIONS)]
-        where += [self.bind(term.holds, term.key, term.values) for term in by.terms]
+        where += [
+            self.bind(condition.matches_run_sql, condition.key, condition.values)
+            for condition in by.attributes
+        ]
         if by.open:
             where.append("closed_at IS NULL")
         if before is not None:
@@ -109,32 +118,36 @@ class _Statement:
         return [RunRow(*row) for row in await database.fetch(text, *self.args)]
 
 
-async def page(database: Database, by: Filter, before: str | None, limit: int) -> list[RunRow]:
-    """A full page, however much of the table that takes."""
-    if by.terms or by.id_prefix:
+async def page(database: Database, by: RunFilter, before: str | None, limit: int) -> list[RunRow]:
+    """Return a full page of runs, however much of the table must be scanned for it."""
+    if by.attributes or by.id_prefix:
         return (await search(database, by, before, limit, math.inf)).runs
     return await _Statement().runs(database, "driftway.runs", by, before, limit)
 
 
 async def search(
-    database: Database, by: Filter, before: str | None, limit: int, seconds: float
+    database: Database, by: RunFilter, before: str | None, limit: int, seconds: float
 ) -> SearchResult:
-    """As much of a page as can be found in about `seconds`, and where to go on from."""
-    give_up = time.monotonic() + seconds
+    """Return as much of a page as can be found in about `seconds`, and where to continue."""
+    deadline = time.monotonic() + seconds
     runs: list[RunRow] = []
     resume_at: str | None = before or _LAST_KEY
-    for term in (*by.terms, None):
+    for condition in (*by.attributes, None):
         statement = _Statement()
-        if not (source := statement.having(term) if term else statement.candidates(by)):
+        if not (
+            source := statement.candidates_with(condition)
+            if condition
+            else statement.candidates(by)
+        ):
             continue
         [(count,)] = await database.fetch(f"SELECT count(*) FROM {source} r", *statement.args)
-        if count <= FEW:
-            if term:
+        if count <= MAX_CANDIDATES:
+            if condition:
                 source = f"(SELECT * FROM driftway.runs WHERE id = ANY (ARRAY{source}) OFFSET 0)"
             runs, resume_at = await statement.runs(database, source, by, before, limit + 1), None
             break
     while resume_at is not None and len(runs) <= limit:
-        ends = await database.fetch(_STRIDE_END, resume_at, STRIDE - 1)
+        ends = await database.fetch(_SCAN_BATCH_END, resume_at, SCAN_BATCH - 1)
         end, statement = ends[0][0] if ends else None, _Statement()
         source = statement.bind(
             "(SELECT * FROM driftway.runs WHERE id >= ${} AND id < ${} ORDER BY id DESC OFFSET 0)",
@@ -143,6 +156,6 @@ async def search(
         )
         runs += await statement.runs(database, source, by, None, limit + 1 - len(runs))
         resume_at = end
-        if time.monotonic() > give_up:
+        if time.monotonic() > deadline:
             break
     return SearchResult(runs[:limit], runs[limit - 1].key if len(runs) > limit else resume_at)

@@ -1,4 +1,4 @@
-"""What clients and operators read. Nothing here takes a lock."""
+"""Read one run: its row, history, tasks, children and inbox. Nothing here takes a lock."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -9,13 +9,16 @@ from driftway.model.events import Turn, decode_events
 from driftway.model.ids import run_id_of
 from driftway.model.status import Status
 from driftway.store.database import Database
-from driftway.store.reads.attributes import OF_RUN
+from driftway.store.reads.attributes import ATTRIBUTES_OF_RUN
 
 
 class RunRow(Struct, frozen=True):
+    """One generation of a run, without the columns that may be large."""
+
     key: str
     """The row's own id, by which lists are ordered and paged."""
     chain: str
+    """The id that all generations of a continue-as-new chain share."""
     generation: int
     workflow_id: str
     type: str
@@ -28,7 +31,9 @@ class RunRow(Struct, frozen=True):
     closed_at: datetime | None
     deadline: datetime | None
     base_seq: int
+    """The sequence number before this generation's first turn."""
     seq: int
+    """The sequence number of its last turn."""
     sent: int
     versions: str | None
     parent: str | None
@@ -43,8 +48,8 @@ class RunRow(Struct, frozen=True):
         return run_id_of(self.chain, self.generation)
 
 
-class Bodies(Struct, frozen=True):
-    """The parts of a run's row that may be large."""
+class RunBodies(Struct, frozen=True):
+    """The columns of a run's row that may be large."""
 
     start: str | None
     outcome: str | None
@@ -52,6 +57,8 @@ class Bodies(Struct, frozen=True):
 
 
 class RunStatus(Struct, frozen=True, gc=False):
+    """What a waiting client needs to know about a run, or about one of its updates."""
+
     run: str
     message_id: str | None
     status: Status | None
@@ -62,6 +69,8 @@ class RunStatus(Struct, frozen=True, gc=False):
 
 
 class TaskRow(Struct, frozen=True):
+    """An activity that has been scheduled and has not finished."""
+
     step: int
     name: str
     queue: str
@@ -69,16 +78,18 @@ class TaskRow(Struct, frozen=True):
     crashes: int
     worker: str | None
     due_at: datetime | None
+    """None while a worker is running it."""
     cancelled: bool
     failure: str | None
     quarantined: bool
-    """It kills the workers that run it, as `failure` says."""
+    """It crashes the workers that run it. `failure` has the details."""
     limit_key: str | None
     limited: bool
-    """It is due, and a limit has no room for it."""
+    """It is due, but its queue's limits have no free permit for it."""
     completes_async: bool
+    """Its function has returned, and it waits to be completed by its token."""
     times_out_at: datetime | None
-    """When its wait outside ends."""
+    """When the wait for async completion times out."""
 
 
 COLUMNS = f"""
@@ -86,19 +97,19 @@ SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type,
        status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq,
        sent, versions::text, parent::text, parent_generation, parent_step,
        CASE WHEN start IS NULL OR closed_at IS NOT NULL THEN false
-            ELSE started_at > driftway.now() END, {OF_RUN}
+            ELSE started_at > driftway.now() END, {ATTRIBUTES_OF_RUN}
 """
 _RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest_run($1)))"
 _FIND_ARCHIVED = _RUN + "WHERE workflow_id = $1 AND coalesce(chain, r.id) = $2 AND generation = $3"
-_EVERY_RUN = _RUN + "ORDER BY started_at, generation"
+_ALL_RUNS = _RUN + "ORDER BY started_at, generation"
 _CHILDREN = f"""
 {COLUMNS} FROM (SELECT * FROM driftway.runs WHERE parent = $1 AND parent_generation = $2
                 ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3) r
 ORDER BY closed_at IS NOT NULL, parent_step
 """
 _BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
-_STANDINGS = "SELECT * FROM driftway.poll_results($1, $2)"
+_STATUSES = "SELECT * FROM driftway.poll_results($1, $2)"
 _HISTORY = """
 SELECT driftway.epoch_seconds(at), events FROM driftway.history
 WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
@@ -133,9 +144,10 @@ SELECT fingerprint FROM driftway.definitions WHERE type = $1 ORDER BY loaded_at 
 async def find(
     database: Database, workflow_id: str, chain: str | None, *, to_query: bool = False
 ) -> RunRow | None:
-    """The last run of the chain, or of the workflow id's latest chain.
+    """Return the last generation of `chain`, or by default of the workflow id's latest chain.
 
-    A query's payloads go through Redis, so this is where one is refused for want of a codec.
+    With `to_query`, raise `SealedError` if this process lacks a required payload codec. A query's
+    payloads travel through Redis, so this is the only statement that can refuse it.
     """
     rows = await database.fetch(_FIND, workflow_id, chain, payloads=to_query)
     return RunRow(*rows[0]) if rows else None
@@ -144,30 +156,31 @@ async def find(
 async def find_archived(
     database: Database, workflow_id: str, chain: str, generation: int
 ) -> RunRow | None:
+    """Return an earlier generation of a chain."""
     rows = await database.fetch(_FIND_ARCHIVED, workflow_id, chain, generation)
     return RunRow(*rows[0]) if rows else None
 
 
-async def every_run(database: Database) -> list[RunRow]:
-    """Every generation of every run, oldest first. Only for a namespace as small as a test's."""
-    return [RunRow(*row) for row in await database.fetch(_EVERY_RUN)]
+async def all_runs(database: Database) -> list[RunRow]:
+    """Return every generation of every run, oldest first. It is unbounded, for the test kit."""
+    return [RunRow(*row) for row in await database.fetch(_ALL_RUNS)]
 
 
-async def bodies(database: Database, run: RunRow) -> Bodies:
+async def bodies(database: Database, run: RunRow) -> RunBodies:
     [row] = await database.fetch(_BODIES, run.key)
-    return Bodies(*row)
+    return RunBodies(*row)
 
 
-async def standings(
+async def statuses(
     database: Database, runs: Sequence[str], message_ids: Sequence[str | None]
 ) -> list[RunStatus]:
-    """Those of the runs that have closed or blocked, or have replied to their message."""
-    return [RunStatus(*row) for row in await database.fetch(_STANDINGS, runs, message_ids)]
+    """Return the status of each run that has closed, is blocked, or has replied to its message."""
+    return [RunStatus(*row) for row in await database.fetch(_STATUSES, runs, message_ids)]
 
 
-async def history(database: Database, run: RunRow, *, for_people: bool = False) -> list[Turn]:
-    """For people, a turn that cannot be unsealed comes as its outline."""
-    read = database.seals.show if for_people else database.seals.read
+async def history(database: Database, run: RunRow, *, redact: bool = False) -> list[Turn]:
+    """Return the run's turns. With `redact`, payloads that cannot be decoded are redacted."""
+    read = database.seals.show if redact else database.seals.read
     rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
     return [Turn(at, read(decode_events, events)) for at, events in rows]
 
@@ -182,12 +195,13 @@ async def queued_activities(database: Database, run: RunRow) -> list[tuple[str, 
 
 
 async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:
-    """The open ones first."""
+    """Return the run's children, the open ones first."""
     rows = await database.fetch(_CHILDREN, run.chain, run.generation, limit)
     return [RunRow(*row) for row in rows]
 
 
 async def unread(database: Database, run: RunRow, limit: int | None) -> list[str]:
+    """Return the messages in the run's inbox, oldest first."""
     return [body for (body,) in await database.fetch(_INBOX, run.key, limit)]
 
 

@@ -1,4 +1,4 @@
-"""Counts over many runs. They take as long as the runs are many, so callers cache them."""
+"""Count over many runs. The time grows with the number of runs, so callers cache the results."""
 
 from datetime import UTC, datetime
 
@@ -9,7 +9,7 @@ from driftway.model.changes import ChangePoint
 from driftway.model.ids import ordered_id
 from driftway.store.database import Database
 
-# Ids are made by callers' clocks, a moment before their runs start.
+# A run's id is ordered by its caller's clock, which may be behind Postgres by this many seconds.
 _CLOCK_MARGIN = 600
 _TRAFFIC = """
 SELECT bucket, sum(started)::bigint, sum(completed)::bigint, sum(failed)::bigint FROM (
@@ -42,7 +42,7 @@ WHERE type = coalesce($1, type) ORDER BY type, loaded_at DESC
 async def traffic(
     database: Database, since: float, step: float, count: int
 ) -> list[TrafficInterval]:
-    """`count` intervals of `step` seconds. A continuation is not a start."""
+    """Count the runs in each of `count` intervals of `step` seconds, from `since`."""
     first_id = ordered_id(since - _CLOCK_MARGIN, bytes(9))
     found = {row[0]: row[1:] for row in await database.fetch(_TRAFFIC, since, step, first_id)}
     return [
@@ -59,13 +59,13 @@ async def open_run_counts(database: Database) -> list[OpenRunCount]:
 
 
 async def closed_since_rollout(database: Database) -> dict[tuple[str, str | None], int]:
-    """The runs that have closed since their queue's rollout policy last changed."""
+    """Count, by queue and compatibility marker, the runs closed since the last policy change."""
     rows = await database.fetch(_CLOSED_SINCE_ROLLOUT)
     return {(queue, marker or None): count for queue, marker, count in rows}
 
 
 async def definitions(database: Database, type: str | None) -> list[LoadedDefinition]:
-    """By type, and the last to be loaded first."""
+    """Return the definitions of one type or of all, by type, the last to be loaded first."""
     decode = msgspec.json.Decoder(dict[str, ChangePoint]).decode
     return [
         LoadedDefinition(row[0], row[1], row[2], decode(row[3]))

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from driftway.client import RunPage
-from driftway.client.attribute_filters import typed_filter
+from driftway.client.attribute_filters import parse_attribute_filter
 from driftway.console import forms
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
@@ -33,7 +33,9 @@ FILTERS: Final = (
     FilterField("compatibility", "Marker"),
     FilterField("change", "Change id"),
     FilterField("version", "Version", forms.integer),
-    FilterField("attributes", "Attributes", lambda *field: typed_filter(forms.listed(*field))),
+    FilterField(
+        "attributes", "Attributes", lambda *field: parse_attribute_filter(forms.listed(*field))
+    ),
 )
 
 

@@ -1,4 +1,4 @@
-"""Options whose value is one of a few words."""
+"""Validate an option whose value is one of a few words, such as `reuse` or `overlap`."""
 
 from typing import TypeVar, cast, get_args
 
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def check_policy(given: T, what: str, kind: object) -> T:
-    """The word of the `Literal` type `kind` that was meant, however it was typed."""
+    """Return the member of the `Literal` type `kind`, ignoring case, spaces and `-` for `_`."""
     word = trim(given).lower().replace("-", "_") if isinstance(given, str) else given
     if word not in get_args(kind):
         known = ", ".join(get_args(kind))

@@ -1,4 +1,4 @@
-"""Setting the limits on a queue's activities."""
+"""Validate and set the limits on a queue's activities."""
 
 from typing import TypedDict
 
@@ -11,14 +11,16 @@ from driftway.store.writes import queue_limits
 
 
 class LimitOptions(TypedDict, total=False):
+    """The keywords of `Client.set_limits`."""
+
     concurrency: int | None
     """How many of the queue's activities run at once. 0 pauses them, and None is no limit."""
     rate: int | None
-    """How many attempts begin in any `period`. None is no limit."""
+    """How many attempts may start in any `period`. None means no limit."""
     period: Duration
-    """By default, one second."""
+    """The period of `rate`. The default is one second."""
     per_key: int
-    """How many with one `limit_key` run at once. Until it is set, 1."""
+    """How many activities with the same `limit_key` run at once. The default is 1."""
 
 
 async def set_limits(connection: Connection, queue: str, given: LimitOptions) -> QueueLimits:
@@ -28,30 +30,30 @@ async def set_limits(connection: Connection, queue: str, given: LimitOptions) ->
         raise UsageError(f"A queue has no limit {min(unknown)!r}. It has: {known}.")
     concurrency = per_key = rate = period = None
     if "concurrency" in given:
-        concurrency = _removable(given["concurrency"], "concurrency", 0)
+        concurrency = _count_or_remove(given["concurrency"], "concurrency", 0)
     if "per_key" in given:
         per_key = _count(given["per_key"], "limit per key", 1)
     if "rate" in given:
-        rate = _removable(given["rate"], "rate", 1)
+        rate = _count_or_remove(given["rate"], "rate", 1)
     if given.get("rate") is not None:
         period = check_duration(given.get("period", 1), "period")
     elif "period" in given:
         raise UsageError("A period needs a rate: how many attempts may begin in it.")
     database = await connection.database()
-    connection.pass_on(
+    connection.notify(
         await queue_limits.set_limits(database, queue, concurrency, per_key, rate, period)
     )
     [limits] = await queue_limits.limits(database, queue)
     return limits
 
 
-def _removable(value: int | None, what: str, least: int) -> int:
-    return queue_limits.REMOVE if value is None else _count(value, what, least)
+def _count_or_remove(value: int | None, what: str, minimum: int) -> int:
+    return queue_limits.REMOVE if value is None else _count(value, what, minimum)
 
 
-def _count(value: object, what: str, least: int) -> int:
-    if type(value) is not int or not least <= value <= QUEUE_LIMIT:
+def _count(value: object, what: str, minimum: int) -> int:
+    if type(value) is not int or not minimum <= value <= QUEUE_LIMIT:
         raise UsageError(
-            f"The {what} is {value!r}. Give a whole number from {least} to {QUEUE_LIMIT:,}."
+            f"The {what} is {value!r}. Give a whole number from {minimum} to {QUEUE_LIMIT:,}."
         )
     return value

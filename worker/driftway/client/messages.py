@@ -1,0 +1,98 @@
+"""Encode a call to a handler, and put a signal, an update or a cancel in a run's inbox."""
+
+from collections.abc import Sequence
+from typing import (
+    assert_never,
+)
+
+from msgspec import Raw
+
+from driftway.client import errors
+from driftway.client.connector import Connector
+from driftway.model import events as e
+from driftway.model.ids import new_id
+from driftway.model.limits import UNREAD_MESSAGES
+from driftway.model.names import check_name
+from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped_args
+from driftway.model.payloads.signatures import Signature
+from driftway.store.writes import runs
+from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.runs import (
+    MessageAccepted,
+    MessageIdConflict,
+    MessageRefused,
+)
+from driftway.workflow.declare import HandlerKind, handler_of
+
+
+def encode_args(name: str, signature: Signature | None, args: Sequence[object]) -> Raw:
+    """Encode arguments as JSON, checking them against the signature if there is one."""
+    return encode_untyped_args(args, name) if signature is None else signature.encode(args)
+
+
+def encode_call(
+    handler: object, kind: HandlerKind, args: Sequence[object]
+) -> tuple[str, Raw, Serializer]:
+    """Return a handler's name, its arguments as JSON, and the codec for its result."""
+    name, signature = handler_of(handler, kind)
+    codec = UNTYPED if signature is None else signature.result
+    return name, encode_args(name, signature, args), codec
+
+
+def message_id_of(given: str | None) -> str:
+    return new_id() if given is None else check_name(given, "message id")
+
+
+def handler_label(message: e.Message) -> str | None:
+    """Return the label that is stored with a message's id.
+
+    It tells a repeat of the message apart from another message that reuses the id.
+    """
+    if isinstance(message, e.CancelRequested):
+        return None
+    return f"{'signal' if isinstance(message, e.SignalReceived) else 'update'} {message.name}"
+
+
+async def send_message(
+    connector: Connector,
+    workflow_id: str,
+    chain: str | None,
+    message: e.Message,
+    *,
+    watcher: str | None = None,
+    transaction: "Borrowed | None" = None,
+    may_start: bool = False,
+) -> MessageAccepted:
+    """Add the message to the inbox of `chain`, or of the workflow id's latest run.
+
+    `watcher` is the client to which the reply is pushed. With `transaction`, the message is sent
+    only if the caller commits. `may_start` is set by signal-with-start.
+    """
+    id = new_id() if isinstance(message, e.CancelRequested) else message.id
+    inbox_limit = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
+    body = connector.settings.seals.write(message)
+    handler = handler_label(message)
+    has_payload = type(message) is not e.CancelRequested or bool(message.reason)
+    new = runs.NewMessage(
+        workflow_id, chain, id, body, watcher, inbox_limit, handler, may_start, has_payload
+    )
+    result = await connector.connection().send(new, transaction)
+    match result:
+        case MessageAccepted():
+            return result
+        case MessageRefused.RUN_NOT_FOUND:
+            raise errors.not_found(workflow_id)
+        case MessageRefused.RUN_CLOSED | MessageRefused.RUN_CLOSING:
+            raise errors.closed(workflow_id)
+        case MessageIdConflict(earlier):
+            raise errors.MessageIdConflictError(
+                f"Run {workflow_id} already had a message with the id {id!r} ({earlier}), so "
+                f"this one ({handler}) was not sent. Give each message its own message_id."
+            )
+        case MessageRefused.INBOX_FULL:
+            raise errors.InboxFullError(
+                f"Run {workflow_id} has {UNREAD_MESSAGES:,} unread messages, which is the limit. "
+                "Start or repair a worker for it, then send this one again."
+            )
+        case _:
+            assert_never(result)
