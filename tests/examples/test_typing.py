@@ -17,5 +17,5 @@ def test_mypy_passes_right_calls_and_the_examples_and_catches_each_wrong_call_on
     wrong = {(SAMPLE, number) for number, line in lines if line.endswith("# wrong")}
     assert [error for error in errors if (error["file"], error["line"]) not in wrong] == []
     assert wrong - {(error["file"], error["line"]) for error in errors} == set()
-    # A slip in the sample itself, such as an unknown name, must not pass for a catch.
+    # A mistake in the sample itself, such as an unknown name, must not count as a caught error.
     assert {error["code"] for error in errors} <= {"arg-type", "call-arg", "call-overload"}

@@ -80,7 +80,7 @@ def load(tmp_path):
 
 @pytest.fixture
 def build(load):
-    """The shop, with some of its parts changed."""
+    """Returns a function that builds the shop app, with some of its parts changed."""
     return lambda **parts: load(SHOP.format(**USUAL | parts))
 
 

@@ -4,7 +4,7 @@ from driftway.release import patches
 from tests.release.support import DEPRECATED, PATCH, UNGUARDED, finish, waiting
 
 
-async def only(client, module, **options):
+async def only_patch(client, module, **options):
     [patch] = await patches(client, module, **options)
     return patch
 
@@ -15,36 +15,36 @@ async def test_a_patch_from_its_first_deploy_to_its_removal(space, client, build
         [old] = await waiting(client, "old")
     async with space.worker(patched):
         [new] = await waiting(client, "new")
-        patch = await only(client, patched)
+        patch = await only_patch(client, patched)
         assert (patch.open, patch.next_step) == ({-1: 1, 1: 1}, "keep")
         assert (patch.blocking_runs, patch.blocking_examples) == (1, ["old"])
 
         await finish(old)
-        patch = await only(client, patched)
+        patch = await only_patch(client, patched)
         assert (patch.closed, patch.next_step) == ({-1: 1}, "deprecate_patch")
         assert patch.breaks_closed == 1 and 'deprecate_patch("v")' in patch.edit
         shown = space.dw("patches", patched.__name__).stdout
         assert "Safe for open runs, but breaks queries on 1 closed run." in shown
 
-        assert (await only(client, deprecated)).blocking_workers != []
+        assert (await only_patch(client, deprecated)).blocking_workers != []
     async with space.worker(deprecated):
         await waiting(client, "newest")
-        assert (await only(client, deprecated)).blocking_examples == ["new"]
+        assert (await only_patch(client, deprecated)).blocking_examples == ["new"]
         await finish(new)
-        patch = await only(client, deprecated)
+        patch = await only_patch(client, deprecated)
         assert (patch.next_step, patch.breaks_closed) == ("remove", 1)
     async with space.worker(build(first=UNGUARDED)):
         assert await finish(client.run("newest")) == []
 
 
-async def test_a_live_worker_with_older_code_stands_in_the_way(space, client, build):
+async def test_a_live_worker_with_older_code_prevents_the_next_edit(space, client, build):
     patched = build(first=PATCH)
     async with space.worker(patched, compatibility="b"):
         async with space.worker(build(), compatibility="a"):
-            patch = await only(client, patched)
+            patch = await only_patch(client, patched)
             assert (patch.next_step, len(patch.blocking_workers)) == ("keep", 1)
-            assert (await only(client, patched, markers="b")).next_step == "deprecate_patch"
-        assert (await only(client, patched)).next_step == "deprecate_patch"
+            assert (await only_patch(client, patched, markers="b")).next_step == "deprecate_patch"
+        assert (await only_patch(client, patched)).next_step == "deprecate_patch"
 
 
 async def test_runs_that_have_not_reached_a_change_count_by_what_they_will_get(
@@ -56,19 +56,19 @@ async def test_runs_that_have_not_reached_a_change_count_by_what_they_will_get(
         async with space.worker(module):
             runs += await waiting(client, f"born-{number}")
     async with space.worker(builds[-1]):
-        patch = await only(client, builds[-1])
+        patch = await only_patch(client, builds[-1])
         assert (patch.not_reached, patch.next_step) == ({-1: 1, 1: 1, 2: 1}, "keep")
         for run, floor in zip(runs, (1, 2), strict=False):
             await finish(run)
-            patch = await only(client, builds[-1])
+            patch = await only_patch(client, builds[-1])
             assert (patch.next_step, patch.next_min_supported) == ("raise_min_supported", floor)
     assert 'with get_version("v", 2, 2)' in patch.edit and patch.breaks_closed == 2
 
 
-async def test_a_run_that_does_not_replay_holds_every_edit_back(space, client, build):
+async def test_a_run_that_does_not_replay_prevents_every_edit(space, client, build):
     async with space.worker(build()):
         await waiting(client, "a")
-    patch = await only(client, build(first=UNGUARDED, later=PATCH))
+    patch = await only_patch(client, build(first=UNGUARDED, later=PATCH))
     assert (patch.unreplayable, patch.next_step, patch.blocking_examples) == (1, "keep", ["a"])
 
 

@@ -79,7 +79,7 @@ class Draw(Workflow):
         return [first, uuid4().hex]
 
 
-async def test_what_was_drawn_before_the_turn_stays_and_later_draws_are_new(space, client):
+async def test_random_values_before_the_turn_stay_and_later_ones_are_new(space, client):
     async with space.worker(Draw):
         run = await client.start(Draw)
         old = await run.result()

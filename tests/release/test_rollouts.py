@@ -112,7 +112,7 @@ async def test_a_build_with_one_open_run_is_never_retirable_even_for_a_moment(
             await rollouts.retire("new")
 
 
-async def test_retiring_waits_for_a_start_that_is_on_its_way_in(space, client, rollouts):
+async def test_retiring_waits_for_a_start_that_has_not_committed(space, client, rollouts):
     database = space.database()
     start = """
         SELECT driftway.create_runs(ARRAY[gen_random_uuid()], '{id}', '{W}', '{q}', '{old}', '{x}',

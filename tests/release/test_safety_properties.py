@@ -1,4 +1,4 @@
-"""Over random deploys and run positions: the ledger's advice and a green check are both safe."""
+"""Over random deploys and runs: the advice of `dw patches` and a passing check are both safe."""
 
 import functools
 from collections import Counter
@@ -67,20 +67,20 @@ class World:
             )  # fmt: skip
 
     def is_green(self, sites, marker):
-        tally = ReportBuilder(
+        builder = ReportBuilder(
             RunChecker(self.app_for(sites, self.edits), marker, None, self.lineage()), False
         )
-        tally.add(self.exports())
-        return tally.report(True, {}).ok
+        builder.add(self.exports())
+        return builder.report(True, {}).ok
 
     def advice(self):
-        members = [
+        live_workers = [
             WorkerInfo("", "w", "", marker or "", ["*"], ["default"], ["W"], [d.fingerprint], [])
             for d, marker in self.fleet
         ]
-        ledger = PatchCounter(self.app, self.marker, members, self.lineage())
-        ledger.add(self.exports() if ledger.types else ())
-        return ledger.patches()
+        counter = PatchCounter(self.app, self.marker, live_workers, self.lineage())
+        counter.add(self.exports() if counter.types else ())
+        return counter.patches()
 
     def start(self):
         definition, marker = self.random.choice(self.fleet)
@@ -104,7 +104,7 @@ class World:
         if run.closing:
             self.runs.remove(run)
 
-    def live_a_while(self):
+    def simulate_traffic(self):
         for _ in range(self.random.randrange(3)):
             self.start()
         for _ in range(self.random.randrange(12)):
@@ -128,12 +128,12 @@ def apps(load):
     return app_for
 
 
-def test_following_the_ledger_never_blocks_a_run(load):
+def test_following_the_advice_of_patches_never_blocks_a_run(load):
     random, app_for, followed = Random(4), apps(load), Counter()
     for _ in range(25):
         world = World(random, app_for)
         for turn in range(16):
-            world.live_a_while()
+            world.simulate_traffic()
             if random.random() < 0.5:
                 world.fleet = world.fleet[-1:]
             marker, number = random.choice([world.marker, f"m{turn}"]), random.randrange(SITES)
@@ -153,21 +153,21 @@ def test_following_the_ledger_never_blocks_a_run(load):
                     "raise_min_supported": (call, patch.next_min_supported, high),
                     "remove": ("absent", high, high),
                 }[patch.next_step]
-                world.live_a_while()  # The edit takes time to ship.
+                world.simulate_traffic()  # The edit takes time to ship.
             world.deploy(with_site(world.sites, number, new), marker, random.random() < 0.3)
         world.fleet = world.fleet[-1:]
         world.drain()
     assert len(followed) == 4 and min(followed.values()) >= 5, followed
 
 
-def test_a_green_check_is_never_followed_by_a_block(load):
+def test_a_passing_check_is_never_followed_by_a_block(load):
     random, app_for, verdicts = Random(5), apps(load), Counter()
     patch = [BEFORE, ("patched", -1, 1), ("deprecate_patch", 1, 1), ("absent", 1, 1)]
     ranges = [("get_version", *bounds) for bounds in [(-1, 1), (-1, 2), (1, 2), (2, 2)]]
     for _ in range(40):
         world = World(random, app_for)
         for _ in range(12):
-            world.live_a_while()
+            world.simulate_traffic()
             number, marker = random.randrange(2), random.choice([None, "a", "b"])
             site = random.choice([BEFORE, *ranges, ("absent", 2, 2)] if number else patch)
             sites = with_site(world.sites, number, site)

@@ -10,7 +10,7 @@ from tests.space import until
 from tests.worker import flows
 
 
-async def test_of_a_thousand_runs_under_traffic_the_ten_that_do_not_fit_stay(
+async def test_of_a_thousand_runs_under_traffic_the_ten_that_fail_the_check_stay(
     space, client, build, rollouts
 ):
     old, new = build(), build(first="if big: await validate()")
@@ -53,7 +53,7 @@ async def test_an_upgraded_run_keeps_its_fingerprint_and_is_no_longer_foreign(sp
     assert "WorkflowUpgraded" in [entry.type for entry in after.timeline]
 
 
-async def test_tasks_unbegun_runs_and_blocked_runs_move_too(space, client, build):
+async def test_tasks_unstarted_runs_and_blocked_runs_move_too(space, client, build):
     async with space.worker(build(), compatibility="a"):
         [blocked] = await waiting(client, "blocked")
     async with space.worker(build(first=UNGUARDED), compatibility="a"):
@@ -72,7 +72,7 @@ async def test_tasks_unbegun_runs_and_blocked_runs_move_too(space, client, build
     assert results == [[], flows.Order("x", 2), []]
 
 
-async def test_a_run_that_never_rests_is_moved_all_the_same(space, client, load):
+async def test_a_run_that_keeps_taking_turns_is_still_moved(space, client, load):
     module = load("""
         from driftway.workflow import *
 

@@ -67,7 +67,7 @@ async def test_a_seven_day_wait_with_no_signal_times_out(env):
         await run.result(timeout=30)
 
 
-async def test_time_stands_while_the_test_does_other_things(env):
+async def test_time_is_not_skipped_while_the_test_does_other_things(env):
     began = await env.now()
     run = await env.client.start(flows.Inbox, 7 * 86400)
     assert await run.update(flows.Inbox.add, 1) == 1
@@ -94,7 +94,7 @@ async def test_retry_delays_and_run_timeouts_are_skipped_too(env):
     assert about(done.at - began, MONTH + timedelta(hours=18))
 
 
-async def test_a_mock_can_stand_in_and_an_unknown_name_is_refused(env):
+async def test_a_mock_replaces_an_activity_and_an_unknown_name_is_refused(env):
     env.replace(charge, bank := AsyncMock(return_value=0))
     await env.client.start(Year)
     await env.sleep(MONTH * 2.5)
@@ -112,21 +112,21 @@ APPLICATIONS_CLIENT = SyncClient()
 
 
 @activity
-def tell_inbox() -> None:
+def signal_inbox() -> None:
     APPLICATIONS_CLIENT.run("inbox").signal("close")
 
 
-class Teller(Workflow):
+class SignalsInbox(Workflow):
     async def handle(self) -> None:
-        await tell_inbox()
+        await signal_inbox()
 
 
 async def test_the_applications_own_client_reaches_each_environment(shared_servers, monkeypatch):
     monkeypatch.setenv("DW_DATABASE_URL", real := "postgresql:///real?host=/nowhere")
     for _ in range(2):
-        async with WorkflowEnvironment(Teller, flows, servers=shared_servers) as env:
+        async with WorkflowEnvironment(SignalsInbox, flows, servers=shared_servers) as env:
             inbox = await env.client.start(flows.Inbox, id="inbox")
-            await (await env.client.start(Teller)).result(timeout=30)
+            await (await env.client.start(SignalsInbox)).result(timeout=30)
             assert await inbox.result(timeout=30) == []
     assert (os.environ["DW_DATABASE_URL"], os.environ.get("DW_NAMESPACE")) == (real, None)
 

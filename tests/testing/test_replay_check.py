@@ -185,7 +185,9 @@ class Incompatible(First, name="Edited"):
         return "incompatible"
 
 
-async def test_each_turn_is_judged_by_the_build_that_took_it_and_nothing_runs_twice(shared_servers):
+async def test_each_turn_is_replayed_by_the_build_that_took_it_and_nothing_runs_twice(
+    shared_servers,
+):
     async with WorkflowEnvironment(First, note, servers=shared_servers) as env:
         assert await (await env.client.start(First, False)).result() == "first"
         moved, blocked, ended = [await env.client.start(First, True) for _ in range(3)]

@@ -15,15 +15,17 @@ from tests.space import Space
 pytestmark = pytest.mark.timeout(1800)  # The first run fetches, and may compile.
 
 
-@pytest.mark.parametrize(("postgres", "waker"), [(15, "redis-server=7"), (18, "valkey-server=9")])
-async def test_the_oldest_and_the_newest_servers(postgres, waker, site, tmp_path, monkeypatch):
-    for spec in (f"postgresql={postgres}", waker):
+@pytest.mark.parametrize(
+    ("postgres", "redis_spec"), [(15, "redis-server=7"), (18, "valkey-server=9")]
+)
+async def test_the_oldest_and_the_newest_servers(postgres, redis_spec, site, tmp_path, monkeypatch):
+    for spec in (f"postgresql={postgres}", redis_spec):
         monkeypatch.setenv("PATH", str(fetched(spec)), prepend=os.pathsep)
     with LocalServers() as servers:
         [(version,)] = await Space(servers, tmp_path).sql("SHOW server_version")
         with redis.Redis.from_url(servers.redis_url) as server:
             about = server.info("server")
-        name, _, major = waker.partition("-server=")
+        name, _, major = redis_spec.partition("-server=")
         print(f"Postgres {version}, {name} {about[f'{name}_version']}")
         assert version.startswith(f"{postgres}.") and about[f"{name}_version"].startswith(major)
         await serve_workload(await site.secure(servers), tmp_path)

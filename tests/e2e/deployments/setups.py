@@ -26,7 +26,7 @@ LOGIN = f"app:{quote(PASSWORD, safe='')}"
 
 def fetched(spec):
     """The `bin` folder of a conda-forge package, which is fetched once."""
-    # A level down, where the local servers do not look for their own.
+    # In a subfolder, so that the local servers do not pick these binaries for themselves.
     prefix = cache_folder(postgres_account()) / "deployments" / spec.replace("=", "-")
     prefix = prefix.with_name(prefix.name.replace(".", "_"))
     prefix.parent.mkdir(mode=0o755, exist_ok=True)
@@ -69,7 +69,7 @@ class Site:
         return files
 
     async def secure(self, servers):
-        """Let only a plain role in, over TLS and with a password, on both servers."""
+        """Make both servers accept only an unprivileged role, over TLS and with a password."""
         certificate, key = self.certificate("server")
         admin = await asyncpg.connect(servers.database_url)
         await admin.execute(f"CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'")
@@ -105,7 +105,7 @@ class Site:
         )
 
     async def pgbouncer(self):
-        """Pool the secured Postgres by transaction, over fewer connections than callers."""
+        """Put PgBouncer in transaction mode in front, with fewer connections than callers."""
         program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
         assert program, "PgBouncer is not installed. On Debian: apt-get install pgbouncer"
         port, log = _free_port(), self._keeper.scratch / "pgbouncer.log"

@@ -1,4 +1,4 @@
-"""A small whole workload: two builds, all kinds of step and message, a rollout, a check."""
+"""A small but complete workload: two builds, every kind of step and message, a rollout, a check."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ async def serve_workload(urls, folder, python=sys.executable):
         load = Load(client, seed=1)
         await load.start_approvals(3)
         await asyncio.gather(*map(load.one, range(_WORKFLOWS)))
-        # All else would get by on polling. A query shows that Redis works.
+        # Everything else would also work by polling. A query shows that Redis works.
         assert json.loads(await dw("workflow:query", "approval-0", "is_approved")) is False
         await dw("rollout:promote", "b")
         await dw("rollout:upgrade", app_of("b"), "--from", "a")

@@ -62,7 +62,7 @@ class Console:
             raise UsageError("The host is empty. Give an address, such as 127.0.0.1.")
         access.serve_on(host)
         self._site = Site(settings, access, PAGES)
-        self._server = web.Server(application(self._site))
+        self._server = web.HttpServer(application(self._site))
         self._socket = _listen(host, port, or_any_port)
         name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"

@@ -84,7 +84,7 @@ class Probes:
     @contextmanager
     def in_background(self) -> Iterator[None]:
         routes = {"/healthz": self._health, "/readyz": self._readiness, "/metrics": self._metrics}
-        server = web.Server(Starlette(routes=[Route(*route) for route in routes.items()]))
+        server = web.HttpServer(Starlette(routes=[Route(*route) for route in routes.items()]))
 
         async def run() -> None:
             try:

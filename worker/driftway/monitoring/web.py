@@ -15,7 +15,9 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=family)
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
+    """Serves the probes or the console on sockets that the caller has opened with `listen`."""
+
     def __init__(self, application: ASGIApp) -> None:
         config = uvicorn.Config(
             application,

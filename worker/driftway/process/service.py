@@ -85,7 +85,7 @@ def serve(service: Service, *greeting: str) -> None:
 
     async def run() -> None:
         on_stop_signal(service.stop)
-        terminal.write_lines(sys.stdout, greeting)  # Only now is Ctrl-C a clean stop.
+        terminal.write_lines(sys.stdout, greeting)  # Printed once Ctrl-C stops it cleanly.
         await service.run()
         _schedule_forced_exit()
 
