@@ -175,7 +175,7 @@ async def test_a_running_worker_stops_when_the_schema_becomes_too_new(space, cli
         async with space.worker(flows) as worker:
             await space.sql("INSERT INTO driftway.migrations VALUES (901, 901)")
             await worker.catch_up()
-            await until(lambda: not worker.reading().ready)
+            await until(lambda: not worker.metrics().ready)
     assert await space.sql("SELECT 1 FROM driftway.workers") == []
 
 

@@ -18,13 +18,13 @@ _SHORTEST_PAUSE = 0.1
 _QUIET_SECONDS = 5.0
 
 
-class Redis:
+class RedisServer:
     """A server. Its links share one account of whether it is down."""
 
     def __init__(self, settings: Settings) -> None:
         self.namespace = settings.namespace
         self.url = settings.redis_url
-        self._outage = Outage("Redis")
+        self._outage = Outage("RedisServer")
         self._failed_at = 0.0
 
     def failed(self, error: UnavailableError) -> None:
@@ -51,8 +51,8 @@ class Backoff:
         return pause * random.uniform(0.5, 1)
 
 
-class Link:
-    def __init__(self, server: Redis) -> None:
+class RedisConnection:
+    def __init__(self, server: RedisServer) -> None:
         # Imported here: it would double the start-up of commands that only read Postgres.
         from redis import RedisError, ResponseError
         from redis.asyncio import ConnectionPool
@@ -72,17 +72,17 @@ class Link:
                 " and percent-encode any special characters."
             ) from None
 
-    async def ask(self, commands: Sequence[Command], wait: float = 0) -> list[Any]:
+    async def request(self, commands: Sequence[Command], wait: float = 0) -> list[Any]:
         """Send commands in one write. The reply to one that was refused is an exception object."""
         async with self._turn:
             return await self._exchange(commands, len(commands), wait + REPLY_SECONDS)
 
-    async def hear(self, wait: float) -> Any:
+    async def receive(self, wait: float) -> Any:
         """The next thing that a subscribed connection is sent."""
         return (await self._exchange((), 1, wait))[0]
 
-    async def say(self, command: Command) -> None:
-        """Send a command whose reply `hear` will get."""
+    async def send(self, command: Command) -> None:
+        """Send a command whose reply `receive` will get."""
         await self._exchange([command], 0, REPLY_SECONDS)
 
     async def _exchange(self, commands: Sequence[Command], count: int, limit: float) -> list[Any]:

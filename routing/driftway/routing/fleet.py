@@ -13,7 +13,7 @@ _FRESH_SECONDS = 1.0
 
 
 def capable(
-    members: Iterable[WorkerInfo],
+    candidates: Iterable[WorkerInfo],
     queue: str,
     marker: str,
     *,
@@ -22,10 +22,10 @@ def capable(
 ) -> list[WorkerInfo]:
     """Those that serve this queue and marker, and know this workflow or activity."""
     return [
-        member
-        for member in members
-        if member.serves(queue, marker)
-        and (workflow in member.workflows or activity in member.activities)
+        worker
+        for worker in candidates
+        if worker.serves(queue, marker)
+        and (workflow in worker.workflows or activity in worker.activities)
     ]
 
 
@@ -34,15 +34,15 @@ class FleetView:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._members: list[WorkerInfo] = []
+        self._workers: list[WorkerInfo] = []
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
 
-    async def members(self, *, fresh: bool = False) -> list[WorkerInfo]:
+    async def live_workers(self, *, fresh: bool = False) -> list[WorkerInfo]:
         oldest = time.monotonic() - (0 if fresh else _FRESH_SECONDS)
         async with self._reading:
             if self._read_at < oldest:
                 began = time.monotonic()
-                self._members = await workers.live(self._database)
+                self._workers = await workers.live(self._database)
                 self._read_at = began
-        return self._members
+        return self._workers

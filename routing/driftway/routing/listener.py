@@ -8,7 +8,7 @@ import msgspec
 
 from driftway.model.errors import UnavailableError
 from driftway.routing import keys
-from driftway.routing.connection import REPLY_SECONDS, Backoff, Link, Redis
+from driftway.routing.connection import REPLY_SECONDS, Backoff, RedisConnection, RedisServer
 from driftway.routing.messages import Message, decode_messages
 
 _PING_SECONDS = 10
@@ -19,18 +19,18 @@ class Listener:
 
     def __init__(
         self,
-        server: Redis,
+        server: RedisServer,
         id: str,
         on_message: Callable[[Message], None],
         on_gap: Callable[[], None],
     ) -> None:
         self._server = server
-        self._link = Link(server)
+        self._link = RedisConnection(server)
         self._channel = keys.channel(server.namespace, id)
         self._on_message = on_message
         self._on_gap = on_gap
         self._backoff = Backoff()
-        self.tried = asyncio.Event()
+        self.first_attempt = asyncio.Event()
         """Set once the first attempt to subscribe has ended, either way."""
         self.error: UnavailableError | None = None
         """Why it is not subscribed."""
@@ -43,7 +43,7 @@ class Listener:
                 except UnavailableError as error:
                     self.error = error
                     self._server.failed(error)
-                    self.tried.set()
+                    self.first_attempt.set()
                 await anyio.sleep(self._backoff.next())
         finally:
             with anyio.CancelScope(shield=True):
@@ -51,17 +51,17 @@ class Listener:
 
     async def _listen(self) -> None:
         link = self._link
-        [reply] = await link.ask([("SUBSCRIBE", self._channel)])
+        [reply] = await link.request([("SUBSCRIBE", self._channel)])
         if isinstance(reply, Exception):
             raise link.unavailable(reply)
         self._backoff.reset()
         self.error = None
         self._on_gap()
-        self.tried.set()
+        self.first_attempt.set()
         pinger = asyncio.create_task(self._ping())
         try:
             while True:
-                heard = await link.hear(_PING_SECONDS + REPLY_SECONDS)
+                heard = await link.receive(_PING_SECONDS + REPLY_SECONDS)
                 if isinstance(heard, list) and heard[0] == b"message":
                     self._receive(heard[2])
         finally:
@@ -80,6 +80,6 @@ class Listener:
         try:
             while True:
                 await anyio.sleep(_PING_SECONDS)
-                await self._link.say(("PING",))
+                await self._link.send(("PING",))
         except UnavailableError:
             return

@@ -42,13 +42,15 @@ class QueryRequest(_Message, frozen=True, tag="Ask"):
     args: Raw
     """An array, or else an envelope."""
 
-    def sealed(self, seals: PayloadEnvelope) -> "QueryRequest":
-        return self if seals.codec is None else replace(self, args=Raw(seals.write(self.args)))
+    def encoded(self, envelope: PayloadEnvelope) -> "QueryRequest":
+        return (
+            self if envelope.codec is None else replace(self, args=Raw(envelope.write(self.args)))
+        )
 
-    def opened(self, seals: PayloadEnvelope) -> "QueryRequest":
+    def decoded(self, envelope: PayloadEnvelope) -> "QueryRequest":
         if memoryview(self.args)[0] != ord("{"):
             return self
-        return replace(self, args=Raw(seals.open(bytes(self.args).decode())))
+        return replace(self, args=Raw(envelope.open(bytes(self.args).decode())))
 
 
 class ResultPush(_Message, frozen=True, tag="Told"):
@@ -67,16 +69,16 @@ class QueryResponse(_Message, frozen=True, tag="Answer"):
     failure: Failure | None = None
     block: Block | None = None
 
-    def sealed(self, seals: PayloadEnvelope) -> "QueryResponse":
-        if seals.codec is None:
+    def encoded(self, envelope: PayloadEnvelope) -> "QueryResponse":
+        if envelope.codec is None:
             return self
-        return QueryResponse(self.id, "sealed", Raw(encode(seals.write_value(encode(self)))))
+        return QueryResponse(self.id, "sealed", Raw(encode(envelope.write_value(encode(self)))))
 
-    def opened(self, seals: PayloadEnvelope) -> "QueryResponse":
+    def decoded(self, envelope: PayloadEnvelope) -> "QueryResponse":
         if self.kind != "sealed":
             return self
         return msgspec.json.decode(
-            seals.read_value(msgspec.json.decode(self.result)), type=QueryResponse
+            envelope.read_value(msgspec.json.decode(self.result)), type=QueryResponse
         )
 
 

@@ -10,7 +10,13 @@ import anyio
 from driftway.model.errors import UnavailableError
 from driftway.model.limits import MIB
 from driftway.routing import keys
-from driftway.routing.connection import REPLY_SECONDS, Backoff, Command, Link, Redis
+from driftway.routing.connection import (
+    REPLY_SECONDS,
+    Backoff,
+    Command,
+    RedisConnection,
+    RedisServer,
+)
 from driftway.routing.messages import (
     Handoff,
     Message,
@@ -38,9 +44,9 @@ _PUSHED_BYTES = MIB // 16
 class Publisher:
     """Nothing here fails or waits. What Redis does not take is dropped, and sweeps find it."""
 
-    def __init__(self, server: Redis) -> None:
+    def __init__(self, server: RedisServer) -> None:
         self._server = server
-        self._link = Link(server)
+        self._link = RedisConnection(server)
         self._ids: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
         self._messages: defaultdict[str, list[Message]] = defaultdict(list)
         self._sender: asyncio.Task[None] | None = None
@@ -98,7 +104,7 @@ class Publisher:
                 if time.monotonic() < self._quiet_until:
                     continue
                 try:
-                    for reply in await self._link.ask(commands):
+                    for reply in await self._link.request(commands):
                         if isinstance(reply, Exception):
                             raise self._link.unavailable(reply)  # Such as a full memory.
                 except UnavailableError as error:

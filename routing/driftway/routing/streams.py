@@ -8,7 +8,7 @@ import msgspec
 
 from driftway.model.errors import UnavailableError
 from driftway.routing import keys
-from driftway.routing.connection import Backoff, Command, Link, Redis
+from driftway.routing.connection import Backoff, Command, RedisConnection, RedisServer
 from driftway.routing.messages import StreamEntry, decode_entry
 
 _BLOCK_SECONDS = 2
@@ -17,9 +17,9 @@ _BLOCK_SECONDS = 2
 class StreamReader:
     """Entries are never acknowledged or reclaimed: the row's due time is what makes work safe."""
 
-    def __init__(self, server: Redis, queue: str, kind: keys.StreamKind) -> None:
+    def __init__(self, server: RedisServer, queue: str, kind: keys.StreamKind) -> None:
         self._server = server
-        self._link = Link(server)
+        self._link = RedisConnection(server)
         self._queue = queue
         self._kind = kind
         self._grouped: set[str] = set()
@@ -43,7 +43,7 @@ class StreamReader:
         read: Command = ("XREADGROUP", "GROUP", keys.GROUP, "any", "NOACK", "COUNT", count)
         block: Command = ("BLOCK", _BLOCK_SECONDS * 1000, "STREAMS", *streams, *">" * len(streams))
         try:
-            reply = (await self._link.ask([*commands, (*read, *block)], _BLOCK_SECONDS))[-1]
+            reply = (await self._link.request([*commands, (*read, *block)], _BLOCK_SECONDS))[-1]
         except UnavailableError as error:
             self._server.failed(error)
             reply = error
@@ -72,18 +72,18 @@ class StreamReader:
             await self._link.close()
 
 
-async def delete_streams(server: Redis, marker: str | None = None) -> int:
+async def delete_streams(server: RedisServer, marker: str | None = None) -> int:
     """Delete one marker's streams on every queue, or else all the namespace's. Gives the count."""
-    link, cursor, deleted = Link(server), b"0", 0
+    link, cursor, deleted = RedisConnection(server), b"0", 0
     try:
         while True:
             scan: Command = ("SCAN", cursor, "MATCH", f"{server.namespace}:{{*", "COUNT", 1000)
-            [reply] = await link.ask([scan])
+            [reply] = await link.request([scan])
             if isinstance(reply, Exception):
                 raise link.unavailable(reply)
             cursor, names = reply
             doomed = [n for n in names if marker is None or keys.marker_of(n.decode()) == marker]
-            deleted += len(await link.ask([("UNLINK", name) for name in doomed]))
+            deleted += len(await link.request([("UNLINK", name) for name in doomed]))
             if cursor == b"0":
                 return deleted
     finally:

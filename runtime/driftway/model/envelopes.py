@@ -54,7 +54,7 @@ class SealedError(UsageError):
     """A payload went through a codec, and this process has none or cannot open it."""
 
 
-def outline(value: Any, field: str = "") -> Any:
+def redact(value: Any, field: str = "") -> Any:
     """The value with none of the user's data."""
     if isinstance(value, Raw):
         return value and (_ARGUMENTS if field == "args" else _VALUE)
@@ -62,9 +62,9 @@ def outline(value: Any, field: str = "") -> Any:
         return Failure(value.type, SEALED, retryable=value.retryable)
     if isinstance(value, Struct):
         names = value.__struct_fields__
-        return replace(value, **{name: outline(getattr(value, name), name) for name in names})
+        return replace(value, **{name: redact(getattr(value, name), name) for name in names})
     if isinstance(value, list | tuple):
-        return value and type(value)(map(outline, value))
+        return value and type(value)(map(redact, value))
     if field == "headers":
         return None
     return SEALED if value and field in _TEXTS else value
@@ -77,12 +77,12 @@ class PayloadEnvelope:
 
     def __init__(self, codec: PayloadCodec | None = None) -> None:
         self.codec = codec
-        self.write: Callable[[Any], str] = to_text if codec is None else self._envelope
+        self.write: Callable[[Any], str] = to_text if codec is None else self._wrap
         """The text to store for an event, a list of them, a start or a block."""
         if codec is not None and self._decode(self._encode(_PROBE)) != _PROBE:
             raise UsageError("The payload codec does not decode what it encodes. Mend it.")
 
-    def brand(self, code: str) -> str:
+    def digest_with_codec(self, code: str) -> str:
         """A digest of code with this codec, so that a run is left to workers with other keys."""
         if (codec := self.codec) is None:
             return code
@@ -119,8 +119,8 @@ class PayloadEnvelope:
     def read_value(self, text: str) -> bytes:
         return self._decode(text[len(_BARE) :]) if text.startswith(_BARE) else text.encode()
 
-    def _envelope(self, value: object) -> str:
-        text, visible = to_text(value), to_text(outline(value))
+    def _wrap(self, value: object) -> str:
+        text, visible = to_text(value), to_text(redact(value))
         if text == visible:
             return text
         return f"{_HEAD}{visible}{_MIDDLE}{self._encode(text.encode())}{_TAIL}"

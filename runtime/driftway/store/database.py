@@ -89,7 +89,7 @@ class Database:
         self.namespace = settings.namespace
         self.routines = routines or current_routines()
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        self.seals = settings.seals
+        self.envelope = settings.envelope
         self.retry_seconds = retry_seconds
         """How long to retry in an outage. A server that was never reached fails at once."""
         self._url = settings.database_url
@@ -174,7 +174,7 @@ class Database:
         """
         if may_split and NOWAIT.get():
             statement += _NOWAIT_CLAUSE
-        if payloads and self.seals.codec is None:
+        if payloads and self.envelope.codec is None:
             statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
         try:
             return await self._fetch(self.qualify(statement), args, may_split)
@@ -256,7 +256,7 @@ class Transaction(Database):
     def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:
         self.namespace = database.namespace
         self.routines = database.routines
-        self.seals = database.seals
+        self.envelope = database.envelope
         self._connection = connection
 
     async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:

@@ -13,7 +13,7 @@ UPDATE driftway.plaintext SET policy = CASE
 
 async def check(database: Database) -> None:
     """Raise `SealedError` if this process needs a codec and has none."""
-    if database.seals.codec is None:
+    if database.envelope.codec is None:
         await database.fetch("SELECT", payloads=True)
 
 

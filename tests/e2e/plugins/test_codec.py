@@ -148,7 +148,7 @@ async def test_a_run_goes_from_no_codec_through_two_keys(space):
         "SELECT events FROM driftway.history WHERE events LIKE '%Signal%' ORDER BY seq DESC LIMIT 1"
     )
     async with space.client(payload_codec=NEW) as client:
-        assert '["new"]' in client.settings.seals.open(last)
+        assert '["new"]' in client.settings.envelope.open(last)
 
 
 @pytest.mark.parametrize(("codec", "cause"), [(None, "has no codec"), (NEW, "needs the key")])

@@ -7,7 +7,7 @@ from msgspec import Raw
 from driftway.client import SealedError, UsageError
 from driftway.extras.encryption import Encryption
 from driftway.model import events as e
-from driftway.model.config.plugins import load_interceptors, load_seals
+from driftway.model.config.plugins import load_envelope, load_interceptors
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.routing.messages import QueryRequest
 from tests.e2e.plugins.keys import BOTH, NEW, NEW_KEY, OLD, OLD_KEY, SECRET
@@ -31,7 +31,7 @@ def test_data_that_looks_like_an_envelope_comes_back_as_it_was(text, writer):
     assert NO_CODEC.show(e.decode_events, writer.write(events))[0].name == text
     assert reader.read_value(writer.write_value(bytes(args))) == bytes(args)
     ask = QueryRequest("1", "me", "run", "peek", args)
-    assert ask.sealed(writer).opened(reader) == ask
+    assert ask.encoded(writer).decoded(reader) == ask
 
 
 def test_an_envelope_fits_no_decoder():
@@ -81,10 +81,10 @@ class Lossy:
 @pytest.mark.parametrize(
     ("load", "given", "cause"),
     [
-        (load_seals, "tests.e2e.plugins.keys", "module:name"),
-        (load_seals, "no_such_module:codec", "No module named"),
-        (load_seals, "tests.e2e.plugins.keys:SECRET", "is str"),
-        (load_seals, Lossy(), "does not decode what it encodes"),
+        (load_envelope, "tests.e2e.plugins.keys", "module:name"),
+        (load_envelope, "no_such_module:codec", "No module named"),
+        (load_envelope, "tests.e2e.plugins.keys:SECRET", "is str"),
+        (load_envelope, Lossy(), "does not decode what it encodes"),
         (load_interceptors, "tests.e2e.plugins.keys:OLD", "Subclass Interceptor"),
     ],
 )

@@ -33,7 +33,7 @@ async def fail(connection: Connection, token: str, error: Exception | str, messa
 async def heartbeat(connection: Connection, token: str, progress: object) -> None:
     database, saved = await connection.database(), None
     if progress is not None:
-        saved = database.seals.write_value(encode_untyped(progress, "The activity's progress"))
+        saved = database.envelope.write_value(encode_untyped(progress, "The activity's progress"))
     if not await async_completion.beat(
         database, key_of(await connection.token_secret(), token), saved
     ):
@@ -55,7 +55,7 @@ async def _record_outcome(
 ) -> None:
     database = await connection.database()
     notifications = await async_completion.settle(
-        database, key, message_id, database.seals.write(outcome)
+        database, key, message_id, database.envelope.write(outcome)
     )
     if notifications is None:
         raise _closed()

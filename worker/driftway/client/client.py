@@ -54,7 +54,7 @@ from driftway.model.payloads.serializer import UNTYPED
 from driftway.model.status import OPEN, Reuse, Status
 from driftway.store.reads import lists
 from driftway.store.writes import queue_limits
-from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     IdTaken,
     NewRun,
@@ -90,7 +90,7 @@ class RunOptions(TypedDict, total=False):
     """Search attributes, by which `list` and `select` find the run."""
     headers: Mapping[str, str] | None
     """Text that reaches the run's activities, its children and its continuations."""
-    connection: "Borrowed | None"
+    connection: "ExternalConnection | None"
     """An asyncpg connection that is in a transaction. The run exists only if that commits."""
 
 
@@ -284,7 +284,11 @@ class Client:
         )
 
     async def _signal_or_start(
-        self, message: SignalReceived, new: NewRun, codec: Any, transaction: "Borrowed | None"
+        self,
+        message: SignalReceived,
+        new: NewRun,
+        codec: Any,
+        transaction: "ExternalConnection | None",
     ) -> Run[R]:
         while True:
             try:
@@ -331,7 +335,7 @@ class Client:
             name,
             queue,
             (self.settings.compatibility or NO_MARKER) if marker is None else check_marker(marker),
-            self.settings.seals.write(
+            self.settings.envelope.write(
                 Start(
                     encode_args(name, signature, args),
                     carried,
@@ -368,7 +372,7 @@ class Client:
         raise already_started(_already_started_message(new, status, type), holder, status)
 
     async def _try_start(
-        self, new: NewRun, codec: Any, transaction: "Borrowed | None"
+        self, new: NewRun, codec: Any, transaction: "ExternalConnection | None"
     ) -> Run[Any] | IdTaken | None:
         """Return the new run, or what holds its id, or None if the start lost a race."""
         connection = self._connector.connection()

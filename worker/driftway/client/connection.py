@@ -15,7 +15,7 @@ from driftway.model.config.settings import Settings
 from driftway.model.envelopes import SealedError
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.ids import new_id
-from driftway.routing.connection import LONGEST_PAUSE, Redis
+from driftway.routing.connection import LONGEST_PAUSE, RedisServer
 from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
 from driftway.routing.messages import Message, QueryResponse, ResultPush
@@ -29,7 +29,7 @@ from driftway.store.results import (
     RunReady,
 )
 from driftway.store.writes import async_completion, runs
-from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     IdTaken,
     MessageRefused,
@@ -62,7 +62,7 @@ class Connection:
         self.id = new_id()
         self.loop = asyncio.get_running_loop()
         self._database = Database(settings, retry_seconds=PATIENCE_SECONDS)
-        self._redis = Redis(settings)
+        self._redis = RedisServer(settings)
         self._schema_checked = False
         self._schema_check: asyncio.Task[None] | None = None
         self._publisher: Publisher | None = None
@@ -115,7 +115,7 @@ class Connection:
             self._listener = Listener(self._redis, self.id, self._on_message, self.results.on_gap)
             for work in (self._listener.run(), self.results.poll()):
                 self._background.append(self.loop.create_task(work, context=Context()))
-        await self._listener.tried.wait()
+        await self._listener.first_attempt.wait()
         self.listening = True
         return self._listener
 
@@ -127,7 +127,7 @@ class Connection:
         if listener.error is not None:
             raise type(listener.error)(f"Queries travel over Redis. {listener.error}")
         if self._queries is None:
-            self._queries = QuerySender(self._redis, self.fleet, self.id, self._database.seals)
+            self._queries = QuerySender(self._redis, self.fleet, self.id, self._database.envelope)
         return self._queries
 
     def _on_message(self, message: Message) -> None:
@@ -152,7 +152,9 @@ class Connection:
             elif not future.done():
                 future.set_result(result)
 
-    async def send(self, message: NewMessage, transaction: "Borrowed | None" = None) -> SendResult:
+    async def send(
+        self, message: NewMessage, transaction: "ExternalConnection | None" = None
+    ) -> SendResult:
         """Send a message, retrying for as long as the run holds off senders in order to close."""
         pause = 0.002
         while True:

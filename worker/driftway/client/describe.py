@@ -80,7 +80,7 @@ async def describe(
     live = await workers.live(database)
     current = await _current_fingerprint(database, run, live, own_marker)
 
-    show = database.seals.show
+    show = database.envelope.show
     decode: Callable[[Raw], Any] = without_notes if raw_payloads else decode_shown
     # The run may have closed or unblocked since its row was read. Stay consistent with the row.
     outcome = None if is_open or bodies.outcome is None else show(e.decode_closing, bodies.outcome)
@@ -99,7 +99,7 @@ async def describe(
         "unread_messages": unread[most_unread:],
     }
     truncated = facts.truncated | {field for field, rest in too_long.items() if rest}
-    activities = [_pending_activity(task, run, live, database.seals) for task in tasks[:limit]]
+    activities = [_pending_activity(task, run, live, database.envelope) for task in tasks[:limit]]
     timers, children = facts.timers[:limit], facts.children[:limit]
     served = not is_open or bool(capable(live, run.queue, run.marker, workflow=run.type))
     activity_unserved = any(a.state == "waiting for a compatible worker" for a in activities)

@@ -22,7 +22,7 @@ from driftway.store.results import (
     RunReady,
 )
 from driftway.store.writes import external_transactions, rollouts, runs
-from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     IdTaken,
     MessageAccepted,
@@ -56,7 +56,7 @@ class ExternalTransactions:
         self._watcher: asyncio.Task[None] | None = None
 
     async def start(
-        self, connection: Borrowed, run: NewRun, watcher: str
+        self, connection: ExternalConnection, run: NewRun, watcher: str
     ) -> RunReady | IdTaken | None:
         """Start a run. The result means the same as that of `Connection.start`."""
         taken = None
@@ -68,7 +68,7 @@ class ExternalTransactions:
                 if not isinstance(result, RunReady):
                     taken = result
                     raise _RollBack
-                id, fixed_snapshot = await external_transactions.about(transaction)
+                id, fixed_snapshot = await external_transactions.describe(transaction)
                 if fixed_snapshot and (
                     taken := await self._check_outside_snapshot(run, result.marker)
                 ):
@@ -87,13 +87,13 @@ class ExternalTransactions:
             raise retired(marker)
         return None if run.reuse == "always" else await runs.holder(self._database, run)
 
-    async def send(self, connection: Borrowed, message: NewMessage) -> SendResult:
+    async def send(self, connection: ExternalConnection, message: NewMessage) -> SendResult:
         with contextlib.suppress(_RollBack):
             async with external_transactions.savepoint(self._database, connection) as transaction:
                 [result], notifications = await runs.send(transaction, [message])
                 if not isinstance(result, MessageAccepted) or result.duplicate:
                     raise _RollBack
-                id, fixed_snapshot = await external_transactions.about(transaction)
+                id, fixed_snapshot = await external_transactions.describe(transaction)
                 if fixed_snapshot:  # The snapshot may predate the requirement for a codec.
                     await plaintext.check(self._database)
                 if notifications:

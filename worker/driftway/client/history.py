@@ -19,7 +19,7 @@ async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
 
 async def export_of(database: Database, run: RunRow) -> Export:
     start = (await run_rows.bodies(database, run)).start if run.seq == run.base_seq else None
-    read = database.seals.read
+    read = database.envelope.read
     return Export(
         format=FORMAT,
         workflow_id=run.workflow_id,

@@ -16,7 +16,7 @@ from driftway.model.names import check_name
 from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped_args
 from driftway.model.payloads.signatures import Signature
 from driftway.store.writes import runs
-from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     MessageAccepted,
     MessageIdConflict,
@@ -60,7 +60,7 @@ async def send_message(
     message: e.Message,
     *,
     watcher: str | None = None,
-    transaction: "Borrowed | None" = None,
+    transaction: "ExternalConnection | None" = None,
     may_start: bool = False,
 ) -> MessageAccepted:
     """Add the message to the inbox of `chain`, or of the workflow id's latest run.
@@ -70,7 +70,7 @@ async def send_message(
     """
     id = new_id() if isinstance(message, e.CancelRequested) else message.id
     inbox_limit = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
-    body = connector.settings.seals.write(message)
+    body = connector.settings.envelope.write(message)
     handler = handler_label(message)
     has_payload = type(message) is not e.CancelRequested or bool(message.reason)
     new = runs.NewMessage(

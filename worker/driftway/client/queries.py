@@ -10,7 +10,7 @@ from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
 from driftway.routing import keys
-from driftway.routing.connection import Link, Redis
+from driftway.routing.connection import RedisConnection, RedisServer
 from driftway.routing.fleet import FleetView, capable
 from driftway.routing.messages import QueryRequest, QueryResponse, encode
 from driftway.store.reads.run_rows import RunRow
@@ -23,11 +23,11 @@ class QuerySender:
     """Owns a client's pending queries. `Run.query` asks, and `Connection` delivers responses."""
 
     def __init__(
-        self, server: Redis, fleet: FleetView, client_id: str, seals: PayloadEnvelope
+        self, server: RedisServer, fleet: FleetView, client_id: str, envelope: PayloadEnvelope
     ) -> None:
-        self._seals = seals
+        self._envelope = envelope
         self._namespace = server.namespace
-        self._link = Link(server)
+        self._link = RedisConnection(server)
         self._fleet = fleet
         self._client_id = client_id
         self._pending: dict[
@@ -62,7 +62,7 @@ class QuerySender:
                     )
                 except TimeoutError:
                     continue
-                outstanding, response = outstanding - 1, response.opened(self._seals)
+                outstanding, response = outstanding - 1, response.decoded(self._envelope)
                 if response.kind == "result":
                     return response.result
                 if response.kind == "failed":
@@ -76,7 +76,7 @@ class QuerySender:
         self, run: RunRow, asked: dict[str, str], unable_by_digest: dict[str, QueryResponse]
     ) -> WorkerInfo | None:
         for fresh in (False, True):
-            live = await self._fleet.members(fresh=fresh)
+            live = await self._fleet.live_workers(fresh=fresh)
             compatible = capable(live, run.queue, run.marker, workflow=run.type)
             if untried := [
                 m for m in compatible if m.id not in asked and m.code not in unable_by_digest
@@ -88,8 +88,8 @@ class QuerySender:
     async def _send(self, worker: WorkerInfo, request: QueryRequest) -> bool:
         """Return whether the worker was subscribed to its channel."""
         channel = keys.channel(self._namespace, worker.id)
-        [subscribers] = await self._link.ask(
-            [("PUBLISH", channel, encode([request.sealed(self._seals)]))]
+        [subscribers] = await self._link.request(
+            [("PUBLISH", channel, encode([request.encoded(self._envelope)]))]
         )
         if isinstance(subscribers, Exception):
             raise self._link.unavailable(subscribers)

@@ -29,7 +29,7 @@ async def reset(
         run = await run_rows.find(transaction, found.workflow_id, None)
         if run is None or run.chain != found.chain:
             return None
-        if not await rollouts.hold(transaction, run.marker):
+        if not await rollouts.lock_marker(transaction, run.marker):
             raise errors.retired(run.marker)
         turns = await run_rows.history(transaction, run)
         restart = _plan_restart(run, turns, turn, reason)
@@ -63,7 +63,7 @@ def _conflicting_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
     ]
 
 
-def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.Restart:
+def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.ResetPlan:
     started = turns[0].events[0] if turns else None
     if not isinstance(started, e.WorkflowStarted):
         raise UsageError(f"Run {run.workflow_id} has had no turn, so there is none to go back to.")
@@ -82,7 +82,7 @@ def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) 
     for event in kept:
         if isinstance(event, e.AttributesSet):
             attributes = changed(attributes, event.attributes)
-    return resets.Restart(
+    return resets.ResetPlan(
         turns=keep,
         ending=e.WorkflowTerminated(f"Reset to turn {keep}{reason and ': '}{reason}"),
         event=e.WorkflowReset(run_id, run.run_id, run.marker or None, reason),

@@ -33,7 +33,7 @@ from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.writes import runs
-from driftway.store.writes.external_transactions import Borrowed
+from driftway.store.writes.external_transactions import ExternalConnection
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -115,7 +115,7 @@ class Run(Generic[R]):
         since = checkpoint[1] if checkpoint is not None and checkpoint[0] is connection else None
         answer = await connection.results.wait((chain, None), since)
         outcome = answer if isinstance(answer, str) else self._outcome(answer)
-        closing = self._connector.settings.seals.read(e.decode_closing, outcome)
+        closing = self._connector.settings.envelope.read(e.decode_closing, outcome)
         if type(closing) is not e.WorkflowCompleted:
             raise errors.run_failed(self.id, closing)
         result: R = self._codec.decode(closing.result)
@@ -126,7 +126,7 @@ class Run(Generic[R]):
         with contextlib.suppress(DriftwayError, TimeoutError):
             async with asyncio.timeout(EXPLAIN_SECONDS):
                 run = await self._find()
-                live = await self._connector.connection().fleet.members()
+                live = await self._connector.connection().fleet.live_workers()
                 if not capable(live, run.queue, run.marker, workflow=run.type):
                     return TimeoutError(
                         f"Run {self.id} is still open. {errors.no_worker_advice(run)}"
@@ -137,7 +137,7 @@ class Run(Generic[R]):
         """Return the outcome of a closed run, or raise `RunBlockedError` for a blocked one."""
         if status.outcome is None:
             assert status.block is not None
-            block = self._connector.settings.seals.show(decode_block, status.block)
+            block = self._connector.settings.envelope.show(decode_block, status.block)
             raise errors.run_blocked(self.id, block)
         return status.outcome
 
@@ -148,7 +148,7 @@ class Run(Generic[R]):
         /,
         *args: *Ts,
         message_id: str | None = None,
-        connection: "Borrowed | None" = None,
+        connection: "ExternalConnection | None" = None,
     ) -> None: ...
     @overload
     async def signal(
@@ -157,7 +157,7 @@ class Run(Generic[R]):
         /,
         *args: object,
         message_id: str | None = None,
-        connection: "Borrowed | None" = None,
+        connection: "ExternalConnection | None" = None,
     ) -> None: ...
     async def signal(  # type: ignore[misc]
         self,
@@ -165,7 +165,7 @@ class Run(Generic[R]):
         /,
         *args: Any,
         message_id: str | None = None,
-        connection: "Borrowed | None" = None,
+        connection: "ExternalConnection | None" = None,
     ) -> None:
         """Send a signal. Once this returns, the signal will reach its handler once and in order.
 
@@ -263,7 +263,7 @@ class Run(Generic[R]):
                 self._outcome(answer)
                 raise errors.closed(self.id)
             answer = answer.reply
-        reply = self._connector.settings.seals.read(e.decode_reply, answer)
+        reply = self._connector.settings.envelope.read(e.decode_reply, answer)
         if isinstance(reply, e.UpdateCompleted):
             return reply.result
         failure, what = reply.failure, f"The update {message.name!r}"

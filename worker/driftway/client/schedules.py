@@ -205,7 +205,7 @@ class Schedules:
             missed=check_policy(options.get("missed", "all"), "missed-tick", Missed),
             due_at=None if options.get("paused") else first,
         )
-        if not await schedules.create(database, new, database.seals.write(start)):
+        if not await schedules.create(database, new, database.envelope.write(start)):
             raise ScheduleExistsError(
                 f"A schedule is already named {new.name!r}. Use another name, or delete that one."
             )
@@ -219,7 +219,7 @@ class Schedules:
         upcoming = [] if row.due_at is None else [row.due_at]
         while 0 < len(upcoming) < _UPCOMING:
             upcoming.append(row.timing.after(upcoming[-1]))
-        decoded = decode_shown(database.seals.show(decode_start, start).args)
+        decoded = decode_shown(database.envelope.show(decode_start, start).args)
         return ScheduleDescription(**asdict(_view(row)), args=decoded, upcoming=upcoming)
 
     async def pause(self, name: str) -> Schedule:

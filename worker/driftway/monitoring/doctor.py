@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from driftway.model.config.settings import Settings, address_of
 from driftway.model.errors import SchemaError, UnavailableError
-from driftway.routing.connection import Link, Redis
+from driftway.routing.connection import RedisConnection, RedisServer
 from driftway.routing.queue_status import QueueStatus, queue_statuses
 from driftway.store import schema
 from driftway.store.database import Database
@@ -141,10 +141,10 @@ def _check_queue(status: QueueStatus) -> Iterator[Diagnosis]:
 
 
 async def _check_redis(settings: Settings) -> AsyncIterator[Diagnosis]:
-    link = Link(Redis(settings))
+    link = RedisConnection(RedisServer(settings))
     try:
         # Use INFO, because hosted servers disable CONFIG.
-        pong, reply = await link.ask([("PING",), ("INFO",)])
+        pong, reply = await link.request([("PING",), ("INFO",)])
     finally:
         await link.close()
     if isinstance(pong, Exception):

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from driftway.routing.queue_status import QueueStatus
-from driftway.worker.metrics import BOUNDS, MetricsSnapshot, Times
+from driftway.worker.metrics import BUCKET_SECONDS, Histogram, MetricsSnapshot
 
 _QUEUE_GAUGES = {
     "demand": ("demand", "Ready work, running activities and work that is due within a minute."),
@@ -32,7 +32,7 @@ _COUNTERS = {
     "runs_closed": (["workflow", "status"], "Runs closed by their workflow code."),
     "version_decisions": (["workflow", "change_id", "version"], "Branches that runs have taken."),
 }
-_BUCKET_BOUNDS = [*map(floatToGoString, BOUNDS), "+Inf"]
+_BUCKET_BOUNDS = [*map(floatToGoString, BUCKET_SECONDS), "+Inf"]
 
 
 class _Scrape(Collector):
@@ -92,7 +92,7 @@ def process_metrics(marker: str, snapshots: Mapping[int, MetricsSnapshot]) -> li
 
 
 def _add_times(
-    family: HistogramMetricFamily, process_labels: list[str], named: Mapping[str, Times]
+    family: HistogramMetricFamily, process_labels: list[str], named: Mapping[str, Histogram]
 ) -> None:
     for name, times in named.items():
         buckets = list(zip(_BUCKET_BOUNDS, accumulate(times.counts), strict=True))

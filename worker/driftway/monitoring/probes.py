@@ -26,7 +26,7 @@ from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.log import log
 from driftway.model.names import NO_MARKER, trim
 from driftway.monitoring import metrics, web
-from driftway.routing.connection import Link, Redis
+from driftway.routing.connection import RedisConnection, RedisServer
 from driftway.routing.queue_status import queue_statuses
 from driftway.store.database import Database
 from driftway.store.reads import demand
@@ -72,7 +72,7 @@ class Probes:
         self._database = Database(
             settings, retry_seconds=0, connections=1, timeout=_TIMEOUT_SECONDS
         )
-        self._redis = Link(Redis(settings))
+        self._redis = RedisConnection(RedisServer(settings))
         self._refresh_lock = asyncio.Lock()
         self._refreshed_at = -math.inf
         self._server_metrics: list[Metric] = []
@@ -143,6 +143,6 @@ class Probes:
 
     async def _redis_metric(self) -> Metric:
         try:
-            return metrics.server_up("redis", await self._redis.ask([("PING",)]) == [b"PONG"])
+            return metrics.server_up("redis", await self._redis.request([("PING",)]) == [b"PONG"])
         except UnavailableError:
             return metrics.server_up("redis", False)

@@ -38,12 +38,12 @@ class WorkerSpec(Struct, frozen=True):
 
     def build(self) -> Worker:
         given = {name: value for name, value in asdict(self.options).items() if value is not None}
-        worker = Worker(
-            app_loader.load(self.app, hash_seed.worker_need(self.options.migrate)), **given
+        meter = Meter() if self.collect_metrics else None
+        return Worker(
+            app_loader.load(self.app, hash_seed.worker_need(self.options.migrate)),
+            meter=meter,
+            **given,
         )
-        if self.collect_metrics:
-            worker.meter = Meter()
-        return worker
 
 
 class ReportingWorker:
@@ -68,6 +68,6 @@ class ReportingWorker:
 
     async def _keep_reporting(self) -> None:
         while True:
-            snapshot = self._worker.reading()
+            snapshot = self._worker.metrics()
             await self._report(snapshot)
             await asyncio.sleep(_REPORT_SECONDS if snapshot.ready else _UNREADY_REPORT_SECONDS)

@@ -139,7 +139,7 @@ async def check(
     )
     selection = await histories.select(database, scope, sample)
     async for page in stored_runs.pages(database, selection, progress):
-        builder.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
+        builder.add(stored_runs.export_of(row, lineage, database.envelope) for row in page)
     return builder.report(allow_empty, await histories.excluded_by_marker(database, scope))
 
 

@@ -326,5 +326,5 @@ async def patches(
     async for page in stored_runs.pages(
         database, await histories.select(database, scope), progress
     ):
-        counter.add(stored_runs.export_of(row, lineage, database.seals) for row in page)
+        counter.add(stored_runs.export_of(row, lineage, database.envelope) for row in page)
     return counter.patches()

@@ -12,7 +12,7 @@ from driftway.client.client import connector_of
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
 from driftway.release.waves import Wave, waves
-from driftway.routing.connection import Redis
+from driftway.routing.connection import RedisServer
 from driftway.routing.streams import delete_streams
 from driftway.store.database import Database
 from driftway.store.writes import rollouts, workers
@@ -149,7 +149,7 @@ class Rollouts:
         """
         marker = check_marker(marker)
         async with (await self._database()).transaction() as transaction:
-            await rollouts.take_turn(transaction)
+            await rollouts.lock_policies(transaction)
             count, ids = await rollouts.retire(transaction, marker)
             if count:
                 raise RefusedError(
@@ -163,7 +163,7 @@ class Rollouts:
                         f"Promote another marker before you retire {marker}."
                     )
             await rollouts.record(transaction, self._operator, "retire", None, marker, "")
-        return await delete_streams(Redis(self._client.settings), marker)
+        return await delete_streams(RedisServer(self._client.settings), marker)
 
     async def _database(self) -> Database:
         return await connector_of(self._client).database()
@@ -179,7 +179,7 @@ class Rollouts:
         named = [check_queue(q) for q in listed(queues)]
         changed = []
         async with (await self._database()).transaction() as transaction:
-            await rollouts.take_turn(transaction)
+            await rollouts.lock_policies(transaction)
             stored = await rollouts.policies(transaction)
             live_workers = await workers.live(transaction)
             for queue in sorted(set(named or default_queues(live_workers, stored))):
@@ -197,7 +197,7 @@ class Rollouts:
                             f"No live worker serves {target} on the queue {queue}, so new runs "
                             "would wait. Start one, or force the change."
                         )
-                    await rollouts.revive(transaction, target)
+                    await rollouts.unretire(transaction, target)
                 await rollouts.set_policy(transaction, new)
                 await rollouts.record(
                     transaction, self._operator, action, queue, target, describe_policy(new)

@@ -85,7 +85,7 @@ class _Mover:
             for row in rows:
                 if row.status not in OPEN or row.marker != event.previous:
                     continue
-                run = stored_runs.export_of(row, self._checker.lineage, database.seals)
+                run = stored_runs.export_of(row, self._checker.lineage, database.envelope)
                 problems[row.id] = self._checker.problems(
                     replace(run, compatibility=event.compatibility)
                 )

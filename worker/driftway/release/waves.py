@@ -10,7 +10,7 @@ from driftway.routing.fleet import capable
 from driftway.store.database import Database
 from driftway.store.reads import demand
 from driftway.store.writes import rollouts, workers
-from driftway.store.writes.rollouts import Load, Policy
+from driftway.store.writes.rollouts import OpenWork, Policy
 from driftway.store.writes.workers import WorkerInfo
 
 
@@ -67,8 +67,8 @@ def _warnings(live_workers: Sequence[WorkerInfo], marker: str) -> list[str]:
 async def waves(database: Database) -> list[Wave]:
     policies = {policy.queue: policy for policy in await rollouts.policies(database)}
     live_workers = await workers.live(database)
-    loads: defaultdict[tuple[str, str], list[Load]] = defaultdict(list)
-    for load in await rollouts.loads(database):
+    loads: defaultdict[tuple[str, str], list[OpenWork]] = defaultdict(list)
+    for load in await rollouts.open_work(database):
         loads[load.queue, load.marker].append(load)
     backlog: Counter[tuple[str, str]] = Counter()
     for row in await demand.read(database):

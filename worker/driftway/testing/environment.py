@@ -20,7 +20,7 @@ from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
 from driftway.model.config.settings import pointed_at
 from driftway.model.errors import UsageError
 from driftway.model.names import EVERY_MARKER, Duration, check_duration
-from driftway.routing.connection import Redis
+from driftway.routing.connection import RedisServer
 from driftway.routing.streams import delete_streams
 from driftway.store import schema
 from driftway.store.database import Database
@@ -99,7 +99,7 @@ class WorkflowEnvironment:
             stack.push_async_callback(self._database.close)
             await schema.migrate(self._database)
             stack.push_async_callback(schema.drop, self._database)
-            stack.push_async_callback(delete_streams, Redis(self.client.settings))
+            stack.push_async_callback(delete_streams, RedisServer(self.client.settings))
             stack.enter_context(pointed_at(self.client.settings))
             stack.push_async_exit(self.client)
             stack.push_async_exit(self._finish_replay_check)
@@ -221,12 +221,12 @@ class WorkflowEnvironment:
     async def _advance(self, end: float | None) -> bool:
         """If the workers are idle, skip to what is due next. Return True once `end` is reached."""
         async with self._clock_lock:
-            before = [worker.resting() for worker in self._workers]
+            before = [worker.idle_token() for worker in self._workers]
             ahead = await self._next_due()
             due = math.inf if ahead.due is None else ahead.due
             if end is None and await self._test_can_resume():
                 return False
-            if None in before or before != [worker.resting() for worker in self._workers]:
+            if None in before or before != [worker.idle_token() for worker in self._workers]:
                 return False
             if end is not None and end <= ahead.now and (not self._workers or end < due):
                 return True

@@ -131,7 +131,7 @@ class Maintenance:
         await _skipping_locked(time_out, expired)
 
     async def _hand_off_runs(self, refused: list[str]) -> None:
-        changed = await turns.hand_on(self._database, refused)
+        changed = await turns.hand_off(self._database, refused)
         self._finish_page(changed.notifications, bool(changed.runs))
 
     async def _fire_schedules(self) -> None:

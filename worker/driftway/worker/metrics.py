@@ -9,13 +9,13 @@ from typing import Final
 
 from msgspec import Struct
 
-BOUNDS: Final = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
+BUCKET_SECONDS: Final = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
 """In seconds."""
 
 
-class Times(Struct):
+class Histogram(Struct):
     counts: list[int]
-    """Up to each of `BOUNDS`, and beyond the last."""
+    """Up to each of `BUCKET_SECONDS`, and beyond the last."""
     seconds: float
 
 
@@ -30,34 +30,34 @@ class MetricsSnapshot(Struct, frozen=True):
 
     ready: bool
     slots: list[Slots] = []
-    turns: dict[str, Times] = {}
-    attempts: dict[str, Times] = {}
+    turns: dict[str, Histogram] = {}
+    attempts: dict[str, Histogram] = {}
     counts: list[tuple[str, tuple[str, ...], int]] = []
     """What is counted, its labels, and how many."""
 
 
-def _no_times() -> Times:
-    return Times([0] * (len(BOUNDS) + 1), 0.0)
+def _no_times() -> Histogram:
+    return Histogram([0] * (len(BUCKET_SECONDS) + 1), 0.0)
 
 
-def _copy(times: dict[str, Times]) -> dict[str, Times]:
-    return {name: Times(list(t.counts), t.seconds) for name, t in times.items()}
+def _copy(times: dict[str, Histogram]) -> dict[str, Histogram]:
+    return {name: Histogram(list(t.counts), t.seconds) for name, t in times.items()}
 
 
 class Meter:
     def __init__(self) -> None:
-        self._turns: defaultdict[str, Times] = defaultdict(_no_times)
-        self._attempts: defaultdict[str, Times] = defaultdict(_no_times)
+        self._turns: defaultdict[str, Histogram] = defaultdict(_no_times)
+        self._attempts: defaultdict[str, Histogram] = defaultdict(_no_times)
         self._counts: defaultdict[tuple[str, ...], int] = defaultdict(int)
 
     def turn(self, workflow: str, seconds: float) -> None:
         times = self._turns[workflow]
-        times.counts[bisect_left(BOUNDS, seconds)] += 1
+        times.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
         times.seconds += seconds
 
     def attempt(self, activity: str, seconds: float) -> None:
         times = self._attempts[activity]
-        times.counts[bisect_left(BOUNDS, seconds)] += 1
+        times.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
         times.seconds += seconds
 
     def count(self, *key: str, by: int = 1) -> None:

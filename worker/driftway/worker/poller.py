@@ -7,7 +7,7 @@ import anyio
 
 from driftway.model.log import log
 from driftway.model.names import EVERY_MARKER
-from driftway.routing.connection import Redis
+from driftway.routing.connection import RedisServer
 from driftway.routing.fleet import FleetView
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import RUNS_PER_ENTRY, TASKS_PER_ENTRY
@@ -42,7 +42,7 @@ class Poller:
         *,
         worker: WorkerInfo,
         database: Database,
-        redis: Redis,
+        redis: RedisServer,
         fleet: FleetView,
         dispatcher: Dispatcher,
         status: SessionStatus,
@@ -108,7 +108,9 @@ class Poller:
                 count = max(await self._claimer.wait_for_capacity(queue) // TASKS_PER_ENTRY, 1)
                 for marker, entry in await self._read(reader, count):
                     if not self._claimer.offer(queue, entry.activity, entry.ids):
-                        self._dispatcher.hand_off(await self._fleet.members(), queue, marker, entry)
+                        self._dispatcher.hand_off(
+                            await self._fleet.live_workers(), queue, marker, entry
+                        )
 
     async def _read(self, reader: StreamReader, count: int) -> list[tuple[str, StreamEntry]]:
         entries = await reader.read(self._markers, count)

@@ -13,7 +13,7 @@ from driftway.definition import App
 from driftway.model.config.settings import Settings
 from driftway.model.log import log
 from driftway.routing import messages
-from driftway.routing.connection import Redis
+from driftway.routing.connection import RedisServer
 from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
 from driftway.routing.publisher import Publisher
@@ -70,7 +70,7 @@ class WorkerSession:
         self._settings = settings
         self._database = database
         self._drain_seconds = limits.drain
-        redis, fleet = Redis(settings), FleetView(database)
+        redis, fleet = RedisServer(settings), FleetView(database)
         status = self._status = SessionStatus()
         clock = self._clock = Clock()
         publisher = self._publisher = Publisher(redis)
@@ -110,7 +110,7 @@ class WorkerSession:
             meter=meter,
         )
         self._queries = QueryExecutor(
-            loader, publisher, database.seals, run_table.wake, limits.cache
+            loader, publisher, database.envelope, run_table.wake, limits.cache
         )
         run_claim_seconds = min(settings.heartbeat_ttl, MAX_RUN_CLAIM_SECONDS)
         self._poller = Poller(
@@ -155,7 +155,7 @@ class WorkerSession:
         self._maintenance.check_now()
         self._poller.poll_now()
 
-    def resting(self) -> int | None:
+    def idle_token(self) -> int | None:
         """Return None if there is work in flight, or else a counter that any new run changes."""
         return self._run_table.admitted if self._idle and not self._poller.claiming_runs else None
 
@@ -186,7 +186,7 @@ class WorkerSession:
         """Take a lease and look for work. What must outlast the drain goes in `session_tasks`."""
         settings, database = self._settings, self._database
         # Subscribe first: any process that sees this worker in the fleet may send it a message.
-        await self._listener.tried.wait()
+        await self._listener.first_attempt.wait()
         await workers.join(database, self._worker, settings.heartbeat_ttl)
         session_tasks.start_soon(lease.hold, settings, database, self._worker.id, self._status.end)
         session_tasks.start_soon(self._reconcile_tasks)
@@ -201,7 +201,7 @@ class WorkerSession:
         """Retry the runs that other builds could not advance, since this build may be the fix."""
         for status in ("running", "blocked"):
             after = workers.FIRST_ID
-            while page := await workers.given_up(self._database, self._worker, status, after):
+            while page := await workers.refused_runs(self._database, self._worker, status, after):
                 retried = await runs.retry(self._database, page, self._worker.code)
                 self._dispatcher.dispatch(retried.notifications)
                 after = page[-1]

@@ -73,6 +73,7 @@ class Worker:
         thread_slots: int = 64,
         queue_slots: Mapping[str, int] | None = None,
         drain: Duration = 25,
+        meter: Meter | None = None,
     ) -> None:
         self.settings = load_settings(
             database_url=database_url,
@@ -87,8 +88,7 @@ class Worker:
         app = app_of(served)
         self.app = _part_of(app, only)
         self.queues = queues_of(app, queues)
-        self.meter: Meter | None = None
-        """Set it before the worker runs, to have its work counted."""
+        self._meter = meter
         self._migrate = migrate
         self._limits = WorkerLimits(
             cache=_count(cache, "cache", 0),
@@ -146,7 +146,7 @@ class Worker:
                     self.settings,
                     database,
                     self._limits,
-                    self.meter,
+                    self._meter,
                     token_secret,
                 )
                 try:
@@ -163,23 +163,23 @@ class Worker:
             self._stopping.clear()
             await database.close()
 
-    def reading(self) -> MetricsSnapshot:
+    def metrics(self) -> MetricsSnapshot:
         """Whether it takes work and, if it has a meter, what it has done."""
         session, database = self._session, self._database
         reached = database is not None and not database.unreachable
         ready = reached and self._ready.is_set() and not self._stopping.is_set()
-        if self.meter is None:
+        if self._meter is None:
             return MetricsSnapshot(ready)
-        return self.meter.read(ready, [] if session is None else session.slots())
+        return self._meter.read(ready, [] if session is None else session.slots())
 
     async def catch_up(self) -> None:
         """For the test kit, which moves Postgres's clock: look at once for what is due."""
         if self._session is not None:
             await self._session.catch_up()
 
-    def resting(self) -> int | None:
+    def idle_token(self) -> int | None:
         """For the test kit: None while it has work, or else a count that any work changes."""
-        return None if self._session is None else self._session.resting()
+        return None if self._session is None else self._session.idle_token()
 
     def _new_info(self) -> WorkerInfo:
         settings, workflows = self.settings, self.app.workflows
@@ -189,7 +189,7 @@ class Worker:
             name=f"{socket.gethostname()}:{os.getpid()}",
             # With the scheduling version, so that a run which an older release of Driftway has
             # refused is still offered to the same workflow code on this one.
-            code=settings.seals.brand(f"{self.app.digest}.{SCHEDULING}"),
+            code=settings.envelope.digest_with_codec(f"{self.app.digest}.{SCHEDULING}"),
             marker=marker,
             markers=list(dict.fromkeys((NO_MARKER, marker, *settings.supported))),
             queues=self.queues,

@@ -38,7 +38,7 @@ def _made(given: object, what: str) -> object:
         ) from error
 
 
-def load_seals(given: CodecSetting) -> PayloadEnvelope:
+def load_envelope(given: CodecSetting) -> PayloadEnvelope:
     if given is None or given == "":
         return NO_CODEC
     what = "The payload codec (DW_PAYLOAD_CODEC)"

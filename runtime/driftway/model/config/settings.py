@@ -15,8 +15,8 @@ from msgspec import Struct
 from driftway.model.config.plugins import (
     CodecSetting,
     InterceptorsSetting,
+    load_envelope,
     load_interceptors,
-    load_seals,
 )
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.model.errors import UsageError
@@ -50,7 +50,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     compatibility: str | None = None
     supported: tuple[str, ...] = ()
     heartbeat_ttl: float = 30.0
-    seals: PayloadEnvelope = NO_CODEC
+    envelope: PayloadEnvelope = NO_CODEC
     interceptors: InterceptorChain | None = None
 
     def keywords(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             "database_url": self.database_url,
             "redis_url": self.redis_url,
             "namespace": self.namespace,
-            "payload_codec": "" if self.seals.codec is None else self.seals.codec,
+            "payload_codec": "" if self.envelope.codec is None else self.envelope.codec,
             "interceptors": self.interceptors.members if self.interceptors else (),
         }
 
@@ -187,7 +187,7 @@ def load_settings(
         compatibility=compatibility,
         supported=supported,
         heartbeat_ttl=_ttl(heartbeat_ttl),
-        seals=load_seals(payload_codec),
+        envelope=load_envelope(payload_codec),
         interceptors=load_interceptors(interceptors),
     )
 

@@ -96,11 +96,11 @@ class HistoryReader:
             seq += -1 if backwards else 1
 
     def _turn(self, seq: int, at: datetime, text: str) -> TurnText:
-        seals = self.database.seals
+        envelope = self.database.envelope
         try:
-            text = seals.open(text)
+            text = envelope.open(text)
         except SealedError:
-            text = to_text(seals.show(decode_events, text))
+            text = to_text(envelope.show(decode_events, text))
         return TurnText(seq - self.run.base_seq, at, text)
 
     async def _read_large_turn(self, seq: int) -> TurnText | None:

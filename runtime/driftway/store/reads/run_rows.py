@@ -180,7 +180,7 @@ async def statuses(
 
 async def history(database: Database, run: RunRow, *, redact: bool = False) -> list[Turn]:
     """Return the run's turns. With `redact`, payloads that cannot be decoded are redacted."""
-    read = database.seals.show if redact else database.seals.read
+    read = database.envelope.show if redact else database.envelope.read
     rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
     return [Turn(at, read(decode_events, events)) for at, events in rows]
 

@@ -11,13 +11,13 @@ from asyncpg.pool import PoolConnectionProxy
 from driftway.model.errors import UsageError
 from driftway.store.database import Database, LockTimeoutError, Transaction
 
-Borrowed: TypeAlias = "asyncpg.Connection[Any] | PoolConnectionProxy[Any]"
+ExternalConnection: TypeAlias = "asyncpg.Connection[Any] | PoolConnectionProxy[Any]"
 
 _UNDO_SECONDS = 5
 _BEGIN = "SAVEPOINT driftway"
 _KEEP = "RELEASE driftway"
 _UNDO = "ROLLBACK TO driftway; RELEASE driftway"
-_ABOUT = """
+_DESCRIBE = """
 SELECT pg_current_xact_id()::text, current_setting('transaction_isolation') <> 'read committed'
 """
 _ENDED = """
@@ -66,9 +66,9 @@ async def savepoint(database: Database, connection: Any) -> AsyncIterator[Databa
     await connection.execute(_KEEP)
 
 
-async def about(transaction: Database) -> tuple[str, bool]:
+async def describe(transaction: Database) -> tuple[str, bool]:
     """The transaction's id, and whether it reads from a snapshot that may be old."""
-    [(id, frozen)] = await transaction.fetch(_ABOUT)
+    [(id, frozen)] = await transaction.fetch(_DESCRIBE)
     return id, frozen
 
 

@@ -17,7 +17,7 @@ from driftway.store.results import (
 from driftway.store.writes import queue_limits
 
 
-class Restart(Struct, frozen=True, kw_only=True):
+class ResetPlan(Struct, frozen=True, kw_only=True):
     turns: int
     """How many are kept."""
     ending: e.WorkflowTerminated
@@ -54,7 +54,7 @@ async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
     return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
 
 
-async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notification] | None:
+async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification] | None:
     """None if a start has just taken the workflow id. The transaction then commits nothing."""
     try:
         return await _reset(transaction, run, new)
@@ -64,8 +64,8 @@ async def reset(transaction: Database, run: RunRow, new: Restart) -> list[Notifi
         return None
 
 
-async def _reset(transaction: Database, run: RunRow, new: Restart) -> list[Notification]:
-    run_id, write = run_id_of(run.chain, run.generation + 1), transaction.seals.write
+async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification]:
+    run_id, write = run_id_of(run.chain, run.generation + 1), transaction.envelope.write
     archived = new_id()
     await transaction.fetch(_ARCHIVE_ATTRIBUTES, run.chain, archived)
     await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))

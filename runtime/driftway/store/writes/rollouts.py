@@ -38,7 +38,7 @@ class Change(Struct, frozen=True):
     detail: str
 
 
-class Load(Struct, frozen=True):
+class OpenWork(Struct, frozen=True):
     """The open runs of one type, or the tasks of one activity, on one queue and marker."""
 
     queue: str
@@ -49,7 +49,7 @@ class Load(Struct, frozen=True):
     blocked: int
 
 
-_TAKE_TURN = "LOCK TABLE driftway.rollouts IN EXCLUSIVE MODE"
+_LOCK_POLICIES = "LOCK TABLE driftway.rollouts IN EXCLUSIVE MODE"
 _POLICIES = """
 SELECT queue, current, ramp, percent, earlier, changed_at FROM driftway.rollouts ORDER BY queue
 """
@@ -67,17 +67,17 @@ SELECT at, operator, action, queue, marker, detail FROM driftway.rollout_log
 ORDER BY id DESC LIMIT $1
 """
 _RETIRED = "SELECT marker FROM driftway.retired WHERE marker = ANY ($1)"
-_HOLD = "SELECT driftway.hold_markers($1)"
-_SHUT_OUT_STARTS = "SELECT pg_advisory_xact_lock(driftway.marker_lock($1))"
-_NEEDED_BY = """
+_LOCK_MARKER = "SELECT driftway.hold_markers($1)"
+_BLOCK_STARTS = "SELECT pg_advisory_xact_lock(driftway.marker_lock($1))"
+_OPEN_RUNS = """
 SELECT count(*) OVER (), workflow_id FROM driftway.runs WHERE marker = $1 AND closed_at IS NULL
 LIMIT 3
 """
 _RETIRE = "INSERT INTO driftway.retired VALUES ($1) ON CONFLICT DO NOTHING"
-_REVIVE = "DELETE FROM driftway.retired WHERE marker = $1"
+_UNRETIRE = "DELETE FROM driftway.retired WHERE marker = $1"
 _UPGRADE = "SELECT * FROM driftway.upgrade_runs($1, $2, $3, $4, $5)"
 # One statement, so that a run which hands over to a child or a successor is always counted.
-_LOADS = """
+_OPEN_WORK = """
 SELECT queue, marker, type, '', count(*), 0
 FROM driftway.runs WHERE closed_at IS NULL GROUP BY queue, marker, type
 UNION ALL
@@ -89,9 +89,9 @@ FROM driftway.tasks GROUP BY queue, marker, name
 """
 
 
-async def take_turn(transaction: Database) -> None:
+async def lock_policies(transaction: Database) -> None:
     """One change to policies at a time. Starts only read them, and do not wait."""
-    await transaction.fetch(_TAKE_TURN)
+    await transaction.fetch(_LOCK_POLICIES)
 
 
 async def policies(database: Database) -> list[Policy]:
@@ -121,27 +121,27 @@ async def retired_among(database: Database, markers: Sequence[str]) -> set[str]:
     return {marker for (marker,) in await database.fetch(_RETIRED, markers)}
 
 
-async def hold(transaction: Database, marker: str) -> bool:
+async def lock_marker(transaction: Database, marker: str) -> bool:
     """Keep the marker from being retired until the commit. False if it already is."""
-    [(retired,)] = await transaction.fetch(_HOLD, [marker])
+    [(retired,)] = await transaction.fetch(_LOCK_MARKER, [marker])
     return not retired
 
 
 async def retire(transaction: Database, marker: str) -> tuple[int, list[str]]:
     """Retire it, or else give the number of open runs that have it, and a few of their ids."""
-    await transaction.fetch(_SHUT_OUT_STARTS, marker)
-    if rows := await transaction.fetch(_NEEDED_BY, marker):
+    await transaction.fetch(_BLOCK_STARTS, marker)
+    if rows := await transaction.fetch(_OPEN_RUNS, marker):
         return rows[0][0], [id for _, id in rows]
     await transaction.fetch(_RETIRE, marker)
     return 0, []
 
 
-async def revive(transaction: Database, marker: str) -> None:
-    await transaction.fetch(_REVIVE, marker)
+async def unretire(transaction: Database, marker: str) -> None:
+    await transaction.fetch(_UNRETIRE, marker)
 
 
-async def loads(database: Database) -> list[Load]:
-    return [Load(*row) for row in await database.fetch(_LOADS)]
+async def open_work(database: Database) -> list[OpenWork]:
+    return [OpenWork(*row) for row in await database.fetch(_OPEN_WORK)]
 
 
 async def upgrade(

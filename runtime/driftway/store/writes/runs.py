@@ -204,7 +204,7 @@ async def end(
     database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
 ) -> ChangedRuns:
     """Terminate or time out those of the runs that are open."""
-    ending, duty = database.seals.write(event), isinstance(event, WorkflowTimedOut)
+    ending, duty = database.envelope.write(event), isinstance(event, WorkflowTimedOut)
     has_reason = isinstance(event, WorkflowTerminated) and bool(event.reason)
     rows, notifications = await call(
         database, _END, runs, status_after(event), ending, may_split=duty, payloads=has_reason

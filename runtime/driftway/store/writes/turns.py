@@ -210,7 +210,7 @@ class RefusalOutcome(Enum):
 _LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
 _COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
 _REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5, $6)"
-_HAND_ON = "SELECT * FROM driftway.hand_off_or_block($1)"
+_HAND_OFF = "SELECT * FROM driftway.hand_off_or_block($1)"
 
 
 async def load(
@@ -220,9 +220,9 @@ async def load(
     batch = columns(requests, "run", "known_seq", "forced", "entries")
     rows = await database.fetch(_LOAD, *batch, HISTORY_PAGE_BYTES // len(requests), budget)
     loaded = [LoadedRun(*row) for row in rows]
-    if database.seals.codec is not None:
+    if database.envelope.codec is not None:
         for run in loaded:
-            _open_payloads(run, database.seals)
+            _open_payloads(run, database.envelope)
     return loaded
 
 
@@ -329,11 +329,11 @@ async def refuse(
 def _text_of(block: Block, database: Database) -> str:
     if block.error == SealedError.__name__:  # Readers with no working codec must see this.
         return to_text(replace(block, traceback=""))
-    return database.seals.write(block)
+    return database.envelope.write(block)
 
 
-async def hand_on(database: Database, runs: Sequence[str]) -> ChangedRuns:
+async def hand_off(database: Database, runs: Sequence[str]) -> ChangedRuns:
     """Hand each refused run to a build that has not tried it, or block it if there is none."""
-    rows, notifications = await call(database, _HAND_ON, runs)
+    rows, notifications = await call(database, _HAND_OFF, runs)
     handed_off = {each.run for each in notifications if type(each) is RunHandedOff}
     return ChangedRuns(handed_off | runs_of(rows, "blocked"), notifications)

@@ -109,7 +109,7 @@ SELECT id::text, name, code, marker, markers, queues, workflows, fingerprints, a
 FROM driftway.workers WHERE expires_at > clock_timestamp() AND NOT draining
 ORDER BY started_at DESC
 """
-_GIVEN_UP = """
+_REFUSED_RUNS = """
 SELECT id::text FROM driftway.runs
 WHERE block IS NOT NULL AND status = $1 AND id > $2
   AND ARRAY[queue] <@ $3 AND ARRAY[type] <@ $4 AND driftway.serves_marker($5, marker)
@@ -138,7 +138,7 @@ async def change_points(database: Database, type: str, fingerprint: str) -> dict
 
 async def join(database: Database, member: WorkerInfo, ttl: float) -> None:
     """Raises `SealedError` if the namespace requires a codec and this worker has none."""
-    has_codec = database.seals.codec is not None
+    has_codec = database.envelope.codec is not None
     await database.fetch(_JOIN, *_JOIN_FIELDS(member), ttl, has_codec)
     if has_codec:
         await evict_without_codec(database)
@@ -179,10 +179,12 @@ async def live(database: Database) -> list[WorkerInfo]:
     return [WorkerInfo(*row) for row in await database.fetch(_LIVE)]
 
 
-async def given_up(database: Database, member: WorkerInfo, status: str, after: str) -> list[str]:
+async def refused_runs(
+    database: Database, member: WorkerInfo, status: str, after: str
+) -> list[str]:
     """A page of the runs that this worker serves and that some code could not move."""
     args = (status, after, member.queues, member.workflows, member.markers)
-    return [run for (run,) in await database.fetch(_GIVEN_UP, *args)]
+    return [run for (run,) in await database.fetch(_REFUSED_RUNS, *args)]
 
 
 async def sweep_runs(

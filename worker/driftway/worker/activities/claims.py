@@ -154,7 +154,7 @@ class TaskClaimer:
                 assert_never(claim)
 
     async def _load_and_admit(self, pool: SlotPool, keys: list[str]) -> list[ActivityTask]:
-        envelope, admitted, undecodable = self._database.seals, [], []
+        envelope, admitted, undecodable = self._database.envelope, [], []
         for lease in await tasks.load(self._database, keys):
             if self._admission.runs_locally(lease.key):
                 continue  # Its commit was sent twice, and the second found this very lease.

@@ -29,7 +29,7 @@ class OutcomeReporter:
         self, database: Database, worker_id: str, dispatcher: Dispatcher, held: HeldTasks
     ) -> None:
         self._database = database
-        self._envelope = database.seals
+        self._envelope = database.envelope
         self._worker_id = worker_id
         self._dispatcher = dispatcher
         self._held = held

@@ -161,7 +161,9 @@ class WorkflowProcessor:
 
     async def _hand_off(self, row: LoadedRun) -> None:
         refused = row.refused or ()
-        untried = [worker for worker in await self._fleet.members() if worker.code not in refused]
+        untried = [
+            worker for worker in await self._fleet.live_workers() if worker.code not in refused
+        ]
         self._dispatcher.hand_off(untried, row.queue, row.marker, StreamEntry([row.id]), row.type)
 
     def _replay(self, run: InFlightRun, row: LoadedRun | None) -> None:
@@ -231,7 +233,7 @@ class WorkflowProcessor:
             )
             finished = [task.key for task in run.results]
             commit, runnable = commit_plan.plan(
-                cached, events, finished, adopted, self._database.seals.write
+                cached, events, finished, adopted, self._database.envelope.write
             )
         except CancelMissed:
             run.restart(cancel_first=True)

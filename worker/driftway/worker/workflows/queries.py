@@ -60,7 +60,7 @@ class QueryExecutor:
 
     def submit(self, request: QueryRequest) -> None:
         try:
-            self._add(_PendingQuery(request.opened(self._envelope)))
+            self._add(_PendingQuery(request.decoded(self._envelope)))
         except SealedError as error:
             failure = Failure(type(error).__name__, f"A worker cannot read the query. {error}")
             self._publisher.post(
@@ -77,7 +77,7 @@ class QueryExecutor:
             self._pending.add(query)
 
     def _reply(self, query: _PendingQuery, response: QueryResponse) -> None:
-        self._publisher.post(query.request.asker, response.sealed(self._envelope))
+        self._publisher.post(query.request.asker, response.encoded(self._envelope))
 
     def _on_error(self, query: _PendingQuery, error: Exception) -> None:
         self._reply(query, QueryResponse(query.request.id, "failed", failure=failure_of(error)))
