@@ -18,7 +18,7 @@ x-green: &green
 
 x-service: &service
   restart: unless-stopped
-  # The drain of 25 s, and time to hand back what is left.
+  # The 25 s drain, plus time to return unfinished activities to the queue.
   stop_grace_period: 35s
   read_only: true
   tmpfs: [/tmp]
@@ -38,7 +38,7 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
     ports: ["127.0.0.1:${POSTGRES_PORT:-5432}:5432"]
     healthcheck:
-      # Over TCP: while the image sets up, a passing server answers on the socket.
+      # Check over TCP, because a temporary server answers on the socket during initialization.
       test: [CMD, pg_isready, -h, 127.0.0.1, -U, driftway]
       interval: 2s
       retries: 30
@@ -80,7 +80,7 @@ services:
       DW_V2_CURRENT_COMPATIBILITY: green
       DW_QUEUES: default
 
-  # Its activity is the same in every build, so one pool serves every wave.
+  # The label activity is the same in every build, so one pool serves every wave.
   labels:
     <<: *service
     build: *green
@@ -98,9 +98,9 @@ services:
     command: [console, --host, 0.0.0.0, --port, "8420"]
     environment:
       <<: *settings
-      # Commands that run here give new runs no marker of their own.
+      # Runs started from this container should not get the image's compatibility marker.
       DW_V2_CURRENT_COMPATIBILITY: ""
-      # With none, the console refuses to start and says how to make one.
+      # Without a token, the console refuses to start and explains how to generate one.
       DW_CONSOLE_TOKEN: ${DW_CONSOLE_TOKEN:-}
     ports: ["127.0.0.1:${CONSOLE_PORT:-8420}:8420"]
     healthcheck:

@@ -1,4 +1,4 @@
-# Build it from the repository's root. With your own application in place of the example:
+# Build from the repository's root. To use your own application instead of the example:
 #
 #   docker build -f deploy/Dockerfile --build-context app=../shop \
 #       --build-arg APP=shop.orders --build-arg MARKER=build-41 -t shop:build-41 .
@@ -23,7 +23,7 @@ RUN uv sync --frozen --no-dev --no-editable
 COPY --from=app /requirements.txt ./
 RUN uv pip install --python /opt/venv --requirements requirements.txt
 # Secrets are removed in this stage, so that no layer of the image has them. The app's folder is a
-# context of its own, which this repository's .dockerignore does not cover.
+# separate build context, which this repository's .dockerignore does not cover.
 COPY --from=app / /app
 RUN find /app '(' -name .git -o -name .env -o -name '.env.*' -o -name .driftway ')' \
     -prune -exec rm -rf {} +
@@ -40,6 +40,6 @@ ENV DW_APP=${APP} DW_V2_CURRENT_COMPATIBILITY=${MARKER} DW_HTTP=0.0.0.0:9464
 EXPOSE 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
     CMD ["python", "-I", "-c", "import http.client as h, sys; c = h.HTTPConnection('127.0.0.1', 9464); c.request('GET', '/readyz'); sys.exit(c.getresponse().status != 200)"]
-# No shell and no init: dw is the first process, takes the signals and reaps orphans.
+# No shell or init is needed: dw runs as PID 1, handles signals and reaps orphan processes.
 ENTRYPOINT ["dw"]
 CMD ["worker"]

@@ -1,6 +1,6 @@
 """An expense waits for a decision, with a reminder every two days, and expires after a week.
 
-Watch one go by, with time skipped:
+Run one expense, with time skipped:
 
     python examples/approval.py
 
@@ -57,7 +57,7 @@ class ApproveExpense(Workflow):
     def status(self) -> Status:
         return self.state
 
-    # An update rather than a signal, so that an approver hears whether the decision counted.
+    # This is an update, not a signal, so the approver learns whether the decision was accepted.
     @update
     def decide(self, decision: Decision) -> Status:
         self.state = "approved" if decision.approved else "rejected"

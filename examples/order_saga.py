@@ -25,8 +25,8 @@ class Order:
     address: str
 
 
-# Each of these may run twice, and an undo may run for a step that had no effect. A real one gives
-# its service the order's id, by which the service can tell.
+# Each activity may run twice, and an undo may run for a step that had no effect. A real activity
+# would pass the order's id to its service, so that the service can detect both cases.
 
 
 @activity
@@ -59,7 +59,7 @@ async def ship(order: Order) -> str:
 class PlaceOrder(Workflow):
     async def handle(self, order: Order) -> str:
         async with Saga() as saga:
-            # The undo comes first: a charge that timed out may still have gone through.
+            # Register the undo first: a charge that timed out may still have gone through.
             saga.undo(release_stock, order)
             await reserve_stock(order)
             saga.undo(refund, order)

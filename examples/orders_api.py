@@ -1,6 +1,6 @@
 """A FastAPI service that saves an order and starts its run in one transaction.
 
-Watch one go by:
+Run one order from start to finish:
 
     python examples/orders_api.py
 
@@ -11,7 +11,7 @@ Or run `dw dev examples/orders_api.py`, and in another terminal in the same fold
     curl localhost:8000/orders/o-1/payment --json '{"reference": "pay-81"}'
     curl localhost:8000/orders/o-1
 
-The table `orders` is in Driftway's database, since a transaction cannot span two.
+The table `orders` is in Driftway's database, since a transaction cannot span two databases.
 """
 
 import asyncio
@@ -116,7 +116,7 @@ async def pay(id: OrderId, payment: Payment, request: Request) -> None:
             "UPDATE orders SET payment = $2 WHERE id = $1", id, payment.reference
         )
         try:
-            # Last, because it locks the run until the commit. The id makes a repeat harmless.
+            # Signal last, since it locks the run until commit. The id deduplicates retries.
             await client.run(f"order-{id}").signal(
                 Fulfil.pay, message_id=payment.reference, connection=connection
             )
@@ -139,7 +139,7 @@ async def main() -> None:
     from driftway.testing import WorkflowEnvironment
 
     async with WorkflowEnvironment(Fulfil) as env:
-        # The table goes in the throwaway schema, and so is dropped with it.
+        # Create the table in the temporary schema, so that it is dropped with the schema.
         throwaway = {"search_path": env.client.settings.namespace}
         http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://shop")
         async with connected(app, env.client, server_settings=throwaway), http:

@@ -1,6 +1,6 @@
-"""A subscription renews every 30 days for years. Each twelfth renewal begins a fresh history.
+"""A subscription renews every 30 days for years. It continues as new every twelve renewals.
 
-Watch three years go by, with time skipped:
+Run three years of renewals, with time skipped:
 
     python examples/subscription.py
 
@@ -36,7 +36,7 @@ PERIODS_PER_RUN = 12
 
 @dataclass
 class Account:
-    """All that one run hands to the next."""
+    """The state that each run passes to the next when it continues as new."""
 
     customer: str
     price: Decimal

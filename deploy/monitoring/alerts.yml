@@ -1,4 +1,4 @@
-# Every worker reports the same figures for the namespace, so those take max(), never sum().
+# Every worker reports the same namespace-wide metrics. Aggregate them with max(), never sum().
 groups:
   - name: driftway
     rules:

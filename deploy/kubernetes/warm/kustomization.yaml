@@ -1,4 +1,5 @@
-# For the wave that gets new runs: it keeps a pod, to be promoted, answer at once and be scraped.
+# Keeps one pod running for the wave that gets new runs. The wave needs a live worker to be
+# promoted, to respond without a cold start, and to report metrics.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

@@ -1,4 +1,4 @@
-# It replays the open runs of every marker. A first wave has none to replay.
+# Replays the open runs of every compatibility marker. The first wave has no runs to replay.
 apiVersion: batch/v1
 kind: Job
 metadata:

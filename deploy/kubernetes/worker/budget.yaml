@@ -6,7 +6,7 @@ metadata:
     app.kubernetes.io/name: driftway
     app.kubernetes.io/component: worker
 spec:
-  # Not minAvailable, with which a wave of one pod would keep its node from ever draining.
+  # With minAvailable, a wave of one pod would prevent its node from ever draining.
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:

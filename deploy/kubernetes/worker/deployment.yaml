@@ -6,7 +6,7 @@ metadata:
     app.kubernetes.io/name: driftway
     app.kubernetes.io/component: worker
 spec:
-  # No replicas: KEDA owns that number.
+  # replicas is omitted because KEDA sets it.
   selector:
     matchLabels:
       app.kubernetes.io/name: driftway
@@ -20,7 +20,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9464"
     spec:
-      # DW_DRAIN, and time to hand back what is left.
+      # DW_DRAIN, plus time to return unfinished activities to the queue.
       terminationGracePeriodSeconds: 35
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -1,4 +1,4 @@
-# So that KEDA's objects follow the names that each queue and wave gives.
+# Makes kustomize update the references in KEDA's objects when a queue or wave adds a name suffix.
 nameReference:
   - kind: Deployment
     fieldSpecs:

@@ -18,9 +18,9 @@ spec:
       authenticationRef:
         name: driftway
       metadata:
-        # The schema is DW_NAMESPACE. KEDA takes NULL for an error.
+        # The schema is DW_NAMESPACE. KEDA treats NULL as an error, hence the coalesce.
         query: SELECT coalesce(sum(total), 0) FROM driftway.demand('default', 'blue')
-        # Demand for each pod. Any demand at all starts the first.
+        # The target demand per pod. Any demand above zero starts the first pod.
         targetQueryValue: "200"
         activationTargetQueryValue: "0"
 ---

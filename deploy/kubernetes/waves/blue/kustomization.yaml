@@ -4,7 +4,7 @@ resources:
   - ../../wave
 components:
   - ../../wiring
-  # Without ../../warm, it has pods only while its runs have work.
+  # Without ../../warm, this wave has pods only while its runs have work.
 nameSuffix: -blue
 images:
   - {name: driftway-app, newName: shop, newTag: blue}
