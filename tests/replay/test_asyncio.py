@@ -270,7 +270,7 @@ def test_polling_with_no_delay_blocks_with_the_cure(start, monkeypatch):
             while True:
                 await asyncio.sleep(0)
 
-    monkeypatch.setattr("driftway.replay.execution.TURN_CALLBACKS", 1000)
+    monkeypatch.setattr("driftway.replay.loop.event_loop.TURN_CALLBACKS", 1000)
     block = block_of(start, Spins)
     assert (block.error, line_at(block)) == ("LimitError", "await asyncio.sleep(0)")
 

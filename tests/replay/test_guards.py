@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from driftway.replay.callers import ForbiddenCallError
+from driftway.replay.guards.callers import ForbiddenCallError
 from driftway.workflow import Workflow, query, side_effect, wait_condition
 from tests.replay.support import block_of, line_at, work
 

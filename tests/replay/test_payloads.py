@@ -10,7 +10,7 @@ from msgspec import Raw
 from driftway.model import events as ev
 from driftway.model.payloads.signatures import Signature
 from driftway.replay import Blocked
-from driftway.replay.arguments import Call
+from driftway.replay.commands.arguments import Call
 from driftway.workflow import Workflow, activity, register_converter, wait_condition
 from tests.replay.driver import START, Run
 
@@ -53,7 +53,7 @@ def test_a_call_means_the_same_as_one_that_was_stored_with_no_notes():
         Raw(b'{"at":"2999-01-01T00:00:00+09:00"}'),
     )
     assert call.encode() != stored
-    assert call.meaning(call.encode()) == call.meaning(stored)
+    assert call.canonical(call.encode()) == call.canonical(stored)
 
 
 class Sku:

@@ -8,7 +8,7 @@ import pytest
 
 from driftway.client import RunBlockedError, RunFailedError
 from driftway.model.limits import MIB
-from driftway.replay import steps
+from driftway.replay.commands import steps
 from driftway.store.writes import turns as store
 from driftway.worker.activities import slots
 from driftway.worker.workflows import cache, commit_plan, processor, run_table

@@ -1,17 +1,16 @@
-"""Signals and updates on their way to their handlers."""
+"""Delivers signals and updates to their handlers, and records the replies to updates."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
+from typing import Any
 
 from msgspec import Raw
 
 from driftway.model.errors import NondeterminismError, PayloadError, UsageError
 from driftway.model.events import (
     MessageRejected,
-    Reply,
     SignalReceived,
     UpdateCompleted,
     UpdateFailed,
@@ -20,99 +19,105 @@ from driftway.model.events import (
 )
 from driftway.model.failures import Failure, failure_of, is_failure, storable
 from driftway.model.locations import place
-from driftway.workflow.declare import Handler
+from driftway.replay.runtime import CURRENT_HANDLER, WorkflowRuntime
+from driftway.workflow.declare import Handler, HandlerKind
 
-if TYPE_CHECKING:
-    from driftway.replay.execution import Execution
-
-HANDLING: ContextVar[str | None] = ContextVar("handling", default=None)
-"""The kind of handler that the running code was called from. Tasks that it starts inherit it."""
+Received = SignalReceived | UpdateReceived
 
 _UNFINISHED = Failure("CancelledError", "The run closed before the update finished.")
 
 
 class Handlers:
-    def __init__(self, run: "Execution") -> None:
-        self._run = run
-        self.running: dict[asyncio.Task[Any], SignalReceived | UpdateReceived] = {}
+    """Owns the tasks of one run's async handlers. `Execution` passes it each message."""
 
-    def deliver(self, message: SignalReceived | UpdateReceived) -> bool:
+    def __init__(self, runtime: WorkflowRuntime) -> None:
+        self._runtime = runtime
+        self._state = runtime.state
+        self.running: dict[asyncio.Task[Any], Received] = {}
+
+    def deliver(self, message: Received) -> bool:
         """Run the handler up to its first wait, so that messages take effect in order.
 
-        False if the message was turned away.
+        Return False if the message was rejected, or a validator refused it.
         """
-        run, interface = self._run, self._run.definition.interface
-        kind = "signal" if isinstance(message, SignalReceived) else "update"
-        handler = interface.handlers.get((kind, message.name))  # type: ignore[arg-type]
+        state, interface = self._state, self._state.definition.interface
+        kind: HandlerKind = "signal" if isinstance(message, SignalReceived) else "update"
+        handler = interface.handlers.get((kind, message.name))
         try:
             if handler is None:
-                missing = interface.missing(kind, message.name)  # type: ignore[arg-type]
-                if run.journal.replaying:
+                missing = interface.missing(kind, message.name)
+                if state.replaying:
                     raise NondeterminismError(f"{missing} History has one: put its handler back.")
                 raise PayloadError(missing)
-            args = handler.signature.decode(message.args)
+            args = self._decode(handler, message)
         except PayloadError as error:
-            if run.journal.replaying:
+            if state.replaying:
                 raise
-            self._reject(message, storable(str(error)))
+            self._reject(kind, message, storable(str(error)))
             return False
-        validates = handler.validator is not None and not run.journal.replaying
-        if validates and not self._validate(handler, message):
+        validator = None if state.replaying else handler.validator
+        if validator is not None and not self._validate(handler, validator, message):
             return False
-        run.journal.record(message)
-        run.messages += 1
+        state.record(message)
+        state.messages += 1
         context = Context()
-        context.run(HANDLING.set, f"a {kind} handler" if kind == "signal" else "an update handler")
+        description = "a signal handler" if kind == "signal" else "an update handler"
+        context.run(CURRENT_HANDLER.set, description)
         try:
-            result = context.run(handler.fn, run.instance, *args)
+            result = context.run(handler.fn, state.instance, *args)
         except BaseException as error:
             self._raised(message, error)
             return True
         if inspect.iscoroutine(result):
-            task = run.loop.create_task(self._finish(handler, message, result), context=context)
+            loop = self._runtime.loop
+            task = loop.create_task(self._await_handler(handler, message, result), context=context)
             self.running[task] = message
-            run.loop.run_newest()
+            loop.start_newest_task()
         else:
             self._returned(handler, message, result)
         return True
 
-    def _validate(self, handler: Handler, message: SignalReceived | UpdateReceived) -> bool:
-        run, validator, refusal = self._run, handler.validator, None
-        assert validator is not None
-        with run.leaving_no_trace(validator):
-            try:
-                args = handler.signature.decode(message.args)  # Its own copy, to change or not.
-                Context().run(run.reading, "an update's validator", validator, run.instance, *args)
-            except Exception as error:
-                refusal = UpdateRefused(message.id, failure_of(error))
-        if run.spoiled is not None:
-            code = inspect.unwrap(validator).__code__
-            raise UsageError(
-                f"The validator of {message.name!r} ({place(code.co_filename, code.co_firstlineno)}"
-                f") changed a {run.spoiled}. Replay skips validators, so they may only read. "
-                "Make the change in the update's handler."
-            )
-        if refusal is not None:
-            run.replies.append(refusal)
-        return refusal is None
-
-    def waiting_signal(self) -> str | None:
-        """The name of a signal whose handler has not finished."""
+    def unfinished_signal(self) -> str | None:
+        """Return the name of a signal whose handler is still running, if there is one."""
         return next((m.name for m in self.running.values() if type(m) is SignalReceived), None)
 
-    def abandon(self) -> None:
-        """The run is closing over handlers that would not stop. Their callers must hear."""
+    def fail_unfinished_updates(self) -> None:
+        """Reply to the updates whose handlers are still running when the run closes."""
         for message in self.running.values():
             if isinstance(message, UpdateReceived):
                 self._reply(UpdateFailed(message.id, _UNFINISHED))
 
-    async def _finish(
-        self, handler: Handler, message: SignalReceived | UpdateReceived, work: Awaitable[Any]
+    def _decode(self, handler: Handler, message: Received) -> Sequence[Any]:
+        return handler.signature.decode(message.args)
+
+    def _validate(self, handler: Handler, validator: Callable[..., Any], message: Received) -> bool:
+        state, runtime, refusal = self._state, self._runtime, None
+        with runtime.undoing_changes(validator):
+            try:
+                args = self._decode(handler, message)  # The handler must not see changes to these.
+                Context().run(
+                    state.call_read_only, "an update's validator", validator, state.instance, *args
+                )
+            except Exception as error:
+                refusal = UpdateRefused(message.id, failure_of(error))
+        if runtime.irreversible_change is not None:
+            code = inspect.unwrap(validator).__code__
+            raise UsageError(
+                f"The validator of {message.name!r} ({place(code.co_filename, code.co_firstlineno)}"
+                f") changed a {runtime.irreversible_change}. Replay skips validators, so they may "
+                "only read. Make the change in the update's handler."
+            )
+        if refusal is not None:
+            state.replies.append(refusal)
+        return refusal is None
+
+    async def _await_handler(
+        self, handler: Handler, message: Received, coroutine: Awaitable[Any]
     ) -> None:
         task = asyncio.current_task()
         assert task is not None
         try:
-            result = await work
+            result = await coroutine
         except BaseException as error:
             self._raised(message, error)
         else:
@@ -120,40 +125,35 @@ class Handlers:
         finally:
             del self.running[task]
 
-    def _reject(self, message: SignalReceived | UpdateReceived, reason: str) -> None:
-        if isinstance(message, UpdateReceived):
-            self._run.replies.append(UpdateRefused(message.id, Failure("PayloadError", reason)))
-            event = MessageRejected("update", message.id, message.name, message.args, reason)
-        else:
-            event = MessageRejected("signal", message.id, message.name, message.args, reason)
-        self._run.journal.record(event)
+    def _reject(self, kind: HandlerKind, message: Received, reason: str) -> None:
+        assert kind != "query"
+        if kind == "update":
+            self._state.replies.append(UpdateRefused(message.id, Failure("PayloadError", reason)))
+        self._state.record(MessageRejected(kind, message.id, message.name, message.args, reason))
 
-    def _returned(
-        self, handler: Handler, message: SignalReceived | UpdateReceived, result: object
-    ) -> None:
-        wanted = not self._run.silent or self._run.on_replayed_result is not None
-        if isinstance(message, UpdateReceived) and wanted:
+    def _returned(self, handler: Handler, message: Received, result: object) -> None:
+        state = self._state
+        if isinstance(message, UpdateReceived) and (state.live or state.on_replayed_result):
             try:
-                self._reply(
-                    UpdateCompleted(message.id, Raw(handler.signature.result.encode(result)))
-                )
+                encoded = Raw(handler.signature.result.encode(result))
             except PayloadError as error:
-                self._run.journal.fail(error)
+                state.fail(error)
+            else:
+                self._reply(UpdateCompleted(message.id, encoded))
 
-    def _raised(self, message: SignalReceived | UpdateReceived, error: BaseException) -> None:
-        cancelled = isinstance(error, asyncio.CancelledError)
+    def _raised(self, message: Received, error: BaseException) -> None:
         if isinstance(message, UpdateReceived):
             if is_failure(error):
                 self._reply(UpdateFailed(message.id, failure_of(error)))
                 return
             self._reply(UpdateFailed(message.id, _UNFINISHED))
-        if not cancelled:
-            self._run.raised(error)
+        if not isinstance(error, asyncio.CancelledError):
+            self._runtime.lifecycle.raised(error)
 
-    def _reply(self, reply: Reply) -> None:
-        assert not isinstance(reply, UpdateRefused)
-        if not self._run.silent:
-            self._run.journal.record(reply)
-            self._run.replies.append(reply)
-        elif self._run.on_replayed_result is not None and not self._run.loop.halted:
-            self._run.on_replayed_result(reply)
+    def _reply(self, reply: UpdateCompleted | UpdateFailed) -> None:
+        state = self._state
+        if state.live:
+            state.record(reply)
+            state.replies.append(reply)
+        elif state.on_replayed_result is not None and not state.halted:
+            state.on_replayed_result(reply)

@@ -1,4 +1,7 @@
-"""The version rule, and one run's answers under it."""
+"""The version rule behind `patched()` and `get_version()`, and one run's answers under it.
+
+docs/versioning.md has the rule as a table.
+"""
 
 from collections.abc import Mapping
 from types import FrameType
@@ -10,43 +13,55 @@ from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.errors import DefinitionError, NondeterminismError, VersionNotSupportedError
 from driftway.model.events import VersionMarkerRecorded, WorkflowStarted
 from driftway.model.locations import place
-from driftway.replay.journal import Journal
 
 
 class Deployment(Struct, frozen=True):
-    """What the version rule needs to know of the process that takes a live turn."""
+    """What the version rule needs to know about the worker that takes a live turn."""
 
     compatibility: str | None = None
-    """Its current marker."""
+    """The worker's current compatibility marker."""
     stored: Mapping[str, Mapping[str, ChangePoint]] = {}
     """The change points of stored definitions, by fingerprint."""
 
 
+class VersionCall(Struct, frozen=True):
+    """A call to `patched`, `get_version` or `deprecate_patch`."""
+
+    kind: ChangeKind
+    change_id: str
+    min_supported: int
+    max_supported: int
+    in_flight: bool
+
+
 class Question(Struct, frozen=True, kw_only=True):
+    """Everything that the version rule depends on."""
+
     min_supported: int
     max_supported: int
     recorded: int | None
-    """The version in this turn's marker for the id."""
+    """The version in this turn's version marker for the change, if history has one."""
     replaying: bool
     in_flight: bool
     run_marker: str | None
     worker_marker: str | None
+    """This and `run_marker` are compatibility markers."""
     run_fingerprint: str | None
     loaded_fingerprint: str
     born_with: ChangePoint | None
-    """The change point as the run's own definition had it."""
+    """The change point in the definition that the run started with."""
 
 
 def resolve(q: Question) -> tuple[int, bool]:
-    """The version, and whether to write a marker. docs/versioning.md has this as a table."""
+    """Return the version, and whether to record a version marker."""
     if q.recorded is not None:
         return q.recorded, False
     if q.replaying:
         return DEFAULT_VERSION, False
     if q.in_flight:
         return q.max_supported, True
-    foreign = q.run_marker and q.worker_marker and q.run_marker != q.worker_marker
-    if foreign and q.min_supported <= DEFAULT_VERSION <= q.max_supported:
+    other_build = q.run_marker and q.worker_marker and q.run_marker != q.worker_marker
+    if other_build and q.min_supported <= DEFAULT_VERSION <= q.max_supported:
         return DEFAULT_VERSION, False
     if q.run_fingerprint == q.loaded_fingerprint:
         return q.max_supported, True
@@ -56,29 +71,33 @@ def resolve(q: Question) -> tuple[int, bool]:
 
 
 class Versions:
-    def __init__(self, definition: Definition, deployment: Deployment, journal: Journal) -> None:
+    """Owns one run's answers. `WorkflowRuntime` asks, and `Execution` supplies history."""
+
+    def __init__(self, definition: Definition, deployment: Deployment) -> None:
         self._definition = definition
         self._deployment = deployment
-        self._journal = journal
         self.answers: dict[str, int] = {}
         self._sites: dict[str, tuple[str, int]] = {}
-        self.markers: dict[str, VersionMarkerRecorded] = {}
-        """Those of the turn being replayed that the code has not yet asked for."""
+        self._expected: dict[str, VersionMarkerRecorded] = {}
+        """The replayed turn's version markers that the code has not asked for yet."""
         self._passed: set[str] = set()
-        self.deprecated_early: list[str] = []
-        self.decided: list[tuple[str, int]] = []
-        """Answers that were given live. Those that write no marker are nowhere else."""
+        """Changes whose optional version marker was replayed without the code asking for it."""
+        self._deprecated_early: list[str] = []
+        self._decided: list[tuple[str, int]] = []
+        """Answers given in live turns. History lacks those that record no version marker."""
+
+    def expect(self, marker: VersionMarkerRecorded) -> None:
+        self._expected[marker.change_id] = marker
+
+    def take_decisions(self) -> list[tuple[str, int]]:
+        decided, self._decided = self._decided, []
+        return decided
 
     def ask(
-        self,
-        run: WorkflowStarted,
-        kind: ChangeKind,
-        change_id: str,
-        low: int,
-        high: int,
-        in_flight: bool,
-        at: FrameType,
-    ) -> int:
+        self, run: WorkflowStarted, call: VersionCall, at: FrameType, replaying: bool
+    ) -> tuple[int, VersionMarkerRecorded | None]:
+        """Return the run's version of a change, and a version marker if one must be recorded."""
+        change_id, low, high, marker = call.change_id, call.min_supported, call.max_supported, None
         site = (at.f_code.co_filename, at.f_lineno)
         if self._sites.setdefault(change_id, site) != site:
             raise DefinitionError(
@@ -89,27 +108,27 @@ class Versions:
         if version is None:
             if change_id not in self._definition.change_points:
                 check_call_site(at)
-            version = self._decide(run, kind, change_id, low, high, in_flight)
+            version, marker = self._decide(run, call, replaying)
             self.answers[change_id] = version
-        if kind != "deprecate_patch" and not low <= version <= high:
+        if call.kind != "deprecate_patch" and not low <= version <= high:
             raise VersionNotSupportedError(
                 f"The run is on version {version} of the change {change_id!r}, and this code "
                 f"supports {low} to {high}. Deploy code that supports version {version}."
             )
-        return version
+        return version, marker
 
     def _decide(
-        self,
-        run: WorkflowStarted,
-        kind: ChangeKind,
-        change_id: str,
-        low: int,
-        high: int,
-        in_flight: bool,
-    ) -> int:
-        marker = self.markers.pop(change_id, None)
+        self, run: WorkflowStarted, call: VersionCall, replaying: bool
+    ) -> tuple[int, VersionMarkerRecorded | None]:
+        kind, change_id, low, high = (
+            call.kind,
+            call.change_id,
+            call.min_supported,
+            call.max_supported,
+        )
+        marker = self._expected.pop(change_id, None)
         if change_id in self._passed:
-            raise NondeterminismError(self._moved(change_id))
+            raise NondeterminismError(self._moved_message(change_id))
         if marker is not None and (marker.kind == "get_version") != (kind == "get_version"):
             raise NondeterminismError(
                 f"The change {change_id!r} was recorded by {marker.kind}(), and the code now asks "
@@ -121,9 +140,9 @@ class Versions:
                 min_supported=low,
                 max_supported=high,
                 recorded=None if marker is None else marker.version,
-                replaying=self._journal.replaying,
+                replaying=replaying,
                 # Only the new branch is left, so every run that gets here live takes it.
-                in_flight=in_flight or kind == "deprecate_patch",
+                in_flight=call.in_flight or kind == "deprecate_patch",
                 run_marker=run.compatibility,
                 worker_marker=self._deployment.compatibility,
                 run_fingerprint=fingerprint,
@@ -131,39 +150,39 @@ class Versions:
                 born_with=self._deployment.stored.get(fingerprint or "", {}).get(change_id),
             )
         )
-        if not self._journal.replaying:
-            self.decided.append((change_id, version))
-        if write:
-            self._journal.record(VersionMarkerRecorded(change_id, version, low, high, kind))
+        if not replaying:
+            self._decided.append((change_id, version))
         if kind == "deprecate_patch" and version == DEFAULT_VERSION:
-            self.deprecated_early.append(change_id)
-        return version
+            self._deprecated_early.append(change_id)
+        marker = VersionMarkerRecorded(change_id, version, low, high, kind) if write else None
+        return version, marker
 
     def end_turn(self) -> None:
-        for change_id, marker in self.markers.items():
+        """Raise if the code has not asked for a required version marker of the replayed turn."""
+        for change_id, marker in self._expected.items():
             required = marker.min_supported != marker.max_supported
             if change_id in self.answers or (
                 required and change_id in self._definition.change_points
             ):
-                raise NondeterminismError(self._moved(change_id))
+                raise NondeterminismError(self._moved_message(change_id))
             if required:
                 raise NondeterminismError(
                     f"History has a marker for the change {change_id!r}, and the code no longer "
                     f"asks for it. Put the {marker.kind}() call back until such runs close."
                 )
             self._passed.add(change_id)
-        self.markers.clear()
+        self._expected.clear()
 
-    def cure(self) -> str | None:
-        """The likely cause of a divergence, where the run's versions point to one."""
-        if self.deprecated_early:
+    def divergence_advice(self) -> str | None:
+        """Explain a divergence from history, if the run's versions suggest a cause."""
+        if self._deprecated_early:
             return (
-                f"The patch {self.deprecated_early[-1]!r} was deprecated too early: this run took "
+                f"The patch {self._deprecated_early[-1]!r} was deprecated too early: this run took "
                 "the old branch. Put patched() and that branch back until such runs close."
             )
-        for change_id, marker in self.markers.items():
+        for change_id, marker in self._expected.items():
             if change_id in self.answers:
-                return self._moved(change_id)
+                return self._moved_message(change_id)
             if marker.min_supported != marker.max_supported:
                 return (
                     f"The run is on version {marker.version} of the change {change_id!r}, which "
@@ -171,7 +190,7 @@ class Versions:
                 )
         return None
 
-    def _moved(self, change_id: str) -> str:
+    def _moved_message(self, change_id: str) -> str:
         site = self._sites.get(change_id)
         where = place(*site) if site else self._definition.change_points[change_id].location
         return (

@@ -10,7 +10,7 @@ from driftway.workflow.runtime import FINALIZING, running
 class _WorkflowLogger(logging.LoggerAdapter[logging.Logger]):
     def isEnabledFor(self, level: int) -> bool:
         runtime = running()
-        silent = FINALIZING.get() if runtime is None else runtime.silent
+        silent = FINALIZING.get() if runtime is None else not runtime.live
         return not silent and super().isEnabledFor(level)
 
     def process(

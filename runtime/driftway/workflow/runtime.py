@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from random import Random
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 
 from msgspec import Struct
 
@@ -16,9 +16,7 @@ from driftway.model.events import ParentClose
 from driftway.model.failures import Failure
 from driftway.model.ids import tick_in
 from driftway.model.payloads.signatures import Signature
-
-if TYPE_CHECKING:
-    from driftway.workflow.activities import Activity
+from driftway.model.retry import ActivityPolicy
 
 R = TypeVar("R")
 
@@ -87,10 +85,26 @@ class ChildCall(Struct, frozen=True):
     volatile: frozenset[str]
 
 
-class Runtime(Protocol):
+class Schedulable(Protocol):
+    """What the engine needs to know about an activity in order to schedule it."""
+
+    name: str
+    queue: str | None
+    policy: ActivityPolicy
+    volatile: frozenset[str]
+
     @property
-    def silent(self) -> bool:
-        """Whether the code has been here before: it is being replayed, or thrown away."""
+    def signature(self) -> Signature: ...
+
+    def as_undo_step(self) -> Self: ...
+
+
+class Runtime(Protocol):
+    """The engine, as one run's code calls it."""
+
+    @property
+    def live(self) -> bool:
+        """False while the run is being replayed, is blocked, or is being evicted from memory."""
 
     def info(self) -> Info: ...
 
@@ -103,7 +117,7 @@ class Runtime(Protocol):
     ) -> int: ...
 
     def schedule(
-        self, activity: "Activity[..., Any]", args: Sequence[Any], keywords: Mapping[str, Any]
+        self, activity: Schedulable, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> "Pending[Any]": ...
 
     def start_child(self, call: ChildCall) -> "Pending[Any]": ...
@@ -116,8 +130,11 @@ class Runtime(Protocol):
 
     def continue_as_new(self, args: Sequence[Any]) -> NoReturn: ...
 
-    def cancel_is_next(self) -> bool:
-        """Whether a cancel in this turn is meant for the running task. Its next await raises."""
+    def take_pending_cancel(self) -> bool:
+        """Deliver this turn's cancel request now, if the calling task is the body.
+
+        Return whether it did. The task's next `await` then raises `CancelledError`.
+        """
 
     def should_undo(self, error: BaseException) -> bool:
         """Whether a saga that this error leaves must undo. A bug blocks the run instead."""
@@ -127,7 +144,7 @@ class Runtime(Protocol):
 
     def end_undo(self) -> None: ...
 
-    async def settle(self, scope: object) -> None:
+    async def wait_for_steps(self, scope: object) -> None:
         """Wait until no activity or child that began inside the scope is still running."""
 
     def undo_failed(self, failure: Failure) -> None: ...

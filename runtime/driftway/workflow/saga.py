@@ -52,7 +52,7 @@ class Saga:
         SCOPES.set(self._outer)
         if error is None:
             # The last step's result and a cancel came together: the cancel still counts.
-            if self._runtime.cancel_is_next():
+            if self._runtime.take_pending_cancel():
                 await self._unwind()
                 raise asyncio.CancelledError
         elif isinstance(error, GeneratorExit):
@@ -77,7 +77,7 @@ class Saga:
     async def _undo_all(self) -> None:
         UNDOING.set(True)
         # Before each one: a task that the block started may still be adding steps and their undos.
-        await self._runtime.settle(self)
+        await self._runtime.wait_for_steps(self)
         while self._undo:
             try:
                 result = self._undo.pop()()
@@ -89,4 +89,4 @@ class Saga:
                 self.errors.append(error)
                 self._runtime.undo_failed(failure_of(error))
                 logger.error("An undo step failed: %s", error)
-            await self._runtime.settle(self)
+            await self._runtime.wait_for_steps(self)

@@ -16,10 +16,7 @@ from driftway.model.locations import place
 from driftway.model.payloads.serializer import brief
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
-from driftway.replay import Blocked, Deployment, Execution
-from driftway.replay.arguments import show_call
-from driftway.replay.faults import locate
-from driftway.replay.matching import Difference
+from driftway.replay import Blocked, Deployment, Difference, Execution, show_call
 from driftway.replay.versions import Question, resolve
 from driftway.worker.workflows.watchdog import WATCHDOG
 from driftway.workflow.declare import HandlerKind
@@ -66,16 +63,18 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
 
     With `compare`, changed arguments and timers are reported too.
     """
-    execution = Execution(definition, _DEPLOYMENT)
     problems: list[Problem] = []
+
+    def note(difference: Difference) -> None:
+        problems.append(_changed(difference, definition))
+
+    execution = Execution(definition, _DEPLOYMENT, note if compare else None)
 
     def watched() -> Iterator[e.Turn]:
         for turn in run.turns:
             WATCHDOG.watch(execution)
             yield turn
 
-    if compare:
-        execution.matcher.on_difference = lambda found: problems.append(_changed(found, execution))
     try:
         execution.replay_all(watched())
         if run.status in OPEN:
@@ -108,14 +107,13 @@ def _blocked(run: Export, block: Block, error: BaseException | None) -> Problem:
     return Problem(kind, run.type, block.location, cause, cure)
 
 
-def _changed(difference: Difference, execution: Execution) -> Problem:
+def _changed(difference: Difference, definition: Definition) -> Problem:
     kind: Kind
     if difference.kind == "timer":
         kind, cause = "changed timer", "A timer has another length."
     else:
         kind, cause = "changed arguments", f"{difference.name} is called with other arguments."
-    definition = execution.definition
-    where = locate(None, definition, execution.main and execution.main.get_coro())
+    where = difference.location
     cure = "These runs keep what history has. If that matters, guard the change with patched()."
     return Problem(kind, definition.name, where, cause, cure, difference.history, difference.code)
 

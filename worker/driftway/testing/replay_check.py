@@ -94,12 +94,12 @@ def _difference(definition: Definition, turns: Sequence[e.Turn], own: list[int])
         try:
             for index, turn in enumerate(turns[: own[-1] + 1]):
                 WATCHDOG.watch(execution)
-                if index == own[0]:  # An earlier build may rightly have given other results.
-                    execution.on_replayed_result = on_result
+                # An earlier build may rightly have given other results.
+                listener = on_result if index >= own[0] else None
                 # Recording slows the code, so it covers only the turns with a result to compare.
                 has_result = any(isinstance(event, Result) for event in turn.events)
                 with exit_lines.recording() if has_result else contextlib.nullcontext():
-                    execution.replay(turn)
+                    execution.replay(turn, listener)
                 if index >= own[0] and (found := next(_compare(turn, replayed), None)):
                     update, first, second = found
                     function = functions[update]

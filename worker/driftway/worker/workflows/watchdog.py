@@ -9,7 +9,7 @@ from types import FrameType
 
 from driftway.model.errors import LimitError
 from driftway.model.limits import TURN_SECONDS
-from driftway.replay import Execution, finalizers
+from driftway.replay import Execution, is_collector_callback
 
 _TICKS = 10
 """The limit is counted in ticks, so time that the process spent frozen is not held against it."""
@@ -67,4 +67,4 @@ WATCHDOG = _Watchdog()
 
 def _on_alarm(number: int, frame: FrameType | None) -> None:
     # The collector's callback would swallow the exception, and leave the turn half restored.
-    WATCHDOG.tick(may_raise=frame is None or frame.f_globals is not vars(finalizers))
+    WATCHDOG.tick(may_raise=frame is None or not is_collector_callback(frame))

@@ -1,0 +1,158 @@
+"""The state of one run in memory: its identity, its clock, and the mode of the current turn."""
+
+import asyncio
+from collections.abc import Callable
+from random import Random
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from driftway.definition import Definition
+from driftway.model.errors import DefinitionError
+from driftway.model.events import (
+    SCHEDULING,
+    Ending,
+    Event,
+    Reply,
+    SchedulingRaised,
+    WorkflowReset,
+    WorkflowStarted,
+    WorkflowUpgraded,
+)
+from driftway.model.status import Block
+from driftway.replay.blocks import block_for
+from driftway.replay.versions import Deployment, Versions
+
+E = TypeVar("E", bound=BaseException)
+R = TypeVar("R")
+
+ResultListener = Callable[[Ending | Reply], None]
+
+
+class RunState:
+    """Answers two questions for every part of an execution: what may the code do now, and where do
+    its events go?
+
+    `Execution` creates it and begins each turn on it. A turn is live or replayed. In either, the
+    code may be in a read-only section, and any part may block the run with `fail`.
+    """
+
+    started: WorkflowStarted
+    started_at: float
+
+    def __init__(self, definition: Definition, deployment: Deployment) -> None:
+        self.definition = definition
+        self._deployment = deployment
+        self.instance: Any = None
+        """The object of the workflow class."""
+        self.main: asyncio.Task[Any] | None = None
+        """The task that runs `handle`."""
+        self.now = 0.0
+        self.steps = 0
+        """Activities, timers, children and side effects so far."""
+        self.messages = 0
+        """Signals and updates handled so far."""
+        self.scheduling = 0
+        """The version of the scheduling rules that the run follows. 0 until it starts."""
+        self.versions: Versions | None = None
+
+        self.replaying = False
+        self.events: list[Event] = []
+        """The events of the latest live turn."""
+        self.replies: list[Reply] = []
+        """The replies to updates in the latest live turn."""
+        self.on_replayed_result: ResultListener | None = None
+        self.read_only: str | None = None
+        """Describes the running code if it may only read, as in "a query handler"."""
+        self.querying = False
+        self.decoding_message = False
+        self.library_random: dict[str, tuple[str, Random]] = {}
+        """The seeds and generators of `guards.randomness`, by stream."""
+
+        self.halted = False
+        """Whether the run is blocked or is being discarded. Calls then have no effect."""
+        self.block: Block | None = None
+        self.error: BaseException | None = None
+        """The cause of `block`."""
+
+    @property
+    def live(self) -> bool:
+        """Whether what the code does now is new, and will be committed."""
+        return not (self.replaying or self.halted)
+
+    def begin_live_turn(self) -> None:
+        self.replaying, self.events, self.replies = False, [], []
+
+    def begin_replay(self, on_result: ResultListener | None) -> None:
+        self.replaying, self.on_replayed_result = True, on_result
+
+    def record(self, event: Event) -> None:
+        """Add an event to a live turn. A replayed turn has it already."""
+        if not self.replaying:
+            self.events.append(event)
+
+    def start(self, started: WorkflowStarted) -> None:
+        self.set_scheduling(max(started.scheduling, self.scheduling))
+        self.started, self.started_at = started, self.now
+        self.record(started)
+
+    def apply_operator_change(self, event: WorkflowUpgraded | WorkflowReset) -> None:
+        self.started = replace(self.started, compatibility=event.compatibility)
+        if isinstance(event, WorkflowReset):
+            # Random values and children's ids must differ from those of the replaced run.
+            self.started = replace(self.started, run_id=event.run_id)
+
+    def fail(self, error: E) -> E:
+        """Block the run, and return the error. Catching the error does not unblock the run."""
+        if not self.halted:
+            self.halted = True
+            self.error = error
+            self.block = block_for(error, self.definition, self.main and self.main.get_coro())
+        return error
+
+    def call_read_only(self, description: str, fn: Callable[..., R], *args: Any) -> R:
+        """Call code that replay may skip or repeat, and that therefore must issue no command."""
+        outer, self.read_only = self.read_only, description
+        try:
+            return fn(*args)
+        finally:
+            self.read_only = outer
+
+    def require_writable(self, call: str) -> None:
+        if self.read_only is not None:
+            raise RuntimeError(f"{call} cannot be used in {self.read_only}, which may only read.")
+
+    def next_step(self, call: str) -> int:
+        """Return the number of a new step. `call` names it in an error."""
+        if self.read_only is not None:
+            self.require_writable(call)
+        self.steps += 1
+        return self.steps
+
+    def set_scheduling(self, scheduling: int) -> None:
+        if scheduling > SCHEDULING:
+            raise DefinitionError("A newer release of Driftway wrote this run. Upgrade the worker.")
+        self.scheduling = scheduling
+
+    def uses_scheduling(self, scheduling: int) -> bool:
+        """Whether the run follows these scheduling rules. Call it wherever older rules differ.
+
+        An older run moves to the new rules in the first live turn that calls this. Until that call
+        the turn was the same under both, so replay can apply the new rules to the whole turn.
+        """
+        if self.querying and not self.replaying:
+            return True
+        if self.scheduling < scheduling and self.live:
+            self.scheduling = scheduling
+            self.record(SchedulingRaised(scheduling))
+        return self.scheduling >= scheduling
+
+    def ensure_versions(self) -> Versions:
+        if self.versions is None:
+            self.versions = Versions(self.definition, self._deployment)
+        return self.versions
+
+    def release(self) -> None:
+        """Drop the references to the user's objects."""
+        self.main = self.instance = self.error = self.on_replayed_result = None
+        self.events, self.replies = [], []
