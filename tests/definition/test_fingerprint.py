@@ -132,7 +132,7 @@ def edited(files):
 
 
 @pytest.mark.parametrize("files", COVERED.values(), ids=COVERED)
-def test_an_edit_to_reached_code_changes_it(projects, files):
+def test_an_edit_to_reached_code_changes_the_fingerprint(projects, files):
     before = projects.define(files).fingerprint
     assert re.fullmatch("sha256:[0-9a-f]{64}", before)
     assert projects.define(files).fingerprint == before
@@ -140,7 +140,7 @@ def test_an_edit_to_reached_code_changes_it(projects, files):
 
 
 @pytest.mark.parametrize("files", NOT_COVERED.values(), ids=NOT_COVERED)
-def test_an_edit_elsewhere_leaves_it(projects, files):
+def test_an_edit_elsewhere_keeps_the_fingerprint(projects, files):
     assert projects.define(files).fingerprint == projects.define(edited(files)).fingerprint
 
 
@@ -158,13 +158,13 @@ def test_an_edit_elsewhere_leaves_it(projects, files):
         ("import os.path\nos.path.join", "from os import path\npath.join"),
     ],
 )
-def test_spelling_leaves_it(projects, one, other):
+def test_spelling_keeps_the_fingerprint(projects, one, other):
     assert (
         projects.define(workflow(one)).fingerprint == projects.define(workflow(other)).fingerprint
     )
 
 
-def test_near_misses_all_differ(projects):
+def test_similar_programs_have_different_fingerprints(projects):
     bodies = [
         *(f"return {value}" for value in ("0", "0.0", "0j", "False", "None", "''", "b''", "...")),
         *(f"return {value}" for value in ("'0'", "()", "[]", "self[1:]", "self[:1]", "{**self}")),
@@ -178,7 +178,7 @@ def test_near_misses_all_differ(projects):
     assert len({projects.define(workflow(body)).fingerprint for body in bodies}) == len(bodies)
 
 
-def test_layout_and_import_style_leave_it(projects):
+def test_layout_and_import_style_keep_the_fingerprint(projects):
     parts = HELPER + CHARGE + CLASS
     body = "{0}helper(); await {0}charge(); {0}Thing.go"
     layouts = [
@@ -199,7 +199,7 @@ def test_layout_and_import_style_leave_it(projects):
     assert len({projects.define(*layout).fingerprint for layout in layouts}) == 1
 
 
-def test_swapping_two_helpers_of_one_name_changes_it(projects):
+def test_swapping_two_helpers_of_one_name_changes_the_fingerprint(projects):
     def fingerprint(body):
         files = {"mail.py": "def send(): return 1", "sms.py": "def send(): return 2"}
         return projects.define({"app.py": workflow(body, "import mail, sms"), **files}).fingerprint
@@ -207,7 +207,7 @@ def test_swapping_two_helpers_of_one_name_changes_it(projects):
     assert fingerprint("mail.send(); sms.send()") != fingerprint("sms.send(); mail.send()")
 
 
-def test_encodings_and_line_ends_leave_it(projects):
+def test_encodings_and_line_ends_keep_the_fingerprint(projects):
     text = workflow("return '''é\n'''", "from driftway.workflow import Workflow")
     files = [
         text.encode(),
@@ -223,7 +223,7 @@ def test_very_long_code_and_numbers_are_hashed(projects):
     assert projects.define(workflow(body)).fingerprint.startswith("sha256:")
 
 
-def test_lazy_proxies_are_not_woken(projects):
+def test_lazy_proxies_are_not_evaluated(projects):
     proxy = "class Proxy:\n    def __getattribute__(self, name): raise OSError\ndb = Proxy()"
     assert projects.define(workflow("db.query()", proxy)).hazards == ()
 
@@ -255,7 +255,7 @@ def test_a_class_inside_a_test_reaches_its_neighbours():
     assert build("new").fingerprint == build("newer").fingerprint != build("old").fingerprint
 
 
-def test_module_loaded_by_path_zip_or_notebook_has_the_same(projects, monkeypatch):
+def test_module_loaded_by_path_zip_or_notebook_has_the_same_fingerprint(projects, monkeypatch):
     text = workflow("helper()", "from driftway.workflow import Workflow\n" + HELPER)
     expected = projects.define(text).fingerprint
     folder = projects.write(text)

@@ -1,4 +1,4 @@
-"""The fingerprint is a stored format: if these fail, mend the code and leave the literals."""
+"""The fingerprint is a stored format: if these fail, fix the code, not the expected values."""
 
 from pathlib import Path
 

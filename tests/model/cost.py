@@ -22,8 +22,8 @@ def cost(fn, argument):
 
 
 def costs(annotation, value):
-    codec = Serializer(annotation, "The value")
-    return f"{cost(codec.encode, value)} | {cost(codec.decode, codec.encode(value))}"
+    serializer = Serializer(annotation, "The value")
+    return f"{cost(serializer.encode, value)} | {cost(serializer.decode, serializer.encode(value))}"
 
 
 def main():

@@ -80,7 +80,7 @@ def test_an_error_whose_str_fails_is_still_stored():
     assert str(stored(BrokenError())) == "BrokenError: (the error's __str__ failed)"
 
 
-def test_a_circle_of_causes_ends():
+def test_a_cycle_of_causes_is_cut_off():
     error = ValueError("again")
     assert chain(stored(caused(error, error))) == ["ValueError: again"] * 9
 
@@ -100,7 +100,7 @@ def test_a_group_names_every_member_and_keeps_the_root_cause_of_the_first():
     ]
 
 
-def test_only_meant_errors_fail_a_run():
+def test_only_expected_errors_fail_a_run():
     meant = [CardDeclined(1), ActivityError("a"), TimeoutError()]
     assert is_failure(ExceptionGroup("", meant))
     assert not is_failure(ExceptionGroup("", [*meant, ExceptionGroup("", [KeyError()])]))

@@ -43,7 +43,7 @@ def test_a_bad_name_is_refused_in_text_that_is_safe_to_print(name, said):
 
 
 @pytest.mark.parametrize("check", [check_queue, check_marker])
-def test_a_route_has_nothing_that_means_something_in_a_key_or_a_list(check):
+def test_a_queue_or_compatibility_marker_has_no_reserved_characters(check):
     assert check(" v1.2+build_7 ") == "v1.2+build_7"
     for name in ("a,b", "{a", "a}", "*", "a b"):
         with pytest.raises(UsageError, match="Use no comma"):

@@ -1,4 +1,8 @@
-"""Loading workflow classes: the fingerprint, the change points and the source scan."""
+"""Loading workflow classes and analyzing their source.
+
+`define` scans one class for its fingerprint, change points and hazards. `App` collects the
+workflows and activities that a worker serves.
+"""
 
 from driftway.definition.app import App
 from driftway.definition.change_points import check_call_site

@@ -25,23 +25,26 @@ from driftway.workflow import Activity, Workflow
 
 @dataclass(frozen=True, eq=False)
 class App:
-    """Workflows and activities by name.
+    """The workflows and activities that a worker serves, by name.
 
-    Example: `App.of(orders, Refund, send_email)`, for a module, a workflow and an activity.
+    ```python
+    app = App.of(orders, Refund, send_email)  # A module, a workflow and an activity.
+    ```
     """
 
     workflows: Mapping[str, Definition]
     activities: Mapping[str, Activity[..., Any]]
     homes: Sequence[Namespace] = field(default=(), repr=False)
+    """The globals of the modules in which they are defined."""
 
     @cached_property
     def digest(self) -> str:
-        """A short hash of the source of the project's loaded modules. Any edit changes it."""
+        """The source digest: a short hash of the project's loaded modules. Any edit changes it."""
         return _digest(self.homes)
 
     @staticmethod
     def of(*items: ModuleType | type[Workflow] | Activity[..., Any]) -> App:
-        """Collect these, what these modules hold, and what the workflows among them name."""
+        """Collect the items, the contents of modules, and whatever those workflows refer to."""
         pending: list[Any] = []
         homes: list[Namespace] = []
         for item in items:
@@ -49,7 +52,7 @@ class App:
                 homes.append(vars(item))
                 pending += filter(is_served, list(vars(item).values()))
             elif is_served(item):
-                homes.append(_home(item))
+                homes.append(_globals_of(item))
                 pending.append(item)
             else:
                 raise DefinitionError(
@@ -69,35 +72,35 @@ class App:
             if is_a(found, Activity):
                 first = activities.setdefault(found.name, found)
                 if first.fn is not found.fn:
-                    raise _clash("activities", found.name, first.fn, found.fn)
+                    raise _duplicate_name_error("activities", found.name, first.fn, found.fn)
                 _ = found.signature  # A bad annotation fails now, not in the first task.
             elif found.workflow_name not in workflows:
                 definition = workflows[found.workflow_name] = define_with(found, scanners)
-                homes.append(_home(found))
+                homes.append(_globals_of(found))
                 pending += definition.reaches
             elif (other := workflows[found.workflow_name].cls) is not found:
-                raise _clash("workflows", found.workflow_name, other, found)
+                raise _duplicate_name_error("workflows", found.workflow_name, other, found)
         if hazards := {name: found.hazards for name, found in workflows.items() if found.hazards}:
             raise HazardsError(hazards)
         return App(MappingProxyType(workflows), MappingProxyType(activities), homes)
 
 
-def _home(item: Any) -> Namespace:
+def _globals_of(item: Any) -> Namespace:
     if is_a(item, Activity):
         return getattr(inspect.unwrap(item.fn), "__globals__", {})
     return home_of(item)
 
 
-def _clash(kind: str, name: str, *rivals: Any) -> DefinitionError:
-    first, second = (_describe(rival) for rival in rivals)
+def _duplicate_name_error(kind: str, name: str, *duplicates: Any) -> DefinitionError:
+    first, second = (_describe(item) for item in duplicates)
     return DefinitionError(
         f'Two {kind} are named {name!r}: {first} and {second}. Give one another name="...".'
     )
 
 
-def _describe(rival: Any) -> str:
-    name = f"{rival.__module__}.{rival.__qualname__}"
-    code = getattr(inspect.unwrap(getattr(rival, "handle", rival)), "__code__", None)
+def _describe(item: Any) -> str:
+    name = f"{item.__module__}.{item.__qualname__}"
+    code = getattr(inspect.unwrap(getattr(item, "handle", item)), "__code__", None)
     return f"{name} ({place(code.co_filename, code.co_firstlineno)})" if code else name
 
 
@@ -105,7 +108,7 @@ def _digest(homes: Sequence[Namespace]) -> str:
     own = {id(home): home for home in homes}
     projects = {project.key: project for project in map(Project, own.values())}
     for name, module in list(sys.modules.items()):
-        # Unless the app is in it, `__main__` is only the launcher, which one image has several of.
+        # Skip `__main__` unless it holds the app: one build may be started by several scripts.
         if name not in ("__main__", "__mp_main__") and is_a(module, ModuleType):
             namespace = attributes(module)
             if namespace.get("__file__") and any(

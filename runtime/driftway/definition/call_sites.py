@@ -26,7 +26,7 @@ def _digest(parts: Iterable[str]) -> str:
 
 class StatementId(Struct, frozen=True):
     digest: str
-    """Of the calls that it makes, so that it survives a move, a reformat or a new variable."""
+    """A digest of the statement's calls only, so it survives a move, a reformat or a rename."""
     copies: int
     """How many statements of the workflow have that digest."""
 
@@ -39,7 +39,7 @@ class StatementId(Struct, frozen=True):
 
 
 class LoopId(Struct, frozen=True):
-    """The constant items of the loops around a statement."""
+    """Digests of the constant items that the loops around a statement iterate over."""
 
     length: int
     unordered: str
@@ -55,9 +55,11 @@ class LoopId(Struct, frozen=True):
 
 
 class CallSite(Struct, frozen=True):
+    """A statement that can start a step. Its text form is stored in the step's `origin`."""
+
     statement: StatementId
     position: str
-    """A digest of where it stands in its function. Editing only literals leaves it equal."""
+    """A digest of the statement's position in its function, which ignores edits to literals."""
     successors: tuple[StatementId, ...]
     """The next statements in its function that could start the same step."""
     loop: LoopId | None
@@ -85,7 +87,7 @@ class _Statement(Struct, frozen=True):
     parts: list[ast.AST]
     depth: int
     iterables: tuple[ast.expr, ...]
-    """What the `for` statements around it go through."""
+    """The iterables of the `for` statements around it."""
 
 
 class _CallStatement(Struct, frozen=True):
@@ -130,7 +132,7 @@ class CallSites:
                 site = self._add_site(statements, index, _digest((shape, str(index))))
                 span = range(statement.node.lineno, statement.last_line + 1)
                 lines |= dict.fromkeys(span, str(site))
-                self._locations.setdefault(statement.digest, source.place(statement.node))
+                self._locations.setdefault(statement.digest, source.location(statement.node))
 
     def _add_site(self, statements: list[_CallStatement], index: int, position: str) -> CallSite:
         statement, successors = statements[index], list[_CallStatement]()
@@ -148,17 +150,17 @@ class CallSites:
         return StatementId(statement.digest, self._copies[statement.digest])
 
     def location_of(self, statement: StatementId) -> str | None:
-        """Where a statement of an earlier build is now. None if it may have been edited."""
+        """Return where an earlier build's statement is now, or None if it may have been edited."""
         kept = self._copies[statement.digest] >= statement.copies
         return self._locations[statement.digest] if kept else None
 
     def is_conditional(self, site: CallSite, successor: StatementId) -> bool:
-        """Whether a successor of a site in this build is in a deeper block, such as an `if`."""
+        """Return whether a successor of the site is in a deeper block, such as an `if`."""
         return successor.digest in self._nested[site]
 
 
 def _functions(unit: Unit) -> Iterator[tuple[ast.AST, list[_CallStatement]]]:
-    """Each function in the unit, with those of its statements that make a call, in order."""
+    """Yield each function in the unit, with its statements that make a call, in order."""
     workflow_calls = set(unit.calls)  # Not those in the bodies of activities.
     served: dict[ast.AST, list[object]] = {each.node: each.reach.served for each in unit.references}
 
@@ -188,7 +190,7 @@ def _functions(unit: Unit) -> Iterator[tuple[ast.AST, list[_CallStatement]]]:
 
 
 def _statements(function: Function) -> Iterator[_Statement]:
-    """The function's statements in source order, without those of nested functions."""
+    """Yield the function's statements in source order, without those of nested functions."""
     pending: list[tuple[ast.AST, int, tuple[ast.expr, ...]]]
     pending = [(node, 0, ()) for node in reversed(function.body)]
     while pending:

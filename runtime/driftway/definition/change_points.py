@@ -1,4 +1,4 @@
-"""Finding the version calls in workflow code, and refusing those that cannot replay."""
+"""Finding the version calls in workflow code, and refusing those that could not be replayed."""
 
 import ast
 import inspect
@@ -29,14 +29,14 @@ _KINDS: dict[int, ChangeKind] = {
 }
 
 _points: WeakKeyDictionary[Unit, dict[ast.Call, ChangePoint]] = WeakKeyDictionary()
-_sound_sites: dict[tuple[int, int], CodeType] = {}
-"""By identity, since equal code in two modules reads different constants."""
+_checked_sites: dict[tuple[int, int], CodeType] = {}
+"""Keyed by identity, because equal code objects in two modules read different constants."""
 
 
 def change_points(
     units: Iterable[Unit], interface: Interface, resolver: Resolver
 ) -> dict[str, ChangePoint]:
-    """The change points in the code of one definition, by id."""
+    """Return the change points in the code of one definition, by change id."""
     sites: dict[ast.Call, ChangePoint] = {}
     handlers = _handler_nodes(interface, resolver.project)
     for unit in units:
@@ -85,10 +85,11 @@ def _refuse_in_handler(point: ChangePoint, scope: Scope, handlers: set[ast.AST])
 def check_call_site(frame: FrameType) -> None:
     """Refuse the version call that `frame` is making, unless its id and bounds are constants.
 
-    For calls that the scan did not see: in a library, or reached through `getattr`.
+    Replay calls this for version calls that the scan could not see: those in a library, or reached
+    through `getattr`.
     """
     site = id(frame.f_code), frame.f_lasti
-    if site in _sound_sites:
+    if site in _checked_sites:
         return
     context = Context(Source.of(frame.f_globals, frame.f_code))
     resolver = Resolver(Project(frame.f_globals))
@@ -100,10 +101,11 @@ def check_call_site(frame: FrameType) -> None:
         )
     for call in calls:
         _arguments(call, _kind(call, context, resolver), context, resolver)
-    _sound_sites[site] = frame.f_code
+    _checked_sites[site] = frame.f_code
 
 
 def _calls_at(frame: FrameType, context: Context, resolver: Resolver) -> list[ast.Call]:
+    """Return the call that the frame is executing, or the candidates if that is ambiguous."""
     code = frame.f_code
     if not context.source.holds(code):
         return []
@@ -128,8 +130,8 @@ def _kind(call: ast.Call, context: Context, resolver: Resolver) -> ChangeKind | 
 def _arguments(
     call: ast.Call, kind: ChangeKind | None, context: Context, resolver: Resolver
 ) -> list[str | int]:
-    """The id and bounds that a call passes. Of an unknown `kind`, as many as it shows."""
-    where = context.source.place(call)
+    """Return the id and bounds that a call passes. If `kind` is unknown, check those present."""
+    where = context.source.location(call)
     given = dict(zip(_PARAMETERS, call.args, strict=False))
     given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
     if kind is None:
@@ -141,14 +143,15 @@ def _arguments(
         subject = f"{name} of change {values[0]!r}" if values else name.replace("_id", " id")
         if name not in given:
             raise DefinitionError(
-                f"{where}: the {subject} is not written in `{_spelled(call)}`. "
+                f"{where}: the {subject} is not written in `{_source_text(call)}`. "
                 "Pass it there, as a literal or a module constant."
             )
         value = constant(given[name], context, resolver)
         if value is None:
             raise DefinitionError(
-                f"{where}: the {subject} is `{_spelled(given[name])}`, which is not a constant, "
-                "so a replay could see another. Use a literal, or a module constant set to one."
+                f"{where}: the {subject} is `{_source_text(given[name])}`, which is not a "
+                "constant, so it could differ on replay. Use a literal, or a module constant set "
+                "to one."
             )
         values.append(value)
     return values
@@ -157,7 +160,7 @@ def _arguments(
 def _change_point(
     call: ast.Call, kind: ChangeKind, context: Context, resolver: Resolver
 ) -> ChangePoint:
-    where = context.source.place(call)
+    where = context.source.location(call)
     change_id, *bounds = _arguments(call, kind, context, resolver)
     if (
         not isinstance(change_id, str)
@@ -166,7 +169,7 @@ def _change_point(
         or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in change_id)
     ):
         raise DefinitionError(
-            f"{where}: change id {_short(repr(change_id))} is not valid. Use a string of 1 to "
+            f"{where}: change id {_truncate(repr(change_id))} is not valid. Use a string of 1 to "
             f"{_MAX_ID_LENGTH} characters with no control characters, such as 'add-fraud-check'."
         )
     low, high = bounds or (DEFAULT_VERSION if kind == "patched" else 1, 1)
@@ -184,9 +187,9 @@ def _change_point(
     return ChangePoint(change_id, kind, low, high, where, in_flight)
 
 
-def _spelled(node: ast.expr) -> str:
-    return _short(" ".join(ast.unparse(node).split()))
+def _source_text(node: ast.expr) -> str:
+    return _truncate(" ".join(ast.unparse(node).split()))
 
 
-def _short(text: str) -> str:
+def _truncate(text: str) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."

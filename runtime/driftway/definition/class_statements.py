@@ -1,4 +1,4 @@
-"""Finding the `class` statement that made a class."""
+"""Finding the `class` statement that defined a class."""
 
 import ast
 import sys
@@ -10,42 +10,45 @@ from driftway.definition.syntax import last_name
 
 
 def home_of(cls: type) -> Namespace:
-    """The globals that a class was written in.
+    """Return the globals of the module in which a class was defined.
 
-    `sys.modules` comes last: it lacks a module loaded by path, and may hold a later build.
+    `sys.modules` is the last resort: it lacks a module loaded by path, and may hold a later build.
     """
-    for function in _written_in(cls):
+    for function in _own_methods(cls):
         return function.__globals__
     for base in cls.__mro__:
         if base.__module__ == cls.__module__:
-            for function in _written_in(base):
+            for function in _own_methods(base):
                 return function.__globals__
     return attributes(sys.modules.get(cls.__module__))
 
 
 def statements_of(cls: type) -> list[tuple[Source, ast.ClassDef]]:
-    """Empty if there is no source. Several only for namesakes that nothing tells apart."""
-    for function in _written_in(cls):
+    """Return the class's statement, or an empty list if it has no source.
+
+    There are several only if statements with the same name cannot be told apart.
+    """
+    for function in _own_methods(cls):
         source = Source.of(function.__globals__, function.__code__)
         for node in source.find(function.__code__):
             around = source.syntax.inner[node].parent
             if around is not None and isinstance(around.node, ast.ClassDef):
                 return [(source, around.node)]
-    # `__firstlineno__` would settle it, but only from Python 3.13, and all must agree.
+    # `__firstlineno__` needs Python 3.13, and every Python must compute the same fingerprint.
     source = Source.of(home_of(cls))
-    namesakes = source.syntax.classes.get(cls.__qualname__, [])
+    same_name = source.syntax.classes.get(cls.__qualname__, [])
     bases = [base.__name__ for base in cls.__bases__ if base is not object]
-    fitting = [
+    matching = [
         node
-        for node in namesakes
+        for node in same_name
         if [last_name(base) for base in node.bases] == bases
         and source.syntax.inner[node].bindings.keys() <= vars(cls).keys()
     ]
-    return [(source, node) for node in fitting or namesakes]
+    return [(source, node) for node in matching or same_name]
 
 
-def _written_in(cls: type) -> list[FunctionType]:
-    """The methods written in the class's body, and not those that it borrows or is given."""
+def _own_methods(cls: type) -> list[FunctionType]:
+    """Return the methods defined in the class's body, without those assigned from elsewhere."""
     found: dict[str, list[FunctionType]] = {}
     for function in methods(cls):
         code = function.__code__

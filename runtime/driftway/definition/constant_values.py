@@ -1,4 +1,4 @@
-"""The value of an expression that the source alone fixes."""
+"""Evaluating an expression whose value is fixed by the source alone."""
 
 import ast
 
@@ -8,14 +8,14 @@ from driftway.model.changes import DEFAULT_VERSION
 
 
 def constant(
-    node: ast.expr, context: Context, resolver: Resolver, trail: tuple[ast.expr, ...] = ()
+    node: ast.expr, context: Context, resolver: Resolver, visiting: tuple[ast.expr, ...] = ()
 ) -> str | int | None:
-    """A string or an integer; None if the value could differ between two processes."""
-    if node in trail:
+    """Return a string or an integer, or None if the value could differ between two processes."""
+    if node in visiting:
         return None
 
     def part(inner: ast.expr, inner_context: Context = context) -> str | int | None:
-        return constant(inner, inner_context, resolver, (*trail, node))
+        return constant(inner, inner_context, resolver, (*visiting, node))
 
     match node:
         case ast.Constant(value=str() | int() as value):

@@ -1,4 +1,4 @@
-"""A workflow class, with everything that is worked out about it at load."""
+"""`Definition`: a workflow class together with the results of scanning its source."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,13 +21,13 @@ from driftway.model.errors import DefinitionError
 from driftway.workflow import Workflow
 from driftway.workflow.declare import Interface, interface_of, is_workflow
 
-# Kept on the class: as a definition refers to its class, a weak dictionary would never let go.
-_KEPT = "__driftway_definition__"
+# Cached on the class. A definition refers to its class, so a weak dictionary would never free it.
+_CACHE_ATTRIBUTE = "__driftway_definition__"
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """One version of one workflow's code."""
+    """One version of one workflow's code. `define` builds it, and replay and workers read it."""
 
     name: str
     cls: type[Workflow]
@@ -40,8 +40,9 @@ class Definition:
     mutable_attributes: ClassAttributes | None = field(repr=False)
     """The class attributes of which each run gets its own copy."""
     reaches: tuple[Any, ...] = field(repr=False)
-    """The activities and workflow classes that its code names."""
+    """The activities and workflow classes that its code refers to."""
     covered: list[Unit] = field(repr=False)
+    """The functions and classes of the project that its code can reach."""
     project: Project = field(repr=False)
 
     @cached_property
@@ -50,37 +51,39 @@ class Definition:
 
     @cached_property
     def revision(self) -> str:
-        """Changes with any edit, constant or installed package that could change its calls."""
+        """A digest that changes with any edit, constant or package that could change its steps."""
         return revision(self.fingerprint, self.covered, self.project)
 
 
 def define(cls: type[Workflow]) -> Definition:
-    """Scan a workflow class, once. Raises `DefinitionError` if it cannot work.
+    """Scan a workflow class and cache the result. Raises `DefinitionError` if it cannot work.
 
-    Example: `define(ApprovePublication).change_points["validate-submission-v1"].location`
+    ```python
+    define(ApprovePublication).change_points["validate-submission-v1"].location
+    ```
     """
     return define_with(cls, {})
 
 
 def define_with(cls: type[Workflow], scanners: dict[object, Scanner]) -> Definition:
-    """`define`, for many classes that share `scanners`."""
+    """Like `define`, but reuse `scanners`, so that helpers shared by many classes are read once."""
     if not is_workflow(cls):
         raise DefinitionError(
             f"{getattr(cls, '__qualname__', repr(cls))} is not a workflow. "
             "Pass a subclass of Workflow that has a handle() method."
         )
-    definition: Definition | None = vars(cls).get(_KEPT)
+    definition: Definition | None = vars(cls).get(_CACHE_ATTRIBUTE)
     if definition is None or definition.cls is not cls:
         project = Project(home_of(cls))
         if project.key not in scanners:
             scanners[project.key] = Scanner(project)
         definition = _scan(cls, scanners[project.key])
-        setattr(cls, _KEPT, definition)
+        setattr(cls, _CACHE_ATTRIBUTE, definition)
     return definition
 
 
 def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
-    lineage = _lineage(cls, scanner)
+    lineage = _class_and_bases(cls, scanner)
     interface = interface_of(cls)
     covered = scanner.cover(lineage)
     points = change_points(covered, interface, scanner.resolver)
@@ -102,7 +105,7 @@ def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
 def _reaches(cls: type[Workflow], covered: list[Unit]) -> tuple[Any, ...]:
     found: dict[int, Any] = {}
     for unit in covered:
-        # To inherit from a workflow is not to run it.
+        # A base class is not a workflow that this one starts.
         bases = getattr(unit.node, "bases", ())
         named = (reference.reach for reference in unit.references if reference.node not in bases)
         found |= {id(item): item for reach in (unit.members, *named) for item in reach.served}
@@ -112,7 +115,7 @@ def _reaches(cls: type[Workflow], covered: list[Unit]) -> tuple[Any, ...]:
     return tuple(found.values())
 
 
-def _lineage(cls: type, scanner: Scanner) -> list[Unit]:
+def _class_and_bases(cls: type, scanner: Scanner) -> list[Unit]:
     lineage: list[Unit] = []
     for base in cls.__mro__:
         if base is cls or scanner.owns(base):

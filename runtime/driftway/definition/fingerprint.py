@@ -1,6 +1,6 @@
-"""The fingerprint of a definition.
+"""Computing the fingerprint that identifies one version of a workflow's code.
 
-It is stored with every run, so neither this file nor `outline` may ever change what it hashes.
+Every run stores it, so neither this module nor `outline` may ever change what is hashed.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ from driftway.model.changes import ChangePoint
 
 
 def fingerprint(lineage: list[Unit], covered: list[Unit], points: Iterable[ChangePoint]) -> str:
-    """Hash a class and its bases in order, the code they reach in any order, and the points."""
+    """Hash the class and its bases in order, the code they reach, and the change points."""
     nodes = {unit.node for unit in covered}
     document = [
         [unit.digest for unit in lineage],
@@ -23,7 +23,10 @@ def fingerprint(lineage: list[Unit], covered: list[Unit], points: Iterable[Chang
 
 
 def _linked(unit: Unit) -> str:
-    """Module names are not hashed, so this is what tells `mail.send` from `sms.send`."""
+    """Return the unit's digest, followed by the digests of the code that it refers to.
+
+    Module names are not hashed, so this is what distinguishes `mail.send` from `sms.send`.
+    """
     links = (
         ",".join(sorted({named.digest for named in reference.reach.named}))
         for reference in unit.references

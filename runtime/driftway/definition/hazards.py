@@ -1,4 +1,4 @@
-"""What workflow code may not do: use the clock, randomness, the environment or shared state."""
+"""Finding hazards: uses of the clock, randomness, the environment or shared state in a workflow."""
 
 import ast
 import io
@@ -40,7 +40,7 @@ _ADVICE = {
         for name in ("CancelScope", "fail_after", "fail_at", "move_on_after", "move_on_at")
     ),
 }
-_REPLACEMENTS = {path: advice for advice, paths in _ADVICE.items() for path in paths}
+_REPLACEMENT_BY_PATH = {path: advice for advice, paths in _ADVICE.items() for path in paths}
 _HARMLESS = frozenset({"secrets.compare_digest"})
 
 # These read the clock unless they are given this many arguments, and Random seeds itself.
@@ -67,7 +67,7 @@ _PLAIN_DECORATORS = frozenset({"property", "cached_property", "staticmethod", "c
 
 @dataclass(frozen=True)
 class Hazard:
-    """Something in workflow code that can give another answer on replay."""
+    """A line of workflow code that can give a different result on replay, and how to fix it."""
 
     location: str
     what: str
@@ -79,7 +79,7 @@ class Hazard:
 
 
 class HazardsError(DefinitionError):
-    """Workflows, by name, that are refused for their hazards."""
+    """One or more workflows were refused at load. The message lists every hazard."""
 
     def __init__(self, hazards: Mapping[str, Sequence[Hazard]]) -> None:
         self.summary = (
@@ -91,13 +91,13 @@ class HazardsError(DefinitionError):
 
 
 @dataclass(eq=False)
-class _Part:
-    """A function, or one statement of a class body. Workflows share the work on it."""
+class _Fragment:
+    """A function, or one statement of a class body. Its analysis is shared by all workflows."""
 
     unit: Unit
     node: ast.AST
     nodes: set[ast.AST]
-    """Those of its nodes that a replay runs."""
+    """The nodes that a replay runs, which excludes activities and side effects."""
     resolver: Resolver
 
     @cached_property
@@ -110,7 +110,7 @@ class _Part:
 
     @cached_property
     def reaches(self) -> list[tuple[Unit, ast.Call | None]]:
-        """The units that it names, each with the call if it calls them there."""
+        """The units that the code refers to, each with the call if it is called there."""
         calls = {node.func: node for node in self.nodes if isinstance(node, ast.Call)}
         return [
             (unit, calls.get(reference.node) if unit in reference.reach.named else None)
@@ -120,6 +120,7 @@ class _Part:
 
     @cached_property
     def findings(self) -> list[tuple[Source, ast.expr, str, str, str]]:
+        """Each hazard, as (source, node, what, problem, cure)."""
         unit, source = self.unit, self.unit.context.source
         found = []
         writes = WriteFinder(self.resolver)
@@ -145,7 +146,7 @@ def hazards(roots: list[Unit], resolver: Resolver) -> tuple[Hazard, ...]:
             if reads_clock and part not in _replayed(roots, resolver, skip=_may_read_clock):
                 continue
             found[source.filename, node.lineno, what] = Hazard(
-                source.place(node), what, problem, cure
+                source.location(node), what, problem, cure
             )
     return tuple(found[key] for key in sorted(found))
 
@@ -163,20 +164,20 @@ def _may_read_clock(method: Function) -> bool:
 
 def _replayed(
     roots: list[Unit], resolver: Resolver, skip: Callable[[Function], bool] | None = None
-) -> list[_Part]:
+) -> list[_Fragment]:
     """Return the code that a replay can run. Methods that `skip` selects count only if mentioned.
 
     In a class other than the workflow's, a method counts once replayed code mentions its name.
     Constructors and validators count once that code calls the class, and a field's default once a
     call leaves the field out. The run-time guards catch what this misses.
     """
-    running: list[_Part] = []
-    waiting: list[_Part] = []
+    running: list[_Fragment] = []
+    waiting: list[_Fragment] = []
     calls: dict[Unit, set[ast.Call | None]] = {}
     mentioned: set[str] = set()
     pending: list[tuple[Unit, ast.Call | None]] = [(root, _NO_ARGUMENTS) for root in roots]
 
-    def runs(part: _Part) -> bool:
+    def runs(part: _Fragment) -> bool:
         node = part.node
         if node is part.unit.node:
             return True
@@ -192,7 +193,7 @@ def _replayed(
         is_hook = not _PLAIN_DECORATORS.issuperset(map(last_name, node.decorator_list))
         return part.unit in roots or node.name in mentioned or (is_hook and bool(constructions))
 
-    def take(part: _Part) -> bool:
+    def take(part: _Fragment) -> bool:
         if taken := runs(part):
             running.append(part)
             mentioned.update(part.attributes)
@@ -209,7 +210,7 @@ def _replayed(
                 calls[unit].add(call)
                 pending += [(member, call) for member in unit.members.held]
             if is_new:
-                waiting += [part for part in _parts(unit, resolver) if not take(part)]
+                waiting += [part for part in _fragments(unit, resolver) if not take(part)]
         waiting = [part for part in waiting if not take(part)]
     return running
 
@@ -224,19 +225,19 @@ def _passes_field(call: ast.Call, statement: ast.AST, unit: Unit) -> bool:
     return last_name(statement.target) in given
 
 
-def _parts(unit: Unit, resolver: Resolver) -> list[_Part]:
+def _fragments(unit: Unit, resolver: Resolver) -> list[_Fragment]:
     if not unit.parts:
         node, recorded = unit.node, _under_side_effect(unit, resolver)
         pieces = node.body if isinstance(node, ast.ClassDef) else [node]
         unit.parts += [
-            _Part(unit, piece, set(_walk(unit, piece, resolver)) - recorded, resolver)
+            _Fragment(unit, piece, set(_walk(unit, piece, resolver)) - recorded, resolver)
             for piece in pieces
         ]
     return unit.parts
 
 
 def _walk(unit: Unit, root: ast.AST, resolver: Resolver) -> Iterator[ast.AST]:
-    """The nodes under `root`, except activities and its own decorators, which ran at import."""
+    """Yield the nodes under `root`, except activities, and its decorators, which ran at import."""
     at_import = getattr(root, "decorator_list", ())
     pending = [root]
     while pending:
@@ -251,7 +252,7 @@ def _hazards_at(
 ) -> Iterator[tuple[str, str, str]]:
     for target in reference.targets:
         if isinstance(target, Variable):
-            yield from _made_at_import(target, resolver)
+            yield from _import_time_hazards(target, resolver)
             continue
         parent = unit.context.source.syntax.parents[reference.node]
         if _is_type_test(reference.node, unit):
@@ -275,10 +276,10 @@ def _is_type_test(node: ast.AST, unit: Unit) -> bool:
 
 
 def _unrepeatable(target: Library, call: Any) -> tuple[str, str | None]:
-    """What a library's name is called, and its replacement if it needs one."""
+    """Return the display name of a library object, and its replacement if it is a hazard."""
     what = ".".join(target.path.split(".")[: 3 if target.path.startswith("datetime.") else 2])
-    what = target.path if target.path in _REPLACEMENTS else what
-    replacement = _REPLACEMENTS.get(what) or _REPLACEMENTS.get(what.partition(".")[0])
+    what = target.path if target.path in _REPLACEMENT_BY_PATH else what
+    replacement = _REPLACEMENT_BY_PATH.get(what) or _REPLACEMENT_BY_PATH.get(what.partition(".")[0])
     if what in _SAFE_WITH_ARGUMENTS:
         given = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
         given = [value for value in given if getattr(value, "value", ...) is not None]
@@ -286,15 +287,15 @@ def _unrepeatable(target: Library, call: Any) -> tuple[str, str | None]:
     return what, None if what in _HARMLESS else replacement
 
 
-def _made_at_import(variable: Variable, resolver: Resolver) -> Iterator[tuple[str, str, str]]:
-    """A module's variable such as `STARTED = time.time()`, which differs in every process."""
+def _import_time_hazards(variable: Variable, resolver: Resolver) -> Iterator[tuple[str, str, str]]:
+    """Report a module variable such as `STARTED = time.time()`, which differs in each process."""
     if variable.scope.parent is not None:
         return
     if type(variable.value) in _FILES and "r" in getattr(variable.value, "mode", ""):
         yield variable.name, "is an open file, which a replay would read again", "Use an activity"
     for binding in variable.bindings:
         value = binding.value if isinstance(binding, Assigned) else None
-        for call in ast.walk(value) if value and _is_plain(variable.value) else ():
+        for call in ast.walk(value) if value and _is_scalar(variable.value) else ():
             if not isinstance(call, ast.Call):
                 continue
             for target in resolver.resolve(variable.context, call.func):
@@ -305,12 +306,12 @@ def _made_at_import(variable: Variable, resolver: Resolver) -> Iterator[tuple[st
                         yield variable.name, problem, f"Use {replacement}"
 
 
-def _is_plain(value: object) -> bool:
+def _is_scalar(value: object) -> bool:
     return issubclass(type(value), str | bytes | int | float | date | UUID)
 
 
 def _is_only_logged(node: ast.expr, unit: Unit) -> bool:
-    """Whether the value goes only to log lines and metrics, directly or through local variables."""
+    """Return whether the value goes only to logs and metrics, directly or via local variables."""
     syntax = unit.context.source.syntax
     parents = syntax.parents
     pending: list[ast.AST] = [node]
@@ -342,7 +343,7 @@ def _is_only_logged(node: ast.expr, unit: Unit) -> bool:
 
 
 def _under_side_effect(unit: Unit, resolver: Resolver) -> set[ast.AST]:
-    """The nodes that run only inside `side_effect`, which a replay skips."""
+    """Return the nodes that run only inside `side_effect`, which a replay skips."""
     recorded: set[ast.AST] = set()
     for call in unit.calls:
         if resolver.is_any(unit.context, call.func, side_effect):

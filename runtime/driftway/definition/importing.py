@@ -1,4 +1,4 @@
-"""Importing the module that a command line names."""
+"""Importing the application module that is named on a command line."""
 
 import importlib
 import os
@@ -11,7 +11,7 @@ import driftway
 from driftway.definition.app import App
 from driftway.model.errors import DriftwayError, UsageError
 
-_MACHINERY = (
+_INTERNAL_FRAMES = (
     "<frozen importlib",
     *(f"{folder}{os.sep}" for folder in (*importlib.__path__, *driftway.__path__)),
 )
@@ -27,9 +27,12 @@ class AppImportError(DriftwayError):
 
 
 def load_app(spec: str) -> App:
-    """Import a module from the current folder, and collect what it serves.
+    """Import a module from the current folder, and collect its workflows and activities.
 
-    Example: `load_app("shop.orders")`, or `load_app("shop/orders.py")`.
+    ```python
+    load_app("shop.orders")
+    load_app("shop/orders.py")
+    ```
     """
     spec = spec.strip()
     root, name = _locate(spec)
@@ -43,7 +46,7 @@ def load_app(spec: str) -> App:
 
 
 def _locate(spec: str) -> tuple[Path, str]:
-    """The folder to import from, and the module's name."""
+    """Return the folder to import from, and the module's name."""
     here = Path.cwd()
     is_path = "/" in spec or (spec.endswith(".py") and not (here / spec[:-3] / "py.py").is_file())
     if not is_path:
@@ -73,7 +76,7 @@ def _locate(spec: str) -> tuple[Path, str]:
 
 
 def _refuse_if_shadowed(root: Path, name: str) -> None:
-    """Python would hand back the module that it already has, such as its own `queue`."""
+    """Refuse a name such as `queue`, for which Python would return an already loaded module."""
     top = name.partition(".")[0]
     if top not in sys.modules:
         return
@@ -104,7 +107,9 @@ def _import(name: str, spec: str) -> ModuleType:
 
 
 def _keep_user_frames(report: traceback.TracebackException) -> None:
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_MACHINERY)]
+    report.stack[:] = [
+        frame for frame in report.stack if not frame.filename.startswith(_INTERNAL_FRAMES)
+    ]
     for linked in (report.__cause__, report.__context__, *(report.exceptions or ())):
         if linked is not None:
             _keep_user_frames(linked)

@@ -1,7 +1,7 @@
-"""Finding the functions and classes inside live objects.
+"""Finding the functions and classes inside live objects, without running their code.
 
-A lazy proxy may connect or raise on any attribute, even on the `__class__` that `isinstance`
-reads. So these go by `type()` and instance dictionaries, and run none of the object's code.
+A lazy proxy may connect or raise on any attribute access, even on the `__class__` that `isinstance`
+reads. So these functions use only `type()` and instance dictionaries.
 """
 
 from collections import deque
@@ -37,15 +37,20 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 
 def is_a(value: object, kind: type[T]) -> TypeGuard[T]:
+    """Like `isinstance`, but never read `value.__class__`."""
     return issubclass(type(value), kind)
 
 
 def is_served(value: object) -> bool:
-    """Whether it is an activity or a workflow, which other code reaches but does not contain."""
+    """Return whether the value is an activity or a workflow class.
+
+    A worker serves these separately, so their code is not part of a caller's fingerprint.
+    """
     return is_a(value, Activity) or (is_a(value, type) and is_workflow(value))
 
 
 def attributes(value: object) -> dict[str, Any]:
+    """Return the instance dictionary, bypassing any `__getattribute__` of the object's class."""
     try:
         found = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -54,7 +59,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def cells(function: FunctionType) -> dict[str, object]:
-    """The variables that a function closes over."""
+    """Return the variables that a function closes over."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # Not assigned yet.
@@ -64,17 +69,18 @@ def cells(function: FunctionType) -> dict[str, object]:
 
 
 def code_in(root: object, owns: Callable[[type], bool]) -> Iterator[object]:
-    """The functions, classes and activities in a value, through containers and wrappers.
+    """Yield the functions, classes and activities in a value, through containers and wrappers.
 
-    Instances are opened only if `owns` their class: a logger alone leads to half the process.
+    An instance is searched only if `owns` accepts its class, because even a logger refers to much
+    of the process.
     """
-    for value in _closure(root, lambda value: _contents(value, owns)):
+    for value in _reachable(root, lambda value: _contents(value, owns)):
         if is_a(value, FunctionType) or is_a(value, type) or is_a(value, Activity):
             yield value
 
 
 def methods(cls: type) -> list[FunctionType]:
-    """The functions in a class's body, including those that a decorator keeps in a closure."""
+    """Return the functions in a class's body, including those wrapped in a decorator's closure."""
 
     def inside(value: object) -> list[object]:
         closed = cells(value).values() if is_a(value, FunctionType) else ()
@@ -83,12 +89,12 @@ def methods(cls: type) -> list[FunctionType]:
     return [
         found
         for member in list(vars(cls).values())
-        for found in _closure(member, inside)
+        for found in _reachable(member, inside)
         if is_a(found, FunctionType)
     ]
 
 
-def _closure(root: object, expand: Callable[[object], list[object]]) -> Iterator[object]:
+def _reachable(root: object, expand: Callable[[object], list[object]]) -> Iterator[object]:
     seen: dict[int, object] = {}
     pending = [root]
     while pending:

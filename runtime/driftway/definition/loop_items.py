@@ -1,4 +1,4 @@
-"""The items that a loop goes through, where they are constants of the build and not run data."""
+"""Finding the items that a loop iterates over, when they are constants and not a run's data."""
 
 import ast
 from collections.abc import Collection, Iterable, Iterator
@@ -14,7 +14,7 @@ _PASS_THROUGH = frozenset({"enumerate", "list", "range", "reversed", "sorted", "
 
 
 def constant_items(iterables: Iterable[ast.expr], unit: Unit) -> list[str]:
-    """Text for each item that these nested loops go through. Empty if none is constant."""
+    """Return text for each constant item of these nested loops."""
     values = {
         reference.node: target.value
         for reference in unit.references

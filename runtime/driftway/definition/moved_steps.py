@@ -1,7 +1,7 @@
-"""Telling from two builds' call sites whether a step was edited in place, or has moved.
+"""Comparing two builds' call sites, to tell whether a step was edited in place or has moved.
 
-`before` is the stack of sites that history has for a step, and `now` is the stack that asks for
-it on replay. Both have the innermost frame first.
+`before` is the stack of call sites that history has for a step, and `now` is the stack that issues
+the step on replay. Both have the innermost frame first.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ def items_moved(before: LoopId, now: LoopId) -> bool:
 
 
 def same_items(before: Stack, now: Stack) -> bool:
-    """Whether both ran in loops over the same constants."""
+    """Return whether both calls ran in loops over the same constants."""
     return bool(loops := _loops(before)) and loops == _loops(now)
 
 
@@ -33,7 +33,7 @@ def how_moved(
     is_timer: bool = False,
     loops: Callable[[LoopId, LoopId], bool] = items_moved,
 ) -> str | None:
-    """How the source shows that the asking call is not the recorded one, or None."""
+    """Return a sentence that explains why this is not the recorded call, or None if it may be."""
     if any(map(loops, _loops(before), _loops(now))):
         return "The items of the loop around this call were added to, removed or reordered."
     if is_timer and [site.position for site in before] == [site.position for site in now]:
@@ -54,7 +54,7 @@ def how_moved(
 
 
 def _neighbours_changed(sites: CallSites, old: CallSite, new: CallSite) -> bool:
-    """Whether a stretch of edited statements has another length, so that none can be paired."""
+    """Return whether the number of edited statements has changed, so that they cannot be paired."""
     if old.position == new.position:
         return False
     known = {each.digest for each in old.successors} & {each.digest for each in new.successors}
@@ -68,7 +68,7 @@ def _neighbours_changed(sites: CallSites, old: CallSite, new: CallSite) -> bool:
 
 
 def always_separate(before: Stack, now: Stack, later: Stack) -> bool:
-    """Whether a later call with the step's recorded arguments is one that the old build had too."""
+    """Return whether a later call with the step's recorded arguments was in the old build too."""
     if not (later and before):
         return False
     if _digests(now) == _digests(before):

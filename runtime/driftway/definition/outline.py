@@ -1,7 +1,7 @@
-"""The text that is hashed for a piece of code.
+"""Turning a function or class into the normalized text that its fingerprint hashes.
 
-This is a stored format: any change to what it emits changes the fingerprint of deployed
-workflows. `ast.dump` and `ast.unparse` differ between Python releases, so it uses neither.
+This is a stored format: any change to the text changes the fingerprints of deployed workflows. It
+avoids `ast.dump` and `ast.unparse`, whose output differs between Python releases.
 """
 
 import ast
@@ -17,12 +17,12 @@ _IGNORED_FIELDS = frozenset({"ctx", "kind", "simple", "str", "type_comment"})
 @dataclass(frozen=True)
 class Outline:
     parts: tuple[str | ast.expr | Statement, ...]
-    """Text, with gaps for names from outside the code and for nested `def` and `class`."""
+    """Text, with nodes as placeholders for outside names and nested `def` and `class`."""
     calls: tuple[ast.Call, ...]
 
 
 def outline(root: Code, syntax: Syntax) -> Outline:
-    """Flatten `root`. The gaps are left because filling them needs the other modules."""
+    """Flatten `root` to text. The scanner fills the placeholders, which need other modules."""
     parts: list[str | ast.expr | Statement] = []
     text: list[str] = []
     calls: list[ast.Call] = []
@@ -46,7 +46,7 @@ def outline(root: Code, syntax: Syntax) -> Outline:
 
 
 def spelling(root: ast.AST, *, literals: bool = True) -> str:
-    """An expression as text that ignores formatting and the Python release."""
+    """Return an expression as text that is independent of formatting and the Python release."""
     text: list[str] = []
     pending: list[str | ast.AST] = [root]
     while pending:
@@ -59,7 +59,7 @@ def spelling(root: ast.AST, *, literals: bool = True) -> str:
 
 
 def local_path(node: ast.expr, root: ast.AST, syntax: Syntax) -> str | None:
-    """`a.b.c` as text, if `a` is assigned here or is a variable that `root` itself makes."""
+    """Return `a.b.c` as text if it is being assigned, or if `a` is a local variable of `root`."""
     chain = dotted(node)
     if chain is None:
         return None
@@ -101,14 +101,14 @@ def name_token(path: str) -> str:
 
 
 def _is_inert(item: object) -> bool:
-    """Docstrings, `pass`, `...`, and imports, which count where their names are used."""
+    """Return whether to skip a docstring, `pass`, `...` or import. Imports count where used."""
     if isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant):
         return True
     return isinstance(item, ast.Pass | ast.Import | ast.ImportFrom)
 
 
 def _ungrouped(targets: list[ast.expr]) -> list[ast.expr]:
-    """Formatters turn `del a, b` into `del (a, b)` when it does not fit a line."""
+    """Flatten `del (a, b)`, which formatters write for a `del a, b` that does not fit a line."""
     return [
         part
         for target in targets
@@ -117,7 +117,7 @@ def _ungrouped(targets: list[ast.expr]) -> list[ast.expr]:
 
 
 def _f_string(node: ast.expr) -> list[str | ast.AST]:
-    """Parsers disagree on how the fixed text is cut up, and on keeping the empty pieces."""
+    """Normalize an f-string. Parsers differ in how they split its text and keep empty pieces."""
     out: list[str | ast.AST] = []
     text = ""
     pending = [node]

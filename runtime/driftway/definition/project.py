@@ -1,7 +1,7 @@
-"""Which modules are the project's own, and which are libraries.
+"""Deciding which modules belong to the user's project, and which are libraries.
 
-The answer has to be the same in a checkout and once the project is installed, so it goes by
-package and by distribution: living in site-packages does not make a module a library.
+The answer must be the same in a checkout and after the project is installed. So it depends on
+packages and distributions: being in site-packages does not make a module a library.
 """
 
 import csv
@@ -17,31 +17,31 @@ from driftway.definition.sources import Namespace
 
 _STANDARD_LIBRARY = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "platstdlib")}
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
-_MODULES = 16_384
+_CACHE_SIZE = 16_384
 
 
 class Project:
-    """The project that the module `home` belongs to."""
+    """The project that contains the module whose globals are `home`."""
 
     def __init__(self, home: Namespace) -> None:
         file = home.get("__file__")
         name = getattr(home.get("__spec__"), "name", None) or home.get("__name__", "")
         self._home = _path(file) if file else None
         self._package = self._home and _top_package(name, self._home)
-        self._answers: dict[tuple[str, str], bool] = {}
+        self._owned: dict[tuple[str, str], bool] = {}
         self.key = self._package or (self._home and self._home.parent, self._distribution)
-        """Equal for two homes of one project, which can then share their scan."""
+        """Equal for all modules of one project, so that they can share a scanner."""
 
     def owns(self, name: str, file: str) -> bool:
-        if (name, file) not in self._answers:
-            self._answers[name, file] = self._decide(name, _path(file))
-        return self._answers[name, file]
+        if (name, file) not in self._owned:
+            self._owned[name, file] = self._decide(name, _path(file))
+        return self._owned[name, file]
 
     def owns_loaded(self, namespace: Namespace) -> bool:
         name, file = namespace.get("__name__", ""), namespace.get("__file__")
         if isinstance(file, str):
             return self.owns(name, file)
-        # With no file it is built in or a namespace package, unless nothing imported it.
+        # With no file, it is a built-in module or a namespace package, unless it has no spec.
         return namespace.get("__spec__") is None
 
     def _decide(self, name: str, path: Path) -> bool:
@@ -57,10 +57,10 @@ class Project:
 
     @cached_property
     def _installed(self) -> set[Path]:
-        """The files that its distribution has recorded."""
+        """The files that the project's distribution lists in its RECORD."""
         if (distribution := self._distribution) is None:
             return set()
-        records = _records(*_stamped(distribution.parent))
+        records = _records(*_cache_key(distribution.parent))
         return {distribution.parent / file for file in records if distribution in records[file]}
 
     @cached_property
@@ -69,14 +69,14 @@ class Project:
 
 
 # Each worker that starts asks about every loaded module, and pathlib is slow.
-@lru_cache(maxsize=_MODULES)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _path(file: str) -> Path:
     # Only the folder is resolved: an installer may fill site-packages with links to its cache.
     path = Path(file)
     return path.parent.resolve() / path.name
 
 
-@lru_cache(maxsize=_MODULES)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _folders(path: Path) -> frozenset[Path]:
     return frozenset(path.parents)
 
@@ -86,7 +86,7 @@ def _in_site_folder(path: Path) -> bool:
 
 
 def _top_package(name: str, path: Path) -> Path | None:
-    """The outermost regular package around a module. Strangers can share a namespace package."""
+    """Return the outermost regular package. Unrelated projects can share a namespace package."""
     parts = name.split(".")
     packages = parts if path.stem == "__init__" else parts[:-1]
     top = None
@@ -97,14 +97,14 @@ def _top_package(name: str, path: Path) -> Path | None:
 
 
 def _distribution_of(path: Path) -> Path | None:
-    """The `.dist-info` folder of the distribution that a file belongs to, editable or not."""
+    """Return the `.dist-info` folder of the distribution that has this file, editable or not."""
     if recorded := _recorded_by(path):
         return recorded[0]
     if _in_site_folder(path):
         return None
     checkouts: dict[Path, Path] = {}
     for entry in reversed(sys.path):
-        checkouts |= _editables(*_stamped(Path(entry)))
+        checkouts |= _editables(*_cache_key(Path(entry)))
     return next((checkouts[folder] for folder in path.parents if folder in checkouts), None)
 
 
@@ -112,12 +112,14 @@ def _recorded_by(path: Path) -> list[Path]:
     return [
         distribution
         for folder in path.parents
-        for distribution in _records(*_stamped(folder)).get(path.relative_to(folder).as_posix(), ())
+        for distribution in _records(*_cache_key(folder)).get(
+            path.relative_to(folder).as_posix(), ()
+        )
     ]
 
 
-def _stamped(folder: Path) -> tuple[Path, int]:
-    """A cache key that an install into the folder invalidates."""
+def _cache_key(folder: Path) -> tuple[Path, int]:
+    """Return a cache key that changes when a package is installed into the folder."""
     try:
         return folder, folder.stat().st_mtime_ns
     except OSError:

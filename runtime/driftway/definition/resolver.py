@@ -1,7 +1,7 @@
-"""What a name in the source refers to.
+"""Resolving a name in the source to a library object or to a variable of the project.
 
-Names are followed through the import statements, not through the objects' `__module__`: that
-differs between releases of a library, and is missing for what is imported only inside a function.
+Names are followed through import statements. An object's `__module__` is not used, because it
+differs between releases of a library and is unavailable for imports inside a function.
 """
 
 import ast
@@ -21,19 +21,19 @@ from driftway.definition.syntax import Assigned, Defined, Imported, Scope, dotte
 
 MISSING: Final = object()
 
-_AUTHOR_API: Final = {
+_WORKFLOW_API: Final = {
     id(value): f"{workflow.__name__}.{name}"
     for name in workflow.__all__
     if callable(value := getattr(workflow, name))
 }
 
 Attributes = tuple[str, ...]
-_Trail = frozenset[tuple[Scope, str]]
+_Visited = frozenset[tuple[Scope, str]]
 
 
 @dataclass(frozen=True)
 class Context:
-    """Where an expression stands: its file, and the variables that its function closes over."""
+    """The file that contains an expression, and the variables that its function closes over."""
 
     source: Source
     cells: Mapping[str, object] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Library:
-    """Something outside the project, such as `datetime.datetime.now`."""
+    """An object outside the project, such as `datetime.datetime.now`."""
 
     path: str
 
@@ -70,16 +70,24 @@ Target = Library | Variable
 
 
 class Resolver:
+    """Resolves names for one project.
+
+    Its `Scanner` owns it, and it caches the modules it imports.
+    """
+
     def __init__(self, project: Project) -> None:
         self.project = project
         self._modules: dict[str, Namespace | None] = {}
 
     def resolve(self, context: Context, node: ast.AST) -> list[Target]:
-        """What `a.b.c` can mean: several things if it is bound under `if` or `try`."""
+        """Return what `a.b.c` can refer to.
+
+        A name bound under `if` or `try` has several targets.
+        """
         return self._expression(context, node, (), frozenset())
 
     def is_any(self, context: Context, node: ast.AST, *objects: object) -> bool:
-        """Whether the expression names one of these library objects."""
+        """Return whether the expression refers to one of these library objects."""
         return any(
             target.value is candidate
             for target in self.resolve(context, node)
@@ -94,35 +102,35 @@ class Resolver:
         )
 
     def _expression(
-        self, context: Context, node: ast.AST, rest: Attributes, trail: _Trail
+        self, context: Context, node: ast.AST, rest: Attributes, visited: _Visited
     ) -> list[Target]:
         chain = dotted(node)
         if chain is None:
             return []
         scope = context.source.syntax.owner(chain[0])
-        return self._variable(context, scope, chain[0].id, chain[1] + rest, trail)
+        return self._variable(context, scope, chain[0].id, chain[1] + rest, visited)
 
     def _variable(
-        self, context: Context, scope: Scope, name: str, rest: Attributes, trail: _Trail
+        self, context: Context, scope: Scope, name: str, rest: Attributes, visited: _Visited
     ) -> list[Target]:
         source = context.source
         if scope.parent is None:
             context = Context(source)
         value = (context.cells if scope.parent else source.namespace).get(name, MISSING)
         if name in scope.rebound:
-            value = MISSING  # It is whatever the process last put there.
+            value = MISSING  # A function reassigns it, so its current value proves nothing.
         unbound = Variable(context, scope, name, rest, (), value)
-        if (scope, name) in trail:
+        if (scope, name) in visited:
             return [unbound]
-        trail |= {(scope, name)}
-        bindings = scope.bindings.get(name) or self._starred(source, name)
+        visited |= {(scope, name)}
+        bindings = scope.bindings.get(name) or self._star_imports(source, name)
         targets: list[Target] = []
         own: list[Defined | Assigned] = []
         for binding in bindings:
             if isinstance(binding, Imported):
                 path = (binding.attribute, *rest) if binding.attribute else rest
                 module = _absolute(binding.module, source)
-                targets += self._member(module, path, trail, unbound)
+                targets += self._member(module, path, visited, unbound)
             elif (
                 isinstance(binding, Assigned)
                 and binding.exact
@@ -131,22 +139,22 @@ class Resolver:
                 and len(bindings) == 1
                 and name not in scope.rebound
             ):
-                targets += self._expression(context, binding.value, rest, trail)
+                targets += self._expression(context, binding.value, rest, visited)
             else:
                 own.append(binding)
         if own:
             return [*targets, Variable(context, scope, name, rest, tuple(own), value)]
-        if not bindings or (len(bindings) == 1 and self._moved_on(targets, value, rest)):
-            # Bound out of sight of this file, as by an earlier cell of a notebook.
+        if not bindings or (len(bindings) == 1 and self._was_rebound(targets, value, rest)):
+            # The name was bound outside this file, for example by an earlier notebook cell.
             if is_a(value, ModuleType):
-                return self._member(value.__name__, rest, trail, unbound)
-            if id(value) in _AUTHOR_API:
-                return [Library(".".join((_AUTHOR_API[id(value)], *rest)))]
+                return self._member(value.__name__, rest, visited, unbound)
+            if id(value) in _WORKFLOW_API:
+                return [Library(".".join((_WORKFLOW_API[id(value)], *rest)))]
             return [unbound]
         return targets
 
-    def _moved_on(self, targets: list[Target], value: object, rest: Attributes) -> bool:
-        """Whether the name that was imported or copied has since been given to other code."""
+    def _was_rebound(self, targets: list[Target], value: object, rest: Attributes) -> bool:
+        """Return whether an imported or aliased name has since been bound to other code."""
         if not is_served(value) and not (
             is_a(value, FunctionType) and self.project.owns_loaded(value.__globals__)
         ):
@@ -156,7 +164,7 @@ class Resolver:
             for target in targets
         )
 
-    def _starred(self, source: Source, name: str) -> list[Imported]:
+    def _star_imports(self, source: Source, name: str) -> list[Imported]:
         for module in reversed(source.syntax.stars):
             exported = attributes(sys.modules.get(_absolute(module, source)))
             if name in exported and exported[name] is source.namespace.get(name, MISSING):
@@ -164,9 +172,9 @@ class Resolver:
         return []
 
     def _member(
-        self, module: str, path: Attributes, trail: _Trail, origin: Variable
+        self, module: str, path: Attributes, visited: _Visited, origin: Variable
     ) -> list[Target]:
-        namespace = self._enter(module)
+        namespace = self._project_globals(module)
         if namespace is None:
             return [Library(".".join((module, *path)))]
         if not path:
@@ -174,30 +182,32 @@ class Resolver:
         name, rest = path[0], path[1:]
         submodule = f"{module}.{name}"
         if namespace.get("__file__") is None and "__path__" in namespace:
-            return self._member(submodule, rest, trail, origin)
+            return self._member(submodule, rest, visited, origin)
         source = Source.of(namespace)
         top = source.syntax.top
-        bound = name in namespace or (name in top.bindings and (top, name) not in trail)
+        bound = name in namespace or (name in top.bindings and (top, name) not in visited)
         is_submodule = attributes(namespace.get(name)).get("__name__") == submodule
-        if "__path__" in namespace and (is_submodule or (not bound and self._enter(submodule))):
-            return self._member(submodule, rest, trail, origin)
-        return self._variable(Context(source), top, name, rest, trail)
+        if "__path__" in namespace and (
+            is_submodule or (not bound and self._project_globals(submodule))
+        ):
+            return self._member(submodule, rest, visited, origin)
+        return self._variable(Context(source), top, name, rest, visited)
 
-    def _enter(self, module: str) -> Namespace | None:
-        """The globals of a module of the project, or of a namespace package. None for a library."""
+    def _project_globals(self, module: str) -> Namespace | None:
+        """Return the globals of a project module or a namespace package, or None for a library."""
         if module not in self._modules:
             self._modules[module] = self._import(module)
         return self._modules[module]
 
     def _import(self, module: str) -> Namespace | None:
-        """Import what the project imports lazily. Libraries stay as they are, and may be absent."""
+        """Import a module that the project imports lazily. Never import a library."""
         if sys.modules.get(module) is not None:
             namespace = attributes(sys.modules[module])
             if namespace.get("__file__") is None:
                 return namespace if "__path__" in namespace else None
             return namespace if self.project.owns_loaded(namespace) else None
         parent = module.rpartition(".")[0]
-        if module.startswith(".") or (parent and self._enter(parent) is None):
+        if module.startswith(".") or (parent and self._project_globals(parent) is None):
             return None
         try:
             spec = importlib.util.find_spec(module)

@@ -1,8 +1,8 @@
-"""A digest of everything that can rightly change the arguments of a workflow's steps.
+"""The revision: a digest of everything that can legitimately change the arguments of a step.
 
 The fingerprint leaves out constants, settings and libraries. The revision includes them, so two
-processes with the same revision must make exactly the same calls. When in doubt it differs, which
-only makes replay more tolerant.
+processes with the same revision must make exactly the same calls. A needless change of revision is
+harmless: it only makes replay more tolerant.
 """
 
 import base64
@@ -26,7 +26,7 @@ from driftway.definition.sources import Namespace, Source
 
 _LENGTH = 6
 _OBJECT_DEPTH = 4
-"""How far attributes are followed. A client or a registry leads to half the process."""
+"""How deeply attributes are followed. A client or a registry refers to much of the process."""
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -48,7 +48,7 @@ def revision(fingerprint: str, covered: list[Unit], project: Project) -> str:
 
 @functools.cache
 def _installed() -> str:
-    """The Python release, and the name and version of every installed package."""
+    """Return the Python release, and the name and version of every installed package."""
     found = {sys.version}
     for folder in sys.path:
         with suppress(OSError):
@@ -57,9 +57,9 @@ def _installed() -> str:
 
 
 def _imported(covered: list[Unit], project: Project) -> list[Namespace]:
-    """The project's modules that hold the code, and all of the project that they import.
+    """Return the modules that hold the code, and every project module that they import.
 
-    The scan does not follow values, so it misses the methods of what an activity returns.
+    The scan does not follow values, so it misses the methods of an object that an activity returns.
     """
     modules = list({id(u.context.source): u.context.source.namespace for u in covered}.values())
     seen = {id(module) for module in modules}
@@ -76,7 +76,7 @@ def _imported(covered: list[Unit], project: Project) -> list[Namespace]:
 
 
 def _values(unit: Unit) -> Iterator[str]:
-    """What the code reads from outside itself, which may come from settings and not from source."""
+    """Describe the outside values that the code reads, which may come from settings."""
     called = {call.func for call in unit.calls}
     for reference in unit.references:
         for target in reference.targets:
@@ -89,7 +89,7 @@ def _values(unit: Unit) -> Iterator[str]:
 
 
 def _read(target: Target, is_called: bool) -> tuple[str, object]:
-    """The value of `a.b.c`; or, where that is a method being called, of the object `a.b`."""
+    """Return the name and value of `a.b.c`, or of the object `a.b` if `c` is being called."""
     value: object
     if isinstance(target, Library):
         name, *path = target.path.split(".")
@@ -107,7 +107,7 @@ def _read(target: Target, is_called: bool) -> tuple[str, object]:
 
 
 def describe(value: Any, depth: int = 0, around: tuple[int, ...] = ()) -> str:
-    """Text that changes with the value, and not with the process that holds it."""
+    """Return text that changes when the value does, and is the same in every process."""
     kind = type(value)
     if kind in (str, bytes, float, bool):
         return repr(value)

@@ -1,4 +1,4 @@
-"""Following a workflow class to all the code of the project that it reaches."""
+"""Finding all the code of the project that a workflow class can reach."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ from driftway.workflow import Activity, activity
 
 @dataclass(eq=False)
 class Reach:
-    """What one name, or the members of one class, lead to."""
+    """The code that one name, or the members of one class, lead to."""
 
     token: str = ""
-    """What stands for the name in the hashed text."""
+    """The text that represents the name in the fingerprint."""
     named: list[Unit] = field(default_factory=list)
-    """The code that the name itself denotes."""
+    """The functions or classes that the name itself refers to."""
     held: list[Unit] = field(default_factory=list)
-    """Code inside its value: the entries of a table, the wrapper from a decorator."""
+    """Code inside the name's value, such as the entries of a table or a decorator's wrapper."""
     builders: list[Unit] = field(default_factory=list)
-    """Code that ran at import to build its value."""
+    """Code that ran at import to build the name's value."""
     served: list[Any] = field(default_factory=list)
-    """Activities and workflows."""
+    """The activities and workflow classes that it leads to."""
 
     @property
     def units(self) -> list[Unit]:
@@ -42,6 +42,8 @@ class Reach:
 
 @dataclass(frozen=True)
 class Reference:
+    """One use, inside a unit, of a name that is defined outside it."""
+
     node: ast.expr
     targets: list[Target]
     reach: Reach
@@ -49,7 +51,7 @@ class Reference:
 
 @dataclass(eq=False)
 class Unit:
-    """One function, class or lambda. It is filled in when a workflow first reaches it."""
+    """One function, class or lambda. The scanner fills it in when a workflow first reaches it."""
 
     context: Context
     node: Code
@@ -59,10 +61,10 @@ class Unit:
     calls: list[ast.Call] = field(default_factory=list)
     members: Reach = field(default_factory=Reach)
     parts: list[Any] = field(default_factory=list)
-    """Filled in by the search for hazards."""
+    """A cache for `hazards`, which splits the unit into fragments."""
 
     def inside(self, nodes: set[Code]) -> bool:
-        """Whether this is part of one of `nodes`, as a closure is of its factory."""
+        """Return whether this unit is nested in one of `nodes`, as a closure is in its factory."""
         scope = self.context.source.syntax.inner[self.node].parent
         while scope is not None and scope.node not in nodes:
             scope = scope.parent
@@ -70,7 +72,10 @@ class Unit:
 
 
 class Scanner:
-    """Scans workflows of one project. They share the work on the helpers that they share."""
+    """Scans the workflows of one project, for `define`.
+
+    It owns the project's resolver and caches each unit, so a shared helper is analyzed once.
+    """
 
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -81,7 +86,7 @@ class Scanner:
         self._reaches: dict[object, Reach] = {}
 
     def cover(self, roots: Iterable[Unit]) -> list[Unit]:
-        """The roots and everything that they reach."""
+        """Return the roots and every unit that they reach."""
         covered = list(dict.fromkeys(roots))
         seen = set(covered)
         for unit in covered:
@@ -95,6 +100,7 @@ class Scanner:
         return covered
 
     def owns(self, cls: type) -> bool:
+        """Return whether the class belongs to the project and not to a library."""
         if cls not in self._owned:
             module = sys.modules.get(cls.__module__)
             self._owned[cls] = self.project.owns_loaded(
@@ -111,7 +117,7 @@ class Scanner:
     def _class_unit(self, cls: type, source: Source, node: ast.ClassDef) -> Unit:
         closed: dict[str, object] = {}
         for method in methods(cls):
-            if _is_part(method, source, node):
+            if _is_defined_in(method, source, node):
                 closed |= cells(method)
         return self._unit(Context(source, closed), node, cls)
 
@@ -157,8 +163,8 @@ class Scanner:
         for name, member in list(vars(cls).items()):
             if name in written or is_a(member, FunctionType):
                 for found in code_in(member, self.owns):
-                    if not (is_a(found, FunctionType) and _is_part(found, source, unit.node)):
-                        self._hold(unit.members, found)
+                    if not (is_a(found, FunctionType) and _is_defined_in(found, source, unit.node)):
+                        self._add_held(unit.members, found)
 
     def _reach_all(self, targets: list[Target]) -> Reach:
         reaches = [self._reach(target) for target in targets]
@@ -208,14 +214,14 @@ class Scanner:
                 return
         if value is not MISSING:
             for found in code_in(value, self.owns):
-                self._hold(reach, found)
+                self._add_held(reach, found)
         running = {unit.node: unit for unit in reach.held if unit.node in defined}
         closed_over = variable.scope.parent is not None
         if not variable.bindings or (closed_over and (running or not defined)):
-            # What a function has closed over is settled, whichever branch defined it.
+            # A closure variable has one known value, whichever branch defined it.
             reach.named += running.values() or self._units_of(value)
             return
-        # Every branch of a module counts, so that the platform and the environment do not.
+        # Hash every branch, so that the fingerprint is the same on any platform and environment.
         reach.named += [
             running.get(node) or self._unit(context, node)
             for node in defined
@@ -252,7 +258,7 @@ class Scanner:
                             pending.append(target)
 
     def _names_in(self, context: Context, value: ast.expr) -> Iterator[tuple[ast.expr, bool]]:
-        """The names and lambdas in an expression, each with whether it is called there."""
+        """Yield the names and lambdas in an expression, each with whether it is called there."""
         pending: list[ast.AST] = [value]
         called: set[ast.AST] = set()
         while pending:
@@ -267,7 +273,7 @@ class Scanner:
                 called.add(node.func)
             pending.extend(ast.iter_child_nodes(node))
 
-    def _hold(self, reach: Reach, found: object) -> None:
+    def _add_held(self, reach: Reach, found: object) -> None:
         if is_served(found):
             reach.served.append(found)
         else:
@@ -294,7 +300,7 @@ def _served_name(value: Any) -> str:
     return str(value.name if is_a(value, Activity) else value.workflow_name)
 
 
-def _is_part(function: FunctionType, source: Source, node: Code) -> bool:
+def _is_defined_in(function: FunctionType, source: Source, node: Code) -> bool:
     return function.__globals__ is source.namespace and any(
         source.syntax.nested(found, node) for found in source.find(function.__code__)
     )

@@ -54,7 +54,7 @@ _COPYING_FUNCTIONS: Final = frozenset({"copy", "dict", "replace"})
 _LISTING_FUNCTIONS: Final = frozenset({"list", "tuple", "sorted", "reversed", "deque"})
 _CACHED_FUNCTION: Final = type(functools.cache(len))
 
-_ON_SELF = "Keep the value on `self`, or in a database through an activity"
+_KEEP_ON_SELF = "Keep the value on `self`, or in a database through an activity"
 _IN_INIT = "Make the value in __init__"
 _COPY_RESULT = "Copy the cached result before changing it"
 _DEEP_COPY = "Make the run's own copy with copy.deepcopy()"
@@ -70,6 +70,7 @@ class Write:
     node: ast.expr
     what: str
     cure: str
+    """The advice to show with the hazard."""
 
 
 class WriteFinder:
@@ -80,17 +81,17 @@ class WriteFinder:
         self._followed: set[tuple[ast.AST, type]] = set()
 
     def at_reference(self, context: Context, reference: Reference) -> Iterator[Write]:
-        """The writes that start from a name of a module."""
+        """Yield the writes to the module-level object that a reference names."""
         node = reference.node
         chain = dotted(node)
         assert chain is not None
-        # The shortest prefix that is a variable: `stock` in `stock.items`, `lib.TABLE` in its own.
+        # Find the shortest prefix that is a variable: `stock` in `stock.items`, or `lib.TABLE`.
         prefix: ast.AST = chain[0]
         while isinstance(prefix, ast.Name | ast.Attribute):
             for target in self._resolver.resolve(context, prefix):
                 if isinstance(target, Library):
                     if is_any(target.value, PRIMITIVES):
-                        yield from self._follow(context, prefix, [target.value], _ON_SELF)
+                        yield from self._follow(context, prefix, [target.value], _KEEP_ON_SELF)
                 elif target.scope.parent is None and target.name != "(module)":
                     yield from self._at_variable(context, prefix, target)
                     return
@@ -110,7 +111,7 @@ class WriteFinder:
                 instance = OwnRecord(value, self._class_containers(value))
                 yield from self._follow(context, call, [instance], _IN_INIT)
         if value is not MISSING:
-            yield from self._follow(context, node, [value], _ON_SELF)
+            yield from self._follow(context, node, [value], _KEEP_ON_SELF)
 
     def _returns_container(self, cached: object) -> bool:
         """Return whether a `functools.cache` function returns a list, a dict or the like."""
@@ -157,21 +158,21 @@ class WriteFinder:
         return [(source, node) for node in source.find(function.__code__)]
 
     def at_node(self, unit: Unit, node: ast.AST) -> Iterator[Write]:
-        """The writes that start from `global`, a parameter's default, `cls` or `type(self)`."""
+        """Yield the writes made through `global`, a parameter's default, `cls` or `type(self)`."""
         context, syntax = unit.context, unit.context.source.syntax
         match node:
             case ast.Name(ctx=ast.Store() | ast.Del()):
                 if isinstance(syntax.around[node].declared.get(node.id), ast.Global):
-                    yield Write(context, node, f"The global {node.id}", _ON_SELF)
+                    yield Write(context, node, f"The global {node.id}", _KEEP_ON_SELF)
             case ast.Attribute(ctx=ast.Store() | ast.Del(), value=ast.Name()):
                 owners = self._resolver.resolve(context, node.value)
                 if any(isinstance(one, Variable) and one.name == "(module)" for one in owners):
-                    yield Write(context, node, ast.unparse(node), _ON_SELF)
+                    yield Write(context, node, ast.unparse(node), _KEEP_ON_SELF)
             case (
                 ast.Call(func=ast.Name(id="type"), args=[ast.Name(id="self")])
                 | ast.Attribute(value=ast.Name(id="self"), attr="__class__")
             ) if unit.cls is not None:
-                yield from self._follow(context, node, [unit.cls], _ON_SELF)
+                yield from self._follow(context, node, [unit.cls], _KEEP_ON_SELF)
             case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Load()) if unit.cls is not None:
                 value = member_of(unit.cls, node.attr)
                 copied = issubclass(unit.cls, Workflow) and is_mutable(value)
@@ -187,7 +188,7 @@ class WriteFinder:
                 if unit.cls and "classmethod" in map(last_name, node.decorator_list):
                     for first in (*node.args.posonlyargs, *node.args.args)[:1]:
                         yield from self._follow_name(
-                            context, scope, first.arg, [unit.cls], _ON_SELF
+                            context, scope, first.arg, [unit.cls], _KEEP_ON_SELF
                         )
                 if not _is_in_function(scope):
                     yield from self._at_defaults(context, node, scope)
@@ -216,7 +217,7 @@ class WriteFinder:
     def _follow(
         self, context: Context, node: ast.expr, values: list[Any], cure: str
     ) -> Iterator[Write]:
-        """`node` evaluates to one of `values`, which are shared. See what is done with it."""
+        """Yield the writes made through `node`, which evaluates to one of the shared `values`."""
         values = [value for value in values if not holds_nothing_shared(value)]
         if not values or (node, type(values[0])) in self._followed:
             return
@@ -375,7 +376,7 @@ class WriteFinder:
         ]
         for binding in scope.bindings.get(name, ()):
             # After `items = list(items)` the name no longer means the shared object.
-            if isinstance(binding, Assigned) and binding.exact and _is_new(binding.value):
+            if isinstance(binding, Assigned) and binding.exact and _makes_new_object(binding.value):
                 made = binding.value
                 if made is not None and not any((made, type(v)) in self._followed for v in values):
                     inside = set(ast.walk(made))
@@ -495,7 +496,7 @@ def _enclosing(node: ast.AST, kind: Any, parents: Mapping[ast.AST, ast.AST]) -> 
 
 
 def _may_call(call: ast.Call, function: Function, parents: Mapping[ast.AST, ast.AST]) -> bool:
-    """Whether it calls the function by name, or the method on `self` in its own class."""
+    """Return whether this calls the function by name, or the method on `self` in its own class."""
     if last_name(call.func) != function.name:
         return False
     if not isinstance(parents[function], ast.ClassDef):
@@ -514,10 +515,10 @@ def _is_assigned(attribute: str, syntax: Syntax) -> bool:
     )
 
 
-def _is_new(node: ast.expr | None) -> bool:
+def _makes_new_object(node: ast.expr | None) -> bool:
     return not isinstance(node, ast.Name | ast.Attribute | ast.BoolOp | ast.IfExp | None)
 
 
 def _is_in_function(scope: Scope) -> bool:
-    """Whether its `def` runs again on each call of another function, making new defaults."""
+    """Return whether the `def` is nested in a function, so that its defaults are made anew."""
     return scope.parent is not None and isinstance(scope.parent.node, Function)

@@ -1,4 +1,4 @@
-"""The source of a loaded module, read once and checked against the code that is running."""
+"""Reading a loaded module's source, and checking that it matches the code that is running."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ from driftway.model.locations import place
 
 Namespace = dict[str, Any]
 
-# Kept in the module's own globals, so that it lives as long as the code does: a module that was
+# Cached in the module's own globals, so that it lives as long as the code does: a module that was
 # loaded by path, or replaced by a later build, is not in `sys.modules`.
-_KEPT = "__driftway_sources__"
+_CACHE_NAME = "__driftway_sources__"
 
 OPT_OUT = "# driftway: allow"
 _OPT_OUT = re.compile(r"#\s*driftway\s*:\s*allow\b", re.IGNORECASE)
 
 
 class Source:
-    """One file of one loaded module."""
+    """One source file of one loaded module. It is read and parsed once."""
 
     def __init__(self, namespace: Namespace, filename: str) -> None:
         self.namespace = namespace
@@ -44,17 +44,17 @@ class Source:
 
     @staticmethod
     def of(namespace: Namespace, code: CodeType | None = None) -> Source:
-        """The source of a module. `code` tells apart the cells of a notebook, which has no file."""
+        """Return a module's source. `code` identifies the cell in a notebook, which has no file."""
         filename = namespace.get("__file__") or (code.co_filename if code else "")
-        kept: dict[str, Source] = namespace.setdefault(_KEPT, {})
-        source = kept.get(filename)
+        cached: dict[str, Source] = namespace.setdefault(_CACHE_NAME, {})
+        source = cached.get(filename)
         if (
             source is None
             or source.namespace is not namespace
             or source.spec is not namespace.get("__spec__")  # A reload makes a new spec.
         ):
             source = Source(namespace, filename)
-            namespace[_KEPT] = {**kept, filename: source}
+            namespace[_CACHE_NAME] = {**cached, filename: source}
         return source
 
     @cached_property
@@ -62,11 +62,11 @@ class Source:
         try:
             return Syntax(self.text, self.filename)
         except (SyntaxError, ValueError):
-            raise self._changed(1) from None
+            raise self._file_changed_error(1) from None
 
     @cached_property
     def opted_out(self) -> frozenset[int]:
-        """The lines of each statement that has the opt-out comment on any of them."""
+        """The lines of every statement that carries the `# driftway: allow` comment."""
         text = decode_source(self.text) if isinstance(self.text, bytes) else self.text
         if not _OPT_OUT.search(text):
             return frozenset()
@@ -87,22 +87,25 @@ class Source:
             self._outlines[node] = outline(node, self.syntax)
         return self._outlines[node]
 
-    def place(self, node: ast.expr | ast.stmt) -> str:
+    def location(self, node: ast.expr | ast.stmt) -> str:
         return place(self.filename, node.lineno)
 
     def holds(self, code: CodeType) -> bool:
-        """False for generated functions, such as a dataclass's, that only borrow our globals."""
+        """Return whether `code` is from this file.
+
+        Generated methods, as in a dataclass, are not.
+        """
         return bool(self.text) and Path(code.co_filename).name == Path(self.filename).name
 
     def find(self, code: CodeType) -> list[Code]:
-        """The `def` or lambda that was compiled to `code`."""
+        """Return the `def` or lambda that was compiled to `code`."""
         if not self.holds(code):
             return []
         key = code.co_name, code.co_firstlineno
         if self._compiled is not None and not any(
             _same(code, compiled) for compiled in self._compiled.get(key, ())
         ):
-            raise self._changed(code.co_firstlineno)
+            raise self._file_changed_error(code.co_firstlineno)
         nodes = self.syntax.functions.get(key, [])
         if len(nodes) > 1:  # Several lambdas on one line, beside or inside each other.
             depth = code.co_qualname.count("<lambda>")
@@ -127,10 +130,10 @@ class Source:
         try:
             with warnings.catch_warnings(action="ignore"):
                 # Cached bytecode comes first: another patch release of Python may have written it.
-                module = loader.get_code(loader.name) if self._cache_is_sound() else None
+                module = loader.get_code(loader.name) if self._bytecode_is_current() else None
                 pending = [module or compile(self.text, self.filename, "exec", dont_inherit=True)]
         except (SyntaxError, ValueError):
-            raise self._changed(1) from None
+            raise self._file_changed_error(1) from None
         compiled: dict[tuple[str, int], list[CodeType]] = {}
         while pending:
             code = pending.pop()
@@ -138,8 +141,8 @@ class Source:
             pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
         return compiled
 
-    def _cache_is_sound(self) -> bool:
-        """Python misses an edit that keeps a file's size and falls in the same second."""
+    def _bytecode_is_current(self) -> bool:
+        """Return whether to trust the `.pyc`. Python misses a same-size edit in the same second."""
         path, cache = Path(self.filename), getattr(self.spec, "cached", None)
         try:
             if cache is None or path.read_bytes() != self.text:
@@ -148,7 +151,7 @@ class Source:
         except OSError:
             return False
 
-    def _changed(self, line: int) -> DefinitionError:
+    def _file_changed_error(self, line: int) -> DefinitionError:
         return DefinitionError(
             f"{place(self.filename, line)}: the file has changed since it was imported, so it is "
             "not the code that would run. Restart the process; if that does not help, delete the "
@@ -162,7 +165,7 @@ def _same(running: CodeType, compiled: CodeType) -> bool:
 
 
 def _spans(node: Code, code: CodeType) -> bool:
-    """Whether all of the code's instructions come from the text of `node`."""
+    """Return whether all of the code's instructions come from the text of `node`."""
     start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
     return all(
         start <= (line, column or 0) and (end_line, end_column) <= end
@@ -172,7 +175,7 @@ def _spans(node: Code, code: CodeType) -> bool:
 
 
 def _read(namespace: Namespace, filename: str) -> str | bytes:
-    """Bytes where possible, so that the parser applies the BOM and the coding line."""
+    """Read the source as bytes if possible, so that the parser applies a BOM or a coding line."""
     if not filename or filename in ("<string>", "<stdin>") or filename.endswith((".pyc", ".so")):
         return ""
     with suppress(OSError):

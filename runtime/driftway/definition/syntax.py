@@ -1,4 +1,4 @@
-"""One parsed file: its scopes, and what binds each name in them."""
+"""Parsing one file, and indexing its scopes and the bindings of each name."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Imported:
 @dataclass(frozen=True)
 class Assigned:
     value: ast.expr | None
-    """What the name's value is made from, where the source shows it."""
+    """The expression that the value comes from, if the source shows one."""
     exact: bool = False
     """True for `name = value`; False where the name gets a part of it, as in a `for`."""
 
@@ -40,6 +40,8 @@ Binding = Defined | Imported | Assigned
 
 @dataclass(eq=False)
 class Scope:
+    """A module, class, function or comprehension, with the names that it binds."""
+
     node: ast.AST
     parent: Scope | None
     bindings: dict[str, list[Binding]] = field(default_factory=dict)
@@ -71,14 +73,14 @@ def dotted(node: ast.AST) -> tuple[ast.Name, tuple[str, ...]] | None:
 
 
 def last_name(node: ast.AST) -> str | None:
-    """`c` for both `c` and `a.b.c`."""
+    """Return `c` for both `c` and `a.b.c`, or None for any other expression."""
     if isinstance(node, ast.Attribute):
         return node.attr
     return node.id if isinstance(node, ast.Name) else None
 
 
 class Syntax:
-    """A file's tree and the indexes over it."""
+    """A file's syntax tree, with indexes of its scopes, classes and functions."""
 
     def __init__(self, text: str | bytes, filename: str) -> None:
         with warnings.catch_warnings(action="ignore"):  # The import has already shown them.
@@ -88,7 +90,7 @@ class Syntax:
         self.inner: dict[ast.AST, Scope] = {}
         """The scope that each function, class and lambda opens."""
         self.around: dict[ast.AST, Scope] = {}
-        """The scope that each name and call stands in."""
+        """The scope that contains each name and call."""
         self.annotations: set[ast.AST] = set()
         """Every node of a type annotation."""
         self.classes: dict[str, list[ast.ClassDef]] = {}
@@ -105,7 +107,10 @@ class Syntax:
         return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
     def owner(self, name: ast.Name) -> Scope:
-        """The scope whose variable this name reads. Builtins belong to the top one."""
+        """Return the scope whose variable this name reads.
+
+        Builtins belong to the module's scope.
+        """
         start = scope = self.around[name]
         while scope.parent is not None:
             is_class = isinstance(scope.node, ast.ClassDef)

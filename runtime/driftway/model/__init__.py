@@ -1,1 +1,1 @@
-"""Events, payloads, errors, limits and settings: the words that every other layer shares."""
+"""The types that every other layer shares: events, payloads, errors, limits and settings."""

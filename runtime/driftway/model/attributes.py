@@ -1,4 +1,4 @@
-"""Search attributes: the few small values by which runs are found."""
+"""Search attributes: small values attached to a run, by which users filter runs."""
 
 import math
 import re
@@ -13,9 +13,9 @@ from driftway.model.limits import ATTRIBUTES
 from driftway.model.names import check_name, trim
 
 Value = str | int | float | bool
-"""As it is stored."""
+"""An attribute's value as it is stored."""
 Given = Value | UUID | date | Enum
-"""As users hand it in."""
+"""An attribute's value as users may pass it."""
 
 SCHEDULE: Final = "schedule"
 """The attribute that names the schedule which started a run."""
@@ -33,6 +33,7 @@ def check_key(given: object) -> str:
 
 
 def check_value(key: str, given: object) -> Value:
+    """Return the value in its stored form, or raise `UsageError`."""
     what = f"attribute {key!r}"
     match given:
         case Enum():
@@ -50,7 +51,7 @@ def check_value(key: str, given: object) -> Value:
         case datetime():
             if given.utcoffset() is None:
                 raise UsageError(f"The {what} is a time with no time zone. Give it a tzinfo.")
-            # One width, so that the order of the texts is that of the times.
+            # A fixed width makes the strings sort in time order.
             return given.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
         case UUID() | date():
             return str(given)
@@ -61,7 +62,7 @@ def check_value(key: str, given: object) -> Value:
 
 
 def check_changes(given: object) -> dict[str, Value | None]:
-    """None stands for an attribute that is not set."""
+    """Validate a dict of changes, in which None removes an attribute."""
     if not isinstance(given, Mapping):
         raise UsageError(f"Attributes are a dict of names and values, not {type(given).__name__}.")
     return {
@@ -71,11 +72,12 @@ def check_changes(given: object) -> dict[str, Value | None]:
 
 
 def changed(before: Mapping[str, Value], changes: Mapping[str, Value | None]) -> dict[str, Value]:
+    """Return the attributes after the changes, or raise `UsageError` if there are too many."""
     after = {key: value for key, value in {**before, **changes}.items() if value is not None}
     if len(after) > ATTRIBUTES:
         raise UsageError(
-            f"That makes {len(after):,} search attributes, and the limit is {ATTRIBUTES}. "
-            "Keep those that runs are looked up by."
+            f"The run would have {len(after):,} search attributes, and the limit is {ATTRIBUTES}. "
+            "Keep only the attributes that you search by."
         )
     return after
 

@@ -1,4 +1,4 @@
-"""Lengths of time and moments, as people type and read them."""
+"""Parsing the durations and times that people type on the command line or in the console."""
 
 import re
 from contextlib import suppress
@@ -11,10 +11,10 @@ _DURATION = re.compile(r"([0-9]*\.?[0-9]+)\s*([smhdw]|(?:sec|min|second|minute|h
 
 
 def seconds_in(text: str, *, bare: bool = False) -> float:
-    """With `bare`, a number that has no unit is seconds."""
+    """Parse a duration such as `15min`. With `bare`, a number with no unit means seconds."""
     text = trim(text)
     found = _DURATION.fullmatch(text.lower())
-    # 6M may mean months, and taking it for minutes would delete what was meant to be kept.
+    # "6M" may mean months. Reading it as minutes would prune runs that the user wants to keep.
     if found is None or text.endswith("M") or not (bare or found[2]):
         raise UsageError(
             f"The duration {text!r} is unclear. Give a number and a unit, such as 90s, 15min, "
@@ -25,6 +25,7 @@ def seconds_in(text: str, *, bare: bool = False) -> float:
 
 
 def moment_in(text: str) -> datetime:
+    """Parse an ISO 8601 time, which must have a UTC offset."""
     with suppress(ValueError):
         if (at := datetime.fromisoformat(trim(text).upper())).tzinfo is not None:
             return at

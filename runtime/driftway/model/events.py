@@ -12,7 +12,7 @@ from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy
 
 SCHEDULING: Final = 2
-"""The version of the rules by which a turn orders its work. A run's history says which it is on."""
+"""The version of the rules that order the work within a turn. Each run records its version."""
 
 ParentClose = Literal["cancel", "terminate", "abandon"]
 
@@ -21,7 +21,7 @@ class _Event(Struct, tag=True, tag_field="type", frozen=True, omit_defaults=True
     pass
 
 
-# Inputs: what wakes the code.
+# Inputs: the events that wake workflow code.
 
 
 class WorkflowStarted(_Event, frozen=True):
@@ -36,7 +36,7 @@ class WorkflowStarted(_Event, frozen=True):
     parent_id: str | None = None
     headers: dict[str, str] | None = None
     attributes: dict[str, Value] | None = None
-    """The search attributes that it was given, or has inherited."""
+    """The search attributes that the run was started with, or has inherited."""
 
 
 class SignalReceived(_Event, frozen=True):
@@ -60,7 +60,7 @@ class ActivityCompleted(_Event, frozen=True):
     result: Raw
     attempt: int = 1
     outside: bool = False
-    """It was given by token, by a caller who could not check it against the annotation."""
+    """True for an async completion, whose sender could not check the result's type."""
 
 
 class ActivityFailed(_Event, frozen=True):
@@ -82,7 +82,7 @@ class ChildClosed(_Event, frozen=True):
     outcome: "Closing"
 
 
-# Commands: what the code asks for. Replay checks that it asks for the same again.
+# Commands: what workflow code asks for. Replay checks that the code issues them again.
 
 
 class ActivityScheduled(_Event, frozen=True):
@@ -94,9 +94,9 @@ class ActivityScheduled(_Event, frozen=True):
     """None for the run's own queue."""
     policy: ActivityPolicy = DEFAULT_POLICY
     headers: dict[str, str] | None = None
-    """The run's. Only a task has them: history keeps them once, in `WorkflowStarted`."""
+    """The run's headers. Set only in a task: history stores them once, in `WorkflowStarted`."""
     origin: str = ""
-    """Digests of the build and of the statement that made the call. Replay alone reads them."""
+    """Digests of the build and of the statement that made the call. Only replay reads them."""
 
 
 class ActivityCancelRequested(_Event, frozen=True):
@@ -158,7 +158,7 @@ class WorkflowContinuedAsNew(_Event, frozen=True):
     undo_failures: tuple[Failure, ...] = ()
 
 
-# Records: kept for people and for the version rule. They take no step.
+# Records: kept for readers, for versioning and for replay. They have no step number.
 
 
 class VersionMarkerRecorded(_Event, frozen=True):
@@ -171,21 +171,21 @@ class VersionMarkerRecorded(_Event, frozen=True):
 
 class AttributesSet(_Event, frozen=True):
     attributes: dict[str, Value | None]
-    """Those that changed. None removes one."""
+    """The attributes that changed. None removes an attribute."""
 
 
 class GeneratorClosed(_Event, frozen=True):
-    """An async generator that the code had left unfinished began its clean-up."""
+    """An async generator that the code had left unfinished began its cleanup."""
 
     name: str
     number: int
-    """It was the nth of that name to be iterated."""
+    """Identifies the generator: it was the nth with this name that the run iterated."""
     pause: int
-    """It was the nth time in this turn that every task was waiting."""
+    """When it was closed: at the nth point in this turn at which every task was waiting."""
 
 
 class SchedulingRaised(_Event, frozen=True):
-    """A run that began on older scheduling rules follows these, from the start of this turn."""
+    """A run that began on older scheduling rules follows this version from this turn on."""
 
     scheduling: int
 
@@ -209,13 +209,13 @@ class UpdateFailed(_Event, frozen=True):
 
 
 class UpdateRefused(_Event, frozen=True):
-    """Only ever a reply: a refused update leaves nothing in history."""
+    """A validator refused an update. This is only a reply, and is never stored in history."""
 
     id: str
     failure: Failure
 
 
-# An operator's turns, in which no code runs.
+# Events of the turns that an operator adds, in which no workflow code runs.
 
 
 class WorkflowUpgraded(_Event, frozen=True):
@@ -233,7 +233,7 @@ class WorkflowReset(_Event, frozen=True):
     reason: str = ""
 
 
-# Closed from outside, without running the code.
+# Events that close a run without running its code.
 
 
 class WorkflowTerminated(_Event, frozen=True):
@@ -248,10 +248,12 @@ Message = SignalReceived | UpdateReceived | CancelRequested
 ActivityOutcome = ActivityCompleted | ActivityFailed | ActivityCancelled
 Outcome = ActivityOutcome | ChildClosed
 Delivery = Message | Outcome
-"""What an inbox holds."""
+"""An entry in a run's inbox."""
 Input = WorkflowStarted | Delivery | TimerFired
 Ending = WorkflowCompleted | WorkflowFailed | WorkflowCancelled | WorkflowContinuedAsNew
+"""An event with which workflow code closes its own run."""
 Closing = Ending | WorkflowTerminated | WorkflowTimedOut
+"""Any event that closes a run."""
 Command = (
     ActivityScheduled
     | ActivityCancelRequested
@@ -287,11 +289,11 @@ class Turn(Struct, frozen=True, gc=False):
 
 
 class Start(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What a run that has had no turn yet will begin with."""
+    """The input of a run that has not had its first turn yet."""
 
     args: Raw
     carried: tuple[Message, ...] = ()
-    """Messages that reached the run before it, after that one had chosen to continue as new."""
+    """Messages that the previous run received after it had decided to continue as new."""
     headers: dict[str, str] | None = None
     attributes: dict[str, Value] | None = None
 
@@ -300,6 +302,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def to_text(value: object) -> str:
+    """Return an event, or a list of events, as the JSON text that is stored."""
     return _encode(value).decode()
 
 

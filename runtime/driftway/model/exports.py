@@ -1,4 +1,4 @@
-"""One run as a file: all that is needed to replay it with no server. This is a stored format."""
+"""The export file of one run, which is enough to replay it with no server. A stored format."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from driftway.model.events import Delivery, Start, Turn
 from driftway.model.status import Status
 
 FORMAT: Final = 1
-_CURE = "Write one with `dw workflow:export ID`."
+_HOW_TO_EXPORT = "Write one with `dw workflow:export ID`."
 
 
 class Export(Struct, frozen=True, kw_only=True):
@@ -27,10 +27,11 @@ class Export(Struct, frozen=True, kw_only=True):
     status: Status
     fingerprint: str | None
     change_points: Mapping[str, ChangePoint]
-    """Those of the definition that began the run."""
+    """The change points of the definition that started the run."""
     start: Start | None
-    """Only of a run that has had no turn."""
+    """Set only if the run has not had a turn yet."""
     unread: list[Delivery]
+    """The entries in the run's inbox."""
     turns: list[Turn]
 
     def to_json(self) -> bytes:
@@ -48,23 +49,23 @@ def read_export(file: Path) -> Export:
             raise UsageError(f"{file} is in format {format}, which is too new. Upgrade Driftway.")
         return msgspec.json.decode(text, type=Export)
     except UnicodeDecodeError:
-        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8. {_CURE}") from None
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8. {_HOW_TO_EXPORT}") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{file} is not an exported history: {error}. {_CURE}") from None
+        raise UsageError(f"{file} is not an exported history: {error}. {_HOW_TO_EXPORT}") from None
     except OSError as error:
-        raise UsageError(f"{file} cannot be read: {error.strerror}. {_CURE}") from None
+        raise UsageError(f"{file} cannot be read: {error.strerror}. {_HOW_TO_EXPORT}") from None
 
 
 def read_exports(path: str | os.PathLike[str]) -> Iterator[Export]:
-    """One file, or every `.json` file in and under a folder."""
-    place = Path(path).expanduser()
-    if not place.is_dir():
-        return iter([read_export(place)])
+    """Read one export file, or every `.json` file in a folder and its subfolders."""
+    location = Path(path).expanduser()
+    if not location.is_dir():
+        return iter([read_export(location)])
     files = sorted(
         file
-        for file in place.rglob("*")
+        for file in location.rglob("*")
         if file.suffix.lower() == ".json" and not file.name.startswith(".")
     )
     if not files:
-        raise UsageError(f"{place} has no .json file, so nothing was replayed. {_CURE}")
+        raise UsageError(f"{location} has no .json file, so nothing was replayed. {_HOW_TO_EXPORT}")
     return map(read_export, files)

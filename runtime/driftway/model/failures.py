@@ -1,4 +1,4 @@
-"""Failures: the errors that are part of a workflow's business, and how they are stored."""
+"""Failures: errors that are an expected outcome of a workflow, and the form that stores them."""
 
 import traceback
 from typing import Any
@@ -11,12 +11,20 @@ from driftway.model.payloads.serializer import UNTYPED, encode_untyped
 
 _CAUSES_KEPT = 8
 _NO_DETAILS = Raw()
-"""Left out when encoding only if it is this very object."""
+"""msgspec omits a default only if the field holds this very object."""
 _CUT = " [...] "
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
-    """An error as history keeps it: text and JSON, never an object to be rebuilt."""
+    """An error as history stores it. It holds only text and JSON, and never a pickled object.
+
+    ```python
+    try:
+        await charge(order)
+    except ActivityError as error:
+        logger.warning("%s: %s", error.failure.type, error.failure.message)
+    ```
+    """
 
     type: str
     message: str
@@ -30,12 +38,14 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
 
 class ApplicationError(DriftwayError):
-    """A failure that your code means. It fails a run, where any other exception blocks it.
+    """An expected failure. Raised in workflow code it fails the run, whereas a bug blocks the run.
 
-    `details` is any JSON value and reaches whoever awaits the activity, child or run. `type`
-    defaults to the name of the class.
+    `details` is any JSON value, and reaches whoever awaits the activity, child or run. `type`
+    defaults to the name of the class. With `retryable=False`, an activity is not retried.
 
-        raise ApplicationError("Card declined", retryable=False, details={"code": 51})
+    ```python
+    raise ApplicationError("Card declined", retryable=False, details={"code": 51})
+    ```
     """
 
     # For subclasses whose own __init__ does not call this one.
@@ -70,12 +80,17 @@ class CausedError(DriftwayError):
 
 
 class ActivityError(CausedError):
-    """An activity failed and will not be tried again.
+    """An activity failed and will not be retried.
 
+    `activity` is its name, `attempts` is how often it ran, and `cause` is its last error.
+
+    ```python
     try:
         await charge(order)
     except ActivityError as error:
-        if error.cause.type == "CardDeclined": ...
+        if error.cause.type == "CardDeclined":
+            await notify(order)
+    ```
     """
 
     cause: ApplicationError
@@ -84,7 +99,17 @@ class ActivityError(CausedError):
 
 
 class ChildError(CausedError):
-    """A child workflow did not complete. `status` says how it closed and `cause` says why."""
+    """A child workflow closed without completing.
+
+    `id` is its workflow id, `status` says how it closed, and `cause` says why.
+
+    ```python
+    try:
+        await child(Shipment, order)
+    except ChildError as error:
+        logger.warning("%s is %s: %s", error.id, error.status, error.cause)
+    ```
+    """
 
     cause: ApplicationError
     id: str
@@ -95,14 +120,14 @@ _FAILURES = (ApplicationError, ActivityError, ChildError, TimeoutError)
 
 
 def is_failure(error: BaseException) -> bool:
-    """Whether the error fails a run. Any other is a bug, and blocks it."""
+    """Return whether the error fails a run. Any other error is a bug, and blocks the run."""
     if isinstance(error, BaseExceptionGroup):
         return all(is_failure(member) for member in error.exceptions)
     return isinstance(error, _FAILURES)
 
 
 def storable(text: str) -> str:
-    """The text, short enough to keep and with no NUL or lone surrogate: Postgres takes neither."""
+    """Truncate the text, and escape NUL and lone surrogates, which Postgres rejects."""
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
     if len(text) <= ERROR_TEXT:
         return text
@@ -122,6 +147,7 @@ def traceback_of(error: BaseException) -> str:
 
 
 def failure_of(error: BaseException, depth: int = 0) -> Failure:
+    """Convert an exception, with its chain of causes, to the stored form."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     kind, message, details, cause = type(error).__name__, message_of(error), _NO_DETAILS, None

@@ -1,4 +1,4 @@
-"""What can be read from a history without its code."""
+"""Facts that can be read from a run's history without running its code."""
 
 from collections.abc import Iterable
 from typing import Any, get_args
@@ -9,7 +9,7 @@ _OUTCOMES = frozenset(get_args(Outcome))
 
 
 def open_steps(turns: Iterable[Turn]) -> list[ActivityScheduled | ChildStarted]:
-    """The activities and children that have no outcome in these turns."""
+    """Return the activities and children that have no outcome in these turns."""
     steps: dict[int, ActivityScheduled | ChildStarted] = {}
     event: Any
     for turn in turns:

@@ -1,4 +1,7 @@
-"""Ids that callers make, so that a request whose reply was lost can be sent again."""
+"""Ids of runs, tasks and scheduled runs.
+
+The caller generates a run's id, so that it can safely resend a request whose reply was lost.
+"""
 
 import os
 import time
@@ -6,7 +9,7 @@ from datetime import datetime
 
 
 def ordered_id(at: float, entropy: bytes) -> str:
-    """A version 7 UUID. Ids made later sort later, which keeps indexes small and lists in order."""
+    """Return a version 7 UUID. These sort by time, which keeps indexes small and lists in order."""
     stamp, rest = f"{int(at * 1000):012x}", entropy.hex()
     return f"{stamp[:8]}-{stamp[8:]}-7{rest[:3]}-8{rest[3:6]}-{rest[6:18]}"
 
@@ -19,23 +22,23 @@ def new_id() -> str:
 
 
 def run_id_of(chain: str, generation: int) -> str:
-    """A run's id: that of its chain, and a number after each continue-as-new."""
+    """Return a run's id: the id of the first run, plus a number after each continue-as-new."""
     return f"{chain}.{generation}" if generation else chain
 
 
 def task_key(run_id: str, step: int) -> str:
-    """The key of an activity's row, which is also its idempotency key."""
+    """Return the key of an activity's task, which is also its idempotency key."""
     return f"{run_id}:{step}"
 
 
 def tick_id(schedule: str, tick: datetime) -> str:
-    """The workflow id of the run that a schedule starts at a tick, which is in UTC."""
+    """Return the workflow id of the run that a schedule starts at `tick`, a time in UTC."""
     precision = "milliseconds" if tick.microsecond else "seconds"
     return f"{schedule}-{tick.isoformat(timespec=precision).replace('+00:00', 'Z')}"
 
 
 def tick_in(workflow_id: str, schedule: object) -> datetime | None:
-    """None unless the id is that of a tick of this schedule."""
+    """Return the time in an id made by `tick_id`, or None if this schedule did not make it."""
     if schedule is None or not workflow_id.startswith(prefix := f"{schedule}-"):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Code that runs around client calls and activities, and the headers that it can pass on."""
+"""Interceptors: user code that wraps client calls and activities, and passes headers along."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
@@ -30,17 +30,35 @@ CallKind = Literal[
 
 
 class ClientCall(Struct, frozen=True):
+    """A call of the client, as `Interceptor.client_call` receives it.
+
+    ```python
+    async def client_call(self, call: ClientCall, proceed):
+        print(call.kind, call.name, call.workflow_id)
+        return await proceed()
+    ```
+    """
+
     kind: CallKind
     name: str
-    """Of the workflow or the handler. Empty for the other kinds."""
+    """The name of the workflow or the handler. Empty for calls that have neither."""
     workflow_id: str | None
-    """None for a start that names no id, and for a call by token."""
+    """None for a start with no id, and for a call that uses an activity's token."""
     args: Sequence[object]
     headers: dict[str, str]
-    """Add to them before proceeding. A run keeps those of the call that started it."""
+    """Add headers before calling `proceed`. A run keeps the headers of the call that started it."""
 
 
 class ActivityCall(Struct, frozen=True):
+    """One attempt of an activity, as `Interceptor.activity` receives it.
+
+    ```python
+    async def activity(self, call: ActivityCall, proceed):
+        TENANT.set(call.headers.get("tenant"))
+        return await proceed()
+    ```
+    """
+
     name: str
     workflow_id: str | None
     attempt: int
@@ -50,39 +68,52 @@ class ActivityCall(Struct, frozen=True):
 
 
 class ClosedRun(Struct, frozen=True):
+    """A run that has just closed, as `Interceptor.run_closed` receives it.
+
+    ```python
+    def run_closed(self, run: ClosedRun) -> None:
+        print(run.workflow_id, run.status, run.closed_at - run.started_at)
+    ```
+    """
+
     type: str
     workflow_id: str
     run_id: str
     parent_id: str | None
     status: Status
     started_at: datetime
-    """The time of its first turn."""
+    """The time of the run's first turn."""
     closed_at: datetime
     headers: Mapping[str, str]
 
 
 class Interceptor:
-    """Override what you need. The first interceptor in a list is the outermost.
+    """The base class of interceptors. Override the methods that you need.
 
+    The first interceptor in a list is the outermost.
+
+    ```python
     class Tenant(Interceptor):
         async def client_call(self, call, proceed):
             call.headers["tenant"] = TENANT.get()
             return await proceed()
+    ```
     """
 
     async def client_call(self, call: ClientCall, proceed: Callable[[], Awaitable[T]]) -> T:
+        """Wrap one call of the client. Await `proceed()` to make the call."""
         return await proceed()
 
     async def activity(self, call: ActivityCall, proceed: Callable[[], Awaitable[T]]) -> T:
-        """Around one attempt. What it returns or raises is the attempt's outcome."""
+        """Wrap one attempt of an activity. What this returns or raises is the attempt's outcome."""
         return await proceed()
 
     def run_closed(self, run: ClosedRun) -> None:
-        """After this worker has committed a run's last turn. Never on a replay."""
+        """Called after this worker has committed a run's last turn, and never on replay."""
 
 
 class InterceptorChain:
-    """Several interceptors as one."""
+    """Calls a list of interceptors in order. Clients and workers get one from their settings."""
 
     def __init__(self, members: Sequence[Interceptor]) -> None:
         self.members = tuple(members)
@@ -106,11 +137,14 @@ class InterceptorChain:
 
 
 def check_headers(given: Any) -> dict[str, str] | None:
+    """Return the headers, or None if there are none. Raise `UsageError` if they are invalid."""
     try:
         headers = msgspec.convert(given, dict[str, str])
         size = len(msgspec.json.encode(headers))
     except (msgspec.ValidationError, UnicodeEncodeError, TypeError) as error:
-        raise UsageError(f"The headers cannot be stored: {error}. Map text to text.") from None
+        raise UsageError(
+            f"The headers cannot be stored: {error}. Use str keys and values."
+        ) from None
     if size > HEADER_BYTES:
         raise UsageError(
             f"The headers are {size:,} bytes of JSON, and the limit is {HEADER_BYTES:,}. "

@@ -1,9 +1,9 @@
-"""`file:line`, as errors and change points show it."""
+"""Formatting a source location as `file:line`, for errors and change points."""
 
 from pathlib import Path
 
 
 def place(filename: str, line: int | None) -> str:
-    """A location that is short inside the current folder, and whole outside it."""
+    """Return `file:line`, with a relative path if the file is under the current folder."""
     path, here = Path(filename), Path.cwd()
     return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"

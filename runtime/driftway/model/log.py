@@ -1,4 +1,4 @@
-"""The engine's log. It ends in the standard `logging` module, so that applications can route it."""
+"""The engine's logger. It writes to the standard `logging` module, which applications configure."""
 
 import logging
 from functools import cache
@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 
 class Entry(NamedTuple):
-    """A record's message. A plain formatter shows the fields, which are also in its `extra`."""
+    """The message of a log record.
+
+    Its text includes the fields, for formatters that ignore `extra`.
+    """
 
     event: str
     fields: dict[str, Any]
@@ -27,12 +30,12 @@ def log() -> "BoundLogger":
     # Imported on first use: structlog doubles the start-up of a command that never logs.
     from structlog.stdlib import BoundLogger, filter_by_level, render_to_log_kwargs
 
-    steps: list[Any] = [filter_by_level, render_to_log_kwargs, _with_fields]
-    return BoundLogger(logging.getLogger("driftway"), steps, {})
+    processors: list[Any] = [filter_by_level, render_to_log_kwargs, _with_fields]
+    return BoundLogger(logging.getLogger("driftway"), processors, {})
 
 
 class Outage:
-    """Logs that a server went away once, and that it came back once."""
+    """Logs one line when a server becomes unreachable, and one when it is reachable again."""
 
     def __init__(self, server: str) -> None:
         self._server = server

@@ -1,4 +1,4 @@
-"""Checks on the names and durations that users hand in."""
+"""Validating the names and durations that users pass in."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -15,21 +15,22 @@ NO_MARKER: Final = ""
 EVERY_MARKER: Final = "*"
 UNITS: Final = {"day": 86400, "hour": 3600, "minute": 60, "second": 1, "week": 7 * 86400}
 
-# Controls, line ends, marks that reorder a terminal's line, marks of no width, lone surrogates.
+# Control characters, line separators, bidirectional and zero-width marks, and lone surrogates.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u200b\ufeff\ud800-\udfff]"
 )
-# Braces would move the hash tag of a Redis key; the rest have a meaning in lists of markers.
+# Braces would change a Redis key's hash tag. The others are syntax in lists of compatibility
+# markers.
 _RESERVED = re.compile(r"[,{}*\s]")
 
 
 def trim(text: str) -> str:
-    """The text without the white space and byte-order mark that saving and pasting add."""
+    """Strip the white space and byte-order mark that saving and pasting can add."""
     return text.strip().strip("\ufeff\u200b").strip()
 
 
 def check_name(value: object, what: str) -> str:
-    """The name without the white space around it. Letter case is kept, and counts."""
+    """Return the trimmed name, or raise `UsageError`. Names are case-sensitive."""
     if not isinstance(value, str):
         raise UsageError(
             f"The {what} must be a string, not {type(value).__name__}. Convert it with str()."
@@ -44,7 +45,7 @@ def check_name(value: object, what: str) -> str:
     return name
 
 
-def _check_route(value: object, what: str) -> str:
+def _check_routing_name(value: object, what: str) -> str:
     name = check_name(value, what)
     if found := _RESERVED.search(name):
         raise UsageError(
@@ -54,16 +55,16 @@ def _check_route(value: object, what: str) -> str:
 
 
 def listed(given: Iterable[str] | str | None) -> list[str]:
-    """One name, several or none."""
+    """Return a list for an option that takes one name, several names or None."""
     return [given] if isinstance(given, str) else list(given or ())
 
 
 def check_queue(value: object) -> str:
-    return _check_route(value, "queue")
+    return _check_routing_name(value, "queue")
 
 
 def check_marker(value: object) -> str:
-    return _check_route(value, "compatibility marker")
+    return _check_routing_name(value, "compatibility marker")
 
 
 def to_seconds(value: Duration) -> float:
@@ -71,12 +72,14 @@ def to_seconds(value: Duration) -> float:
 
 
 def in_words(seconds: float) -> str:
+    """Format a duration in the largest unit that divides it, such as `2 hours`."""
     name = next((name for name, size in UNITS.items() if seconds % size == 0), "second")
     count = seconds / UNITS[name]
     return f"{count:,.10g} {name}{'' if count == 1 else 's'}"
 
 
 def check_duration(value: Duration, what: str, *, allow_zero: bool = False) -> float:
+    """Return the duration in seconds, or raise `UsageError`."""
     seconds = to_seconds(value)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise UsageError(f"The {what} must be seconds or a timedelta, not {value!r}.")
@@ -91,7 +94,7 @@ def check_timeout(value: Duration | None, what: str = "timeout") -> float | None
 
 
 def check_volatile(names: object) -> frozenset[str]:
-    """The `volatile=` option: one name, or several."""
+    """Validate the `volatile=` option, which takes one name or several."""
     given = [names] if isinstance(names, str) else names
     if not isinstance(given, Collection) or not all(isinstance(name, str) for name in given):
         raise UsageError(f'volatile is {names!r}. Name parameters or fields: volatile=["sent_at"].')

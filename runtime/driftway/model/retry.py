@@ -1,4 +1,4 @@
-"""How an activity is attempted: its retries, its timeouts and its queue."""
+"""An activity's retry policy and timeouts, as users write them and as history stores them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,15 +10,17 @@ from driftway.model.names import Duration, check_duration, check_name
 
 
 class Retry(Struct, frozen=True, kw_only=True):
-    """When a failed activity runs again.
+    """The retry policy of an activity.
 
-    Attempt `n + 1` starts `initial_delay * backoff ** (n - 1)` after attempt `n` failed, and no
-    later than `max_delay` after it: by default five minutes, or `initial_delay` if that is longer.
-    `max_attempts=None` retries for ever. An error whose class, or one of whose base classes, is
-    in `non_retryable` ends the activity at once.
+    Attempt `n + 1` starts `initial_delay * backoff ** (n - 1)` after attempt `n` failed. The delay
+    is capped at `max_delay`: by default five minutes, or `initial_delay` if that is longer.
+    `max_attempts=None` retries forever. An error is not retried if its class, or one of its base
+    classes, is in `non_retryable`.
 
-        @activity(retry=Retry(max_attempts=10, initial_delay=2, non_retryable=[KeyError]))
-        async def charge(order: Order) -> Receipt: ...
+    ```python
+    @activity(retry=Retry(max_attempts=10, initial_delay=2, non_retryable=[KeyError]))
+    async def charge(order: Order) -> Receipt: ...
+    ```
     """
 
     max_attempts: int | None = 5
@@ -40,6 +42,7 @@ class Retry(Struct, frozen=True, kw_only=True):
         self.policy()
 
     def policy(self) -> "ActivityPolicy":
+        """Return these options in the form that history stores."""
         first = check_duration(self.initial_delay, "initial_delay", allow_zero=True)
         if self.max_delay is None:
             longest = max(first, DEFAULT_POLICY.max_delay)
@@ -63,7 +66,7 @@ def _error_name(kind: object) -> str:
 
 
 class ActivityPolicy(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What history keeps of an activity's options. The defaults are part of the stored format."""
+    """An activity's options as history stores them. The defaults are part of the stored format."""
 
     max_attempts: int | None = 5
     initial_delay: float = 0.5
@@ -76,7 +79,7 @@ class ActivityPolicy(Struct, frozen=True, omit_defaults=True, gc=False):
     limit_key: str | None = None
 
     def delay_after(self, attempt: int) -> float | None:
-        """Seconds until the next attempt, or None if `attempt` was the last."""
+        """Return the seconds until the next attempt, or None if `attempt` was the last."""
         if self.max_attempts is not None and attempt >= self.max_attempts:
             return None
         try:

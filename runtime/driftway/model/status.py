@@ -1,4 +1,4 @@
-"""Where a run stands."""
+"""The statuses of a run, and the reason that a run is blocked or has closed."""
 
 from typing import Literal, assert_never, get_args
 
@@ -26,7 +26,7 @@ OPEN: tuple[Status, ...] = ("running", "blocked")
 
 
 class Block(Struct, frozen=True):
-    """Why some code cannot move a run."""
+    """Why a run is blocked: the error that one build of its code raised."""
 
     error: str
     """The class of the error, such as `NondeterminismError`."""
@@ -34,7 +34,7 @@ class Block(Struct, frozen=True):
     location: str
     """`file:line` in the workflow's code."""
     fingerprint: str
-    """The definition that met the error."""
+    """The fingerprint of the definition that raised the error."""
     traceback: str = ""
 
     def __str__(self) -> str:
@@ -45,6 +45,7 @@ decode_block = msgspec.json.Decoder(Block).decode
 
 
 def status_after(closing: Closing) -> Status:
+    """Return the status of a run that has closed with this event."""
     match closing:
         case WorkflowCompleted():
             return "completed"
@@ -63,7 +64,7 @@ def status_after(closing: Closing) -> Status:
 
 
 def failure_in(closing: Closing) -> Failure:
-    """Why a run that closed without a result has none."""
+    """Return the reason that a run closed without a result, as a `Failure`."""
     if isinstance(closing, WorkflowFailed):
         return closing.failure
     reason = closing.reason if isinstance(closing, WorkflowCancelled | WorkflowTerminated) else ""
@@ -71,7 +72,7 @@ def failure_in(closing: Closing) -> Failure:
 
 
 def explain(closing: Closing) -> str:
-    """How a run closed without a result, to follow its name in a sentence."""
+    """Describe how a run closed without a result, as in "was cancelled: out of stock"."""
     status = status_after(closing)
     text = {"failed": "failed", "timed_out": "timed out"}.get(status, f"was {status}")
     failure = failure_in(closing)

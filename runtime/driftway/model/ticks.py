@@ -1,4 +1,4 @@
-"""When a schedule ticks, and what it does about ticks that overlap or were missed."""
+"""Computing a schedule's ticks, which are the times at which it starts runs."""
 
 from bisect import bisect_right
 from datetime import UTC, datetime, timedelta
@@ -17,7 +17,7 @@ Missed = Literal["all", "latest", "skip"]
 
 SHORTEST_INTERVAL: Final = 0.1
 LATE: Final = timedelta(minutes=1)
-"""Under `missed="skip"`, a tick that is later than this starts nothing."""
+"""With `missed="skip"`, a tick that is overdue by more than this starts no run."""
 
 _MILLISECOND = timedelta(milliseconds=1)
 _ALIASES = {
@@ -33,7 +33,7 @@ _CRON_HINT = "Give minute, hour, day of month, month and day of week, as in '30 
 
 
 class Timing(Struct, frozen=True):
-    """Either `cron` and `time_zone`, or `every`. All the times that it takes and gives are UTC."""
+    """When a schedule ticks: by `cron` and `time_zone`, or by `every`. All times are in UTC."""
 
     cron: str | None
     time_zone: str | None
@@ -42,19 +42,19 @@ class Timing(Struct, frozen=True):
     """Intervals are counted from this second, so they never drift."""
 
     def after(self, moment: datetime) -> datetime:
-        """The first tick that is later than `moment`."""
+        """Return the first tick that is later than `moment`."""
         if self.every is not None:
             origin, step = self.created_at.replace(microsecond=0), timedelta(seconds=self.every)
             return origin + ((moment - origin) // step + 1) * step
         assert self.cron is not None and self.time_zone is not None
-        # Asked during an hour's second pass, cronsim may first offer a time in its first.
+        # In the hour that repeats when clocks go back, cronsim may first yield a time in the past.
         for local in CronSim(self.cron, moment.astimezone(ZoneInfo(self.time_zone))):
             if (tick := local.astimezone(UTC)) > moment:
                 return tick
         raise UsageError(f"The cron expression {self.cron!r} matches no date. Check its days.")
 
     def latest(self, tick: datetime, now: datetime) -> datetime:
-        """The last tick from `tick` up to `now`, without visiting those in between."""
+        """Return the last tick between `tick` and `now`, by binary search."""
         if self.after(tick) > now:
             return tick
         span = range((now - tick) // _MILLISECOND + 1)
@@ -65,6 +65,7 @@ class Timing(Struct, frozen=True):
 def timing_of(
     cron: str | None, time_zone: str | None, every: Duration | None, now: datetime
 ) -> Timing:
+    """Validate a schedule's timing options, or raise `UsageError`."""
     if (cron is None) == (every is None):
         raise UsageError("A schedule needs either a cron expression or an interval. Give one.")
     if every is None:

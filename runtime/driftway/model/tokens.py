@@ -1,4 +1,7 @@
-"""Tokens: an activity's key, signed with its namespace's secret. Whoever has one may end it."""
+"""Tokens for async completion: a task's key, signed with the namespace's secret.
+
+Anyone who has the token can complete or fail the activity.
+"""
 
 import hmac
 import re
@@ -6,18 +9,18 @@ import re
 from driftway.model.errors import UsageError
 from driftway.model.names import trim
 
-_SIGNATURE = 32
-# Only what needs no quoting in a URL or a shell, and in one letter case.
+_SIGNATURE_LENGTH = 32
+# Tokens use only lower-case characters that need no quoting in a URL or a shell.
 _TOKEN = re.compile(r"([0-9a-f-]{36}(?:\.[0-9]{1,10})?)_([0-9]{1,10})_[0-9a-f]{32}")
 
 
 def token_of(secret: bytes, key: str) -> str:
-    signature = hmac.digest(secret, key.encode(), "sha256").hex()[:_SIGNATURE]
+    signature = hmac.digest(secret, key.encode(), "sha256").hex()[:_SIGNATURE_LENGTH]
     return f"{key.replace(':', '_')}_{signature}"
 
 
 def key_of(secret: bytes, token: object) -> str:
-    """The key of the task that the token stands for. No error quotes the token."""
+    """Verify a token and return its task's key. Errors never quote the token, which is a secret."""
     text = trim(token).lower() if isinstance(token, str) else ""
     if (found := _TOKEN.fullmatch(text)) is None:
         raise UsageError(

@@ -108,7 +108,7 @@ async def test_headers_reach_activities_children_continuations_and_resets(space,
 
 @pytest.mark.parametrize(
     ("headers", "cause"),
-    [({"n": 1}, "Map text to text"), ("a=b", "Map text"), ({"a": "x" * 20_000}, "limit is 16,384")],
+    [({"n": 1}, "Use str keys"), ("a=b", "Use str keys"), ({"a": "x" * 20_000}, "limit is 16,384")],
 )
 async def test_bad_headers_are_refused(space, headers, cause):
     with pytest.raises(UsageError, match=cause):

@@ -1,4 +1,4 @@
-"""Finding the payload codec and the interceptors that settings name."""
+"""Importing the payload codec and the interceptors that the settings name."""
 
 import inspect
 import pkgutil
@@ -16,8 +16,8 @@ CodecSetting = PayloadCodec | str | None
 InterceptorsSetting = Iterable[Interceptor | str] | Interceptor | str | None
 
 
-def _made(given: object, what: str) -> object:
-    """The object that `module:name` names. A class or a function is called to make it."""
+def _load_object(given: object, what: str) -> object:
+    """Resolve a `module:name` string, and call a class or a function to get the object."""
     found = given
     try:
         if isinstance(given, str):
@@ -31,7 +31,7 @@ def _made(given: object, what: str) -> object:
     except UsageError:
         raise
     except Exception as error:
-        # Not quoted, in case a key was put here by mistake.
+        # The setting is not quoted, in case someone put an encryption key there by mistake.
         raise UsageError(
             f"{what} cannot be loaded: {type(error).__name__}: {one_line(error)}. "
             "Name an object in a module that is installed, or is in the current folder."
@@ -42,7 +42,7 @@ def load_envelope(given: CodecSetting) -> PayloadEnvelope:
     if given is None or given == "":
         return NO_CODEC
     what = "The payload codec (DW_PAYLOAD_CODEC)"
-    codec = _made(given, what)
+    codec = _load_object(given, what)
     if not isinstance(codec, PayloadCodec) or isinstance(codec, str | bytes):
         raise UsageError(
             f"{what} is {type(codec).__name__}. Give an object with encode(bytes) and "
@@ -56,7 +56,7 @@ def load_interceptors(given: InterceptorsSetting) -> InterceptorChain | None:
         given = filter(None, map(trim, given.split(",")))
     what, members = "An interceptor (DW_INTERCEPTORS)", []
     for each in given if isinstance(given, Iterable) else filter(None, [given]):
-        if not isinstance(member := _made(each, what), Interceptor):
+        if not isinstance(member := _load_object(each, what), Interceptor):
             raise UsageError(f"{what} is {type(member).__name__}. Subclass Interceptor.")
         members.append(member)
     return InterceptorChain(members) if members else None

@@ -1,4 +1,4 @@
-"""Settings, from keywords and the environment."""
+"""Loading and validating settings from keyword arguments and environment variables."""
 
 import fcntl
 import os
@@ -44,6 +44,8 @@ _SECONDS = re.compile(r"([-+]?[0-9]*\.?[0-9]+)\.? *(s|secs?|seconds?)?", re.IGNO
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    """The validated settings of one client or worker. `load_settings` builds them."""
+
     database_url: str
     redis_url: str
     namespace: str = DEFAULT_NAMESPACE
@@ -54,7 +56,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     interceptors: InterceptorChain | None = None
 
     def keywords(self) -> dict[str, Any]:
-        """For another client or worker on the same servers, with the same hooks."""
+        """Return the keywords that give another client or worker the same servers and plugins."""
         return {
             "database_url": self.database_url,
             "redis_url": self.redis_url,
@@ -67,11 +69,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         return f"Settings(namespace={self.namespace!r}, ...)"  # The URLs may hold passwords.
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
-        return [("namespace", self.namespace)]  # rich prefers this, and a struct's shows all.
+        return [("namespace", self.namespace)]  # The inherited method would print the URLs.
 
 
-def _clean(text: str | None) -> str | None:
-    """The text as it was meant: `docker run --env-file` keeps quotes, and editors add the rest."""
+def _unquote(text: str | None) -> str | None:
+    """Strip white space and quotes: `docker run --env-file` leaves quotes in a value."""
     if not isinstance(text, str | None):
         raise UsageError(f"A setting is {type(text).__name__}, not text. Convert it with str().")
     text = trim(text or "")
@@ -81,11 +83,11 @@ def _clean(text: str | None) -> str | None:
 
 
 def read_variable(name: str) -> str | None:
-    return _clean(os.environ.get(name))
+    return _unquote(os.environ.get(name))
 
 
 def _url(value: str | None, variable: str, schemes: Mapping[str, str]) -> str:
-    """The URL, checked here because the drivers' own errors quote pieces of the password."""
+    """Validate a URL here, because the drivers' own errors quote parts of the password."""
     if value is None:
         raise UsageError(f"{variable} is not set. Set it, or unset both URLs and run `dw dev`.")
     parts = _URL.fullmatch(value)
@@ -126,7 +128,7 @@ def _namespace(value: str) -> str:
 
 def _markers(value: str | Iterable[str]) -> tuple[str, ...]:
     given = value.split(",") if isinstance(value, str) else value
-    names = dict.fromkeys(filter(None, map(_clean, given)))
+    names = dict.fromkeys(filter(None, map(_unquote, given)))
     return tuple(name if name == EVERY_MARKER else check_marker(name) for name in names)
 
 
@@ -148,12 +150,15 @@ def _ttl(value: Duration | None) -> float:
 def load_markers(
     compatibility: str | None, supported: str | Iterable[str] | None
 ) -> tuple[str | None, tuple[str, ...]]:
-    """A build's own marker, and the others that it serves. None stands for the variable."""
+    """Return the build's compatibility marker, and the other markers that it supports.
+
+    An argument that is None is read from its environment variable.
+    """
     if compatibility is None:
         compatibility = os.environ.get("DW_V2_CURRENT_COMPATIBILITY")
     if supported is None:
         supported = read_variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
-    compatibility = _clean(compatibility)
+    compatibility = _unquote(compatibility)
     return check_marker(compatibility) if compatibility else None, _markers(supported)
 
 
@@ -168,9 +173,12 @@ def load_settings(
     payload_codec: CodecSetting = None,
     interceptors: InterceptorsSetting = None,
 ) -> Settings:
-    """Each keyword wins over its variable. `compatibility=""` means no marker."""
-    database_url = _clean(database_url) or read_variable("DW_DATABASE_URL")
-    redis_url = _clean(redis_url) or read_variable("DW_REDIS_URL")
+    """Load the settings. A keyword overrides its environment variable.
+
+    Pass `compatibility=""` for no compatibility marker.
+    """
+    database_url = _unquote(database_url) or read_variable("DW_DATABASE_URL")
+    redis_url = _unquote(redis_url) or read_variable("DW_REDIS_URL")
     if database_url is None and redis_url is None:
         database_url, redis_url = _dev_servers()
     compatibility, supported = load_markers(compatibility, supported)
@@ -182,7 +190,7 @@ def load_settings(
         database_url=_url(database_url, "DW_DATABASE_URL", _POSTGRES),
         redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
         namespace=_namespace(
-            _clean(namespace) or read_variable("DW_NAMESPACE") or DEFAULT_NAMESPACE
+            _unquote(namespace) or read_variable("DW_NAMESPACE") or DEFAULT_NAMESPACE
         ),
         compatibility=compatibility,
         supported=supported,
@@ -193,14 +201,14 @@ def load_settings(
 
 
 class Surroundings:
-    """Counts the times that the test kit has pointed this process at other servers."""
+    """Counts the calls of `pointed_at`, so that cached clients notice that the servers changed."""
 
     changes = 0
 
 
 @contextmanager
 def pointed_at(settings: Settings) -> Iterator[None]:
-    """Send every client that takes its servers from the environment to these instead."""
+    """Set the environment so that every client in this process uses these servers."""
     names = ("DW_DATABASE_URL", "DW_REDIS_URL", "DW_NAMESPACE")
     before = {name: os.environ[name] for name in names if name in os.environ}
     values = (settings.database_url, settings.redis_url, settings.namespace)
@@ -216,6 +224,7 @@ def pointed_at(settings: Settings) -> Iterator[None]:
 
 
 def _dev_servers() -> tuple[str, str]:
+    """Return the URLs of the `dw dev` that runs in this folder. It holds a lock on the file."""
     try:
         with DEV_FILE.open("rb") as file:
             try:
@@ -232,7 +241,7 @@ def _dev_servers() -> tuple[str, str]:
 
 @contextmanager
 def advertise_dev(database_url: str, redis_url: str) -> Iterator[None]:
-    """Let commands in this folder find these servers. The lock dies with this process."""
+    """Publish these URLs to commands run in this folder, for as long as this process lives."""
     DEV_FILE.parent.mkdir(exist_ok=True)
     DEV_FILE.unlink(missing_ok=True)
     DEV_FILE.touch(mode=0o600)
@@ -243,8 +252,8 @@ def advertise_dev(database_url: str, redis_url: str) -> Iterator[None]:
 
 
 def address_of(url: str) -> str:
-    """Where a URL points, without the parts that may hold a password."""
-    place, _, options = url.partition("://")[2].rpartition("@")[2].partition("?")
+    """Return the host and path of a URL, without the parts that may hold a password."""
+    address, _, options = url.partition("://")[2].rpartition("@")[2].partition("?")
     if "?" in url.rpartition("@")[0]:
         return "the configured address"  # The '@' may be inside a password option.
-    return next(iter(parse_qs(options).get("host", ())), place)
+    return next(iter(parse_qs(options).get("host", ())), address)

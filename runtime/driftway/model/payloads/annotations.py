@@ -1,4 +1,4 @@
-"""What an annotation implies for every value: whether it can be stored, and may hold a set."""
+"""Examining a type annotation once: whether it can be stored, and what its values may contain."""
 
 import enum
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from driftway.model.payloads.pydantic_models import (
     may_hold_sets,
 )
 
-_NOT_KEYS = (
+_INVALID_KEY_TYPES = (
     info.BoolType,
     info.NoneType,
     info.CollectionType,
@@ -27,7 +27,7 @@ _NOT_KEYS = (
 
 
 class UnstorableError(TypeError):
-    """Its text ends with the cure."""
+    """The type has no JSON form. The message ends with advice on what to use."""
 
 
 class Contents(enum.Flag):
@@ -39,7 +39,7 @@ class Contents(enum.Flag):
 
 
 def _types(annotation: Any) -> Iterator[info.Type]:
-    """Every type inside an annotation that msgspec accepts."""
+    """Yield every type inside an annotation that msgspec accepts."""
     seen: set[int] = set()
     root = info.type_info(annotation)
     waiting: list[Any] = [root]
@@ -55,15 +55,15 @@ def _types(annotation: Any) -> Iterator[info.Type]:
             waiting += [getattr(part, name) for name in part.__struct_fields__]
 
 
-def _refuse(cls: Any, where: str = "") -> UnstorableError:
+def _unstorable(cls: Any, where: str = "") -> UnstorableError:
     name = getattr(cls, "__name__", str(cls))
     if isinstance(cls, type) and issubclass(cls, dict | list | tuple | set):
-        cure = "Annotate the built-in collection that it extends"
+        advice = "Annotate the built-in collection that it extends"
     elif cls is Iterable:
-        cure = "Use a list, as pydantic makes it an iterator that can be read only once"
+        advice = "Use a list, as pydantic makes it an iterator that can be read only once"
     else:
-        cure = "Use another type, or call register_converter for it"
-    return UnstorableError(f"{name}{where} has no JSON form. {cure}")
+        advice = "Use another type, or call register_converter for it"
+    return UnstorableError(f"{name}{where} has no JSON form. {advice}")
 
 
 def examine(annotation: Any, known: type, *, validated: bool = False) -> Contents:
@@ -82,7 +82,7 @@ def examine(annotation: Any, known: type, *, validated: bool = False) -> Content
                 contents |= Contents.CLOCK_CHECKS
                 if validated:
                     raise TypeError("__post_init__ reads the clock")
-        elif isinstance(part, info.DictType) and isinstance(part.key_type, _NOT_KEYS):
+        elif isinstance(part, info.DictType) and isinstance(part.key_type, _INVALID_KEY_TYPES):
             raise UnstorableError(
                 "the keys of a dict must be text in JSON. Use str, int, UUID, date or enum keys, "
                 "or a list of pairs"
@@ -92,11 +92,11 @@ def examine(annotation: Any, known: type, *, validated: bool = False) -> Content
             if is_model(cls):
                 for inner in arbitrary_types(cls):
                     if not converter_for(inner):
-                        raise _refuse(inner, f" in {cls.__name__}")
+                        raise _unstorable(inner, f" in {cls.__name__}")
                 if may_hold_sets(cls):
                     contents |= Contents.SETS
                 if clock_checks_of(cls):
                     contents |= Contents.CLOCK_CHECKS
             elif not (cls is object or isinstance(cls, known) or converter_for(cls)):
-                raise _refuse(cls)
+                raise _unstorable(cls)
     return contents

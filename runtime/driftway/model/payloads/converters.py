@@ -1,4 +1,4 @@
-"""Converters, which users register for the types that have no JSON form of their own."""
+"""The registry of converters, which users provide for types that have no JSON form."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,10 +26,13 @@ def register_converter(
 ) -> None:
     """Store values of `cls`, and of its subclasses, as the type `stored_as`.
 
-        register_converter(Path, str, encode=str, decode=Path)
-
     Call it at the top level of a module that both workers and clients import. `encode` must give
-    the same result for the same value in every process. A later call for a class replaces this one.
+    the same result for the same value in every process. A later call for the same class replaces
+    this one.
+
+    ```python
+    register_converter(Path, str, encode=str, decode=Path)
+    ```
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise DefinitionError(
@@ -52,6 +55,7 @@ def register_converter(
 
 
 def converter_for(cls: Any) -> Converter | None:
+    """Return the converter of the class or of its nearest base class that has one."""
     if _registered:
         for base in getattr(cls, "__mro__", ()):
             if base in _registered:

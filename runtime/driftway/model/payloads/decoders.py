@@ -1,7 +1,8 @@
-"""An annotation's decoder: msgspec's own, with stand-ins for the types that msgspec cannot read.
+"""Building the decoder for a type annotation.
 
-Those are pydantic models, unions whose members look alike in JSON (two dataclasses, or `UUID |
-str`), enums of mixed values or in a `Literal`, and any class with one of these in a field.
+It is msgspec's decoder, with a stand-in class for each type that msgspec cannot read. Those are
+pydantic models, unions whose members look alike in JSON (two dataclasses, or `UUID | str`), enums
+with mixed values or in a `Literal`, and any class that has one of these in a field.
 """
 
 import contextlib
@@ -24,11 +25,11 @@ from driftway.model.payloads.pydantic_models import is_model, load_model
 from driftway.model.payloads.values import RefusalError, canonical, difference, to_json
 
 Decode = Callable[[bytes | Raw], Any]
-Read = Callable[[Any, "_Reading"], Any]
+Read = Callable[[Any, "_DecodePass"], Any]
 
 
 class _StandIn(type):
-    """A class that msgspec does not know, so that it hands the parsed JSON to `read`."""
+    """The metaclass of stand-ins. msgspec does not know them, so it passes their JSON to `read`."""
 
     read: Read
 
@@ -36,19 +37,19 @@ class _StandIn(type):
         return True
 
 
-class _Seen(dict[Any, _StandIn]):
-    """The stand-ins of one annotation, and what was learnt while making them."""
+class _StandIns(dict[Any, _StandIn]):
+    """The stand-ins of one annotation, and what was learned about it while building them."""
 
     def __init__(self, validated: bool) -> None:
         self.validated = validated
         self.contents = Contents.NOTHING
 
 
-class _Reading:
-    """One pass over parsed JSON, which reads each part as each type once.
+class _DecodePass:
+    """One pass over parsed JSON, which caches the result of reading each part as each type.
 
-    Every member of a union is tried, so a tree of unions would otherwise take time that doubles
-    with each level.
+    Every member of a union is tried, so without the cache the time would double with each level of
+    nested unions.
     """
 
     def __init__(self) -> None:
@@ -76,11 +77,11 @@ class _Reading:
 
 def _read_custom(cls: Any, parsed: Any) -> Any:
     if isinstance(cls, _StandIn):
-        return cls.read(parsed, _Reading())
+        return cls.read(parsed, _DecodePass())
     if is_model(cls):
         return load_model(cls, to_json(parsed), _read_custom)
     if converter := converter_for(get_origin(cls) or cls):
-        stored = _stored_form(converter.stored_as)(to_json(parsed))
+        stored = _cached_decoder(converter.stored_as)(to_json(parsed))
         try:
             return converter.decode(stored)
         except Exception as error:  # In a union, this only rules out one member.
@@ -89,59 +90,62 @@ def _read_custom(cls: Any, parsed: Any) -> Any:
 
 
 @functools.cache
-def _stored_form(annotation: Any) -> Decode:
+def _cached_decoder(annotation: Any) -> Decode:
     return decoder_for(annotation)[0]
 
 
 def decoder_for(annotation: Any, *, validated: bool = False) -> tuple[Decode, Contents]:
-    """The decoder, and whether its values may hold sets.
+    """Return the annotation's decoder, and what its values may contain.
 
-    If `validated`, it is for payloads that the `__post_init__` methods have accepted before.
-    Raises `TypeError` for a type that cannot be read, and `NameError` for an undefined one.
+    With `validated`, the decoder is for payloads that have already passed their `__post_init__`
+    clock checks. Raises `TypeError` for a type that cannot be read, and `NameError` for an
+    undefined type.
     """
-    seen = _Seen(validated)
-    readable = _readable(annotation, seen)
+    stand_ins = _StandIns(validated)
+    readable = _with_stand_ins(annotation, stand_ins)
     if isinstance(annotation, type) and is_model(annotation):
-        return lambda data: load_model(annotation, bytes(data), _read_custom), seen.contents
-    return msgspec.json.Decoder(readable, dec_hook=_read_custom).decode, seen.contents
+        return lambda data: load_model(annotation, bytes(data), _read_custom), stand_ins.contents
+    return msgspec.json.Decoder(readable, dec_hook=_read_custom).decode, stand_ins.contents
 
 
-def _readable(annotation: Any, seen: _Seen) -> Any:
+def _with_stand_ins(annotation: Any, stand_ins: _StandIns) -> Any:
+    """Return the annotation with each part that msgspec cannot read replaced by a stand-in."""
     try:
         msgspec.json.Decoder(annotation)
-        seen.contents |= examine(annotation, _StandIn, validated=seen.validated)
-    except (TypeError, RecursionError):  # The second for a `type` alias that contains itself.
+        stand_ins.contents |= examine(annotation, _StandIn, validated=stand_ins.validated)
+    except (TypeError, RecursionError):  # A recursive `type` alias raises RecursionError.
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
         if origin in (Annotated, Required, NotRequired, typing.Final):
-            inner = _readable(args[0], seen)
+            inner = _with_stand_ins(args[0], stand_ins)
             return Annotated[inner, *args[1:]] if origin is Annotated else inner
         if hasattr(annotation, "__supertype__"):
-            return _readable(annotation.__supertype__, seen)
+            return _with_stand_ins(annotation.__supertype__, stand_ins)
         if cls is Iterable:
-            return _readable(types.GenericAlias(list, args or Any), seen)
-        if annotation in seen:
-            return seen[annotation]
+            return _with_stand_ins(types.GenericAlias(list, args or Any), stand_ins)
+        if annotation in stand_ins:
+            return stand_ins[annotation]
         if origin in (typing.Union, types.UnionType):
-            build = _union
+            build = _union_reader
         elif origin is typing.Literal or isinstance(cls, enum.EnumType):
-            build = _choice
+            build = _choice_reader
         elif hasattr(cls, "__value__"):
-            build = _alias
+            build = _alias_reader
         elif isinstance(cls, type) and _is_record(cls):
-            build = _record
+            build = _record_reader
         elif isinstance(origin, type) and origin.__module__ in ("builtins", "collections.abc"):
             examine(origin, _StandIn)
             collection = types.GenericAlias(
-                origin, tuple(arg if arg is ... else _readable(arg, seen) for arg in args)
+                origin,
+                tuple(arg if arg is ... else _with_stand_ins(arg, stand_ins) for arg in args),
             )
-            seen.contents |= examine(collection, _StandIn)
+            stand_ins.contents |= examine(collection, _StandIn)
             return collection
         else:
             raise
-        # Known before it is built, as a type may contain itself.
-        stand_in = seen[annotation] = _StandIn(_name(annotation), (), {})
-        stand_in.read = build(annotation, seen)
+        # Register it before building it, because a type may contain itself.
+        stand_in = stand_ins[annotation] = _StandIn(_name(annotation), (), {})
+        stand_in.read = build(annotation, stand_ins)
         return stand_in
     return annotation
 
@@ -150,8 +154,8 @@ def _name(annotation: Any) -> str:
     return getattr(annotation, "__name__", None) or "union"
 
 
-def _applied(hint: Any, generic: Any) -> Any:
-    """The hint, with the type arguments of `generic` for its type variables."""
+def _substitute(hint: Any, generic: Any) -> Any:
+    """Return the hint with its type variables replaced by the type arguments of `generic`."""
     variables = getattr(get_origin(generic), "__parameters__", ())
     given = dict(zip(variables, get_args(generic), strict=False))
     if isinstance(hint, TypeVar):
@@ -161,10 +165,10 @@ def _applied(hint: Any, generic: Any) -> Any:
     return hint
 
 
-def _choice(annotation: Any, seen: _Seen) -> Read:
+def _choice_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     choices = {to_json(choice): choice for choice in get_args(annotation) or annotation}
 
-    def read(parsed: Any, reading: _Reading) -> Any:
+    def read(parsed: Any, decoding: _DecodePass) -> Any:
         try:
             return choices[to_json(parsed)]
         except KeyError:
@@ -173,9 +177,9 @@ def _choice(annotation: Any, seen: _Seen) -> Read:
     return read
 
 
-def _alias(annotation: Any, seen: _Seen) -> Read:
-    meant = _readable(_applied(annotation.__value__, annotation), seen)
-    return lambda parsed, reading: reading.convert(parsed, meant)
+def _alias_reader(annotation: Any, stand_ins: _StandIns) -> Read:
+    target = _with_stand_ins(_substitute(annotation.__value__, annotation), stand_ins)
+    return lambda parsed, decoding: decoding.convert(parsed, target)
 
 
 def _is_record(cls: type) -> bool:
@@ -187,12 +191,12 @@ def _is_record(cls: type) -> bool:
     )
 
 
-def _record(annotation: Any, seen: _Seen) -> Read:
-    """Reads into a struct with the same JSON, and builds the real class from that."""
+def _record_reader(annotation: Any, stand_ins: _StandIns) -> Read:
+    """Return a reader that decodes into a struct with the same JSON, then builds the real class."""
     cls: Any = get_origin(annotation) or annotation
     hints = typing.get_type_hints(cls, include_extras=True)
     options: dict[str, Any] = {}
-    late: list[str] = []
+    not_in_init: list[str] = []
     if issubclass(cls, Struct):
         fields = msgspec.structs.fields(cls)
         required = {field.name: field.required for field in fields}
@@ -218,26 +222,26 @@ def _record(annotation: Any, seen: _Seen) -> Read:
             field.name: field.default is field.default_factory is dataclasses.MISSING
             for field in dataclasses.fields(cls)
         }
-        late = [field.name for field in dataclasses.fields(cls) if not field.init]
-    shadow = [
+        not_in_init = [field.name for field in dataclasses.fields(cls) if not field.init]
+    struct_fields = [
         (
             name,
-            _readable(_applied(hints.get(name, Any), annotation), seen),
+            _with_stand_ins(_substitute(hints.get(name, Any), annotation), stand_ins),
             NODEFAULT if needed else UNSET,
         )
         for name, needed in required.items()
     ]
-    struct = msgspec.defstruct(cls.__name__, shadow, kw_only=True, **options)
+    struct = msgspec.defstruct(cls.__name__, struct_fields, kw_only=True, **options)
     if post_init_reads_clock(cls):
-        seen.contents |= Contents.CLOCK_CHECKS
-    trusted = seen.validated and post_init_reads_clock(cls)
+        stand_ins.contents |= Contents.CLOCK_CHECKS
+    trusted = stand_ins.validated and post_init_reads_clock(cls)
 
-    def read(parsed: Any, reading: _Reading) -> Any:
-        held = msgspec.structs.asdict(reading.convert(parsed, struct))
+    def read(parsed: Any, decoding: _DecodePass) -> Any:
+        held = msgspec.structs.asdict(decoding.convert(parsed, struct))
         found = {name: value for name, value in held.items() if value is not UNSET}
         if issubclass(cls, dict):
             return {name: found[name] for name in parsed if name in found}
-        given = {name: value for name, value in found.items() if name not in late}
+        given = {name: value for name, value in found.items() if name not in not_in_init}
         if trusted:
             record = cls.__new__(cls)
             # `__post_init__` may build things, but cannot refuse or alter what it once accepted.
@@ -245,42 +249,45 @@ def _record(annotation: Any, seen: _Seen) -> Read:
                 record.__init__(**given)
         else:
             record = cls(**given)
-        for name in found if trusted else found.keys() & late:
+        for name in found if trusted else found.keys() & not_in_init:
             object.__setattr__(record, name, found[name])
         return record
 
     return read
 
 
-def _union(annotation: Any, seen: _Seen) -> Read:
+def _union_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     members = [
-        (_name(member), _readable(member, seen))
+        (_name(member), _with_stand_ins(member, stand_ins))
         for member in get_args(annotation)
         if member is not msgspec.UnsetType
     ]
     return functools.partial(_read_union, members)
 
 
-def _read_union(members: list[tuple[str, Any]], stored: Any, reading: _Reading) -> Any:
-    """The member that fits best. Their order never counts: `typing` does not always keep it."""
-    if reading.unions == UNION_DEPTH:
+def _read_union(members: list[tuple[str, Any]], stored: Any, decoding: _DecodePass) -> Any:
+    """Return the value of the member that fits best.
+
+    The order of the members is ignored, because `typing` does not always preserve it.
+    """
+    if decoding.unions == UNION_DEPTH:
         raise RefusalError(f"has unions nested more than {UNION_DEPTH} levels deep. Flatten it.")
     fits, problems = [], []
-    reading.unions += 1
+    decoding.unions += 1
     for name, member in members:
         try:
-            fits.append((name, reading.convert(stored, member)))
+            fits.append((name, decoding.convert(stored, member)))
         except msgspec.ValidationError as error:
             problems.append(f"{name} ({error!s:.200})")
-    reading.unions -= 1
+    decoding.unions -= 1
     if not fits:
         raise ValueError(f"It is none of {', '.join(problems)}")
     if len(fits) == 1:
         return fits[0][1]
-    ranked = sorted(((_misfit(stored, v), name, v) for name, v in fits), key=lambda fit: fit[:2])
-    misfit, name, best = ranked[0]
-    for other_misfit, other_name, other in ranked[1:]:
-        if other_misfit == misfit and difference(best, other):
+    ranked = sorted(((_mismatch(stored, v), name, v) for name, v in fits), key=lambda fit: fit[:2])
+    mismatch, name, best = ranked[0]
+    for other_mismatch, other_name, other in ranked[1:]:
+        if other_mismatch == mismatch and difference(best, other):
             raise ValueError(
                 f"{name} and {other_name} look the same in JSON. Tell them apart with a "
                 "field such as `kind: Literal[...]`, or with tagged structs"
@@ -288,8 +295,12 @@ def _read_union(members: list[tuple[str, Any]], stored: Any, reading: _Reading) 
     return best
 
 
-def _misfit(stored: Any, value: Any) -> tuple[int, bool, int, bool]:
-    """What a reading loses, whether it is bare JSON (which fits anything), and what it adds."""
+def _mismatch(stored: Any, value: Any) -> tuple[int, bool, int, bool]:
+    """Rank a union member's value: lower is better.
+
+    In order, it counts the fields lost, whether the value is bare JSON (which fits anything), the
+    fields added, and any other difference.
+    """
     again = msgspec.json.decode(to_json(canonical(value)))
     bare = type(value) in (str, dict, list, float)
     if isinstance(stored, dict) and isinstance(again, dict):

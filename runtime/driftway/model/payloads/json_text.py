@@ -1,4 +1,4 @@
-"""JSON that a person has typed or saved."""
+"""Validating JSON text that a person has typed or saved in a file."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from driftway.model.payloads.serializer import check_size
 
 
 def compact(text: str, what: str, hint: str) -> Raw:
-    """Without its white space. Its numbers stay as they were written."""
+    """Validate the JSON and remove its white space. Numbers stay exactly as they were written."""
 
     def finite(number: str) -> None:
         if not math.isfinite(float(number)):

@@ -1,12 +1,14 @@
-"""Notes: what code can see of a value and its JSON does not say.
+"""Notes: stored details of a value that code can observe but plain JSON cannot express.
 
-The JSON itself stays plain. A payload that needs notes has them under a first key, `$driftway`:
+They record time zones, unset pydantic fields, the encoding of bytes and passed clock checks. A
+payload that needs notes has them under a first key, `$driftway`, and is otherwise plain JSON. They
+are applied to the decoded value, so the sender needs no annotation, and a receiver that reads a
+part as another type ignores that part's notes.
 
-    {"$driftway": {"unset": ["phone"]}, "name": "Ada", "phone": null}
-    {"$driftway": {"zone": {"key": "Europe/Berlin"}}, "$value": "2025-03-29T09:00:00+01:00"}
-
-They are applied to the decoded value, so they need no annotation from the sender, and a receiver
-that reads the part as something else ignores them.
+```json
+{"$driftway": {"unset": ["phone"]}, "name": "Ada", "phone": null}
+{"$driftway": {"zone": {"key": "Europe/Berlin"}}, "$value": "2025-03-29T09:00:00+01:00"}
+```
 """
 
 import base64
@@ -41,16 +43,16 @@ class Notes(Struct, omit_defaults=True):
     unset: list[str] = []
     """The fields of a pydantic model that were not set."""
     encoding: Literal["base64", "utf8"] | None = None
-    """Of bytes. pydantic writes UTF-8 and msgspec base64, and either may be the reader."""
+    """How bytes were written. pydantic uses UTF-8 and msgspec base64, and either may read them."""
     key: Zone | None = None
-    """The zone of the dict key that this part is under."""
+    """The time zone of the dict key under which this part is stored."""
     parts: dict[str, "Notes"] = {}
-    """By JSON key or array index."""
+    """The notes of the value's parts, by JSON key or array index."""
     validated: tuple[str, ...] = ()
-    """The validators that accepted the payload at its sender, by name."""
+    """The names of the clock checks that the payload passed at its sender."""
 
 
-class _Head(Struct):
+class _NotesHeader(Struct):
     notes: Raw = msgspec.field(name="$driftway")
 
 
@@ -58,14 +60,17 @@ NO_NOTES = Notes()
 starts_with_notes = re.compile(rb'\s*\{\s*"\$driftway"\s*:\s*').match
 _mentions_notes = re.compile(rb'"\$driftway"').search
 _after_notes = re.compile(rb'\s*,?\s*("\$value"\s*:\s*)?').match
-_head = msgspec.json.Decoder(_Head).decode
+_head = msgspec.json.Decoder(_NotesHeader).decode
 _notes = msgspec.json.Decoder(Notes).decode
 _split = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def attach(notes: Notes, data: bytes) -> bytes:
-    """Also wraps a user's object that begins with one of the two reserved keys."""
+    """Add notes to JSON.
+
+    A user's object that starts with a reserved key is wrapped to escape it.
+    """
     if notes == NO_NOTES and not starts_with_notes(data):
         return data
     head = b'{"$driftway":' + msgspec.json.encode(notes)
@@ -75,6 +80,7 @@ def attach(notes: Notes, data: bytes) -> bytes:
 
 
 def detach(payload: bytes | Raw) -> tuple[Notes, bytes]:
+    """Split a payload into its notes and its plain JSON."""
     data = bytes(payload)
     if not (start := starts_with_notes(data)):
         return NO_NOTES, data
@@ -86,7 +92,7 @@ def detach(payload: bytes | Raw) -> tuple[Notes, bytes]:
 
 
 def without_notes(data: Raw) -> Raw:
-    """The plain JSON of a payload, or of a call's arguments or keywords, to show or to compare."""
+    """Return the plain JSON of a payload or of a call's arguments, for display or comparison."""
     if not _mentions_notes(data):
         return data
     try:
@@ -101,9 +107,9 @@ def without_notes(data: Raw) -> Raw:
 
 
 def _parts(value: Any, stored: Any) -> Iterator[tuple[Any, str, Any, Any]]:
-    """For each part: where the value has it, its name in the notes, itself, and its JSON.
+    """Yield each part of a value as (key or field, name in the notes, part, parsed JSON).
 
-    The JSON is None where the two do not line up, as under a custom serializer.
+    The JSON is None where it does not line up with the value, as with a custom serializer.
     """
     keyed = stored if isinstance(stored, dict) else {}
     if isinstance(value, dict):
@@ -131,15 +137,15 @@ def _parts(value: Any, stored: Any) -> Iterator[tuple[Any, str, Any, Any]]:
 
 
 def _positions(members: Any, stored: Any) -> dict[Any, int]:
-    """Where the array has each member of a set. One that a validator has changed has no place."""
+    """Return each set member's index in the stored array, unless a validator has changed it."""
     if not isinstance(stored, list):
         return {}
     if all(type(member) is str for member in members):
         texts = reversed(list(enumerate(stored)))  # Of two that are equal, the first counts.
         return {text: n for n, text in texts if type(text) is str and text in members}
-    ours = [msgspec.json.decode(sort_key(member)) for member in members]
+    encoded = [msgspec.json.decode(sort_key(member)) for member in members]
     # A class may have gained or lost fields since, so only those on both sides are compared.
-    objects = [part for part in (*ours, *stored) if isinstance(part, dict)]
+    objects = [part for part in (*encoded, *stored) if isinstance(part, dict)]
     shared = sorted(set(objects[0]).intersection(*objects)) if objects else []
 
     def identity(part: Any, fields: list[str] | None, unordered: bool) -> bytes:
@@ -155,7 +161,7 @@ def _positions(members: Any, stored: Any) -> dict[Any, int]:
         for index in reversed(range(len(stored))):
             if index not in taken:
                 free.setdefault(identity(stored[index], fields, unordered), []).append(index)
-        for member, part in zip(members, ours, strict=True):
+        for member, part in zip(members, encoded, strict=True):
             if member not in found and (indexes := free.get(identity(part, fields, unordered))):
                 found[member] = indexes.pop()
         if len(found) == len(members):
@@ -171,8 +177,8 @@ def _sort_arrays(part: Any) -> Any:
     return part
 
 
-def _readings(text: str) -> dict[str, bytes]:
-    """The bytes that the text stands for, in each encoding that it could be in."""
+def _decodings(text: str) -> dict[str, bytes]:
+    """Return the bytes that the text decodes to, for each encoding in which it is valid."""
     try:
         return {"utf8": text.encode(), "base64": base64.b64decode(text, validate=True)}
     except (binascii.Error, ValueError):
@@ -190,7 +196,7 @@ def take_notes(value: Any, stored: Any) -> Notes:
         elif isinstance(value, bytes | bytearray):
             if in_field and value and isinstance(stored, str):
                 notes.encoding = "utf8" if stored.encode() == value else None
-                if _readings(stored).get("base64") == value:
+                if _decodings(stored).get("base64") == value:
                     notes.encoding = "base64"
         elif isinstance(value, set | frozenset):
             if isinstance(stored, list) and len(stored) == len(value):
@@ -207,8 +213,8 @@ def take_notes(value: Any, stored: Any) -> Notes:
             elif post_init_reads_clock(value.__class__):
                 validated.add(POST_INIT)
             in_field = in_field or not isinstance(value, list | tuple)
-            for place, name, part, text in _parts(value, stored):
-                key = zone_of(place) if isinstance(place, datetime | time) else None
+            for key_or_field, name, part, text in _parts(value, stored):
+                key = zone_of(key_or_field) if isinstance(key_or_field, datetime | time) else None
                 if key or type(part) not in _SCALARS:
                     inner = take(part, text, in_field)
                     inner.key = key
@@ -222,7 +228,7 @@ def take_notes(value: Any, stored: Any) -> Notes:
 
 
 def as_base64(stored: Any, notes: Notes) -> Any:
-    """JSON that a pydantic model wrote, with its bytes as a dataclass or a struct reads them."""
+    """Re-encode the bytes that pydantic wrote as UTF-8, so that msgspec can read them."""
     if notes.encoding == "utf8" and isinstance(stored, str):
         notes.encoding = "base64"
         return base64.b64encode(stored.encode()).decode()
@@ -239,27 +245,27 @@ def restore(value: Any, stored: Any, notes: Notes, *, has_sets: bool) -> Any:
     if type(value) in _SCALARS or not (has_sets or notes is not NO_NOTES):
         return value
     if isinstance(value, datetime | time):
-        # A validator that has moved it to another zone has the last word.
+        # If a validator has converted it to another zone, keep that zone.
         if notes.zone and (not isinstance(stored, str) or msgspec.to_builtins(value) == stored):
             return in_zone(value, notes.zone)
         return value
     if isinstance(value, bytes | bytearray):
-        readings = _readings(stored) if notes.encoding and isinstance(stored, str) else {}
-        if notes.encoding in readings and value in readings.values():
-            return type(value)(readings[notes.encoding])
+        decodings = _decodings(stored) if notes.encoding and isinstance(stored, str) else {}
+        if notes.encoding in decodings and value in decodings.values():
+            return type(value)(decodings[notes.encoding])
         return value
     if isinstance(value, set | frozenset):
         return _restore_set(value, stored, notes)
     changed, keys = {}, {}
-    for place, name, part, text in _parts(value, stored):
+    for key_or_field, name, part, text in _parts(value, stored):
         inner = notes.parts.get(name, NO_NOTES)
         if (restored := restore(part, text, inner, has_sets=has_sets)) is not part:
-            changed[place] = restored
-        if inner.key and isinstance(place, datetime | time):
-            keys[place] = in_zone(place, inner.key)
+            changed[key_or_field] = restored
+        if inner.key and isinstance(key_or_field, datetime | time):
+            keys[key_or_field] = in_zone(key_or_field, inner.key)
     if notes.unset and is_model(value.__class__):
         value.__pydantic_fields_set__.difference_update(notes.unset)
-    value = _with(value, changed) if changed else value
+    value = _with_parts_replaced(value, changed) if changed else value
     if keys:
         items = [(keys.get(key, key), part) for key, part in value.items()]
         value.clear()
@@ -274,13 +280,13 @@ def _restore_set(value: Any, stored: Any, notes: Notes) -> Any:
     run = current_run()
     if run is not None and not notes.parts and run.keeps_builtin_set_order(depends_on_seed):
         return value
-    places = _positions(value, stored)
-    unplaced = sorted((member for member in value if member not in places), key=sort_key)
+    positions = _positions(value, stored)
+    unplaced = sorted((member for member in value if member not in positions), key=sort_key)
     if unplaced and notes.parts:
         raise ValueError("The members of a set no longer match the stored ones")
     members = [
         restore(member, stored[n], notes.parts.get(str(n), NO_NOTES), has_sets=True)
-        for member, n in sorted(places.items(), key=lambda pair: (pair[1], sort_key(pair[0])))
+        for member, n in sorted(positions.items(), key=lambda pair: (pair[1], sort_key(pair[0])))
     ]
     members += [restore(member, None, NO_NOTES, has_sets=True) for member in unplaced]
     if members and unseeded and all(map(operator.is_, members, value)):
@@ -288,18 +294,18 @@ def _restore_set(value: Any, stored: Any, notes: Notes) -> Any:
     return sets.like(value, members)
 
 
-def _with(value: Any, changed: dict[Any, Any]) -> Any:
+def _with_parts_replaced(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         return tuple.__new__(type(value), (changed.get(n, part) for n, part in enumerate(value)))
-    for place, part in changed.items():
+    for key_or_field, part in changed.items():
         if isinstance(value, dict | list | deque):
-            value[place] = part
+            value[key_or_field] = part
         elif isinstance(value, Struct):
-            force_setattr(value, place, part)
+            force_setattr(value, key_or_field, part)
         elif is_model(value.__class__):
             for held in (vars(value), value.__pydantic_extra__, value.__pydantic_private__):
-                if held and place in held:
-                    held[place] = part
+                if held and key_or_field in held:
+                    held[key_or_field] = part
         else:
-            object.__setattr__(value, place, part)
+            object.__setattr__(value, key_or_field, part)
     return value

@@ -1,4 +1,8 @@
-"""pydantic models as payloads. pydantic is never imported: whoever has a model has loaded it."""
+"""Encoding and decoding pydantic models.
+
+This module never imports pydantic, which is optional. Any program that has a model has already
+imported it.
+"""
 
 import functools
 import sys
@@ -12,7 +16,7 @@ from driftway.model.payloads.converters import converter_for
 _NOT_DATA = {"callable": Callable, "generator": Iterable, "is-subclass": type}
 
 VALIDATED: ContextVar[tuple[str, ...]] = ContextVar("validated", default=())
-"""The names of the checks that the payload being read passed at its sender."""
+"""The names of the clock checks that the payload being decoded has passed at its sender."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -22,7 +26,7 @@ def is_model(cls: Any) -> bool:
 
 
 def model_state(model: Any) -> dict[str, Any]:
-    """All that a model holds: its fields, its extra fields and its private attributes."""
+    """Return a model's fields, extra fields and private attributes."""
     held = vars(model)
     state = {name: held[name] for name in type(model).__pydantic_fields__ if name in held}
     state.update(model.__pydantic_extra__ or ())
@@ -48,6 +52,7 @@ def _schema(cls: Any) -> schemas.Schema:
 
 @functools.lru_cache(maxsize=4096)
 def clock_checks_of(cls: Any) -> frozenset[str]:
+    """Return the names of the clock checks in a model, including those of nested types."""
     return frozenset(filter(None, map(schemas.clock_check_name, schemas.nodes(_schema(cls)))))
 
 
@@ -57,7 +62,7 @@ def may_hold_sets(cls: Any) -> bool:
 
 
 def arbitrary_types(cls: Any) -> list[type]:
-    """The classes in a model that pydantic cannot read from JSON."""
+    """Return the classes in a model that pydantic cannot read from JSON."""
     nodes = list(schemas.nodes(_schema(cls)))
     # A validator that runs first may build the instance, and a lax schema may stand in for it.
     builders = ("function-before", "function-wrap", "chain", "lax-or-strict")
@@ -68,11 +73,11 @@ def arbitrary_types(cls: Any) -> list[type]:
 
 
 def _adapted(kind: str, cls: Any, change: Callable[[schemas.Schema], schemas.Schema]) -> Any:
-    """A pydantic-core validator or serializer, from the model's schema with each part changed."""
+    """Build a pydantic-core validator or serializer, applying `change` to each schema node."""
     schema = _schema(cls)
     config = next((n.get("config") for n in schemas.nodes(schema) if n.get("cls") is cls), None)
     make = getattr(sys.modules["pydantic_core"], kind)
-    # Otherwise each model in the schema uses the one that its class already has.
+    # Without `_use_prebuilt=False`, each model would reuse its class's unchanged validator.
     return make(schemas.rewritten(schema, change), config, _use_prebuilt=False)
 
 
@@ -95,7 +100,7 @@ def dump_model(model: Any, convert: Callable[[Any], Any]) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def _validator(cls: Any, validated: tuple[str, ...], convert: Callable[[type, Any], Any]) -> Any:
-    """The model's own method, unless its schema has to be adapted."""
+    """Return the function that parses the model: its own, unless the schema needs adapting."""
 
     def converts(node: schemas.Schema) -> bool:
         return node["type"] == "is-instance" and converter_for(node["cls"]) is not None

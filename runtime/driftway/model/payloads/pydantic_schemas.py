@@ -1,4 +1,4 @@
-"""A pydantic model's core schema, adapted to reading values that were stored some time ago."""
+"""Rewriting a pydantic model's core schema, to read values that were stored some time ago."""
 
 import base64
 import time
@@ -16,7 +16,14 @@ SENDING: ContextVar[bool] = ContextVar("sending", default=False)
 """True while a sender validates a value that it is about to store."""
 
 _FUNCTIONS = ("function-after", "function-before", "function-wrap")
-_DATA = ("default", "metadata", "config", "serialization", "expected", "custom_error_context")
+_NON_SCHEMA_KEYS = (
+    "default",
+    "metadata",
+    "config",
+    "serialization",
+    "expected",
+    "custom_error_context",
+)
 
 
 def _is_node(part: Any) -> bool:
@@ -24,12 +31,12 @@ def _is_node(part: Any) -> bool:
 
 
 def nodes(part: Any) -> Iterator[Schema]:
-    """Every schema inside this one that takes part in reading JSON."""
+    """Yield every node of a schema that takes part in reading JSON."""
     if _is_node(part):
         if not part.get("serialization_exclude"):
             yield part
             for key, inner in part.items():
-                if key not in _DATA and key != "python_schema":
+                if key not in _NON_SCHEMA_KEYS and key != "python_schema":
                     yield from nodes(inner)
     elif isinstance(part, dict | list | tuple):
         for inner in part.values() if isinstance(part, dict) else part:
@@ -37,8 +44,12 @@ def nodes(part: Any) -> Iterator[Schema]:
 
 
 def rewritten(part: Any, change: Callable[[Schema], Schema]) -> Any:
+    """Return a copy of the schema with `change` applied to each node."""
     if _is_node(part):
-        node = {k: inner if k in _DATA else rewritten(inner, change) for k, inner in part.items()}
+        node = {
+            k: inner if k in _NON_SCHEMA_KEYS else rewritten(inner, change)
+            for k, inner in part.items()
+        }
         ref = node.pop("ref", None)
         return change(node) | ({"ref": ref} if ref else {})
     if type(part) is dict:
@@ -91,7 +102,7 @@ def after(node: Schema, function: Callable[[Any], Any]) -> Schema:
 
 
 def with_any_bytes(node: Schema) -> Schema:
-    """Bytes that are not UTF-8, which pydantic refuses to write, as base64."""
+    """Make a node write bytes as base64 if they are not UTF-8, which pydantic would refuse."""
 
     def write(data: bytes) -> str:
         try:
@@ -105,7 +116,10 @@ def with_any_bytes(node: Schema) -> Schema:
 
 
 def already_validated(node: Schema) -> Schema:
-    """The validator still runs, as it may build things, but cannot refuse or alter stored data."""
+    """Stop a clock check from refusing or altering data that it has already accepted.
+
+    The validator still runs, because it may set up private attributes or convert a type.
+    """
     if node.pop("now_op", None):
         return node
     validator, kind = node["function"]["function"], node["type"]
@@ -116,7 +130,7 @@ def already_validated(node: Schema) -> Schema:
         except Exception:  # A validator may refuse with an error of its own.
             return rest[0](value) if kind == "function-wrap" else value
 
-    def keeping(value: Any, *rest: Any) -> Any:
+    def preserving(value: Any, *rest: Any) -> Any:
         if (given := getattr(value, "__pydantic_fields_set__", None)) is None:
             return _unless_altered(value, lenient(value, *rest))
         fields = {name: part for name, part in vars(value).items() if name in given}
@@ -125,12 +139,12 @@ def already_validated(node: Schema) -> Schema:
         held.update({name: _unless_altered(part, held[name]) for name, part in fields.items()})
         return result
 
-    function = keeping if kind == "function-after" else lenient
+    function = preserving if kind == "function-after" else lenient
     return node | {"function": node["function"] | {"function": function}}
 
 
 def _unless_altered(stored: Any, result: Any) -> Any:
-    """The validator's result if it is the same data in another form, such as another class."""
+    """Return the validator's result if it has the same JSON, and otherwise the stored value."""
     from pydantic_core import to_json
 
     if result is stored or to_json(result, fallback=str) == to_json(stored, fallback=str):

@@ -1,4 +1,7 @@
-"""Values as JSON, by their annotations. A value that would come back changed is refused."""
+"""Converting one value to and from JSON, guided by its annotation.
+
+Every value is read back before it is stored, and is refused if it would come back changed.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -45,7 +48,7 @@ from driftway.model.payloads.values import (
     difference,
     is_json_value,
     outermost_models,
-    place_of,
+    path_to,
     survey,
     to_json,
 )
@@ -56,13 +59,13 @@ _parse = msgspec.json.Decoder().decode
 
 
 def one_line(error: BaseException) -> str:
-    """The text of an error from a library or from a user's validator, fit to quote."""
+    """Return an error's message as one short printable line, for quoting in another message."""
     text = " ".join(str(error)[:600].split()).rstrip(".") or type(error).__name__
     return text if text.isprintable() else repr(text)[1:-1]
 
 
 def brief(data: Raw, most: int) -> str:
-    """The start of some JSON, to show."""
+    """Return at most the first `most` bytes of a payload's plain JSON, for display."""
     data = without_notes(data)
     text = str(memoryview(data)[:most], "utf-8", "ignore")
     return text if len(data) <= most else f"{text}..."
@@ -75,7 +78,7 @@ def check_size(data: bytes, what: str) -> bytes:
 
 
 def _to_json(value: object, what: str, *, untyped: bool) -> tuple[bytes, int]:
-    """The JSON, and the flags of `survey`."""
+    """Return the value's JSON, and the flags that `survey` found."""
     try:
         kind = type(value)
         if kind is int or value is None or (type(value) is str and len(value) < PAYLOAD_BYTES):
@@ -93,13 +96,13 @@ def _to_json(value: object, what: str, *, untyped: bool) -> tuple[bytes, int]:
                 "Use str, int, UUID, date or enum keys, or a list of pairs."
             ) from None
         raise PayloadError(
-            f"{what} has {type(part).__name__} at {place_of(part, value)}, which cannot be "
+            f"{what} has {type(part).__name__} at {path_to(part, value)}, which cannot be "
             "encoded. Convert it to JSON values or a dataclass, or call register_converter for it."
         ) from None
     except UnicodeEncodeError as error:
         raise PayloadError(
             f"{what} has the lone surrogate {error.object[error.start]!r} at "
-            f"{place_of(error.object, value)}, which is not text. Pass bytes, or replace it."
+            f"{path_to(error.object, value)}, which is not text. Pass bytes, or replace it."
         ) from None
     except Exception as error:  # A user's serializer may raise anything.
         if "integer string conversion" in str(error):
@@ -117,7 +120,7 @@ def _notes_for(value: object, data: bytes, flags: int) -> Notes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _own_codec(cls: Any, what: str) -> "Serializer":
+def _class_serializer(cls: Any, what: str) -> "Serializer":
     try:
         return Serializer(cls, what)
     except DefinitionError as error:
@@ -135,14 +138,14 @@ def _records_pass_checks(value: object, what: str) -> bool:
                 muted = frozenset[str]().union(*map(checks_on, inner))
                 if not is_model(record.__class__):
                     muted -= {POST_INIT}
-                _own_codec(record.__class__, what).validate(record, tuple(sorted(muted)))
+                _class_serializer(record.__class__, what).validate(record, tuple(sorted(muted)))
     except PayloadError:
         return False
     return True
 
 
 def encode_untyped(value: object, what: str) -> bytes:
-    """JSON for a receiver whose annotation is not known here."""
+    """Encode a value for a receiver whose annotation the sender does not know."""
     data, flags = _to_json(value, what, untyped=True)
     try:
         _parse(data)
@@ -157,14 +160,14 @@ def encode_untyped(value: object, what: str) -> bytes:
         # With no annotation to read it back by, a model is read back by its own class.
         for model in outermost_models(value):
             cls = model.__class__
-            alone = _own_codec(cls, what).encode(model, root=cls.__name__)
+            alone = _class_serializer(cls, what).encode(model, root=cls.__name__)
             if clock_checks_of(cls) and not detach(alone)[0].validated:
                 notes.validated = ()
     return check_size(attach(notes, data), what)
 
 
 def encodes_as(args: Sequence[object], stored: Raw) -> bool:
-    """A quick look at the plain JSON, with no checks. False does not prove that they differ."""
+    """Quickly test whether the arguments have this JSON. False does not prove that they differ."""
     try:
         data = Raw(to_json(args))
         if data == stored or data == (plain := without_notes(stored)):
@@ -176,7 +179,7 @@ def encodes_as(args: Sequence[object], stored: Raw) -> bool:
 
 
 def decode_shown(data: Raw) -> Any:
-    """A result, or a call's arguments or keywords, as plain values to show or to compare."""
+    """Decode a result or a call's arguments as plain JSON values, for display or comparison."""
     return UNTYPED.decode(without_notes(data))
 
 
@@ -193,7 +196,10 @@ def join_args(parts: Sequence[bytes], what: str) -> Raw:
 
 
 class Serializer:
-    """Encodes and decodes the values of one annotation. `what` starts each of its errors."""
+    """Encodes and decodes the values of one annotation.
+
+    `what` names the value at the start of each error, as in "Argument 'order' of ship".
+    """
 
     __slots__ = (
         "_annotation",
@@ -224,10 +230,13 @@ class Serializer:
         self._has_clock_checks = Contents.CLOCK_CHECKS in contents
 
     def encode(self, value: object, root: str = "$") -> bytes:
-        """The value's JSON, once it has been read back and found equal. Paths start at `root`."""
+        """Return the value's JSON, after checking that it decodes to an equal value.
+
+        `root` starts the path to the faulty part in an error.
+        """
         data, flags = _to_json(value, self.what, untyped=False)
         if not flags and not data.startswith(b'{"$'):
-            return self._verified(value, data, flags, root)
+            return self._verify_round_trip(value, data, flags, root)
         notes = _notes_for(value, data, flags)
         if notes.validated:
             try:
@@ -236,11 +245,11 @@ class Serializer:
                 if not _records_pass_checks(value, self.what):
                     raise
             try:
-                return self._verified(value, attach(notes, data), flags, root)
+                return self._verify_round_trip(value, attach(notes, data), flags, root)
             except PayloadError:
-                # Its validators are part of reading it: they undo a serializer, or pick a member.
+                # Reading it needs its validators, to undo a serializer or pick a union member.
                 notes.validated = ()
-        return self._verified(value, attach(notes, data), flags, root)
+        return self._verify_round_trip(value, attach(notes, data), flags, root)
 
     def validate(self, value: object, muted: tuple[str, ...]) -> None:
         """Raise `PayloadError` unless the value passes its validators now, except the `muted`."""
@@ -254,16 +263,16 @@ class Serializer:
         finally:
             SENDING.reset(token)
 
-    def _verified(self, value: object, data: bytes, flags: int, root: str) -> bytes:
+    def _verify_round_trip(self, value: object, data: bytes, flags: int, root: str) -> bytes:
         if flags:
             check_size(data, self.what)
-        back = self.decode(data, remember=False)
+        decoded = self.decode(data, remember=False)
         try:
-            if not flags & HAS_OWN_EQUALITY and back == value:
+            if not flags & HAS_OWN_EQUALITY and decoded == value:
                 return data
         except ArithmeticError:  # A signalling Decimal refuses to be compared.
             pass
-        if found := difference(value, back):
+        if found := difference(value, decoded):
             raise PayloadError(f"{self.what} at {root}{found[0]} {found[1]}")
         return data
 

@@ -1,4 +1,4 @@
-"""Sets that iterate in the order of their members' arrival, whatever the process's hash seed."""
+"""Sets that iterate in insertion order, whatever the hash seed of the process."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +12,7 @@ _UNSEEDED: set[object] = {kind.__hash__ for kind in (int, float, Decimal, UUID, 
 
 
 def hashes_alike_everywhere(member: Any) -> bool:
+    """Return whether the member's hash is independent of the process's hash seed."""
     if isinstance(member, tuple | frozenset):
         return all(map(hashes_alike_everywhere, member))
     if dataclasses.is_dataclass(member) and type(member).__hash__ is not object.__hash__:
@@ -21,12 +22,15 @@ def hashes_alike_everywhere(member: Any) -> bool:
 
 
 def _in_order(members: Iterable[Any]) -> Iterable[Any]:
-    """A built-in set has no order to pass on, so its members are sorted."""
+    """Sort a built-in set, whose own order differs between processes. Leave others as they are."""
     return sorted(members, key=repr) if type(members) in (set, frozenset) else members
 
 
 class _Ordered:
-    """What the two kinds share. The built-in set holds the members, and `_order` their order."""
+    """The methods that both classes share.
+
+    The built-in base holds the members, `_order` the order.
+    """
 
     _order: dict[Any, None]
 
@@ -167,5 +171,5 @@ class OrderedSet(_Ordered, set[Any]):
 
 
 def like(original: AbstractSet[Any], members: Collection[Any]) -> OrderedSet | OrderedFrozenSet:
-    """The members, in a set that is frozen if the original is."""
+    """Return an ordered set of the members, which is frozen if `original` is frozen."""
     return OrderedSet(members) if isinstance(original, set) else OrderedFrozenSet(members)

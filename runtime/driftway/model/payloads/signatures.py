@@ -1,4 +1,4 @@
-"""A function's arguments and result as JSON, by its annotations."""
+"""Encoding and decoding a function's arguments and result, guided by its annotations."""
 
 import asyncio
 import functools
@@ -43,7 +43,10 @@ def _annotations(fn: Callable[..., Any], name: str) -> dict[str, Any]:
 
 
 class Signature:
-    """Arguments are stored by position, as a JSON array, so renaming a parameter is safe."""
+    """The serializers of one workflow, activity or handler, built once from its annotations.
+
+    Arguments are stored by position, as a JSON array, so renaming a parameter is safe.
+    """
 
     def __init__(self, fn: Callable[..., Any], name: str, *, method: bool = False) -> None:
         self.name = name
@@ -53,31 +56,31 @@ class Signature:
         self.positional_names: list[str] = []
         self._positional: list[Serializer] = []
         self._keywords: dict[str, Serializer] = {}
-        self._more_positional: Serializer | None = None
-        self._more_keywords: Serializer | None = None
-        self._fewest = 0
+        self._var_positional: Serializer | None = None
+        self._var_keyword: Serializer | None = None
+        self._required_count = 0
         self._needs_keywords = False
         for parameter in parameters:
-            codec = Serializer(
+            serializer = Serializer(
                 hints.get(parameter.name, Any), f"Argument {parameter.name!r} of {name}"
             )
             required = parameter.default is Parameter.empty
             if parameter.kind is Parameter.VAR_POSITIONAL:
-                self._more_positional = codec
+                self._var_positional = serializer
             elif parameter.kind is Parameter.VAR_KEYWORD:
-                self._more_keywords = codec
+                self._var_keyword = serializer
             elif parameter.kind is Parameter.KEYWORD_ONLY:
-                self._keywords[parameter.name] = codec
+                self._keywords[parameter.name] = serializer
                 self._needs_keywords |= required
             else:
                 if parameter.kind is not Parameter.POSITIONAL_ONLY:
-                    self._keywords[parameter.name] = codec
+                    self._keywords[parameter.name] = serializer
                 self.positional_names.append(parameter.name)
-                self._positional.append(codec)
-                self._fewest += required
+                self._positional.append(serializer)
+                self._required_count += required
         returns = hints.get("return", Any)
         if typing.get_origin(returns) in (Awaitable, Coroutine, asyncio.Future, asyncio.Task):
-            returns = (Any, *typing.get_args(returns))[-1]  # It is awaited, and that is stored.
+            returns = (Any, *typing.get_args(returns))[-1]  # The awaited value is stored.
         never = returns in (typing.NoReturn, typing.Never)
         self.result = Serializer(Any if never else returns, f"The result of {name}")
 
@@ -88,18 +91,22 @@ class Signature:
             takes = ", ".join(self._signature.parameters)
             raise PayloadError(f"The arguments do not fit {self.name}({takes}): {error}.") from None
 
-    def _codecs(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Serializer]:
-        codecs = self._positional
-        if keywords or self._needs_keywords or not self._fewest <= len(args) <= len(codecs):
+    def _serializers(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Serializer]:
+        serializers = self._positional
+        if (
+            keywords
+            or self._needs_keywords
+            or not self._required_count <= len(args) <= len(serializers)
+        ):
             self._bind(args, keywords)
-            if self._more_positional is not None:
-                return codecs + [self._more_positional] * (len(args) - len(codecs))
-        return codecs
+            if self._var_positional is not None:
+                return serializers + [self._var_positional] * (len(args) - len(serializers))
+        return serializers
 
     def _keyword(self, name: str) -> Serializer:
-        codec = self._keywords.get(name, self._more_keywords)
-        assert codec is not None, "the arguments were bound first"
-        return codec
+        serializer = self._keywords.get(name, self._var_keyword)
+        assert serializer is not None, "the arguments were bound first"
+        return serializer
 
     def _split(self, split: Callable[[Raw], T], data: Raw) -> T:
         try:
@@ -111,11 +118,11 @@ class Signature:
             ) from None
 
     def encode(self, args: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Raw:
-        codecs = self._codecs(args, keywords)
-        return join_args([c.encode(v) for c, v in zip(codecs, args, strict=False)], self.name)
+        serializers = self._serializers(args, keywords)
+        return join_args([c.encode(v) for c, v in zip(serializers, args, strict=False)], self.name)
 
     def encode_call(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Raw, Raw]:
-        """The arguments, and those keywords that could not be given a position."""
+        """Return the positional arguments, and the keywords that could not be made positional."""
         if keywords:
             bound = self._bind(args, keywords)
             args, keywords = bound.args, bound.kwargs
@@ -133,7 +140,9 @@ class Signature:
 
     def decode(self, args: Raw, keywords: Mapping[str, Raw] = {}) -> list[Any]:
         parts = self._split(_split_args, args)
-        return [c.decode(p) for c, p in zip(self._codecs(parts, keywords), parts, strict=False)]
+        return [
+            c.decode(p) for c, p in zip(self._serializers(parts, keywords), parts, strict=False)
+        ]
 
     def decode_call(self, args: Raw, keywords: Raw) -> tuple[list[Any], dict[str, Any]]:
         if not keywords:

@@ -1,4 +1,4 @@
-"""Looking inside a value: what JSON cannot hold, and how a copy differs from its original."""
+"""Inspecting a value: finding what JSON cannot hold, and how a decoded copy differs from it."""
 
 import copy
 import dataclasses
@@ -31,8 +31,11 @@ TOO_BIG: Final = (
     "Store the data elsewhere and pass a reference to it."
 )
 
+# The flags that `survey` returns.
 NOT_CANONICAL: Final = 1
+"""The value must go through `canonical` before it is encoded."""
 HAS_OWN_EQUALITY: Final = 2
+"""`==` could miss a change, so the decoded copy must be compared with `difference`."""
 NEEDS_NOTES: Final = 4
 HAS_MODEL: Final = 8
 
@@ -44,11 +47,11 @@ _UNSTORABLE_ZONE = "a time zone that cannot be stored by name. Convert it to a z
 
 
 class RefusalError(Exception):
-    """The rest of a sentence that begins with the name of the payload."""
+    """A value cannot be stored. The message continues a sentence that starts with its name."""
 
 
 class UnknownTypeError(Exception):
-    """Carries the object that has no JSON form."""
+    """An object has no JSON form. The object is the error's only argument."""
 
 
 def _write_custom(value: Any) -> Any:
@@ -60,7 +63,7 @@ def _write_custom(value: Any) -> Any:
 
 
 def _write_anything(value: Any) -> Any:
-    """A set in a model may hold what only pydantic can write, such as a URL."""
+    """Encode any object for a sort key. A model may hold types that only pydantic can write."""
     known = is_model(value.__class__) or converter_for(type(value))
     return _write_custom(value) if known else str(value)
 
@@ -70,12 +73,13 @@ _any_to_json = msgspec.json.Encoder(enc_hook=_write_anything).encode
 
 
 def sort_key(member: Any) -> bytes:
+    """Return JSON for the value that is the same in every process."""
     return _any_to_json(member if type(member) is str else canonical(member, sort_sets=True))
 
 
 @functools.lru_cache(maxsize=4096)
 def _layout(cls: Any) -> tuple[tuple[str, ...], int, bool] | None:
-    """A record's fields, the flags that its class implies, and whether `vars()` holds them."""
+    """Return a record's field names, its class's flags, and whether `vars()` holds the fields."""
     bases = cls.__mro__
     if issubclass(cls, Struct):
         return cls.__struct_fields__, HAS_OWN_EQUALITY * inspect.isfunction(cls.__eq__), False
@@ -83,10 +87,10 @@ def _layout(cls: Any) -> tuple[tuple[str, ...], int, bool] | None:
         fields = dataclasses.fields(cls)
         code = getattr(vars(cls).get("__eq__"), "__code__", None)
         generated = code is not None and code.co_qualname.startswith("__create_fn__")
-        thorough = generated and all(f.compare for f in fields)
+        compares_all = generated and all(f.compare for f in fields)
         return (
             tuple(f.name for f in fields),
-            (0 if thorough else HAS_OWN_EQUALITY)
+            (0 if compares_all else HAS_OWN_EQUALITY)
             | (NEEDS_NOTES if post_init_reads_clock(bases[0]) else 0),
             any("__dict__" in vars(base) for base in bases),
         )
@@ -96,12 +100,14 @@ def _layout(cls: Any) -> tuple[tuple[str, ...], int, bool] | None:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
+    """Return the fields of a dataclass, struct, attrs class or model, or None for other values."""
     if layout := _layout(value.__class__):
         return {name: getattr(value, name, UNSET) for name in layout[0]}
     return model_state(value) if is_model(value.__class__) else None
 
 
 def members_of(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each direct part of a value, with the step that leads to it in a path."""
     if isinstance(value, dict):
         for key, member in value.items():
             yield f"[{key!r:.40}]", key
@@ -121,7 +127,7 @@ def outermost_models(value: Any) -> Iterator[Any]:
 
 
 def is_json_value(part: Any) -> bool:
-    """Whether the encoder would take this as a value, so that it can only have refused a key."""
+    """Return whether the encoder accepts this as a value, and so must have refused it as a key."""
     return (
         part is None
         or isinstance(part, (bool, list, tuple, *_SETS))
@@ -129,8 +135,8 @@ def is_json_value(part: Any) -> bool:
     )
 
 
-def place_of(part: object, root: object) -> str:
-    """Where a part that `survey` has reached is. Breadth first too, so it ends as soon."""
+def path_to(part: object, root: object) -> str:
+    """Return the path to a part. Searching breadth first, like `survey`, is safe with cycles."""
     waiting = deque([("$", root)])
     while waiting:
         path, value = waiting.popleft()
@@ -141,21 +147,21 @@ def place_of(part: object, root: object) -> str:
 
 
 def survey(root: object, *, untyped: bool = False) -> int:
-    """Refuse what must not reach the encoder, and return the flags above for the rest.
+    """Raise `RefusalError` for a value that must not reach the encoder, or return its flags.
 
-    msgspec writes NaN as null, and cannot be stopped at a size: a list that holds one object many
-    times over can be small in memory and gigabytes as JSON. This runs for every payload, so it
-    goes level by level, with no call for the common types.
+    msgspec writes NaN as null, and has no size limit: a list that holds one object many times can
+    be small in memory and gigabytes as JSON. This runs for every payload, so it walks level by
+    level and makes no function call for the common types.
     """
     level: list[Any] = [root]
     kind: Any
-    room, flags = PAYLOAD_BYTES, 0
+    bytes_left, flags = PAYLOAD_BYTES, 0
     for _ in range(PAYLOAD_DEPTH + 1):
-        below: list[Any] = []
+        next_level: list[Any] = []
         for value in level:
             kind = type(value)
             if kind is str:
-                room -= len(value)
+                bytes_left -= len(value)
                 continue
             if kind is int or value is None or kind is bool:
                 continue
@@ -163,54 +169,54 @@ def survey(root: object, *, untyped: bool = False) -> int:
                 if -_INFINITY < value < _INFINITY:
                     continue
                 raise RefusalError(
-                    f"has {value} at {place_of(value, root)}, which JSON cannot hold. "
+                    f"has {value} at {path_to(value, root)}, which JSON cannot hold. "
                     "Use None, a string or a Decimal."
                 )
             if kind is list:
-                below += value
+                next_level += value
             elif isinstance(value, dict):
-                below += value
-                below += value.values()
+                next_level += value
+                next_level += value.values()
                 if untyped and len(set(map(type, value))) > 1:
                     _check_keys(value, root)
             elif layout := _layout(kind):
                 names, implied, in_vars = layout
                 flags |= implied
                 for name in names:
-                    below.append(getattr(value, name, None))
+                    next_level.append(getattr(value, name, None))
                     if in_vars and name not in value.__dict__:
                         flags |= NOT_CANONICAL
                 if in_vars and len(value.__dict__) > len(names):
                     flags |= HAS_OWN_EQUALITY
             elif isinstance(value, _COLLECTIONS):
-                below += value
+                next_level += value
                 if isinstance(value, set | frozenset):
                     flags |= NOT_CANONICAL
             elif isinstance(value, datetime | time):
                 if value.fold or (value.tzinfo is not UTC and value.tzinfo is not None):
                     flags |= _survey_zone(value, root, untyped)
             elif isinstance(value, bytes | bytearray | memoryview):
-                room -= len(value)
+                bytes_left -= len(value)
                 if value is not root:
                     flags |= NEEDS_NOTES
             elif kind is Raw:
-                below.append(msgspec.json.decode(value))
+                next_level.append(msgspec.json.decode(value))
             elif is_model(kind):
-                below += model_state(value).values()
+                next_level += model_state(value).values()
                 flags |= HAS_OWN_EQUALITY | HAS_MODEL
                 if clock_checks_of(kind) or unset_fields(value):
                     flags |= NEEDS_NOTES
             elif converter := converter_for(kind):
-                below.append(converter.encode(value))
+                next_level.append(converter.encode(value))
                 flags |= HAS_OWN_EQUALITY
-            if len(below) > room:
+            if len(next_level) > bytes_left:
                 break
-        room -= len(below)
-        if room < 0:
+        bytes_left -= len(next_level)
+        if bytes_left < 0:
             raise RefusalError(f"is {TOO_BIG}")
-        if not below:
+        if not next_level:
             return flags
-        level = below
+        level = next_level
     raise RefusalError(
         f"is nested more than {PAYLOAD_DEPTH} levels deep, or contains itself. Flatten it."
     )
@@ -219,12 +225,12 @@ def survey(root: object, *, untyped: bool = False) -> int:
 def _survey_zone(value: datetime | time, root: object, untyped: bool) -> int:
     if (offset := value.utcoffset()) and offset % _MINUTE:
         raise RefusalError(
-            f"has a UTC offset at {place_of(value, root)} that is not whole minutes. "
+            f"has a UTC offset at {path_to(value, root)} that is not whole minutes. "
             "Convert it to UTC."
         )
     if has_unstorable_zone(value):
         if untyped:  # Otherwise it is read back, and a validator may give it its zone again.
-            raise RefusalError(f"at {place_of(value, root)} has {_UNSTORABLE_ZONE}")
+            raise RefusalError(f"at {path_to(value, root)} has {_UNSTORABLE_ZONE}")
         return HAS_OWN_EQUALITY
     if zone_of(value):
         return NEEDS_NOTES | HAS_OWN_EQUALITY
@@ -235,7 +241,7 @@ def _survey_zone(value: datetime | time, root: object, untyped: bool) -> int:
 def _check_keys(value: dict[Any, Any], root: object) -> None:
     if len(msgspec.to_builtins(dict.fromkeys(value), str_keys=True)) < len(value):
         raise RefusalError(
-            f"has two keys at {place_of(value, root)} that are the same in JSON, "
+            f"has two keys at {path_to(value, root)} that are the same in JSON, "
             "as 1 and '1' are. Use keys of one type."
         )
 
@@ -264,41 +270,51 @@ def canonical(value: Any, *, sort_sets: bool = False) -> Any:
 
 
 def difference(value: Any, back: Any) -> tuple[str, str] | None:
-    """The path, less its `$`, at which `back` differs, and a sentence on how. It quotes no value,
-    as any may be a secret."""
+    """Return where and how the decoded copy differs from the value, or None if it is equal.
+
+    The result is a path without its leading `$`, and a sentence. It never quotes a value, which may
+    be a secret.
+    """
     kind = type(value)
     if kind is type(back) and kind in (str, int, float, bool) and value == back:
         return None
     pairs: Iterator[tuple[Any, Any, Any]]
     if isinstance(value, dict) and isinstance(back, dict):
         if value.keys() != back.keys():
-            return "", _key_change(value, back)
-        for key, twin in zip(value, back, strict=True):
-            if isinstance(key, datetime | time) and key == twin and not _same(key, twin):
-                return f"[{key}]", _changed(key)
+            return "", _describe_key_change(value, back)
+        for key, decoded_key in zip(value, back, strict=True):
+            if (
+                isinstance(key, datetime | time)
+                and key == decoded_key
+                and not _same(key, decoded_key)
+            ):
+                return f"[{key}]", _describe_change(key)
         step, pairs = "[{!r:.40}]", ((key, member, back[key]) for key, member in value.items())
     elif any(isinstance(value, row) and isinstance(back, row) for row in (list, tuple, deque)):
         if len(value) != len(back) or (kind is deque and value.maxlen != back.maxlen):
-            return "", _changed(value)
+            return "", _describe_change(value)
         step, pairs = "[{}]", zip(range(len(value)), value, back, strict=True)
-    elif kind is type(back) and (ours := fields_of(value)) is not None:
-        theirs = fields_of(back) or {}
+    elif kind is type(back) and (original_fields := fields_of(value)) is not None:
+        decoded_fields = fields_of(back) or {}
         if found := _hidden_change(value, back):
             return found
         step = ".{}"
-        pairs = ((name, ours.get(name, UNSET), theirs.get(name, UNSET)) for name in ours | theirs)
+        pairs = (
+            (name, original_fields.get(name, UNSET), decoded_fields.get(name, UNSET))
+            for name in original_fields | decoded_fields
+        )
     elif isinstance(value, set | frozenset) and value == back:
-        twins = {member: member for member in back}
-        step, pairs = "[...]", ((None, member, twins[member]) for member in value)
+        decoded_members = {member: member for member in back}
+        step, pairs = "[...]", ((None, member, decoded_members[member]) for member in value)
     elif kind is type(back) and (converter := converter_for(kind)):
-        # `==` may compare identities, or give an array. Where it gives a verdict, that counts.
+        # `==` may compare identities, or give an array. Trust it only if it returns False.
         if _is_unequal(value, back):
-            return "", _changed(value)
+            return "", _describe_change(value)
         step, pairs = "", iter([(None, converter.encode(value), converter.encode(back))])
     elif _same(value, back):
         return None
     elif kind is type(back) or (isinstance(value, _SETS) and isinstance(back, _SETS)):
-        return "", _changed(value)
+        return "", _describe_change(value)
     else:
         was, now = _type_name(value), _type_name(back)
         return "", f"is {was}, and would come back as {now}. Annotate it as {was}, or pass {now}."
@@ -323,9 +339,13 @@ def _is_unequal(value: Any, back: Any) -> bool:
 
 
 def _hidden_change(value: Any, back: Any) -> tuple[str, str] | None:
-    """What a record has besides the values of its fields."""
+    """Compare what a record holds besides its fields: unset fields and extra attributes."""
     if is_model(value.__class__):
-        return ("", _changed(value)) if set(unset_fields(value)) - set(unset_fields(back)) else None
+        return (
+            ("", _describe_change(value))
+            if set(unset_fields(value)) - set(unset_fields(back))
+            else None
+        )
     held, kept = getattr(value, "__dict__", {}), getattr(back, "__dict__", {})
     for name in held.keys() - (fields_of(value) or {}).keys():
         cached = isinstance(getattr(type(value), name, None), functools.cached_property)
@@ -351,7 +371,7 @@ def _same(value: Any, back: Any) -> bool:
     return fields_of(value) is None and bool(value == back)
 
 
-def _changed(value: object) -> str:
+def _describe_change(value: object) -> str:
     name = type(value).__name__
     if name.startswith("Secret"):
         return f"is a {name}, and history is not secret. Pass the secret's name instead."
@@ -367,11 +387,11 @@ def _changed(value: object) -> str:
     )
 
 
-def _key_change(value: dict[Any, Any], back: dict[Any, Any]) -> str:
+def _describe_key_change(value: dict[Any, Any], back: dict[Any, Any]) -> str:
     for key in value:
         if key not in back:
             if type(key) is str:
                 return f"would lose the key {key!r:.40}. Add the key to its type, or remove it."
             name = type(key).__name__
             return f"has {name} keys that would come back changed. Annotate it dict[{name}, ...]."
-    return _changed(value)
+    return _describe_change(value)

@@ -308,18 +308,18 @@ def test_validators_cannot_refuse_or_alter_what_they_accepted_before():
             self.days_left = self.day - today[0]
             return self
 
-    codec, booking = Serializer(list[Booking], "It"), Booking(day=5)
-    stored = [codec.encode([booking]), encode_untyped([booking], "It")]
+    serializer, booking = Serializer(list[Booking], "It"), Booking(day=5)
+    stored = [serializer.encode([booking]), encode_untyped([booking], "It")]
     today[0] = 9
     for data in stored:
-        assert codec.decode(data) == [booking]
-        assert codec.encode(codec.decode(data)) == data
+        assert serializer.decode(data) == [booking]
+        assert serializer.encode(serializer.decode(data)) == data
     # JSON that these validators have never seen is still theirs to refuse.
     other = model_of(Annotated[int, pydantic.AfterValidator(abs)])
     other = pydantic.create_model("Other", __base__=other, day=(int, 5))
     for data in (b'[{"day":5}]', encode_untyped([other(a=1)], "It")):
         with pytest.raises(PayloadError, match="too late"):
-            codec.decode(data)
+            serializer.decode(data)
 
 
 def payment_with(limit):

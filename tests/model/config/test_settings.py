@@ -73,7 +73,7 @@ def test_a_keyword_that_is_not_text_is_refused(load, keywords):
         load_settings(**keywords)
 
 
-def test_keywords_win(load):
+def test_keywords_override_variables(load):
     load()
     got = load_settings(
         namespace="x", compatibility="", supported=["*"], heartbeat_ttl=timedelta(minutes=1)

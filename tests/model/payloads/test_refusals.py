@@ -1,4 +1,4 @@
-"""What would come back changed is refused, in one line with the place, the cause and the cure."""
+"""What would come back changed is refused, in one line with the path, the cause and the fix."""
 
 import math
 import tracemalloc

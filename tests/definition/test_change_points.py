@@ -10,7 +10,7 @@ from driftway.model.errors import DefinitionError
 from tests.definition.samples import workflow
 
 
-def test_each_call_is_listed_with_its_range_and_place(projects):
+def test_each_call_is_listed_with_its_range_and_location(projects):
     definition = projects.define(
         {
             "app.py": """
@@ -87,7 +87,7 @@ def test_function_that_only_shares_the_name_is_no_change_point(projects):
         ("", "patched('a'); get_version('a', 1, 2)", "'a' is also used at app.py:"),
     ],
 )
-def test_unsound_call_is_refused_in_one_line(projects, before, call, says):
+def test_invalid_call_is_refused_in_one_line(projects, before, call, says):
     with pytest.raises(DefinitionError) as refusal:
         projects.define(workflow(call, before))
     message = str(refusal.value)
