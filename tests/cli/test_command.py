@@ -79,10 +79,11 @@ def test_ctrl_c_is_quiet_and_leaves_the_run_open(shop, dw):
     assert dw("workflow:describe", id, "--json").json["status"] == "running"
 
 
-def test_a_client_command_loads_neither_the_engine_nor_the_renderers(shop):
+@pytest.mark.parametrize("args", [["workflow:list", "--type", "None"], ["--help"]])
+def test_help_and_client_commands_load_neither_the_engine_nor_the_renderers(shop, args):
     probe = (
         "import json, sys; from driftway.cli import dispatch; "
-        "assert dispatch.run(['workflow:list', '--type', 'None']) == 0; "
+        f"assert dispatch.run({args}) == 0; "
         "print(json.dumps(list(sys.modules)))"
     )
     printed = subprocess.check_output([sys.executable, "-c", probe], env=shop.env())

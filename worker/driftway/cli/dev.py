@@ -12,7 +12,6 @@ from typer import Argument
 
 from driftway.cli.db import apply_migrations
 from driftway.cli.options import LogLevel, Queues
-from driftway.devserver import LocalServers
 from driftway.model.config.settings import advertise_dev, load_settings
 from driftway.model.errors import UsageError
 from driftway.process import hash_seed, logs, service, terminal
@@ -37,6 +36,7 @@ def dev(
     servers by themselves. Saving a Python file reloads the worker.
     """
     from driftway.console import Access, Console
+    from driftway.devserver import LocalServers
     from driftway.process.reloader import Reloader
     from driftway.process.worker_spec import WorkerOptions, WorkerSpec
 

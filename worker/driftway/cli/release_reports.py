@@ -1,11 +1,15 @@
 """Format the results of `dw check`, `dw patches` and `dw rollout:*` as text."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC
+from typing import TYPE_CHECKING
 
 from driftway.cli.output import table
-from driftway.release import Change, Finding, Patch, Policy, Report, Upgrade, Wave
-from driftway.release.rollouts import describe_policy
+
+if TYPE_CHECKING:  # `dw --help` imports this module, and must not import the engine.
+    from driftway.release import Change, Finding, Patch, Policy, Report, Upgrade, Wave
 
 _REASONS_SHOWN = 20
 
@@ -106,6 +110,8 @@ def upgrade_lines(done: Upgrade) -> Iterator[str]:
 
 
 def policy_lines(policies: Sequence[Policy]) -> list[str]:
+    from driftway.release.rollouts import describe_policy
+
     return [f"On the queue {policy.queue}, {describe_policy(policy)}." for policy in policies]
 
 

@@ -1,20 +1,22 @@
 """`dw rollout:*`: choose which build gets new runs, move open runs, and retire old builds."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from msgspec.json import encode
 from typer import Argument, Option
 
-from driftway import release
 from driftway.cli import output, progress, release_reports
 from driftway.cli.client_runner import with_client
 from driftway.cli.options import AppName, AsJson, Strict
 from driftway.model.errors import UsageError
 from driftway.model.names import check_queue
-from driftway.process import app_loader, terminal
-from driftway.release import Policy, Rollouts, Wave
+from driftway.process import app_loader, hash_seed, terminal
+
+# `driftway.release` imports the engine, so it is imported on use to keep `dw --help` fast.
+if TYPE_CHECKING:
+    from driftway.release import Policy, Rollouts, Wave
 
 commands = typer.Typer()
 
@@ -28,11 +30,13 @@ Operator = Annotated[
 ]
 
 
-def _with_rollouts(operator: str | None, work: Callable[[Rollouts], Awaitable[T]]) -> T:
+def _with_rollouts(operator: str | None, work: Callable[["Rollouts"], Awaitable[T]]) -> T:
+    from driftway.release import Rollouts
+
     return with_client(lambda client: work(Rollouts(client, operator=operator)))
 
 
-def _show(policies: list[Policy], as_json: bool) -> None:
+def _show(policies: list["Policy"], as_json: bool) -> None:
     if as_json:
         output.say_json(encode(policies))
     else:
@@ -41,7 +45,7 @@ def _show(policies: list[Policy], as_json: bool) -> None:
 
 def _note_if_unknown(marker: str) -> None:
     """Warn if nothing uses this compatibility marker, since it may be misspelt."""
-    known = {wave.marker for wave in _with_rollouts(None, Rollouts.status) if wave.marker}
+    known = {wave.marker for wave in _with_rollouts(None, lambda r: r.status()) if wave.marker}
     if marker not in known:
         others = ", ".join(sorted(known)) or "none"
         terminal.note(f"No worker and no open run has the marker {marker}. In use: {others}.")
@@ -52,7 +56,7 @@ def status(queue: Queues = None, as_json: AsJson = False) -> None:
     """Show each build's workers and runs, and whether it can be retired."""
     named = {check_queue(name) for name in queue or ()}
 
-    async def work(rollouts: Rollouts) -> tuple[list[Wave], list[Policy]]:
+    async def work(rollouts: "Rollouts") -> tuple[list["Wave"], list["Policy"]]:
         return await rollouts.status(), await rollouts.policies()
 
     waves, policies = _with_rollouts(None, work)
@@ -125,6 +129,9 @@ def upgrade(
     as_json: AsJson = False,
 ) -> None:
     """Move another build's open runs to this build, each only if it passes the check."""
+
+    hash_seed.adopt("required")  # Before importing the engine, which a restart would repeat.
+    from driftway import release
 
     served = app_loader.load(app)
     with progress.bar("Upgrading") as advance:
