@@ -27,6 +27,12 @@ LOAD_TURNS: Final = 2000
 MAX_WATCHERS: Final = 32
 """The most clients that are notified when a run closes. Any others poll."""
 
+MAINTENANCE_SECONDS: Final = 1
+"""How often each worker looks for expired leases, timeouts and due schedules."""
+
+REMOVE_LIMIT: Final = -1
+"""Given as a queue's concurrency or rate, removes that limit."""
+
 OVERDUE_BATCH: Final = 500
 """The most overdue items of each kind that one maintenance pass handles."""
 

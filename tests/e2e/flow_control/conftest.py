@@ -2,9 +2,8 @@ import pytest
 
 from driftway.worker import poller
 from tests.examples.conftest import workflow_servers
-from tests.store.conftest import store
 
-__all__ = ["store", "workflow_servers"]
+__all__ = ["workflow_servers"]
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from driftway.model.admin import QueueLimits
 from driftway.model.errors import UsageError
 from driftway.model.limits import QUEUE_LIMIT
 from driftway.model.names import Duration, check_duration, check_queue
+from driftway.store.constants import REMOVE_LIMIT
 from driftway.store.writes import queue_limits
 
 
@@ -48,7 +49,7 @@ async def set_limits(connection: Connection, queue: str, given: LimitOptions) ->
 
 
 def _count_or_remove(value: int | None, what: str, minimum: int) -> int:
-    return queue_limits.REMOVE if value is None else _count(value, what, minimum)
+    return REMOVE_LIMIT if value is None else _count(value, what, minimum)
 
 
 def _count(value: object, what: str, minimum: int) -> int:

@@ -15,6 +15,7 @@ from anyio.abc import TaskGroup
 from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.store import schema
+from driftway.store.constants import MAINTENANCE_SECONDS
 from driftway.store.database import NOWAIT, Database, LockTimeoutError
 from driftway.store.results import Notification
 from driftway.store.writes import retention, runs, tasks, turns, workers
@@ -26,8 +27,7 @@ from driftway.worker.scheduler import Scheduler
 
 _Args = TypeVarTuple("_Args")
 
-_PASS_SECONDS = 1.0
-_OUTAGE_SECONDS = 2 * _PASS_SECONDS
+_OUTAGE_SECONDS = 2 * MAINTENANCE_SECONDS
 """A longer gap between passes suggests that Postgres was down, so that no worker could renew its
 lease. Workers then get this long to renew before any is declared dead."""
 _PRUNE_SECONDS = 60.0
@@ -66,7 +66,7 @@ class Maintenance:
                     end_leases_from = now + _OUTAGE_SECONDS
                 last_pass = now
                 self._start_jobs(group, overdue, may_end_leases=now >= end_leases_from)
-                await self._wakeup.sleep(_PASS_SECONDS)
+                await self._wakeup.sleep(MAINTENANCE_SECONDS)
 
     def _start_jobs(self, group: TaskGroup, overdue: Overdue, may_end_leases: bool) -> None:
         if overdue.expired_workers and may_end_leases:

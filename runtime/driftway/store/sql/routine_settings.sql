@@ -13,7 +13,10 @@ BEGIN
           AND p.pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'driftway.runs'::regclass)
           -- Settings cost microseconds a call. Every commit calls these, which read only tiny tables.
           AND replace(p.proname, '_{{hash}}', '') NOT IN (
-              'now', 'hold_markers', 'hold_limits', 'limited_queues', 'check_plaintext')
+              'now', 'hold_markers', 'hold_limits', 'limited_queues', 'check_plaintext',
+              -- These are called only by other routines, whose settings they inherit.
+              'free_key_permits', 'grant_permits', 'lock_due_tasks', 'lock_limited_tasks',
+              'lock_queues_with_limited_tasks', 'next_open_key', 'reserved_permits')
     LOOP
         EXECUTE format(
             'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '

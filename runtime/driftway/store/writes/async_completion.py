@@ -31,8 +31,8 @@ class DeferredAttempt(Struct, frozen=True, gc=False):
 _SECRET = "SELECT secret FROM driftway.secret"
 _DEFER = "SELECT * FROM driftway.defer_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
 _ATTEMPT = "SELECT attempt FROM driftway.tasks WHERE key = $1"
-_COMPLETE = "SELECT * FROM driftway.complete_async_task(left($1, 36)::uuid, $1, $2, $3)"
-_HEARTBEAT = "SELECT * FROM driftway.heartbeat_async_task(left($1, 36)::uuid, $1, $2)"
+_COMPLETE = "SELECT * FROM driftway.complete_async_task($1, $2, $3)"
+_HEARTBEAT = "SELECT * FROM driftway.heartbeat_async_task($1, $2)"
 
 
 async def secret(database: Database) -> bytes:

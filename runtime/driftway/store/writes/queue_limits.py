@@ -1,7 +1,6 @@
 """Fleet-wide limits on a queue's activities, and the permits that workers hold under them."""
 
 from collections.abc import Sequence
-from typing import Final
 
 from driftway.model.admin import QueueLimits
 from driftway.store.database import Database
@@ -9,10 +8,6 @@ from driftway.store.results import (
     Notification,
     call_for_notifications,
 )
-
-REMOVE: Final = -1
-"""As a concurrency or a rate, removes that limit."""
-
 
 _SET = "SELECT * FROM driftway.set_limits($1, $2, $3, $4, $5)"
 _LIMITS = """
@@ -36,7 +31,7 @@ async def set_limits(
     rate: int | None,
     period: float | None,
 ) -> list[Notification]:
-    """Change a queue's limits. None leaves a limit as it is."""
+    """Change a queue's limits. None leaves a limit as it is, and `REMOVE_LIMIT` removes it."""
     return await call_for_notifications(database, _SET, queue, concurrency, per_key, rate, period)
 
 

@@ -58,7 +58,7 @@ class TaskClaim(Struct, frozen=True):
     """Seconds until another task is due, if a sweep saw one."""
 
 
-_CLAIM = "SELECT * FROM driftway.claim_tasks($1, $2)"
+_CLAIM = "SELECT * FROM driftway.lease_tasks($1, $2, $3, 'stream')"
 _LOAD = "SELECT * FROM driftway.load_tasks($1)"
 _FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
 _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2, false)"
@@ -71,7 +71,7 @@ _HELD = "SELECT * FROM driftway.held_tasks($1)"
 
 async def claim(database: Database, worker: str, keys: Sequence[str]) -> TaskClaim | LeaseLost:
     """Lease those of these tasks, offered by a stream, that the worker may run now."""
-    rows, _ = await call(database, _CLAIM, worker, keys)
+    rows, _ = await call(database, _CLAIM, worker, keys, len(keys))
     return _claim_of(rows)
 
 

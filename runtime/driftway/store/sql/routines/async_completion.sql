@@ -1,9 +1,13 @@
--- A task that waits for its outcome from outside has no worker, and a due time that never comes.
+-- Async completion: an activity whose outcome is sent later by whoever holds its token.
+--
+-- While it waits, the task has no worker and its due time is 'infinity'. `times_out_at` is the end of
+-- the attempt's timeout, `beat` is its heartbeat timeout, and `lapses_at` is whichever ends first.
 
--- Give up the lease on attempts that go on outside. Only the holder, on that attempt, is heard.
+-- Give up the leases on attempts that now await async completion. An attempt is ignored unless this
+-- worker holds the lease and the attempt number matches.
 CREATE FUNCTION driftway.defer_tasks(
     _worker uuid, _runs uuid[], _keys text[], _attempts integer[], _timeouts float8[],
-    _beats float8[], _delays float8[], _progress text[]
+    _heartbeat_timeouts float8[], _delays float8[], _progress text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -15,14 +19,15 @@ BEGIN
         beat = make_interval(secs => d.beat), retry_delay = make_interval(secs => d.delay),
         lapses_at = coalesce(_now + make_interval(secs => least(d.timeout, d.beat)), 'infinity'),
         crashes = 0, struck = false, fatal = NULL
-    FROM unnest(_keys, _attempts, _timeouts, _beats, _delays, _progress)
+    FROM unnest(_keys, _attempts, _timeouts, _heartbeat_timeouts, _delays, _progress)
          d (key, attempt, timeout, beat, delay, progress)
     WHERE t.key = ANY (_keys) AND t.key = d.key
       AND t.worker IS NOT DISTINCT FROM _worker AND t.attempt = d.attempt;
     RETURN QUERY SELECT * FROM driftway.finish_cancelled_tasks(_keys);
 END $$;
 
--- Fail the attempts that have waited outside for too long. The runs are locked.
+-- Retry or fail the attempts that timed out while awaiting async completion. The caller has locked
+-- their runs.
 CREATE FUNCTION driftway.time_out_async_tasks(_keys text[]) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -52,11 +57,11 @@ BEGIN
     END LOOP;
 END $$;
 
--- Record a task's outcome, whatever state it is in: its code may not have returned yet.
-CREATE FUNCTION driftway.complete_async_task(
-    _run uuid, _key text, _message_id text, _outcome text
-) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+-- Record a task's outcome, whatever state it is in: the activity's code may not have returned yet.
+CREATE FUNCTION driftway.complete_async_task(_key text, _message_id text, _outcome text)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
+    _run uuid := driftway.run_of_key(_key);
     _task driftway.tasks;
 BEGIN
     PERFORM driftway.lock_runs(ARRAY[_run]);
@@ -74,9 +79,11 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(ARRAY[_run], ARRAY[_task.generation], ARRAY[_outcome]);
 END $$;
 
-CREATE FUNCTION driftway.heartbeat_async_task(_run uuid, _key text, _progress text)
+-- Restart the heartbeat timeout, and store progress. Returns 'closed' if the task is gone or cancelled.
+CREATE FUNCTION driftway.heartbeat_async_task(_key text, _progress text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
+    _run uuid := driftway.run_of_key(_key);
     _now timestamptz := driftway.now();
 BEGIN
     PERFORM driftway.lock_runs(ARRAY[_run]);

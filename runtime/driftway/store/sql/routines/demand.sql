@@ -59,7 +59,7 @@ BEGIN
         WHERE a.queue <> ALL (driftway.limited_queues())
         UNION ALL
         SELECT a.queue, a.marker, 'activity', a.name, due.*, NULL, 0, 0 FROM activities a,
-        driftway.admissible(a.queue, a.marker, a.name, _now, _horizon, _most) due
+        driftway.startable_limited_tasks(a.queue, a.marker, a.name, _now, _horizon, _most) due
         UNION ALL
         -- A task that awaits async completion needs a worker to time it out.
         SELECT queue, marker, 'activity', name, 0, 1, NULL, 0, 0 FROM (

@@ -24,7 +24,8 @@ BEGIN
     FROM driftway.poison_candidates(_worker) s LIMIT 1;
     RETURN QUERY SELECT 'tick', NULL, extract(epoch FROM due_at - _now)::text, NULL, NULL
     FROM driftway.schedules
-    WHERE due_at <= _now + interval '1 second' AND NOT (overlap = 'wait' AND driftway.any_open(runs))
+    WHERE due_at <= _now + interval '{{MAINTENANCE_SECONDS}} seconds'
+      AND NOT (overlap = 'wait' AND driftway.any_open(runs))
     ORDER BY due_at LIMIT 1;
     RETURN QUERY SELECT 'retention', NULL, seconds::text, NULL, NULL FROM driftway.retention
     WHERE seconds IS NOT NULL;
@@ -52,7 +53,7 @@ BEGIN
     SELECT array_agg(key), array_agg(run_id) INTO _keys, _runs
     FROM driftway.tasks WHERE worker = _worker;
     IF _crashed AND _ended.trial IS NOT NULL THEN
-        PERFORM driftway.lock_runs(_runs || left(_ended.trial, 36)::uuid);
+        PERFORM driftway.lock_runs(_runs || driftway.run_of_key(_ended.trial));
         RETURN QUERY SELECT * FROM driftway.record_isolated_crash(_ended);
     END IF;
     RETURN QUERY SELECT * FROM driftway.release_tasks(_worker, _keys, _crashed);

@@ -5,6 +5,12 @@
 -- ('next', in seconds). The backlogs that are due share the worker's capacity evenly, in random
 -- order. Oldest first would keep a quiet queue or marker waiting until a busy one had drained.
 
+-- The row that tells a worker in how many seconds to sweep again.
+CREATE FUNCTION driftway.next_due(_due_at timestamptz, _now timestamptz) RETURNS driftway.notice
+LANGUAGE sql STABLE AS $$
+    SELECT driftway.make_notice('next', NULL, extract(epoch FROM _due_at - _now)::text)
+$$;
+
 -- Claim up to _capacity due runs for _claim seconds, skipping those that this build has failed on.
 CREATE FUNCTION driftway.sweep_runs(
     _queues text[], _markers text[], _types text[], _code text, _capacity integer, _claim float8
@@ -26,8 +32,7 @@ BEGIN
         ORDER BY greatest(head.due_at, _now), random()
     LOOP
         IF _backlog.due_at > _now OR _capacity <= 0 THEN
-            RETURN NEXT driftway.make_notice(
-                'next', NULL, extract(epoch FROM _backlog.due_at - _now)::text);
+            RETURN NEXT driftway.next_due(_backlog.due_at, _now);
             RETURN;
         END IF;
         _ids := ARRAY(SELECT id FROM driftway.runs

@@ -187,8 +187,11 @@ BEGIN
             (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at)
         SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name, t.call,
                to_timestamp(t.deadline),
-               CASE WHEN t.leased AND t.queue <> ALL (_limited) THEN _worker END,
-               CASE WHEN t.queue = ANY (_limited) THEN _now WHEN NOT t.leased THEN _soon END
+               -- A task with a limit key never asks for a lease here.
+               CASE WHEN t.leased AND NOT driftway.needs_permit(t.queue, '', _limited)
+                    THEN _worker END,
+               CASE WHEN driftway.needs_permit(t.queue, '', _limited) THEN _now
+                    WHEN NOT t.leased THEN _soon END
         FROM unnest(_task_runs, _task_keys, _task_generations, _task_steps, _task_queues,
                     _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
              t (id, key, generation, step, queue, marker, name, call, deadline, leased)
