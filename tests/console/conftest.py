@@ -9,21 +9,21 @@ from tests.space import Space
 
 
 @pytest.fixture(scope="module")
-def desk(shared_servers, tmp_path_factory):
-    """A namespace in which a worker process of build-a serves `desk.py`."""
-    with Space(shared_servers, tmp_path_factory.mktemp("desk")) as space:
-        shutil.copy(Path(__file__).with_name("desk.py"), space.folder)
-        asyncio.run(space.spawn("desk", marker="build-a"))
+def served_space(shared_servers, tmp_path_factory):
+    """A namespace in which a worker process of build-a serves `flows.py`."""
+    with Space(shared_servers, tmp_path_factory.mktemp("console")) as space:
+        shutil.copy(Path(__file__).with_name("flows.py"), space.folder)
+        asyncio.run(space.spawn("flows", marker="build-a"))
         yield space
 
 
 @pytest.fixture(scope="module")
-def web(desk):
-    with serving(desk) as web:
+def web(served_space):
+    with serving(served_space) as web:
         yield web
 
 
 @pytest.fixture
-async def client(desk):
-    async with desk.client() as client:
+async def client(served_space):
+    async with served_space.client() as client:
         yield client

@@ -16,7 +16,7 @@ IDS += ["back\\slash", "заказ/注文/طلب 🌊", MARKUP]
 
 
 @pytest.fixture(scope="module")
-async def browser(desk):
+async def browser(served_space):
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(args=QUIET, **launch_options())
 
@@ -40,13 +40,15 @@ async def press(page, name, role="link"):
         await page.get_by_role(role, name=name, exact=True).press("Enter")
 
 
-async def test_an_operator_finds_a_run_sees_its_drift_signals_it_and_promotes(page, desk, client):
+async def test_an_operator_finds_a_run_sees_its_drift_signals_it_and_promotes(
+    page, served_space, client
+):
     run = await client.start("Approval", "Tide tables", id="pub-7")
     await client.start("Approval", "Another", id="other")
     await run.query("noted")
     old = (await run.describe()).workflow_definition_fingerprint
-    source = (desk.folder / "desk.py").read_text().replace("7 * 86400", "8 * 86400")
-    await desk.spawn(desk.write("desk_b", source), marker="build-b")
+    source = (served_space.folder / "flows.py").read_text().replace("7 * 86400", "8 * 86400")
+    await served_space.spawn(served_space.write("flows_b", source), marker="build-b")
 
     await page.goto("/")
     await page.keyboard.press("/")
@@ -100,16 +102,16 @@ async def test_a_search_that_runs_out_of_time_goes_on_by_itself(page, client, mo
     await expect(page.locator("td.id")).to_have_text(["n-14", "n-7", "n-0"])
 
 
-async def test_counts_that_come_late_fill_the_page_in(page, desk, monkeypatch):
+async def test_counts_that_come_late_fill_the_page_in(page, served_space, monkeypatch):
     monkeypatch.setattr("driftway.console.cached_counts.WAIT_SECONDS", 0)
-    with serving(desk) as web:
+    with serving(served_space) as web:
         first = await page.goto(str(web.base_url.join("/versions")))
         assert "Counting the runs" in await first.text()
         await expect(page.get_by_role("heading", name="Approval")).to_be_visible()
 
 
-async def test_signing_in_leads_to_the_page_that_was_asked_for(page, desk):
-    with serving(desk, token=TOKEN) as web:
+async def test_signing_in_leads_to_the_page_that_was_asked_for(page, served_space):
+    with serving(served_space, token=TOKEN) as web:
         await page.goto(str(web.base_url.join("/runs?status=failed")))
         await page.get_by_label("Token").fill(TOKEN)
         await press(page, "Sign in", "button")

@@ -6,7 +6,7 @@ import pytest
 from driftway.client import RunBlockedError, RunFailedError
 from driftway.console.links import link, run_link
 from driftway.release import Rollouts
-from tests.console.desk import Approval, echo
+from tests.console.flows import Approval, echo
 from tests.console.support import MARKUP, Page, serving
 from tests.space import until
 
@@ -70,7 +70,7 @@ async def test_an_open_run_shows_what_it_waits_for_and_its_rejected_messages(web
 async def test_a_blocked_run_shows_its_cause_place_and_cure(web, client):
     block = (await (await settled(client, "Buggy", "oops", id="stuck")).describe()).block
     text = Page(web.get("/runs/stuck")).text
-    assert f"Blocked by KeyError{block.location}" in text and "desk.py:" in block.location
+    assert f"Blocked by KeyError{block.location}" in text and "flows.py:" in block.location
     assert "The cure" in text
     assert act(web, "repair", "stuck").status_code == 303
 

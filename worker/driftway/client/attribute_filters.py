@@ -49,7 +49,7 @@ def conditions_of(attributes: object) -> tuple[AttributeCondition, ...]:
     A string also matches the value that it represents, so `"100"` matches the number 100.
     """
     if not isinstance(attributes, Mapping):
-        raise UsageError("RunFilter by attributes with a dict, such as {'tenant': 'acme'}.")
+        raise UsageError("Filter by attributes with a dict, such as {'tenant': 'acme'}.")
     if len(attributes) > ATTRIBUTES:
         raise UsageError(f"A filter may have {ATTRIBUTES} attributes. Drop some.")
     return tuple(_condition_of(condition, value) for condition, value in attributes.items())

@@ -68,13 +68,14 @@ async def describe(
     database, run = reader.database, reader.run
     is_open = run.status in OPEN
     if limit is None:
-        facts = await _read_whole_history(database, run, with_timeline)
+        reading = _read_whole_history(database, run, with_timeline)
     else:
         limit = check_limit(limit, "items")
-        facts = await _search_history(reader, limit, with_timeline)
+        reading = _search_history(reader, limit, with_timeline)
     # Read one item more than is returned, to learn whether the list is truncated.
     most_unread = min(limit or _MOST_UNREAD, _MOST_UNREAD)
-    tasks = await run_rows.tasks(database, run, limit and limit + 1) if is_open else []
+    task_limit = (limit and limit + 1) if is_open else 0
+    facts, tasks = await asyncio.gather(reading, run_rows.tasks(database, run, task_limit))
     inbox = await run_rows.unread(database, run, most_unread + 1)
     bodies = await run_rows.bodies(database, run)
     live = await workers.live(database)
@@ -117,7 +118,7 @@ async def describe(
             run.fingerprint == current if run.fingerprint and current else None
         ),
         waiting_for_compatible_worker=not served or activity_unserved,
-        waiting_for=_waiting_for(run, served, waits) if is_open else [],
+        waiting_for=_waiting_for(run, served, waits, facts) if is_open else [],
         deadline=run.deadline,
         args=None if started is None else decode(started.args),
         result=decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
@@ -291,7 +292,9 @@ def _step_waits(
     return waits
 
 
-def _waiting_for(run: RunRow, served: bool, step_waits: list[str]) -> list[str]:
+def _waiting_for(
+    run: RunRow, served: bool, step_waits: list[str], facts: _HistoryFacts
+) -> list[str]:
     waits = []
     if not served:
         marker = f", marker {run.marker}" if run.marker else ""
@@ -300,4 +303,8 @@ def _waiting_for(run: RunRow, served: bool, step_waits: list[str]) -> list[str]:
         waits.append("code that can move it")
     if run.delayed:
         waits.append(f"its start, due {run.started_at:%Y-%m-%d %H:%M:%S} UTC")
-    return waits + step_waits or ["its first turn" if run.seq == run.base_seq else "a message"]
+    if waits or step_waits:
+        return waits + step_waits
+    if run.seq == run.base_seq:
+        return ["its first turn"]
+    return ["a message, or an older timer" if facts.timers_searched_from else "a message"]

@@ -71,17 +71,19 @@ class RunSnapshot:
         limit: int = 100,
         backwards: bool = True,
         type: str = "",
+        step_starts: bool = True,
     ) -> HistoryPage:
         """Read up to `limit` events that end at `start`, or by default the latest events.
 
         With `backwards=False` the page begins at `start`, or at the first event. `type` keeps the
         events whose type's name begins with it, such as `Activity` or `TimerFired`. A page of very
-        large events may be shorter than `limit`.
+        large events may be shorter than `limit`. `step_starts=False` skips the search that fills
+        in the page's `step_starts`.
         """
         limit = check_limit(limit, "events")
         start = start or (LAST if backwards else FIRST)
         page = await read_events(self._reader, start, limit, backwards=backwards, type=type)
-        return await with_step_starts(self._reader, page)
+        return await with_step_starts(self._reader, page) if step_starts else page
 
     async def children(self, *, limit: int = 100) -> list[RunSummary]:
         """List the run's children, the open ones first."""

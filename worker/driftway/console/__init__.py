@@ -1,4 +1,4 @@
-"""The operator's web pages. They need no workflow code."""
+"""The web console for operators. It reads through the client, and needs no workflow code."""
 
 from driftway.console.access import Access
 from driftway.console.server import DEFAULT_PORT, Console

@@ -1,4 +1,4 @@
-"""Who may use the console, and under which names."""
+"""Decide who may use the console, and under which host names it answers."""
 
 import hmac
 import ipaddress
@@ -16,14 +16,14 @@ TOKEN_VARIABLE: Final = "DW_CONSOLE_TOKEN"
 SHORTEST_TOKEN: Final = 16
 SESSION_SECONDS: Final = 12 * 3600
 _LINKED_SESSION_SECONDS = 365 * 24 * 3600
-"""A link cannot be used again, so its session lasts as long as the console runs."""
+"""A sign-in link works only once, so its session must last as long as the console runs."""
 
 _HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[0-9]{1,5})?", re.ASCII)
-_CURE = f"Set {TOKEN_VARIABLE} to a secret, such as the output of `openssl rand -hex 24`."
+_TOKEN_ADVICE = f"Set {TOKEN_VARIABLE} to a secret, such as the output of `openssl rand -hex 24`."
 
 
 def name_in(host: str) -> str | None:
-    """The name or address in a Host header, or None if it is malformed."""
+    """Return the name or address in a Host header, or None if the header is malformed."""
     found = _HOST.fullmatch(host.lower())
     return found and (found["six"] or found["name"])
 
@@ -36,10 +36,16 @@ def is_loopback(name: str) -> bool:
 
 
 class Access:
-    """With no `token`, DW_CONSOLE_TOKEN is read. `hosts` are names besides the local ones.
+    """The console's token, sessions and allowed hosts. `Guard` consults it for every request.
 
-    With `or_link`, a console that has no token is closed to all but the first browser that brings
-    `link_code`. Otherwise every user of the machine could read payloads through loopback.
+    `token` defaults to DW_CONSOLE_TOKEN. `hosts` are the names to answer to besides loopback.
+
+    With `or_link` and no token, only the first browser that presents `link_code` is let in. Without
+    that, any user of the machine could read payloads over loopback.
+
+    ```python
+    Console(load_settings(), Access(hosts=["ops.example.com"], read_only=True))
+    ```
     """
 
     def __init__(
@@ -53,11 +59,11 @@ class Access:
         secret = trim(os.environ.get(TOKEN_VARIABLE, "") if token is None else token)
         if secret and not (len(secret) >= SHORTEST_TOKEN and secret.isascii()):
             raise UsageError(
-                f"The token must be {SHORTEST_TOKEN} or more ASCII characters. {_CURE}"
+                f"The token must be {SHORTEST_TOKEN} or more ASCII characters. {_TOKEN_ADVICE}"
             )
         self.by_link = or_link and not secret
         self.link_code = secrets.token_urlsafe() if self.by_link else None
-        """None once it has been used."""
+        """The one-time sign-in code, or None once it has been used."""
         self.session_seconds = _LINKED_SESSION_SECONDS if self.by_link else SESSION_SECONDS
         self._token = secrets.token_bytes() if self.by_link else secret.encode()
         self.read_only = read_only
@@ -66,7 +72,7 @@ class Access:
             if (name := name_in(trim(host))) is None:
                 raise UsageError("A host to allow must be a bare name, such as ops.example.com.")
             self.hosts.add(name)
-        # Browsers share cookies between ports, so consoles on one machine need different names.
+        # Browsers share cookies between ports, so each console needs its own cookie name.
         self.cookie = f"driftway_{self._sign('cookie')[:6]}"
 
     @property
@@ -74,19 +80,19 @@ class Access:
         return bool(self._token)
 
     def serve_on(self, address: str) -> None:
-        """Refuse to be reached from elsewhere, directly or through a proxy, without a token."""
+        """Allow this address, unless other machines could then connect without a token."""
         self.hosts.add(address)
-        open_to = [name for name in self.hosts if not is_loopback(name)]
-        if open_to and (self.by_link or not self._token):
+        exposed = [name for name in self.hosts if not is_loopback(name)]
+        if exposed and (self.by_link or not self._token):
             raise UsageError(
-                f"Anyone who can reach {min(open_to)} could read and stop your runs. {_CURE}"
+                f"Anyone who can reach {min(exposed)} could read and stop your runs. {_TOKEN_ADVICE}"
             )
 
     def is_token(self, given: str) -> bool:
         return self.needs_token and hmac.compare_digest(trim(given).encode(), self._token)
 
     def use_link(self, given: str) -> bool:
-        """It works once, so a log that has kept the link gives nothing away afterwards."""
+        """Accept the sign-in code only once, so that a logged link is useless afterwards."""
         code = self.link_code
         if code is None or not hmac.compare_digest(given.encode(), code.encode()):
             return False
@@ -94,7 +100,7 @@ class Access:
         return True
 
     def new_session(self) -> str:
-        """What a browser keeps in place of the token. Changing the token ends it."""
+        """Return a signed cookie value to use instead of the token. A new token invalidates it."""
         expires = str(int(time.time()) + self.session_seconds)
         return f"{expires}.{self._sign(expires)}"
 

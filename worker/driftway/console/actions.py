@@ -1,4 +1,4 @@
-"""What an operator can do. Each is the call that the `dw` command of the same name makes."""
+"""The actions that an operator can take. Each makes the same call as the matching `dw` command."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -14,31 +14,33 @@ from driftway.model.ticks import Missed, Overlap
 from driftway.release import RefusedError, Rollouts
 
 
-class Field(NamedTuple):
+class FormField(NamedTuple):
     name: str
     label: str
     hint: str = ""
     kind: Literal["text", "json", "checkbox"] = "text"
     required: bool = False
     choices: tuple[str, ...] = ()
-    """The first is the default."""
+    """The options of a drop-down list. The first is the default."""
 
 
 class Action(NamedTuple):
+    """An action's confirmation form, and the call that performs it."""
+
     title: str
     effect: str
-    """What the operator is asked to confirm."""
-    fields: tuple[Field, ...]
+    """The explanation that the operator is asked to confirm."""
+    fields: tuple[FormField, ...]
     perform: Callable[[Any, Values], Awaitable[object]]
     done: str | None
-    """What the next page says. With None, the form stays, and shows the answer."""
-    drastic: bool = False
+    """The success message. If it is None, the form is shown again with the call's result."""
+    destructive: bool = False
 
 
 async def _signal(run: Run[Any] | Selection, form: Values) -> Tally | None:
-    # The same form sent twice is one message, and one that was edited in between is two.
-    sent = repr([form.get(name) for name in ("nonce", "name", "args")])
-    id = hashlib.sha256(sent.encode()).hexdigest()[:32] if form.get("nonce") else None
+    # Derive the message id from the form, so that submitting it twice unchanged sends one signal.
+    submitted = repr([form.get(name) for name in ("nonce", "name", "args")])
+    id = hashlib.sha256(submitted.encode()).hexdigest()[:32] if form.get("nonce") else None
     return await run.signal(form.get("name", ""), *forms.arguments(form, "args"), message_id=id)
 
 
@@ -59,20 +61,22 @@ async def _repair(run: Run[Any], form: Values) -> None:
         raise RefusedError(f"Run {run.id} is not blocked, so there is nothing to repair.")
 
 
-def _reach(form: Values) -> dict[str, Any]:
+def _rollout_options(form: Values) -> dict[str, Any]:
     return {"queues": forms.text(form, "queue"), "force": form.get("force") == "on"}
 
 
 async def _promote(rollouts: Rollouts, form: Values) -> None:
-    await rollouts.promote(form.get("marker", ""), **_reach(form))
+    await rollouts.promote(form.get("marker", ""), **_rollout_options(form))
 
 
 async def _ramp(rollouts: Rollouts, form: Values) -> None:
-    await rollouts.ramp(form.get("marker", ""), forms.percentage(form, "percent"), **_reach(form))
+    await rollouts.ramp(
+        form.get("marker", ""), forms.percentage(form, "percent"), **_rollout_options(form)
+    )
 
 
 async def _rollback(rollouts: Rollouts, form: Values) -> None:
-    await rollouts.rollback(**_reach(form))
+    await rollouts.rollback(**_rollout_options(form))
 
 
 async def _create_schedule(target: tuple[Schedules, None], form: Values) -> None:
@@ -87,22 +91,28 @@ async def _create_schedule(target: tuple[Schedules, None], form: Values) -> None
 
 def _on_schedule(method: Callable[[Schedules, str], Awaitable[object]], *words: str) -> Action:
     title, effect, done = words
-    drastic = method is Schedules.delete
-    return Action(title, effect, (), lambda target, _: method(*target), done, drastic)
+    destructive = method is Schedules.delete
+    return Action(title, effect, (), lambda target, _: method(*target), done, destructive)
 
 
 _CALL = (
-    Field("name", "Handler", required=True),
-    Field("args", "Arguments", "One JSON value for each, with commas between them.", "json"),
+    FormField("name", "Handler", required=True),
+    FormField("args", "Arguments", "One JSON value for each, with commas between them.", "json"),
 )
-_REASON = (Field("reason", "Reason", "Kept in the run's history."),)
-_MARKER = Field("marker", "Marker", required=True)
-_QUEUE = Field("queue", "Queue", "Leave it empty for every queue where a worker serves the marker.")
-_FORCE = Field("force", "Even if no live worker serves the marker", kind="checkbox")
+_REASON = (FormField("reason", "Reason", "Kept in the run's history."),)
+_MARKER = FormField("marker", "Marker", required=True)
+_QUEUE = FormField(
+    "queue", "Queue", "Leave it empty for every queue where a worker serves the marker."
+)
+_FORCE = FormField("force", "Even if no live worker serves the marker", kind="checkbox")
 
 ON_RUNS: Final = {
     "signal": Action(
-        "Signal", "Send the run a message. It cannot be taken back.", _CALL, _signal, "Signal sent."
+        "Signal",
+        "Send the run a message. It cannot be taken back.",
+        _CALL,
+        _signal,
+        "Signal sent.",
     ),
     "query": Action(
         "Query", "Ask a worker for the run's state. Nothing changes.", _CALL, _query, None
@@ -113,7 +123,7 @@ ON_RUNS: Final = {
         _REASON,
         _cancel,
         "The run was asked to cancel.",
-        drastic=True,
+        destructive=True,
     ),
     "terminate": Action(
         "Terminate",
@@ -121,11 +131,11 @@ ON_RUNS: Final = {
         _REASON,
         _terminate,
         "The run was terminated.",
-        drastic=True,
+        destructive=True,
     ),
     "repair": Action(
         "Repair",
-        "Have the workers try this blocked run again. Its history is not changed.",
+        "Have the workers retry this blocked run. Its history is not changed.",
         (),
         _repair,
         "The workers will try the run again.",
@@ -142,17 +152,20 @@ ON_ROLLOUTS: Final = {
     "ramp": Action(
         "Ramp",
         "Give a share of new runs this marker. Open runs keep theirs.",
-        (_MARKER, Field("percent", "Percent", "From 0 to 100.", required=True), _QUEUE, _FORCE),
+        (_MARKER, FormField("percent", "Percent", "From 0 to 100.", required=True), _QUEUE, _FORCE),
         _ramp,
         "The share was changed.",
     ),
     "rollback": Action(
         "Roll back",
         "End the queue's ramp, or else undo its last promotion. Open runs keep their markers.",
-        (Field("queue", "Queue", "Leave it empty for the queues that were last changed."), _FORCE),
+        (
+            FormField("queue", "Queue", "Leave it empty for the queues that were last changed."),
+            _FORCE,
+        ),
         _rollback,
         "The last change was rolled back.",
-        drastic=True,
+        destructive=True,
     ),
 }
 ON_SCHEDULES: Final = {
@@ -160,27 +173,30 @@ ON_SCHEDULES: Final = {
         "Create schedule",
         "Start a run at each tick. Give either a cron expression or an interval.",
         (
-            Field("name", "Name", required=True),
-            Field("type", "Workflow", required=True),
+            FormField("name", "Name", required=True),
+            FormField("type", "Workflow", required=True),
             _CALL[1],
-            Field("cron", "Cron expression", "Five fields, such as 30 6 * * MON-FRI."),
-            Field("time_zone", "Time zone", "Such as Europe/Oslo. By default, UTC."),
-            Field("every", "Interval", "Such as 90s, 15min or 12h."),
-            Field("overlap", "While an earlier run is open", choices=get_args(Overlap)),
-            Field("missed", "Missed ticks", choices=get_args(Missed)),
-            Field("queue", "Queue", "By default, the one that the workflow declares."),
-            Field("attributes", "Attributes", "Such as tenant=acme, tier=2."),
+            FormField("cron", "Cron expression", "Five fields, such as 30 6 * * MON-FRI."),
+            FormField("time_zone", "Time zone", "Such as Europe/Oslo. By default, UTC."),
+            FormField("every", "Interval", "Such as 90s, 15min or 12h."),
+            FormField("overlap", "While an earlier run is open", choices=get_args(Overlap)),
+            FormField("missed", "Missed ticks", choices=get_args(Missed)),
+            FormField("queue", "Queue", "By default, the one that the workflow declares."),
+            FormField("attributes", "Attributes", "Such as tenant=acme, tier=2."),
         ),
         _create_schedule,
         "The schedule was created.",
     ),
     "pause": _on_schedule(
-        Schedules.pause, "Pause", "Start no more runs. Open ones go on.", "The schedule is paused."
+        Schedules.pause,
+        "Pause",
+        "Stop starting runs. Open runs continue.",
+        "The schedule is paused.",
     ),
     "resume": _on_schedule(
         Schedules.resume,
         "Resume",
-        "Go on from the next tick. Those of the pause start nothing.",
+        "Continue from the next tick. Ticks that passed during the pause are dropped.",
         "The schedule was resumed.",
     ),
     "trigger": _on_schedule(
@@ -200,22 +216,22 @@ ACTIONS: Final = ON_RUNS | ON_ROLLOUTS | ON_SCHEDULES
 ON_SELECTIONS: Final = {
     "signal": Action(
         "Signal all",
-        "Send each a message. It cannot be taken back.",
+        "Send each run a signal. It cannot be taken back.",
         _CALL,
         _signal,
         "got the signal",
     ),
     "cancel": Action(
         "Cancel all",
-        "Ask each to stop. Its code may clean up first.",
+        "Ask each run to stop. Its code may clean up first.",
         _REASON,
         _cancel,
         "got the cancel",
-        drastic=True,
+        destructive=True,
     ),
     "repair": Action(
         "Repair all",
-        "Have the workers try each again. No history is changed.",
+        "Have the workers retry each run. No history is changed.",
         (),
         lambda chosen, _: chosen.repair(),
         "will be tried again",

@@ -1,4 +1,4 @@
-"""The routes, and the page that an error becomes."""
+"""Build the ASGI application: its routes, static files and error pages."""
 
 from functools import partial
 from http import HTTPStatus
@@ -18,7 +18,7 @@ from driftway.console.site import Site
 from driftway.model.errors import DriftwayError
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-# Pages put a digest of the files in their addresses.
+# Static URLs include a digest of the files, so browsers may cache them indefinitely.
 _FOR_A_YEAR = {"cache-control": "max-age=31536000, immutable"}
 
 
@@ -27,13 +27,13 @@ async def _static(body: bytes, type: str, request: Request) -> Response:
 
 
 def application(site: Site) -> ASGIApp:
-    async def explain(request: Request, error: Exception) -> Response:
+    async def error_page(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             status, message = error.status_code, error.detail
         elif isinstance(error, DriftwayError):
             status, message = status_of(error), str(error)
         else:
-            status, message = 500, "The console met a bug. Its log has the traceback."
+            status, message = 500, "The console had an internal error. Its log has the traceback."
         title = HTTPStatus(status).phrase.capitalize()
         return site.render("error.html", status, title=title, message=message)
 
@@ -44,6 +44,6 @@ def application(site: Site) -> ASGIApp:
         serve = partial(_static, file.read_bytes(), _TYPES[file.suffix])
         routes.append(Route(f"/static/{file.name}", serve, name=file.name))
     errors = (HTTPException, DriftwayError, Exception)
-    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, explain))
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, error_page))
     app.state.site = site
     return Guard(app, site.access)

@@ -1,4 +1,4 @@
-"""Reading what a person typed into a form or an address."""
+"""Parse the values of a submitted form or of a query string."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from driftway.model.names import trim
 from driftway.model.payloads.json_text import compact
 
 FORM_BYTES: Final = 8 * PAYLOAD_BYTES
-"""A payload may triple by percent-encoding, and grow again by its indentation."""
+"""The limit on a form. Percent-encoding can triple a payload, and indentation adds more."""
 
 _MOST_FIELDS = 50
 _ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
@@ -25,12 +25,12 @@ _ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
 Values = Mapping[str, str]
 
 
-async def read_form(request: Request, most: int = FORM_BYTES) -> dict[str, str]:
+async def read_form(request: Request, limit: int = FORM_BYTES) -> dict[str, str]:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > most:
-            raise HTTPException(413, f"The form is over {most / MIB:.2g} MiB. Send less.")
+        if len(body) > limit:
+            raise HTTPException(413, f"The form is over {limit / MIB:.2g} MiB. Send less.")
     try:
         return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MOST_FIELDS))
     except ValueError:
@@ -38,12 +38,12 @@ async def read_form(request: Request, most: int = FORM_BYTES) -> dict[str, str]:
 
 
 def text(values: Values, name: str) -> str | None:
-    """None for a field that was left blank."""
+    """Return the field without surrounding spaces, or None if it is blank."""
     return trim(values.get(name, "")) or None
 
 
 def listed(values: Values, name: str) -> list[str]:
-    """Items with commas between them. A comma inside double quotes is part of its item."""
+    """Split a comma-separated field. A comma inside double quotes does not split."""
     return [item for item in _ITEM.findall(text(values, name) or "") if item.strip()]
 
 
@@ -68,7 +68,7 @@ def percentage(values: Values, name: str) -> float:
 
 
 def arguments(values: Values, name: str) -> list[Raw]:
-    """JSON values with commas between them. Their numbers stay as they were written."""
+    """Parse comma-separated JSON values, keeping numbers exactly as they were typed."""
     hint = 'Give one JSON value for each, with commas between them, as in: "text", {"a": true}'
     listed = compact(f"[{text(values, name) or ''}]", "The list of arguments", hint)
     return msgspec.json.decode(listed, type=list[Raw])

@@ -1,4 +1,4 @@
-"""What every request must pass, and the headers that every response carries."""
+"""Check each request's host, origin and credentials, and sign browsers in."""
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -28,6 +28,8 @@ _HEADERS = {
 
 
 class Guard:
+    """ASGI middleware that refuses unauthorized requests and adds the security headers."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
@@ -49,7 +51,7 @@ class Guard:
         has_token = scheme.lower() == "bearer" and access.is_token(bearer)
         writes = request.method not in ("GET", "HEAD")
 
-        # Another site can point its own name at this address, and then read what it answers.
+        # Prevent DNS rebinding: another site could point its name here and read the responses.
         name = name_in(host) or ""
         if not (is_loopback(name) or name in access.hosts or name == request.scope["server"][0]):
             return PlainTextResponse(
@@ -86,7 +88,7 @@ async def sign_in(request: Request) -> Response:
         return RedirectResponse("/", 303)
     form = await read_form(request, _SIGN_IN_BYTES)
     then = form.get("then", "")
-    if not then.startswith("/") or then[1:2] in ("/", "\\"):  # Browsers read those as hosts.
+    if not then.startswith("/") or then[1:2] in ("/", "\\"):  # Those redirect to another host.
         then = "/"
     if not access.is_token(form.get("token", "")):
         return _ask_for_token(access, then, wrong=True)

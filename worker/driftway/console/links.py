@@ -1,4 +1,4 @@
-"""The console's own addresses."""
+"""Build the URLs of the console's pages."""
 
 from urllib.parse import quote, urlencode
 
@@ -11,12 +11,13 @@ def link(path: str, /, **query: object) -> str:
 
 
 def run_link(id: str, /, **query: object) -> str:
-    # Browsers resolve . and .. even when they are encoded. A space stops that, and ids are trimmed.
+    # Browsers resolve the segments . and .. even when percent-encoded. A trailing space prevents
+    # that, and is trimmed from the id on arrival.
     return link("/runs/" + quote(f"{id} " if id in (".", "..") else id, safe=""), **query)
 
 
 def here(request: Request) -> str:
-    """The path and query as they were sent. `request.url` would split an id at its ? or #."""
+    """Return the path and query as sent. `request.url` would split an id that contains ? or #."""
     path, query = request.scope["raw_path"], request.scope["query_string"]
     address: bytes = path + b"?" + query if query else path
     return address.decode("latin-1")

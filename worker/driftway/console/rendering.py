@@ -1,4 +1,4 @@
-"""Templates, and how they write times, numbers and payloads. Every value is escaped."""
+"""Render templates, with filters for times, numbers and payloads. Every value is HTML-escaped."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -22,7 +22,7 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def duration(seconds: float) -> str:
-    """In its two largest units."""
+    """Format a duration in its two largest units, such as `2 h 5 min`."""
     if seconds < 0.9995:
         return f"{max(seconds, 0) * 1000:.0f} ms"
     if seconds < 10:
@@ -48,7 +48,7 @@ def stamp(moment: datetime, precision: str = "seconds") -> str:
 
 
 def payload(value: object, *, whole: bool = False) -> str:
-    """JSON as it was stored, indented, and cut to a size that a page can hold many of."""
+    """Format a payload as indented JSON. Unless `whole` is set, truncate a long one."""
     data = memoryview(value if isinstance(value, Raw) else msgspec.json.encode(value))
     if len(data) <= _INDENTED_BYTES:
         text = msgspec.json.format(data, indent=2 if len(data) > _ONE_LINE_BYTES else 0).decode()
@@ -65,7 +65,7 @@ def plural(count: int, one: str, many: str = "") -> str:
 
 @cache
 def templates() -> Environment:
-    """All compiled at once, so that no page pays for it."""
+    """Return the Jinja environment, with every template compiled so that no request waits."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,

@@ -17,7 +17,7 @@ from driftway.release.run_checker import RunChecker
 from driftway.release.stored_runs import Progress
 from driftway.store.database import Database
 from driftway.store.reads import histories
-from driftway.store.reads.histories import Scope
+from driftway.store.reads.histories import RunScope
 from driftway.store.writes import workers
 from driftway.worker.worker import Served, app_of, queues_of
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -128,7 +128,7 @@ async def check(
     builder = ReportBuilder(checker, strict)
     served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     served_markers += load_markers("", markers)[1]
-    scope = Scope(
+    scope = RunScope(
         markers=served_markers,
         types=[*app.workflows, *(type for type, _ in dropped)],
         queues=own_queues,

@@ -20,7 +20,7 @@ from driftway.release.lineage import Lineage
 from driftway.release.replay import predict_version, replay_run
 from driftway.release.stored_runs import Progress
 from driftway.store.reads import histories
-from driftway.store.reads.histories import Scope
+from driftway.store.reads.histories import RunScope
 from driftway.store.writes import workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.worker import Served, app_of
@@ -322,7 +322,7 @@ async def patches(
     ]
     lineage = await stored_runs.lineage_of(database, list(app.workflows))
     counter = PatchCounter(app, client.settings.compatibility, live_workers, lineage)
-    scope = Scope(markers=named, types=counter.types, closed=closed)
+    scope = RunScope(markers=named, types=counter.types, closed=closed)
     async for page in stored_runs.pages(
         database, await histories.select(database, scope), progress
     ):

@@ -20,7 +20,7 @@ from driftway.release.stored_runs import Progress
 from driftway.release.waves import waves
 from driftway.store.database import Database
 from driftway.store.reads import histories
-from driftway.store.reads.histories import Scope, StoredRun
+from driftway.store.reads.histories import RunScope, StoredRun
 from driftway.store.results import (
     MarkerRetired,
     Notification,
@@ -147,7 +147,7 @@ async def upgrade(
     event = WorkflowUpgraded(previous, to, operator_of(operator))
     mover = _Mover(checker, event, strict, dry_run)
     named = [check_queue(queue) for queue in listed(queues)]
-    scope = Scope(markers=[previous], queues=named, everything=not named)
+    scope = RunScope(markers=[previous], queues=named, everything=not named)
     try:
         for number in range(1 if dry_run else _PASSES):
             selection = (await histories.select(database, scope)).without(mover.stayed)

@@ -18,7 +18,7 @@ _PAGE_BYTES = 8 * MIB
 _ID_BYTES = 16
 
 
-class Scope(Struct, frozen=True, kw_only=True):
+class RunScope(Struct, frozen=True, kw_only=True):
     """Which runs to read: those with one of `markers`, and one of `types` or work on `queues`."""
 
     markers: Sequence[str]
@@ -99,7 +99,7 @@ SELECT DISTINCT type, queue FROM driftway.definitions WHERE type = ANY ($1) AND 
 """
 
 
-async def select(database: Database, scope: Scope, sample: int | None = None) -> RunSelection:
+async def select(database: Database, scope: RunScope, sample: int | None = None) -> RunSelection:
     """Return the ids of the runs in the scope, or of a random `sample` of them."""
     state = "chain IS NULL" if scope.closed else "closed_at IS NULL"
     statement = _SELECT.format(
@@ -110,7 +110,7 @@ async def select(database: Database, scope: Scope, sample: int | None = None) ->
     return RunSelection(packed or b"")
 
 
-async def excluded_by_marker(database: Database, scope: Scope) -> dict[str, int]:
+async def excluded_by_marker(database: Database, scope: RunScope) -> dict[str, int]:
     """Count, by compatibility marker, the open runs that are out of scope only because of it."""
     statement = _EXCLUDED_BY_MARKER.format(
         scope=_IN_SCOPE.format(state="closed_at IS NULL", served="NOT")

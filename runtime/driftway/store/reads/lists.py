@@ -55,7 +55,7 @@ class SearchResult(Struct, frozen=True):
     """The key from which to continue the search, or None if there are no older runs."""
 
 
-class _Statement:
+class _QueryBuilder:
     """Builds a query from only the filters in use, so that each combination has its own plan."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ async def page(database: Database, by: RunFilter, before: str | None, limit: int
     """Return a full page of runs, however much of the table must be scanned for it."""
     if by.attributes or by.id_prefix:
         return (await search(database, by, before, limit, math.inf)).runs
-    return await _Statement().runs(database, "driftway.runs", by, before, limit)
+    return await _QueryBuilder().runs(database, "driftway.runs", by, before, limit)
 
 
 async def search(
@@ -133,7 +133,7 @@ async def search(
     runs: list[RunRow] = []
     resume_at: str | None = before or _LAST_KEY
     for condition in (*by.attributes, None):
-        statement = _Statement()
+        statement = _QueryBuilder()
         if not (
             source := statement.candidates_with(condition)
             if condition
@@ -148,7 +148,7 @@ async def search(
             break
     while resume_at is not None and len(runs) <= limit:
         ends = await database.fetch(_SCAN_BATCH_END, resume_at, SCAN_BATCH - 1)
-        end, statement = ends[0][0] if ends else None, _Statement()
+        end, statement = ends[0][0] if ends else None, _QueryBuilder()
         source = statement.bind(
             "(SELECT * FROM driftway.runs WHERE id >= ${} AND id < ${} ORDER BY id DESC OFFSET 0)",
             end or _FIRST_KEY,

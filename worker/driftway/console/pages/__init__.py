@@ -1,4 +1,4 @@
-"""One module and one template for each page. Those with a title are the menu, in this order."""
+"""The table of pages. Those with a title form the menu, in this order."""
 
 from typing import Final
 

@@ -90,7 +90,7 @@ async def show_event(site: Site, request: Request) -> Response:
     query = request.query_params
     snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
     position = _parse_position(query.get("at", ""))
-    page = await snapshot.history_page(position, limit=1, backwards=False)
+    page = await snapshot.history_page(position, limit=1, backwards=False, step_starts=False)
     if not page.events or page.events[0].position != position:
         raise HTTPException(404, f"The run has no event at {position}.")
     return Response(bytes(page.events[0].json), media_type="application/json")

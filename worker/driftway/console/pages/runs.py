@@ -73,7 +73,7 @@ async def show(site: Site, request: Request) -> Response:
         },
         runs=found.runs,
         before=before,
-        rest=found.next,
+        next_cursor=found.next,
         page_size=PAGE_SIZE,
         problem=problem,
     )

@@ -17,7 +17,7 @@ async function load(address, selector) {
   return page.querySelector(selector);
 }
 
-// Counts over many runs arrive after the page does.
+// Slow counts finish after the page has loaded. Refresh the content until they have.
 async function awaitCounts() {
   while (document.querySelector("[data-counting]")) {
     await new Promise((wake) => setTimeout(wake, 700));
@@ -29,7 +29,7 @@ async function awaitCounts() {
   }
 }
 
-// A search that ran out of time goes on from where it stopped, until the page is full.
+// Continue a search that reached its time limit, until the page is full.
 async function finishSearch() {
   for (let next; (next = document.querySelector("[data-unfinished]")); ) {
     const found = document.getElementById("found");
@@ -67,7 +67,7 @@ addEventListener("keydown", (event) => {
   }
 });
 
-// A double click must not roll back twice.
+// Disable the button, so that a double click does not perform an action twice.
 addEventListener("submit", (event) => {
   if (event.target.method === "post") event.target.querySelector("button").disabled = true;
 });

@@ -1,10 +1,8 @@
-import asyncio
 import itertools
 import random
 
 import pytest
 
-from driftway.console.cached_counts import CachedCount
 from driftway.store.reads import lists
 
 
@@ -33,20 +31,3 @@ async def test_a_bounded_search_finds_what_the_list_does(space, monkeypatch, few
                 if (before := page.next) is None:
                     break
             assert keys == [run.cursor for run in await client.list(**given)] != []
-
-
-async def test_a_slow_count_does_not_hold_the_page_and_is_redone_after_a_change():
-    gate, calls = asyncio.Event(), itertools.count(1)
-
-    async def count():
-        number = next(calls)
-        await gate.wait()
-        return number
-
-    cached = CachedCount(count, asyncio.Lock())
-    first = await cached.read()
-    assert (first.value, first.counting) == (None, True)
-    cached.invalidate()
-    gate.set()
-    second = await cached.read()
-    assert (second.value, second.counting) == (2, False)
