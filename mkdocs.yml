@@ -1,11 +1,9 @@
 site_name: Driftway
 site_description: Durable Python workflows whose code can change while they run.
-hooks: [docs/site_hooks.py]
-exclude_docs: "*.py\n__pycache__/"
-watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
+docs_dir: build/manual
+site_dir: build/site
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
   palette:
@@ -13,11 +11,6 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - pymdownx.highlight
@@ -46,7 +39,7 @@ plugins:
             show_signature_annotations: true
             show_source: false
 
-# docs/site_hooks.py supplies index.md, changelog.md, contributing.md and the pages under api/.
+# scripts/stage_docs.py supplies index.md, changelog.md, contributing.md and the pages under api/.
 nav:
   - Start:
       - Overview: index.md
@@ -92,4 +85,3 @@ nav:
       - architecture.md
       - changelog.md
       - contributing.md
-not_in_nav: source/
