@@ -82,10 +82,10 @@ class Access:
     def serve_on(self, address: str) -> None:
         """Allow this address, unless other machines could then connect without a token."""
         self.hosts.add(address)
-        exposed = [name for name in self.hosts if not is_loopback(name)]
-        if exposed and (self.by_link or not self._token):
+        remote = [name for name in self.hosts if not is_loopback(name)]
+        if remote and (self.by_link or not self._token):
             raise UsageError(
-                f"Anyone who can reach {min(exposed)} could read and stop your runs. {_TOKEN_ADVICE}"
+                f"Anyone who can reach {min(remote)} could read and stop your runs. {_TOKEN_ADVICE}"
             )
 
     def is_token(self, given: str) -> bool:

@@ -174,9 +174,7 @@ def _add_task(
 
 def _child(cached: CachedRun, child: e.ChildStarted, encode: Encode) -> t.NewChild:
     row, headers = cached.row, cached.execution.started.headers
-    taken = Failure(
-        "AlreadyStartedError", f"An open run already has the id {child.workflow_id!r}."
-    )
+    taken = Failure("AlreadyStartedError", f"An open run already has the id {child.workflow_id!r}.")
     return t.NewChild(
         run=row.id,
         generation=row.generation,
