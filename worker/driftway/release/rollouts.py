@@ -51,6 +51,7 @@ def operator_of(given: str | None) -> str:
 
 
 def describe_policy(policy: Policy) -> str:
+    """Describe a queue's policy in words, for messages and the rollout log."""
     rest = policy.current or "the environment's marker"
     if policy.ramp is None:
         return f"new runs get {rest}"

@@ -17,7 +17,13 @@ from driftway.store.results import (
 
 
 class Policy(Struct, frozen=True):
-    """Which marker a queue's new runs get."""
+    """Which build, named by its compatibility marker, a queue's new runs get.
+
+    ```python
+    for policy in await Rollouts(client).policies():
+        print(policy.queue, policy.current, policy.ramp, policy.percent)
+    ```
+    """
 
     queue: str
     current: str | None = None
@@ -30,6 +36,14 @@ class Policy(Struct, frozen=True):
 
 
 class Change(Struct, frozen=True):
+    """One entry in the rollout log.
+
+    ```python
+    for change in await Rollouts(client).log():
+        print(change.at, change.operator, change.action, change.detail)
+    ```
+    """
+
     at: datetime
     operator: str
     action: str
