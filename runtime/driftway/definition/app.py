@@ -19,7 +19,7 @@ from driftway.definition.project import Project
 from driftway.definition.scanner import Scanner
 from driftway.definition.sources import Namespace, Source
 from driftway.model.errors import DefinitionError
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 from driftway.workflow import Activity, Workflow
 
 
@@ -101,7 +101,7 @@ def _duplicate_name_error(kind: str, name: str, *duplicates: Any) -> DefinitionE
 def _describe(item: Any) -> str:
     name = f"{item.__module__}.{item.__qualname__}"
     code = getattr(inspect.unwrap(getattr(item, "handle", item)), "__code__", None)
-    return f"{name} ({place(code.co_filename, code.co_firstlineno)})" if code else name
+    return f"{name} ({format_location(code.co_filename, code.co_firstlineno)})" if code else name
 
 
 def _digest(homes: Sequence[Namespace]) -> str:

@@ -16,7 +16,7 @@ from driftway.definition.sources import Source
 from driftway.definition.syntax import Function, Scope
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.errors import DefinitionError
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 from driftway.workflow import deprecate_patch, get_version, patched
 from driftway.workflow.declare import Interface
 
@@ -96,7 +96,8 @@ def check_call_site(frame: FrameType) -> None:
     calls = _calls_at(frame, context, resolver)
     if not calls:
         raise DefinitionError(
-            f"{place(frame.f_code.co_filename, frame.f_lineno)}: the source of this version call "
+            f"{format_location(frame.f_code.co_filename, frame.f_lineno)}: the source of this "
+            "version call "
             "cannot be read, so its id cannot be checked. Make the call from a .py file."
         )
     for call in calls:

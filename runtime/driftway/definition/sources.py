@@ -19,7 +19,7 @@ from typing import Any
 from driftway.definition.outline import Outline, outline
 from driftway.definition.syntax import Code, Syntax
 from driftway.model.errors import DefinitionError
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 
 Namespace = dict[str, Any]
 
@@ -88,7 +88,7 @@ class Source:
         return self._outlines[node]
 
     def location(self, node: ast.expr | ast.stmt) -> str:
-        return place(self.filename, node.lineno)
+        return format_location(self.filename, node.lineno)
 
     def holds(self, code: CodeType) -> bool:
         """Return whether `code` is from this file.
@@ -153,7 +153,8 @@ class Source:
 
     def _file_changed_error(self, line: int) -> DefinitionError:
         return DefinitionError(
-            f"{place(self.filename, line)}: the file has changed since it was imported, so it is "
+            f"{format_location(self.filename, line)}: the file has changed since it was imported, "
+            "so it is "
             "not the code that would run. Restart the process; if that does not help, delete the "
             "__pycache__ folder beside it."
         )

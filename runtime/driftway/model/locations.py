@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def place(filename: str, line: int | None) -> str:
+def format_location(filename: str, line: int | None) -> str:
     """Return `file:line`, with a relative path if the file is under the current folder."""
     path, here = Path(filename), Path.cwd()
     return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"

@@ -18,7 +18,7 @@ from driftway.model.events import (
     UpdateRefused,
 )
 from driftway.model.failures import Failure, failure_of, is_failure, storable
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 from driftway.replay.runtime import CURRENT_HANDLER, WorkflowRuntime
 from driftway.workflow.declare import Handler, HandlerKind
 
@@ -103,7 +103,8 @@ class Handlers:
         if runtime.irreversible_change is not None:
             code = inspect.unwrap(validator).__code__
             raise UsageError(
-                f"The validator of {message.name!r} ({place(code.co_filename, code.co_firstlineno)}"
+                f"The validator of {message.name!r} "
+                f"({format_location(code.co_filename, code.co_firstlineno)}"
                 f") changed a {runtime.irreversible_change}. Replay skips validators, so they may "
                 "only read. Make the change in the update's handler."
             )

@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from driftway.definition import Definition
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,9 +61,9 @@ def locate(error: BaseException | None, definition: Definition, body: object) ->
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
     for frame, line in (*raised, *stack_in_turn(), *_suspended_frames(body)):
         if is_user_frame(frame, definition):
-            return place(frame.f_code.co_filename, line)
+            return format_location(frame.f_code.co_filename, line)
     code = definition.interface.body.__code__
-    return place(code.co_filename, code.co_firstlineno)
+    return format_location(code.co_filename, code.co_firstlineno)
 
 
 def _suspended_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:

@@ -12,7 +12,7 @@ from driftway.definition import Definition, check_call_site
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.errors import DefinitionError, NondeterminismError, VersionNotSupportedError
 from driftway.model.events import VersionMarkerRecorded, WorkflowStarted
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 
 
 class Deployment(Struct, frozen=True):
@@ -101,8 +101,10 @@ class Versions:
         site = (at.f_code.co_filename, at.f_lineno)
         if self._sites.setdefault(change_id, site) != site:
             raise DefinitionError(
-                f"The change id {change_id!r} is used at {place(*self._sites[change_id])} and at "
-                f"{place(*site)}. Ask once and keep the answer, or give each place its own id."
+                f"The change id {change_id!r} is used at "
+                f"{format_location(*self._sites[change_id])} and at "
+                f"{format_location(*site)}. Ask once and keep the answer, or give each place its "
+                "own id."
             )
         version = self.answers.get(change_id)
         if version is None:
@@ -192,7 +194,9 @@ class Versions:
 
     def _moved_message(self, change_id: str) -> str:
         site = self._sites.get(change_id)
-        where = place(*site) if site else self._definition.change_points[change_id].location
+        where = (
+            format_location(*site) if site else self._definition.change_points[change_id].location
+        )
         return (
             f"The call for the change {change_id!r} ({where}) is no longer reached in the turn "
             "that recorded it. Move it back to where it was."

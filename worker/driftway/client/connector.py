@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from driftway.client.connection import Connection
-from driftway.model.config.settings import Settings, Surroundings
+from driftway.model.config.settings import ServerOverrides, Settings
 from driftway.store.database import Database
 
 
@@ -26,8 +26,8 @@ class Connector:
         """The settings, reloaded if a test environment has since redirected the process."""
         if self._fixed_settings is not None:
             return self._fixed_settings
-        if self._cached_settings is None or self._cached_settings[0] != Surroundings.changes:
-            self._cached_settings = Surroundings.changes, self._load()
+        if self._cached_settings is None or self._cached_settings[0] != ServerOverrides.changes:
+            self._cached_settings = ServerOverrides.changes, self._load()
             if (stale := self.detach()) is not None and not stale.loop.is_closed():
                 asyncio.run_coroutine_threadsafe(stale.close(), stale.loop)
         return self._cached_settings[1]

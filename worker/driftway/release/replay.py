@@ -12,7 +12,7 @@ from driftway.model import events as e
 from driftway.model.changes import ChangePoint
 from driftway.model.errors import NondeterminismError, PayloadError
 from driftway.model.exports import Export
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 from driftway.model.payloads.serializer import brief
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
@@ -179,4 +179,4 @@ def _inbox_problems(run: Export, execution: Execution) -> list[Problem]:
 def location_of(fn: Any) -> str:
     """Return the `file:line` at which a function is defined."""
     code = getattr(inspect.unwrap(fn), "__code__", None)
-    return "" if code is None else place(code.co_filename, code.co_firstlineno)
+    return "" if code is None else format_location(code.co_filename, code.co_firstlineno)

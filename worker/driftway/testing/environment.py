@@ -17,7 +17,7 @@ from driftway.client.client import connector_of
 from driftway.definition import App
 from driftway.devserver import ServerUrls
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
-from driftway.model.config.settings import pointed_at
+from driftway.model.config.settings import override_servers
 from driftway.model.errors import UsageError
 from driftway.model.names import EVERY_MARKER, Duration, check_duration
 from driftway.routing.connection import RedisServer
@@ -100,7 +100,7 @@ class WorkflowEnvironment:
             await schema.migrate(self._database)
             stack.push_async_callback(schema.drop, self._database)
             stack.push_async_callback(delete_streams, RedisServer(self.client.settings))
-            stack.enter_context(pointed_at(self.client.settings))
+            stack.enter_context(override_servers(self.client.settings))
             stack.push_async_exit(self.client)
             stack.push_async_exit(self._finish_replay_check)
             stack.push_async_exit(self._serving)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from driftway.model.locations import place
+from driftway.model.locations import format_location
 from driftway.release.replay import location_of
 
 
@@ -43,4 +43,4 @@ class ExitLines:
         code = _code_of(function)
         if code is None or code not in self._lines:
             return location_of(function)
-        return place(code.co_filename, self._lines[code])
+        return format_location(code.co_filename, self._lines[code])

@@ -200,27 +200,27 @@ def load_settings(
     )
 
 
-class Surroundings:
+class ServerOverrides:
     """Counts the calls of `pointed_at`, so that cached clients notice that the servers changed."""
 
     changes = 0
 
 
 @contextmanager
-def pointed_at(settings: Settings) -> Iterator[None]:
+def override_servers(settings: Settings) -> Iterator[None]:
     """Set the environment so that every client in this process uses these servers."""
     names = ("DW_DATABASE_URL", "DW_REDIS_URL", "DW_NAMESPACE")
     before = {name: os.environ[name] for name in names if name in os.environ}
     values = (settings.database_url, settings.redis_url, settings.namespace)
     os.environ.update(zip(names, values, strict=True))
-    Surroundings.changes += 1
+    ServerOverrides.changes += 1
     try:
         yield
     finally:
         for name in names:
             os.environ.pop(name, None)
         os.environ.update(before)
-        Surroundings.changes += 1
+        ServerOverrides.changes += 1
 
 
 def _dev_servers() -> tuple[str, str]:

@@ -12,11 +12,10 @@ from typing import Any
 
 from driftway.model.payloads.clock_checks import POST_INIT, post_init_reads_clock
 from driftway.model.payloads.pydantic_models import clock_checks_of, is_model
-from driftway.model.payloads.values import members_of, sort_key
+from driftway.model.payloads.values import SCALARS, members_of, sort_key
 
 RecordKey = tuple[type, int]
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 _decoded: dict[int, tuple[weakref.ref[Any], RecordKey]] = {}
 
 
@@ -33,7 +32,7 @@ def checked_records(value: Any) -> Iterator[Any]:
     if checks_on(value):
         yield value
     for _, member in members_of(value):
-        if type(member) not in _SCALARS:
+        if type(member) not in SCALARS:
             yield from checked_records(member)
 
 

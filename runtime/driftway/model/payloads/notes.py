@@ -34,7 +34,7 @@ from driftway.model.payloads.pydantic_models import (
     is_model,
     unset_fields,
 )
-from driftway.model.payloads.values import fields_of, sort_key, to_json
+from driftway.model.payloads.values import SCALARS, fields_of, sort_key, to_json
 from driftway.model.payloads.zones import Zone, in_zone, zone_of
 
 
@@ -63,7 +63,6 @@ _after_notes = re.compile(rb'\s*,?\s*("\$value"\s*:\s*)?').match
 _head = msgspec.json.Decoder(_NotesHeader).decode
 _notes = msgspec.json.Decoder(Notes).decode
 _split = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def attach(notes: Notes, data: bytes) -> bytes:
@@ -202,7 +201,7 @@ def take_notes(value: Any, stored: Any) -> Notes:
             if isinstance(stored, list) and len(stored) == len(value):
                 for index, (member, text) in enumerate(zip(value, stored, strict=True)):
                     if (
-                        type(member) not in _SCALARS
+                        type(member) not in SCALARS
                         and (inner := take(member, text, in_field)) != NO_NOTES
                     ):
                         notes.parts[str(index)] = inner
@@ -215,7 +214,7 @@ def take_notes(value: Any, stored: Any) -> Notes:
             in_field = in_field or not isinstance(value, list | tuple)
             for key_or_field, name, part, text in _parts(value, stored):
                 key = zone_of(key_or_field) if isinstance(key_or_field, datetime | time) else None
-                if key or type(part) not in _SCALARS:
+                if key or type(part) not in SCALARS:
                     inner = take(part, text, in_field)
                     inner.key = key
                     if inner != NO_NOTES:
@@ -242,7 +241,7 @@ def as_base64(stored: Any, notes: Notes) -> Any:
 
 def restore(value: Any, stored: Any, notes: Notes, *, has_sets: bool) -> Any:
     """Apply the notes to a value that was just decoded, and put its sets in their stored order."""
-    if type(value) in _SCALARS or not (has_sets or notes is not NO_NOTES):
+    if type(value) in SCALARS or not (has_sets or notes is not NO_NOTES):
         return value
     if isinstance(value, datetime | time):
         # If a validator has converted it to another zone, keep that zone.

@@ -39,6 +39,8 @@ HAS_OWN_EQUALITY: Final = 2
 NEEDS_NOTES: Final = 4
 HAS_MODEL: Final = 8
 
+SCALARS: Final = frozenset({str, int, float, bool, type(None)})
+
 _SETS = (set, frozenset)
 _COLLECTIONS = (list, tuple, deque, *_SETS)
 _MINUTE = timedelta(minutes=1)
