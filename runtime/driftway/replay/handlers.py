@@ -88,7 +88,8 @@ class Handlers:
                 self._reply(UpdateFailed(message.id, _UNFINISHED))
 
     def _decode(self, handler: Handler, message: Received) -> Sequence[Any]:
-        return handler.signature.decode(message.args)
+        with self._state.decoding_a_message():
+            return handler.signature.decode(message.args)
 
     def _validate(self, handler: Handler, validator: Callable[..., Any], message: Received) -> bool:
         state, runtime, refusal = self._state, self._runtime, None

@@ -1,7 +1,8 @@
 """The state of one run in memory: its identity, its clock, and the mode of the current turn."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from random import Random
 from typing import Any, TypeVar
 
@@ -117,6 +118,20 @@ class RunState:
             return fn(*args)
         finally:
             self.read_only = outer
+
+    @contextmanager
+    def decoding_a_message(self) -> Iterator[None]:
+        """Give the default factories of a message's arguments their own random stream.
+
+        Replay repeats neither the decoding for a validator nor that of a refused message, so the
+        stream starts afresh each time.
+        """
+        self.decoding_message = True
+        try:
+            yield
+        finally:
+            self.decoding_message = False
+            self.library_random.pop("message", None)
 
     def require_writable(self, call: str) -> None:
         if self.read_only is not None:

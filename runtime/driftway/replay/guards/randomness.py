@@ -24,6 +24,8 @@ def _generator(loop: Loop) -> random.Random:
     # Replay skips queries and the encoding of arguments, so their draws use separate streams.
     stream = "reading" if state.read_only else ("encoding" if _is_encoding() else "code")
     seed = f"{state.started.run_id}/{state.steps}/{stream}"
+    if state.decoding_message:
+        stream, seed = "message", f"{state.started.run_id}/message/{state.messages}"
     current = state.library_random.get(stream)
     if current is None or current[0] != seed:
         current = state.library_random[stream] = seed, random.Random(seed)
