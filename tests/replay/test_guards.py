@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import timeit
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from driftway.replay.guards.callers import ForbiddenCallError
-from driftway.workflow import Workflow, query, side_effect, wait_condition
+from driftway.workflow import Workflow, now, query, side_effect, wait_condition
 from tests.replay.support import block_of, line_at, work
 
 # Each would leave the file behind, or touches nothing but that path.
@@ -78,6 +79,35 @@ def test_imports_logging_and_warnings_work(start, tmp_path, monkeypatch):
         assert start(Imports).result == ["import", 2]
     handler.close()
     assert "Here" in (tmp_path / "log").read_text()
+
+
+PROBES = {
+    "exists": lambda path: Path(path).exists(),
+    "isdir": os.path.isdir,
+    "getsize": os.path.getsize,
+    "islink": os.path.islink,
+    "access": lambda path: os.access(path, os.R_OK),
+    "times": lambda path: os.times(),
+}
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_looking_at_a_file_or_the_process_clock_blocks(start, tmp_path, probe):
+    class Looks(Workflow):
+        async def handle(self, probe, path):
+            PROBES[probe](path)
+
+    block = block_of(start, Looks, probe, str(tmp_path))
+    assert (block.error, "side_effect()" in block.message) == ("ForbiddenCallError", True)
+    assert os.stat in os.supports_follow_symlinks
+
+
+def test_timeit_gives_the_turns_time(start):
+    class Times(Workflow):
+        async def handle(self):
+            return vars(timeit)["default_timer"]() == now().timestamp()
+
+    assert start(Times).result is True
 
 
 def test_side_effect_may_read_a_file(start, tmp_path):

@@ -27,6 +27,7 @@ _TRUSTED: Final = tuple(
         *("bdb", "pdb", "_pydevd_bundle", "coverage", "weakref"),
     )
 )
+_GUARDS: Final = ("driftway.replay.guards.", "driftway.replay.patching.")
 _FINALIZERS: Final = ("__del__", "_asyncgen_finalizer_hook")
 
 # Trusted too, but their decorators wrap the user's functions, which stay guarded.
@@ -107,7 +108,7 @@ def is_internal_call(wrappers: tuple[str, ...], *trusted: str) -> bool:
     """
     for frame, _ in stack_in_turn():
         module = module_of(frame)
-        if not f"{module}.".startswith((*wrappers, "driftway.replay.")):
+        if not f"{module}.".startswith((*wrappers, *_GUARDS)):
             package = module.partition(".")[0]
             return package in sys.stdlib_module_names or package in trusted
     return False

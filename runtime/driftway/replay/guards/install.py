@@ -40,9 +40,9 @@ def guard_new_modules() -> int:
             continue
         _guarded[name] = module
         guard_connections(name)
-        # The standard library's own waits and timeouts need the real clock.
+        # The standard library's own waits and timeouts need the real clock. `timeit` has none.
         package = name.partition(".")[0]
-        if package != "driftway" and package not in sys.stdlib_module_names:
+        if name == "timeit" or (package != "driftway" and package not in sys.stdlib_module_names):
             for held in rebind(module, name):
                 guard_if_primitive(held)
                 classes += [held] if is_a(held, type) else []
