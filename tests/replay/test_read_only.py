@@ -13,7 +13,7 @@ import pytest
 
 from driftway.workflow import Workflow, query, random, update, wait_condition
 from tests.replay.driver import Run
-from tests.replay.support import block_of
+from tests.replay.support import block_of, work
 
 
 @dataclasses.dataclass(slots=True)
@@ -135,3 +135,35 @@ def test_query_answers_with_its_change_and_then_forgets_it():
     before = run.query("state")
     assert [run.query("through_methods") for _ in range(2)] == [["x", "y", "z"]] * 2
     assert run.query("state") == before
+
+
+class Row:
+    looks = 0
+
+    @property
+    def __dict__(self):
+        Row.looks += 1
+        return {}
+
+
+class Rows(Workflow):
+    async def handle(self):
+        self.rows = [Row()]
+        await work("a")
+
+    @query
+    def measure(self, wanted):
+        return [len(self.rows), wanted in self.rows, not self.rows]
+
+    @query
+    def grow(self):
+        self.rows.append(None)
+        return len(self.rows)
+
+
+def test_query_that_only_measures_a_container_does_not_copy_it():
+    run, before = Run(Rows).start(), Row.looks
+    assert run.query("measure", 5) == [1, False, False]
+    assert Row.looks == before
+    assert [run.query("grow"), run.query("grow")] == [2, 2]
+    assert Row.looks > before

@@ -6,7 +6,6 @@ reading can change state: a `defaultdict` gains the key, and a `cached_property`
 
 import asyncio
 import contextlib
-import dis
 import gc
 import inspect
 import io
@@ -24,7 +23,6 @@ from operator import eq, is_, length_hint, methodcaller
 from random import Random
 from types import (
     CellType,
-    CodeType,
     FunctionType,
     GeneratorType,
     MemberDescriptorType,
@@ -34,9 +32,9 @@ from types import (
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from driftway.replay.attribute_use import attributes_at_risk
 from driftway.workflow.activities import Activity
 
-_UNSET = object()
 _values = methodcaller("values")
 _CONSTANTS = frozenset(
     (type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta)
@@ -99,9 +97,8 @@ class Snapshot:
     def __init__(self, instance: object, handler: Callable[..., object]) -> None:
         self._saved: list[_Saved] = []
         level = self._save(type(instance), [instance], own=True)
-        names = _attributes_used(type(instance), handler)  # type: ignore[arg-type]
-        if names is not None:
-            level = [getattr(instance, "__dict__", {}).get(name) for name in names]
+        if (at_risk := attributes_at_risk(instance, handler)) is not None:
+            level = at_risk
             level += [part for saved in self._saved[1:] for part in saved.members]  # Its slots.
         seen = {id(instance)}
         while level:
@@ -218,39 +215,3 @@ def _aspects(kind: type) -> tuple[_Aspect, ...]:
         if "__slots__" in vars(base):
             aspects += [_slot(v) for v in vars(base).values() if type(v) is MemberDescriptorType]
     return tuple(aspects)
-
-
-@lru_cache(maxsize=1024)
-def _attributes_used(cls: type, handler: Callable[..., object]) -> frozenset[str] | None:
-    """The attributes of `self` that a method may read. None if it could be any of them.
-
-    This is only to save time: a query of one small attribute need not copy a large one.
-    """
-    names: set[str] = set()
-    pending: list[object] = [handler]
-    while pending:
-        method = pending.pop()
-        if not isinstance(method, FunctionType) or not method.__code__.co_argcount:
-            return None
-        for name in _attributes_in(method.__code__, method.__code__.co_varnames[0]):
-            if name is None or name.startswith("__"):
-                return None
-            if name not in names:
-                names.add(name)
-                member = inspect.getattr_static(cls, name, _UNSET)
-                if hasattr(type(member), "__get__"):
-                    pending.append(member.fget if type(member) is property else member)
-    return None if hasattr(cls, "__getattr__") else frozenset(names)
-
-
-def _attributes_in(code: CodeType, variable: str) -> Iterator[str | None]:
-    """The attribute in each `variable.attribute`, and None for any other use of the variable."""
-    if not {"super", "locals", "vars"}.isdisjoint(code.co_names):
-        yield None
-    for this, following in pairwise(dis.get_instructions(code)):
-        loaded = this.argval if type(this.argval) is tuple else (this.argval,)
-        if ("LOAD_FAST" in this.opname or this.opname == "LOAD_DEREF") and variable in loaded:
-            plain = len(loaded) == 1 and following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            yield following.argval if plain else None
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    yield from chain.from_iterable(_attributes_in(each, variable) for each in inner)
