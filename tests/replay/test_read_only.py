@@ -121,13 +121,24 @@ def test_change_that_cannot_be_undone_costs_a_query_its_copy_and_blocks_a_valida
     assert "The validator of 'take'" in block_of(run.update, "take", change, True).message
 
 
+METRIC = types.SimpleNamespace(lock=threading.Lock(), count=0)
+
+
 def test_object_that_threads_share_keeps_its_changes():
     run = Run(Stock).start()
-    metric = types.SimpleNamespace(lock=threading.Lock(), count=0)
-    own = types.SimpleNamespace(count=0)
+    metric, own = METRIC, types.SimpleNamespace(count=0)
     run.copy.instance.counters = [metric, own]
     run.query("count")
     assert (metric.count, own.count) == (1, 0)
+
+
+def test_runs_own_object_is_restored_though_it_holds_a_lock():
+    run = Run(Stock).start()
+    own = types.SimpleNamespace(lock=threading.Lock(), count=0)
+    run.copy.instance.counters = [own]
+    run.query("count")
+    run.query("count")
+    assert own.count == 0
 
 
 def test_query_answers_with_its_change_and_then_forgets_it():

@@ -69,7 +69,7 @@ def _uses_in(code: CodeType, variable: str) -> Iterator[tuple[str | None, bool]]
 
 
 def _only_measures(before: dis.Instruction, after: dis.Instruction) -> bool:
-    """Whether the value that is loaded between these instructions is consumed at once, unchanged."""
+    """Whether the value that is loaded between these instructions is only measured."""
     if after.opname in ("PRECALL", "CALL"):
         return after.arg == 1 and (before.opname, before.argval) == ("LOAD_GLOBAL", "len")
     return after.opname == "CONTAINS_OP" or after.opname.endswith(_TRUTH_TESTS)

@@ -56,6 +56,7 @@ class WorkflowRuntime:
         self.undo_failures: tuple[Failure, ...] = ()
         self.irreversible_change: str | None = None
         """The type of an object that a validator or a query changed, and that was not restored."""
+        self._own_lock_holders: dict[int, object] = {}
 
     # Called by workflow code. The `Runtime` protocol documents these.
 
@@ -200,7 +201,8 @@ class WorkflowRuntime:
     @contextmanager
     def undoing_changes(self, handler: Callable[..., object]) -> Iterator[None]:
         """Undo what a query or a validator changes, or else set `irreversible_change`."""
-        snapshot, scheduled = Snapshot(self.state.instance, handler), self._scheduled_callbacks()
+        snapshot = Snapshot(self.state.instance, handler, self._own_lock_holders)
+        scheduled = self._scheduled_callbacks()
         try:
             yield
         finally:
@@ -213,6 +215,7 @@ class WorkflowRuntime:
 
     def release(self) -> None:
         self.steps.release()
+        self._own_lock_holders.clear()
         self.loop.release()
         self.lifecycle.release()
         if self.timers is not None:

@@ -1,6 +1,6 @@
-"""Undoing what a validator or a query changes in a workflow's state.
+"""Undoes what a validator or a query changes in a workflow's state.
 
-Replay runs neither, so a change that stayed would make this copy differ from a replayed one. Even
+Replay runs neither, so a lasting change would make a cached run differ from a replayed one. Even
 reading can change state: a `defaultdict` gains the key, and a `cached_property` keeps its value.
 """
 
@@ -10,6 +10,7 @@ import gc
 import inspect
 import io
 import itertools
+import sys
 import threading
 from array import array
 from collections import deque
@@ -23,6 +24,8 @@ from operator import eq, is_, length_hint, methodcaller
 from random import Random
 from types import (
     CellType,
+    CoroutineType,
+    FrameType,
     FunctionType,
     GeneratorType,
     MemberDescriptorType,
@@ -33,6 +36,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from driftway.replay.attribute_use import attributes_at_risk
+from driftway.replay.state import RunState
 from driftway.workflow.activities import Activity
 
 _values = methodcaller("values")
@@ -42,22 +46,27 @@ _CONSTANTS = frozenset(
 _LOCKS = frozenset((type(threading.Lock()), type(threading.RLock())))
 _NOT_STATE = (type, ModuleType, Enum, asyncio.AbstractEventLoop)
 _PROCESS_WIDE = ("logging", "structlog", "loguru", "driftway.replay.", Activity.__module__)
+_PARTS_OF_RUNS = (RunState, asyncio.AbstractEventLoop, asyncio.Future, CoroutineType, FrameType)
+
+_MAX_SHARED = 1024
+_shared: dict[int, object] = {}
+"""Lock-holding objects that are known to belong to the process, by id."""
 
 
 class _Aspect(NamedTuple):
-    """One part of an object's state."""
+    """How to read and write one part of an object's state, such as its attributes or its items."""
 
     read: Callable[[Any], Collection[Any]]
     write: Callable[[Any, list[Any]], None] | None = None
     """None if a change cannot be undone exactly."""
     by_value: bool = False
-    """It is read as plain values, not as the objects that it refers to."""
+    """Compare what `read` returns by equality, and do not follow it to other objects."""
     mapping: bool = False
-    """It is read as a dict, and written as its keys and then its values."""
+    """`read` returns a dict, and `write` takes its keys followed by its values."""
 
 
 class _Saved:
-    """One aspect of many objects of one type, in flat lists so that its loops run in C."""
+    """One aspect of many objects of one type, kept in flat lists so that the loops run in C."""
 
     def __init__(self, aspect: _Aspect, items: list[Any]) -> None:
         self.aspect, self.items = aspect, items
@@ -74,12 +83,15 @@ class _Saved:
             and all(map(is_, self.values, other.values))
         )
 
+    def has_changed(self) -> bool:
+        return not self.same_as(_Saved(self.aspect, self.items))
+
     def states(self) -> Iterator[list[Any]]:
         for start, end in pairwise(accumulate(self.sizes, initial=0)):
             yield self.members[start:end] + self.values[start:end]
 
     def restore(self) -> bool:
-        """False if something has changed that cannot be put back."""
+        """Write the saved state back. Return False if a change cannot be undone."""
         now = _Saved(self.aspect, self.items)
         if self.same_as(now):
             return True
@@ -92,34 +104,55 @@ class _Saved:
 
 
 class Snapshot:
-    """A shallow copy of every object that a handler can reach through `self`."""
+    """A shallow copy of every object that a handler can reach through `self`.
 
-    def __init__(self, instance: object, handler: Callable[..., object]) -> None:
+    An object that holds a thread lock, such as a metric, may belong to the whole process, and then
+    its changes must stay. So it is saved apart, and its owner is looked up only if it changes.
+    `owned` caches the run's own such objects, by id, between snapshots.
+    """
+
+    def __init__(
+        self, instance: object, handler: Callable[..., object], owned: dict[int, object]
+    ) -> None:
+        self._instance = instance
+        self._owned = owned
+        self._seen = {id(instance)}
         self._saved: list[_Saved] = []
-        level = self._save(type(instance), [instance], own=True)
+        self._lock_holders: list[tuple[object, list[_Saved]]] = []
+        level = self._save(self._saved, type(instance), [instance], check_locks=False)
         if (at_risk := attributes_at_risk(instance, handler)) is not None:
-            level = at_risk
-            level += [part for saved in self._saved[1:] for part in saved.members]  # Its slots.
-        seen = {id(instance)}
+            slots = [part for saved in self._saved[1:] for part in saved.members]
+            level = at_risk + slots
+        self._save_reachable(self._saved, level)
+        for holder, into in self._lock_holders:  # The list grows as nested holders are found.
+            self._save_reachable(into, self._save(into, type(holder), [holder], check_locks=False))
+
+    def _save_reachable(self, into: list[_Saved], level: list[Any]) -> None:
         while level:
             by_type: dict[type, list[Any]] = {}
             for item in level:
-                if (key := id(item)) not in seen:
-                    seen.add(key)
+                if (key := id(item)) not in self._seen:
+                    self._seen.add(key)
                     by_type.setdefault(type(item), []).append(item)
-            level = [part for kind, items in by_type.items() for part in self._save(kind, items)]
+            level = [p for kind, items in by_type.items() for p in self._save(into, kind, items)]
 
-    def _save(self, kind: type, items: list[Any], own: bool = False) -> list[Any]:
-        """Returns the objects that these refer to."""
+    def _save(
+        self, into: list[_Saved], kind: type, items: list[Any], check_locks: bool = True
+    ) -> list[Any]:
+        """Save objects of one type, and return the objects that they refer to."""
         parts: list[Any] = []
         for aspect in _aspects(kind):
             saved = _Saved(aspect, items)
             kinds = set(map(type, saved.values))
-            if aspect is _ATTRIBUTES and not own and not kinds.isdisjoint(_LOCKS):
-                # Threads share an object with a lock, such as a metric. Their changes must stay.
-                unshared = [x for x in items if _LOCKS.isdisjoint(map(type, vars(x).values()))]
-                return self._save(kind, unshared, own=True)
-            self._saved.append(saved)
+            if aspect is _ATTRIBUTES and check_locks and not kinds.isdisjoint(_LOCKS):
+                plain = []
+                for item in items:
+                    if _LOCKS.isdisjoint(map(type, vars(item).values())):
+                        plain.append(item)
+                    elif id(item) not in _shared:
+                        self._lock_holders.append((item, []))
+                return self._save(into, kind, plain, check_locks=False)
+            into.append(saved)
             if not kinds <= _CONSTANTS:
                 parts += saved.values
             named = aspect is _ATTRIBUTES or aspect.by_value
@@ -128,9 +161,36 @@ class Snapshot:
         return parts
 
     def restore(self) -> str | None:
-        """Undo every change. Returns the type of an object for which that was not possible."""
-        spoiled = [saved.items[0] for saved in self._saved if not saved.restore()]
-        return type(spoiled[0]).__name__ if spoiled else None
+        """Undo every change. Return the type of an object that could not be restored, if any."""
+        to_restore = list(self._saved)
+        for holder, parts in self._lock_holders:
+            if any(part.has_changed() for part in parts) and self._belongs_to_run(holder):
+                to_restore += parts
+        changed = [saved.items[0] for saved in to_restore if not saved.restore()]
+        return type(changed[0]).__name__ if changed else None
+
+    def _belongs_to_run(self, holder: object) -> bool:
+        if id(holder) not in self._owned:
+            if not _is_global(holder, self._instance):
+                self._owned[id(holder)] = holder
+            else:
+                if len(_shared) >= _MAX_SHARED:
+                    _shared.clear()
+                _shared[id(holder)] = holder
+        return id(holder) in self._owned
+
+
+def _is_global(target: object, instance: object) -> bool:
+    """Whether a module refers to the target, other than through a run. It scans the heap."""
+    level: list[object] = [sys.modules]
+    seen: dict[int, object] = {id(instance): instance}
+    while level and id(target) not in seen:
+        found = list(filter(gc.is_tracked, gc.get_referents(*level)))
+        new = dict(zip(map(id, found), found, strict=True))
+        fresh = [new[key] for key in new.keys() - seen.keys()]
+        seen |= new
+        level = [item for item in fresh if not issubclass(type(item), _PARTS_OF_RUNS)]
+    return id(target) in seen
 
 
 def _itself(item: Any) -> Any:
