@@ -1,4 +1,4 @@
-"""The records that operators read. The store builds them and the client returns them."""
+"""The records that operators read. The store builds them; the client and `release` return them."""
 
 from datetime import datetime
 from typing import Literal
@@ -81,3 +81,39 @@ class LoadedDefinition(Struct, frozen=True):
     fingerprint: str
     first_loaded_at: datetime
     change_points: dict[str, ChangePoint]
+
+
+class Policy(Struct, frozen=True):
+    """Which build, named by its compatibility marker, a queue's new runs get.
+
+    ```python
+    for policy in await Rollouts(client).policies():
+        print(policy.queue, policy.current, policy.ramp, policy.percent)
+    ```
+    """
+
+    queue: str
+    current: str | None = None
+    """None leaves it to the environment."""
+    ramp: str | None = None
+    percent: float = 0.0
+    earlier: list[str] = []
+    """What `current` was before, the latest last. An empty one stands for none."""
+    changed_at: datetime | None = None
+
+
+class Change(Struct, frozen=True):
+    """One entry in the rollout log.
+
+    ```python
+    for change in await Rollouts(client).log():
+        print(change.at, change.operator, change.action, change.detail)
+    ```
+    """
+
+    at: datetime
+    operator: str
+    action: str
+    queue: str | None
+    marker: str | None
+    detail: str

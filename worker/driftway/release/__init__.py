@@ -9,13 +9,13 @@ if report.ok:
 ```
 """
 
+from driftway.model.admin import Change, Policy
 from driftway.release.checking import check, check_histories
 from driftway.release.findings import Finding, Report
 from driftway.release.patch_usage import Patch, patches
 from driftway.release.rollouts import RefusedError, Rollouts
 from driftway.release.upgrading import Upgrade, upgrade
 from driftway.release.waves import Wave
-from driftway.store.writes.rollouts import Change, Policy
 
 __all__ = [
     "Change",

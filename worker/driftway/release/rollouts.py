@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from driftway.client import Client
 from driftway.client.client import connector_of
+from driftway.model.admin import Change, Policy
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
 from driftway.release.waves import Wave, waves
@@ -16,7 +17,6 @@ from driftway.routing.connection import RedisServer
 from driftway.routing.streams import delete_streams
 from driftway.store.database import Database
 from driftway.store.writes import rollouts, workers
-from driftway.store.writes.rollouts import Change, Policy
 from driftway.store.writes.workers import WorkerInfo
 
 _ROLLBACKS_KEPT = 50

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from driftway.model.admin import Policy
 from driftway.model.names import EVERY_MARKER, NO_MARKER
 from driftway.routing.fleet import capable
 from driftway.store.database import Database
 from driftway.store.reads import demand
 from driftway.store.writes import rollouts, workers
-from driftway.store.writes.rollouts import OpenWork, Policy
+from driftway.store.writes.rollouts import OpenWork
 from driftway.store.writes.workers import WorkerInfo
 
 

@@ -1,10 +1,10 @@
 """Rollout policies, their log, retired markers, and how much work each marker has."""
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from msgspec import Struct
 
+from driftway.model.admin import Change, Policy
 from driftway.model.events import WorkflowUpgraded, to_text
 from driftway.store.database import Database
 from driftway.store.results import (
@@ -14,42 +14,6 @@ from driftway.store.results import (
     has_kind,
     runs_of,
 )
-
-
-class Policy(Struct, frozen=True):
-    """Which build, named by its compatibility marker, a queue's new runs get.
-
-    ```python
-    for policy in await Rollouts(client).policies():
-        print(policy.queue, policy.current, policy.ramp, policy.percent)
-    ```
-    """
-
-    queue: str
-    current: str | None = None
-    """None leaves it to the environment."""
-    ramp: str | None = None
-    percent: float = 0.0
-    earlier: list[str] = []
-    """What `current` was before, the latest last. An empty one stands for none."""
-    changed_at: datetime | None = None
-
-
-class Change(Struct, frozen=True):
-    """One entry in the rollout log.
-
-    ```python
-    for change in await Rollouts(client).log():
-        print(change.at, change.operator, change.action, change.detail)
-    ```
-    """
-
-    at: datetime
-    operator: str
-    action: str
-    queue: str | None
-    marker: str | None
-    detail: str
 
 
 class OpenWork(Struct, frozen=True):
