@@ -55,6 +55,12 @@ async def test_every_call_works_without_an_event_loop(space, worker):
             assert run.result(timeout=30) == [1, 2]
             assert run.describe().status == client.list()[0].status == "completed"
             assert run.history()[0].type == "WorkflowStarted"
+            snapshot = client.admin.snapshot("a")
+            assert [paged.item.type for paged in snapshot.history_page().events] == [
+                item.type for item in run.history()
+            ]
+            assert snapshot.handle.result() == [1, 2]
+            assert [worker.state for worker in client.admin.workers()] == ["live"]
             with pytest.raises(RunNotFoundError):
                 client.run("b").cancel()
 
