@@ -32,3 +32,8 @@ def test_every_public_name_is_mentioned_as_code(module):
     prose = "".join(re.sub(r"(?s)```.*?```", "", page.read_text("utf-8")) for page in MANUAL)
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
     assert set(importlib.import_module(f"driftway.{module}").__all__) - mentioned == set()
+
+
+def test_the_sites_navigation_has_every_page():
+    listed = re.findall(r"- (\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
+    assert {page.name for page in MANUAL[1:]} - set(listed) == set()
