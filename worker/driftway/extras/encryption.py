@@ -59,7 +59,7 @@ class Encryption:
     def decode(self, data: bytes) -> bytes:
         """Decrypt a payload with the key that its header names."""
         if not data.startswith(_FORMAT):
-            raise ValueError("another codec sealed it")
+            raise ValueError("another codec encoded it")
         id = data[len(_FORMAT) : _ID_END]
         if id not in self._keys:
             raise LookupError(f"it needs the key {id.hex()}, and this process has {self.identity}")

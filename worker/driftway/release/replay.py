@@ -150,7 +150,7 @@ def _inbox_problems(run: Export, execution: Execution) -> list[Problem]:
         waiting += start.carried
         read: Callable[[], object] = partial(interface.signature.decode, start.args)
         problems += decode_problems(
-            run, "A run that has not begun", interface.body, start.args, read
+            run, "The input of an unstarted run", interface.body, start.args, read
         )
     for entry in waiting:
         if isinstance(entry, e.SignalReceived | e.UpdateReceived):
