@@ -31,8 +31,7 @@ ResultListener = Callable[[Ending | Reply], None]
 
 
 class RunState:
-    """Answers two questions for every part of an execution: what may the code do now, and where do
-    its events go?
+    """The facts about a run that every part of its execution reads, and the current turn's output.
 
     `Execution` creates it and begins each turn on it. A turn is live or replayed. In either, the
     code may be in a read-only section, and any part may block the run with `fail`.

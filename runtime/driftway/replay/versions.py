@@ -169,8 +169,8 @@ class Versions:
                 raise NondeterminismError(self._moved_message(change_id))
             if required:
                 raise NondeterminismError(
-                    f"History has a marker for the change {change_id!r}, and the code no longer "
-                    f"asks for it. Put the {marker.kind}() call back until such runs close."
+                    f"History has a version marker for the change {change_id!r}, and the code no "
+                    f"longer asks for it. Put the {marker.kind}() call back until such runs close."
                 )
             self._passed.add(change_id)
         self._expected.clear()

@@ -1,4 +1,19 @@
-"""What the author of a workflow imports."""
+"""Everything that workflow and activity code imports.
+
+```python
+from driftway.workflow import Workflow, activity
+
+
+@activity
+async def greet(name: str) -> str:
+    return f"Hello, {name}"
+
+
+class Greet(Workflow):
+    async def handle(self, name: str) -> str:
+        return await greet(name)
+```
+"""
 
 from driftway.model.changes import DEFAULT_VERSION
 from driftway.model.errors import NondeterminismError, VersionNotSupportedError

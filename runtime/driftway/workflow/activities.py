@@ -1,4 +1,4 @@
-"""Declaring an activity, and calling one."""
+"""The `@activity` decorator, and the object that it returns."""
 
 import asyncio
 import copy
@@ -23,23 +23,35 @@ _TIMEOUTS = ("timeout", "total_timeout", "heartbeat_timeout")
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of `@activity` and `Activity.options`."""
+
     queue: str | None
-    """Where it runs. By default, on the queue of the run that calls it."""
+    """The queue to run on. The default is the queue of the calling run."""
     retry: Retry
+    """How often, and after what delays, a failed attempt is retried."""
     timeout: Duration | None
-    """The limit for one attempt."""
+    """The time limit for one attempt."""
     total_timeout: Duration | None
-    """The limit from the call to the outcome, across waiting and retries."""
+    """The time limit from the call to the outcome, including queueing and retries."""
     heartbeat_timeout: Duration | None
     """The longest that an attempt may go without calling `heartbeat()`."""
     limit_key: str | None
-    """Such as a tenant. Of a queue's calls with one key, only its `per_key` run at once."""
+    """Groups calls, as by tenant. The queue's `per_key` limit applies to each group."""
     volatile: Collection[str]
     """Parameters and fields, such as a timestamp, that replay does not compare with history."""
 
 
 class Activity(Generic[P, R]):
-    """A function under `@activity`. In a workflow, calling it schedules it."""
+    """A function that is decorated with `@activity`.
+
+    In workflow code, calling it schedules it at once and returns a future of its result. Anywhere
+    else, calling it returns a coroutine that runs the function in this process, with no retries.
+
+    ```python
+    slot = await reserve_slot(submission)
+    quotes = await asyncio.gather(quote("ups"), quote("dhl"))
+    ```
+    """
 
     def __init__(self, fn: Callable[P, Any], name: str | None, options: Options) -> None:
         if not callable(fn):
@@ -84,23 +96,28 @@ class Activity(Generic[P, R]):
         return self._signature()
 
     def options(self, **options: Unpack[Options]) -> Self:
-        """This activity with other options: `await reserve.options(queue="slots")(order)`."""
+        """Return a copy of this activity with different options.
+
+        ```python
+        await reserve.options(queue="slots", timeout=10)(order)
+        ```
+        """
         other = copy.copy(self)
         other._configure(options)
         return other
 
     def as_undo_step(self) -> Self:
-        """This activity as a saga undoes with it: retried for ever, unless it has a `retry`."""
+        """Return the form that a saga uses to undo: with no `retry` option, it retries for ever."""
         return self if self._has_retry else self.options(retry=Retry(max_attempts=None))
 
     def __call__(self, *args: P.args, **keywords: P.kwargs) -> Pending[R]:
         runtime = running()
         if runtime is None:
             refuse_in_finalizer(self.name)
-            return self._run_here(args, keywords)  # type: ignore[return-value]
+            return self._run_directly(args, keywords)  # type: ignore[return-value]
         return runtime.schedule(self, args, keywords)
 
-    async def _run_here(self, args: Any, keywords: Any) -> Any:
+    async def _run_directly(self, args: Any, keywords: Any) -> Any:
         token = ATTEMPT.set(ATTEMPT.get() or Attempt.outside_a_workflow(self.name))
         try:
             if self.is_async:
@@ -128,10 +145,16 @@ def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
 @overload
 def activity(*, name: str | None = None, **options: Unpack[Options]) -> _Decorator: ...
 def activity(fn: Any = None, /, *, name: str | None = None, **options: Unpack[Options]) -> Any:
-    """Mark a function, async or plain, as a step that may do anything. It runs at least once.
+    """Declare a function, async or plain, as an activity: a step that may do any I/O.
 
+    An activity runs at least once, so make it idempotent. A plain function runs in a thread. `name`
+    defaults to the name of the function. The options are `queue`, `retry`, `timeout`,
+    `total_timeout`, `heartbeat_timeout`, `limit_key` and `volatile`.
+
+    ```python
     @activity(retry=Retry(max_attempts=5), timeout=30)
     async def reserve_slot(submission: Submission) -> Slot: ...
+    ```
     """
     if fn is None:
         return lambda fn: Activity(fn, name, options)

@@ -1,4 +1,4 @@
-"""What a running activity knows about itself."""
+"""`current_activity()`: what a running activity can learn about itself, and report."""
 
 import asyncio
 import time
@@ -16,11 +16,17 @@ _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 
 class Later(BaseException):
-    """Ends the code of an attempt that goes on outside. `except Exception` lets it pass."""
+    """Raised by `complete_later()` to leave the activity. `except Exception` does not catch it."""
 
 
 class Attempt:
-    """One attempt at an activity."""
+    """One attempt at an activity, as `current_activity()` returns it.
+
+    ```python
+    attempt = current_activity()
+    print(attempt.name, attempt.workflow_id, attempt.attempt)
+    ```
+    """
 
     __slots__ = (
         "attempt",
@@ -50,11 +56,11 @@ class Attempt:
         self.idempotency_key = key
         """The same for every attempt at this call, and for no other call."""
         self.attempt = attempt
-        """1 at first, and one more after each failure. A worker's crash is not a failure."""
+        """Starts at 1 and rises after each failure. A worker's crash is not a failure."""
         self.cancelled = False
         """Whether the code should stop: it was cancelled, or ran out of time."""
         self.headers = _NO_HEADERS if headers is None else MappingProxyType(headers)
-        """Those that the run was started with."""
+        """The headers that the run was started with."""
         self.saved = saved
         self.beat_at = 0.0
         self.secret = secret
@@ -65,10 +71,16 @@ class Attempt:
         return cls(name, None, new_id(), 1, None)
 
     def heartbeat(self, progress: object = None) -> None:
-        """Say that the work goes on, and save how far it got for the next attempt.
+        """Report that the activity is alive, and optionally save progress for the next attempt.
 
-        It is cheap, and does no I/O. It raises `asyncio.CancelledError` if the code should stop,
-        which is how a plain `def` activity is told.
+        It is cheap and does no I/O. If the activity must stop, it raises `asyncio.CancelledError`,
+        which is how a plain `def` activity learns of a cancel or a timeout.
+
+        ```python
+        for index, row in enumerate(rows):
+            load(row)
+            current_activity().heartbeat(index + 1)
+        ```
         """
         if progress is not None:
             self.saved = encode_untyped(progress, f"The progress of {self.name}")
@@ -77,9 +89,13 @@ class Attempt:
             raise asyncio.CancelledError
 
     def token(self) -> str:
-        """What lets someone else complete this call. It is a secret, and the same on every attempt.
+        """Return the token with which another system can complete this call.
 
+        The token is a secret, and is the same on every attempt.
+
+        ```python
         await vendor.submit(order, callback=f"{HOOK}/{current_activity().token()}")
+        ```
         """
         if self.secret is None:
             raise UsageError(
@@ -90,14 +106,26 @@ class Attempt:
         return token_of(self.secret, self.idempotency_key)
 
     def complete_later(self) -> NoReturn:
-        """Leave the function and its worker. The outcome comes from whoever has the token."""
+        """End this function without a result, and free its slot on the worker.
+
+        The activity stays open until someone completes or fails it with its token.
+
+        ```python
+        await reviews.open(document, token=current_activity().token())
+        current_activity().complete_later()
+        ```
+        """
         self.token()
         raise Later
 
     def progress(self, annotation: Any = Any) -> Any:
-        """What `heartbeat` last saved, in this attempt or an earlier one, or None.
+        """Return what `heartbeat` last saved in this attempt or an earlier one, or None.
 
+        The value is decoded as `annotation`.
+
+        ```python
         start = current_activity().progress(int) or 0
+        ```
         """
         if self.saved is None:
             return None
@@ -111,9 +139,11 @@ ATTEMPT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
 
 
 def current_activity() -> Attempt:
-    """The attempt that this code runs in.
+    """Return the attempt that this code runs in. Raise `RuntimeError` outside an activity.
 
+    ```python
     await payments.charge(order, key=current_activity().idempotency_key)
+    ```
     """
     attempt = ATTEMPT.get()
     if attempt is None:

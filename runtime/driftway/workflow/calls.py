@@ -1,4 +1,4 @@
-"""Time, chance, waiting and other runs, in forms that replay."""
+"""The functions that workflow code calls for time, randomness, waiting and child workflows."""
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
@@ -26,9 +26,13 @@ Ts = TypeVarTuple("Ts")
 
 
 async def wait_condition(predicate: Callable[[], object], timeout: Duration | None = None) -> None:
-    """Wait until the predicate is true. Raises `TimeoutError` after `timeout`.
+    """Wait until the predicate returns true. Raise `TimeoutError` if `timeout` passes first.
 
+    The predicate is called whenever the run's state may have changed, and must only read.
+
+    ```python
     await wait_condition(lambda: self.decision is not None, timeout=timedelta(days=7))
+    ```
     """
     met = current("wait_condition").condition(predicate)
     if timeout is None or met.done():
@@ -38,65 +42,103 @@ async def wait_condition(predicate: Callable[[], object], timeout: Duration | No
 
 
 async def sleep(duration: Duration) -> None:
-    """`asyncio.sleep`, which is durable in a workflow, but it also takes a `timedelta`."""
+    """Wait on a durable timer, for a number of seconds or a `timedelta`.
+
+    `asyncio.sleep` is equally durable in workflow code, but takes only seconds.
+
+    ```python
+    await sleep(timedelta(days=30))
+    ```
+    """
     await asyncio.sleep(to_seconds(duration))
 
 
 def now() -> datetime:
-    """The time of this turn, in UTC. It stands still until the code next waits."""
+    """Return the time of the current turn, in UTC. It does not advance until the code waits.
+
+    ```python
+    deadline = now() + timedelta(hours=1)
+    ```
+    """
     return datetime.fromtimestamp(current("now").time(), UTC)
 
 
 def random() -> Random:
-    """The run's own generator: `random().choice(couriers)`. Not for secrets."""
+    """Return the run's random generator, which repeats on replay. Do not use it for secrets.
+
+    ```python
+    courier = random().choice(couriers)
+    ```
+    """
     return current("random").random()
 
 
 def uuid4() -> UUID:
-    """A UUID that is the same on every replay. Not for secrets."""
+    """Return a random UUID that is the same on every replay. Do not use it for secrets.
+
+    ```python
+    await create_invoice(order, invoice_id=uuid4())
+    ```
+    """
     return UUID(int=current("uuid4").random().getrandbits(128), version=4)
 
 
 def info() -> Info:
-    """The run's ids, type and queue: `info().id`."""
+    """Return the run's ids, type, queue and size.
+
+    ```python
+    await notify(f"Order {info().id} has shipped")
+    ```
+    """
     return current("info").info()
 
 
 def side_effect(fn: Callable[[], R], annotation: Any = None) -> R:
-    """Call a quick function once, and give its recorded result on every replay.
+    """Call a quick, nondeterministic function once, and return its recorded result on replay.
 
-    The result is stored by `annotation`, or else by the function's own.
+    The result is encoded and decoded as `annotation`, which defaults to the function's return
+    annotation. For anything slow, or that can fail, use an activity.
 
-        region = side_effect(lambda: os.environ["REGION"])
+    ```python
+    region = side_effect(lambda: os.environ["REGION"])
+    ```
     """
     result: R = current("side_effect").side_effect(fn, annotation)
     return result
 
 
 def set_attributes(attributes: Mapping[str, Given | None] = {}, /, **named: Given | None) -> None:
-    """Set search attributes, or with None remove them. It takes no step, so it needs no patch.
+    """Set search attributes on the run. A value of None removes the attribute.
 
+    The call takes no step, so adding or removing it needs no `patched()`.
+
+    ```python
     set_attributes(stage="review", amount=order.total)
+    ```
     """
     current("set_attributes").set_attributes(check_changes(attributes) | check_changes(named))
 
 
 def continue_as_new(*args: object) -> NoReturn:
-    """End this run, and begin the same workflow again with these arguments and an empty history.
+    """End this run, and start the same workflow again with these arguments and an empty history.
 
+    ```python
     if info().history_is_long:
         continue_as_new(self.balance)
+    ```
     """
     current("continue_as_new").continue_as_new(args)
 
 
 class ChildOptions(TypedDict, total=False):
+    """The keyword options of `child`."""
+
     id: str | None
     queue: str | None
-    """By default the child's own queue if it declares one, or else the parent's."""
+    """The default is the queue that the child declares, or else the parent's queue."""
     timeout: Duration | None
     on_parent_close: ParentClose
-    """For a child that is still open: `cancel` (the default), `terminate` or `abandon`."""
+    """What to do if the parent closes first: `cancel` (the default), `terminate` or `abandon`."""
     volatile: Collection[str]
     """Parameters and fields, such as a timestamp, that replay does not compare with history."""
 
@@ -108,9 +150,14 @@ def child(
 @overload
 def child(workflow: str, /, *args: object, **options: Unpack[ChildOptions]) -> Pending[Any]: ...
 def child(workflow: Any, /, *args: *Ts, **options: Any) -> Pending[Any]:
-    """Start another workflow. Await it for its result, or a `ChildError`.
+    """Start a child workflow, given as a class or a name, and return a future of its result.
 
+    Awaiting the future raises `ChildError` if the child does not complete. The options are `id`,
+    `queue`, `timeout`, `on_parent_close` and `volatile`.
+
+    ```python
     label = await child(ShipOrder, order, id=f"ship-{order.id}")
+    ```
     """
     if unknown := options.keys() - ChildOptions.__annotations__.keys():
         known = ", ".join(ChildOptions.__annotations__)

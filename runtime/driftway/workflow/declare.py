@@ -1,4 +1,4 @@
-"""Declaring a workflow: the base class, its handlers, and what callers may know of them."""
+"""Declares a workflow: the base class, the handler decorators, and the resulting interface."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
@@ -32,13 +32,16 @@ HandlerKind = Literal["signal", "query", "update"]
 
 
 class Workflow:
-    """A durable program. Its `handle` method is the body; `__init__` takes no arguments.
+    """The base class of workflows. The `handle` method is the body, and receives the arguments.
 
-    A subclass with no `handle` is a base class, whose handlers other workflows inherit.
+    `__init__` must take no arguments. `name` defaults to the name of the class, and `queue` is the
+    default queue. A subclass with no `handle` is a base whose handlers others can inherit.
 
-        class Greet(Workflow, name="greet", queue="mail"):
-            async def handle(self, name: str) -> str:
-                return await send_greeting(name)
+    ```python
+    class Greet(Workflow, name="greet", queue="mail"):
+        async def handle(self, name: str) -> str:
+            return await send_greeting(name)
+    ```
     """
 
     workflow_name: ClassVar[str]
@@ -54,7 +57,7 @@ class Workflow:
 
 
 class Handles(Protocol[*Ts, R_co]):
-    """A workflow, as a type checker sees it: its arguments, then its result."""
+    """A workflow for type checkers. Its type parameters are the arguments, then the result."""
 
     def handle(self, *args: *Ts) -> Awaitable[R_co]: ...
 
@@ -92,11 +95,13 @@ def signal(fn: F, /) -> F: ...
 @overload
 def signal(*, name: str | None = None) -> Callable[[F], F]: ...
 def signal(fn: Any = None, /, *, name: str | None = None) -> Any:
-    """Mark a method, plain or async, as the handler of a message that has no answer.
+    """Declare a method, plain or async, as the handler of a signal: a message with no reply.
 
+    ```python
     @signal
     def decide(self, decision: Decision) -> None:
         self.decision = decision
+    ```
     """
     return _tagger("signal", fn, name)
 
@@ -106,17 +111,19 @@ def query(fn: F, /) -> F: ...
 @overload
 def query(*, name: str | None = None) -> Callable[[F], F]: ...
 def query(fn: Any = None, /, *, name: str | None = None) -> Any:
-    """Mark a plain method that reads the run's state. It leaves nothing in history.
+    """Declare a plain method as a query, which reads the run's state and adds nothing to history.
 
+    ```python
     @query
     def status(self) -> str:
         return "decided" if self.decision else "waiting"
+    ```
     """
     return _tagger("query", fn, name)
 
 
 class Update(Protocol[S, P, R_co]):
-    """A method under `@update`."""
+    """A method that is decorated with `@update`."""
 
     @overload
     def __get__(self, instance: None, owner: Any, /) -> Callable[Concatenate[S, P], R_co]: ...
@@ -136,17 +143,22 @@ def update(fn: Callable[Concatenate[S, P], R], /) -> Update[S, P, R]: ...
 @overload
 def update(*, name: str | None = None) -> _UpdateDecorator: ...
 def update(fn: Any = None, /, *, name: str | None = None) -> Any:
-    """Mark a method, plain or async, as the handler of a message whose sender gets the result.
+    """Declare a method, plain or async, as the handler of an update: a message with a reply.
 
+    An optional validator runs first. If it raises, the update is refused and is not recorded.
+
+    ```python
     @update
     def add(self, item: Item) -> int:
         self.items.append(item)
         return len(self.items)
 
+
     @add.validator
     def check_add(self, item: Item) -> None:
         if item.count < 1:
             raise ValueError("Add at least one")
+    ```
     """
     return _tagger("update", fn, name)
 
@@ -160,14 +172,14 @@ class Handler(Struct, frozen=True):
 
 
 class Interface(Struct, frozen=True):
-    """What a workflow takes and gives."""
+    """A workflow's body and handlers, with their signatures."""
 
     body: Callable[..., Any]
     signature: Signature
     handlers: Mapping[tuple[HandlerKind, str], Handler]
 
     def missing(self, kind: HandlerKind, name: str) -> str:
-        """Why a message fits no handler, naming those that there are."""
+        """Return the error message for an unknown handler, listing the known ones."""
         known = ", ".join(sorted(other for k, other in self.handlers if k == kind)) or "none"
         return f"{self.signature.name} has no {kind} named {name!r}. It has: {known}."
 
@@ -177,7 +189,7 @@ def is_workflow(obj: object) -> TypeGuard[type[Workflow]]:
 
 
 def _handlers(cls: type[Workflow]) -> dict[tuple[HandlerKind, str], Handler]:
-    # By attribute, so that an override of a handler is a handler too, marked again or not.
+    # Keyed by attribute, so that an override of a handler is a handler even if not decorated.
     tags = {
         attribute: tag
         for base in reversed(cls.__mro__)
@@ -200,7 +212,7 @@ def _handlers(cls: type[Workflow]) -> dict[tuple[HandlerKind, str], Handler]:
 
 
 def interface_of(cls: Any) -> Interface:
-    """Resolved on first use, when every annotation's name has been defined."""
+    """Return a workflow's interface. It is built on first use, when annotations can be resolved."""
     known: Interface | None = getattr(cls, "__dict__", {}).get("_driftway_interface")
     if known is not None:
         return known
@@ -221,7 +233,7 @@ def interface_of(cls: Any) -> Interface:
 
 
 def handler_of(target: object, kind: HandlerKind) -> tuple[str, Signature | None]:
-    """The name of a handler given as a string or a method, and its signature if it is known."""
+    """Return the name of a handler given as a string or a method, and its signature if known."""
     if isinstance(target, str):
         return check_name(target, f"{kind} name"), None
     tag = _tag_of(target)
@@ -234,7 +246,7 @@ def handler_of(target: object, kind: HandlerKind) -> tuple[str, Signature | None
 
 
 def workflow_of(target: object) -> tuple[str, Signature | None, str | None]:
-    """The name of a workflow given as a string or a class, and its signature and queue if known."""
+    """Return a workflow's name, and its signature and queue if it was given as a class."""
     if isinstance(target, str):
         return check_name(target, "workflow name"), None, None
     signature = interface_of(target).signature

@@ -1,7 +1,7 @@
-"""Calling an activity's function, which may be async without looking it.
+"""Calls an activity's function, which may be async although it does not look it.
 
-A plain decorator around an `async def` may return its coroutine, or may block until it is done.
-Only the call tells which, so it is made in a thread, and what it returns is awaited if it can be.
+A plain decorator around an `async def` may return the coroutine, or may block until it is done.
+Only calling it shows which, so the call is made in a thread, and an awaitable result is awaited.
 """
 
 import functools
@@ -24,13 +24,13 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
-    """Whether a call is sure to give a coroutine, and to do nothing else."""
+    """Whether calling the function only creates a coroutine, and so cannot block."""
     inner = _without_partials(fn)
     return any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
 
 
 class Unfinished:
-    """The part of a call that its thread has left for the event loop."""
+    """An awaitable that a call in a thread returned, and that must finish on the event loop."""
 
     def __init__(self, awaitable: Awaitable[Any]) -> None:
         self._awaitable = awaitable
@@ -47,11 +47,11 @@ class Unfinished:
 
 
 _need_the_loop: dict[int, object] = {}
-"""By id, as a callable object may have no hash."""
+"""Functions that must be called on the event loop. Keyed by id, as some are not hashable."""
 
 
 def call_in_thread(fn: Callable[..., Any], args: Any, keywords: Any) -> Any:
-    """The function's result, or else an `Unfinished`."""
+    """Call the function from a worker thread. Return its result, or an `Unfinished`."""
     if id(fn) in _need_the_loop:
         return Unfinished(_call_on_loop(fn, args, keywords))
     try:

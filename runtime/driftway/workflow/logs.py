@@ -1,4 +1,4 @@
-"""A logger for workflow code that does not repeat itself on replay."""
+"""A logger for workflow code that is silent on replay."""
 
 import logging
 from collections.abc import MutableMapping
@@ -26,4 +26,9 @@ class _WorkflowLogger(logging.LoggerAdapter[logging.Logger]):
 logger: logging.LoggerAdapter[logging.Logger] = _WorkflowLogger(
     logging.getLogger("driftway.workflow")
 )
-"""A standard logger that is silent on replay: `logger.info("Charged %s", order.id)`."""
+"""A standard logger that is silent on replay, and adds the workflow id and type to each record.
+
+```python
+logger.info("Charged %s", order.id)
+```
+"""

@@ -1,4 +1,4 @@
-"""What workflow code needs from the engine. `driftway.replay` provides it."""
+"""The interface between workflow code and the engine. `driftway.replay` implements it."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -23,7 +23,7 @@ R = TypeVar("R")
 if TYPE_CHECKING:
 
     class Pending(asyncio.Future[R], Coroutine[Any, Any, R]):
-        """A future that `TaskGroup.create_task` also takes: the loop passes it through."""
+        """A future that `TaskGroup.create_task` also takes: the loop returns it unchanged."""
 
 else:
     Pending = asyncio.Future
@@ -43,7 +43,13 @@ class FinalizerExit(GeneratorExit):
 
 
 class Info(Struct, frozen=True):
-    """The run that this code belongs to."""
+    """Facts about the current run, as `info()` returns them.
+
+    ```python
+    if info().parent_id is None:
+        await notify_customer(order)
+    ```
+    """
 
     id: str
     """The workflow id."""
@@ -60,7 +66,7 @@ class Info(Struct, frozen=True):
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The tick that this run is for, however late it began. None if no tick started it."""
+        """The scheduled time of this run, however late it began. None if no schedule started it."""
         return tick_in(self.id, self.attributes.get(SCHEDULE))
 
     messages: int
@@ -68,12 +74,14 @@ class Info(Struct, frozen=True):
 
     @property
     def history_is_long(self) -> bool:
-        """True at about a tenth of the limit on history: it is time to continue as new."""
+        """Whether it is time to continue as new: history is at about a tenth of its limit."""
         # Workflows branch on this, so the sum and its bound can never change.
         return 2 * self.steps + self.messages >= 20_000
 
 
 class ChildCall(Struct, frozen=True):
+    """The checked arguments of a call to `child()`."""
+
     name: str
     signature: Signature | None
     """None for a child that is named by a string."""
@@ -137,7 +145,7 @@ class Runtime(Protocol):
         """
 
     def should_undo(self, error: BaseException) -> bool:
-        """Whether a saga that this error leaves must undo. A bug blocks the run instead."""
+        """Whether a saga must undo after this error. A bug blocks the run instead."""
 
     def begin_undo(self) -> None:
         """Keep the run open until `end_undo`, even if its body ends."""
@@ -151,10 +159,12 @@ class Runtime(Protocol):
 
 
 def running() -> Runtime | None:
+    """Return the runtime of the current run, or None outside workflow code."""
     return getattr(asyncio._get_running_loop(), "runtime", None)
 
 
 def refuse_in_finalizer(call: str) -> None:
+    """Raise if the garbage collector started the calling code."""
     if FINALIZING.get():
         raise FinalizerExit(
             f"{call}() was called during garbage collection, which belongs to no run, so it did "
@@ -163,6 +173,7 @@ def refuse_in_finalizer(call: str) -> None:
 
 
 def current(call: str) -> Runtime:
+    """Return the runtime of the current run. Outside one, raise an error that names `call`."""
     runtime = running()
     if runtime is None:
         refuse_in_finalizer(call)

@@ -1,4 +1,4 @@
-"""Undoing finished steps when a later one fails."""
+"""Sagas: compensating for finished steps when a later step fails."""
 
 import asyncio
 import inspect
@@ -15,15 +15,17 @@ P = ParamSpec("P")
 
 
 class Saga:
-    """Runs its undo steps, newest first, if the block fails or is cancelled.
+    """A block that runs its undo steps, newest first, if it fails or is cancelled.
 
-    Register each undo before its step: a step that was interrupted may have had its effect.
+    Register each undo before its step, because an interrupted step may still have had its effect.
     An undo activity with no `retry` option is retried until it succeeds.
 
-        async with Saga() as saga:
-            saga.undo(release_slot, submission.id)
-            await reserve_slot(submission)
-            await publish(submission)
+    ```python
+    async with Saga() as saga:
+        saga.undo(release_slot, submission.id)
+        await reserve_slot(submission)
+        await publish(submission)
+    ```
     """
 
     def __init__(self) -> None:
@@ -32,9 +34,16 @@ class Saga:
         """The errors of undo steps that failed."""
 
     def undo(self, step: Callable[P, object], /, *args: P.args, **keywords: P.kwargs) -> None:
-        """Register an activity, or any function of workflow code, and its arguments."""
+        """Register an undo step, which is an activity or any workflow function, and its arguments.
+
+        ```python
+        saga.undo(refund, order.id, reason="cancelled")
+        ```
+        """
         if not callable(step):
-            raise TypeError("Pass the undo step and its arguments apart: saga.undo(refund, order).")
+            raise TypeError(
+                "Pass the undo step and its arguments separately: saga.undo(refund, order)."
+            )
         self._undo.append(partial(step, *args, **keywords))
 
     async def __aenter__(self) -> Self:
@@ -51,17 +60,17 @@ class Saga:
     ) -> None:
         SCOPES.set(self._outer)
         if error is None:
-            # The last step's result and a cancel came together: the cancel still counts.
+            # If a cancel arrived in the same turn as the last result, the saga still undoes.
             if self._runtime.take_pending_cancel():
                 await self._unwind()
                 raise asyncio.CancelledError
         elif isinstance(error, GeneratorExit):
-            return  # The block is in a generator whose reader has left, as if by `return`.
+            return  # The enclosing generator was closed early, which counts as a `return`.
         elif self._runtime.should_undo(error) and await self._unwind():
             raise asyncio.CancelledError from error
 
     async def _unwind(self) -> bool:
-        """Undo in a task of its own, which no cancel reaches. True if one came meanwhile."""
+        """Undo in a separate task that cannot be cancelled. Return whether a cancel arrived."""
         work = asyncio.create_task(self._undo_all())
         interrupted = False
         self._runtime.begin_undo()
@@ -76,7 +85,7 @@ class Saga:
 
     async def _undo_all(self) -> None:
         UNDOING.set(True)
-        # Before each one: a task that the block started may still be adding steps and their undos.
+        # Wait before each undo: a task that the block started may still add steps and undos.
         await self._runtime.wait_for_steps(self)
         while self._undo:
             try:

@@ -9,12 +9,15 @@ from driftway.workflow.runtime import current
 def get_version(
     change_id: str, min_supported: int, max_supported: int, *, in_flight: bool = False
 ) -> int:
-    """The run's version for this change: `DEFAULT_VERSION` if the run is older than it.
+    """Return the run's version of a change, or `DEFAULT_VERSION` if the run predates the change.
 
-    With `in_flight=True`, older runs that have not yet got here take the newest version too.
+    New runs get `max_supported`. With `in_flight=True`, so do older runs that have not reached this
+    call yet. A run whose version is outside the supported range blocks.
 
-        if get_version("pricing", DEFAULT_VERSION, 2) >= 2:
-            await apply_discount(order)
+    ```python
+    if get_version("pricing", DEFAULT_VERSION, 2) >= 2:
+        await apply_discount(order)
+    ```
     """
     return current("get_version").version(
         "get_version", change_id, min_supported, max_supported, in_flight, sys._getframe(1)
@@ -22,10 +25,14 @@ def get_version(
 
 
 def patched(change_id: str, *, in_flight: bool = False) -> bool:
-    """Whether the run takes the new branch of this change.
+    """Return whether the run takes the new branch of a change.
 
+    New runs do. With `in_flight=True`, so do older runs that have not reached this call yet.
+
+    ```python
     if patched("validate-submission-v1"):
         await validate_submission(submission)
+    ```
     """
     runtime = current("patched")
     return (
@@ -34,9 +41,11 @@ def patched(change_id: str, *, in_flight: bool = False) -> bool:
 
 
 def deprecate_patch(change_id: str) -> None:
-    """Stands where `patched` stood, once no open run needs the old branch.
+    """Replace a `patched` call with this once no open run needs the old branch.
 
+    ```python
     deprecate_patch("validate-submission-v1")
     await validate_submission(submission)
+    ```
     """
     current("deprecate_patch").version("deprecate_patch", change_id, 1, 1, False, sys._getframe(1))
