@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import logging
+import sys
 import weakref
 
 import pytest
@@ -104,3 +105,16 @@ def test_run_that_swallows_every_exception_cannot_hang_its_eviction(how):
     gc.collect(1)
     assert (list(run.load().open_steps), run.copy.wake_at) == before
     run.evict()
+
+
+def test_debuggers_trace_function_is_restored_after_such_an_eviction():
+    def debugger(frame, event, argument):
+        return None
+
+    run, outer = Run(Swallows).start("side effect"), sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        run.evict()
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(outer)

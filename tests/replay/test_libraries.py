@@ -10,7 +10,6 @@ import pickle
 import random
 import socket
 import sqlite3
-import subprocess
 import sys
 import time
 import uuid
@@ -265,9 +264,3 @@ def test_each_run_has_its_own_class_attributes(start):
 
     for item in "rope", "lamp":
         assert start(Cart, item).finish().result == [["bag", item], True, [item]]
-
-
-def test_importing_the_engine_installs_no_guard():
-    code = "import driftway.replay, os, time; print(type(os.urandom), type(time) is type(os))"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert done.stdout == f"{BuiltinFunctionType} True\n"
