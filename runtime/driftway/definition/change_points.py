@@ -97,8 +97,8 @@ def check_call_site(frame: FrameType) -> None:
     if not calls:
         raise DefinitionError(
             f"{format_location(frame.f_code.co_filename, frame.f_lineno)}: the source of this "
-            "version call "
-            "cannot be read, so its id cannot be checked. Make the call from a .py file."
+            "version call cannot be read, so its id cannot be checked. Make the call from a .py "
+            "file."
         )
     for call in calls:
         _arguments(call, _kind(call, context, resolver), context, resolver)

@@ -154,9 +154,8 @@ class Source:
     def _file_changed_error(self, line: int) -> DefinitionError:
         return DefinitionError(
             f"{format_location(self.filename, line)}: the file has changed since it was imported, "
-            "so it is "
-            "not the code that would run. Restart the process; if that does not help, delete the "
-            "__pycache__ folder beside it."
+            "so it is not the code that would run. Restart the process; if that does not help, "
+            "delete the __pycache__ folder beside it."
         )
 
 
