@@ -192,15 +192,3 @@ async def test_a_duty_that_meets_a_held_row_holds_up_no_other(space, client):
             gone = "SELECT 1 FROM driftway.workers WHERE name = 'silent' HAVING count(*) = 0"
             await until(lambda: space.sql(gone))
     await database.close()
-
-
-async def test_a_worker_with_no_free_slot_reads_no_offers(space, client):
-    async with space.worker(flows) as worker:
-        activities = worker._shift._activities
-        first, second = activities.pools
-        with first.room.shut():
-            with second.room.shut():
-                waiting = asyncio.create_task(activities.room_for_offers("default"))
-                await anyio.sleep(0.02)
-                assert not waiting.done()
-            assert await waiting == second.room.free

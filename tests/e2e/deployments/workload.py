@@ -7,8 +7,8 @@ import sys
 from contextlib import AsyncExitStack
 
 from tests.e2e.deployments.setups import LOGIN, PASSWORD
-from tests.e2e.faults.checker import WITNESS, Checker
-from tests.e2e.faults.fleet import Post, app_of, environment
+from tests.e2e.faults.checker import RECORD_WORKERS, Checker
+from tests.e2e.faults.fleet import SupervisedWorker, app_of, environment
 from tests.e2e.faults.load import Load
 from tests.space import DW, Space
 
@@ -33,12 +33,12 @@ async def serve_workload(urls, folder, python=sys.executable):
         return done.stdout
 
     await dw("db:migrate")
-    for statement in WITNESS:
+    for statement in RECORD_WORKERS:
         await space.sql(statement)
     async with AsyncExitStack() as stack, asyncio.timeout(90):
-        posts = [Post(space, name, python=python, ttl=30) for name in ("a2", "b2")]
+        posts = [SupervisedWorker(space, name, python=python, ttl=30) for name in ("a2", "b2")]
         for post in posts:
-            await stack.enter_async_context(post.staffed())
+            await stack.enter_async_context(post.running())
         for post in posts:
             await post.ready()
         client = await stack.enter_async_context(space.client(compatibility="a"))

@@ -1,4 +1,4 @@
-"""Judges a finished run by three accounts: the database's, the callers' and the activities'."""
+"""Check a fault run by comparing the database, the callers' records and the activities' log."""
 
 import importlib
 from collections import Counter, defaultdict
@@ -20,17 +20,17 @@ COMMIT = "no activity runs before its commit"
 COMPATIBLE = "no run meets incompatible code"
 REPLAY = "every history replays"
 UNDO = "a saga is undone if, and only if, it did not complete"
-TIDY = "no task or unread entry is left behind"
-RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, UNDO, TIDY)
+NO_LEFTOVERS = "no task or unread entry is left behind"
+RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, UNDO, NO_LEFTOVERS)
 
-# A worker's row goes with its lease, and the checker needs to know what each one served.
-WITNESS = (
+# A worker's row is deleted when its lease ends, and the checker needs to know what it served.
+RECORD_WORKERS = (
     "CREATE TABLE driftway.joined (id uuid PRIMARY KEY, markers text[])",
-    """CREATE FUNCTION driftway.witness() RETURNS trigger LANGUAGE plpgsql AS $$
+    """CREATE FUNCTION driftway.record_worker() RETURNS trigger LANGUAGE plpgsql AS $$
        BEGIN INSERT INTO driftway.joined VALUES (NEW.id, NEW.markers) ON CONFLICT DO NOTHING;
        RETURN NULL; END $$""",
-    """CREATE TRIGGER witness AFTER INSERT ON driftway.workers
-       FOR EACH ROW EXECUTE FUNCTION driftway.witness()""",
+    """CREATE TRIGGER record_worker AFTER INSERT ON driftway.workers
+       FOR EACH ROW EXECUTE FUNCTION driftway.record_worker()""",
 )
 _PAGE = """
 SELECT r.id::text, coalesce(r.chain, r.id)::text AS chain, r.generation, r.workflow_id, r.type,
@@ -53,7 +53,7 @@ _CLOSING = (e.Outcome, e.TimerFired, e.TimerCancelled)
 class Checker:
     def __init__(self, load, folder):
         self.violations = defaultdict(list)
-        """By rule."""
+        """The violations found, by rule."""
         self.counts = Counter()
         """How much there was to check."""
         self._load = load
@@ -66,7 +66,7 @@ class Checker:
                 self._effects[effect.key].append(effect)
         self._chains = Counter()
         self._children = {}
-        self._told = {}
+        self._child_outcomes_in_parents = {}
 
     def _require(self, holds, rule, run, what):
         if not holds:
@@ -82,15 +82,17 @@ class Checker:
             after = rows[-1]["id"]
         for id in self._load.acknowledged:
             self._require(self._chains[id] == 1, FINISH, id, f"it has {self._chains[id]} runs")
-        for id in self._children.keys() | self._told.keys():
-            ended, told = self._children.get(id), self._told.get(id)
-            self._require(ended == told, OUTCOME, id, f"it ended in {ended}, its parent has {told}")
+        for id in self._children.keys() | self._child_outcomes_in_parents.keys():
+            ended, in_parent = self._children.get(id), self._child_outcomes_in_parents.get(id)
+            self._require(
+                ended == in_parent, OUTCOME, id, f"it ended in {ended}, its parent has {in_parent}"
+            )
         for key in self._effects:
             self._require(False, COMMIT, key, "it ran, and no history has it")
         for reply in self._load.wrong_replies:
             self.violations[MESSAGES].append(reply)
         for (left,) in await database.fetch(_LEFT):
-            self.violations[TIDY].append(left)
+            self.violations[NO_LEFTOVERS].append(left)
 
     def _check_run(self, row):
         name, status = row["workflow_id"], row["status"]
@@ -107,9 +109,9 @@ class Checker:
         self._check_replay(row, turns)
         if row["type"] == "Booking" and row["outcome"]:
             called = {event.name for event in events if type(event) is e.ActivityScheduled}
-            owed = status != "completed" and "reserve" in called
-            self._require(owed == ("release" in called), UNDO, name, f"{status} after {called}")
-            self.counts["sagas undone"] += owed
+            expected = status != "completed" and "reserve" in called
+            self._require(expected == ("release" in called), UNDO, name, f"{status} after {called}")
+            self.counts["sagas undone"] += expected
         if status == "continued":
             self.counts["continuations"] += 1
             return
@@ -118,25 +120,29 @@ class Checker:
         if row["parent"]:
             self.counts["children"] += 1
             self._children[row["id"]] = ending
-        elif (note := self._load.acknowledged.get(name)) and ending:
-            self._check_answers(row, note, ending, events)
+        elif (start := self._load.acknowledged.get(name)) and ending:
+            self._check_answers(row, start, ending, events)
 
-    def _check_answers(self, row, note, ending, events):
-        name, status, heard = row["workflow_id"], row["status"], note.heard
-        self._require(status in note.statuses, FINISH, name, f"it ended in {ending}")
-        owed = note.marker in (None, row["marker"])
-        self._require(owed, COMPATIBLE, name, f"it has {row['marker']} after the rollout")
-        if note.cancelled:
+    def _check_answers(self, row, start, ending, events):
+        name, status, received = row["workflow_id"], row["status"], start.received
+        self._require(status in start.statuses, FINISH, name, f"it ended in {ending}")
+        expected = start.marker in (None, row["marker"])
+        self._require(expected, COMPATIBLE, name, f"it has {row['marker']} after the rollout")
+        if start.cancelled:
             self.counts["cancels"] += 1
             seen = any(type(event) is e.CancelRequested for event in events)
             self._require(seen, MESSAGES, name, "its cancel is not in history")
         if status != "completed":
-            self._require(isinstance(heard, RunFailedError), FINISH, name, f"heard {heard!r}")
+            self._require(
+                isinstance(received, RunFailedError), FINISH, name, f"received {received!r}"
+            )
             return
         result = msgspec.json.decode(ending.result)
-        right = heard == result and note.expected in (None, result)
-        self._require(right, FINISH, name, f"it gave {result}, and its caller heard {heard!r}")
-        for sender, sent in note.sent.items():
+        right = received == result and start.expected in (None, result)
+        self._require(
+            right, FINISH, name, f"it gave {result}, and its caller received {received!r}"
+        )
+        for sender, sent in start.sent.items():
             self.counts["messages"] += len(sent)
             handled = [message for message in result if message.startswith(sender)]
             self._require(handled == sent, MESSAGES, name, f"sent {sent}, handled {handled}")
@@ -144,29 +150,29 @@ class Checker:
     def _check_steps(self, row, turns):
         name, marker = row["workflow_id"], None
         opened, outcomes = defaultdict(list), defaultdict(list)
-        for place, events in enumerate(turns):
+        for index, events in enumerate(turns):
             for event in events:
                 if isinstance(event, e.WorkflowStarted | e.WorkflowUpgraded):
                     marker = event.compatibility
                     self.counts["upgrades"] += type(event) is e.WorkflowUpgraded
                 elif isinstance(event, _OPENING):
-                    opened[event.step].append((event, row["commits"][place], marker))
+                    opened[event.step].append((event, row["commits"][index], marker))
                 elif isinstance(event, _CLOSING):
                     outcomes[event.step].append(event)
                 self.counts["patches taken"] += type(event) is e.VersionMarkerRecorded
-            if worker := row["workers"][place]:
+            if worker := row["workers"][index]:
                 served = self._served[worker]
                 fits = marker in served or "*" in served
                 self._require(fits, COMPATIBLE, name, f"a worker for {served} moved it on {marker}")
         for step in opened.keys() | outcomes.keys():
-            begun, ended = opened[step], outcomes[step]
+            openings, ended = opened[step], outcomes[step]
             self.counts["steps"] += 1
-            once = len(begun) == 1 and (len(ended) == 1 or (not ended and not row["outcome"]))
-            self._require(once, OUTCOME, name, f"step {step} began {len(begun)} times: {ended}")
-            if begun and type(begun[0][0]) is e.ActivityScheduled:
-                self._check_effects(row, *begun[0], ended)
-            elif begun and ended and type(ended[0]) is e.ChildClosed:
-                self._told[begun[0][0].run_id] = ended[0].outcome
+            once = len(openings) == 1 and (len(ended) == 1 or (not ended and not row["outcome"]))
+            self._require(once, OUTCOME, name, f"step {step} began {len(openings)} times: {ended}")
+            if openings and type(openings[0][0]) is e.ActivityScheduled:
+                self._check_effects(row, *openings[0], ended)
+            elif openings and ended and type(ended[0]) is e.ChildClosed:
+                self._child_outcomes_in_parents[openings[0][0].run_id] = ended[0].outcome
 
     def _check_effects(self, row, call, committed_at, marker, outcomes):
         key = task_key(run_id_of(row["chain"], row["generation"]), call.step)
@@ -180,7 +186,7 @@ class Checker:
             early = committed_at is not None and effect.at < committed_at
             self._require(not early, COMMIT, key, f"ran at {effect.at}, committed {committed_at}")
             self.counts["effects timed"] += committed_at is not None
-            # An upgrade takes a run's waiting tasks along.
+            # An upgrade also moves the run's waiting tasks to the new compatibility marker.
             fits = any(map(ROLES[effect.worker].serves, (marker, row["marker"])))
             self._require(fits, COMPATIBLE, key, f"{effect.worker} ran it on {marker}")
         for outcome in outcomes:

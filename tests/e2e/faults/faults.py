@@ -1,4 +1,4 @@
-"""The faults. Each does its harm, lasts a while, and lets the system recover by itself."""
+"""The faults. Each is injected, lasts a while, and then leaves the system to recover."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ _CLIENT = "client"
 _LEASED = "SELECT FROM driftway.workers WHERE name LIKE '%:' || $1"
 
 _WORKERS, _EVERYONE = list(ROLES), [*ROLES, _CLIENT]
-_BUSY = [name for name, role in ROLES.items() if "default" in role.queues]
+_ON_DEFAULT_QUEUE = [name for name, role in ROLES.items() if "default" in role.queues]
 TARGETS = {
     "kill": _WORKERS,
     "freeze": _WORKERS,
@@ -26,76 +26,76 @@ TARGETS = {
     "crash_postgres": ["postgres"],
     "cut": _EVERYONE,
     "stall": _EVERYONE,
-    "lose_worker_replies": _BUSY,
+    "lose_worker_replies": _ON_DEFAULT_QUEUE,
     "lose_client_replies": [_CLIENT],
 }
 
 
 def schedule(seed, count):
-    """Each fault's kind, target and length in seconds. Every kind comes once before any twice."""
-    chance, plan = random.Random(seed), []
+    """Return each fault's kind, target and seconds. Every kind occurs before any repeats."""
+    rng, plan = random.Random(seed), []
     while len(plan) < count:
-        for kind in chance.sample(list(TARGETS), len(TARGETS)):
-            # These two outlast a timeout, so they are slow, and come seldom.
+        for kind in rng.sample(list(TARGETS), len(TARGETS)):
+            # These two outlast a timeout, so they are slow and are scheduled rarely.
             if len(plan) % 50 == 25:
-                plan.append(("silence", chance.choice(_WORKERS), 0))
+                plan.append(("silence", rng.choice(_WORKERS), 0))
             if len(plan) % 100 == 60:
                 plan.append(("remove_postgres", "postgres", PATIENCE_SECONDS + 3))
-            plan.append((kind, chance.choice(TARGETS[kind]), chance.uniform(0.3, 1.5 * TTL)))
+            plan.append((kind, rng.choice(TARGETS[kind]), rng.uniform(0.3, 1.5 * TTL)))
     return plan[:count]
 
 
 class Faults:
     """Faults overlap, unless they have the same target."""
 
-    def __init__(self, space, database, posts, proxies):
+    def __init__(self, space, database, fleet, proxies):
         self.done = Counter()
         self.leases_lost = 0
         self._space = space
         self._database = database
-        self._posts = posts
+        self._fleet = fleet
         self._proxies = proxies
-        """For each worker and the client: the one before Postgres, and the one before Redis."""
-        self._busy = defaultdict(asyncio.Lock)
+        """For each worker and the client: its proxy to Postgres and its proxy to Redis."""
+        self._target_locks = defaultdict(asyncio.Lock)
 
     async def begin(self, group, kind, target, seconds):
         async def last():
             await getattr(self, kind)(target, seconds)
             self.done[kind] += 1
-            self._busy[target].release()
+            self._target_locks[target].release()
 
-        await self._busy[target].acquire()
+        await self._target_locks[target].acquire()
         group.create_task(last())
 
     async def kill(self, name, seconds):
-        post = self._posts[name]
-        post.worker.kill()
-        post.replace()
-        await post.ready()
+        supervised = self._fleet[name]
+        supervised.worker.kill()
+        supervised.replace()
+        await supervised.ready()
 
     async def freeze(self, name, seconds):
-        worker = self._posts[name].worker
+        worker = self._fleet[name].worker
         worker.send(signal.SIGSTOP)
         with anyio.move_on_after(30):
             while await self._database.fetch(_LEASED, str(worker.process.pid)):
                 await asyncio.sleep(0.2)
             self.leases_lost += 1
-        await asyncio.sleep(0.3)  # Others move its runs on, so what it has in hand goes stale.
+        await asyncio.sleep(0.3)  # Other workers advance its runs, so its copies go stale.
         worker.send(signal.SIGCONT)
 
-    def _tell_redis(self, *command):
+    def _redis_command(self, *command):
         with self._space.redis() as server:
             server.execute_command(*command)
 
     async def flush_redis(self, _, seconds):
         for _ in range(5):
-            self._tell_redis("FLUSHALL")
+            self._redis_command("FLUSHALL")
             await asyncio.sleep(0.05)
 
     async def fill_redis(self, _, seconds):
-        self._tell_redis("CONFIG", "SET", "maxmemory", 1)
+        self._redis_command("CONFIG", "SET", "maxmemory", 1)
         await asyncio.sleep(seconds)
-        self._tell_redis("CONFIG", "SET", "maxmemory", 0)
+        self._redis_command("CONFIG", "SET", "maxmemory", 0)
 
     async def remove_redis(self, _, seconds):
         await asyncio.to_thread(self._space.servers.redis.stop)
@@ -128,7 +128,7 @@ class Faults:
 
     async def lose_worker_replies(self, name, seconds):
         proxy = self._proxies[name][0]
-        # One at a time, or they would all fall on the repeats of one statement.
+        # One at a time, or they would all hit the retries of one statement.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(5):
                 for _ in range(8):

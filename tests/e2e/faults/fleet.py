@@ -1,4 +1,4 @@
-"""Worker processes on two builds, each behind its own proxies, and started again if they end."""
+"""Worker processes on two builds, each behind its own proxies, and restarted if they exit."""
 
 import asyncio
 import os
@@ -45,8 +45,8 @@ def environment(space, **settings):
     }
 
 
-class Post:
-    """One place in the fleet. `urls` override the variables that name the servers."""
+class SupervisedWorker:
+    """A worker process that is restarted if it exits. `urls` overrides the server addresses."""
 
     def __init__(self, space, name, urls=None, *, python=DW[0], ttl=TTL):
         role = ROLES[name]
@@ -60,7 +60,7 @@ class Post:
         self._env |= {"WORKER": name, **(urls or {})}
 
     @asynccontextmanager
-    async def staffed(self):
+    async def running(self):
         self.replace()
         watching = asyncio.create_task(self._watch())
         try:

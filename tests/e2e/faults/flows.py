@@ -1,4 +1,4 @@
-"""What both builds serve. Every activity writes to a log that the engine knows nothing of."""
+"""What both builds serve. Every activity writes to a log outside the engine."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class Effect(msgspec.Struct, array_like=True, gc=False):
     name: str
     given: str
     token: str
-    """Made anew by each execution, so history shows which one it recorded."""
+    """Unique to each execution, so history shows which one it recorded."""
     at: float
     worker: str
 
@@ -137,23 +137,23 @@ class Mailbox(Workflow):
     """It continues as new, and closes, whether or not its senders have finished."""
 
     def __init__(self) -> None:
-        self.heard: list[str] = []
+        self.received: list[str] = []
 
     @signal
     def put(self, message: str) -> None:
-        self.heard.append(message)
+        self.received.append(message)
 
     @update
     def echo(self, message: str) -> str:
-        self.heard.append(message)
+        self.received.append(message)
         return message
 
     async def handle(self, earlier: list[str], rounds: int) -> list[str]:
         with contextlib.suppress(TimeoutError):
-            await wait_condition(lambda: len(self.heard) >= 2, timeout=1)
+            await wait_condition(lambda: len(self.received) >= 2, timeout=1)
         if rounds:
-            continue_as_new(earlier + self.heard, rounds - 1)
-        return earlier + self.heard
+            continue_as_new(earlier + self.received, rounds - 1)
+        return earlier + self.received
 
 
 class Gate(Workflow):

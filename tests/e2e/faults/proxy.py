@@ -22,18 +22,18 @@ class _End(asyncio.Protocol):
             self.other.transport.close()
 
 
-class _Caller(_End):
+class _ClientEnd(_End):
     def connection_made(self, transport):
         self.transport = transport
         self._early = []
-        self._dialling = asyncio.create_task(self._dial())
+        self._connecting = asyncio.create_task(self._connect())
 
-    async def _dial(self):
+    async def _connect(self):
         proxy, loop = self.proxy, asyncio.get_running_loop()
         try:
             await proxy.flowing.wait()
             _, server = await loop.create_unix_connection(
-                lambda: _Server(proxy, self), proxy.target
+                lambda: _ServerEnd(proxy, self), proxy.target
             )
         except OSError:
             self.transport.abort()
@@ -56,7 +56,7 @@ class _Caller(_End):
             server.transport.write(data)
 
 
-class _Server(_End):
+class _ServerEnd(_End):
     def connection_made(self, transport):
         self.transport = transport
 
@@ -78,12 +78,12 @@ class Proxy:
         self.flowing = asyncio.Event()
         self.flowing.set()
         self.replies_to_lose = 0
-        """So many of the next writes reach Postgres, and are cut off once they have committed."""
+        """This many of the next writes will commit, and then lose their connection unanswered."""
         self.lost_replies = 0
 
     async def __aenter__(self):
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_unix_server(lambda: _Caller(self), self.path)
+        self._server = await loop.create_unix_server(lambda: _ClientEnd(self), self.path)
         return self
 
     async def __aexit__(self, *exception):
@@ -98,7 +98,7 @@ class Proxy:
             end.transport.abort()
 
     async def stall(self, seconds):
-        """Nothing passes for a while, and then all of it does."""
+        """Hold back all traffic for a while, and then deliver it."""
         self.flowing.clear()
         for end in self._open():
             end.transport.pause_reading()
@@ -108,6 +108,6 @@ class Proxy:
             end.transport.resume_reading()
 
     def silence(self):
-        """The open connections never pass anything again, and neither side is told."""
+        """Drop all further traffic on the open connections, without closing them."""
         for end in self._open():
             end.silent = True

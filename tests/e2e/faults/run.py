@@ -1,4 +1,4 @@
-"""One seeded run: a workload, through faults and a rollout, and then the checker."""
+"""One seeded fault run: drive a workload through faults and a rollout, then check the result."""
 
 import asyncio
 import math
@@ -13,9 +13,9 @@ from driftway.client import Client
 from driftway.devserver import LocalServers
 from driftway.model.config.settings import load_settings
 from driftway.store.database import Database
-from tests.e2e.faults.checker import WITNESS, Checker
+from tests.e2e.faults.checker import RECORD_WORKERS, Checker
 from tests.e2e.faults.faults import Faults, schedule
-from tests.e2e.faults.fleet import ROLES, Post, app_of, environment
+from tests.e2e.faults.fleet import ROLES, SupervisedWorker, app_of, environment
 from tests.e2e.faults.load import Load
 from tests.e2e.faults.proxy import Proxy
 from tests.space import DW, Space
@@ -24,7 +24,7 @@ SAFEGUARDS = {
     "fencing": "AND r.seq = t.seq AND r.read = t.read_from",
     "inbox-counter": "AND (t.status IS NULL OR r.sent = t.read_to)",
 }
-"""The condition in the routine `commit_turns` that each one is."""
+"""The condition in `commit_turns` that implements each safeguard, which `--without` removes."""
 
 WORKERS_LIVE = "no worker ends by itself"
 
@@ -44,7 +44,7 @@ class Plan:
     in_flight: int
     without: str | None = None
     patience: float = 90
-    """Seconds with no run finishing, after which the checker is given what there is."""
+    """If no run finishes for this many seconds, stop the workload and check what there is."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Report:
     faults: dict[str, int]
 
 
-async def fault_run(plan, folder, say=lambda line: None):
+async def fault_run(plan, folder, progress_log=lambda line: None):
     """The workers' logs and the log of effects are left in `folder`."""
     async with AsyncExitStack() as stack:
         servers = stack.enter_context(LocalServers())
@@ -64,24 +64,28 @@ async def fault_run(plan, folder, say=lambda line: None):
         await prepare(space, database, plan.without)
         sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="driftway-")))
         async with AsyncExitStack() as live:
-            proxies, urls, posts = {}, {}, {}
+            proxies, urls, fleet = {}, {}, {}
             for name in (*ROLES, "client"):
                 proxies[name], urls[name] = await _behind_proxies(live, servers, sockets / name)
             for name in ROLES:
                 variables = {f"DW_{key.upper()}": url for key, url in urls[name].items()}
-                posts[name] = await live.enter_async_context(Post(space, name, variables).staffed())
+                fleet[name] = await live.enter_async_context(
+                    SupervisedWorker(space, name, variables).running()
+                )
             client = Client(**space.options | urls["client"], compatibility="a")
             load = Load(await live.enter_async_context(client), plan.seed)
-            faults = Faults(space, database, posts, proxies)
-            for post in posts.values():
-                await post.ready()
+            faults = Faults(space, database, fleet, proxies)
+            for supervised in fleet.values():
+                await supervised.ready()
             await load.start_approvals(max(plan.workflows // 200, 10))
-            await _while_runs_finish(_direct(plan, space, load, faults, say), load, plan, say)
-        say("Checking")
+            await _while_runs_finish(
+                _run_workload(plan, space, load, faults, progress_log), load, plan, progress_log
+            )
+        progress_log("Checking")
         checker = Checker(load, folder)
         await checker.check(database)
     violations = dict(checker.violations)
-    if exits := [exit for post in posts.values() for exit in post.exits]:
+    if exits := [exit for supervised in fleet.values() for exit in supervised.exits]:
         violations[WORKERS_LIVE] = exits
     counts = {
         "acknowledged starts": len(load.acknowledged),
@@ -94,12 +98,12 @@ async def fault_run(plan, folder, say=lambda line: None):
 
 
 async def prepare(space, database, without=None):
-    """Have Postgres keep what the checker needs."""
+    """Make Postgres record what the checker needs, and optionally remove a safeguard."""
     space.servers.postgres.settings = _POSTGRES
     await asyncio.to_thread(space.servers.postgres.stop)
     await asyncio.to_thread(space.servers.postgres.start)
     await space.migrate()
-    for statement in WITNESS:
+    for statement in RECORD_WORKERS:
         await database.fetch(statement)
     if without is not None:
         [(routine,)] = await database.fetch(_ROUTINE)
@@ -120,42 +124,42 @@ async def _behind_proxies(stack, servers, folder):
     }
 
 
-async def _direct(plan, space, load, faults, say):
-    """Starts and faults take turns, so a slow machine gets the same mix as a fast one."""
-    room, begun, started = asyncio.Semaphore(plan.in_flight), time.monotonic(), 0
+async def _run_workload(plan, space, load, faults, progress_log):
+    """Alternate starts and faults, so that a slow machine gets the same mix as a fast one."""
+    in_flight, started_at, started = asyncio.Semaphore(plan.in_flight), time.monotonic(), 0
 
     async def one(number):
         await load.one(number)
-        room.release()
+        in_flight.release()
 
     async with asyncio.TaskGroup() as group:
 
         async def start_up_to(count):
             nonlocal started
             while started < count:
-                await room.acquire()
+                await in_flight.acquire()
                 group.create_task(one(started))
                 started += 1
 
-        for place, fault in enumerate(schedule(plan.seed, plan.faults), 1):
-            await start_up_to(plan.workflows * place // (plan.faults + 1))
+        for position, fault in enumerate(schedule(plan.seed, plan.faults), 1):
+            await start_up_to(plan.workflows * position // (plan.faults + 1))
             await faults.begin(group, *fault)
-            progress = f"{time.monotonic() - begun:5.0f} s {load.finished:7,} finished"
-            say(f"{progress}  fault {place}: {fault[0]} {fault[1]}")
-            if place == (plan.faults + 1) // 2:
+            progress = f"{time.monotonic() - started_at:5.0f} s {load.finished:7,} finished"
+            progress_log(f"{progress}  fault {position}: {fault[0]} {fault[1]}")
+            if position == (plan.faults + 1) // 2:
                 group.create_task(_roll_out(space, load))
         await start_up_to(plan.workflows)
 
 
 async def _roll_out(space, load):
-    await _operate(space, "rollout:promote", "b")
+    await _run_command(space, "rollout:promote", "b")
     load.promoted = "b"
-    await _operate(space, "rollout:upgrade", app_of("b"), "--from", "a")
+    await _run_command(space, "rollout:upgrade", app_of("b"), "--from", "a")
     await load.approve()
 
 
-async def _operate(space, *words):
-    """Run a command as an operator would in an outage: again, until it works."""
+async def _run_command(space, *words):
+    """Run a command as an operator would in an outage: retry it until it succeeds."""
     for _ in range(60):
         process = await asyncio.create_subprocess_exec(
             *DW,
@@ -175,14 +179,14 @@ async def _operate(space, *words):
     raise AssertionError(f"dw {words[0]} never worked: {output.decode()}")
 
 
-async def _while_runs_finish(work, load, plan, say):
+async def _while_runs_finish(work, load, plan, progress_log):
     task, seen, since = asyncio.create_task(work), -1, 0.0
     try:
         while not task.done():
             if load.finished != seen:
                 seen, since = load.finished, time.monotonic()
             elif time.monotonic() - since > plan.patience:
-                say(f"No run has finished for {plan.patience:g} s")
+                progress_log(f"No run has finished for {plan.patience:g} s")
                 return
             await asyncio.wait([task], timeout=1)
         task.result()

@@ -1,4 +1,4 @@
-"""The checker can fail: each of its rules is broken here, in the accounts of a sound workload."""
+"""The checker can fail: this corrupts the records of a correct workload to break each rule."""
 
 import asyncio
 from contextlib import suppress
@@ -7,7 +7,7 @@ import msgspec
 
 from tests.e2e.faults import checker as rules
 from tests.e2e.faults.checker import Checker
-from tests.e2e.faults.fleet import Post
+from tests.e2e.faults.fleet import SupervisedWorker
 from tests.e2e.faults.flows import Effect
 from tests.e2e.faults.load import Load
 from tests.e2e.faults.run import prepare
@@ -21,7 +21,10 @@ IN_THE_DATABASE = [
     (rules.COMPATIBLE, "UPDATE driftway.joined SET markers = '{a}'"),
     (rules.REPLAY, _SWAP.format('"name":"reserve"', '"name":"other"')),
     (rules.UNDO, _SWAP.format('"name":"release"', '"name":"other"')),
-    (rules.TIDY, "INSERT INTO driftway.inbox (run_id, n, body) VALUES (gen_random_uuid(), 1, '')"),
+    (
+        rules.NO_LEFTOVERS,
+        "INSERT INTO driftway.inbox (run_id, n, body) VALUES (gen_random_uuid(), 1, '')",
+    ),
 ]
 IN_THE_EFFECTS = [
     (rules.COMMIT, {"at": 0.0}),
@@ -39,7 +42,10 @@ class _Undo(Exception):
 async def test_each_rule_is_reported_when_it_is_broken(own_space, tmp_path_factory):
     space, database = own_space, own_space.database()
     await prepare(space, database)
-    async with Post(space, "b2", ttl=30).staffed(), space.client(compatibility="b") as client:
+    async with (
+        SupervisedWorker(space, "b2", ttl=30).running(),
+        space.client(compatibility="b") as client,
+    ):
         load = Load(client, seed=1)
         await asyncio.gather(*map(load.one, range(100)))
 

@@ -13,5 +13,5 @@ def log(tmp_path):
 
 @pytest.fixture
 def no_polls(monkeypatch):
-    """Work in this process moves only if something wakes it, or else the test times out."""
+    """Turn off periodic sweeps, so that the test times out unless a notification arrives."""
     monkeypatch.setattr(poller, "SWEEP_SECONDS", 3600)

@@ -1,4 +1,4 @@
-"""Work that keeps its own log of when its code ran, in a file that every process appends to."""
+"""Activities that log when their code runs, to a file that every process appends to."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ async def work(log: str, tenant: str, seconds: float) -> None:
 
 @activity
 def deaf(log: str, tenant: str) -> None:
-    """Runs until a file appears, whatever it is told."""
+    """Ignores cancellation, and runs until a file appears."""
     with logged(log, tenant):
         give_up = time.monotonic() + 30
         while not Path(f"{log}.go").exists() and time.monotonic() < give_up:

@@ -13,7 +13,7 @@ from tests.space import until
 
 
 def peaks(log, killed=None):
-    """The most that ever ran at once: in all under "*", and for each tenant."""
+    """Return the peak concurrency of each tenant, and the overall peak under "*"."""
     events, running, most = entries(log), {}, Counter()
     for _, pid, what, tenant in sorted(events + ([(*killed, "die", "")] if killed else [])):
         mine = running.setdefault(pid, Counter())
@@ -60,7 +60,7 @@ async def _all_free(client):
     return [limits.running for limits in await client.limits()] == [0]
 
 
-async def test_a_freed_place_is_taken_with_no_poll_even_by_another_worker(
+async def test_a_released_permit_is_taken_with_no_poll_even_by_another_worker(
     space, client, log, no_polls
 ):
     await client.set_limits("default", concurrency=1)
@@ -75,7 +75,7 @@ async def test_a_freed_place_is_taken_with_no_poll_even_by_another_worker(
 
 
 @pytest.mark.parametrize("end", ["timeout", "new limit", "drain"])
-async def test_code_that_will_not_stop_keeps_its_place(space, client, log, end):
+async def test_code_that_will_not_stop_keeps_its_permit(space, client, log, end):
     tenant = "-" if end == "new limit" else "a"
     first = space.worker(jobs, drain=0 if end == "drain" else 1, heartbeat_ttl=600)
     async with space.worker(Batch, jobs.work):
@@ -102,7 +102,7 @@ async def test_code_that_will_not_stop_keeps_its_place(space, client, log, end):
     assert peaks(log)["*"] == 1
 
 
-async def test_a_reset_run_keeps_its_keys(space, client, log):
+async def test_a_reset_run_keeps_its_limit_keys(space, client, log):
     async with space.worker(Batch, jobs.work):
         run = await client.start(Batch, log, ["a", "a", "a"], 0.02)
         await run.result()
@@ -111,7 +111,7 @@ async def test_a_reset_run_keeps_its_keys(space, client, log):
     assert (len(begun(log)), peaks(log)["a"]) == (6, 1)
 
 
-async def test_the_test_kit_skips_through_a_rate(workflow_env, log):
+async def test_the_test_kit_skips_the_wait_for_a_rate_limit(workflow_env, log):
     await workflow_env.deploy(Batch)
     await workflow_env.client.set_limits("default", rate=2, period=3600)
     before = await workflow_env.now()

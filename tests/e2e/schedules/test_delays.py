@@ -68,7 +68,7 @@ async def test_a_delayed_run_that_is_cancelled_first_gets_the_messages_that_wait
     assert await env.now() - began < DAY / 2
 
 
-async def test_a_timeout_counts_from_a_beginning_that_a_cancel_brought_forward(space, client):
+async def test_a_timeout_counts_from_a_start_that_a_cancel_brought_forward(space, client):
     run = await client.start(Job, delay=DAY, timeout=60)
     await run.signal(Job.note, "early")
     await run.cancel()

@@ -105,7 +105,7 @@ async def test_a_run_that_began_late_knows_its_tick(space, client):
         assert await (await client.schedules.trigger("job")).result() is None
 
 
-async def test_a_tick_that_is_near_is_demand_for_a_fleet_of_none(space, client):
+async def test_a_tick_that_is_near_counts_as_demand_when_no_worker_runs(space, client):
     await client.schedules.create("job", "Job", every=HOUR)
     demand = "SELECT queue, ready, soon FROM driftway.demand()"
     assert await space.sql(demand) == []
@@ -115,7 +115,7 @@ async def test_a_tick_that_is_near_is_demand_for_a_fleet_of_none(space, client):
     assert await space.sql(demand) == [("default", 1, 0)]
 
 
-async def test_a_tick_wakes_the_promoted_wave_and_not_a_drained_one(space, client):
+async def test_a_tick_is_demand_for_the_promoted_build_and_not_a_drained_one(space, client):
     await client.schedules.create("job", "Job", every=30)
     demand = """SELECT m FROM unnest(ARRAY['blue', 'green']) m
                 WHERE (SELECT sum(total) FROM driftway.demand('default', m)) > 0"""
@@ -124,7 +124,7 @@ async def test_a_tick_wakes_the_promoted_wave_and_not_a_drained_one(space, clien
     assert await space.sql(demand) == [("green",)]
 
 
-async def test_a_worker_that_froze_over_a_tick_starts_nothing(space, client):
+async def test_a_worker_that_froze_during_a_tick_starts_nothing(space, client):
     await client.schedules.create("job", Job, every=HOUR)
     await fall_behind(space, 1)
     database = await connector_of(client).database()
@@ -136,7 +136,7 @@ async def test_a_worker_that_froze_over_a_tick_starts_nothing(space, client):
     assert len(await client.list()) == 1
 
 
-async def test_a_schedule_that_a_worker_cannot_time_holds_up_no_other(space, client):
+async def test_a_schedule_that_a_worker_cannot_compute_holds_up_no_other(space, client):
     await client.schedules.create("odd", Job, cron="* * * * *")
     await client.schedules.create("job", Job, every=HOUR)
     await space.sql("UPDATE driftway.schedules SET time_zone = 'New/Zone' WHERE name = 'odd'")

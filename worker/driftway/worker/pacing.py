@@ -35,7 +35,7 @@ class Capacity:
             self._available.set()
 
     @contextlib.contextmanager
-    def shut(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Report no free units inside the block."""
         self.free -= _PAUSED
         try:

@@ -178,7 +178,7 @@ class Admission:
         """Report no capacity inside the block, so that no source leases more tasks."""
         with contextlib.ExitStack() as stack:
             for pool in self.pools:
-                stack.enter_context(pool.capacity.shut())
+                stack.enter_context(pool.capacity.paused())
             yield
 
     def close(self) -> None:

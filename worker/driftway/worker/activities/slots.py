@@ -50,7 +50,7 @@ class SlotPool:
             if was_full:
                 self._memory_pause.close()
         elif not was_full:
-            self._memory_pause.enter_context(self.capacity.shut())
+            self._memory_pause.enter_context(self.capacity.paused())
 
     def usage(self) -> Slots:
         return Slots(self._label, self._size, self._running)

@@ -121,7 +121,7 @@ class RunTable:
         """Postpone wake-ups, and release each in-flight run once its results are committed."""
         postponed = self._postponed = {}
         try:
-            with self.capacity.shut():
+            with self.capacity.paused():
                 yield
         finally:
             self._postponed = None

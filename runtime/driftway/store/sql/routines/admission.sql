@@ -88,7 +88,7 @@ BEGIN
     END LOOP;
 
     IF _source = 'stream' AND _leased < cardinality(_candidates) THEN
-        -- Any queue that has had limits counts: its task may be waiting from when it had them.
+        -- Any queue with a row in `limits` counts, since an extra sweep does no harm.
         RETURN QUERY SELECT 'limited', NULL, NULL, NULL, NULL FROM driftway.tasks t
         WHERE t.key = ANY (_candidates)
           AND (t.limit_key <> '' OR (SELECT true FROM driftway.limits l WHERE l.queue = t.queue))

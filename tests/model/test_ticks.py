@@ -1,4 +1,4 @@
-"""Timing and policies, with no servers."""
+"""Computing a schedule's ticks."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -11,7 +11,7 @@ class Reversing:
     decode = encode
 
 
-async def test_a_schedules_arguments_are_sealed_and_a_trigger_needs_no_key(space, client):
+async def test_a_schedules_arguments_are_encrypted_and_a_trigger_needs_no_key(space, client):
     sealing = {"payload_codec": Reversing()}
     async with space.client(**sealing) as keyed:
         await keyed.schedules.create("job", Job, 0.0123456, every=3600)

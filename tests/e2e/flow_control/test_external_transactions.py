@@ -73,7 +73,7 @@ async def test_a_commit_wakes_a_worker_with_no_poll_and_a_rollback_leaves_nothin
             async with mine.transaction():
                 await run.signal(Cart.add, "undone", connection=mine)
                 raise ZeroDivisionError
-        # A client that closes at once still passes the wake-up on.
+        # A client that closes at once still sends the notification.
         async with space.client() as brief, mine.transaction():
             await brief.signal_with_start(
                 Cart, id="new", signal=Cart.add, signal_args=["last"], connection=mine
@@ -83,7 +83,7 @@ async def test_a_commit_wakes_a_worker_with_no_poll_and_a_rollback_leaves_nothin
         assert await run.result(20) == await client.run("new").result(20) == ["last"]
 
 
-async def test_a_refusal_leaves_the_transaction_whole_with_its_settings_and_no_lock(
+async def test_a_rejected_call_leaves_the_transaction_usable_with_its_settings_and_no_lock(
     space, client, pool, mine
 ):
     await client.start(Cart, id="open")
@@ -116,7 +116,7 @@ async def test_an_old_snapshot_cannot_start_a_run_on_a_retired_marker(space, cli
     assert [run.id for run in await client.list()] == ["before"]
 
 
-async def test_a_connection_that_cannot_serve_is_refused(space, client, pool, mine):
+async def test_an_unsuitable_connection_is_refused(space, client, pool, mine):
     with pytest.raises(UsageError, match="not in a transaction"):
         await client.start(Cart, connection=mine)
     with pytest.raises(UsageError, match="acquire"):
@@ -126,7 +126,7 @@ async def test_a_connection_that_cannot_serve_is_refused(space, client, pool, mi
     assert await client.list() == []
 
 
-async def test_what_is_written_in_the_transaction_is_sealed(space, client, mine):
+async def test_what_is_written_in_the_transaction_is_encrypted(space, client, mine):
     async with space.client(payload_codec=NEW) as sealed, mine.transaction():
         run = await sealed.start(Cart, "a secret", connection=mine)
         await run.signal(Cart.add, "a secret", connection=mine)
@@ -138,7 +138,7 @@ async def test_a_long_transaction_holds_up_only_the_runs_that_it_signalled(
     space, client, mine, log
 ):
     async with space.worker(Cart, Gated, wait_for_file):
-        # More than a worker has connections, and each with a turn to commit.
+        # More runs than a worker has connections, each with a turn to commit.
         held = [await client.start(Gated, log) for _ in range(30)]
         late = [await client.start(Cart, timeout=3600) for _ in range(2)]
         for run in (*held, *late):

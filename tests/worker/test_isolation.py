@@ -1,4 +1,4 @@
-"""Work that kills the process that runs it."""
+"""Isolation and quarantine of work that crashes its worker."""
 
 import pytest
 
@@ -10,7 +10,7 @@ import asyncio, os, pathlib
 from driftway.workflow import *
 
 def explode():
-    if not pathlib.Path("mended").exists():
+    if not pathlib.Path("fixed").exists():
         os._exit(9)
 
 @activity
@@ -40,7 +40,7 @@ class BadTurn(Workflow):
         return 0
 
     async def handle(self) -> int:
-        if MENDED or os.path.exists("mended"):
+        if FIXED or os.path.exists("fixed"):
             return 1
         os._exit(9)
 
@@ -52,12 +52,12 @@ class Long(Workflow):
     async def handle(self) -> int:
         return await endless()
 
-MENDED = False
+FIXED = False
 """
 
 
 class Supervisor:
-    """Starts the worker again each time that it dies, and spares the test its lease."""
+    """Restarts the worker whenever it dies, and expires its lease so the test need not wait."""
 
     def __init__(self, space):
         self.space = space
@@ -92,23 +92,23 @@ def supervisor(space):
     supervisor.worker.kill()
 
 
-async def test_a_task_that_kills_its_worker_is_set_aside_and_can_be_repaired(
+async def test_a_task_that_kills_its_worker_is_quarantined_and_can_be_repaired(
     space, client, supervisor
 ):
     bad = await client.start("BadTask")
     neighbours = [await client.start("Neighbour") for _ in range(4)]
 
-    async def blamed():
+    async def crash_failures():
         return [a.last_failure for a in (await bad.describe()).pending_activities if a.last_failure]
 
     supervisor.start()
-    [failure] = await supervisor.until(blamed)
+    [failure] = await supervisor.until(crash_failures)
     assert failure.type == "CrashError" and "The activity bomb keeps killing" in failure.message
     assert [await run.result(timeout=30) for run in neighbours] == [1] * 4
     assert supervisor.deaths == 4 and supervisor.worker.process.poll() is None
     assert "Work is quarantined" in supervisor.worker.log
 
-    (space.folder / "mended").touch()
+    (space.folder / "fixed").touch()
     assert await bad.repair()
     assert await bad.result(timeout=30) == 1, "a crash is not a failed attempt"
 
@@ -134,11 +134,11 @@ async def test_a_turn_that_kills_its_worker_blocks_its_run_until_new_code_comes(
     assert await blocked()
     await same.stop()
 
-    await space.spawn(space.write("app", APP.replace("MENDED = False", "MENDED = True")))
+    await space.spawn(space.write("app", APP.replace("FIXED = False", "FIXED = True")))
     assert await bad.result(timeout=30) == 1
 
 
-async def test_long_work_makes_way_for_a_second_trial_and_loses_no_attempt(
+async def test_long_work_is_evicted_for_a_second_isolation_and_loses_no_attempt(
     space, client, supervisor
 ):
     supervisor.start()

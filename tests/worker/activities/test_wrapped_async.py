@@ -1,4 +1,4 @@
-"""Activities that are async without looking it."""
+"""Async activities behind wrappers that hide that they are async."""
 
 import asyncio
 import functools
@@ -94,7 +94,7 @@ class Hangs(Workflow):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=repr)
-async def test_outside_a_workflow_it_gives_its_result(kind):
+async def test_called_outside_a_workflow_a_wrapped_activity_returns_its_result(kind):
     assert await kind(DAY) == DAY
 
 
@@ -104,7 +104,9 @@ class Passes(Interceptor):
 
 
 @pytest.mark.parametrize("interceptors", [(), [Passes()]], ids=["bare", "intercepted"])
-async def test_it_runs_and_hears_of_a_cancel_or_a_timeout(space, client, interceptors):
+async def test_a_wrapped_activity_runs_and_is_stopped_by_a_cancel_or_a_timeout(
+    space, client, interceptors
+):
     HEARD.clear()
     async with space.worker(EveryKind, Hangs, *KINDS, interceptors=interceptors):
         assert await (await client.start(EveryKind)).result() == [29] * len(KINDS) * 2

@@ -27,12 +27,14 @@ async def env(workflow_env):
     return workflow_env
 
 
-async def test_it_waits_with_no_worker_and_one_outcome_is_recorded(space, client, log):
+async def test_an_activity_waits_with_no_worker_and_one_outcome_is_recorded(space, client, log):
     await client.set_limits("default", concurrency=1)
     async with space.worker(jobs):
         run = await client.start(Ask, log)
         await until(lambda: space.sql(WAITING))
-        await (await client.start(jobs.Batch, f"{log}2", ["-"], 0)).result(20)  # Its place is free.
+        await (await client.start(jobs.Batch, f"{log}2", ["-"], 0)).result(
+            20
+        )  # It holds no permit.
     token = await token_in(log)
     answers = await asyncio.gather(
         *(client.complete_activity(token, n, message_id=f"m{n}") for n in range(5)),
@@ -56,16 +58,16 @@ async def test_a_completion_before_the_function_ends_is_the_outcome(
         run = await client.start(Ask, log, mode)
         token = await token_in(log)
         async with space.client() as other:
-            if mode == "race":  # Nobody tells the worker, so the function returns its own result.
+            if mode == "race":  # With no notification, the function returns its own result.
                 monkeypatch.setattr(
-                    connector_of(other).connection(), "notify", lambda notices: None
+                    connector_of(other).connection(), "notify", lambda notifications: None
                 )
             await other.complete_activity(token, 7)
         Path(f"{log}.go").touch()
         assert await run.result(20) == 7
 
 
-async def test_heartbeats_put_off_a_timeout_and_a_retry_has_their_progress(env, log):
+async def test_heartbeats_postpone_a_timeout_and_a_retry_has_their_progress(env, log):
     run = await env.client.start(Ask, log, "later", {"heartbeat_timeout": 600, "timeout": 2000})
     await env.sleep(400)
     token = await token_in(log)
@@ -83,7 +85,9 @@ async def test_heartbeats_put_off_a_timeout_and_a_retry_has_their_progress(env, 
         await env.client.complete_activity(token, 1)
 
 
-async def test_a_total_timeout_a_cancel_a_failure_and_a_misfit_each_end_it(env, log):
+async def test_a_total_timeout_a_cancel_a_failure_and_an_ill_typed_result_each_end_the_wait(
+    env, log
+):
     client, logs = env.client, [f"{log}{n}" for n in range(4)]
     late = await client.start(Ask, logs[0], "later", {"total_timeout": 600})
     cancelled, failed, misfit = [await client.start(Ask, each) for each in logs[1:]]
@@ -123,7 +127,7 @@ async def test_a_token_cannot_be_made_from_the_key_and_works_from_dw(space, clie
     assert token.rpartition("_")[2] not in (await run.export()).to_json().decode()
 
 
-async def test_what_comes_by_token_is_sealed(space, client, log):
+async def test_payloads_sent_with_a_token_are_encrypted(space, client, log):
     stored = "SELECT progress FROM driftway.tasks UNION ALL SELECT body FROM driftway.inbox"
     async with space.client(payload_codec=NEW) as sealed:
         async with space.worker(jobs, payload_codec=NEW):

@@ -84,7 +84,7 @@ async def test_retries_keep_one_idempotency_key(client, worker, kind):
     ("kind", "attempts", "cause"),
     [("passing", 3, "OSError"), ("listed", 1, "KeyError"), ("final", 1, "ApplicationError")],
 )
-async def test_a_failure_reaches_the_caller_after_the_attempts_it_is_owed(
+async def test_a_failure_reaches_the_caller_after_the_allowed_attempts(
     client, worker, kind, attempts, cause
 ):
     run = await client.start(Flaky, 9, kind)
@@ -104,7 +104,7 @@ async def test_progress_is_kept_for_the_next_attempt(client, worker):
 @pytest.mark.parametrize(
     ("name", "args", "told"), [("at_gate", ["x"], "stopped x"), ("stuck", [], "told")]
 )
-async def test_an_attempt_that_runs_out_of_time_is_told_and_retried(
+async def test_an_attempt_that_times_out_is_cancelled_and_retried(
     space, client, option, name, args, told
 ):
     async with space.worker(flows):
