@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import tempfile
 import time
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import anyio
 import pytest
@@ -16,6 +19,7 @@ from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import worker as worker_module
 from driftway.worker.workflows import commit_plan
 from driftway.workflow import ActivityError, Retry, Workflow, activity, current_activity
+from tests.e2e.faults.proxy import Proxy
 from tests.space import until
 from tests.worker import flows
 from tests.worker.flows import Chain
@@ -65,12 +69,19 @@ async def test_connections_that_fall_silent_are_replaced_and_the_outage_is_logge
 ):
     caplog.set_level(logging.INFO, "driftway")
     monkeypatch.setattr(worker_module, "REPLY_TIMEOUT_SECONDS", 0.5)
-    async with space.worker(flows) as worker:
-        await (await client.start(Chain, 1)).result()
-        for connection in worker._shift.station.database._connections.open:
-            connection._transport.pause_reading()  # No reply, and no error.
-        assert await (await client.start(Chain, 3)).result(timeout=30) == 3
-        await until(lambda: "Postgres is reachable again" in caplog.text)
+    url, socket = space.servers.database_url, ".s.PGSQL.5432"
+    [host] = parse_qs(urlsplit(url).query).get("host", [""])
+    if not host.startswith("/"):
+        pytest.skip("The proxy relays only unix sockets.")
+    with tempfile.TemporaryDirectory() as folder:  # Short enough for the path of a socket.
+        async with (
+            Proxy(Path(folder, socket), Path(host, socket)) as proxy,
+            space.worker(flows, database_url=url.replace(host, folder), heartbeat_ttl=600),
+        ):
+            await (await client.start(Chain, 1)).result()
+            proxy.silence()
+            assert await (await client.start(Chain, 3)).result(timeout=30) == 3
+            await until(lambda: "Postgres is reachable again" in caplog.text)
     assert caplog.text.count("Postgres is unreachable") == 1
 
 
@@ -106,8 +117,8 @@ async def test_runs_that_a_dead_worker_had_claimed_are_due_within_its_ttl(
 ):
     claims, sweep = [], workers.sweep_runs
 
-    async def die_after_claiming(database, member: WorkerInfo, *args):
-        claims.extend((await sweep(database, member, *args)).runs)
+    async def die_after_claiming(database, info: WorkerInfo, *args):
+        claims.extend((await sweep(database, info, *args)).runs)
         return workers.RunSweep([], None)
 
     async with space.worker(flows):
@@ -179,7 +190,7 @@ async def test_a_running_worker_stops_when_the_schema_becomes_too_new(space, cli
     assert await space.sql("SELECT 1 FROM driftway.workers") == []
 
 
-async def test_a_duty_that_meets_a_held_row_holds_up_no_other(space, client):
+async def test_a_maintenance_job_that_meets_a_locked_row_delays_no_other(space, client):
     await client.start("Unknown", timeout=0.01)
     database = space.database()
     async with database.transaction() as holder:

@@ -1,1 +1,1 @@
-"""Getting word to the right process through Redis. Any of it may be lost: Postgres is the truth."""
+"""Notifying other processes through Redis. Any message may be lost, since Postgres has the data."""

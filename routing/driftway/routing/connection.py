@@ -1,4 +1,4 @@
-"""One connection to Redis, with this project's timeouts and no retries of its own."""
+"""Connections to Redis, with timeouts and outage logging. Retrying is left to their callers."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ _QUIET_SECONDS = 5.0
 
 
 class RedisServer:
-    """A server. Its links share one account of whether it is down."""
+    """A server's address and outage state, shared so that each outage is logged once."""
 
     def __init__(self, settings: Settings) -> None:
         self.namespace = settings.namespace
@@ -32,13 +32,13 @@ class RedisServer:
         self._outage.began(error)
 
     def worked(self) -> None:
-        # A server that is full takes some commands and refuses others. That is one outage.
+        # A server that is out of memory refuses only some commands. Count that as one outage.
         if self._outage.ongoing and time.monotonic() - self._failed_at > _QUIET_SECONDS:
             self._outage.ended()
 
 
 class Backoff:
-    """Pauses that double, and that differ between processes so that they do not return as one."""
+    """Exponential backoff with jitter, so that processes do not all reconnect at once."""
 
     def __init__(self) -> None:
         self.reset()
@@ -52,14 +52,16 @@ class Backoff:
 
 
 class RedisConnection:
+    """One connection, opened on first use. A network failure raises `UnavailableError`."""
+
     def __init__(self, server: RedisServer) -> None:
         # Imported here: it would double the start-up of commands that only read Postgres.
         from redis import RedisError, ResponseError
         from redis.asyncio import ConnectionPool
 
         self._server = server
-        self._refusal, self._trouble = ResponseError, (RedisError, OSError)
-        self._turn = asyncio.Lock()
+        self._response_error, self._connection_errors = ResponseError, (RedisError, OSError)
+        self._lock = asyncio.Lock()
         try:
             pool = ConnectionPool.from_url(
                 server.url, protocol=2, socket_timeout=None, driver_info=None
@@ -73,12 +75,12 @@ class RedisConnection:
             ) from None
 
     async def request(self, commands: Sequence[Command], wait: float = 0) -> list[Any]:
-        """Send commands in one write. The reply to one that was refused is an exception object."""
-        async with self._turn:
+        """Send commands in one write. The reply to a refused command is an exception object."""
+        async with self._lock:
             return await self._exchange(commands, len(commands), wait + REPLY_SECONDS)
 
     async def receive(self, wait: float) -> Any:
-        """The next thing that a subscribed connection is sent."""
+        """Wait for the next message on a subscribed connection."""
         return (await self._exchange((), 1, wait))[0]
 
     async def send(self, command: Command) -> None:
@@ -94,9 +96,9 @@ class RedisConnection:
                 for _ in range(count):
                     try:
                         replies.append(await connection.read_response())
-                    except self._refusal as refusal:
+                    except self._response_error as refusal:
                         replies.append(refusal)
-        except self._trouble as error:
+        except self._connection_errors as error:
             await self.close()
             raise self.unavailable(error) from None
         self._server.worked()

@@ -1,4 +1,4 @@
-"""Which live workers can do what."""
+"""Finding the live workers that can take a given run or task."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ def capable(
     workflow: str = "",
     activity: str = "",
 ) -> list[WorkerInfo]:
-    """Those that serve this queue and marker, and know this workflow or activity."""
+    """Return the workers that serve this queue, compatibility marker and workflow or activity."""
     return [
         worker
         for worker in candidates
@@ -30,7 +30,7 @@ def capable(
 
 
 class FleetView:
-    """The live workers, the newest first, as of a moment ago."""
+    """A cache of the live workers, newest first, that is at most a second old."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

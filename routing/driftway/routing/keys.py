@@ -1,4 +1,4 @@
-"""The names of streams and channels."""
+"""The Redis keys of streams and channels. Releases share them during a rolling upgrade."""
 
 from typing import Literal
 
@@ -8,9 +8,9 @@ GROUP = "workers"
 
 
 def stream(namespace: str, queue: str, kind: StreamKind, marker: str) -> str:
-    """One queue's streams share a hash tag, so that one command can read them all.
+    """Return a stream's key. A queue's streams share a hash tag, so one command can read them all.
 
-    No queue or marker has a brace, so no two partitions share a name.
+    Queues and compatibility markers cannot contain braces, so no two streams get the same key.
     """
     return f"{namespace}:{{{namespace}:{queue}}}:{kind}:{marker}"
 

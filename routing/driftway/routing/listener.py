@@ -1,4 +1,4 @@
-"""A process's own channel, on which it hears messages that are meant for it alone."""
+"""Subscribing to the Redis channel that carries messages for one worker or client."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,10 @@ _PING_SECONDS = 10
 
 
 class Listener:
-    """`on_gap` is called each time it has subscribed: what was sent before that is lost."""
+    """Keeps one subscription alive for a worker session or a client, and passes on its messages.
+
+    `on_gap` is called after each new subscription, because messages sent before it were lost.
+    """
 
     def __init__(
         self,
@@ -25,15 +28,15 @@ class Listener:
         on_gap: Callable[[], None],
     ) -> None:
         self._server = server
-        self._link = RedisConnection(server)
+        self._connection = RedisConnection(server)
         self._channel = keys.channel(server.namespace, id)
         self._on_message = on_message
         self._on_gap = on_gap
         self._backoff = Backoff()
         self.first_attempt = asyncio.Event()
-        """Set once the first attempt to subscribe has ended, either way."""
+        """Set once the first attempt to subscribe has succeeded or failed."""
         self.error: UnavailableError | None = None
-        """Why it is not subscribed."""
+        """Why there is no subscription, or None if there is one."""
 
     async def run(self) -> None:
         try:
@@ -47,13 +50,13 @@ class Listener:
                 await anyio.sleep(self._backoff.next())
         finally:
             with anyio.CancelScope(shield=True):
-                await self._link.close()
+                await self._connection.close()
 
     async def _listen(self) -> None:
-        link = self._link
-        [reply] = await link.request([("SUBSCRIBE", self._channel)])
+        connection = self._connection
+        [reply] = await connection.request([("SUBSCRIBE", self._channel)])
         if isinstance(reply, Exception):
-            raise link.unavailable(reply)
+            raise connection.unavailable(reply)
         self._backoff.reset()
         self.error = None
         self._on_gap()
@@ -61,9 +64,9 @@ class Listener:
         pinger = asyncio.create_task(self._ping())
         try:
             while True:
-                heard = await link.receive(_PING_SECONDS + REPLY_SECONDS)
-                if isinstance(heard, list) and heard[0] == b"message":
-                    self._receive(heard[2])
+                reply = await connection.receive(_PING_SECONDS + REPLY_SECONDS)
+                if isinstance(reply, list) and reply[0] == b"message":
+                    self._receive(reply[2])
         finally:
             pinger.cancel()
 
@@ -71,15 +74,15 @@ class Listener:
         try:
             messages = decode_messages(data)
         except msgspec.DecodeError:
-            return  # From another release. Polling makes up for it.
+            return  # Another release sent it. Polling finds the same information.
         for message in messages:
             self._on_message(message)
 
     async def _ping(self) -> None:
-        """Silence then means a dead connection."""
+        """Ping regularly, so that a long silence can only mean a dead connection."""
         try:
             while True:
                 await anyio.sleep(_PING_SECONDS)
-                await self._link.send(("PING",))
+                await self._connection.send(("PING",))
         except UnavailableError:
             return

@@ -1,4 +1,4 @@
-"""What travels over Redis: the entries of streams, and messages to one worker or client."""
+"""The wire format on Redis: stream entries, and messages to one worker or client."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from driftway.model.status import Block
 
 
 class StreamEntry(Struct, frozen=True, array_like=True, gc=False):
-    """Ids only: of runs, or of the tasks of one activity."""
+    """The ids of ready runs or, if `activity` is set, the keys of that activity's ready tasks."""
 
     ids: list[str]
     activity: str = ""
@@ -23,24 +23,25 @@ class _Message(Struct, frozen=True, tag=True, array_like=True, gc=False):
 
 
 class RecheckTasks(_Message, frozen=True, tag="Poke"):
-    """One of the worker's tasks is cancelled or gone."""
+    """A task that the worker holds has changed, so it should compare its tasks with Postgres."""
 
 
 class Handoff(_Message, frozen=True, tag="Hand"):
-    """Work that the worker who received it could not do."""
+    """Work that another worker received and could not do."""
 
     entry: StreamEntry
     queue: str = ""
-    """For tasks, whose slots depend on it."""
+    """Set for tasks, because the queue decides which slots they use."""
 
 
 class QueryRequest(_Message, frozen=True, tag="Ask"):
     id: str
     asker: str
+    """The id of the client whose channel gets the response."""
     run: str
     name: str
     args: Raw
-    """An array, or else an envelope."""
+    """A JSON array, or an envelope if the client has a codec."""
 
     def encoded(self, envelope: PayloadEnvelope) -> "QueryRequest":
         return (

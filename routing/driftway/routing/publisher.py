@@ -1,4 +1,4 @@
-"""Everything that a process sends to Redis, gathered into one write at a time."""
+"""Sending a process's stream entries and messages to Redis, batched into one write at a time."""
 
 import asyncio
 import time
@@ -37,20 +37,24 @@ from driftway.store.results import (
 RUNS_PER_ENTRY = 64
 TASKS_PER_ENTRY = 32
 _STREAM_ENTRIES = 20_000
-"""A stream that nobody reads is cut to this. Sweeps find whatever was cut."""
+"""A stream that nobody reads is trimmed to this length. Sweeps find the trimmed work."""
 _PUSHED_BYTES = MIB // 16
 
 
 class Publisher:
-    """Nothing here fails or waits. What Redis does not take is dropped, and sweeps find it."""
+    """Buffers what a worker session or a client sends, and writes it in the background.
+
+    Sending never waits or raises. Whatever Redis does not accept is dropped, and a sweep or a poll
+    finds the work later.
+    """
 
     def __init__(self, server: RedisServer) -> None:
         self._server = server
-        self._link = RedisConnection(server)
+        self._connection = RedisConnection(server)
         self._ids: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
         self._messages: defaultdict[str, list[Message]] = defaultdict(list)
         self._sender: asyncio.Task[None] | None = None
-        self._quiet_until = 0.0
+        self._backoff_until = 0.0
         self._backoff = Backoff()
 
     def publish(self, queue: str, marker: str, id: str, activity: str = "") -> None:
@@ -60,6 +64,7 @@ class Publisher:
             self._sender = asyncio.create_task(self._send())
 
     def post(self, listener: str, message: Message) -> None:
+        """Send a message to the channel of one worker or client."""
         self._messages[listener].append(message)
         if self._sender is None:
             self._sender = asyncio.create_task(self._send())
@@ -101,14 +106,14 @@ class Publisher:
     async def _send(self) -> None:
         try:
             while commands := self._take():
-                if time.monotonic() < self._quiet_until:
+                if time.monotonic() < self._backoff_until:
                     continue
                 try:
-                    for reply in await self._link.request(commands):
+                    for reply in await self._connection.request(commands):
                         if isinstance(reply, Exception):
-                            raise self._link.unavailable(reply)  # Such as a full memory.
+                            raise self._connection.unavailable(reply)  # For example, out of memory.
                 except UnavailableError as error:
-                    self._quiet_until = time.monotonic() + self._backoff.next()
+                    self._backoff_until = time.monotonic() + self._backoff.next()
                     self._server.failed(error)
                 else:
                     self._backoff.reset()
@@ -120,4 +125,4 @@ class Publisher:
             if self._sender is not None:
                 await self._sender
         with anyio.CancelScope(shield=True):
-            await self._link.close()
+            await self._connection.close()

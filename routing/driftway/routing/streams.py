@@ -1,4 +1,4 @@
-"""Reading one queue's streams, one for each marker that the worker serves."""
+"""Reading and deleting streams. A queue has one for each compatibility marker and kind of work."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -15,11 +15,14 @@ _BLOCK_SECONDS = 2
 
 
 class StreamReader:
-    """Entries are never acknowledged or reclaimed: the row's due time is what makes work safe."""
+    """Reads one queue's runs or tasks for the poller, through a consumer group.
+
+    Entries are never acknowledged or reclaimed. If one is lost, a sweep finds its row when due.
+    """
 
     def __init__(self, server: RedisServer, queue: str, kind: keys.StreamKind) -> None:
         self._server = server
-        self._link = RedisConnection(server)
+        self._connection = RedisConnection(server)
         self._queue = queue
         self._kind = kind
         self._grouped: set[str] = set()
@@ -29,9 +32,9 @@ class StreamReader:
     async def read(
         self, markers: Sequence[str], count: int
     ) -> list[tuple[str, StreamEntry]] | None:
-        """Wait a while for up to `count` entries from each stream, and give each one's marker.
+        """Wait briefly for up to `count` entries per stream, each with its compatibility marker.
 
-        None if a stream, or the server, has gone.
+        Return None if a stream was deleted or the server is unreachable.
         """
         namespace = self._server.namespace
         streams = {keys.stream(namespace, self._queue, self._kind, m): m for m in markers}
@@ -39,16 +42,18 @@ class StreamReader:
         for stream in streams.keys() - self._grouped:
             commands.append(("XGROUP", "CREATE", stream, keys.GROUP, 0, "MKSTREAM"))
         self._grouped = set(streams)
-        # One consumer name for all, so that workers which have gone leave nothing behind.
+        # All workers use one consumer name, so that stopped workers leave nothing behind.
         read: Command = ("XREADGROUP", "GROUP", keys.GROUP, "any", "NOACK", "COUNT", count)
         block: Command = ("BLOCK", _BLOCK_SECONDS * 1000, "STREAMS", *streams, *">" * len(streams))
         try:
-            reply = (await self._link.request([*commands, (*read, *block)], _BLOCK_SECONDS))[-1]
+            reply = (await self._connection.request([*commands, (*read, *block)], _BLOCK_SECONDS))[
+                -1
+            ]
         except UnavailableError as error:
             self._server.failed(error)
             reply = error
         if isinstance(reply, Exception):
-            self._grouped.clear()  # A flush or a restart takes the groups with it.
+            self._grouped.clear()  # A flush or a restart deletes the consumer groups.
             await anyio.sleep(self._backoff.next())
             return None
         self._backoff.reset()
@@ -61,7 +66,7 @@ class StreamReader:
                 try:
                     found.append((marker, decode_entry(fields[1])))
                 except msgspec.DecodeError:
-                    continue  # From another release. Sweeps make up for it.
+                    continue  # Another release wrote it. A sweep finds the work.
         return found
 
     async def __aenter__(self) -> Self:
@@ -69,22 +74,22 @@ class StreamReader:
 
     async def __aexit__(self, *exception: object) -> None:
         with anyio.CancelScope(shield=True):
-            await self._link.close()
+            await self._connection.close()
 
 
 async def delete_streams(server: RedisServer, marker: str | None = None) -> int:
-    """Delete one marker's streams on every queue, or else all the namespace's. Gives the count."""
-    link, cursor, deleted = RedisConnection(server), b"0", 0
+    """Delete the namespace's streams, or only one compatibility marker's. Return how many."""
+    connection, cursor, deleted = RedisConnection(server), b"0", 0
     try:
         while True:
             scan: Command = ("SCAN", cursor, "MATCH", f"{server.namespace}:{{*", "COUNT", 1000)
-            [reply] = await link.request([scan])
+            [reply] = await connection.request([scan])
             if isinstance(reply, Exception):
-                raise link.unavailable(reply)
+                raise connection.unavailable(reply)
             cursor, names = reply
-            doomed = [n for n in names if marker is None or keys.marker_of(n.decode()) == marker]
-            deleted += len(await link.request([("UNLINK", name) for name in doomed]))
+            matching = [n for n in names if marker is None or keys.marker_of(n.decode()) == marker]
+            deleted += len(await connection.request([("UNLINK", name) for name in matching]))
             if cursor == b"0":
                 return deleted
     finally:
-        await link.close()
+        await connection.close()

@@ -1,10 +1,13 @@
-"""What a payload codec does to the JSON that is stored. The envelope is a stored format.
+"""The payload boundary: events to stored text and back, through the user's codec if there is one.
+
+Workers, queries, clients and release tools all go through `PayloadEnvelope`. With a codec, the text
+is an envelope. This is a stored format:
 
     {"outline": {"type": "SignalReceived", "id": "7", "name": "pay", "args": ["(sealed)"]},
      "sealed": "<the whole event, through the codec, in base64>"}
 
-An envelope fits no decoder, so code that does not open it fails and never misreads it. The outline
-is for SQL, and for people who have no key.
+No event decoder accepts an envelope, so code that forgets to open one fails and cannot misread it.
+The `outline` is the event with the user's data redacted, for readers that have no key.
 """
 
 import hashlib
@@ -25,25 +28,37 @@ from driftway.model.payloads.serializer import one_line
 T = TypeVar("T")
 
 SEALED: Final = "(sealed)"
-"""Stands for a payload that this process cannot open."""
+"""Shown in place of a payload that this process cannot decode."""
 
-_VALUE = Raw(to_text(SEALED))
-_ARGUMENTS = Raw(to_text([SEALED]))
-_TEXTS = frozenset(("reason", "message", "traceback"))
+_REDACTED_VALUE = Raw(to_text(SEALED))
+_REDACTED_ARGS = Raw(to_text([SEALED]))
+_USER_TEXT_FIELDS = frozenset(("reason", "message", "traceback"))
 _HEAD, _MIDDLE, _TAIL = '{"outline":', ',"sealed":"', '"}'
-# SQL makes a turn of one event, and a parent's news of a child's outcome, by wrapping the text.
-_OPENING = re.compile(r'(\[|\{"type":"ChildClosed","step":\d+,"outcome":)?\{"outline":')
-_BARE = "sealed "
-"""A user's value may be any JSON, so only what is not JSON can mark one."""
+# An envelope can be nested: SQL wraps one event as a turn, and a child's outcome as `ChildClosed`.
+_ENVELOPE_START = re.compile(r'(\[|\{"type":"ChildClosed","step":\d+,"outcome":)?\{"outline":')
+_VALUE_PREFIX = "sealed "
+"""Marks an encoded standalone value. It is not JSON, so no user's value can be mistaken for it."""
 _PROBE = b'{"probe":"\xc3\xa9"}'
 
 
 @runtime_checkable
 class PayloadCodec(Protocol):
-    """Turns bytes into other bytes and back, quickly and with no I/O.
+    """Encodes payloads before they are stored and decodes them after, quickly and with no I/O.
 
     `decode` must raise on bytes that it cannot read. A codec may also have an `identity`: a string
     that differs whenever two instances can read different data, such as the ids of its keys.
+
+    ```python
+    class Compressed:
+        def encode(self, data: bytes) -> bytes:
+            return zlib.compress(data)
+
+        def decode(self, data: bytes) -> bytes:
+            return zlib.decompress(data)
+
+
+    client = Client(payload_codec=Compressed())
+    ```
     """
 
     def encode(self, data: bytes, /) -> bytes: ...
@@ -51,13 +66,21 @@ class PayloadCodec(Protocol):
 
 
 class SealedError(UsageError):
-    """A payload went through a codec, and this process has none or cannot open it."""
+    """A payload needs a codec, and this process has none, lacks the key, or its codec failed.
+
+    ```python
+    try:
+        result = await run.result()
+    except SealedError:
+        print("Set DW_PAYLOAD_CODEC and its keys to read this result.")
+    ```
+    """
 
 
 def redact(value: Any, field: str = "") -> Any:
-    """The value with none of the user's data."""
+    """Return the value with all of the user's data replaced by placeholders."""
     if isinstance(value, Raw):
-        return value and (_ARGUMENTS if field == "args" else _VALUE)
+        return value and (_REDACTED_ARGS if field == "args" else _REDACTED_VALUE)
     if isinstance(value, Failure):
         return Failure(value.type, SEALED, retryable=value.retryable)
     if isinstance(value, Struct):
@@ -67,96 +90,101 @@ def redact(value: Any, field: str = "") -> Any:
         return value and type(value)(map(redact, value))
     if field == "headers":
         return None
-    return SEALED if value and field in _TEXTS else value
+    return SEALED if value and field in _USER_TEXT_FIELDS else value
 
 
 class PayloadEnvelope:
-    """Writes and reads stored JSON through a codec, or with none."""
+    """Converts between events and stored text. With no codec, the text is plain JSON."""
 
     __slots__ = ("codec", "write")
 
     def __init__(self, codec: PayloadCodec | None = None) -> None:
         self.codec = codec
         self.write: Callable[[Any], str] = to_text if codec is None else self._wrap
-        """The text to store for an event, a list of them, a start or a block."""
+        """Return the text to store for an event, a list of them, a start or a block."""
         if codec is not None and self._decode(self._encode(_PROBE)) != _PROBE:
-            raise UsageError("The payload codec does not decode what it encodes. Mend it.")
+            raise UsageError("The payload codec does not decode what it encodes. Fix the codec.")
 
     def digest_with_codec(self, code: str) -> str:
-        """A digest of code with this codec, so that a run is left to workers with other keys."""
+        """Mix the codec into a source digest, so that workers with other keys get to try a run."""
         if (codec := self.codec) is None:
             return code
         identity = getattr(codec, "identity", type(codec).__qualname__)
         return hashlib.sha256(f"{code} {identity}".encode()).hexdigest()[: len(code)]
 
     def read(self, decoder: Callable[[str], T], text: str) -> T:
-        """Raises `SealedError` if the text is sealed and cannot be opened."""
+        """Decode stored text. Raises `SealedError` if it is an envelope that cannot be opened."""
         try:
             return decoder(text)
         except msgspec.DecodeError:
-            if not _OPENING.match(text):
+            if not _ENVELOPE_START.match(text):
                 raise
         return decoder(self.open(text))
 
     def show(self, decoder: Callable[[str], T], text: str) -> T:
-        """For people: what cannot be opened comes as its outline."""
+        """Decode stored text for display. An envelope that cannot be opened comes back redacted."""
         try:
             return self.read(decoder, text)
         except SealedError:
-            before, visible, _, after = _parts(text)
-            return decoder(before + visible + after)
+            before, redacted, _, after = _split(text)
+            return decoder(before + redacted + after)
 
     def open(self, text: str) -> str:
-        if not _OPENING.match(text):
+        """Return the plain JSON in an envelope. Any other text is returned unchanged."""
+        if not _ENVELOPE_START.match(text):
             return text
-        before, _, sealed, after = _parts(text)
+        before, _, sealed, after = _split(text)
         return before + self._decode(sealed).decode() + after
 
     def write_value(self, data: bytes) -> str:
-        """The text to store for a payload that stands alone."""
-        return data.decode() if self.codec is None else _BARE + self._encode(data)
+        """Return the text to store for a payload outside any event, such as saved progress."""
+        return data.decode() if self.codec is None else _VALUE_PREFIX + self._encode(data)
 
     def read_value(self, text: str) -> bytes:
-        return self._decode(text[len(_BARE) :]) if text.startswith(_BARE) else text.encode()
+        return (
+            self._decode(text[len(_VALUE_PREFIX) :])
+            if text.startswith(_VALUE_PREFIX)
+            else text.encode()
+        )
 
     def _wrap(self, value: object) -> str:
-        text, visible = to_text(value), to_text(redact(value))
-        if text == visible:
+        text, redacted = to_text(value), to_text(redact(value))
+        if text == redacted:
             return text
-        return f"{_HEAD}{visible}{_MIDDLE}{self._encode(text.encode())}{_TAIL}"
+        return f"{_HEAD}{redacted}{_MIDDLE}{self._encode(text.encode())}{_TAIL}"
 
     def _encode(self, data: bytes) -> str:
         assert self.codec is not None
         try:
             return b64encode(self.codec.encode(data)).decode()
         except Exception as error:
-            # Only its class: this is stored unsealed, and its message may quote the payload.
+            # Name only the class: this error is stored unencoded, and its text may quote a payload.
             raise SealedError(
-                f"The payload codec raised {type(error).__name__} as it encoded. Mend the codec."
+                f"The payload codec raised {type(error).__name__} while encoding. Fix the codec."
             ) from error
 
     def _decode(self, sealed: str) -> bytes:
         if self.codec is None:
             raise SealedError(
-                "A payload is sealed, and this process has no codec. Set DW_PAYLOAD_CODEC."
+                "Cannot decode a payload: this process has no codec. Set DW_PAYLOAD_CODEC."
             )
         try:
             data = self.codec.decode(b64decode(sealed))
-            msgspec.json.decode(data.decode(), type=Raw)  # A wrong key may give noise.
+            msgspec.json.decode(data.decode(), type=Raw)  # A wrong key may produce garbage.
         except Exception as error:
             raise SealedError(
-                f"A payload is sealed, and this codec cannot open it: {one_line(error)}. "
-                "Give this process the codec and the key that sealed it."
+                f"Cannot decode a payload with this codec: {one_line(error)}. "
+                "Give this process the codec and the key that encoded it."
             ) from error
         return data
 
 
-def _parts(text: str) -> tuple[str, str, str, str]:
-    """What is before an envelope, its outline, its sealed part, and what is after it."""
+def _split(text: str) -> tuple[str, str, str, str]:
+    """Return the text before an envelope, its redacted and encoded parts, and the text after."""
     before, _, rest = text.partition(_HEAD)
-    visible, _, rest = rest.rpartition(_MIDDLE)
+    redacted, _, rest = rest.rpartition(_MIDDLE)
     sealed, _, after = rest.partition(_TAIL)
-    return before, visible, sealed, after
+    return before, redacted, sealed, after
 
 
 NO_CODEC: Final = PayloadEnvelope()

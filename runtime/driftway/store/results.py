@@ -6,6 +6,7 @@ that its own routine can give. A row of any other kind is ignored, so that the r
 release can add kinds.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -106,6 +107,20 @@ async def call_for_notifications(
 ) -> list[Notification]:
     """Call a routine that returns nothing but notifications."""
     return (await call(database, statement, *args, may_split=may_split, payloads=payloads))[1]
+
+
+async def call_named(
+    database: Database, routine: str, arguments: dict[str, Any], *, may_split: bool = False
+) -> tuple[list[Row], list[Notification]]:
+    """Like `call`, but pass each argument by the name of the routine's parameter."""
+    statement = _named_statement(routine, tuple(arguments))
+    return await call(database, statement, *arguments.values(), may_split=may_split)
+
+
+@functools.cache
+def _named_statement(routine: str, parameters: tuple[str, ...]) -> str:
+    listed = ", ".join(f"{name} => ${n}" for n, name in enumerate(parameters, 1))
+    return f"SELECT * FROM {routine}({listed})"
 
 
 def runs_of(rows: Iterable[Row], kind: str) -> set[str]:

@@ -1,16 +1,18 @@
-"""Postgres's time, between the moments at which it is read."""
+"""A local estimate of Postgres's clock, which is the only clock that runs may see."""
 
 import time
 
 
 class Clock:
+    """The monotonic clock plus an offset, which every load of runs corrects."""
+
     def __init__(self) -> None:
         self._offset = time.time() - time.monotonic()
 
     def now(self) -> float:
-        """In whole microseconds, so that history gives back the very same number."""
+        """Return the time in whole microseconds, so that it survives storage in history exactly."""
         return round(time.monotonic() + self._offset, 6)
 
     def observe(self, reading: float, asked_at: float) -> None:
-        """Postgres read its clock between `asked_at` and now. Move no further than that demands."""
+        """Adjust as little as possible to fit a reading taken between `asked_at` and now."""
         self._offset = max(reading - time.monotonic(), min(self._offset, reading - asked_at))

@@ -1,4 +1,4 @@
-"""Renewing a worker's lease from a thread, so that an activity that blocks does not lose it."""
+"""Renewing a worker's lease from a thread, so that a blocked event loop does not lose it."""
 
 import asyncio
 import contextlib
@@ -16,20 +16,23 @@ from driftway.store.writes import workers
 
 _RENEWALS_PER_LEASE = 4
 LONGEST_STALL = 10
-"""In leases. After that the worker is taken to be stuck, and its work is left to move."""
+"""Renewal stops when the event loop has been blocked for this many lease periods.
+
+The worker is then assumed to be stuck, and other workers take over its work.
+"""
 
 
 async def hold(
     settings: Settings, beside: Database, worker: str, on_lost: Callable[[], None]
 ) -> None:
-    """Keep the lease until this is cancelled."""
+    """Renew the lease until cancelled. Call `on_lost` if Postgres says that it has ended."""
     ttl = settings.heartbeat_ttl
     period = ttl / _RENEWALS_PER_LEASE
     loop, own_loop = asyncio.get_running_loop(), asyncio.new_event_loop()
     seen_alive = time.monotonic()
 
     async def renew() -> None:
-        # A connection that stalls is given up while there is still time for another.
+        # The timeout replaces a stalled connection while there is still time to renew.
         database = Database(
             settings, retry_seconds=math.inf, connections=1, timeout=max(period, 2), sibling=beside
         )
@@ -58,5 +61,5 @@ async def hold(
             seen_alive = time.monotonic()
             await anyio.sleep(period)
     finally:
-        with contextlib.suppress(RuntimeError):  # Its loop has closed already.
+        with contextlib.suppress(RuntimeError):  # The thread's loop has already closed.
             own_loop.call_soon_threadsafe(renewing.cancel)

@@ -1,6 +1,6 @@
-"""Counting what one worker does. A worker has a meter only if somebody reads it.
+"""One worker's counters and histograms. A worker collects them only if they are exported.
 
-These are plain dicts: they need no lock, and can be sent to the process that serves them.
+They are plain dicts, which need no lock and can be sent to the process that serves `/metrics`.
 """
 
 from bisect import bisect_left
@@ -10,55 +10,59 @@ from typing import Final
 from msgspec import Struct
 
 BUCKET_SECONDS: Final = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
-"""In seconds."""
+"""The upper bounds of the histograms' buckets."""
 
 
 class Histogram(Struct):
     counts: list[int]
-    """Up to each of `BUCKET_SECONDS`, and beyond the last."""
+    """One count for each bucket, and a last one for longer durations. Not cumulative."""
     seconds: float
 
 
 class Slots(Struct, frozen=True):
+    """How many of one pool's activity slots are in use."""
+
     pool: str
     size: int
     used: int
 
 
 class MetricsSnapshot(Struct, frozen=True):
-    """A worker at one moment. Counts are since its process began."""
+    """A worker's metrics at one moment. Counts are totals since its process started."""
 
     ready: bool
     slots: list[Slots] = []
     turns: dict[str, Histogram] = {}
     attempts: dict[str, Histogram] = {}
     counts: list[tuple[str, tuple[str, ...], int]] = []
-    """What is counted, its labels, and how many."""
+    """Each counter's name, label values and total."""
 
 
-def _no_times() -> Histogram:
+def _empty_histogram() -> Histogram:
     return Histogram([0] * (len(BUCKET_SECONDS) + 1), 0.0)
 
 
-def _copy(times: dict[str, Histogram]) -> dict[str, Histogram]:
-    return {name: Histogram(list(t.counts), t.seconds) for name, t in times.items()}
+def _copy(histograms: dict[str, Histogram]) -> dict[str, Histogram]:
+    return {name: Histogram(list(t.counts), t.seconds) for name, t in histograms.items()}
 
 
 class Meter:
+    """Accumulates the metrics that the workflow processor and the activity executor record."""
+
     def __init__(self) -> None:
-        self._turns: defaultdict[str, Histogram] = defaultdict(_no_times)
-        self._attempts: defaultdict[str, Histogram] = defaultdict(_no_times)
+        self._turns: defaultdict[str, Histogram] = defaultdict(_empty_histogram)
+        self._attempts: defaultdict[str, Histogram] = defaultdict(_empty_histogram)
         self._counts: defaultdict[tuple[str, ...], int] = defaultdict(int)
 
     def turn(self, workflow: str, seconds: float) -> None:
-        times = self._turns[workflow]
-        times.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
-        times.seconds += seconds
+        histogram = self._turns[workflow]
+        histogram.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
+        histogram.seconds += seconds
 
     def attempt(self, activity: str, seconds: float) -> None:
-        times = self._attempts[activity]
-        times.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
-        times.seconds += seconds
+        histogram = self._attempts[activity]
+        histogram.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
+        histogram.seconds += seconds
 
     def count(self, *key: str, by: int = 1) -> None:
         self._counts[key] += by

@@ -4,7 +4,7 @@ import asyncio
 
 
 class SessionStatus:
-    """Three one-way or rarely changed facts that every part of a session must see at once."""
+    """The life-cycle flags of a session. Its parts read them, and change them by these methods."""
 
     __slots__ = ("draining", "ended", "marker_retired")
 

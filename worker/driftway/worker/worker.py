@@ -1,4 +1,4 @@
-"""A worker: what it serves, and its life from start to stop."""
+"""The public `Worker`: it checks its options, then runs one session after another until stopped."""
 
 import asyncio
 import dataclasses
@@ -42,16 +42,25 @@ REPLY_TIMEOUT_SECONDS = 10
 
 
 class Worker:
-    """Serves modules, workflow classes and activities. Each keyword wins over its variable.
+    """Runs workflows and activities. Pass modules, workflow classes or activities to serve.
 
-        async with Worker(orders):          # in the background, beside other code
-            ...
-        await Worker(orders).run()          # or until stop() is called
+    ```python
+    async with Worker(orders):  # In the background, beside other code.
+        ...
 
-    By default it serves the queue `default` and every queue that its code declares. `cache` is the
-    number of runs kept in memory. `activity_slots` and `thread_slots` are how many async and plain
-    activities run at once, and `queue_slots` gives queues slots of their own. `only` limits it to
-    "workflows" or "activities". `drain` is how long running activities get to finish when it stops.
+    await Worker(orders).run()  # Or in the foreground, until stop() is called.
+    ```
+
+    A keyword that has an environment variable, such as `database_url`, overrides that variable.
+
+    - `queues`: by default, the queue `default` and every queue that the served code declares.
+    - `only`: serve only `"workflows"` or only `"activities"`.
+    - `migrate`: whether to create or upgrade the namespace's schema at start-up.
+    - `cache`: how many runs are kept in memory between their turns.
+    - `activity_slots`, `thread_slots`: how many async and plain activities run at once.
+    - `queue_slots`: gives the named queues slots of their own.
+    - `drain`: how long running activities get to finish when the worker stops.
+    - `meter`: collects metrics. `dw worker` passes one when it exports them.
     """
 
     def __init__(
@@ -123,11 +132,21 @@ class Worker:
             await self._background
 
     def stop(self) -> None:
-        """Take no more work, let running activities finish or hand them back, and end `run`."""
+        """Take no more work, let running activities finish or hand them back, and end `run`.
+
+        ```python
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.stop)
+        ```
+        """
         self._stopping.set()
 
     async def run(self) -> None:
-        """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first."""
+        """Serve until `stop` is called. Raises `UnavailableError` if Postgres is down at first.
+
+        ```python
+        asyncio.run(Worker(orders).run())
+        ```
+        """
         database = Database(self.settings, retry_seconds=math.inf, timeout=REPLY_TIMEOUT_SECONDS)
         self._database = database
         try:
@@ -138,7 +157,7 @@ class Worker:
             while not self._stopping.is_set():
                 if self._session is not None:
                     await plaintext.check(database)  # That may be why the lease was ended.
-                    log().warning("This worker was silent for longer than its lease; rejoining")
+                    log().warning("This worker's lease expired; rejoining with a new one")
                 info = self._new_info()
                 self._session = WorkerSession(
                     self.app,
@@ -164,7 +183,7 @@ class Worker:
             await database.close()
 
     def metrics(self) -> MetricsSnapshot:
-        """Whether it takes work and, if it has a meter, what it has done."""
+        """Return whether the worker is ready and, if it has a meter, its metrics."""
         session, database = self._session, self._database
         reached = database is not None and not database.unreachable
         ready = reached and self._ready.is_set() and not self._stopping.is_set()
@@ -173,12 +192,12 @@ class Worker:
         return self._meter.read(ready, [] if session is None else session.slots())
 
     async def catch_up(self) -> None:
-        """For the test kit, which moves Postgres's clock: look at once for what is due."""
+        """Look for due work at once. The test kit calls this after it moves the clock."""
         if self._session is not None:
             await self._session.catch_up()
 
     def idle_token(self) -> int | None:
-        """For the test kit: None while it has work, or else a count that any work changes."""
+        """For the test kit: return None while busy, or else a number that any new run changes."""
         return None if self._session is None else self._session.idle_token()
 
     def _new_info(self) -> WorkerInfo:
@@ -187,8 +206,8 @@ class Worker:
         return WorkerInfo(
             id=new_id(),
             name=f"{socket.gethostname()}:{os.getpid()}",
-            # With the scheduling version, so that a run which an older release of Driftway has
-            # refused is still offered to the same workflow code on this one.
+            # Include the scheduling version, so that a run which an older release of Driftway
+            # refused is still offered to the same workflow code on this release.
             code=settings.envelope.digest_with_codec(f"{self.app.digest}.{SCHEDULING}"),
             marker=marker,
             markers=list(dict.fromkeys((NO_MARKER, marker, *settings.supported))),

@@ -10,9 +10,9 @@ from driftway.store.database import Database
 class Horizon(Struct, frozen=True):
     now: float
     due: float | None
-    """When the next thing happens by itself. It is `now` or earlier if there is work to do."""
+    """When the next timer, retry, tick or timeout is due. Not after `now` if work is waiting."""
     queues: list[str]
-    """Those that have open runs or tasks."""
+    """The queues that have open runs or tasks."""
 
 
 _HORIZON = """
@@ -30,14 +30,14 @@ WITH work (queue, due) AS (
     ) rates USING (queue)
     WHERE name = ANY ($2)
 )
-SELECT driftway.epoch_seconds(driftway.now()),
+SELECT driftway.epoch_seconds(driftway.now()) AS now,
        driftway.epoch_seconds(least(
            (SELECT min(due) FROM work),
            (SELECT min(due_at) FROM driftway.schedules
             WHERE type = ANY ($1) AND NOT (overlap = 'wait' AND driftway.any_open(runs))),
            (SELECT min(deadline) FROM driftway.runs WHERE closed_at IS NULL),
-           (SELECT min(deadline) FROM driftway.tasks))),
-       ARRAY(SELECT DISTINCT queue FROM work)
+           (SELECT min(deadline) FROM driftway.tasks))) AS due,
+       ARRAY(SELECT DISTINCT queue FROM work) AS queues
 """
 _SKIP_TO = """
 UPDATE driftway.clock SET skew = greatest(skew, make_interval(
@@ -46,10 +46,11 @@ UPDATE driftway.clock SET skew = greatest(skew, make_interval(
 
 
 async def horizon(database: Database, types: Sequence[str], activities: Sequence[str]) -> Horizon:
-    """What lies ahead for workers with this code that serve every marker."""
+    """Return what is due next for workers with this code, under any compatibility marker."""
     [row] = await database.fetch(_HORIZON, types, activities)
-    return Horizon(*row)
+    return Horizon(**row)
 
 
 async def skip_to(database: Database, moment: float) -> None:
+    """Move the clock forward to `moment`. It never moves back."""
     await database.fetch(_SKIP_TO, moment)

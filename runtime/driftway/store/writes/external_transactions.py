@@ -1,4 +1,4 @@
-"""Writing inside a caller's own transaction, and finding out afterwards how that ended."""
+"""Writing inside an application's own transaction, and learning whether it committed."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -15,7 +15,7 @@ ExternalConnection: TypeAlias = "asyncpg.Connection[Any] | PoolConnectionProxy[A
 
 _UNDO_SECONDS = 5
 _BEGIN = "SAVEPOINT driftway"
-_KEEP = "RELEASE driftway"
+_RELEASE = "RELEASE driftway"
 _UNDO = "ROLLBACK TO driftway; RELEASE driftway"
 _DESCRIBE = """
 SELECT pg_current_xact_id()::text, current_setting('transaction_isolation') <> 'read committed'
@@ -29,7 +29,7 @@ WHERE status IS DISTINCT FROM 'in progress'
 
 @contextlib.asynccontextmanager
 async def savepoint(database: Database, connection: Any) -> AsyncIterator[Database]:
-    """An error inside undoes what was written, frees its locks and leaves the transaction whole."""
+    """Write in a savepoint. An error undoes it and frees its locks; the transaction can go on."""
     if not isinstance(connection, asyncpg.Connection):
         raise UsageError(
             f"connection= takes an asyncpg connection, not {type(connection).__name__}. "
@@ -37,7 +37,7 @@ async def savepoint(database: Database, connection: Any) -> AsyncIterator[Databa
         )
     try:
         inside = connection.is_in_transaction() and not connection.is_closed()
-    except asyncpg.InterfaceError:  # It has gone back to its pool.
+    except asyncpg.InterfaceError:  # The connection has been returned to its pool.
         inside = False
     if not inside:
         raise UsageError(
@@ -63,15 +63,15 @@ async def savepoint(database: Database, connection: Any) -> AsyncIterator[Databa
                 "and its tables."
             ) from None
         raise
-    await connection.execute(_KEEP)
+    await connection.execute(_RELEASE)
 
 
 async def describe(transaction: Database) -> tuple[str, bool]:
-    """The transaction's id, and whether it reads from a snapshot that may be old."""
-    [(id, frozen)] = await transaction.fetch(_DESCRIBE)
-    return id, frozen
+    """Return the transaction's id, and whether it reads from a snapshot that may be stale."""
+    [(id, has_snapshot)] = await transaction.fetch(_DESCRIBE)
+    return id, has_snapshot
 
 
 async def ended(database: Database, ids: Sequence[str]) -> dict[str, bool]:
-    """Those of the transactions that are over, and whether each committed."""
+    """Return whether each transaction committed, leaving out those still in progress."""
     return dict(await database.fetch(_ENDED, ids))

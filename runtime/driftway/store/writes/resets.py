@@ -1,4 +1,4 @@
-"""Beginning a run again from one of its turns."""
+"""Resetting a run: starting it again from one of its earlier turns."""
 
 from collections.abc import Sequence
 
@@ -19,12 +19,12 @@ from driftway.store.writes import queue_limits
 
 class ResetPlan(Struct, frozen=True, kw_only=True):
     turns: int
-    """How many are kept."""
+    """How many turns are kept."""
     ending: e.WorkflowTerminated
-    """For the old run, if it is open."""
+    """The event that closes the old run, if it is open."""
     event: e.WorkflowReset
     start: e.Start | None
-    """If no turn is kept."""
+    """The new run's start, if no turn is kept."""
     versions: dict[str, int]
     attributes: dict[str, Value]
     messages: Sequence[e.Message]
@@ -42,6 +42,7 @@ _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1,
 
 
 async def lock(transaction: Database, chain: str) -> None:
+    """Lock a run and its open descendants until the transaction ends."""
     await transaction.fetch(_LOCK, [chain])
 
 
@@ -50,12 +51,12 @@ async def existing_children(transaction: Database, run: RunRow, ids: Sequence[st
 
 
 async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
-    """The workflow id of one of these runs that is still open."""
+    """Return the workflow id of any one of these runs that is still open."""
     return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
 
 
 async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification] | None:
-    """None if a start has just taken the workflow id. The transaction then commits nothing."""
+    """Reset a run. Return None, and write nothing, if a new run has just taken its workflow id."""
     try:
         return await _reset(transaction, run, new)
     except asyncpg.UniqueViolationError as error:

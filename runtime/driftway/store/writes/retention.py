@@ -1,4 +1,4 @@
-"""Deleting closed runs, and the policy by which workers do."""
+"""Deleting closed runs, and the retention policy under which workers do so."""
 
 import time
 from datetime import UTC, datetime
@@ -15,20 +15,20 @@ _SET_POLICY = "UPDATE driftway.retention SET seconds = $1"
 
 
 async def prune(database: Database, older_than: float) -> int:
-    """Delete the runs that closed more than this many seconds ago, and count them."""
+    """Delete the runs that closed more than this many seconds ago. Return how many."""
     [(before,)] = await database.fetch(_CUTOFF, older_than)
-    total, place = 0, [datetime(1970, 1, 1, tzinfo=UTC), FIRST_ID]
+    total, cursor = 0, [datetime(1970, 1, 1, tzinfo=UTC), FIRST_ID]
     while True:
         began = time.monotonic()
-        if not (rows := await database.fetch(_PRUNE, before, *place)):
+        if not (rows := await database.fetch(_PRUNE, before, *cursor)):
             return total
-        deleted, *place = rows[0]
+        deleted, *cursor = rows[0]
         total += deleted
-        await anyio.sleep(time.monotonic() - began)  # Half of the time is left to live work.
+        await anyio.sleep(time.monotonic() - began)  # Leave Postgres half the time for live work.
 
 
 async def policy(database: Database) -> float | None:
-    """Seconds for which workers keep a closed run. None is for ever."""
+    """Return the seconds for which workers keep a closed run. None means forever."""
     seconds: float | None = (await database.fetch(_POLICY))[0][0]
     return seconds
 

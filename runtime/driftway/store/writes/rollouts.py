@@ -1,4 +1,4 @@
-"""Rollout policies, their log, retired markers, and how much work each marker has."""
+"""Rollout policies and their log, and retiring and counting work by compatibility marker."""
 
 from collections.abc import Sequence
 
@@ -54,9 +54,9 @@ LIMIT 3
 _RETIRE = "INSERT INTO driftway.retired VALUES ($1) ON CONFLICT DO NOTHING"
 _UNRETIRE = "DELETE FROM driftway.retired WHERE marker = $1"
 _UPGRADE = "SELECT * FROM driftway.upgrade_runs($1, $2, $3, $4, $5)"
-# One statement, so that a run which hands over to a child or a successor is always counted.
+# One statement, so that a run that starts a child or continues as new is always counted.
 _OPEN_WORK = """
-SELECT queue, marker, type, '', count(*), 0
+SELECT queue, marker, type AS workflow, '' AS activity, count(*) AS open, 0 AS blocked
 FROM driftway.runs WHERE closed_at IS NULL GROUP BY queue, marker, type
 UNION ALL
 SELECT queue, marker, type, '', 0, count(*)
@@ -68,12 +68,12 @@ FROM driftway.tasks GROUP BY queue, marker, name
 
 
 async def lock_policies(transaction: Database) -> None:
-    """One change to policies at a time. Starts only read them, and do not wait."""
+    """Serialize changes to policies. Starts only read policies, so they do not wait."""
     await transaction.fetch(_LOCK_POLICIES)
 
 
 async def policies(database: Database) -> list[Policy]:
-    return [Policy(*row) for row in await database.fetch(_POLICIES)]
+    return [Policy(**row) for row in await database.fetch(_POLICIES)]
 
 
 async def set_policy(transaction: Database, new: Policy) -> None:
@@ -88,11 +88,12 @@ async def record(
     marker: str | None,
     detail: str,
 ) -> None:
+    """Add an entry to the rollout log."""
     await database.fetch(_RECORD, operator, action, queue, marker, detail)
 
 
 async def log(database: Database, limit: int) -> list[Change]:
-    return [Change(*row) for row in await database.fetch(_LOG, limit)]
+    return [Change(**row) for row in await database.fetch(_LOG, limit)]
 
 
 async def retired_among(database: Database, markers: Sequence[str]) -> set[str]:
@@ -100,13 +101,13 @@ async def retired_among(database: Database, markers: Sequence[str]) -> set[str]:
 
 
 async def lock_marker(transaction: Database, marker: str) -> bool:
-    """Keep the marker from being retired until the commit. False if it already is."""
+    """Prevent retirement of the marker until the commit. Return False if it is already retired."""
     [(retired,)] = await transaction.fetch(_LOCK_MARKER, [marker])
     return not retired
 
 
 async def retire(transaction: Database, marker: str) -> tuple[int, list[str]]:
-    """Retire it, or else give the number of open runs that have it, and a few of their ids."""
+    """Retire the marker unless open runs have it. Return their count and a few workflow ids."""
     await transaction.fetch(_BLOCK_STARTS, marker)
     if rows := await transaction.fetch(_OPEN_RUNS, marker):
         return rows[0][0], [id for _, id in rows]
@@ -119,7 +120,7 @@ async def unretire(transaction: Database, marker: str) -> None:
 
 
 async def open_work(database: Database) -> list[OpenWork]:
-    return [OpenWork(*row) for row in await database.fetch(_OPEN_WORK)]
+    return [OpenWork(**row) for row in await database.fetch(_OPEN_WORK)]
 
 
 async def upgrade(

@@ -30,7 +30,7 @@ from driftway.store.results import (
 
 
 class StartExtras(Struct, frozen=True):
-    """What most starts do not have."""
+    """The options that most starts do not use. They travel as one JSON parameter."""
 
     run: str
     delay: float | None
@@ -49,25 +49,27 @@ class NewRun(Struct, frozen=True, gc=False):
     message_id: str | None
     """The id of a message that `start` carries."""
     chosen: bool = False
-    """The caller named the marker for this run, so no rollout policy applies."""
+    """The caller named this run's compatibility marker, so no rollout policy applies."""
     reuse: Reuse = "always"
     handler: str | None = None
-    """That of the message that `start` carries."""
+    """The handler of the message that `start` carries."""
     extras: StartExtras | None = None
 
 
 class NewMessage(Struct, frozen=True, gc=False):
     workflow_id: str
     run: str | None
-    """None for the latest run with that workflow id."""
+    """None means the latest run with that workflow id."""
     id: str
     body: str
     watcher: str | None
+    """The client to notify when an update has its reply."""
     most_unread: int | None
+    """Refuse the message if the inbox has this many unread entries. None means no limit."""
     handler: str | None = None
-    """Its kind and name. A repeat of the id must have the same."""
+    """The handler's kind and name. A later message with this id must have the same handler."""
     may_start: bool = False
-    """It is from `signal_with_start`, so its id counts for every run with the workflow id."""
+    """Sent by `signal_with_start`, so the id is deduplicated across the workflow id's runs."""
     has_payload: bool = True
 
 
@@ -197,6 +199,7 @@ def _closing_event(cancel: str) -> str | None:
 
 
 async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
+    """Have the client `watcher` notified when these runs close or block."""
     await database.fetch(_WATCH, runs, watcher, may_split=True)
 
 
@@ -204,10 +207,10 @@ async def end(
     database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
 ) -> ChangedRuns:
     """Terminate or time out those of the runs that are open."""
-    ending, duty = database.envelope.write(event), isinstance(event, WorkflowTimedOut)
+    ending, timed_out = database.envelope.write(event), isinstance(event, WorkflowTimedOut)
     has_reason = isinstance(event, WorkflowTerminated) and bool(event.reason)
     rows, notifications = await call(
-        database, _END, runs, status_after(event), ending, may_split=duty, payloads=has_reason
+        database, _END, runs, status_after(event), ending, may_split=timed_out, payloads=has_reason
     )
     return ChangedRuns(runs_of(rows, "accepted"), notifications)
 

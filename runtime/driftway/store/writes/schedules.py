@@ -1,4 +1,4 @@
-"""Schedules: rows that are due at their next tick."""
+"""Creating, pausing and firing schedules. A schedule's row is due at its next tick."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -18,7 +18,7 @@ from driftway.store.results import (
 
 class NewSchedule(Struct, frozen=True, kw_only=True):
     id: str
-    """Tells a schedule from an earlier one with its name, and a resent create from a second."""
+    """Distinguishes schedules that have had the same name, and makes `create` safe to resend."""
     name: str
     type: str
     queue: str | None
@@ -51,10 +51,10 @@ class Firing(Struct, frozen=True):
 
     schedule: str
     due_at: datetime
-    """As it was read: the fence."""
+    """The due time that the worker read. It is the fence: only one worker's firing applies."""
     next_at: datetime
     tick: datetime | None
-    """The tick that starts a run, if one does. Those before it were missed."""
+    """The tick that starts a run, if any. Earlier ticks count as missed."""
     run: str
     workflow_id: str
 
@@ -114,7 +114,7 @@ _FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
 
 
 async def create(database: Database, new: NewSchedule, start: str) -> bool:
-    """False if the name is taken."""
+    """Create a schedule. Return False if the name is taken."""
     await plaintext.check(database)
     return bool(await database.fetch(_CREATE, *_CREATE_FIELDS(new), start))
 
@@ -153,9 +153,9 @@ async def trigger(
     return notifications if rows or notifications else None
 
 
-async def due(database: Database, but: Sequence[str]) -> list[ScheduleRow]:
-    """A page of those whose tick has come, the longest overdue first."""
-    return [ScheduleRow(**row) for row in await database.fetch(_DUE, but)]
+async def due(database: Database, exclude: Sequence[str]) -> list[ScheduleRow]:
+    """Return a page of due schedules, most overdue first, without the ids in `exclude`."""
+    return [ScheduleRow(**row) for row in await database.fetch(_DUE, exclude)]
 
 
 async def fire(database: Database, firings: Sequence[Firing]) -> FiredTicks:

@@ -20,6 +20,7 @@ from driftway.store.results import (
     Notification,
     RunHandedOff,
     call,
+    call_named,
     columns,
     runs_of,
 )
@@ -31,6 +32,7 @@ HISTORY_PAGE_BYTES = 32 * MIB
 class LoadRequest(Struct, frozen=True, gc=False):
     run: str
     known_seq: int
+    """The last turn that the caller has already replayed."""
     forced: bool
     """Return history even if the inbox is empty."""
     entries: int | None
@@ -38,7 +40,7 @@ class LoadRequest(Struct, frozen=True, gc=False):
 
 
 class LoadedRun(Struct):
-    """A row of the routine `load_runs`, whose columns are in this order."""
+    """A run's row, with a page of its history and a page of its inbox."""
 
     id: str
     workflow_id: str
@@ -50,12 +52,15 @@ class LoadedRun(Struct):
     seq: int
     base_seq: int
     read: int
+    """How many inbox entries turns have consumed."""
     sent: int
+    """How many inbox entries there have been in all."""
     fingerprint: str | None
     parent_id: str | None
     start: str | None
     block: str | None
     refused: list[str] | None
+    """The source digests of the builds that could not advance the run."""
     times: list[float] | None
     turns: list[str] | None
     """The next page of history."""
@@ -87,6 +92,7 @@ class NewTask(Struct, gc=False):
     call: str
     deadline: float | None
     leased: bool
+    """Lease the task to the committing worker, which has reserved a slot for it."""
 
 
 class NewChild(Struct, frozen=True):
@@ -109,6 +115,7 @@ class NewChild(Struct, frozen=True):
 class Cancel(Struct, frozen=True):
     run: str
     target: str
+    """The key of a task, or the run id of a child."""
 
 
 class LimitKey(Struct, frozen=True):
@@ -202,13 +209,17 @@ class RefusalOutcome(Enum):
     HANDED_OFF = auto()
     """A worker with another build will try the run."""
     BLOCKED = auto()
-    """No live worker has a build that has not refused the run."""
+    """Every live build has refused the run."""
     CONFLICT = auto()
     """Nothing was written, because the run changed after it was loaded."""
 
 
-_LOAD = "SELECT * FROM driftway.load_runs($1, $2, $3, $4, $5, $6)"
-_COMMIT = f"SELECT * FROM driftway.commit_turns({', '.join(f'${n}' for n in range(1, 27))})"
+# The select list comes from the struct, so rows can be passed to it by position, which is fastest.
+_LOAD = f"""
+SELECT {", ".join(LoadedRun.__struct_fields__)} FROM (
+    SELECT *, weight AS size, cut AS truncated, NULL AS codec_error
+    FROM driftway.load_runs($1, $2, $3, $4, $5, $6)) loaded
+"""
 _REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5, $6)"
 _HAND_OFF = "SELECT * FROM driftway.hand_off_or_block($1)"
 
@@ -251,42 +262,36 @@ async def commit(
 ) -> CommitResult | LeaseLost:
     """Commit turns of several runs in one statement. Each turn is fenced by its own `seq`."""
     tasks = [task for turn in commits for task in turn.tasks]
-    rows, notifications = await call(
-        database,
-        _COMMIT,
-        worker,
-        next((turn.marker for turn in commits if turn.adopted), None),
-        *columns(
-            commits,
-            "run",
-            "seq",
-            "read_from",
-            "read_to",
-            "at",
-            "events",
-            "wake_at",
-            "marker",
-            "fingerprint",
-            "status",
-            "outcome",
-        ),
-        [turn.run for turn in commits for _ in turn.finished_tasks],
-        [key for turn in commits for key in turn.finished_tasks],
-        *columns(
-            tasks,
-            "run",
-            "key",
-            "generation",
-            "step",
-            "queue",
-            "marker",
-            "name",
-            "call",
-            "deadline",
-            "leased",
-        ),
-        _merge([turn.extras for turn in commits if turn.extras is not None]),
-        may_split=True,
+    arguments = {
+        "_worker": worker,
+        "_adopted": next((turn.marker for turn in commits if turn.adopted), None),
+        "_ids": [turn.run for turn in commits],
+        "_seqs": [turn.seq for turn in commits],
+        "_reads_from": [turn.read_from for turn in commits],
+        "_reads_to": [turn.read_to for turn in commits],
+        "_times": [turn.at for turn in commits],
+        "_events": [turn.events for turn in commits],
+        "_wake_times": [turn.wake_at for turn in commits],
+        "_markers": [turn.marker for turn in commits],
+        "_fingerprints": [turn.fingerprint for turn in commits],
+        "_statuses": [turn.status for turn in commits],
+        "_outcomes": [turn.outcome for turn in commits],
+        "_done_runs": [turn.run for turn in commits for _ in turn.finished_tasks],
+        "_done_keys": [key for turn in commits for key in turn.finished_tasks],
+        "_task_runs": [task.run for task in tasks],
+        "_task_keys": [task.key for task in tasks],
+        "_task_generations": [task.generation for task in tasks],
+        "_task_steps": [task.step for task in tasks],
+        "_task_queues": [task.queue for task in tasks],
+        "_task_markers": [task.marker for task in tasks],
+        "_task_names": [task.name for task in tasks],
+        "_task_calls": [task.call for task in tasks],
+        "_task_deadlines": [task.deadline for task in tasks],
+        "_task_leases": [task.leased for task in tasks],
+        "_extras": _merge([turn.extras for turn in commits if turn.extras is not None]),
+    }
+    rows, notifications = await call_named(
+        database, "driftway.commit_turns", arguments, may_split=True
     )
     outcomes = {turn.run: TurnOutcome.COMMITTED for turn in commits}
     withheld, marker_retired = set(), False
@@ -312,7 +317,7 @@ async def refuse(
 ) -> tuple[dict[str, RefusalOutcome], list[Notification]]:
     """Record that the build `code` cannot advance these runs, each as it was loaded."""
     runs = columns([row for row, _ in refusals], "id", "seq", "sent")
-    blocks = [_text_of(block, database) for _, block in refusals]
+    blocks = [_encode_block(block, database) for _, block in refusals]
     are_limits = [block.error == LimitError.__name__ for _, block in refusals]
     # Only this write needs the plaintext check. A worker's other writes need its lease, which a
     # worker with no codec loses once plaintext is refused.
@@ -326,7 +331,7 @@ async def refuse(
     return outcomes, notifications
 
 
-def _text_of(block: Block, database: Database) -> str:
+def _encode_block(block: Block, database: Database) -> str:
     if block.error == SealedError.__name__:  # Readers with no working codec must see this.
         return to_text(replace(block, traceback=""))
     return database.envelope.write(block)

@@ -1,4 +1,4 @@
-"""Workers, their leases, the definitions that they load, and the duties that they share."""
+"""Workers' leases and definitions, and the queries by which workers find overdue work."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -23,13 +23,16 @@ if TYPE_CHECKING:
 
 
 class WorkerInfo(Struct, frozen=True):
-    """One incarnation of a worker."""
+    """One worker session, and what it serves."""
 
     id: str
     name: str
     code: str
+    """The source digest, which identifies the build."""
     marker: str
+    """The compatibility marker that it gives to new runs."""
     markers: list[str]
+    """The compatibility markers that it serves."""
     queues: list[str]
     workflows: list[str]
     fingerprints: list[str]
@@ -136,16 +139,16 @@ async def change_points(database: Database, type: str, fingerprint: str) -> dict
     return msgspec.json.decode(rows[0][0], type=dict[str, ChangePoint]) if rows else {}
 
 
-async def join(database: Database, member: WorkerInfo, ttl: float) -> None:
-    """Raises `SealedError` if the namespace requires a codec and this worker has none."""
+async def join(database: Database, worker: WorkerInfo, ttl: float) -> None:
+    """Take a lease. Raises `SealedError` if the namespace needs a codec and there is none."""
     has_codec = database.envelope.codec is not None
-    await database.fetch(_JOIN, *_JOIN_FIELDS(member), ttl, has_codec)
+    await database.fetch(_JOIN, *_JOIN_FIELDS(worker), ttl, has_codec)
     if has_codec:
         await evict_without_codec(database)
 
 
 async def evict_without_codec(database: Database) -> list[str]:
-    """If plaintext is refused, end the leases of the workers with no codec, and name them.
+    """If plaintext is refused, end the leases of the workers with no codec. Return their names.
 
     Turns, outcomes and progress are written only under a lease, so they need no check of their own.
     """
@@ -156,10 +159,12 @@ async def evict_without_codec(database: Database) -> list[str]:
 
 
 async def renew(database: Database, worker: str, ttl: float) -> bool:
+    """Extend a lease. Return False if it has already ended."""
     return bool(await database.fetch(_RENEW, worker, ttl))
 
 
 async def drain(database: Database, worker: str) -> None:
+    """Mark a worker as draining, so that no more work is routed to it."""
     await database.fetch(_DRAIN, worker)
 
 
@@ -175,22 +180,23 @@ async def end_lease(database: Database, worker: str, *, crashed: bool) -> EndedL
 
 
 async def live(database: Database) -> list[WorkerInfo]:
-    """The workers that take work, the newest first."""
-    return [WorkerInfo(*row) for row in await database.fetch(_LIVE)]
+    """Return the workers that have a lease and are not draining, newest first."""
+    return [WorkerInfo(**row) for row in await database.fetch(_LIVE)]
 
 
 async def refused_runs(
-    database: Database, member: WorkerInfo, status: str, after: str
+    database: Database, worker: WorkerInfo, status: str, after: str
 ) -> list[str]:
-    """A page of the runs that this worker serves and that some code could not move."""
-    args = (status, after, member.queues, member.workflows, member.markers)
+    """Return a page of the runs that this worker serves and that some build has refused."""
+    args = (status, after, worker.queues, worker.workflows, worker.markers)
     return [run for (run,) in await database.fetch(_REFUSED_RUNS, *args)]
 
 
 async def sweep_runs(
-    database: Database, member: WorkerInfo, markers: Sequence[str], room: int, claim: float
+    database: Database, worker: WorkerInfo, markers: Sequence[str], limit: int, claim_seconds: float
 ) -> RunSweep:
-    args = (member.queues, markers, member.workflows, member.code, room, claim)
+    """Claim overdue runs, by moving their due time `claim_seconds` ahead."""
+    args = (worker.queues, markers, worker.workflows, worker.code, limit, claim_seconds)
     rows, _ = await call(database, _SWEEP_RUNS, *args)
     delays = [float(seconds) for kind, _, seconds, *_ in rows if kind == "next"]
     return RunSweep([run for kind, run, *_ in rows if kind == "run"], min(delays, default=None))
@@ -218,5 +224,6 @@ async def markers_in_use(database: Database, queues: Sequence[str]) -> list[str]
 
 
 async def now(database: Database) -> float:
+    """Return the namespace's time, in seconds since the epoch."""
     [(seconds,)] = await database.fetch(_NOW)
     return float(seconds)

@@ -70,8 +70,8 @@ class _Refusal(Struct, frozen=True):
 class WorkflowProcessor:
     """Does the work that each state in `state.py` stands for, for batches of runs.
 
-    It owns the three writes and reads in flight (loads, commits and refusals), and takes its runs
-    from the queues of `RunTable`. `WorkerSession` keeps `run` going for as long as it has a lease.
+    It takes runs from the queues of `RunTable`, and owns the loads, commits and refusals that are
+    in flight. `WorkerSession` keeps `run` going for as long as the session lasts.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
-"""Stopping workflow code that never gives the process back.
+"""Interrupting workflow code that runs too long without waiting.
 
-Only a signal can: a runaway regular expression holds the interpreter against every other thread.
+This needs a signal. A watchdog thread would never run while, say, a runaway regular expression
+holds the GIL.
 """
 
 import signal
@@ -12,15 +13,15 @@ from driftway.model.limits import TURN_SECONDS
 from driftway.replay import Execution, is_collector_callback
 
 _TICKS = 10
-"""The limit is counted in ticks, so time that the process spent frozen is not held against it."""
+"""The limit is counted in timer ticks, so that time spent suspended does not count toward it."""
 
 
 class Overrun(BaseException):
-    """Not an `Exception`, so that `except Exception` lets it by."""
+    """Raised inside workflow code at the limit. `except Exception` does not catch it."""
 
 
 class _Watchdog(threading.local):
-    """`with WATCHDOG:` around a batch, and `watch` before each turn in it."""
+    """Use `with WATCHDOG:` around a batch of turns, and call `watch` before each one."""
 
     seconds: float = TURN_SECONDS
     _depth = 0
@@ -52,7 +53,7 @@ class _Watchdog(threading.local):
     def tick(self, may_raise: bool = True) -> None:
         self._ticks += 1
         if self._watched is not None and self._ticks > _TICKS and may_raise:
-            # First, so that the turn is thrown away even if the code swallows the exception.
+            # Fail first, so that the turn is discarded even if the code swallows the exception.
             self._watched.fail(
                 LimitError(
                     f"Workflow code ran for over {self.seconds:g} s without waiting. "
@@ -66,5 +67,6 @@ WATCHDOG = _Watchdog()
 
 
 def _on_alarm(number: int, frame: FrameType | None) -> None:
-    # The collector's callback would swallow the exception, and leave the turn half restored.
+    # Do not raise inside the garbage collector's callback. It would swallow the exception, and
+    # leave the turn's state half restored.
     WATCHDOG.tick(may_raise=frame is None or not is_collector_callback(frame))
