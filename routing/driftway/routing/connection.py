@@ -24,7 +24,7 @@ class RedisServer:
     def __init__(self, settings: Settings) -> None:
         self.namespace = settings.namespace
         self.url = settings.redis_url
-        self._outage = Outage("RedisServer")
+        self._outage = Outage("Redis")
         self._failed_at = 0.0
 
     def failed(self, error: UnavailableError) -> None:

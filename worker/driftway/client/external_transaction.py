@@ -16,20 +16,10 @@ import anyio
 from driftway.client.errors import retired
 from driftway.store import plaintext
 from driftway.store.database import Database
-from driftway.store.results import (
-    MarkerRetired,
-    Notification,
-    RunReady,
-)
+from driftway.store.results import MarkerRetired, Notification, RunReady
 from driftway.store.writes import external_transactions, rollouts, runs
 from driftway.store.writes.external_transactions import ExternalConnection
-from driftway.store.writes.runs import (
-    IdTaken,
-    MessageAccepted,
-    NewMessage,
-    NewRun,
-    SendResult,
-)
+from driftway.store.writes.runs import IdTaken, MessageAccepted, NewMessage, NewRun, SendResult
 
 _SHORTEST_POLL_SECONDS = 0.002
 _LONGEST_POLL_SECONDS = 0.05

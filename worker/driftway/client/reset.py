@@ -14,9 +14,7 @@ from driftway.model.status import OPEN
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
 from driftway.store.reads.run_rows import RunRow
-from driftway.store.results import (
-    Notification,
-)
+from driftway.store.results import Notification
 from driftway.store.writes import resets, rollouts
 
 

@@ -21,10 +21,7 @@ from driftway.release.waves import waves
 from driftway.store.database import Database
 from driftway.store.reads import histories
 from driftway.store.reads.histories import RunScope, StoredRun
-from driftway.store.results import (
-    MarkerRetired,
-    Notification,
-)
+from driftway.store.results import MarkerRetired, Notification
 from driftway.store.writes import rollouts
 from driftway.worker.worker import Served, app_of
 from driftway.worker.workflows.watchdog import WATCHDOG

@@ -5,13 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from driftway.store.database import Database
-from driftway.store.results import (
-    Notification,
-    call,
-    call_for_notifications,
-    columns,
-    has_kind,
-)
+from driftway.store.results import Notification, call, call_for_notifications, columns, has_kind
 
 
 class DeferredAttempt(Struct, frozen=True, gc=False):

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from driftway.model.admin import QueueLimits
 from driftway.store.database import Database
-from driftway.store.results import (
-    Notification,
-    call_for_notifications,
-)
+from driftway.store.results import Notification, call_for_notifications
 
 _SET = "SELECT * FROM driftway.set_limits($1, $2, $3, $4, $5)"
 _LIMITS = """

@@ -10,10 +10,7 @@ from driftway.model.attributes import Value
 from driftway.model.ids import new_id, run_id_of, task_key
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
-from driftway.store.results import (
-    Notification,
-    call_for_notifications,
-)
+from driftway.store.results import Notification, call_for_notifications
 from driftway.store.writes import queue_limits
 
 

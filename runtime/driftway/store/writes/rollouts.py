@@ -7,13 +7,7 @@ from msgspec import Struct
 from driftway.model.admin import Change, Policy
 from driftway.model.events import WorkflowUpgraded, to_text
 from driftway.store.database import Database
-from driftway.store.results import (
-    ChangedRuns,
-    MarkerRetired,
-    call,
-    has_kind,
-    runs_of,
-)
+from driftway.store.results import ChangedRuns, MarkerRetired, call, has_kind, runs_of
 
 
 class OpenWork(Struct, frozen=True):

@@ -9,11 +9,7 @@ from msgspec import Struct
 from driftway.model.ticks import Missed, Overlap, Timing
 from driftway.store import plaintext
 from driftway.store.database import Database
-from driftway.store.results import (
-    Notification,
-    call,
-    columns,
-)
+from driftway.store.results import Notification, call, columns
 
 
 class NewSchedule(Struct, frozen=True, kw_only=True):

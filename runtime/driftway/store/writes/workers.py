@@ -12,11 +12,7 @@ from driftway.model.changes import ChangePoint
 from driftway.model.events import to_text
 from driftway.model.names import EVERY_MARKER
 from driftway.store.database import Database
-from driftway.store.results import (
-    Notification,
-    call,
-    columns,
-)
+from driftway.store.results import Notification, call, columns
 
 if TYPE_CHECKING:
     from driftway.definition import Definition
