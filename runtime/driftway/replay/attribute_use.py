@@ -61,7 +61,8 @@ def _uses_in(code: CodeType, variable: str) -> Iterator[tuple[str | None, bool]]
             if variable in loaded[:-1] or access.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
                 yield None, False
             else:
-                before = instructions[index - 1] if len(loaded) == 1 else this
+                alone = len(loaded) == 1 and not this.is_jump_target
+                before = instructions[index - 1] if alone else this
                 yield access.argval, _only_measures(before, instructions[index + 2])
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
