@@ -38,7 +38,7 @@ class Run:
         self.rows = []
         self.now = START
         self.stored = {}
-        self.copy = None
+        self.execution = None
         self.replies, self.carried, self.wake_at = [], (), None
         self.deploy(cls, worker)
 
@@ -50,22 +50,22 @@ class Run:
         return self
 
     def evict(self):
-        if self.copy is not None:
-            self.copy.discard()
-            self.copy = None
+        if self.execution is not None:
+            self.execution.discard()
+            self.execution = None
 
     def load(self):
-        if self.copy is None:
-            self.copy = Execution(self.definition, Deployment(self.worker, self.stored))
+        if self.execution is None:
+            self.execution = Execution(self.definition, Deployment(self.worker, self.stored))
             try:
                 turns = [ev.Turn(at, ev.decode_events(text)) for at, text in self.rows]
-                self.copy.replay_all(turns[:-1])
+                self.execution.replay_all(turns[:-1])
                 for last in turns[-1:]:
-                    self.copy.replay(last)
+                    self.execution.replay(last)
             except Blocked:
                 self.evict()
                 raise
-        return self.copy
+        return self.execution
 
     def without_origins(self):
         """Make its history as schema 9 recorded it."""
@@ -79,9 +79,9 @@ class Run:
     def turn(self, *inputs, **options):
         """Take one turn and commit it. Returns its events."""
         assert self.closing is None, "the run has closed"
-        copy = self.load()
+        execution = self.load()
         try:
-            events = copy.advance(self.now, inputs, **options)
+            events = execution.advance(self.now, inputs, **options)
         except CancelMissed:
             events = None
         except Blocked:
@@ -91,11 +91,15 @@ class Run:
             self.evict()
             assert not options.get("cancel_first")
             return self.turn(*inputs, **options, cancel_first=True)
-        self.replies, self.carried, self.wake_at = copy.replies, copy.carried, copy.wake_at
+        self.replies, self.carried, self.wake_at = (
+            execution.replies,
+            execution.carried,
+            execution.wake_at,
+        )
         if events:
             self.rows.append((self.now, ev.to_text(events)))
-        if not self.cache or copy.closed:
-            live = _state(copy)
+        if not self.cache or execution.closed:
+            live = _state(execution)
             assert _state(self.reload()) == live
             self.evict()
         return events
@@ -167,7 +171,7 @@ class Run:
         try:
             return decoded(self.load().query(name, raw(args)))
         finally:
-            if self.copy is not None and self.copy.spoiled:
+            if self.execution is not None and self.execution.changed_by_query:
                 self.evict()
 
     # What history says.
@@ -212,5 +216,5 @@ def _label(command):
     return " ".join(map(str, [command.name, *decoded(command.args)]))
 
 
-def _state(copy):
-    return copy.closed, copy.wake_at, list(copy.open_steps), copy.now
+def _state(execution):
+    return execution.closed, execution.wake_at, list(execution.open_steps), execution.now

@@ -1,3 +1,5 @@
+"""Activities, results and failures in the simplest runs."""
+
 import asyncio
 from dataclasses import dataclass
 

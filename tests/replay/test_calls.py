@@ -1,4 +1,4 @@
-"""Children, side effects, time, chance and logging."""
+"""Children, side effects, time, randomness and logging."""
 
 import asyncio
 import itertools

@@ -19,7 +19,7 @@ sys.addaudithook(lambda event, args: event == "sys.addaudithook" and hooks.appen
 plain = parts()
 import driftway.worker
 from tests.replay.driver import Run
-from tests.replay.test_eviction import Swallows
+from tests.replay.loop.test_eviction import Swallows
 print([now == before for now, before in zip(parts(), plain)].count(False), "patched")
 Run(Swallows).start("step").evict()
 print([now == before for now, before in zip(parts(), plain)].count(True), "not patched")

@@ -1,4 +1,4 @@
-"""Validators and queries leave the cached copy of a run equal to a replayed one."""
+"""Validators and queries leave a cached run equal to a replayed one."""
 
 import asyncio
 import collections
@@ -104,16 +104,16 @@ CHANGES = UNDONE | LASTING
 @pytest.mark.parametrize("change", UNDONE)
 def test_change_is_undone_without_a_replay(change):
     run = Run(Stock).start()
-    copy, before = run.copy, run.query("state")
+    execution, before = run.execution, run.query("state")
     for refuse in (True, False):
         run.update("take", change, refuse)
         assert run.query("state") == before
     run.query("careless", change)
-    assert (run.query("state"), run.copy) == (before, copy)
+    assert (run.query("state"), run.execution) == (before, execution)
 
 
 @pytest.mark.parametrize("change", LASTING)
-def test_change_that_cannot_be_undone_costs_a_query_its_copy_and_blocks_a_validator(change):
+def test_change_that_cannot_be_undone_evicts_the_run_after_a_query_and_blocks_a_validator(change):
     run = Run(Stock).start()
     before = run.query("state")
     run.query("careless", change)
@@ -127,7 +127,7 @@ METRIC = types.SimpleNamespace(lock=threading.Lock(), count=0)
 def test_object_that_threads_share_keeps_its_changes():
     run = Run(Stock).start()
     metric, own = METRIC, types.SimpleNamespace(count=0)
-    run.copy.instance.counters = [metric, own]
+    run.execution.instance.counters = [metric, own]
     run.query("count")
     assert (metric.count, own.count) == (1, 0)
 
@@ -135,7 +135,7 @@ def test_object_that_threads_share_keeps_its_changes():
 def test_runs_own_object_is_restored_though_it_holds_a_lock():
     run = Run(Stock).start()
     own = types.SimpleNamespace(lock=threading.Lock(), count=0)
-    run.copy.instance.counters = [own]
+    run.execution.instance.counters = [own]
     run.query("count")
     run.query("count")
     assert own.count == 0

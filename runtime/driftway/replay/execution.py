@@ -149,7 +149,7 @@ class Execution:
         return self._state.error
 
     @property
-    def spoiled(self) -> bool:
+    def changed_by_query(self) -> bool:
         """Whether a query made a change that cannot be undone. If so, discard the execution."""
         return self._runtime.irreversible_change is not None
 

@@ -15,7 +15,7 @@ from driftway.model.tokens import token_of
 _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 
-class Later(BaseException):
+class CompleteLater(BaseException):
     """Raised by `complete_later()` to leave the activity. `except Exception` does not catch it."""
 
 
@@ -29,15 +29,15 @@ class Attempt:
     """
 
     __slots__ = (
+        "_token_secret",
         "attempt",
-        "beat_at",
         "cancelled",
         "headers",
+        "heartbeat_at",
         "idempotency_key",
-        "issued",
         "name",
-        "saved",
-        "secret",
+        "saved_progress",
+        "token_issued",
         "workflow_id",
     )
 
@@ -61,10 +61,13 @@ class Attempt:
         """Whether the code should stop: it was cancelled, or ran out of time."""
         self.headers = _NO_HEADERS if headers is None else MappingProxyType(headers)
         """The headers that the run was started with."""
-        self.saved = saved
-        self.beat_at = 0.0
-        self.secret = secret
-        self.issued = False
+        self.saved_progress = saved
+        """The encoded value that `heartbeat` last saved."""
+        self.heartbeat_at = 0.0
+        """The monotonic time of the latest heartbeat."""
+        self._token_secret = secret
+        self.token_issued = False
+        """Whether the code has asked for its token, so that another system may complete it."""
 
     @classmethod
     def outside_a_workflow(cls, name: str) -> Self:
@@ -83,8 +86,8 @@ class Attempt:
         ```
         """
         if progress is not None:
-            self.saved = encode_untyped(progress, f"The progress of {self.name}")
-        self.beat_at = time.monotonic()
+            self.saved_progress = encode_untyped(progress, f"The progress of {self.name}")
+        self.heartbeat_at = time.monotonic()
         if self.cancelled:
             raise asyncio.CancelledError
 
@@ -97,13 +100,13 @@ class Attempt:
         await vendor.submit(order, callback=f"{HOOK}/{current_activity().token()}")
         ```
         """
-        if self.secret is None:
+        if self._token_secret is None:
             raise UsageError(
                 f"{self.name} has no token, as no workflow called it. Test it in a "
                 "WorkflowEnvironment."
             )
-        self.issued = True
-        return token_of(self.secret, self.idempotency_key)
+        self.token_issued = True
+        return token_of(self._token_secret, self.idempotency_key)
 
     def complete_later(self) -> NoReturn:
         """End this function without a result, and free its slot on the worker.
@@ -116,7 +119,7 @@ class Attempt:
         ```
         """
         self.token()
-        raise Later
+        raise CompleteLater
 
     def progress(self, annotation: Any = Any) -> Any:
         """Return what `heartbeat` last saved in this attempt or an earlier one, or None.
@@ -127,12 +130,12 @@ class Attempt:
         start = current_activity().progress(int) or 0
         ```
         """
-        if self.saved is None:
+        if self.saved_progress is None:
             return None
         codec = (
             UNTYPED if annotation is Any else Serializer(annotation, f"The progress of {self.name}")
         )
-        return codec.decode(self.saved)
+        return codec.decode(self.saved_progress)
 
 
 ATTEMPT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)

@@ -23,7 +23,7 @@ from driftway.model.interceptors import ActivityCall, InterceptorChain
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
 from driftway.worker.activities.slots import SlotPool
 from driftway.workflow import Activity
-from driftway.workflow.attempt import ATTEMPT, Attempt, Later
+from driftway.workflow.attempt import ATTEMPT, Attempt, CompleteLater
 from driftway.workflow.functions import Unfinished, call_in_thread
 
 MISMATCH_RETRY_SECONDS = 5.0
@@ -95,7 +95,7 @@ class ActivityTask:
         its run. None for any other task."""
         self.deliver = deliver
         """For a local task: passes the outcome to the run's next turn on this worker."""
-        self.stored_progress = attempt.saved
+        self.stored_progress = attempt.saved_progress
         """The heartbeat progress that Postgres already has."""
         self.cancelled = False
         """Whether the workflow has cancelled the activity."""
@@ -167,7 +167,7 @@ class ActivityTask:
                 return
             if self.cancelled and isinstance(error, asyncio.CancelledError):
                 self.outcome = ActivityCancelled(step)
-            elif isinstance(error, Later):
+            elif isinstance(error, CompleteLater):
                 self.deferred = True
             else:
                 self._record_failure(error, now())
@@ -257,19 +257,19 @@ class ActivityTask:
         policy = self.call.policy
         if policy.timeout is None and policy.heartbeat_timeout is None and self.deadline is None:
             return math.inf, ""
-        clock, beat_at = time.monotonic(), max(self.started_at, self.attempt.beat_at)
+        clock, heartbeat_at = time.monotonic(), max(self.started_at, self.attempt.heartbeat_at)
         credited = 0.0 if self._credit is None else self._credit.seconds()
-        if beat_at != self._last_heartbeat[0]:
+        if heartbeat_at != self._last_heartbeat[0]:
             # Loop lag since the last check may have come before or after this heartbeat. Assume
             # after, as far as it fits in the time since the heartbeat.
             self._last_heartbeat = (
-                beat_at,
-                max(self._last_heartbeat[1], credited - (clock - beat_at)),
+                heartbeat_at,
+                max(self._last_heartbeat[1], credited - (clock - heartbeat_at)),
             )
-        beat_at += credited - self._last_heartbeat[1]
+        heartbeat_at += credited - self._last_heartbeat[1]
         return min(
             (self.started_at + credited + (policy.timeout or math.inf) - clock, "timeout"),
-            (beat_at + (policy.heartbeat_timeout or math.inf) - clock, "heartbeat_timeout"),
+            (heartbeat_at + (policy.heartbeat_timeout or math.inf) - clock, "heartbeat_timeout"),
             ((self.deadline or math.inf) - now(), "total_timeout"),
         )
 

@@ -81,7 +81,7 @@ class ActivityExecutor:
             )
         # Once a token is issued, its holder may have completed the activity already. Only the
         # task's row can tell, so that outcome must not go straight into a turn.
-        if task.deliver is not None and task.retry_delay is None and not task.attempt.issued:
+        if task.deliver is not None and task.retry_delay is None and not task.attempt.token_issued:
             task.deliver(task)
         else:
             self._reporter.report(task)

@@ -47,7 +47,7 @@ class OutcomeReporter:
         attempt = task.attempt
         try:
             outcome = self._envelope.write(task.outcome)
-            progress = self._encode_progress(attempt.saved)
+            progress = self._encode_progress(attempt.saved_progress)
         except SealedError as error:
             self._give_up(task, error)
             return
@@ -66,7 +66,9 @@ class OutcomeReporter:
         """Give up the lease on a task that awaits async completion. Postgres keeps its timeouts."""
         attempt, policy = task.attempt, task.call.policy
         try:
-            unsaved = attempt.saved if attempt.saved != task.stored_progress else None
+            unsaved = (
+                attempt.saved_progress if attempt.saved_progress != task.stored_progress else None
+            )
             progress = self._encode_progress(unsaved)
         except SealedError as error:
             self._give_up(task, error)
@@ -112,7 +114,8 @@ class OutcomeReporter:
         unsaved = {
             key: (task, progress)
             for key, task in self._held.items()
-            if (progress := task.attempt.saved) is not None and progress != task.stored_progress
+            if (progress := task.attempt.saved_progress) is not None
+            and progress != task.stored_progress
         }
         if unsaved:
             encode = self._envelope.write_value

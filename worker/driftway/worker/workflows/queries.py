@@ -124,7 +124,7 @@ class QueryExecutor:
             while unanswered:
                 self._answer(run, unanswered[-1])
                 unanswered.pop()
-                if run.execution.spoiled:
+                if run.execution.changed_by_query:
                     run.discard()  # The handler changed the state, and no later query may see that.
                     cached[row.id] = None
                     while unanswered:

@@ -1,4 +1,4 @@
-"""A copy that is thrown away does nothing more, and leaves nothing behind."""
+"""An evicted run does nothing more, and leaves nothing in memory."""
 
 import asyncio
 import contextvars
@@ -54,7 +54,7 @@ class Holds(Workflow):
 @pytest.mark.filterwarnings("error")
 async def test_eviction_and_collection_release_nothing_and_log_nothing(caplog):
     run = Run(Holds).start()
-    instance = weakref.ref(run.copy.instance)
+    instance = weakref.ref(run.execution.instance)
     with caplog.at_level(logging.DEBUG):
         run.evict()
         gc.collect()
@@ -62,7 +62,7 @@ async def test_eviction_and_collection_release_nothing_and_log_nothing(caplog):
     assert (RELEASED, caplog.records, TENANT.get(), instance()) == ([], [], None, None)
 
 
-def test_copy_of_a_simple_run_is_freed_without_the_collector():
+def test_simple_run_is_freed_without_the_collector():
     class Simple(Workflow):
         async def handle(self):
             await work("a")
@@ -71,9 +71,9 @@ def test_copy_of_a_simple_run_is_freed_without_the_collector():
     try:
         for finished in (False, True):
             run = Run(Simple).start()
-            copy, instance = weakref.ref(run.copy), weakref.ref(run.copy.instance)
+            execution, instance = weakref.ref(run.execution), weakref.ref(run.execution.instance)
             run.finish() if finished else run.evict()
-            assert (copy(), instance()) == (None, None)
+            assert (execution(), instance()) == (None, None)
     finally:
         gc.enable()
 
@@ -100,10 +100,10 @@ class Swallows(Workflow):
 @pytest.mark.parametrize("how", ["step", "timeout", "task", "group", "side effect"])
 def test_run_that_swallows_every_exception_cannot_hang_its_eviction(how):
     run = Run(Swallows).start(how)
-    before = list(run.copy.open_steps), run.copy.wake_at
+    before = list(run.execution.open_steps), run.execution.wake_at
     run.evict()
     gc.collect(1)
-    assert (list(run.load().open_steps), run.copy.wake_at) == before
+    assert (list(run.load().open_steps), run.execution.wake_at) == before
     run.evict()
 
 

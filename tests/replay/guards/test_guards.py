@@ -134,7 +134,7 @@ def test_query_that_does_io_fails_alone(start):
     assert run.finish().result is None
 
 
-def test_clean_up_of_an_evicted_copy_does_no_io(start, tmp_path):
+def test_clean_up_of_an_evicted_run_does_no_io(start, tmp_path):
     class Tidies(Workflow):
         async def handle(self, path):
             try:
