@@ -42,7 +42,7 @@ from driftway.replay.loop.unwind import unwind
 from driftway.replay.process import patch_process
 from driftway.replay.runtime import WorkflowRuntime
 from driftway.replay.stack import entry_point
-from driftway.replay.state import ResultListener, RunState
+from driftway.replay.state import ExecutionState, ResultListener
 from driftway.replay.versions import Deployment
 
 _INPUTS = frozenset(get_args(Input))
@@ -79,7 +79,7 @@ class Execution:
     ) -> None:
         self.definition = definition
         self.closed = False
-        self._state = RunState(definition, deployment)
+        self._state = ExecutionState(definition, deployment)
         self._runtime = WorkflowRuntime(self._state, on_difference)
         self._handlers: Handlers | None = None
         self._carried: list[Message] = []
@@ -377,7 +377,7 @@ class Execution:
         if state.live:
             callbacks = [(timer.fn, timer.args) for timer in timers.open.values()] if timers else []
             roots = state.instance, state.main, loop.tasks, loop.conditions, callbacks
-            engine = Execution, WorkflowRuntime, Lifecycle, RunState
+            engine = Execution, WorkflowRuntime, Lifecycle, ExecutionState
             if (bug := task_errors.find_lost_bug(roots, engine, self.closed)) is not None:
                 state.fail(bug)
         task_errors.end_turn(recheck_at_close=state.scheduling > 1)

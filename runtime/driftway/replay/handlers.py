@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
 
@@ -49,7 +49,7 @@ class Handlers:
                 if state.replaying:
                     raise NondeterminismError(f"{missing} History has one: put its handler back.")
                 raise PayloadError(missing)
-            args = self._decode(handler, message)
+            args = state.decode_message(handler.signature, message.args)
         except PayloadError as error:
             if state.replaying:
                 raise
@@ -87,15 +87,12 @@ class Handlers:
             if isinstance(message, UpdateReceived):
                 self._reply(UpdateFailed(message.id, _UNFINISHED))
 
-    def _decode(self, handler: Handler, message: Received) -> Sequence[Any]:
-        with self._state.decoding_a_message():
-            return handler.signature.decode(message.args)
-
     def _validate(self, handler: Handler, validator: Callable[..., Any], message: Received) -> bool:
         state, runtime, refusal = self._state, self._runtime, None
         with runtime.undoing_changes(validator):
             try:
-                args = self._decode(handler, message)  # The handler must not see changes to these.
+                # Decoded again, so that the handler does not see what the validator changes.
+                args = state.decode_message(handler.signature, message.args)
                 Context().run(
                     state.call_read_only, "an update's validator", validator, state.instance, *args
                 )

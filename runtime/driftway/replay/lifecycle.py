@@ -9,7 +9,7 @@ from driftway.model.errors import NondeterminismError
 from driftway.model.events import CancelRequested, WorkflowCompleted, WorkflowStarted
 from driftway.replay.exits import Exit, exit_for
 from driftway.replay.loop.event_loop import Loop
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 
 class Lifecycle:
@@ -19,7 +19,7 @@ class Lifecycle:
     it, and `Closer` reads it to decide when the run may close.
     """
 
-    def __init__(self, state: RunState, loop: Loop) -> None:
+    def __init__(self, state: ExecutionState, loop: Loop) -> None:
         self._state = state
         self._loop = loop
         self.exit: Exit | None = None

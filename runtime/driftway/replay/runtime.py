@@ -25,7 +25,7 @@ from driftway.replay.exits import ContinueAsNew, exit_for
 from driftway.replay.lifecycle import Lifecycle
 from driftway.replay.loop.event_loop import Future, Loop
 from driftway.replay.snapshots import Snapshot
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 from driftway.replay.versions import VersionCall
 from driftway.workflow.runtime import UNDOING, ChildCall, Info, Schedulable
 
@@ -40,7 +40,9 @@ class WorkflowRuntime:
     `Execution` feeds each turn's inputs to its parts.
     """
 
-    def __init__(self, state: RunState, on_difference: Callable[[Difference], None] | None) -> None:
+    def __init__(
+        self, state: ExecutionState, on_difference: Callable[[Difference], None] | None
+    ) -> None:
         self.state = state
         self.loop = loop = Loop(state, self)  # type: ignore[abstract]
         self.lifecycle = Lifecycle(state, loop)

@@ -36,7 +36,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from driftway.replay.attribute_use import attributes_at_risk
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 from driftway.workflow.activities import Activity
 
 _values = methodcaller("values")
@@ -46,7 +46,13 @@ _CONSTANTS = frozenset(
 _LOCKS = frozenset((type(threading.Lock()), type(threading.RLock())))
 _NOT_STATE = (type, ModuleType, Enum, asyncio.AbstractEventLoop)
 _PROCESS_WIDE = ("logging", "structlog", "loguru", "driftway.replay.", Activity.__module__)
-_PARTS_OF_RUNS = (RunState, asyncio.AbstractEventLoop, asyncio.Future, CoroutineType, FrameType)
+_PARTS_OF_RUNS = (
+    ExecutionState,
+    asyncio.AbstractEventLoop,
+    asyncio.Future,
+    CoroutineType,
+    FrameType,
+)
 
 _MAX_SHARED = 1024
 _shared: dict[int, object] = {}

@@ -1,11 +1,11 @@
 """The state of one run in memory: its identity, its clock, and the mode of the current turn."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from random import Random
 from typing import Any, TypeVar
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from driftway.definition import Definition
@@ -20,6 +20,7 @@ from driftway.model.events import (
     WorkflowStarted,
     WorkflowUpgraded,
 )
+from driftway.model.payloads.signatures import Signature
 from driftway.model.status import Block
 from driftway.replay.blocks import block_for
 from driftway.replay.versions import Deployment, Versions
@@ -30,7 +31,7 @@ R = TypeVar("R")
 ResultListener = Callable[[Ending | Reply], None]
 
 
-class RunState:
+class ExecutionState:
     """The facts about a run that every part of its execution reads, and the current turn's output.
 
     `Execution` creates it and begins each turn on it. A turn is live or replayed. In either, the
@@ -118,16 +119,15 @@ class RunState:
         finally:
             self.read_only = outer
 
-    @contextmanager
-    def decoding_a_message(self) -> Iterator[None]:
-        """Give the default factories of a message's arguments their own random stream.
+    def decode_message(self, signature: Signature, args: Raw) -> list[Any]:
+        """Decode a message's arguments, giving their default factories a separate random stream.
 
         Replay repeats neither the decoding for a validator nor that of a refused message, so the
         stream starts afresh each time.
         """
         self.decoding_message = True
         try:
-            yield
+            return signature.decode(args)
         finally:
             self.decoding_message = False
             self.library_random.pop("message", None)

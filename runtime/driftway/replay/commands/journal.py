@@ -18,7 +18,7 @@ from driftway.model.events import (
     WorkflowContinuedAsNew,
     WorkflowFailed,
 )
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 C = TypeVar("C", bound=Command)
 
@@ -46,7 +46,7 @@ class Journal:
 
     __slots__ = ("_state", "expected")
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: ExecutionState) -> None:
         self._state = state
         self.expected: deque[Any] = deque()
 

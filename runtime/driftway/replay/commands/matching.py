@@ -22,7 +22,7 @@ from driftway.replay.commands.arguments import Call, Encoded, show_call
 from driftway.replay.commands.journal import Journal
 from driftway.replay.loop import event_loop
 from driftway.replay.stack import locate
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 _LOOP_GLOBALS = vars(event_loop)
 _ENGINE_FRAMES = 4
@@ -67,7 +67,10 @@ class CallMatcher:
     """
 
     def __init__(
-        self, state: RunState, journal: Journal, on_difference: Callable[[Difference], None] | None
+        self,
+        state: ExecutionState,
+        journal: Journal,
+        on_difference: Callable[[Difference], None] | None,
     ) -> None:
         self._state = state
         self._revision = state.definition.revision

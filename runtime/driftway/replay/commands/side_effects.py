@@ -15,10 +15,10 @@ from driftway.model.events import SideEffectRecorded
 from driftway.model.payloads.serializer import Serializer
 from driftway.replay.commands.journal import Journal
 from driftway.replay.commands.matching import CallMatcher
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 SIDE_EFFECT = "a side effect"
-"""The value of `RunState.read_only` while a side effect runs. The guards allow it anything."""
+"""The value of `ExecutionState.read_only` while a side effect runs. It turns the guards off."""
 
 # A lambda has no annotation, so for these common results the event names the type.
 _STANDARD: dict[str, type] = {
@@ -41,7 +41,11 @@ def _serializer(annotation: Any) -> Serializer:
 
 
 def run_side_effect(
-    state: RunState, journal: Journal, matcher: CallMatcher, fn: Callable[[], Any], annotation: Any
+    state: ExecutionState,
+    journal: Journal,
+    matcher: CallMatcher,
+    fn: Callable[[], Any],
+    annotation: Any,
 ) -> Any:
     step = state.next_step("side_effect()")
     try:

@@ -27,7 +27,7 @@ from driftway.replay.commands.arguments import Call, Encoded
 from driftway.replay.commands.journal import Journal
 from driftway.replay.commands.matching import CallMatcher
 from driftway.replay.loop.event_loop import Future, Loop
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 from driftway.workflow.runtime import SCOPES, ChildCall, Schedulable
 
 
@@ -59,7 +59,9 @@ class Steps:
     `WorkflowRuntime` starts them for the code, and `Execution` resolves them with their outcomes.
     """
 
-    def __init__(self, state: RunState, loop: Loop, journal: Journal, matcher: CallMatcher) -> None:
+    def __init__(
+        self, state: ExecutionState, loop: Loop, journal: Journal, matcher: CallMatcher
+    ) -> None:
         self._state = state
         self._loop = loop
         self._journal = journal

@@ -12,7 +12,7 @@ from driftway.model.limits import DURATION_SECONDS
 from driftway.replay.commands.journal import Journal
 from driftway.replay.commands.matching import CallMatcher
 from driftway.replay.loop.event_loop import Callback, Loop
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 
 class Timer(Callback):
@@ -47,7 +47,9 @@ def _length(delay: float) -> float:
 class Timers:
     """Owns one run's open timers. The code starts and cancels them, and `Execution` fires them."""
 
-    def __init__(self, state: RunState, loop: Loop, journal: Journal, matcher: CallMatcher) -> None:
+    def __init__(
+        self, state: ExecutionState, loop: Loop, journal: Journal, matcher: CallMatcher
+    ) -> None:
         self._state = state
         self._loop = loop
         self._journal = journal

@@ -15,7 +15,7 @@ from driftway.replay.loop.finalizers import COLLECTOR
 from driftway.replay.loop.generators import AsyncGenerators
 from driftway.replay.loop.task_errors import TaskErrors, unretrieved_error
 from driftway.replay.stack import is_engine_frame, stack_in_turn
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 _get_running_loop = asyncio._get_running_loop
 _set_running_loop = asyncio._set_running_loop
@@ -90,7 +90,7 @@ class Loop(asyncio.AbstractEventLoop):
     complete, runs the loop until it is idle, and calls `leave`.
     """
 
-    def __init__(self, state: RunState, runtime: TimerSource) -> None:
+    def __init__(self, state: ExecutionState, runtime: TimerSource) -> None:
         self.state = state
         self.runtime = runtime
         """`driftway.workflow` finds the current run through this attribute."""

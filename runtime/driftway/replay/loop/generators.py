@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from driftway.model.events import GeneratorClosed
 from driftway.replay.loop.finalizers import COLLECTOR
-from driftway.replay.state import RunState
+from driftway.replay.state import ExecutionState
 
 if TYPE_CHECKING:
     Generator = AsyncGeneratorType[Any, Any]
@@ -42,7 +42,7 @@ class _Entry:
 class AsyncGenerators:
     """One run's async generators. The loop calls `start_closing` whenever all tasks wait."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: ExecutionState) -> None:
         self._state = state
         self._counts: Counter[str] = Counter()
         self._by_id: dict[int, _Entry] = {}
