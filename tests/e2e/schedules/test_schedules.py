@@ -30,8 +30,8 @@ async def fall_behind(space, hours):
 
 
 async def fire_all(client):
-    ticking = Scheduler(await connector_of(client).database())
-    while await ticking.fire_due():
+    scheduler = Scheduler(await connector_of(client).database())
+    while (await scheduler.fire_due()).count:
         pass
 
 
