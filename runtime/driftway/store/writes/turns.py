@@ -293,7 +293,7 @@ async def commit(
     rows, notifications = await call_named(
         database, "driftway.commit_turns", arguments, may_split=True
     )
-    outcomes = {turn.run: TurnOutcome.COMMITTED for turn in commits}
+    outcomes = dict.fromkeys([turn.run for turn in commits], TurnOutcome.COMMITTED)
     withheld, marker_retired = set(), False
     for kind, run, task_key, _, _ in rows:
         match kind:

@@ -92,17 +92,20 @@ class RunStateMachine(Generic[R]):
 
     def schedule(self, *, cached: bool, accepting: bool) -> RunState:
         """Choose the next step. A worker that is not `accepting` work only commits its results."""
+        if self.state is not IDLE:
+            raise self._invalid()
         if self.results and cached and not self.woken:
-            self._move(READY, IDLE)  # No load: the commit's fence catches a stale cache.
+            self.state = READY  # No load: the commit's fence catches a stale cache.
         elif self.results or (self.woken and accepting):
-            self._move(LOADING, IDLE)
+            self.state = LOADING
         else:
-            self._move(RELEASED, IDLE)
+            self.state = RELEASED
         return self.state
 
     def begin_load(self) -> bool:
         """Note that a load is being sent. Return whether a turn must follow whatever it finds."""
-        self._move(LOADING, LOADING)
+        if self.state is not LOADING:
+            raise self._invalid()
         self.woken = False
         return self.needs_turn
 
@@ -111,48 +114,66 @@ class RunStateMachine(Generic[R]):
         return self.forced or bool(self.results)
 
     def found_nothing(self) -> None:
-        self._move(IDLE, LOADING)
+        if self.state is not LOADING:
+            raise self._invalid()
+        self.state = IDLE
 
     def found_more_history(self, *, has_replay_slot: bool) -> None:
-        self._move(LOADING if has_replay_slot else WAITING_TO_REPLAY, LOADING)
+        if self.state is not LOADING:
+            raise self._invalid()
+        self.state = LOADING if has_replay_slot else WAITING_TO_REPLAY
         self.forced = True
 
     def resume_replay(self) -> None:
-        self._move(LOADING, WAITING_TO_REPLAY)
+        if self.state is not WAITING_TO_REPLAY:
+            raise self._invalid()
+        self.state = LOADING
 
     def caught_up(self, *, inbox_complete: bool) -> None:
-        self._move(READY, LOADING)
+        if self.state is not LOADING:
+            raise self._invalid()
+        self.state = READY
         self.inbox_complete = inbox_complete
         self.forced &= self.woken  # A wake-up that came during the load still needs its own turn.
 
     def took_turn(self) -> None:
         """Workflow code has consumed all the waiting results, and its commit is about to go out."""
-        self._move(COMMITTING, READY)
+        if self.state is not READY:
+            raise self._invalid()
+        self.state = COMMITTING
         self.committing, self.results = self.results, []
         self.inbox_complete = False
 
     def committed(self) -> list[R]:
         """Return the results that the commit stored."""
-        self._move(IDLE, COMMITTING)
+        if self.state is not COMMITTING:
+            raise self._invalid()
+        self.state = IDLE
         stored, self.committing = self.committing, []
         self.needs_whole_inbox = self.cancel_first = self.isolated = False
         return stored
 
     def restart(self, *, whole_inbox: bool = False, cancel_first: bool = False) -> None:
         """Throw the turn away but keep its results, so that the run is loaded and tried again."""
-        self._move(IDLE, READY, COMMITTING, REFUSING)
+        if self.state not in (READY, COMMITTING, REFUSING):
+            raise self._invalid()
+        self.state = IDLE
         self._restore_results()
         self.needs_whole_inbox |= whole_inbox
         self.cancel_first |= cancel_first
         self.wake(forced=True)
 
     def refuse(self) -> None:
-        self._move(REFUSING, LOADING, READY, COMMITTING)
+        if self.state not in (LOADING, READY, COMMITTING):
+            raise self._invalid()
+        self.state = REFUSING
         self._restore_results()
 
     def give_up(self, *, after_error: bool = False) -> list[R]:
         """Take no turn. Return the results, which the caller must write to the run's inbox."""
-        self._move(IDLE, LOADING, REFUSING)
+        if self.state not in (LOADING, REFUSING):
+            raise self._invalid()
+        self.state = IDLE
         if after_error:
             self.woken = False  # Do not spin on the error. A sweep finds the run when it is due.
         results, self.results = self.results, []
@@ -162,7 +183,5 @@ class RunStateMachine(Generic[R]):
         self.results[:0] = self.committing
         self.committing = []
 
-    def _move(self, target: RunState, *sources: RunState) -> None:
-        if self.state not in sources:
-            raise InvalidTransitionError(f"A run cannot go from {self.state} to {target} this way.")
-        self.state = target
+    def _invalid(self) -> InvalidTransitionError:
+        return InvalidTransitionError(f"This cannot happen to a run that is {self.state.name}.")
