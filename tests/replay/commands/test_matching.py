@@ -13,6 +13,7 @@ import asyncio
 import os
 from dataclasses import dataclass
 
+from driftway.model.payloads.sets import OrderedSet
 from driftway.workflow import Workflow, activity, child, patched, side_effect, sleep, wait_condition
 
 BATCH = 100
@@ -35,6 +36,12 @@ async def audit(): ...
 
 @activity
 async def ship(parcel: Parcel): ...
+
+@activity
+async def quote(items: set[str]) -> list[str]: ...
+
+@activity
+async def tag(items: set[str]) -> None: ...
 
 class Flow(Workflow):
     async def pay(self, what):
@@ -251,6 +258,18 @@ def test_unchanged_code_that_orders_a_dict_differently_blocks(build):
         run.start().evict()
         patch.setattr("asyncio.order", "ba")
         assert "The code has not changed" in block_of(run.load).message
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("quote", True), ("tag", False)])
+def test_a_set_in_another_order_blocks_only_if_the_result_could_follow_it(build, name, blocks):
+    line = f"await {name}(OrderedSet(ITEMS))"  # Stands for a set under two hash seeds.
+    run = Run(build(line)).start()
+    run.deploy(build(line, edit=('"rope", "lamp"', '"lamp", "rope"')))
+    if blocks:
+        assert "a set in another order" in block_of(run.load).message
+    else:
+        assert run.finish().waiting == []
+    run.evict()
 
 
 def test_volatile_takes_names():

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import typing
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, TypeVar
 
@@ -83,6 +83,8 @@ class Signature:
             returns = (Any, *typing.get_args(returns))[-1]  # The awaited value is stored.
         never = returns in (typing.NoReturn, typing.Never)
         self.result = Serializer(Any if never else returns, f"The result of {name}")
+        kind = typing.get_origin(returns) or returns
+        self.may_return_sequence = kind in (Any, list, tuple, Sequence, Iterable)
 
     def _bind(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> inspect.BoundArguments:
         try:

@@ -36,6 +36,10 @@ _OTHER_HASH_SEED = (
     "The run began on an older release, where the order of a decoded set depends on Python's hash "
     "seed. Run it on a worker with the PYTHONHASHSEED and the code that began it, or reset it."
 )
+_SORT_THE_SET = (
+    "The recorded result may follow the recorded order. Give every worker the hash seed that "
+    "recorded it, and pass sorted() lists in new code."
+)
 _VOLATILE = " If the value is meant to differ, name it in the call's volatile= option."
 
 
@@ -57,6 +61,10 @@ class _Mismatch(Struct, frozen=True):
     code: str
     recorded_sites: list[CallSite]
     sites: list[CallSite]
+
+
+class _SetOrder:
+    """Only the order of a set differs, and the items of the result may follow that order."""
 
 
 class CallMatcher:
@@ -134,6 +142,10 @@ class CallMatcher:
         compared = self._state.call_read_only("a payload's type", _compare, call, stored, unchanged)
         if compared is None:
             return
+        if isinstance(compared, _SetOrder):
+            history = show_call(call.name, stored)
+            found = self._mismatch(recorded, history, "the same call with a set in another order")
+            raise self._block(found, advice=_SORT_THE_SET)
         had, asked, code = compared
         found = self._mismatch(recorded, show_call(call.name, stored), code)
         if unchanged:
@@ -189,7 +201,7 @@ class CallMatcher:
 
 def _compare(
     call: Call, stored: Encoded, key_order_counts: bool
-) -> tuple[bytes, bytes, str] | None:
+) -> tuple[bytes, bytes, str] | _SetOrder | None:
     """Return None if the call is the recorded one, or else both canonical forms and its text."""
     try:
         encoded = call.encode()
@@ -202,8 +214,10 @@ def _compare(
         # The recorded value may no longer decode, and a user's `__eq__` may raise anything.
         with suppress(Exception):
             had = call.canonical(call.reencode(stored))
-            if call.decodes_equal(stored, encoded):
-                return None
+            if had != asked and call.decodes_equal(stored, encoded):
+                return (
+                    _SetOrder() if call.signature and call.signature.may_return_sequence else None
+                )
         same = had == asked
     else:
         # A dict that was built from a set has another order, and so may the activity's result.
