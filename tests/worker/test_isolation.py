@@ -40,7 +40,7 @@ class BadTurn(Workflow):
         return 0
 
     async def handle(self) -> int:
-        if FIXED or os.path.exists("fixed"):
+        if FIXED or os.path.exists("fixed"):  # driftway: allow
             return 1
         os._exit(9)
 
