@@ -24,18 +24,18 @@ class BatchSender(Generic[T]):
     """Sends batches, and keeps one bad value or one locked row from failing or stalling the rest.
 
     A batch that fails is split in two and retried in the background, until the item at fault is
-    alone. That item goes to `fail`, or is retried for `patience` seconds if its row is locked.
+    alone. That item goes to `fail`, or is retried for `lock_retry_seconds` if its row is locked.
     """
 
     def __init__(
         self,
         send: Callable[[list[T]], Awaitable[None]],
         fail: Callable[[T, Exception], None],
-        patience: float = math.inf,
+        lock_retry_seconds: float = math.inf,
     ) -> None:
         self._send = send
         self._fail = fail
-        self._patience = patience
+        self._lock_retry_seconds = lock_retry_seconds
         self._nowait_until = 0.0
         """After a lock timeout, batches do not wait for locks until this time."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -56,7 +56,7 @@ class BatchSender(Generic[T]):
                 self._nowait_until = now + _NOWAIT_SECONDS
             if locked and len(batch) == 1 and now < deadline:
                 pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
-                self._spawn(self.send(batch, min(deadline, now + self._patience), pause))
+                self._spawn(self.send(batch, min(deadline, now + self._lock_retry_seconds), pause))
             elif len(batch) == 1 or (affects_all and not locked):
                 for item in batch:
                     self._fail(item, error)
@@ -97,9 +97,9 @@ class Batcher(BatchSender[T]):
         send: Callable[[list[T]], Awaitable[None]],
         fail: Callable[[T, Exception], None],
         size: Callable[[T], int] | None = None,
-        patience: float = math.inf,
+        lock_retry_seconds: float = math.inf,
     ) -> None:
-        super().__init__(send, fail, patience)
+        super().__init__(send, fail, lock_retry_seconds)
         self._size = size
         self._waiting: deque[T] = deque()
         self._sending = False

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 
 import anyio
 
-from driftway.client.connection import PATIENCE_SECONDS
+from driftway.client.connection import RETRY_SECONDS
 from tests.e2e.faults.fleet import ROLES, TTL
 
 _CLIENT = "client"
@@ -40,7 +40,7 @@ def schedule(seed, count):
             if len(plan) % 50 == 25:
                 plan.append(("silence", rng.choice(_WORKERS), 0))
             if len(plan) % 100 == 60:
-                plan.append(("remove_postgres", "postgres", PATIENCE_SECONDS + 3))
+                plan.append(("remove_postgres", "postgres", RETRY_SECONDS + 3))
             plan.append((kind, rng.choice(TARGETS[kind]), rng.uniform(0.3, 1.5 * TTL)))
     return plan[:count]
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-MOST_PROCESSES: Final = 256
+MAX_PROCESSES: Final = 256
 
 _SLOTS = re.compile(r"(?P<queue>.+)=(?P<slots>[0-9]{1,9})")
 
@@ -82,7 +82,7 @@ def worker(
         Option(
             envvar="DW_PROCESSES",
             min=1,
-            max=MOST_PROCESSES,
+            max=MAX_PROCESSES,
             metavar="N",
             help="Worker processes; use one for each core.",
         ),

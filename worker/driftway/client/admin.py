@@ -27,7 +27,7 @@ from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.writes import retention, workers
 
 _SHORTEST_RETENTION_SECONDS = 60
-_MOST_INTERVALS = 10_000
+_MAX_INTERVALS = 10_000
 
 
 class Admin:
@@ -103,8 +103,8 @@ class Admin:
     async def traffic(self, interval: Duration, count: int) -> list[TrafficInterval]:
         """Count starts, completions and failures in each of the last `count` intervals."""
         seconds = check_duration(interval, "interval")
-        if not 1 <= count <= _MOST_INTERVALS:
-            raise UsageError(f"The count is {count}. Give 1 to {_MOST_INTERVALS:,} intervals.")
+        if not 1 <= count <= _MAX_INTERVALS:
+            raise UsageError(f"The count is {count}. Give 1 to {_MAX_INTERVALS:,} intervals.")
         database = await self._connector.database()
         since = (await workers.now(database) // seconds - count + 1) * seconds
         return await stats.traffic(database, since, seconds, count)

@@ -28,7 +28,7 @@ from driftway.store.writes import async_completion, runs
 from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import IdTaken, MessageRefused, NewMessage, NewRun, SendResult
 
-PATIENCE_SECONDS = 10.0
+RETRY_SECONDS = 10.0
 """How long a call keeps retrying while Postgres is unreachable."""
 
 _Start = tuple[NewRun, "asyncio.Future[RunReady | IdTaken | None]"]
@@ -51,7 +51,7 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self.id = new_id()
         self.loop = asyncio.get_running_loop()
-        self._database = Database(settings, retry_seconds=PATIENCE_SECONDS)
+        self._database = Database(settings, retry_seconds=RETRY_SECONDS)
         self._redis = RedisServer(settings)
         self._schema_checked = False
         self._schema_check: asyncio.Task[None] | None = None
@@ -65,10 +65,10 @@ class Connection:
         self.fleet = FleetView(self._database)
         self.results = ResultWaiter(self._database, self.id)
         self._starts: Batcher[_Start] = Batcher(
-            self._start_batch, _fail, lambda call: len(call[0].start), PATIENCE_SECONDS
+            self._start_batch, _fail, lambda call: len(call[0].start), RETRY_SECONDS
         )
         self._sends: Batcher[_Send] = Batcher(
-            self._send_batch, _fail, lambda call: len(call[0].body), PATIENCE_SECONDS
+            self._send_batch, _fail, lambda call: len(call[0].body), RETRY_SECONDS
         )
 
     async def database(self) -> Database:
@@ -186,7 +186,7 @@ class Connection:
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             for batcher in (self._starts, self._sends):
-                with anyio.move_on_after(PATIENCE_SECONDS):
+                with anyio.move_on_after(RETRY_SECONDS):
                     await batcher.flush()
                 batcher.abandon(DriftwayError("The client was closed before this call was sent."))
             await self.external_transactions.close()

@@ -36,8 +36,8 @@ from driftway.store.reads.run_rows import RunRow, TaskRow
 from driftway.store.writes import rollouts, workers
 from driftway.store.writes.workers import WorkerInfo
 
-_MOST_UNREAD = 1000
-_MOST_WAITS = 10
+_MAX_UNREAD = 1000
+_MAX_WAITS = 10
 _TIMER_TURNS = 2000
 """With a limit, only this many of the latest turns that have a timer event are read."""
 
@@ -73,10 +73,10 @@ async def describe(
         limit = check_limit(limit, "items")
         reading = _search_history(reader, limit, with_timeline)
     # Read one item more than is returned, to learn whether the list is truncated.
-    most_unread = min(limit or _MOST_UNREAD, _MOST_UNREAD)
+    max_unread = min(limit or _MAX_UNREAD, _MAX_UNREAD)
     task_limit = (limit and limit + 1) if is_open else 0
     facts, tasks = await asyncio.gather(reading, run_rows.tasks(database, run, task_limit))
-    inbox = await run_rows.unread(database, run, most_unread + 1)
+    inbox = await run_rows.unread(database, run, max_unread + 1)
     bodies = await run_rows.bodies(database, run)
     live = await workers.live(database)
     current = await _current_fingerprint(database, run, live, own_marker)
@@ -97,7 +97,7 @@ async def describe(
         "pending_timers": limit and facts.timers[limit:],
         "pending_children": limit and facts.children[limit:],
         "rejected_messages": limit and facts.rejected[limit:],
-        "unread_messages": unread[most_unread:],
+        "unread_messages": unread[max_unread:],
     }
     truncated = facts.truncated | {field for field, rest in too_long.items() if rest}
     activities = [_pending_activity(task, run, live, database.envelope) for task in tasks[:limit]]
@@ -128,7 +128,7 @@ async def describe(
         pending_activities=activities,
         pending_timers=timers,
         pending_children=children,
-        unread_messages=[_message(event, decode) for event in unread[:most_unread]],
+        unread_messages=[_message(event, decode) for event in unread[:max_unread]],
         rejected_messages=[_message(event, decode) for event in reversed(facts.rejected[:limit])],
         timeline=facts.timeline,
         truncated=sorted(truncated),
@@ -286,9 +286,9 @@ def _step_waits(
     waits += [f"the child {child.id}" for child in children]
     waits += [f"a timer, due {timer.fires_at:%Y-%m-%d %H:%M:%S} UTC" for timer in timers]
     if not complete:
-        waits[_MOST_WAITS:] = ["more"]
-    elif len(waits) > _MOST_WAITS:
-        waits[_MOST_WAITS:] = [f"{len(waits) - _MOST_WAITS:,} more"]
+        waits[_MAX_WAITS:] = ["more"]
+    elif len(waits) > _MAX_WAITS:
+        waits[_MAX_WAITS:] = [f"{len(waits) - _MAX_WAITS:,} more"]
     return waits
 
 

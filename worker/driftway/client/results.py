@@ -18,8 +18,8 @@ from driftway.store.writes import runs
 Key = tuple[str, str | None]
 """A run's chain, and an update's message id, or None to wait for the run to close."""
 
-_MOST_EARLY_PUSHES = 10_000
-_MOST_EARLY_BYTES = 1024
+_MAX_EARLY_PUSHES = 10_000
+_MAX_EARLY_BYTES = 1024
 _POLL_SECONDS = 1.0
 _NOT_FOUND = (
     "The run has closed and has since been pruned, or the transaction that started it has not "
@@ -78,9 +78,9 @@ class ResultWaiter:
             self.checkpoint += 1
             self._early[key] = (
                 self.checkpoint,
-                body if body and len(body) <= _MOST_EARLY_BYTES else None,
+                body if body and len(body) <= _MAX_EARLY_BYTES else None,
             )
-            if len(self._early) > _MOST_EARLY_PUSHES:
+            if len(self._early) > _MAX_EARLY_PUSHES:
                 self._lost_through = max(self._lost_through, self._early.popitem(last=False)[1][0])
         elif body is None:
             self._checks.add(key)

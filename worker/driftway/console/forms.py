@@ -19,7 +19,7 @@ from driftway.model.payloads.json_text import compact
 FORM_BYTES: Final = 8 * PAYLOAD_BYTES
 """The limit on a form. Percent-encoding can triple a payload, and indentation adds more."""
 
-_MOST_FIELDS = 50
+_MAX_FIELDS = 50
 _ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
 
 Values = Mapping[str, str]
@@ -32,7 +32,7 @@ async def read_form(request: Request, limit: int = FORM_BYTES) -> dict[str, str]
         if len(body) > limit:
             raise HTTPException(413, f"The form is over {limit / MIB:.2g} MiB. Send less.")
     try:
-        return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MOST_FIELDS))
+        return dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MAX_FIELDS))
     except ValueError:
         raise UsageError("The form is malformed. Send it URL-encoded, in UTF-8.") from None
 

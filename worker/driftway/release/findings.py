@@ -34,7 +34,7 @@ _SEVERITIES: Final[dict[Kind, Severity]] = {
     "already blocked": "note",
 }
 _EXAMPLES = 5
-_MOST_CAUSES = 500
+_MAX_CAUSES = 500
 _POSITIONS = re.compile(r"(?<=[Ss]tep )\d+|(?<=\[)\d+(?=\])")
 
 
@@ -115,7 +115,7 @@ class Findings:
             exact = (*key, _POSITIONS.sub("", problem.cause))
             # An error's text may quote each run's own data, so the number of distinct causes is
             # capped. Past the cap, problems are grouped by kind and location alone.
-            if exact in self._by_cause or len(self._by_cause) < _MOST_CAUSES:
+            if exact in self._by_cause or len(self._by_cause) < _MAX_CAUSES:
                 key = exact
             if key not in self._by_cause:
                 self._by_cause[key] = _finding(problem)

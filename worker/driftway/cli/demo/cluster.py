@@ -19,7 +19,7 @@ from driftway.devserver.account import Account
 from driftway.devserver.keeper import Keeper, ManagedProcess
 from driftway.process import terminal
 
-PATIENCE_SECONDS: Final = 100
+TIMEOUT_SECONDS: Final = 100
 """Only a guard against a hang: the demo waits for events, never for a fixed time."""
 _POLL_SECONDS = 0.02
 # Well below the default, so that the killed worker's work is taken over quickly.
@@ -87,7 +87,7 @@ class DemoCluster:
         `expected_text`.
         """
         process = self._launch(build, command)
-        ended, text = process.wait(PATIENCE_SECONDS), process.log.read_text("utf-8", "replace")
+        ended, text = process.wait(TIMEOUT_SECONDS), process.log.read_text("utf-8", "replace")
         if ended != status or not all(words in text for words in expected_text):
             _show_log(process)
             raise DemoError(
@@ -109,18 +109,18 @@ class DemoCluster:
         self._live.remove(worker)
         worker.send(number)
         expected = -number if number is signal.SIGKILL else 0
-        if (status := worker.wait(PATIENCE_SECONDS)) != expected:
+        if (status := worker.wait(TIMEOUT_SECONDS)) != expected:
             _show_log(worker)
             raise DemoError(f"After {number.name}, a worker's status is {status}, not {expected}.")
 
     async def until(self, happened: Callable[[], Awaitable[bool]], what: str) -> None:
-        deadline = anyio.current_time() + PATIENCE_SECONDS
+        deadline = anyio.current_time() + TIMEOUT_SECONDS
         while not await happened():
             died = any(worker.status() is not None for worker in self._live)
             if died or anyio.current_time() > deadline:
                 for worker in self._live:
                     _show_log(worker)
-                cause = "A worker exited" if died else f"{PATIENCE_SECONDS} seconds passed"
+                cause = "A worker exited" if died else f"{TIMEOUT_SECONDS} seconds passed"
                 raise DemoError(f"{cause} while the demo waited for {what}.")
             await anyio.sleep(_POLL_SECONDS)
 

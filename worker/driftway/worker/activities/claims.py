@@ -67,7 +67,7 @@ class TaskClaimer:
         self._offers = {pool: _Offers() for pool in admission.pools}
 
     @property
-    def busy(self) -> bool:
+    def claiming(self) -> bool:
         """Whether a claim may be in flight."""
         return self._lease_lock.locked()
 
