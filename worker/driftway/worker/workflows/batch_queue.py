@@ -42,16 +42,16 @@ class BatchQueue(Generic[T]):
             limit -= 1
             yield items.popleft()
 
-    async def serve(self, step: Callable[[], Awaitable[None]]) -> None:
-        """Until cancelled, call `step` whenever items are waiting. It must `take` a batch."""
+    async def serve(self, process: Callable[[], Awaitable[None]]) -> None:
+        """Until cancelled, call `process` whenever items are waiting. It must `take` a batch."""
         async with anyio.create_task_group() as group:
             for _ in range(self._consumers):
-                group.start_soon(self._consume, step)
+                group.start_soon(self._consume, process)
 
-    async def _consume(self, step: Callable[[], Awaitable[None]]) -> None:
+    async def _consume(self, process: Callable[[], Awaitable[None]]) -> None:
         while True:
             await self._start_signals.get()
             while self._items:
-                await step()
+                await process()
                 await asyncio.sleep(0)  # Let the tasks that this batch woke add to the next one.
             self._active -= 1

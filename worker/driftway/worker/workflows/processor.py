@@ -115,15 +115,15 @@ class WorkflowProcessor:
         """Process runs until cancelled."""
         try:
             async with anyio.create_task_group() as group:
-                group.start_soon(self._table.to_load.serve, self._load_step)
-                group.start_soon(self._table.to_advance.serve, self._turn_step)
+                group.start_soon(self._table.to_load.serve, self._load_next_batch)
+                group.start_soon(self._table.to_advance.serve, self._advance_next_batch)
         finally:
             for sender in (self._loads, self._commits, self._refusals):
                 sender.abandon()
 
     # LOADING
 
-    async def _load_step(self) -> None:
+    async def _load_next_batch(self) -> None:
         await self._loads.send(list(self._table.to_load.take()))
 
     async def _load(self, batch: list[InFlightRun]) -> None:
@@ -191,7 +191,7 @@ class WorkflowProcessor:
 
     # READY
 
-    async def _turn_step(self) -> None:
+    async def _advance_next_batch(self) -> None:
         """Run workflow code for a batch of ready runs, then commit their turns together.
 
         This starts only when a commit can go out at once, so each turn takes every local result

@@ -1,4 +1,4 @@
-"""The runs that a worker is working on, and the queues in which they wait for their next step."""
+"""The runs that a worker is working on, and the queues in which they wait for a load or a turn."""
 
 import contextlib
 from collections import deque
@@ -45,7 +45,7 @@ class RunTable:
 
     The poller, the dispatcher and the query executor `wake` runs here, and local activities
     `deliver` their results. `WorkflowProcessor` consumes `to_load` and `to_advance`, and calls
-    `schedule` whenever a run has finished a step.
+    `schedule` whenever a run is back in the state `IDLE`.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class RunTable:
         self.to_advance: BatchQueue[InFlightRun] = BatchQueue(consumers=2)
         self.capacity = Capacity(MAX_RUNS_IN_FLIGHT)
         self.load_budget = Capacity(MAX_LOADED_BYTES)
-        self.admitted = 0
+        self.total_added = 0
         """How many times a run has entered the table."""
         self.sweep_wakeup = Wakeup()
         """Wakes the sweep when a timer that this worker committed is due."""
@@ -90,7 +90,7 @@ class RunTable:
         if (run := self._runs.get(id)) is not None:
             run.wake(forced)
         elif (postponed := self._postponed) is None:
-            run = self._admit(id)
+            run = self._add(id)
             run.wake(forced)
             self._enqueue(run, accepting=True)
         elif len(postponed) < MAX_RUNS_IN_FLIGHT:  # A sweep finds the rest.
@@ -101,14 +101,14 @@ class RunTable:
         if (run := self._runs.get(result.run)) is not None:
             run.add_result(result)
         else:
-            run = self._admit(result.run)
+            run = self._add(result.run)
             run.add_result(result)
             self._enqueue(run, accepting=True)
 
     def isolate(self, id: str) -> None:
         """Take a turn of a poison candidate, even while the table is paused."""
         known = self._runs.get(id)
-        run = known or self._admit(id)
+        run = known or self._add(id)
         run.isolate()
         if known is None:
             self._enqueue(run, accepting=True)
@@ -129,7 +129,7 @@ class RunTable:
             self.wake(id, forced)
 
     def schedule(self, run: InFlightRun) -> None:
-        """Free what an idle run's last step held. Then queue its next step, or release it."""
+        """Free an idle run's load budget and replay slot. Then queue the run, or release it."""
         if run.loaded_bytes or self._replaying:
             self.load_budget.give_back(run.loaded_bytes)
             run.loaded_bytes = 0
@@ -161,10 +161,10 @@ class RunTable:
             run.discard_cached()
         self._cache.clear()
 
-    def _admit(self, id: str) -> InFlightRun:
+    def _add(self, id: str) -> InFlightRun:
         run = self._runs[id] = InFlightRun(id, self._cache.take(id))
         self.capacity.free -= 1
-        self.admitted += 1
+        self.total_added += 1
         return run
 
     def _enqueue(self, run: InFlightRun, accepting: bool) -> None:

@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 class RunState(Enum):
     IDLE = auto()
-    """Between steps. The driver calls `schedule` before it yields to the event loop."""
+    """Not queued for anything. The driver calls `schedule` before it yields to the event loop."""
     LOADING = auto()
     """The run's row, inbox and missing history are being read."""
     WAITING_TO_REPLAY = auto()
@@ -42,7 +42,7 @@ class InvalidTransitionError(RuntimeError):
 
 
 class RunStateMachine(Generic[R]):
-    """Decides a run's next step, and holds the results (`R`) of its local activities.
+    """Decides a run's next state, and holds the results (`R`) of its local activities.
 
     Wake-ups and results can arrive in any state. Each result leaves exactly once: in a turn that
     is committed, or through `give_up`, whose caller writes it to the run's inbox.
@@ -91,7 +91,7 @@ class RunStateMachine(Generic[R]):
         self.results.append(result)
 
     def schedule(self, *, cached: bool, accepting: bool) -> RunState:
-        """Choose the next step. A worker that is not `accepting` work only commits its results."""
+        """Choose the next state. A worker that is not `accepting` work only commits its results."""
         if self.state is not IDLE:
             raise self._invalid()
         if self.results and cached and not self.woken:
