@@ -17,7 +17,7 @@ _IGNORED_FIELDS = frozenset({"ctx", "kind", "simple", "str", "type_comment"})
 @dataclass(frozen=True)
 class Outline:
     parts: tuple[str | ast.expr | Statement, ...]
-    """Text, with nodes as placeholders for outside names and nested `def` and `class`."""
+    """Text, with nodes as placeholders for non-local names and nested `def` and `class`."""
     calls: tuple[ast.Call, ...]
 
 

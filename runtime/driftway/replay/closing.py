@@ -1,4 +1,4 @@
-"""Decides when a run that has an exit may close, and closes it.
+"""Decides when a run whose code has returned or raised may close, and closes it.
 
 The run first waits for sagas that are undoing and for tasks that are cleaning up after a cancel.
 Unless it failed or was cancelled, it also waits for its handlers. Then it cancels the remaining

@@ -163,7 +163,7 @@ class Execution:
         return self._runtime.steps.open[step].serializer.decode(result)
 
     def fail(self, error: BaseException) -> None:
-        """Block the run for an outside reason, such as a turn that takes too long."""
+        """Block the run for a reason that the caller found, such as a turn that takes too long."""
         self._state.fail(error)
 
     def replay(self, turn: Turn, on_result: ResultListener | None = None) -> None:
@@ -288,7 +288,7 @@ class Execution:
         loop.begin_turn()
         if at > state.now:
             state.now = at
-        last_earlier_step = state.steps
+        last_step_before_turn = state.steps
         fired: list[int] = []
         resolved = woken = False
         for event in inputs:
@@ -331,14 +331,14 @@ class Execution:
         for step in fired:
             self._fire_timer(step)
         if fire_due_timers and runtime.timers is not None:
-            self._fire_due_timers(runtime.timers, last_earlier_step)
+            self._fire_due_timers(runtime.timers, last_step_before_turn)
         self._end_turn()
 
-    def _fire_due_timers(self, timers: Timers, last_earlier_step: int) -> None:
+    def _fire_due_timers(self, timers: Timers, last_step_before_turn: int) -> None:
         """Fire the due timers that earlier turns started."""
         state, runtime = self._state, self._runtime
         while timer := timers.earliest():
-            if timer.due > state.now or timer.step > last_earlier_step or state.halted:
+            if timer.due > state.now or timer.step > last_step_before_turn or state.halted:
                 return
             exit = runtime.lifecycle.exit
             if exit is not None and Closer(runtime, self._handlers, exit).is_ready():

@@ -1,4 +1,4 @@
-"""Starts a run's body, delivers its cancellation, and records how it exits."""
+"""Starts a run's body (its `handle` method), delivers its cancellation, and records its exit."""
 
 import asyncio
 from contextvars import Context

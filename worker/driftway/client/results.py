@@ -16,7 +16,10 @@ from driftway.store.reads.run_rows import RunStatus
 from driftway.store.writes import runs
 
 Key = tuple[str, str | None]
-"""A run's chain, and an update's message id, or None to wait for the run to close."""
+"""What a call waits for: the id of a row in `runs`, and the message id of an update.
+
+The message id is None when the call waits for the run to close.
+"""
 
 _MAX_EARLY_PUSHES = 10_000
 _MAX_EARLY_BYTES = 1024
@@ -31,6 +34,10 @@ class ResultWaiter:
     """Owns the futures of a client's waiting calls.
 
     `Run.result` and `Run.update` wait on it. `Connection` feeds it pushes and runs its `poll` task.
+
+    A push can arrive before anyone waits for it. Such early pushes are numbered and kept, up to a
+    limit. A checkpoint is a position in that numbering. It tells `wait` whether a push may have
+    been lost since the caller's write, in which case Postgres is read at once.
     """
 
     def __init__(self, database: Database, watcher: str) -> None:

@@ -1,1 +1,1 @@
-"""Monitoring for operators: queue status, `dw doctor`, health probes and Prometheus metrics."""
+"""Monitoring for operators: `dw doctor`, health probes and Prometheus metrics."""

@@ -197,7 +197,10 @@ class Worker:
             await self._session.catch_up()
 
     def idle_token(self) -> int | None:
-        """For the test kit: return None while busy, or else a number that any new run changes."""
+        """For the test kit: return None while work is in flight, or else a count of runs taken up.
+
+        The same number from two calls means that the worker took up no run between them.
+        """
         return None if self._session is None else self._session.idle_token()
 
     def _new_info(self) -> WorkerInfo:

@@ -1,8 +1,9 @@
-"""Remembering which decoded records have passed their clock checks.
+"""Exempting records that were already accepted from validators that read the clock.
 
-A sender validates a value in full before it stores it. That would reject a booking that was valid
-when the run received it, and that the run passes on after its date. So a record is exempt from its
-clock checks while it equals one that this process has decoded and still holds.
+Such a validator, for example "the date must be in the future", is called a clock check. A sender
+validates a value in full before it stores it. Suppose that a run receives a valid booking, and
+passes it to an activity after its date: the check would now fail. A record is therefore exempt from
+its clock checks while it equals one that this process has decoded and still holds.
 """
 
 import weakref

@@ -50,7 +50,9 @@ class LoadedRun(Struct):
     status: Status | Literal["delayed"]
     generation: int
     seq: int
+    """The number of the last committed turn. Numbering continues across generations."""
     base_seq: int
+    """The number of the last turn of the previous generation, or 0."""
     read: int
     """How many inbox entries turns have consumed."""
     sent: int
@@ -58,10 +60,12 @@ class LoadedRun(Struct):
     fingerprint: str | None
     parent_id: str | None
     start: str | None
+    """The encoded `Start`, until the first turn has moved it into history."""
     block: str | None
     refused: list[str] | None
     """The source digests of the builds that could not advance the run."""
     times: list[float] | None
+    """The time of each of `turns`."""
     turns: list[str] | None
     """The next page of history."""
     inbox: list[str | None] | None
@@ -170,6 +174,7 @@ class Commit(Struct, gc=False):
     seq: int
     read_from: int
     read_to: int
+    """The turn consumed the inbox entries after `read_from`, up to and including this one."""
     at: float
     events: str | None
     wake_at: float | None

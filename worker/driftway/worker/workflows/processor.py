@@ -242,7 +242,7 @@ class WorkflowProcessor:
             if not over_limit or row.inbox_complete or run.needs_whole_inbox:
                 self._refuse(run, row, blocked.block)
                 return None
-            run.restart(whole_inbox=True)  # A cancel further on would let it go past the limit.
+            run.restart(whole_inbox=True)  # The inbox may hold a cancel, which raises the limit.
         else:
             run.took_turn()
             reserved = []
@@ -252,7 +252,8 @@ class WorkflowProcessor:
                     new.leased = True
                     reserved.append(task)
             return _PendingTurn(run, cached, commit, len(events), reserved, started_at)
-        # Outside the handlers, or unwinding workflow code would see their exception as its context.
+        # This unwinds workflow code. In an `except` block, that code would see our exception as
+        # the `__context__` of its own.
         self._reload(run)
         return None
 
