@@ -37,7 +37,8 @@ def how_moved(
     if any(map(loops, _loops(before), _loops(now))):
         return "The items of the loop around this call were added to, removed or reordered."
     if is_timer and [site.position for site in before] == [site.position for site in now]:
-        return None  # Only the durations changed, as when 1 and 3 days become 3 and 7.
+        # One timer may take another's old duration, as when 1 and 3 days become 3 and 7.
+        return None
     left = [site for site in before if site.statement.digest not in _digests(now)]
     arrived = [site for site in now if site.statement.digest not in _digests(before)]
     for site in left:

@@ -145,7 +145,7 @@ class Connection:
     async def send(
         self, message: NewMessage, transaction: "ExternalConnection | None" = None
     ) -> SendResult:
-        """Send a message, retrying for as long as the run refuses messages because it is closing."""
+        """Send a message, retrying while the run refuses messages because it is closing."""
         pause = 0.002
         while True:
             if transaction is None:
