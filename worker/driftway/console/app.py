@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from driftway.console.guard import SIGN_IN, Guard, sign_in
+from driftway.console.middleware import SIGN_IN, Guard, sign_in
 from driftway.console.pages import PAGES
 from driftway.console.pages.actions import status_of
 from driftway.console.rendering import STATIC, templates

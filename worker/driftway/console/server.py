@@ -11,12 +11,12 @@ import uvloop
 
 from driftway.console.access import Access
 from driftway.console.app import application
-from driftway.console.guard import SIGN_IN
+from driftway.console.middleware import SIGN_IN
 from driftway.console.pages import PAGES
 from driftway.console.site import Site
 from driftway.model.config.settings import Settings
 from driftway.model.errors import SchemaError, UsageError
-from driftway.monitoring import web
+from driftway.monitoring import http_server
 
 DEFAULT_PORT: Final = 8420
 
@@ -25,7 +25,7 @@ _LOCAL_NAMES = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 
 def _listen(host: str, port: int, or_any_port: bool) -> socket.socket:
     try:
-        return web.listen(host, port)
+        return http_server.listen(host, port)
     except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
         taken = getattr(error, "errno", None) == errno.EADDRINUSE
         if taken and or_any_port:
@@ -62,7 +62,7 @@ class Console:
             raise UsageError("The host is empty. Give an address, such as 127.0.0.1.")
         access.serve_on(host)
         self._site = Site(settings, access, PAGES)
-        self._server = web.HttpServer(application(self._site))
+        self._server = http_server.HttpServer(application(self._site))
         self._socket = _listen(host, port, or_any_port)
         name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"

@@ -25,7 +25,7 @@ from driftway.model.config.settings import Settings
 from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.log import log
 from driftway.model.names import NO_MARKER, trim
-from driftway.monitoring import metrics, web
+from driftway.monitoring import http_server, metrics
 from driftway.routing.connection import RedisConnection, RedisServer
 from driftway.routing.queue_status import queue_statuses
 from driftway.store.database import Database
@@ -59,7 +59,7 @@ class Probes:
                 "0.0.0.0:9464 to be reached from other machines."
             )
         try:
-            self._socket = web.listen(found["ipv6"] or found["host"], int(found["port"]))
+            self._socket = http_server.listen(found["ipv6"] or found["host"], int(found["port"]))
         except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded.
             cause = str(error).partition(" (while")[0]
             raise UsageError(
@@ -84,7 +84,9 @@ class Probes:
     @contextmanager
     def in_background(self) -> Iterator[None]:
         routes = {"/healthz": self._health, "/readyz": self._readiness, "/metrics": self._metrics}
-        server = web.HttpServer(Starlette(routes=[Route(*route) for route in routes.items()]))
+        server = http_server.HttpServer(
+            Starlette(routes=[Route(*route) for route in routes.items()])
+        )
 
         async def run() -> None:
             try:

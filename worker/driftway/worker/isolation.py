@@ -92,7 +92,9 @@ class Isolation:
         admission = self._admission
 
         def alone() -> bool:
-            return self._run_table.idle and admission.holds_only(task) and not self._claimer.claiming
+            return (
+                self._run_table.idle and admission.holds_only(task) and not self._claimer.claiming
+            )
 
         if not candidate.crashed_in_isolation:
             return await _wait_until(alone, _FIRST_DRAIN_SECONDS)

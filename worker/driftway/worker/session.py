@@ -157,7 +157,9 @@ class WorkerSession:
 
     def idle_token(self) -> int | None:
         """Return None if there is work in flight, or else a counter that any new run changes."""
-        return self._run_table.total_added if self._idle and not self._poller.claiming_runs else None
+        return (
+            self._run_table.total_added if self._idle and not self._poller.claiming_runs else None
+        )
 
     def slots(self) -> list[Slots]:
         return self._activities.slot_usage()

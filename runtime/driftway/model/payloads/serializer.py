@@ -13,15 +13,15 @@ from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.limits import PAYLOAD_BYTES
-from driftway.model.payloads.accepted import (
+from driftway.model.payloads.annotations import Contents, UnstorableError
+from driftway.model.payloads.clock_checks import POST_INIT
+from driftway.model.payloads.clock_exemptions import (
     accepted_keys,
     checked_records,
     checks_on,
     record_key,
     remember_decoded,
 )
-from driftway.model.payloads.annotations import Contents, UnstorableError
-from driftway.model.payloads.clock_checks import POST_INIT
 from driftway.model.payloads.decoders import Decode, decoder_for
 from driftway.model.payloads.notes import (
     NO_NOTES,

@@ -13,7 +13,7 @@ from driftway.store.writes.tasks import LeasedTask
 from driftway.store.writes.turns import NewTask
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.executor import ActivityExecutor
-from driftway.worker.activities.held import HeldTasks
+from driftway.worker.activities.held_tasks import HeldTasks
 from driftway.worker.activities.permits import Permits
 from driftway.worker.activities.slots import SlotPool
 from driftway.worker.status import SessionStatus

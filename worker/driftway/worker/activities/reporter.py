@@ -13,7 +13,7 @@ from driftway.store.writes.async_completion import DeferredAttempt
 from driftway.store.writes.tasks import FinishedAttempt, LeasedTask
 from driftway.worker.activities import attempt as attempts
 from driftway.worker.activities.attempt import ActivityTask
-from driftway.worker.activities.held import HeldTasks
+from driftway.worker.activities.held_tasks import HeldTasks
 from driftway.worker.dispatcher import Dispatcher
 
 

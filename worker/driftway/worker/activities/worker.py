@@ -12,7 +12,7 @@ from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.claims import TaskClaimer
 from driftway.worker.activities.executor import ActivityExecutor
-from driftway.worker.activities.held import HeldTasks
+from driftway.worker.activities.held_tasks import HeldTasks
 from driftway.worker.activities.permits import Permits
 from driftway.worker.activities.reporter import OutcomeReporter
 from driftway.worker.activities.slots import create_pools
