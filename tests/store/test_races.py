@@ -1,4 +1,4 @@
-"""The rules under "Races" in docs/architecture.md, each at the level of the SQL that keeps it."""
+"""The "Race rules" of docs/architecture.md, each at the level of the SQL that keeps it."""
 
 import asyncio
 import random
