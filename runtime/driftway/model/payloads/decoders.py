@@ -131,7 +131,7 @@ def _with_stand_ins(annotation: Any, stand_ins: _StandIns) -> Any:
             build = _choice_reader
         elif hasattr(cls, "__value__"):
             build = _alias_reader
-        elif isinstance(cls, type) and _is_record(cls):
+        elif isinstance(cls, type) and is_record(cls):
             build = _record_reader
         elif isinstance(origin, type) and origin.__module__ in ("builtins", "collections.abc"):
             examine(origin, _StandIn)
@@ -154,7 +154,7 @@ def _name(annotation: Any) -> str:
     return getattr(annotation, "__name__", None) or "union"
 
 
-def _substitute(hint: Any, generic: Any) -> Any:
+def substitute(hint: Any, generic: Any) -> Any:
     """Return the hint with its type variables replaced by the type arguments of `generic`."""
     variables = getattr(get_origin(generic), "__parameters__", ())
     given = dict(zip(variables, get_args(generic), strict=False))
@@ -178,17 +178,38 @@ def _choice_reader(annotation: Any, stand_ins: _StandIns) -> Read:
 
 
 def _alias_reader(annotation: Any, stand_ins: _StandIns) -> Read:
-    target = _with_stand_ins(_substitute(annotation.__value__, annotation), stand_ins)
+    target = _with_stand_ins(substitute(annotation.__value__, annotation), stand_ins)
     return lambda parsed, decoding: decoding.convert(parsed, target)
 
 
-def _is_record(cls: type) -> bool:
+def is_record(cls: type) -> bool:
     return (
         dataclasses.is_dataclass(cls)
         or issubclass(cls, Struct)
         or hasattr(cls, "__required_keys__")
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )
+
+
+def required_fields(cls: Any, hints: dict[str, Any]) -> dict[str, bool]:
+    """Return a record's fields in order, and whether each is required."""
+    if issubclass(cls, Struct):
+        return {field.name: field.required for field in msgspec.structs.fields(cls)}
+    if issubclass(cls, dict):
+        # __required_keys__ cannot see into annotations that are strings.
+        keys = vars(cls)["__required_keys__"]
+        return {
+            name: get_origin(hint) is Required
+            or (name in keys and get_origin(hint) is not NotRequired)
+            for name, hint in hints.items()
+        }
+    if issubclass(cls, tuple):
+        row: Any = cls
+        return {name: name not in row._field_defaults for name in row._fields}
+    return {
+        field.name: field.default is field.default_factory is dataclasses.MISSING
+        for field in dataclasses.fields(cls)
+    }
 
 
 def _record_reader(annotation: Any, stand_ins: _StandIns) -> Read:
@@ -198,38 +219,22 @@ def _record_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     options: dict[str, Any] = {}
     not_in_init: list[str] = []
     if issubclass(cls, Struct):
-        fields = msgspec.structs.fields(cls)
-        required = {field.name: field.required for field in fields}
         for option in ("tag", "tag_field", "array_like", "forbid_unknown_fields"):
             options[option] = getattr(cls.__struct_config__, option)
-        options["rename"] = {field.name: field.encode_name for field in fields}
-    elif issubclass(cls, dict):
-        # __required_keys__ cannot see into annotations that are strings.
-        keys = vars(cls)["__required_keys__"]
-        required = {
-            name: get_origin(hint) is Required
-            or (name in keys and get_origin(hint) is not NotRequired)
-            for name, hint in hints.items()
-        }
+        options["rename"] = {field.name: field.encode_name for field in msgspec.structs.fields(cls)}
     elif issubclass(cls, tuple):
-        row: Any = cls
-        required = {name: name not in row._field_defaults for name in row._fields}
         options["array_like"] = True
-    else:
+    elif not issubclass(cls, dict):
         if any(isinstance(hint, dataclasses.InitVar) for hint in hints.values()):
             raise TypeError(f"{cls.__name__} has an InitVar, which is not kept. Make it a field")
-        required = {
-            field.name: field.default is field.default_factory is dataclasses.MISSING
-            for field in dataclasses.fields(cls)
-        }
         not_in_init = [field.name for field in dataclasses.fields(cls) if not field.init]
     struct_fields = [
         (
             name,
-            _with_stand_ins(_substitute(hints.get(name, Any), annotation), stand_ins),
+            _with_stand_ins(substitute(hints.get(name, Any), annotation), stand_ins),
             NODEFAULT if needed else UNSET,
         )
-        for name, needed in required.items()
+        for name, needed in required_fields(cls, hints).items()
     ]
     struct = msgspec.defstruct(cls.__name__, struct_fields, kw_only=True, **options)
     if post_init_reads_clock(cls):

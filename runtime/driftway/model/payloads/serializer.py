@@ -202,17 +202,17 @@ class Serializer:
     """
 
     __slots__ = (
-        "_annotation",
         "_decode",
         "_decode_validated",
         "_has_clock_checks",
         "_has_sets",
+        "annotation",
         "what",
     )
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
-        self._annotation = annotation
+        self.annotation = annotation
         self._decode_validated: Decode | None = None
         try:
             self._decode, contents = decoder_for(annotation)
@@ -282,7 +282,7 @@ class Serializer:
         decode = self._decode
         if POST_INIT in notes.validated:
             if self._decode_validated is None:
-                self._decode_validated = decoder_for(self._annotation, validated=True)[0]
+                self._decode_validated = decoder_for(self.annotation, validated=True)[0]
             decode = self._decode_validated
         token = VALIDATED.set(notes.validated)
         try:

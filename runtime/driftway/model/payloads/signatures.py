@@ -53,6 +53,7 @@ class Signature:
         hints = _annotations(fn, name)
         parameters = list(inspect.signature(fn).parameters.values())[method:]
         self._signature = inspect.Signature(parameters)
+        self.parameters = [p.replace(annotation=hints.get(p.name, Any)) for p in parameters]
         self.positional_names: list[str] = []
         self._positional: list[Serializer] = []
         self._keywords: dict[str, Serializer] = {}
