@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
+from driftway.model.events import to_text
 from driftway.store.database import Database
 
 
@@ -112,15 +113,29 @@ async def call_for_notifications(
 async def call_named(
     database: Database, routine: str, arguments: dict[str, Any], *, may_split: bool = False
 ) -> tuple[list[Row], list[Notification]]:
-    """Like `call`, but pass each argument by the name of the routine's parameter."""
+    """Like `call`, but pass each argument by the name of the routine's parameter.
+
+    For a value from `array_literal`, add its type to the name: `_seqs::integer[]`.
+    """
     statement = _named_statement(routine, tuple(arguments))
     return await call(database, statement, *arguments.values(), may_split=may_split)
 
 
 @functools.cache
 def _named_statement(routine: str, parameters: tuple[str, ...]) -> str:
-    listed = ", ".join(f"{name} => ${n}" for n, name in enumerate(parameters, 1))
-    return f"SELECT * FROM {routine}({listed})"
+    listed = []
+    for number, parameter in enumerate(parameters, 1):
+        name, _, cast = parameter.partition("::")
+        listed.append(f"{name} => ${number}::text::{cast}" if cast else f"{name} => ${number}")
+    return f"SELECT * FROM {routine}({', '.join(listed)})"
+
+
+def array_literal(values: Sequence[float | str | None]) -> str:
+    """Write finite numbers, booleans or ids as a Postgres array. Not for text from users.
+
+    asyncpg takes five times as long, because it asks whether each element is itself an array.
+    """
+    return f"{{{to_text(values)[1:-1]}}}"
 
 
 def runs_of(rows: Iterable[Row], kind: str) -> set[str]:

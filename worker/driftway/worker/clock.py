@@ -11,7 +11,7 @@ class Clock:
 
     def now(self) -> float:
         """Return the time in whole microseconds, so that it survives storage in history exactly."""
-        return round(time.monotonic() + self._offset, 6)
+        return round((time.monotonic() + self._offset) * 1e6) / 1e6
 
     def observe(self, reading: float, asked_at: float) -> None:
         """Adjust as little as possible to fit a reading taken between `asked_at` and now."""

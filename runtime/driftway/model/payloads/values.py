@@ -177,7 +177,10 @@ def survey(root: object, *, untyped: bool = False) -> int:
             if kind is list:
                 next_level += value
             elif isinstance(value, dict):
-                next_level += value
+                try:
+                    bytes_left -= len("".join(value))  # The keys are nearly always strings.
+                except TypeError:
+                    next_level += value
                 next_level += value.values()
                 if untyped and len(set(map(type, value))) > 1:
                     _check_keys(value, root)
