@@ -12,14 +12,17 @@ from types import MappingProxyType, ModuleType
 from typing import Any
 
 from driftway.definition.class_statements import home_of
+from driftway.definition.contracts import activity_contract
 from driftway.definition.definition import Definition, define_with
 from driftway.definition.hazards import HazardsError
 from driftway.definition.live_objects import attributes, is_a, is_served
 from driftway.definition.project import Project
 from driftway.definition.scanner import Scanner
 from driftway.definition.sources import Namespace, Source
+from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
 from driftway.model.locations import format_location
+from driftway.model.payloads.shape_reader import ShapeReader
 from driftway.workflow import Activity, Workflow
 
 
@@ -41,6 +44,14 @@ class App:
     def digest(self) -> str:
         """The source digest: a short hash of the project's loaded modules. Any edit changes it."""
         return _digest(self.homes)
+
+    @cached_property
+    def activity_contracts(self) -> Mapping[str, Contract]:
+        """The contract of each activity, by name. A workflow's is `Definition.contract`."""
+        return {
+            name: activity_contract(activity, ShapeReader())
+            for name, activity in sorted(self.activities.items())
+        }
 
     @staticmethod
     def of(*items: ModuleType | type[Workflow] | Activity[..., Any]) -> App:

@@ -10,6 +10,7 @@ from driftway.definition.call_sites import CallSites
 from driftway.definition.change_points import change_points
 from driftway.definition.class_attributes import ClassAttributes, mutable_attributes
 from driftway.definition.class_statements import home_of
+from driftway.definition.contracts import workflow_contract
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
 from driftway.definition.project import Project
@@ -17,7 +18,9 @@ from driftway.definition.revision import revision
 from driftway.definition.scanner import Scanner, Unit
 from driftway.definition.sources import Source
 from driftway.model.changes import ChangePoint
+from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
+from driftway.model.payloads.shape_reader import ShapeReader
 from driftway.workflow import Workflow
 from driftway.workflow.declare import Interface, interface_of, is_workflow
 
@@ -48,6 +51,11 @@ class Definition:
     @cached_property
     def call_sites(self) -> CallSites:
         return CallSites(self.covered)
+
+    @cached_property
+    def contract(self) -> Contract:
+        """What stored data and senders rely on. It can change while the fingerprint does not."""
+        return workflow_contract(self.cls, self.reaches, ShapeReader())
 
     @cached_property
     def revision(self) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from driftway.model.changes import ChangePoint
+from driftway.model.contracts import StoredContract
 from driftway.model.errors import UsageError
 from driftway.model.events import Delivery, Start, Turn
 from driftway.model.status import Status
@@ -33,6 +34,8 @@ class Export(Struct, frozen=True, kw_only=True):
     unread: list[Delivery]
     """The entries in the run's inbox."""
     turns: list[Turn]
+    contracts: tuple[StoredContract, ...] = ()
+    """The contracts under which the run's data was stored, the first to be loaded first."""
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)

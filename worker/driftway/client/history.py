@@ -2,11 +2,12 @@
 
 from driftway.client.views import HistoryEvent, utc_time
 from driftway.model import events as e
+from driftway.model.contracts import contracts_in_force
 from driftway.model.exports import FORMAT, Export
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
 from driftway.store.reads.run_rows import RunRow
-from driftway.store.writes import workers
+from driftway.store.writes import contracts, workers
 
 
 async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
@@ -20,6 +21,9 @@ async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
 async def export_of(database: Database, run: RunRow) -> Export:
     start = (await run_rows.bodies(database, run)).start if run.seq == run.base_seq else None
     read = database.envelope.read
+    turns = await run_rows.history(database, run)
+    stored = await contracts.read(database, [run.type])
+    in_force = contracts_in_force(stored, run.fingerprint, run.marker, [t.at for t in turns])
     return Export(
         format=FORMAT,
         workflow_id=run.workflow_id,
@@ -34,5 +38,6 @@ async def export_of(database: Database, run: RunRow) -> Export:
         unread=[
             read(e.decode_delivery, body) for body in await run_rows.unread(database, run, None)
         ],
-        turns=await run_rows.history(database, run),
+        turns=turns,
+        contracts=tuple(found for found in stored if found in in_force),
     )

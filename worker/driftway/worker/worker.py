@@ -28,7 +28,7 @@ from driftway.model.names import (
 )
 from driftway.store import plaintext, schema
 from driftway.store.database import Database
-from driftway.store.writes import async_completion, workers
+from driftway.store.writes import async_completion, contracts, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.forks import default_signals_in_forks
 from driftway.worker.metrics import Meter, MetricsSnapshot
@@ -153,6 +153,7 @@ class Worker:
             await (schema.migrate if self._migrate else schema.check)(database)
             await plaintext.check(database)
             await workers.store_definitions(database, self.app.workflows.values())
+            await contracts.store(database, self.app, self.settings.compatibility)
             token_secret = await async_completion.secret(database)
             while not self._stopping.is_set():
                 if self._session is not None:

@@ -47,3 +47,29 @@ BEGIN
                        CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
     END LOOP;
 END $$;
+
+-- Each contract that workers have loaded. It is not a column of `definitions`, because a contract
+-- can change while the fingerprint does not, and because activities have contracts too.
+CREATE TABLE driftway.contracts (
+    kind text NOT NULL CHECK (kind IN ('workflow', 'activity')),
+    name text COLLATE "C" NOT NULL,
+    fingerprint text NOT NULL,             -- Empty for an activity.
+    marker text NOT NULL,
+    digest text NOT NULL,
+    contract text NOT NULL,
+    first_loaded_at timestamptz NOT NULL,
+    loaded_at timestamptz NOT NULL,
+    PRIMARY KEY (kind, name, fingerprint, marker, digest)
+);
+
+-- Roles keep the access that they have to `definitions`.
+DO $$
+DECLARE
+    _grant record;
+BEGIN
+    FOR _grant IN SELECT a.* FROM pg_class c, aclexplode(c.relacl) a
+                  WHERE c.oid = 'driftway.definitions'::regclass LOOP
+        EXECUTE format('GRANT %s ON driftway.contracts TO %s', _grant.privilege_type,
+                       CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
+    END LOOP;
+END $$;

@@ -1,0 +1,60 @@
+"""The contracts that workers have loaded."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from driftway.model.contracts import Contract, StoredContract
+from driftway.model.events import to_text
+from driftway.store.database import Database
+
+if TYPE_CHECKING:
+    from driftway.definition import App
+
+_STORE = """
+INSERT INTO driftway.contracts
+    (kind, name, fingerprint, digest, contract, marker, first_loaded_at, loaded_at)
+SELECT *, $6, driftway.now(), driftway.now()
+FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::text[]) ORDER BY 1, 2
+ON CONFLICT (kind, name, fingerprint, marker, digest) DO UPDATE SET loaded_at = excluded.loaded_at
+"""
+_READ = """
+SELECT kind, name, fingerprint, marker, driftway.epoch_seconds(first_loaded_at),
+       driftway.epoch_seconds(loaded_at), contract
+FROM driftway.contracts
+WHERE kind = 'workflow' AND name = ANY ($1) OR kind = 'activity' AND name = ANY ($2)
+ORDER BY first_loaded_at, digest
+"""
+
+
+async def store(database: Database, app: "App", marker: str | None) -> None:
+    """Record the contract of each workflow and activity that a worker has loaded."""
+    loaded = [("workflow", name, d.fingerprint, d.contract) for name, d in app.workflows.items()]
+    loaded += [("activity", name, "", found) for name, found in app.activity_contracts.items()]
+    rows = [(*key, contract.digest(), to_text(contract)) for *key, contract in loaded]
+    await database.fetch(_STORE, *map(list, zip(*rows, strict=True)), marker or "")
+
+
+async def read(
+    database: Database, workflows: Sequence[str], activities: Sequence[str] = ()
+) -> list[StoredContract]:
+    """Return the contracts of these workflows and activities, the first to be loaded first.
+
+    Workers of schema 9 store none, so a stored definition may have no contract.
+    """
+    rows = await database.fetch(_READ, workflows, activities)
+    # Most releases leave most contracts as they were, so equal ones are decoded once.
+    decoded = {text: msgspec.json.decode(text, type=Contract) for text in {r[-1] for r in rows}}
+    return [
+        StoredContract(
+            kind=kind,
+            name=name,
+            fingerprint=fingerprint,
+            marker=marker,
+            first_loaded_at=float(first),
+            loaded_at=float(last),
+            contract=decoded[text],
+        )
+        for kind, name, fingerprint, marker, first, last, text in rows
+    ]
