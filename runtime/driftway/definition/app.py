@@ -37,6 +37,7 @@ class App:
 
     workflows: Mapping[str, Definition]
     activities: Mapping[str, Activity[..., Any]]
+    """Each activity is listed under its name, and again under each of its aliases."""
     homes: Sequence[Namespace] = field(default=(), repr=False)
     """The globals of the modules in which they are defined."""
 
@@ -81,9 +82,10 @@ class App:
         scanners: dict[object, Scanner] = {}
         for found in pending:
             if is_a(found, Activity):
-                first = activities.setdefault(found.name, found)
-                if first.fn is not found.fn:
-                    raise _duplicate_name_error("activities", found.name, first.fn, found.fn)
+                for name in (found.name, *found.aliases):
+                    first = activities.setdefault(name, found)
+                    if first.fn is not found.fn:
+                        raise _duplicate_name_error("activities", name, first.fn, found.fn)
                 _ = found.signature  # A bad annotation fails now, not in the first task.
             elif found.workflow_name not in workflows:
                 definition = workflows[found.workflow_name] = define_with(found, scanners)

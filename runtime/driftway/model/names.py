@@ -99,3 +99,10 @@ def check_volatile(names: object) -> frozenset[str]:
     if not isinstance(given, Collection) or not all(isinstance(name, str) for name in given):
         raise UsageError(f'volatile is {names!r}. Name parameters or fields: volatile=["sent_at"].')
     return frozenset(given)
+
+
+def check_aliases(aliases: object, name: str, what: str) -> tuple[str, ...]:
+    """Return the earlier names of the activity or handler `name`, with no repeats."""
+    if isinstance(aliases, str) or not isinstance(aliases, Collection):
+        raise UsageError(f'aliases is {aliases!r}. Give a list of names: aliases=["old_name"].')
+    return tuple(sorted({check_name(alias, what) for alias in aliases} - {name}))

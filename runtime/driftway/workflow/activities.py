@@ -9,7 +9,14 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, 
 from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, UsageError
-from driftway.model.names import Duration, check_name, check_queue, check_timeout, check_volatile
+from driftway.model.names import (
+    Duration,
+    check_aliases,
+    check_name,
+    check_queue,
+    check_timeout,
+    check_volatile,
+)
 from driftway.model.payloads.signatures import Signature
 from driftway.model.retry import DEFAULT_POLICY, Retry
 from driftway.workflow.attempt import ATTEMPT, Attempt
@@ -53,13 +60,21 @@ class Activity(Generic[P, R]):
     ```
     """
 
-    def __init__(self, fn: Callable[P, Any], name: str | None, options: Options) -> None:
+    def __init__(
+        self,
+        fn: Callable[P, Any],
+        name: str | None,
+        options: Options,
+        aliases: Collection[str] = (),
+    ) -> None:
         if not callable(fn):
             raise DefinitionError("@activity goes on a function. To name one: @activity(name=...).")
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         """The undecorated function."""
         self.name = check_name(name_of(fn) if name is None else name, "activity name")
+        self.aliases = check_aliases(aliases, self.name, "activity name")
+        """Earlier names, which histories and waiting tasks may still use."""
         self.is_async = is_async(fn)
         self.queue: str | None = None
         self.policy = DEFAULT_POLICY
@@ -143,12 +158,22 @@ def activity(fn: Callable[P, Awaitable[R]], /) -> Activity[P, R]: ...
 @overload
 def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
 @overload
-def activity(*, name: str | None = None, **options: Unpack[Options]) -> _Decorator: ...
-def activity(fn: Any = None, /, *, name: str | None = None, **options: Unpack[Options]) -> Any:
+def activity(
+    *, name: str | None = None, aliases: Collection[str] = (), **options: Unpack[Options]
+) -> _Decorator: ...
+def activity(
+    fn: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    aliases: Collection[str] = (),
+    **options: Unpack[Options],
+) -> Any:
     """Declare a function, async or plain, as an activity: a step that may do any I/O.
 
     An activity runs at least once, so make it idempotent. A plain function runs in a thread. `name`
-    defaults to the name of the function. The options are `queue`, `retry`, `timeout`,
+    defaults to the name of the function. After a rename, list the earlier names in `aliases`, so
+    that histories replay and waiting tasks run. The options are `queue`, `retry`, `timeout`,
     `total_timeout`, `heartbeat_timeout`, `limit_key` and `volatile`.
 
     ```python
@@ -157,5 +182,5 @@ def activity(fn: Any = None, /, *, name: str | None = None, **options: Unpack[Op
     ```
     """
     if fn is None:
-        return lambda fn: Activity(fn, name, options)
-    return Activity(fn, name, options)
+        return lambda fn: Activity(fn, name, options, aliases)
+    return Activity(fn, name, options, aliases)

@@ -1,7 +1,7 @@
 """Declares a workflow: the base class, the handler decorators, and the resulting interface."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import (
     Any,
     ClassVar,
@@ -18,7 +18,7 @@ from typing import (
 from msgspec import Struct
 
 from driftway.model.errors import DefinitionError, UsageError
-from driftway.model.names import check_name, check_queue
+from driftway.model.names import check_aliases, check_name, check_queue
 from driftway.model.payloads.signatures import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,6 +65,7 @@ class Handles(Protocol[*Ts, R_co]):
 class _Tag(Struct):
     kind: HandlerKind
     name: str
+    aliases: tuple[str, ...]
     validator: Callable[..., Any] | None = None
 
 
@@ -72,11 +73,12 @@ def _tag_of(fn: object) -> _Tag | None:
     return getattr(fn, "__driftway_handler__", None) if inspect.isfunction(fn) else None
 
 
-def _tagger(kind: HandlerKind, fn: Any, name: str | None) -> Any:
+def _tagger(kind: HandlerKind, fn: Any, name: str | None, aliases: Collection[str]) -> Any:
     def tag(fn: Any) -> Any:
         if not inspect.isfunction(fn):
             raise DefinitionError(f"@{kind} goes on a method. To name one: @{kind}(name=...).")
-        mark = _Tag(kind, check_name(fn.__name__ if name is None else name, f"{kind} name"))
+        own = check_name(fn.__name__ if name is None else name, f"{kind} name")
+        mark = _Tag(kind, own, check_aliases(aliases, own, f"{kind} name"))
         vars(fn)["__driftway_handler__"] = mark
 
         def validator(check: F) -> F:
@@ -93,9 +95,12 @@ def _tagger(kind: HandlerKind, fn: Any, name: str | None) -> Any:
 @overload
 def signal(fn: F, /) -> F: ...
 @overload
-def signal(*, name: str | None = None) -> Callable[[F], F]: ...
-def signal(fn: Any = None, /, *, name: str | None = None) -> Any:
+def signal(*, name: str | None = None, aliases: Collection[str] = ()) -> Callable[[F], F]: ...
+def signal(fn: Any = None, /, *, name: str | None = None, aliases: Collection[str] = ()) -> Any:
     """Declare a method, plain or async, as the handler of a signal: a message with no reply.
+
+    `name` defaults to the name of the method. After a rename, list the earlier names in `aliases`,
+    so that histories replay and old senders still work. `query` and `update` take both too.
 
     ```python
     @signal
@@ -103,14 +108,14 @@ def signal(fn: Any = None, /, *, name: str | None = None) -> Any:
         self.decision = decision
     ```
     """
-    return _tagger("signal", fn, name)
+    return _tagger("signal", fn, name, aliases)
 
 
 @overload
 def query(fn: F, /) -> F: ...
 @overload
-def query(*, name: str | None = None) -> Callable[[F], F]: ...
-def query(fn: Any = None, /, *, name: str | None = None) -> Any:
+def query(*, name: str | None = None, aliases: Collection[str] = ()) -> Callable[[F], F]: ...
+def query(fn: Any = None, /, *, name: str | None = None, aliases: Collection[str] = ()) -> Any:
     """Declare a plain method as a query, which reads the run's state and adds nothing to history.
 
     ```python
@@ -119,7 +124,7 @@ def query(fn: Any = None, /, *, name: str | None = None) -> Any:
         return "decided" if self.decision else "waiting"
     ```
     """
-    return _tagger("query", fn, name)
+    return _tagger("query", fn, name, aliases)
 
 
 class Update(Protocol[S, P, R_co]):
@@ -141,8 +146,8 @@ class _UpdateDecorator(Protocol):
 @overload
 def update(fn: Callable[Concatenate[S, P], R], /) -> Update[S, P, R]: ...
 @overload
-def update(*, name: str | None = None) -> _UpdateDecorator: ...
-def update(fn: Any = None, /, *, name: str | None = None) -> Any:
+def update(*, name: str | None = None, aliases: Collection[str] = ()) -> _UpdateDecorator: ...
+def update(fn: Any = None, /, *, name: str | None = None, aliases: Collection[str] = ()) -> Any:
     """Declare a method, plain or async, as the handler of an update: a message with a reply.
 
     An optional validator runs first. If it raises, the update is refused and is not recorded.
@@ -160,7 +165,7 @@ def update(fn: Any = None, /, *, name: str | None = None) -> Any:
             raise ValueError("Add at least one")
     ```
     """
-    return _tagger("update", fn, name)
+    return _tagger("update", fn, name, aliases)
 
 
 class Handler(Struct, frozen=True):
@@ -177,6 +182,7 @@ class Interface(Struct, frozen=True):
     body: Callable[..., Any]
     signature: Signature
     handlers: Mapping[tuple[HandlerKind, str], Handler]
+    """Each handler is listed under its name, and again under each of its aliases."""
 
     def missing(self, kind: HandlerKind, name: str) -> str:
         """Return the error message for an unknown handler, listing the known ones."""
@@ -204,10 +210,10 @@ def _handlers(cls: type[Workflow]) -> dict[tuple[HandlerKind, str], Handler]:
             raise DefinitionError(
                 f"{label}: a query or a validator only reads, so it cannot be async. Use `def`."
             )
-        if (tag.kind, tag.name) in handlers:
-            raise DefinitionError(f"{label}: two {tag.kind} handlers are named {tag.name!r}.")
-        signature = Signature(fn, label, method=True)
-        handlers[tag.kind, tag.name] = Handler(tag.kind, tag.name, fn, signature, validator)
+        handler = Handler(tag.kind, tag.name, fn, Signature(fn, label, method=True), validator)
+        for name in (tag.name, *tag.aliases):
+            if handlers.setdefault((tag.kind, name), handler) is not handler:
+                raise DefinitionError(f"{label}: two {tag.kind} handlers are named {name!r}.")
     return handlers
 
 

@@ -97,6 +97,7 @@ class Schedulable(Protocol):
     """What the engine needs to know about an activity in order to schedule it."""
 
     name: str
+    aliases: tuple[str, ...]
     queue: str | None
     policy: ActivityPolicy
     volatile: frozenset[str]

@@ -151,7 +151,8 @@ class WorkflowEnvironment:
         if name not in self._activities:
             known = ", ".join(self._activities) or "none"
             raise UsageError(f"No activity named {name!r} is served. These are: {known}.")
-        replacement = self._activities[name] = copy.copy(self._activities[name])
+        replacement = copy.copy(self._activities[name])
+        self._activities |= dict.fromkeys((replacement.name, *replacement.aliases), replacement)
         replacement.fn = fake.fn if isinstance(fake, Activity) else fake
         replacement.is_async = is_async(replacement.fn)
 

@@ -50,13 +50,23 @@ class Journal:
         self._state = state
         self.expected: deque[Any] = deque()
 
-    def match(self, kind: type[C], step: int | None = None, name: str | None = None) -> C:
+    def match(
+        self,
+        kind: type[C],
+        step: int | None = None,
+        name: str | None = None,
+        aliases: tuple[str, ...] = (),
+    ) -> C:
         """Return history's next command. Block the run if the code has issued a different one."""
         recorded = self.expected[0] if self.expected else None
         if (
             type(recorded) is not kind
             or (step is not None and getattr(recorded, "step", None) != step)
-            or (name is not None and getattr(recorded, "name", None) != name)
+            or (
+                name is not None
+                and (had := getattr(recorded, "name", None)) != name
+                and had not in aliases
+            )
         ):
             raise self._wrong_command(
                 recorded, _DESCRIPTIONS[kind].format(step=step, name=name), step

@@ -115,7 +115,7 @@ class Steps:
         state, signature, name = self._state, activity.signature, activity.name
         number = state.next_step("An activity")
         if state.replaying:
-            command = self._journal.match(ActivityScheduled, number, name)
+            command = self._journal.match(ActivityScheduled, number, name, activity.aliases)
             if keywords or command.keywords or not encodes_as(args, command.args):
                 call = Call(name, signature, args, keywords, activity.volatile)
                 self._matcher.check_call(command, call)
