@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import Context
+from types import FrameType
 from typing import Any, get_args
 
 from msgspec import Raw
@@ -33,6 +34,7 @@ from driftway.model.status import Block
 from driftway.replay.blocks import Blocked
 from driftway.replay.closing import Closer
 from driftway.replay.commands.matching import Difference
+from driftway.replay.commands.steps import Step
 from driftway.replay.commands.timers import Timers
 from driftway.replay.handlers import Handlers
 from driftway.replay.lifecycle import Lifecycle
@@ -41,7 +43,7 @@ from driftway.replay.loop.task_errors import TaskErrors
 from driftway.replay.loop.unwind import unwind
 from driftway.replay.process import patch_process
 from driftway.replay.runtime import WorkflowRuntime
-from driftway.replay.stack import entry_point
+from driftway.replay.stack import entry_point, waiting_frames
 from driftway.replay.state import ExecutionState, ResultListener
 from driftway.replay.versions import Deployment
 
@@ -131,6 +133,11 @@ class Execution:
         return self._runtime.steps.open.keys()
 
     @property
+    def open_calls(self) -> Collection[Step]:
+        """The same steps, with their commands."""
+        return self._runtime.steps.open.values()
+
+    @property
     def search_attributes(self) -> dict[str, Value]:
         return self._runtime.ensure_attributes().stored
 
@@ -152,6 +159,12 @@ class Execution:
     def changed_by_query(self) -> bool:
         """Whether a query made a change that cannot be undone. If so, discard the execution."""
         return self._runtime.irreversible_change is not None
+
+    def waiting_frames(self) -> list[list[FrameType]]:
+        """Return the stack of each task that waits in the user's code, outermost frame first."""
+        tasks = (self._state.main, *self._runtime.loop.tasks.values())
+        stacks = (waiting_frames(task.get_coro(), self.definition) for task in tasks if task)
+        return [stack for stack in stacks if stack]
 
     def take_decisions(self) -> Sequence[tuple[str, int]]:
         """Return the change ids and versions that live turns have decided since the last call."""

@@ -66,6 +66,13 @@ def locate(error: BaseException | None, definition: Definition, body: object) ->
     return format_location(code.co_filename, code.co_firstlineno)
 
 
+def waiting_frames(coroutine: object, definition: Definition) -> list[FrameType]:
+    """Return the frames of the user's code in which a coroutine waits, outermost first."""
+    return [frame for frame, _ in _suspended_frames(coroutine) if is_user_frame(frame, definition)][
+        ::-1
+    ]
+
+
 def _suspended_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
     frames: list[tuple[FrameType, int]] = []
     # Python 3.11 can crash on `cr_await` of a running coroutine. Those are on the stack anyway.

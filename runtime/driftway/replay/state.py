@@ -43,7 +43,7 @@ class ExecutionState:
 
     def __init__(self, definition: Definition, deployment: Deployment) -> None:
         self.definition = definition
-        self._deployment = deployment
+        self.deployment = deployment
         self.instance: Any = None
         """The object of the workflow class."""
         self.main: asyncio.Task[Any] | None = None
@@ -163,7 +163,7 @@ class ExecutionState:
 
     def ensure_versions(self) -> Versions:
         if self.versions is None:
-            self.versions = Versions(self.definition, self._deployment)
+            self.versions = Versions(self.definition, self.deployment)
         return self.versions
 
     def release(self) -> None:

@@ -3,25 +3,28 @@
 docs/versioning.md has the rule as a table.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from driftway.definition import Definition, check_call_site
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.errors import DefinitionError, NondeterminismError, VersionNotSupportedError
 from driftway.model.events import VersionMarkerRecorded, WorkflowStarted
 from driftway.model.locations import format_location
+from driftway.model.payloads.serializer import Serializer
 
 
 class Deployment(Struct, frozen=True):
-    """What the version rule needs to know about the worker that takes a live turn."""
+    """What a live turn needs to know about the worker that takes it."""
 
     compatibility: str | None = None
     """The worker's current compatibility marker."""
     stored: Mapping[str, Mapping[str, ChangePoint]] = {}
     """The change points of stored definitions, by fingerprint."""
+    stub_side_effect: Callable[[str, Serializer], tuple[Raw, str | None]] | None = None
+    """If set, no side effect runs. Given a step's origin, this returns its result and type."""
 
 
 class VersionCall(Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Replay one run against a candidate build, and list every way in which the code differs."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -70,13 +70,8 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
 
     execution = Execution(definition, _DEPLOYMENT, note if compare else None)
 
-    def watched() -> Iterator[e.Turn]:
-        for turn in run.turns:
-            WATCHDOG.watch(execution)
-            yield turn
-
     try:
-        execution.replay_all(watched())
+        execution.replay_all(WATCHDOG.each(run.turns, execution))
         if run.status in OPEN:
             problems += _inbox_problems(run, execution)
     except Blocked as blocked:

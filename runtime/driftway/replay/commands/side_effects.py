@@ -54,6 +54,13 @@ def run_side_effect(
         if state.replaying:
             event = journal.match(SideEffectRecorded, step)
             matcher.check_side_effect(event)
+        elif (stub := state.deployment.stub_side_effect) is not None:
+            origin = matcher.origin()
+            made_up = state.call_read_only(
+                SIDE_EFFECT, stub, origin, _serializer(annotation or Any)
+            )
+            event = SideEffectRecorded(step, *made_up, origin)
+            state.record(event)
         else:
             value = state.call_read_only(SIDE_EFFECT, fn)
             standard = annotation is None and type(value) in _STANDARD.values()

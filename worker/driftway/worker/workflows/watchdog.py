@@ -6,9 +6,11 @@ holds the GIL.
 
 import signal
 import threading
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from driftway.model.errors import LimitError
+from driftway.model.events import Turn
 from driftway.model.limits import TURN_SECONDS
 from driftway.replay import Execution, is_collector_callback
 
@@ -49,6 +51,12 @@ class _Watchdog(threading.local):
 
     def watch(self, execution: Execution | None) -> None:
         self._watched, self._ticks = execution, 0
+
+    def each(self, turns: Iterable[Turn], execution: Execution) -> Iterator[Turn]:
+        """Yield the turns for `replay_all`, and give each its own time limit."""
+        for turn in turns:
+            self.watch(execution)
+            yield turn
 
     def tick(self, may_raise: bool = True) -> None:
         self._ticks += 1
