@@ -65,6 +65,8 @@ class NondeterminismError(DriftwayError):
 
     sides: tuple[str, str, str] | None = None
     """For a step that differs: what history has, what the code asked for, and how to fix it."""
+    step: int = 0
+    """The number of the step that differs."""
 
 
 class VersionNotSupportedError(DriftwayError):

@@ -8,7 +8,7 @@ from msgspec.json import encode
 from typer import Option
 
 from driftway.cli import output, progress
-from driftway.cli.options import AppName, AsJson, Strict
+from driftway.cli.options import Accept, AppName, AsJson, Operator, Strict
 from driftway.model.errors import UsageError
 from driftway.process import app_loader, hash_seed
 
@@ -40,12 +40,14 @@ def check(
     allow_empty: Annotated[
         bool, Option("--allow-empty", help="Pass even if there is no run to replay.")
     ] = False,
+    accept: Accept = None,
+    operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
     """Replay open runs against a build, to learn whether it is safe to deploy.
 
-    Run it on an older build to learn whether you can roll back. It writes nothing, and runs no
-    activity.
+    Run it on an older build to learn whether you can roll back. It runs no activity, and writes
+    nothing but the log of accepted findings.
     """
     if histories is not None and (marker or queue or type or closed or sample or allow_empty):
         raise UsageError("--histories replays every file. Leave out the options that choose runs.")
@@ -57,7 +59,9 @@ def check(
 
     served = app_loader.load(app, need)
     if histories is not None:
-        report = release.check_histories(histories, served, strict=strict)
+        report = release.check_histories(
+            histories, served, strict=strict, accept=accept or (), operator=operator
+        )
     else:
         with progress.bar("Replaying") as advance:
             report = with_client(
@@ -71,6 +75,8 @@ def check(
                     sample=sample,
                     strict=strict,
                     allow_empty=allow_empty,
+                    accept=accept or (),
+                    operator=operator,
                     progress=advance,
                 )
             )

@@ -17,6 +17,13 @@ AppName = Annotated[
         metavar="APP", envvar="DW_APP", help="A module, such as shop.orders or shop/orders.py."
     ),
 ]
+Accept = Annotated[
+    list[str] | None,
+    Option(metavar="ID", help="Do not fail on this finding; repeat for more. It is logged."),
+]
+Operator = Annotated[
+    str | None, Option(metavar="NAME", help="Who to log; by default DW_OPERATOR or user@host.")
+]
 Strict = Annotated[
     bool, Option("--strict", help="Also fail a run whose arguments or timers would change.")
 ]

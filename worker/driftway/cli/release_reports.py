@@ -29,7 +29,8 @@ def _examples(ids: Sequence[str], count: int) -> str:
 def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
     for found in findings:
         affected = f", {runs(found.count)}" if found.count else ""
-        yield f"{found.severity.upper()}: {found.kind} in {found.workflow}{affected}"
+        verdict = "ACCEPTED" if found.accepted else found.severity.upper()
+        yield f"{verdict}: {found.kind} in {found.workflow}{affected}"
         yield from _fields(
             {
                 "Where": found.location,
@@ -38,13 +39,30 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
                 "Code": found.code,
                 "Cure": found.cure,
                 "Runs": _examples(found.examples, found.count),
+                "Id": found.id,
             }
         )
+        if found.guard:
+            yield "  The guard to write:"
+            yield from (f"    {line}" for line in found.guard.splitlines())
         yield ""
+
+
+def _unmatched_lines(ids: Sequence[str]) -> list[str]:
+    return [f"No finding has the id {id}. If it was fixed, stop accepting it." for id in ids]
 
 
 def report_lines(report: Report) -> Iterator[str]:
     yield from finding_lines(report.findings)
+    yield from _unmatched_lines(report.unmatched)
+    if report.accepted_by is not None:
+        ids = ", ".join(dict.fromkeys(found.id for found in report.findings if found.accepted))
+        record = (
+            "See `dw rollout:log`."
+            if report.logged
+            else "This check cannot write to the rollout log, so this output is the only record."
+        )
+        yield f"Accepted by {report.accepted_by}: {ids}. {record}"
     for marker, count in report.skipped.items():
         yield f"Left out: {runs(count, 'open')} on {marker}, which this build does not serve."
     if report.ok and report.replayed:

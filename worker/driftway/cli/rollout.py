@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from driftway.cli import output, progress, release_reports
 from driftway.cli.client_runner import with_client
-from driftway.cli.options import AppName, AsJson, Strict
+from driftway.cli.options import AppName, AsJson, Operator, Strict
 from driftway.model.errors import UsageError
 from driftway.model.names import check_queue
 from driftway.process import app_loader, hash_seed, terminal
@@ -25,9 +25,6 @@ T = TypeVar("T")
 Marker = Annotated[str, Argument(metavar="MARKER", help="A build's compatibility marker.")]
 Queues = Annotated[list[str] | None, Option(metavar="NAME", help="This queue; repeat for more.")]
 Force = Annotated[bool, Option("--force", help="Proceed even if no live worker serves the build.")]
-Operator = Annotated[
-    str | None, Option(metavar="NAME", help="Who to log; by default DW_OPERATOR or user@host.")
-]
 
 
 def _with_rollouts(operator: str | None, work: Callable[["Rollouts"], Awaitable[T]]) -> T:

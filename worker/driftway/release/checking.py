@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from driftway.client import Client
 from driftway.client.client import connector_of
 from driftway.definition import App
@@ -11,8 +13,10 @@ from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
 from driftway.release import stored_runs
+from driftway.release.acceptance import log_accepted, parse_ids
 from driftway.release.findings import Findings, Report
 from driftway.release.lineage import Lineage
+from driftway.release.rollouts import operator_of
 from driftway.release.run_checker import RunChecker
 from driftway.release.stored_runs import Progress
 from driftway.store.database import Database
@@ -28,13 +32,14 @@ Names = Iterable[str] | str
 class ReportBuilder:
     """Checks runs as they are added, and collects the counts and findings of a `Report`."""
 
-    def __init__(self, checker: RunChecker, strict: bool) -> None:
+    def __init__(
+        self, checker: RunChecker, strict: bool, accept: Names = (), operator: str | None = None
+    ) -> None:
         self._checker = checker
-        self._strict = strict
-        self._findings = Findings()
+        self._operator = operator_of(operator)
+        self._findings = Findings(strict, parse_ids(accept))
         self._seen = self._replayed = self._failed = 0
-        self._definition_problems = checker.definition_problems()
-        self._findings.add(None, self._definition_problems)
+        self._findings.add(None, checker.definition_problems())
 
     def add(self, runs: Iterable[Export]) -> None:
         with WATCHDOG:
@@ -42,18 +47,18 @@ class ReportBuilder:
                 self._seen += 1
                 self._replayed += run.type in self._checker.app.workflows
                 if problems := self._checker.problems(run):
-                    self._findings.add(run.workflow_id, problems)
-                    self._failed += any(problem.fails(self._strict) for problem in problems)
+                    self._failed += self._findings.add(run.workflow_id, problems)
 
     def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
+        findings = self._findings.worst_first()
         return Report(
-            ok=not self._failed
-            and not self._definition_problems
-            and (self._seen > 0 or allow_empty),
+            ok=not self._findings.failing and (self._seen > 0 or allow_empty),
             replayed=self._replayed,
             failed=self._failed,
             skipped=skipped,
-            findings=self._findings.worst_first(),
+            findings=findings,
+            unmatched=self._findings.unmatched(),
+            accepted_by=self._operator if any(found.accepted for found in findings) else None,
         )
 
 
@@ -97,11 +102,13 @@ async def check(
     sample: int | None = None,
     strict: bool = False,
     allow_empty: bool = False,
+    accept: Names = (),
+    operator: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Replay the open runs that a worker with this code and the client's settings would serve.
 
-    No activity runs, and nothing is written.
+    No activity runs, and nothing is written but the log of accepted findings.
 
     - `markers` adds the runs of other compatibility markers, or of all with `*`.
     - `queues` names the queues to check, in place of those that the code declares.
@@ -109,6 +116,8 @@ async def check(
     - `closed` adds closed runs.
     - `strict` makes warnings fail the check.
     - `allow_empty` lets a check pass when it finds no runs.
+    - `accept` gives the ids of findings that must not fail the check. Each is logged under
+      `operator`, if the role can write.
     - `progress` is called with the number of runs done and the total.
 
     ```python
@@ -125,7 +134,7 @@ async def check(
     # A caller who names the queues has left the others to other workers on purpose.
     dropped = frozenset() if queues else await _dropped_queues(database, app, own_queues)
     checker = RunChecker(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
-    builder = ReportBuilder(checker, strict)
+    builder = ReportBuilder(checker, strict, accept, operator)
     served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     served_markers += load_markers("", markers)[1]
     scope = RunScope(
@@ -140,7 +149,9 @@ async def check(
     selection = await histories.select(database, scope, sample)
     async for page in stored_runs.pages(database, selection, progress):
         builder.add(stored_runs.export_of(row, lineage, database.envelope) for row in page)
-    return builder.report(allow_empty, await histories.excluded_by_marker(database, scope))
+    report = builder.report(allow_empty, await histories.excluded_by_marker(database, scope))
+    logged = await log_accepted(database, report.findings, operator_of(operator))
+    return replace(report, logged=logged)
 
 
 def check_histories(
@@ -148,6 +159,8 @@ def check_histories(
     *served: Served,
     compatibility: str | None = None,
     strict: bool = False,
+    accept: Names = (),
+    operator: str | None = None,
 ) -> Report:
     """Run `check` on a file from `dw workflow:export`, or a folder of them. It needs no server.
 
@@ -157,7 +170,7 @@ def check_histories(
     ```
     """
     app, marker = app_of(served), load_markers(compatibility, ())[0]
-    builder = ReportBuilder(RunChecker(app, marker, None, Lineage()), strict)
+    builder = ReportBuilder(RunChecker(app, marker, None, Lineage()), strict, accept, operator)
     for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
         builder.add([run])
     return builder.report(False, {})

@@ -1,9 +1,14 @@
 """The results of a check: each run's problems, grouped by cause into findings."""
 
+import hashlib
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Final, Literal
 
 from msgspec import Struct
+
+from driftway.release.statements import statement_at
 
 Kind = Literal[
     "divergence",
@@ -33,9 +38,10 @@ _SEVERITIES: Final[dict[Kind, Severity]] = {
     "activity on another queue": "note",
     "already blocked": "note",
 }
+ID_LENGTH: Final = 10
 _EXAMPLES = 5
 _MAX_CAUSES = 500
-_POSITIONS = re.compile(r"(?<=[Ss]tep )\d+|(?<=\[)\d+(?=\])")
+_POSITIONS = re.compile(r"(?<=[Ss]tep )\d+|(?<=\[)\d+(?=\])|\S+\.py:\d+")
 
 
 class Problem(Struct, frozen=True):
@@ -48,6 +54,7 @@ class Problem(Struct, frozen=True):
     cure: str
     history: str = ""
     code: str = ""
+    guard: str = ""
 
     @property
     def severity(self) -> Severity:
@@ -66,6 +73,10 @@ class Finding(Struct, kw_only=True):
     ```
     """
 
+    id: str
+    """Names the finding, to accept it. It changes only if the cause or the statement does."""
+    accepted: bool
+    """Whether the caller accepted it, so that it does not fail the check."""
     kind: Kind
     severity: Severity
     """An error fails the check, a warning fails only a strict check, and a note never does."""
@@ -78,6 +89,8 @@ class Finding(Struct, kw_only=True):
     code: str
     """What this build does instead."""
     cure: str
+    guard: str
+    """For an unguarded change: the code to write at `location`."""
     count: int
     """The number of runs affected. It is 0 for a fault in the definition itself."""
     examples: list[str]
@@ -100,39 +113,75 @@ class Report(Struct, frozen=True, kw_only=True):
     skipped: dict[str, int]
     """Counts of open runs left out, by the compatibility marker that this build does not serve."""
     findings: list[Finding]
+    unmatched: list[str] = []
+    """The accepted ids that match no finding."""
+    accepted_by: str | None = None
+    """The operator, if a finding was accepted."""
+    logged: bool = False
+    """Whether that is in the rollout log, which needs a database and a role that can write."""
 
 
 class Findings:
-    """Groups the problems of many runs by cause."""
+    """Groups the problems of many runs by cause, and decides which of them fail the check."""
 
-    def __init__(self) -> None:
-        self._by_cause: dict[tuple[str, ...], Finding] = {}
+    def __init__(self, strict: bool = False, accepted: frozenset[str] = frozenset()) -> None:
+        self._strict = strict
+        self._accepted = accepted
+        self._by_cause: dict[tuple[str, str], Finding] = {}
+        self.failing = False
+        """Whether any problem that was added fails the check."""
 
-    def add(self, workflow_id: str | None, problems: list[Problem]) -> None:
-        counted = set()
+    def faults(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Return the problems that fail the check: those that are serious and not accepted."""
+        return [p for p in problems if p.fails(self._strict) and self._id(p) not in self._accepted]
+
+    def add(self, workflow_id: str | None, problems: Sequence[Problem]) -> bool:
+        """Add the problems of one run, or of the build. Return whether any fails the check."""
+        counted, fails = set(), bool(self.faults(problems))
+        self.failing |= fails
         for problem in problems:
-            key: tuple[str, ...] = (problem.kind, problem.workflow, problem.location)
-            exact = (*key, _POSITIONS.sub("", problem.cause))
-            # An error's text may quote each run's own data, so the number of distinct causes is
-            # capped. Past the cap, problems are grouped by kind and location alone.
-            if exact in self._by_cause or len(self._by_cause) < _MAX_CAUSES:
-                key = exact
+            id = self._id(problem)
+            key = id, problem.location
             if key not in self._by_cause:
-                self._by_cause[key] = _finding(problem)
+                self._by_cause[key] = _finding(problem, id, id in self._accepted)
             if workflow_id is not None and key not in counted:
                 counted.add(key)
                 finding = self._by_cause[key]
                 finding.count += 1
                 if len(finding.examples) < _EXAMPLES:
                     finding.examples.append(workflow_id)
+        return fails
 
     def worst_first(self) -> list[Finding]:
         ranks = ("error", "warning", "note")
-        return sorted(self._by_cause.values(), key=lambda f: (ranks.index(f.severity), -f.count))
+        return sorted(
+            self._by_cause.values(), key=lambda f: (f.accepted, ranks.index(f.severity), -f.count)
+        )
+
+    def unmatched(self) -> list[str]:
+        """Return the accepted ids that no finding has."""
+        return sorted(self._accepted - {id for id, _ in self._by_cause})
+
+    def _id(self, problem: Problem) -> str:
+        statement = statement_at(problem.location)
+        place = (problem.kind, problem.workflow)
+        where = () if statement is None else (*statement.scope, statement.canonical)
+        exact = _digest(*place, *where, _POSITIONS.sub("", problem.cause))
+        # An error's text may quote each run's own data, so the number of distinct causes is
+        # capped. Past the cap, problems are grouped by kind and location alone.
+        known = exact in self._accepted or (exact, problem.location) in self._by_cause
+        return exact if known or len(self._by_cause) < _MAX_CAUSES else _digest(*place, *where)
 
 
-def _finding(problem: Problem) -> Finding:
+@lru_cache(maxsize=1024)
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:ID_LENGTH]
+
+
+def _finding(problem: Problem, id: str, accepted: bool) -> Finding:
     return Finding(
+        id=id,
+        accepted=accepted,
         kind=problem.kind,
         severity=problem.severity,
         workflow=problem.workflow,
@@ -141,6 +190,7 @@ def _finding(problem: Problem) -> Finding:
         history=problem.history,
         code=problem.code,
         cure=problem.cure,
+        guard=problem.guard,
         count=0,
         examples=[],
     )

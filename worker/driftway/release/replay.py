@@ -16,6 +16,7 @@ from driftway.model.locations import format_location
 from driftway.model.payloads.serializer import brief
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
+from driftway.release.guards import guard_for
 from driftway.replay import Blocked, Deployment, Difference, Execution, show_call
 from driftway.replay.versions import Question, resolve
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -75,7 +76,7 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
         if run.status in OPEN:
             problems += _inbox_problems(run, execution)
     except Blocked as blocked:
-        problems.append(_blocked(run, blocked.block, execution.error))
+        problems.append(_blocked(run, blocked.block, execution.error, definition))
     finally:
         complete = execution.block is None
         answers = execution.version_answers if definition.change_points else {}
@@ -90,12 +91,16 @@ def split_cure(message: str) -> tuple[str, str]:
     return (f"{cause}.", cure) if stop else (message, "")
 
 
-def _blocked(run: Export, block: Block, error: BaseException | None) -> Problem:
+def _blocked(
+    run: Export, block: Block, error: BaseException | None, definition: Definition
+) -> Problem:
     kind = _KINDS.get(block.error, "error in workflow code")
     if isinstance(error, NondeterminismError) and error.sides is not None:
         history, code, cure = error.sides
         cause = block.message.removesuffix(cure).rstrip()
-        return Problem(kind, run.type, block.location, cause, cure, history, code)
+        unguarded = "the change with patched()" in cure
+        guard = guard_for(run, definition, error, block.location) if unguarded else ""
+        return Problem(kind, run.type, block.location, cause, cure, history, code, guard)
     cause, cure = split_cure(block.message)
     if block.error not in _KINDS:
         cause = f"{block.error}: {cause}"

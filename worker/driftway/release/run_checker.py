@@ -51,7 +51,10 @@ class RunChecker:
                 problems.append(Problem("dropped queue", run.type, "", cause, cure, run.queue, now))
         elif dropped or self.queues is None or (run.queue in self.queues and self.app.workflows):
             cause = f"This build has no workflow named {run.type}."
-            cure = "Keep it until its runs have closed, or leave them to the build that has it."
+            cure = (
+                f'If it was renamed, keep its old name with name="{run.type}" in its class '
+                "statement. Otherwise keep it until its runs have closed."
+            )
             return [Problem("missing workflow", run.type, "", cause, cure, run.type, "nothing")]
         else:
             problems = []
@@ -128,7 +131,10 @@ class RunChecker:
                 cause = (
                     f"The activity {call.name} waits on the queue {queue}, and this build lacks it."
                 )
-                cure = "Keep it until those calls have finished."
+                cure = (
+                    f'If it was renamed, give it name="{call.name}" or aliases=["{call.name}"]. '
+                    "Otherwise keep it until those calls have finished."
+                )
                 problems.append(
                     Problem("missing activity", run.type, "", cause, cure, call.name, "nothing")
                 )

@@ -18,6 +18,7 @@ from driftway.model.events import (
     WorkflowContinuedAsNew,
     WorkflowFailed,
 )
+from driftway.replay.commands.advice import GUARD, rename_advice
 from driftway.replay.state import ExecutionState
 
 C = TypeVar("C", bound=Command)
@@ -35,7 +36,12 @@ _DESCRIPTIONS: dict[type, str] = {
     WorkflowCancelled: "the run's cancellation",
     WorkflowContinuedAsNew: "continue-as-new",
 }
-_DEFAULT_ADVICE = "Guard the change with patched(), or go back to the code that began this run."
+
+
+def describe(command: object) -> str:
+    """Name a recorded command as errors do."""
+    fields = {key: getattr(command, key, None) for key in ("step", "name")}
+    return _DESCRIPTIONS[type(command)].format(**fields)
 
 
 class Journal:
@@ -68,9 +74,9 @@ class Journal:
                 and had not in aliases
             )
         ):
-            raise self._wrong_command(
-                recorded, _DESCRIPTIONS[kind].format(step=step, name=name), step
-            )
+            asked = _DESCRIPTIONS[kind].format(step=step, name=name)
+            renamed = rename_advice(recorded, kind, name, self._state.definition)
+            raise self._wrong_command(recorded, asked, step, renamed)
         self.expected.popleft()
         return recorded
 
@@ -85,20 +91,21 @@ class Journal:
         """Block the run, because the turn has ended and history has more commands."""
         return self._wrong_command(self.expected[0], "nothing", None)
 
-    def _wrong_command(self, recorded: Any, asked: str, step: int | None) -> NondeterminismError:
+    def _wrong_command(
+        self, recorded: Any, asked: str, step: int | None, renamed: str = ""
+    ) -> NondeterminismError:
         had = "nothing more in that turn"
         if recorded is not None:
-            fields = {key: getattr(recorded, key, None) for key in ("step", "name")}
-            had, step = _DESCRIPTIONS[type(recorded)].format(**fields), step or fields["step"]
-        return self.diverge(step or self._state.steps + 1, had, asked)
+            had, step = describe(recorded), step or getattr(recorded, "step", None)
+        return self.diverge(step or self._state.steps + 1, had, asked, fallback=renamed)
 
     def diverge(
-        self, step: int, had: str, asked: str, cause: str = "", advice: str = ""
+        self, step: int, had: str, asked: str, cause: str = "", advice: str = "", fallback: str = ""
     ) -> NondeterminismError:
         """Block the run, because the code and history differ at this step."""
         versions = self._state.versions
-        advice = advice or (versions and versions.divergence_advice()) or _DEFAULT_ADVICE
+        advice = advice or (versions and versions.divergence_advice()) or fallback or GUARD
         difference = f"Step {step}: history has {had}, the code asked for {asked}."
         error = NondeterminismError(" ".join(filter(None, (difference, cause, advice))))
-        error.sides = had, asked, advice
+        error.sides, error.step = (had, asked, advice), step
         return self._state.fail(error)

@@ -34,6 +34,10 @@ _RECORD = """
 INSERT INTO driftway.rollout_log (operator, action, queue, marker, detail)
 VALUES ($1, $2, $3, $4, $5)
 """
+_MAY_RECORD = """
+SELECT has_table_privilege('driftway.rollout_log', 'INSERT')
+       AND NOT current_setting('transaction_read_only')::boolean
+"""
 _LOG = """
 SELECT at, operator, action, queue, marker, detail FROM driftway.rollout_log
 ORDER BY id DESC LIMIT $1
@@ -84,6 +88,12 @@ async def record(
 ) -> None:
     """Add an entry to the rollout log."""
     await database.fetch(_RECORD, operator, action, queue, marker, detail)
+
+
+async def may_record(database: Database) -> bool:
+    """Return False for a role that cannot write to the rollout log, and on a read replica."""
+    [(allowed,)] = await database.fetch(_MAY_RECORD)
+    return bool(allowed)
 
 
 async def log(database: Database, limit: int) -> list[Change]:
