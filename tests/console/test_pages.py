@@ -183,7 +183,10 @@ async def test_overview_versions_and_waves_count_what_is_there(space):
             assert "No live worker" in Page(act(web, "promote", marker="new"), 409).text
             act(web, "ramp", marker="new", percent=" 12.5% ", force="on")
             await shows("/rollouts", "12.5% of new runs get new", "87.5%", "(console)")
-            act(web, "rollback")
+            [policy] = await Rollouts(client).policies()
+            assert f"change={policy.change}" in web.get("/rollouts").text
+            act(web, "rollback", change=policy.change)
+            assert "no longer" in Page(act(web, "rollback", change=policy.change), 409).text
             assert (await Rollouts(client).policies())[0].ramp is None
             act(web, "promote", marker="new", force="on")
             await runs[0].terminate()

@@ -227,3 +227,26 @@ async def test_a_run_that_is_blocked_now_is_shown(space, client, build, orders):
 async def test_a_misspelt_type_is_refused(client, build, orders):
     with pytest.raises(UsageError, match="named 'Ordre'"):
         await check(client, build(), types=["Order", "Ordre"])
+
+
+async def test_another_service_on_the_queue_is_not_this_builds_concern(space, client, build, load):
+    source = """
+        from driftway.workflow import *
+
+        @activity(retry=Retry(max_attempts=None, initial_delay=3600, max_delay=3600))
+        async def post() -> None:
+            raise OSError
+
+        class Invoice(Workflow):
+            async def handle(self):
+                await post()
+    """
+    shop, billing, renamed = build(), load(source), load(source.replace("Invoice", "Bill"))
+    async with space.worker(shop), space.worker(billing):
+        await waiting(client, "order")
+        await reaches(await client.start("Invoice"), "ActivityScheduled")
+        for service in (shop, billing):
+            report = await check(client, service)
+            assert (summary(report), report.replayed) == ((True, []), 1)
+        report = await check(client, renamed)
+        assert ("missing workflow", "Invoice") in [(f.kind, f.workflow) for f in report.findings]

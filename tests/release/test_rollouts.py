@@ -182,3 +182,47 @@ async def test_the_commands_refuse_with_status_1(space, client):
     assert "In use: a, b." in space.dw("rollout:retire", "A").stderr
     waves = json.loads(space.dw("rollout:status", "--json").stdout)
     assert [(wave["marker"], wave["open"]) for wave in waves] == [("a", 1), ("b", 0)]
+
+
+async def test_a_first_ramp_gives_the_rest_to_the_live_build_or_is_refused(space, client, rollouts):
+    async with space.worker(flows.Nap, compatibility="new"):
+        async with space.worker(flows.Nap):
+            with pytest.raises(RefusedError, match="promote it first"):
+                await rollouts.ramp("new", 25)
+        async with space.worker(flows.Nap, compatibility="old"):
+            await rollouts.ramp("new", 25)
+            assert set(await markers(client, 20)) == {"old", "new"}
+            await rollouts.rollback()
+            assert set(await markers(client, 20)) == {"old"}
+            await rollouts.clear()
+            await rollouts.promote("new")
+            assert [policy.current for policy in await rollouts.rollback()] == ["old"]
+
+
+async def test_a_build_that_cannot_take_new_runs_is_refused(space, rollouts, build):
+    module = build()
+    await rollouts.promote("half", force=True)
+    async with space.worker(module, compatibility="whole"):
+        await rollouts.promote("whole")
+        for only, cause in (("activities", "only activities"), ("workflows", "no activities")):
+            async with space.worker(module, compatibility="half", only=only):
+                for change in (rollouts.promote("half"), rollouts.rollback()):
+                    with pytest.raises(RefusedError, match=cause):
+                        await change
+        async with space.worker(flows.Nap, flows.note, compatibility="other-service"):
+            with pytest.raises(RefusedError, match="has Order"):
+                await rollouts.promote("other-service")
+
+
+async def test_a_rollback_that_names_its_change_undoes_only_that(space, rollouts):
+    await rollouts.promote("a", queues=["x", "y"], force=True)
+    first, _ = await rollouts.promote("b", queues=["x", "y"], force=True)
+    [second] = await rollouts.promote("c", queues="z", force=True)
+    assert [change.id for change in await rollouts.log(1)] == [second.change]
+    undone = await rollouts.rollback(change=first.change, force=True)
+    assert [(policy.queue, policy.current) for policy in undone] == [("x", "a"), ("y", "a")]
+    again = space.dw("rollout:rollback", "--change", str(first.change), "--force")
+    assert again.returncode == 1 and "no longer the last" in again.stderr
+    for change, cause in ((10**30, "No policy"), (second.change, "did not apply")):
+        with pytest.raises(RefusedError, match=cause):
+            await rollouts.rollback(change=change, queues="x")

@@ -106,3 +106,27 @@ async def test_it_warns_when_no_worker_can_take_what_it_moved(space, client, bui
         assert "Warning: on the queue default, typo has work that no live worker" in shown
         back = await upgrade(client, module, from_marker="typo", to="a")
         assert (back.moved, back.unserved) == (1, {})
+
+
+async def test_a_family_moves_whole_or_not_at_all(space, client, load):
+    source = """
+        from driftway.workflow import *
+
+        class Tree(Workflow):
+            async def handle(self, name: str, depth: int) -> None:
+                # change
+                if depth:
+                    await child(Tree, name, depth - 1, id=f"{name}{depth - 1}")
+                await sleep(3600)
+    """
+    async with space.worker(load(source), compatibility="a"):
+        for name in "xyz":
+            await client.start("Tree", name, 2, id=f"{name}2")
+            await until(lambda name=name: client.list(id=f"{name}0"))
+            await reaches(client.run(f"{name}0"), "TimerStarted")
+    new = load(source.replace("# change", 'if (name, depth) in (("x", 0), ("y", 2)): return'))
+    for dry_run in (True, False):
+        done = await upgrade(client, new, from_marker="a", to="b", dry_run=dry_run)
+        assert (done.moved, done.stayed) == (3, 6)
+        assert "x0 cannot move" in done.reasons["x2"] and "y2 cannot move" in done.reasons["y0"]
+    assert {run.id for run in await client.list(compatibility="b")} == {"z0", "z1", "z2"}

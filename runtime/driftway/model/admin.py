@@ -100,6 +100,8 @@ class Policy(Struct, frozen=True):
     earlier: list[str] = []
     """What `current` was before, the latest last. An empty one stands for none."""
     changed_at: datetime | None = None
+    change: int | None = None
+    """The id of the `Change` that made this policy."""
 
 
 class Change(Struct, frozen=True):
@@ -111,6 +113,7 @@ class Change(Struct, frozen=True):
     ```
     """
 
+    id: int
     at: datetime
     operator: str
     action: str

@@ -113,6 +113,7 @@ def patch_lines(patches: Sequence[Patch]) -> Iterator[str]:
 
 def upgrade_lines(done: Upgrade) -> Iterator[str]:
     yield from finding_lines(done.findings)
+    yield from _unmatched_lines(done.unmatched)
     for id, reason in list(done.reasons.items())[:_REASONS_SHOWN]:
         yield f"{id} stays: {reason}"
     if done.stayed > _REASONS_SHOWN:
@@ -155,6 +156,7 @@ def wave_lines(waves: Sequence[Wave], policies: Sequence[Policy]) -> Iterator[st
 def change_lines(changes: Sequence[Change]) -> list[str]:
     rows = [
         (
+            str(change.id),
             f"{change.at.astimezone(UTC):%Y-%m-%d %H:%M:%S}",
             change.operator,
             change.action,
@@ -164,5 +166,5 @@ def change_lines(changes: Sequence[Change]) -> list[str]:
         )
         for change in changes
     ]
-    head = ("TIME (UTC)", "OPERATOR", "ACTION", "QUEUE", "MARKER", "DETAIL")
+    head = ("ID", "TIME (UTC)", "OPERATOR", "ACTION", "QUEUE", "MARKER", "DETAIL")
     return table([head, *rows]) if rows else ["No changes."]

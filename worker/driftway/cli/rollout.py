@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from driftway.cli import output, progress, release_reports
 from driftway.cli.client_runner import with_client
-from driftway.cli.options import AppName, AsJson, Operator, Strict
+from driftway.cli.options import Accept, AppName, AsJson, Operator, Strict
 from driftway.model.errors import UsageError
 from driftway.model.names import check_queue
 from driftway.process import app_loader, hash_seed, terminal
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 Marker = Annotated[str, Argument(metavar="MARKER", help="A build's compatibility marker.")]
 Queues = Annotated[list[str] | None, Option(metavar="NAME", help="This queue; repeat for more.")]
-Force = Annotated[bool, Option("--force", help="Proceed even if no live worker serves the build.")]
+Force = Annotated[bool, Option("--force", help="Proceed even if the build's workers are missing.")]
 
 
 def _with_rollouts(operator: str | None, work: Callable[["Rollouts"], Awaitable[T]]) -> T:
@@ -97,10 +97,20 @@ def ramp(
 
 @commands.command("rollout:rollback")
 def rollback(
-    queue: Queues = None, force: Force = False, operator: Operator = None, as_json: AsJson = False
+    change: Annotated[
+        int | None,
+        Option(metavar="ID", help="The change to undo, from rollout:log. It must be the last."),
+    ] = None,
+    queue: Queues = None,
+    force: Force = False,
+    operator: Operator = None,
+    as_json: AsJson = False,
 ) -> None:
     """End the ramp, or else undo the last promotion, by default on the queues last changed."""
-    _show(_with_rollouts(operator, lambda r: r.rollback(queues=queue, force=force)), as_json)
+    _show(
+        _with_rollouts(operator, lambda r: r.rollback(change=change, queues=queue, force=force)),
+        as_json,
+    )
 
 
 @commands.command("rollout:clear")
@@ -122,6 +132,7 @@ def upgrade(
     queue: Queues = None,
     strict: Strict = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
+    accept: Accept = None,
     operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
@@ -141,6 +152,7 @@ def upgrade(
                 queues=queue or (),
                 strict=strict,
                 dry_run=dry_run,
+                accept=accept or (),
                 operator=operator,
                 progress=advance,
             )

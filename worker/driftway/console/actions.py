@@ -10,6 +10,7 @@ from driftway.client.schedules import Schedules
 from driftway.console import forms
 from driftway.console.forms import Values
 from driftway.model.durations import seconds_in
+from driftway.model.errors import UsageError
 from driftway.model.ticks import Missed, Overlap
 from driftway.release import RefusedError, Rollouts
 
@@ -76,7 +77,10 @@ async def _ramp(rollouts: Rollouts, form: Values) -> None:
 
 
 async def _rollback(rollouts: Rollouts, form: Values) -> None:
-    await rollouts.rollback(**_rollout_options(form))
+    change = (forms.text(form, "change") or "").removeprefix("#")
+    if change and not (change.isdecimal() and len(change) < 20):
+        raise UsageError(f"The change is {change!r}. Give its id from the list of changes.")
+    await rollouts.rollback(change=int(change) if change else None, **_rollout_options(form))
 
 
 async def _create_schedule(target: tuple[Schedules, None], form: Values) -> None:
@@ -104,7 +108,7 @@ _MARKER = FormField("marker", "Marker", required=True)
 _QUEUE = FormField(
     "queue", "Queue", "Leave it empty for every queue where a worker serves the marker."
 )
-_FORCE = FormField("force", "Even if no live worker serves the marker", kind="checkbox")
+_FORCE = FormField("force", "Even if the marker's workers cannot take new runs", kind="checkbox")
 
 ON_RUNS: Final = {
     "signal": Action(
@@ -161,6 +165,7 @@ ON_ROLLOUTS: Final = {
         "End the queue's ramp, or else undo its last promotion. Open runs keep their markers.",
         (
             FormField("queue", "Queue", "Leave it empty for the queues that were last changed."),
+            FormField("change", "Change", "The id of the change to undo. It must be the last."),
             _FORCE,
         ),
         _rollback,

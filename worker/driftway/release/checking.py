@@ -18,6 +18,7 @@ from driftway.release.findings import Findings, Report
 from driftway.release.lineage import Lineage
 from driftway.release.rollouts import operator_of
 from driftway.release.run_checker import RunChecker
+from driftway.release.services import other_services
 from driftway.release.stored_runs import Progress
 from driftway.store.database import Database
 from driftway.store.reads import histories
@@ -44,7 +45,7 @@ class ReportBuilder:
     def add(self, runs: Iterable[Export]) -> None:
         with WATCHDOG:
             for run in runs:
-                self._seen += 1
+                self._seen += not (self._checker.app.workflows and self._checker.others.own(run))
                 self._replayed += run.type in self._checker.app.workflows
                 if problems := self._checker.problems(run):
                     self._failed += self._findings.add(run.workflow_id, problems)
@@ -133,7 +134,10 @@ async def check(
     own_queues = queues_of(app, queues)
     # A caller who names the queues has left the others to other workers on purpose.
     dropped = frozenset() if queues else await _dropped_queues(database, app, own_queues)
-    checker = RunChecker(app, settings.compatibility, frozenset(own_queues), lineage, dropped)
+    others = await other_services(database, app)
+    checker = RunChecker(
+        app, settings.compatibility, frozenset(own_queues), lineage, dropped, others
+    )
     builder = ReportBuilder(checker, strict, accept, operator)
     served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     served_markers += load_markers("", markers)[1]

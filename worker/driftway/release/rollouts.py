@@ -12,6 +12,7 @@ from driftway.client.client import connector_of
 from driftway.model.admin import Change, Policy
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
+from driftway.release.readiness import previous_build, why_unready
 from driftway.release.waves import Wave, waves
 from driftway.routing.connection import RedisServer
 from driftway.routing.streams import delete_streams
@@ -62,7 +63,8 @@ class Rollouts:
     """Changes which build gets new runs. A build is named by its compatibility marker.
 
     Each change is atomic across its queues, and is logged with its time and operator. A change that
-    sends runs to a build with no live worker raises `RefusedError`, unless `force` is true.
+    sends runs to a build whose workers cannot take them raises `RefusedError`, unless `force`
+    is true.
 
     ```python
     rollouts = Rollouts(client)
@@ -106,6 +108,7 @@ class Rollouts:
         """Send a percentage of new runs to this build.
 
         The choice depends on the workflow id, so an id that is chosen at 10% is also chosen at 20%.
+        On a queue with no policy yet, the rest go to the one other build that is live there.
         """
         marker = check_marker(marker)
         if not 0 <= percent <= 100:
@@ -121,8 +124,15 @@ class Rollouts:
 
         return await self._change("ramp", ramped, queues, _queues_serving(marker), force)
 
-    async def rollback(self, *, queues: Queues = None, force: bool = False) -> list[Policy]:
-        """End the ramp, or else undo the last promotion: by default, on the queues last changed."""
+    async def rollback(
+        self, *, change: int | None = None, queues: Queues = None, force: bool = False
+    ) -> list[Policy]:
+        """End the ramp, or else undo the last promotion: by default, on the queues last changed.
+
+        `change` is the id of the change to undo, from `log` or `Policy.change`. The rollback then
+        applies to that change's queues, and is refused if one of them has changed again, even with
+        `force`. So a repeated call cannot undo a second change.
+        """
 
         def undone(old: Policy) -> Policy:
             if old.ramp is not None:
@@ -131,7 +141,7 @@ class Rollouts:
                 raise RefusedError(f"The queue {old.queue} has no promotion or ramp to roll back.")
             return Policy(old.queue, old.earlier[-1] or None, earlier=old.earlier[:-1])
 
-        return await self._change("rollback", undone, queues, _queues_last_changed, force)
+        return await self._change("rollback", undone, queues, _queues_last_changed, force, change)
 
     async def clear(self, *, queues: Queues = None) -> list[Policy]:
         """Remove the policies, so that DW_V2_CURRENT_COMPATIBILITY alone decides again.
@@ -176,35 +186,70 @@ class Rollouts:
         queues: Queues,
         default_queues: _DefaultQueues,
         force: bool,
+        undoing: int | None = None,
     ) -> list[Policy]:
         named = [check_queue(q) for q in listed(queues)]
-        changed = []
         async with (await self._database()).transaction() as transaction:
             await rollouts.lock_policies(transaction)
             stored = await rollouts.policies(transaction)
-            live_workers = await workers.live(transaction)
-            for queue in sorted(set(named or default_queues(live_workers, stored))):
+            live = await workers.live(transaction)
+            types = list({type for worker in live for type in worker.workflows})
+            starting = await rollouts.starting_queues(transaction, types)
+            if undoing is not None:
+                named = await _queues_of_last_change(transaction, undoing, named, stored)
+            chosen = sorted(set(named or default_queues(live, stored)))
+            for queue in chosen:
                 old = next((policy for policy in stored if policy.queue == queue), Policy(queue))
                 new = edit(old)
                 target = new.ramp or (new.current if action != "ramp" else None)
+                if old.current is None and action != "clear" and (newcomer := target or old.ramp):
+                    # A run with no marker goes to any worker, including the new build's. So the
+                    # build that has had the runs so far must be named in the policy.
+                    new = edit(replace(old, current=previous_build(live, queue, newcomer)))
                 if target is not None:
-                    gets_more_runs = action != "rollback" or target != old.current
-                    if (
-                        gets_more_runs
-                        and not force
-                        and not any(m.serves(queue, target) for m in live_workers)
-                    ):
-                        raise RefusedError(
-                            f"No live worker serves {target} on the queue {queue}, so new runs "
-                            "would wait. Start one, or force the change."
-                        )
+                    if not force and (action != "rollback" or target != old.current):
+                        _refuse_if_unready(new, target, live, starting.get(queue, set()))
                     await rollouts.unretire(transaction, target)
                 await rollouts.set_policy(transaction, new)
                 await rollouts.record(
                     transaction, self._operator, action, queue, target, describe_policy(new)
                 )
-                changed.append(new)
-        return changed
+            return [p for p in await rollouts.policies(transaction) if p.queue in chosen]
+
+
+def _refuse_if_unready(
+    new: Policy, target: str, live: list[WorkerInfo], starting_here: set[str]
+) -> None:
+    if reason := why_unready(live, new.queue, target, starting_here):
+        raise RefusedError(
+            f"{reason}, so new runs would wait. Start the missing workers, or force the change."
+        )
+    if new.current is None and new.percent < 100 and starting_here:
+        raise RefusedError(
+            f"The queue {new.queue} has no promoted build, and no single other marker is live on "
+            f"it, so {target} could also take the runs outside its share. Give the old build's "
+            "workers a marker, and promote it first."
+        )
+
+
+async def _queues_of_last_change(
+    transaction: Database, change: int, named: list[str], stored: list[Policy]
+) -> list[str]:
+    """Return the queues on which to undo `change`. Refuse if it is not the last on all of them."""
+    entries = await rollouts.entries_of_change(transaction, change)
+    if not entries:
+        raise RefusedError(f"No policy was set by change {change}. See `dw rollout:log`.")
+    last = {policy.queue: policy for policy in stored}
+    for queue in named or entries:
+        if queue not in entries:
+            raise RefusedError(f"Change {change} did not apply to the queue {queue}.")
+        if last[queue].change != entries[queue]:
+            raise RefusedError(
+                f"Change {change} is no longer the last on the queue {queue}: since change "
+                f"{last[queue].change}, {describe_policy(last[queue])}. Check that you still want "
+                "to roll back."
+            )
+    return named or list(entries)
 
 
 def _queues_serving(marker: str) -> _DefaultQueues:

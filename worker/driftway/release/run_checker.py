@@ -15,6 +15,7 @@ from driftway.model.status import OPEN
 from driftway.release.findings import Kind, Problem
 from driftway.release.lineage import Lineage
 from driftway.release.replay import decode_problems, predict_version, replay_run
+from driftway.release.services import OtherServices
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class RunChecker:
     lineage: Lineage
     dropped: frozenset[tuple[str, str]] = frozenset()
     """The (type, queue) pairs that an earlier build declared and this one does not serve."""
+    others: OtherServices = OtherServices()  # noqa: RUF009 (it is frozen)
 
     def definition_problems(self) -> list[Problem]:
         return [p for d in self.app.workflows.values() for p in self.lineage.misuses(d)]
@@ -49,6 +51,8 @@ class RunChecker:
                 cure = f"Until they close, add --queue {run.queue} to its workers and this check."
                 now = ", ".join(sorted(self.queues or ()))
                 problems.append(Problem("dropped queue", run.type, "", cause, cure, run.queue, now))
+        elif self.others.own(run):
+            problems = []
         elif dropped or self.queues is None or (run.queue in self.queues and self.app.workflows):
             cause = f"This build has no workflow named {run.type}."
             cure = (
@@ -60,7 +64,11 @@ class RunChecker:
             problems = []
         if run.status in OPEN:
             problems += self._activity_problems(run, definition is not None)
-        if run.status == "blocked" and not any(problem.fails(False) for problem in problems):
+        if (
+            definition
+            and run.status == "blocked"
+            and not any(problem.fails(False) for problem in problems)
+        ):
             cause = "These runs are blocked. Their history replays, but their next turn is untried."
             cure = "See why with `dw workflow:describe`, and make sure that this build fixes it."
             problems.append(Problem("already blocked", run.type, "", cause, cure))
@@ -128,6 +136,8 @@ class RunChecker:
                     problems.append(Problem("activity on another queue", run.type, "", cause, cure))
                 continue
             if (activity := self.app.activities.get(call.name)) is None:
+                if self.others.take(call.name, queue, run):
+                    continue
                 cause = (
                     f"The activity {call.name} waits on the queue {queue}, and this build lacks it."
                 )

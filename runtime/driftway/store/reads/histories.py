@@ -97,6 +97,37 @@ ORDER BY first_loaded_at, fingerprint
 _DECLARED = """
 SELECT DISTINCT type, queue FROM driftway.definitions WHERE type = ANY ($1) AND queue IS NOT NULL
 """
+# A worker stores all of its definitions in one statement, so they get the same time.
+_LOADED_TOGETHER = """
+WITH loads AS (
+    SELECT type, unnest(ARRAY[first_loaded_at, loaded_at]) AS at FROM driftway.definitions
+)
+SELECT type, bool_or(at IN (SELECT at FROM loads WHERE type = ANY ($1))) FROM loads GROUP BY type
+"""
+# A child of an earlier generation is left out, because its parent will never get its result.
+_FAMILY = """
+WITH RECURSIVE family (id) AS (
+    SELECT $1::uuid
+    UNION
+    SELECT next.id FROM family f
+    JOIN driftway.runs r ON r.id = f.id AND r.closed_at IS NULL AND r.marker = $2
+    CROSS JOIN LATERAL (
+        SELECT id, marker FROM driftway.runs
+        WHERE id = r.parent AND generation = r.parent_generation AND closed_at IS NULL
+        UNION ALL
+        SELECT id, marker FROM driftway.runs
+        WHERE parent = r.id AND parent_generation = r.generation AND closed_at IS NULL
+    ) next
+    WHERE next.marker = $2
+)
+SELECT id::text FROM family
+"""
+_WITH_RELATIVES = """
+SELECT id::text FROM driftway.runs r
+WHERE id = ANY ($1::uuid[]) AND (
+    parent IS NOT NULL
+    OR EXISTS (SELECT FROM driftway.runs c WHERE c.parent = r.id AND c.closed_at IS NULL))
+"""
 
 
 async def select(database: Database, scope: RunScope, sample: int | None = None) -> RunSelection:
@@ -127,6 +158,21 @@ async def read(database: Database, ids: Sequence[str]) -> tuple[list[StoredRun],
 async def lock_runs(transaction: Database, runs: Sequence[str]) -> None:
     """Lock the runs' rows until the transaction ends, so that no turn commits meanwhile."""
     await transaction.fetch(_LOCK_RUNS, runs)
+
+
+async def with_relatives(database: Database, runs: Sequence[str]) -> set[str]:
+    """Return those of the runs that have a parent or an open child."""
+    return {id for (id,) in await database.fetch(_WITH_RELATIVES, runs)}
+
+
+async def family(database: Database, run: str, marker: str) -> set[str]:
+    """Return the run, and all open runs with `marker` that are linked to it as parent or child."""
+    return {id for (id,) in await database.fetch(_FAMILY, run, marker)}
+
+
+async def loaded_together(database: Database, types: Sequence[str]) -> dict[str, bool]:
+    """For each stored workflow type: whether its first or last load also had one of `types`."""
+    return dict(await database.fetch(_LOADED_TOGETHER, types))
 
 
 async def declared_queues(database: Database, types: Sequence[str]) -> set[tuple[str, str]]:

@@ -23,7 +23,9 @@ class OpenWork(Struct, frozen=True):
 
 _LOCK_POLICIES = "LOCK TABLE driftway.rollouts IN EXCLUSIVE MODE"
 _POLICIES = """
-SELECT queue, current, ramp, percent, earlier, changed_at FROM driftway.rollouts ORDER BY queue
+SELECT queue, current, ramp, percent, earlier, changed_at,
+       (SELECT max(id) FROM driftway.rollout_log l WHERE l.queue = p.queue) AS change
+FROM driftway.rollouts p ORDER BY queue
 """
 _SET_POLICY = """
 INSERT INTO driftway.rollouts VALUES ($1, $2, $3, $4, $5, now())
@@ -39,8 +41,16 @@ SELECT has_table_privilege('driftway.rollout_log', 'INSERT')
        AND NOT current_setting('transaction_read_only')::boolean
 """
 _LOG = """
-SELECT at, operator, action, queue, marker, detail FROM driftway.rollout_log
+SELECT id, at, operator, action, queue, marker, detail FROM driftway.rollout_log
 ORDER BY id DESC LIMIT $1
+"""
+# The entries of one change share their transaction's time.
+_ENTRIES_OF_CHANGE = """
+SELECT queue, id FROM driftway.rollout_log
+WHERE queue IS NOT NULL AND at = (SELECT at FROM driftway.rollout_log WHERE id = $1::numeric)
+"""
+_STARTING_QUEUES = """
+SELECT driftway.declared_queue(type), array_agg(type) FROM unnest($1::text[]) t (type) GROUP BY 1
 """
 _RETIRED = "SELECT marker FROM driftway.retired WHERE marker = ANY ($1)"
 _LOCK_MARKER = "SELECT driftway.hold_markers($1)"
@@ -98,6 +108,16 @@ async def may_record(database: Database) -> bool:
 
 async def log(database: Database, limit: int) -> list[Change]:
     return [Change(**row) for row in await database.fetch(_LOG, limit)]
+
+
+async def entries_of_change(database: Database, id: int) -> dict[str, int]:
+    """Return, by queue, the ids of the log entries that were written together with this one."""
+    return dict(await database.fetch(_ENTRIES_OF_CHANGE, id))
+
+
+async def starting_queues(database: Database, types: Sequence[str]) -> dict[str, set[str]]:
+    """Group workflow types by the queue on which they start if the caller names none."""
+    return {queue: set(found) for queue, found in await database.fetch(_STARTING_QUEUES, types)}
 
 
 async def retired_among(database: Database, markers: Sequence[str]) -> set[str]:

@@ -48,6 +48,7 @@ async def show(site: Site, request: Request) -> Response:
         "rollouts.html",
         rollout_rows=rollout_rows,
         policies={policy.queue: describe_policy(policy) for policy in policies},
+        last_changes={policy.queue: policy.change for policy in policies},
         log=log,
         done=confirmation(request),
     )
