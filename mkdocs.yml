@@ -66,6 +66,7 @@ nav:
   - Operate:
       - workers.md
       - releases.md
+      - rollouts.md
       - deploy.md
       - operations.md
       - console.md
