@@ -1,0 +1,1 @@
+"""The applications that are edited. Each activity reports what it does by calling `effect`."""
