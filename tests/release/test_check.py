@@ -137,10 +137,7 @@ async def test_it_covers_what_the_build_would_serve_and_says_what_it_left_out(sp
         report = await check(as_b, module)
         assert (report.ok, report.replayed, report.skipped) == (False, 0, {"a": 2})
         assert (await check(as_b, module, allow_empty=True)).ok
-        assert summary(await check(as_b, module, markers="a")) == (
-            True,
-            [("old branch by marker", 2)],
-        )
+        assert summary(await check(as_b, module, markers="a")) == (True, [])
         assert (await check(as_b, module, markers="*", closed=True)).replayed == 3
         assert (await check(as_b, module, markers="*", sample=1)).replayed == 1
         assert (await check(as_b, module, markers="*", types="Other")).replayed == 0

@@ -12,7 +12,7 @@ from driftway.release.lineage import Lineage
 from driftway.release.patch_usage import PatchCounter
 from driftway.release.run_checker import RunChecker
 from driftway.replay import Blocked
-from driftway.store.reads.histories import StoredDefinition
+from driftway.store.reads.builds import BuiltDefinition
 from driftway.store.writes.workers import WorkerInfo
 from tests.replay.driver import Run
 from tests.replay.support import work
@@ -43,16 +43,21 @@ class World:
         self.random, self.app_for = random, app_for
         self.sites, self.edits, self.marker = (BEFORE,) * SITES, 0, None
         self.stored, self.runs, self.fleet = {}, [], []
+        self.lines = {}
         self.deploy(self.sites, None)
 
     def deploy(self, sites, marker, beside=False):
         self.sites, self.marker, self.app = sites, marker, self.app_for(sites, self.edits)
         definition = self.app.workflows["W"]
         self.stored.setdefault(definition.fingerprint, definition.change_points)
+        self.lines[definition.fingerprint] = definition.lines
         self.fleet = [*(self.fleet if beside else ()), (definition, marker)]
 
     def lineage(self):
-        stored = [StoredDefinition("W", *entry) for entry in self.stored.items()]
+        stored = [
+            BuiltDefinition("W", *entry, lines=self.lines[entry[0]])
+            for entry in self.stored.items()
+        ]
         return Lineage(stored, [definition.fingerprint for definition, _ in self.fleet])
 
     def exports(self):

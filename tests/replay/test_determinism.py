@@ -185,13 +185,21 @@ class Hidden(Workflow):
         ask = globals()["patched"]
         if how == "computed":
             ask(f"release-{how}")
-        ask("twice")
-        ask("twice")  # again
+        if how == "by birth":
+            ask("guess")
+        ask("twice", in_flight=True)
+        ask("twice", in_flight=True)  # again
+
+
+def test_call_that_the_scan_missed_blocks_if_its_answer_would_be_a_guess(start):
+    block = block_of(start, Hidden, "by birth")
+    assert (block.error, line_at(block)) == ("DefinitionError", 'ask("guess")')
+    assert "Pass in_flight=True" in block.message
 
 
 def test_id_at_two_sites_that_the_scan_missed_blocks(start):
     block = block_of(start, Hidden, "twice")
-    assert (block.error, line_at(block)) == ("DefinitionError", 'ask("twice")  # again')
+    assert block.error == "DefinitionError" and line_at(block).endswith("# again")
     assert "'twice' is used at" in block.message
 
 

@@ -169,13 +169,15 @@ async def test_each_run_keeps_its_version_until_the_code_drops_it(client, deploy
     assert [(await finish(run))[1] for run in runs[1:]] == [{"review": 1}, {"review": 2}]
 
 
-async def test_a_run_on_another_marker_falls_back_and_its_own_build_agrees(client, deploy):
+async def test_a_run_on_another_marker_gets_the_version_that_its_own_build_has(client, deploy):
     await deploy(later=asks(-1, 1), marker="build-a")
-    run = await waiting(client)
-    await deploy(later=asks(-1, 1), marker="build-b", supported="build-a")
-    assert await finish(run) == (OLD, {})
-    await deploy(later=asks(-1, 1), marker="build-a")
-    assert await run.query("branch") == -1
+    born = await waiting(client)
+    await deploy(later=asks(-1, 2), marker="build-b", supported="build-a,unknown")
+    started = [await waiting(client, compatibility=marker) for marker in ("build-a", "unknown")]
+    runs = [born, *started]
+    assert [(await finish(run))[1] for run in runs] == [{"review": 1}, {"review": 1}, {}]
+    await deploy(later=asks(-1, 1), marker="build-a", supported="unknown")
+    assert [await run.query("branch") for run in runs] == [1, 1, -1]
 
 
 async def test_the_stored_definition_decides_for_a_run_born_with_the_change(space, client, deploy):

@@ -5,7 +5,7 @@ workflows and activities that a worker serves.
 """
 
 from driftway.definition.app import App
-from driftway.definition.change_points import check_call_site
+from driftway.definition.change_points import check_call_site, unseen_call_error
 from driftway.definition.definition import Definition, define
 from driftway.definition.hazards import Hazard, HazardsError
 from driftway.definition.importing import AppImportError, load_app
@@ -19,4 +19,5 @@ __all__ = [
     "check_call_site",
     "define",
     "load_app",
+    "unseen_call_error",
 ]

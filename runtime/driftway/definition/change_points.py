@@ -40,13 +40,7 @@ def change_points(
     sites: dict[ast.Call, ChangePoint] = {}
     handlers = _handler_nodes(interface, resolver.project)
     for unit in units:
-        if unit not in _points:
-            _points[unit] = {
-                call: _change_point(call, kind, unit.context, resolver)
-                for call in sorted(unit.calls, key=lambda call: (call.lineno, call.col_offset))
-                if (kind := _kind(call, unit.context, resolver))
-            }
-        for call, point in _points[unit].items():
+        for call, point in version_calls(unit, resolver).items():
             _refuse_in_handler(point, unit.context.source.syntax.around[call], handlers)
             sites[call] = point
     points: dict[str, ChangePoint] = {}
@@ -58,6 +52,25 @@ def change_points(
                 f"{first.location}. Give each call its own id, or call once and keep the answer."
             )
     return points
+
+
+def version_calls(unit: Unit, resolver: Resolver) -> dict[ast.Call, ChangePoint]:
+    """Return the version calls in one function or class, in source order."""
+    if unit not in _points:
+        _points[unit] = {
+            call: _change_point(call, kind, unit.context, resolver)
+            for call in sorted(unit.calls, key=lambda call: (call.lineno, call.col_offset))
+            if (kind := _kind(call, unit.context, resolver))
+        }
+    return _points[unit]
+
+
+def unseen_call_error(where: str, kind: ChangeKind, change_id: str) -> DefinitionError:
+    return DefinitionError(
+        f"{where}: {kind}({change_id!r}) is in a library or is reached dynamically, so the "
+        "workflow's fingerprint does not show which runs started with it. Pass in_flight=True, or "
+        "make the call in project code that the workflow refers to by name."
+    )
 
 
 def _handler_nodes(interface: Interface, project: Project) -> set[ast.AST]:

@@ -1,8 +1,10 @@
 """`Definition`: a workflow class together with the results of scanning its source."""
 
+import ast
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import Any
 
@@ -17,6 +19,7 @@ from driftway.definition.project import Project
 from driftway.definition.revision import revision
 from driftway.definition.scanner import Scanner, Unit
 from driftway.definition.sources import Source
+from driftway.definition.unseen_calls import refuse_unseen_calls
 from driftway.model.changes import ChangePoint
 from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
@@ -58,6 +61,11 @@ class Definition:
         return workflow_contract(self.cls, self.reaches, ShapeReader())
 
     @cached_property
+    def lines(self) -> frozenset[int]:
+        """A checksum of each line of its code, ignoring comments, formatting and indentation."""
+        return frozenset().union(*(_line_checksums(unit.node) for unit in self.covered))
+
+    @cached_property
     def revision(self) -> str:
         """A digest that changes with any edit, constant or package that could change its steps."""
         return revision(self.fingerprint, self.covered, self.project)
@@ -95,6 +103,7 @@ def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
     interface = interface_of(cls)
     covered = scanner.cover(lineage)
     points = change_points(covered, interface, scanner.resolver)
+    refuse_unseen_calls(covered)
     return Definition(
         name=cls.workflow_name,
         cls=cls,
@@ -108,6 +117,11 @@ def _scan(cls: type[Workflow], scanner: Scanner) -> Definition:
         covered=covered,
         project=scanner.project,
     )
+
+
+@lru_cache(maxsize=4096)  # Many workflows share the same helpers.
+def _line_checksums(node: ast.AST) -> frozenset[int]:
+    return frozenset(zlib.crc32(line.strip().encode()) for line in ast.unparse(node).splitlines())
 
 
 def _reaches(cls: type[Workflow], covered: list[Unit]) -> tuple[Any, ...]:

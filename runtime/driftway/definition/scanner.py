@@ -219,7 +219,7 @@ class Scanner:
         closed_over = variable.scope.parent is not None
         if not variable.bindings or (closed_over and (running or not defined)):
             # A closure variable has one known value, whichever branch defined it.
-            reach.named += running.values() or self._units_of(value)
+            reach.named += running.values() or self.units_of(value)
             return
         # Hash every branch, so that the fingerprint is the same on any platform and environment.
         reach.named += [
@@ -277,9 +277,10 @@ class Scanner:
         if is_served(found):
             reach.served.append(found)
         else:
-            reach.held += self._units_of(found)
+            reach.held += self.units_of(found)
 
-    def _units_of(self, value: object) -> list[Unit]:
+    def units_of(self, value: object) -> list[Unit]:
+        """Return the code of a function or class, if it belongs to the project."""
         if is_a(value, type):
             return self.class_units(value) if self.owns(value) else []
         if not is_a(value, FunctionType) or not self.project.owns_loaded(value.__globals__):

@@ -1,5 +1,6 @@
 """Change points: the calls of `patched`, `get_version` and `deprecate_patch` in a workflow."""
 
+from collections.abc import Iterable, Mapping
 from typing import Final, Literal
 
 from msgspec import Struct
@@ -21,3 +22,18 @@ class ChangePoint(Struct, frozen=True):
     """`file:line` of the call."""
     in_flight: bool = False
     """True if the source shows that the call passes `in_flight=True`."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether only one version is left, so that the call can later be removed."""
+        return self.min_supported == self.max_supported
+
+
+Points = Mapping[str, ChangePoint]
+"""Change points, by change id."""
+
+
+def newest_points(definitions: Iterable[Points]) -> dict[str, ChangePoint]:
+    """Merge the change points of several definitions, keeping the highest version of each."""
+    points = [point for definition in definitions for point in definition.values()]
+    return {p.change_id: p for p in sorted(points, key=lambda point: point.max_supported)}

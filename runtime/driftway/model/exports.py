@@ -34,6 +34,8 @@ class Export(Struct, frozen=True, kw_only=True):
     unread: list[Delivery]
     """The entries in the run's inbox."""
     turns: list[Turn]
+    build_change_points: Mapping[str, ChangePoint] = {}
+    """The change points that the build named by `compatibility` is known to have."""
     contracts: tuple[StoredContract, ...] = ()
     """The contracts under which the run's data was stored, the first to be loaded first."""
 

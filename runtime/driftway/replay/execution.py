@@ -147,6 +147,14 @@ class Execution:
         return self._state.ensure_versions().answers
 
     @property
+    def waiting_line(self) -> int | None:
+        """The line at which `handle` itself is waiting, if it is."""
+        main = self._state.main
+        frame = getattr(None if main is None else main.get_coro(), "cr_frame", None)
+        is_body = frame is not None and frame.f_code is self.definition.interface.body.__code__
+        return frame.f_lineno if frame is not None and is_body else None
+
+    @property
     def block(self) -> Block | None:
         return self._state.block
 

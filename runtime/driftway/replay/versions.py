@@ -8,8 +8,8 @@ from types import FrameType
 
 from msgspec import Raw, Struct
 
-from driftway.definition import Definition, check_call_site
-from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
+from driftway.definition import Definition, check_call_site, unseen_call_error
+from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint, Points
 from driftway.model.errors import DefinitionError, NondeterminismError, VersionNotSupportedError
 from driftway.model.events import VersionMarkerRecorded, WorkflowStarted
 from driftway.model.locations import format_location
@@ -21,10 +21,12 @@ class Deployment(Struct, frozen=True):
 
     compatibility: str | None = None
     """The worker's current compatibility marker."""
-    stored: Mapping[str, Mapping[str, ChangePoint]] = {}
+    stored: Mapping[str, Points] = {}
     """The change points of stored definitions, by fingerprint."""
     stub_side_effect: Callable[[str, Serializer], tuple[Raw, str | None]] | None = None
     """If set, no side effect runs. Given a step's origin, this returns its result and type."""
+    builds: Mapping[tuple[str, str], Points] = {}
+    """The change points that builds are known to have, by workflow and compatibility marker."""
 
 
 class VersionCall(Struct, frozen=True):
@@ -53,6 +55,8 @@ class Question(Struct, frozen=True, kw_only=True):
     loaded_fingerprint: str
     born_with: ChangePoint | None
     """The change point in the definition that the run started with."""
+    in_run_build: ChangePoint | None
+    """The change point in the build that `run_marker` names, if that is known to have it."""
 
 
 def resolve(q: Question) -> tuple[int, bool]:
@@ -64,12 +68,16 @@ def resolve(q: Question) -> tuple[int, bool]:
     if q.in_flight:
         return q.max_supported, True
     other_build = q.run_marker and q.worker_marker and q.run_marker != q.worker_marker
-    if other_build and q.min_supported <= DEFAULT_VERSION <= q.max_supported:
-        return DEFAULT_VERSION, False
+    newest = q.max_supported
+    if other_build:
+        if q.in_run_build is not None:
+            newest = min(newest, q.in_run_build.max_supported)  # That build must still replay it.
+        elif q.min_supported <= DEFAULT_VERSION <= q.max_supported:
+            return DEFAULT_VERSION, False
     if q.run_fingerprint == q.loaded_fingerprint:
-        return q.max_supported, True
+        return max(q.min_supported, newest), True
     if q.born_with is not None:
-        return max(q.min_supported, min(q.born_with.max_supported, q.max_supported)), True
+        return max(q.min_supported, min(q.born_with.max_supported, newest)), True
     return DEFAULT_VERSION, False
 
 
@@ -113,6 +121,8 @@ class Versions:
         if version is None:
             if change_id not in self._definition.change_points:
                 check_call_site(at)
+                if not (replaying or call.in_flight or call.kind == "deprecate_patch"):
+                    raise unseen_call_error(format_location(*site), call.kind, change_id)
             version, marker = self._decide(run, call, replaying)
             self.answers[change_id] = version
         if call.kind != "deprecate_patch" and not low <= version <= high:
@@ -140,6 +150,7 @@ class Versions:
                 f"with {kind}(). Put the old call back, and use a new id for the new one."
             )
         fingerprint = run.workflow_definition_fingerprint
+        build = self._deployment.builds.get((self._definition.name, run.compatibility or ""), {})
         version, write = resolve(
             Question(
                 min_supported=low,
@@ -153,6 +164,7 @@ class Versions:
                 run_fingerprint=fingerprint,
                 loaded_fingerprint=self._definition.fingerprint,
                 born_with=self._deployment.stored.get(fingerprint or "", {}).get(change_id),
+                in_run_build=build.get(change_id),
             )
         )
         if not replaying:

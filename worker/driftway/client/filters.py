@@ -24,7 +24,8 @@ class Filters(TypedDict, total=False):
     change: str | None
     """A change id. It matches the runs that have recorded a version for it."""
     version: int | None
-    """With `change`, the version to match. -1 matches the runs with no version marker."""
+    """With `change`, the version to match. -1 matches the runs with no version marker, of the
+    workflows that have had the change."""
     attributes: Mapping[str, Given] | None
     """Search attributes. A name may end in a comparison: `{"tenant": "acme", "amount>=": 100}`."""
 

@@ -5,7 +5,7 @@ from driftway.model import events as e
 from driftway.model.contracts import contracts_in_force
 from driftway.model.exports import FORMAT, Export
 from driftway.store.database import Database
-from driftway.store.reads import run_rows
+from driftway.store.reads import builds, run_rows
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.writes import contracts, workers
 
@@ -34,6 +34,9 @@ async def export_of(database: Database, run: RunRow) -> Export:
         status=run.status,
         fingerprint=run.fingerprint,
         change_points=await workers.change_points(database, run.type, run.fingerprint or ""),
+        build_change_points=builds.points_of_build(
+            await builds.definitions(database, [run.type]) if run.marker else (), run.marker
+        ),
         start=None if start is None else read(e.decode_start, start),
         unread=[
             read(e.decode_delivery, body) for body in await run_rows.unread(database, run, None)

@@ -7,15 +7,16 @@ from msgspec.structs import replace
 from driftway.client import errors
 from driftway.model import events as e
 from driftway.model.attributes import changed
+from driftway.model.changes import DEFAULT_VERSION, Points
 from driftway.model.errors import UsageError
 from driftway.model.histories import open_steps
 from driftway.model.ids import run_id_of
 from driftway.model.status import OPEN
 from driftway.store.database import Database
-from driftway.store.reads import run_rows
+from driftway.store.reads import builds, run_rows
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import Notification
-from driftway.store.writes import resets, rollouts
+from driftway.store.writes import resets, rollouts, workers
 
 
 async def reset(
@@ -31,6 +32,7 @@ async def reset(
             raise errors.retired(run.marker)
         turns = await run_rows.history(transaction, run)
         restart = _plan_restart(run, turns, turn, reason)
+        await _require_supported_versions(transaction, run, turns[:turn])
         present = await resets.existing_children(transaction, run, restart.children)
         if len(present) < len(restart.children):
             raise UsageError(
@@ -43,6 +45,46 @@ async def reset(
                 "could not start it again. Cancel it and let it close, or choose a later turn."
             )
         return await resets.reset(transaction, run, restart)
+
+
+async def _require_supported_versions(
+    database: Database, run: RunRow, kept: Sequence[e.Turn]
+) -> None:
+    """Refuse the reset if the new run would block on a version in every build that serves it."""
+    stored = await builds.definitions(database, [run.type])
+    live = await workers.live(database)
+    serving = {id for w in live if w.serves(run.queue, run.marker) for id in w.fingerprints}
+    born = next((d.change_points for d in stored if d.fingerprint == run.fingerprint), {})
+    markers = [x for turn in kept for x in turn.events if isinstance(x, e.VersionMarkerRecorded)]
+    causes = [
+        _unsupported(d.change_points, born, markers) for d in stored if d.fingerprint in serving
+    ]
+    if causes and all(causes):
+        raise UsageError(
+            f"After this reset, {run.workflow_id} would block: {causes[0]}. Start a worker that "
+            "supports that version, or start a new run instead."
+        )
+
+
+def _unsupported(
+    points: Points, born: Points, markers: Sequence[e.VersionMarkerRecorded]
+) -> str | None:
+    """Describe a version that the new run would have, and that code with `points` cannot run."""
+    versions = {
+        id: DEFAULT_VERSION
+        for id, point in points.items()
+        if id not in born and not point.in_flight and point.kind != "deprecate_patch"
+    }
+    versions |= {
+        marker.change_id: marker.version
+        for marker in markers
+        if marker.change_id in points or marker.min_supported != marker.max_supported
+    }
+    for id, version in versions.items():
+        point = points.get(id)
+        if point is None or not point.min_supported <= version <= point.max_supported:
+            return f"it is on version {version} of the change {id!r}, which no live worker supports"
+    return None
 
 
 def _conflicting_children(turns: Sequence[e.Turn], keep: int) -> list[str]:

@@ -21,7 +21,7 @@ from driftway.release.run_checker import RunChecker
 from driftway.release.services import other_services
 from driftway.release.stored_runs import Progress
 from driftway.store.database import Database
-from driftway.store.reads import histories
+from driftway.store.reads import builds, histories
 from driftway.store.reads.histories import RunScope
 from driftway.store.writes import workers
 from driftway.worker.worker import Served, app_of, queues_of
@@ -82,7 +82,7 @@ async def _dropped_queues(
 async def _validate_types(database: Database, app: App, types: Names) -> list[str]:
     """Validate the workflow names. A misspelt one would leave its runs unchecked."""
     names = [check_name(t, "workflow name") for t in listed(types)]
-    stored = {definition.type for definition in await histories.definitions(database, names)}
+    stored = {definition.type for definition in await builds.definitions(database, names)}
     unknown = set(names) - stored - app.workflows.keys()
     # If every name is unknown, the check finds no runs and fails anyway.
     if unknown and unknown != set(names):

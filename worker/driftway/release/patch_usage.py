@@ -19,7 +19,8 @@ from driftway.release import stored_runs
 from driftway.release.lineage import Lineage
 from driftway.release.replay import predict_version, replay_run
 from driftway.release.stored_runs import Progress
-from driftway.store.reads import histories
+from driftway.store.reads import builds, histories
+from driftway.store.reads.builds import RunGroup
 from driftway.store.reads.histories import RunScope
 from driftway.store.writes import workers
 from driftway.store.writes.workers import WorkerInfo
@@ -103,10 +104,10 @@ class _Usage:
         self.counts: Counter[_Position] = Counter()
         self.examples: dict[_Position, list[str]] = {}
 
-    def add(self, workflow_id: str, position: _Position) -> None:
-        self.counts[position] += 1
-        if self.counts[position] <= _EXAMPLES:
-            self.examples.setdefault(position, []).append(workflow_id)
+    def add(self, position: _Position, examples: list[str], count: int = 1) -> None:
+        if self.counts[position] < _EXAMPLES:
+            self.examples.setdefault(position, []).extend(examples)
+        self.counts[position] += count
 
     def _by_version(self, is_open: bool, reached: bool) -> dict[int, int]:
         counts: Counter[int] = Counter()
@@ -237,6 +238,32 @@ class PatchCounter:
             if definition.change_points
         }
         self.types = list(self._usages)
+        self._live_workers = live_workers
+        self._elsewhere: list[_Usage] = []
+        """The uses of the same change ids by workflows that this app does not have."""
+
+    def add_other_workflow(self, type: str, runs: Sequence[RunGroup]) -> None:
+        """Count another app's workflow, which may share a helper. Its runs cannot be replayed."""
+        own = {usage.point: usage for usages in self._usages.values() for usage in usages}
+        for point, usage in own.items():
+            id = point.change_id
+            if self._lineage.has_had(type, id):
+                other = _Usage(usage.definition, point, self._peers(self._live_workers, type, id))
+                for group in runs:
+                    other.add(self._stored_position(group, point), group.examples, group.count)
+                self._elsewhere.append(other)
+
+    def _stored_position(self, runs: RunGroup, point: ChangePoint) -> _Position:
+        """Tell from their rows alone where runs stand. In doubt, they are on the old branch."""
+        id, lineage = point.change_id, self._lineage
+        born = lineage.points(runs.type, runs.fingerprint).get(id)
+        if id in runs.versions:
+            return _Position(True, True, runs.versions[id], born is None or not born.is_settled)
+        if runs.fingerprint is None or lineage.has_removed(runs.type, runs.fingerprint, id):
+            return _Position(True, False, point.max_supported, False)
+        if born is None or (runs.marker and id not in lineage.build_points(runs.type, runs.marker)):
+            return _Position(True, False, DEFAULT_VERSION, False)
+        return _Position(True, False, born.max_supported, False)
 
     def _peers(
         self, live_workers: Sequence[WorkerInfo], type: str, change_id: str
@@ -273,10 +300,10 @@ class PatchCounter:
             if self._lineage.has_removed(run.type, run.fingerprint, id) and version == -1:
                 version = usage.point.max_supported
             if not reached and replayed.complete:
-                if not is_open:
+                if not is_open or id in replayed.out_of_reach:
                     continue
                 version = self._predict_version(run, usage)
-            usage.add(run.workflow_id, _Position(is_open, reached, version, id in multi_version))
+            usage.add(_Position(is_open, reached, version, id in multi_version), [run.workflow_id])
 
     def _predict_version(self, run: Export, usage: _Usage) -> int:
         """Return the oldest version that this code, or any worker that may take the run, gives."""
@@ -290,7 +317,7 @@ class PatchCounter:
         # A call in a helper or a base class is shared by several workflows. It is one line to edit,
         # so the advice must be safe for all of them.
         sites: dict[ChangePoint, _Usage] = {}
-        for usage in usages:
+        for usage in (*usages, *self._elsewhere):
             empty = _Usage(usage.definition, usage.point, [])
             sites.setdefault(usage.point, empty).merge(usage)
         return [usage.to_patch(sites[usage.point]) for usage in usages]
@@ -320,8 +347,12 @@ async def patches(
         for worker in await workers.live(database)
         if EVERY_MARKER in named or worker.marker in named
     ]
-    lineage = await stored_runs.lineage_of(database, list(app.workflows))
+    ids = [id for definition in app.workflows.values() for id in definition.change_points]
+    others = [t for t in await builds.types_with_changes(database, ids) if t not in app.workflows]
+    lineage = await stored_runs.lineage_of(database, [*app.workflows, *others])
     counter = PatchCounter(app, client.settings.compatibility, live_workers, lineage)
+    for type in others:
+        counter.add_other_workflow(type, await builds.open_runs(database, [type], named))
     scope = RunScope(markers=named, types=counter.types, closed=closed)
     async for page in stored_runs.pages(
         database, await histories.select(database, scope), progress

@@ -17,6 +17,7 @@ from driftway.model.payloads.serializer import brief
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
 from driftway.release.guards import guard_for
+from driftway.release.reachability import out_of_reach
 from driftway.replay import Blocked, Deployment, Difference, Execution, show_call
 from driftway.replay.versions import Question, resolve
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -38,6 +39,8 @@ class Replayed(Struct, frozen=True):
     answers: dict[str, int]
     """The version that the run got at each change point that it has reached."""
     problems: list[Problem]
+    out_of_reach: frozenset[str] = frozenset()
+    """The change points that the run can no longer reach."""
 
 
 def predict_version(
@@ -55,6 +58,7 @@ def predict_version(
         run_fingerprint=run.fingerprint or (None if run.turns else fingerprint),
         loaded_fingerprint=fingerprint,
         born_with=run.change_points.get(point.change_id),
+        in_run_build=run.build_change_points.get(point.change_id),
     )
     return resolve(question)[0]
 
@@ -80,9 +84,11 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
     finally:
         complete = execution.block is None
         answers = execution.version_answers if definition.change_points else {}
+        undecided = complete and len(answers) < len(definition.change_points)
+        passed = out_of_reach(definition, execution.waiting_line) if undecided else frozenset()
         execution.discard()
         WATCHDOG.watch(None)
-    return Replayed(complete, answers, problems)
+    return Replayed(complete, answers, problems, passed)
 
 
 def split_cure(message: str) -> tuple[str, str]:

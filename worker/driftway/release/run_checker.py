@@ -45,7 +45,9 @@ class RunChecker:
             if replayed.complete and run.status in OPEN:
                 for point in definition.change_points.values():
                     answer = replayed.answers.get(point.change_id)
-                    problems += self._change_point_problems(run, definition, point, answer)
+                    if answer is not None or point.change_id not in replayed.out_of_reach:
+                        problems += self._change_point_problems(run, definition, point, answer)
+                problems += _rolled_back_changes(run, definition)
             if dropped:
                 cause = f"These runs are on the queue {run.queue}, which this build does not serve."
                 cure = f"Until they close, add --queue {run.queue} to its workers and this check."
@@ -154,6 +156,20 @@ class RunChecker:
                     run, "An unfinished activity", activity.fn, call.args, read
                 )
         return problems
+
+
+def _rolled_back_changes(run: Export, definition: Definition) -> list[Problem]:
+    return [
+        Problem(
+            "rolled back change",
+            run.type,
+            "",
+            f"These runs started with the change {id!r}, and this build does not ask for it.",
+            "Its workers take them once no live worker has the change. If they need it, keep it.",
+        )
+        for id, point in run.change_points.items()
+        if id not in definition.change_points and not point.is_settled
+    ]
 
 
 def _unfinished_activities(run: Export) -> Iterable[e.ActivityScheduled]:

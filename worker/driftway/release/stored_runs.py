@@ -13,7 +13,7 @@ from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of
 from driftway.release.lineage import Lineage
 from driftway.store.database import Database
-from driftway.store.reads import histories
+from driftway.store.reads import builds, histories
 from driftway.store.reads.histories import RunSelection, StoredRun
 from driftway.store.writes import workers
 
@@ -27,7 +27,7 @@ async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
         for worker in await workers.live(database)
         for fingerprint in worker.fingerprints
     ]
-    return Lineage(await histories.definitions(database, types), live)
+    return Lineage(await builds.definitions(database, types, lines=True), live)
 
 
 def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Export:
@@ -42,6 +42,7 @@ def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Ex
             status=row.status,
             fingerprint=row.fingerprint,
             change_points=lineage.points(row.type, row.fingerprint),
+            build_change_points=lineage.build_points(row.type, row.marker),
             start=None if row.start is None else envelope.read(decode_start, row.start),
             unread=[envelope.read(decode_delivery, body) for body in row.unread],
             turns=list(

@@ -154,6 +154,9 @@ class Worker:
             await plaintext.check(database)
             await workers.store_definitions(database, self.app.workflows.values())
             await contracts.store(database, self.app, self.settings.compatibility)
+            await workers.record_build(
+                database, self.app.workflows.values(), self.settings.compatibility
+            )
             token_secret = await async_completion.secret(database)
             while not self._stopping.is_set():
                 if self._session is not None:

@@ -1,14 +1,11 @@
 """Read whole runs in bulk, for the release tools that replay them."""
 
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
 from uuid import UUID
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from driftway.model.changes import ChangePoint
 from driftway.model.limits import MIB
 from driftway.model.status import Status
 from driftway.store.database import Database
@@ -71,12 +68,6 @@ class StoredRun(Struct, frozen=True, gc=False):
     unread: list[str]
 
 
-class StoredDefinition(NamedTuple):
-    type: str
-    fingerprint: str
-    change_points: dict[str, ChangePoint]
-
-
 _IN_SCOPE = """
 FROM driftway.runs
 WHERE {state} AND {served} driftway.serves_marker($1, marker)
@@ -90,10 +81,6 @@ SELECT string_agg(uuid_send(id), '' ORDER BY id) FROM (SELECT id {scope} {sample
 _EXCLUDED_BY_MARKER = "SELECT marker, count(*) {scope} GROUP BY marker ORDER BY marker"
 _READ = "SELECT * FROM driftway.read_histories($1, $2)"
 _LOCK_RUNS = "SELECT driftway.lock_runs($1)"
-_DEFINITIONS = """
-SELECT type, fingerprint, change_points FROM driftway.definitions WHERE type = ANY ($1)
-ORDER BY first_loaded_at, fingerprint
-"""
 _DECLARED = """
 SELECT DISTINCT type, queue FROM driftway.definitions WHERE type = ANY ($1) AND queue IS NOT NULL
 """
@@ -178,10 +165,3 @@ async def loaded_together(database: Database, types: Sequence[str]) -> dict[str,
 async def declared_queues(database: Database, types: Sequence[str]) -> set[tuple[str, str]]:
     """Return each (type, queue) pair that a stored definition of these types has declared."""
     return {(type, queue) for type, queue in await database.fetch(_DECLARED, types)}
-
-
-async def definitions(database: Database, types: Sequence[str]) -> list[StoredDefinition]:
-    """Return the stored definitions of these types, the first to be loaded first."""
-    decode = msgspec.json.Decoder(dict[str, ChangePoint]).decode
-    rows = await database.fetch(_DEFINITIONS, types)
-    return [StoredDefinition(type, fingerprint, decode(text)) for type, fingerprint, text in rows]

@@ -34,6 +34,9 @@ _CONDITIONS = {
 }
 # Redundant conditions, implied by the status, that let Postgres use a partial index.
 _IMPLIED = {"running": "closed_at IS NULL", "blocked": "block IS NOT NULL"}
+# A run with no version marker counts as version -1, but only if its workflow has had the change.
+_TYPE_HAS_CHANGE = """(versions ? ${0} OR type = ANY (ARRAY(
+    SELECT d.type FROM driftway.definitions d WHERE d.change_points::jsonb ? ${0})))"""
 
 
 class RunFilter(Struct, frozen=True, kw_only=True):
@@ -111,6 +114,7 @@ class _QueryBuilder:
         if by.change_id is not None and by.version is not None:
             on_branch = "coalesce((versions ->> ${}::text)::numeric, -1) = ${}"
             where.append(self.bind(on_branch, by.change_id, by.version))
+            where.append(self.bind(_TYPE_HAS_CHANGE, by.change_id))
         elif by.change_id is not None:
             where.append(self.bind("versions ? ${}", by.change_id))
         order = self.bind("ORDER BY r.id DESC LIMIT ${}", limit)

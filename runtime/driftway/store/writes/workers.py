@@ -79,6 +79,17 @@ INSERT INTO driftway.definitions (type, fingerprint, queue, change_points)
 SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::text[]) ORDER BY 1
 ON CONFLICT (type, fingerprint) DO UPDATE SET loaded_at = now(), queue = excluded.queue
 """
+_RECORD_BUILD = """
+WITH locked AS (  -- In one order, because many workers start at once.
+    SELECT type, fingerprint, loaded.lines FROM driftway.definitions d
+    JOIN unnest($1::text[], $2::text[], $3::text[]) loaded (type, fingerprint, lines)
+    USING (type, fingerprint) ORDER BY type FOR UPDATE OF d
+)
+UPDATE driftway.definitions d
+SET lines = locked.lines::bigint[],
+    markers = array_remove(array_remove(d.markers, $4::text) || $4::text, '')
+FROM locked WHERE d.type = locked.type AND d.fingerprint = locked.fingerprint
+"""
 _CHANGE_POINTS = """
 SELECT change_points FROM driftway.definitions WHERE type = $1 AND fingerprint = $2
 """
@@ -128,6 +139,16 @@ async def store_definitions(database: Database, definitions: Iterable["Definitio
     await database.fetch(
         _STORE_DEFINITIONS, *columns(loaded, "name", "fingerprint", "queue"), points
     )
+
+
+async def record_build(
+    database: Database, definitions: Iterable["Definition"], marker: str | None
+) -> None:
+    """Record that the build with this compatibility marker has these stored definitions."""
+    loaded = list(definitions)
+    lines = ["{" + ",".join(map(str, definition.lines)) + "}" for definition in loaded]
+    names, fingerprints = columns(loaded, "name", "fingerprint")
+    await database.fetch(_RECORD_BUILD, names, fingerprints, lines, marker or "")
 
 
 async def change_points(database: Database, type: str, fingerprint: str) -> dict[str, ChangePoint]:

@@ -4,20 +4,20 @@ import time
 from collections.abc import Mapping, Sequence
 
 from driftway.definition import Definition
-from driftway.model.changes import ChangePoint
-from driftway.replay import Deployment, Execution
+from driftway.replay import Execution
 from driftway.store.database import Database
-from driftway.store.writes import turns, workers
+from driftway.store.writes import turns
 from driftway.store.writes.turns import LoadedRun, LoadRequest
 from driftway.worker.clock import Clock
 from driftway.worker.workflows.cache import CachedRun
+from driftway.worker.workflows.known_changes import KnownChanges
 
 
 class RunLoader:
     """Does all the I/O that comes before a replay, for `WorkflowProcessor` and `QueryExecutor`.
 
-    It remembers the change points of each definition that started a run, because the version rule
-    compares them with the loaded code.
+    That includes the change points of other builds, which the version rule compares with the loaded
+    code.
     """
 
     def __init__(
@@ -30,11 +30,7 @@ class RunLoader:
         self._workflows = workflows
         self._database = database
         self._clock = clock
-        self._change_points: dict[str, dict[str, ChangePoint]] = {
-            definition.fingerprint: dict(definition.change_points)
-            for definition in workflows.values()
-        }
-        self._deployment = Deployment(compatibility, self._change_points)
+        self.changes = KnownChanges(workflows, database, compatibility)
 
     async def load(self, requests: Sequence[LoadRequest], max_bytes: int) -> list[LoadedRun]:
         """Load runs. If the last row is `truncated`, ask again for those that are missing."""
@@ -42,10 +38,7 @@ class RunLoader:
         rows = await turns.load(self._database, requests, max_bytes)
         if rows:
             self._clock.observe(rows[0].now, asked_at)
-        for row in rows:
-            if (fingerprint := row.fingerprint) and fingerprint not in self._change_points:
-                points = await workers.change_points(self._database, row.type, fingerprint)
-                self._change_points[fingerprint] = points
+        await self.changes.learn(rows)
         return rows
 
     def cached_run_for(self, row: LoadedRun, known: CachedRun | None) -> CachedRun:
@@ -54,4 +47,4 @@ class RunLoader:
             if known.row.generation == row.generation:
                 return known
             known.discard()
-        return CachedRun(Execution(self._workflows[row.type], self._deployment), row)
+        return CachedRun(Execution(self._workflows[row.type], self.changes.deployment), row)

@@ -177,6 +177,8 @@ class WorkflowProcessor:
                 run.discard_cached()
             run.found_nothing()
             self._table.schedule(run)
+        elif (block := self._loader.changes.block_for(row)) is not None:
+            self._refuse(run, row, block)
         else:
             cached = run.cached = self._loader.cached_run_for(row, run.cached)
             try:

@@ -73,3 +73,10 @@ BEGIN
                        CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
     END LOOP;
 END $$;
+
+-- `markers`: the current compatibility markers of the workers that have loaded the definition.
+-- `lines`: a checksum of each line of its code, which shows whether it descends from another.
+ALTER TABLE driftway.definitions ADD markers text[] NOT NULL DEFAULT '{}', ADD lines bigint[];
+UPDATE driftway.definitions d SET markers = ARRAY(
+    SELECT DISTINCT w.marker FROM driftway.workers w
+    WHERE w.marker <> '' AND d.fingerprint = ANY (w.fingerprints));
