@@ -178,7 +178,10 @@ def _read(namespace: Namespace, filename: str) -> str | bytes:
     """Read the source as bytes if possible, so that the parser applies a BOM or a coding line."""
     if not filename or filename in ("<string>", "<stdin>") or filename.endswith((".pyc", ".so")):
         return ""
+    loader = namespace.get("__loader__")
     with suppress(OSError):
+        if isinstance(loader, SourceFileLoader):
+            return loader.get_data(filename)  # A subclass may import other text than the file's.
         return Path(filename).read_bytes()
     # Zip files, notebooks and doctests.
     return "".join(linecache.getlines(filename, namespace))

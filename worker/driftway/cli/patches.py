@@ -21,6 +21,9 @@ def patches(
         Option(metavar="NAME", help="Count only this build's runs and workers; repeat for more."),
     ] = None,
     closed: Annotated[bool, Option(help="Also count closed runs, which queries replay.")] = True,
+    apply: Annotated[
+        bool, Option("--apply", help="Make the safe edits, if the edited code passes the check.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show the runs on each version of each change, and the next safe edit."""
@@ -30,6 +33,18 @@ def patches(
     from driftway.cli.client_runner import with_client
 
     served, markers = app_loader.load(app), ",".join(marker or "*")
+    if apply:
+        with progress.bar("Replaying") as advance:
+            result = with_client(
+                lambda client: release.apply_patches(
+                    client, app, markers=markers, closed=closed, progress=advance
+                )
+            )
+        if as_json:
+            output.say_json(encode(result))
+        else:
+            output.say_all(release_reports.applied_lines(result))
+        raise typer.Exit(1 if result.rejected or result.manual else 0)
     with progress.bar("Replaying") as advance:
         found = with_client(
             lambda client: release.patches(

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 from driftway.cli.output import table
 
 if TYPE_CHECKING:  # `dw --help` imports this module, and must not import the engine.
-    from driftway.release import Change, Finding, Patch, Policy, Report, Upgrade, Wave
+    from driftway.release import (
+        AppliedPatches,
+        Change,
+        Finding,
+        Patch,
+        Policy,
+        Report,
+        Upgrade,
+        Wave,
+    )
 
 _REASONS_SHOWN = 20
 
@@ -109,6 +118,29 @@ def patch_lines(patches: Sequence[Patch]) -> Iterator[str]:
                 else "Safe for open runs, and for queries on closed ones.",
             }
         )
+
+
+def applied_lines(result: AppliedPatches) -> Iterator[str]:
+    for patch in result.edited:
+        yield f"Edited {patch.location}: {patch.edit}"
+        if patch.next_step == "raise_min_supported":
+            yield "  Those branches can no longer run. Delete them by hand."
+        if patch.breaks_closed:
+            yield f"  Once deployed, this breaks queries on {runs(patch.breaks_closed, 'closed')}."
+    for manual in result.manual:
+        yield f"Edit {manual.patch.location} by hand: {manual.patch.edit}"
+        yield f"  {manual.reason}"
+    for patch in result.waiting:
+        yield f"Not yet {patch.location}: {patch.edit} `dw patches` shows what it waits for."
+    if result.rejected:
+        yield from report_lines(result.report) if result.report else result.error.splitlines()
+        for patch in result.rejected:
+            yield f"Not kept {patch.location}: {patch.edit}"
+        yield "The edited code did not pass the check, so no file was changed."
+    elif result.edited:
+        yield "The edited code passed the check. Deploy it before you make the next edit."
+    else:
+        yield "No file was changed."
 
 
 def upgrade_lines(done: Upgrade) -> Iterator[str]:

@@ -12,14 +12,17 @@ if report.ok:
 from driftway.model.admin import Change, Policy
 from driftway.release.checking import check, check_histories
 from driftway.release.findings import Finding, Report
+from driftway.release.patch_applying import AppliedPatches, ManualEdit, apply_patches
 from driftway.release.patch_usage import Patch, patches
 from driftway.release.rollouts import RefusedError, Rollouts
 from driftway.release.upgrading import Upgrade, upgrade
 from driftway.release.waves import Wave
 
 __all__ = [
+    "AppliedPatches",
     "Change",
     "Finding",
+    "ManualEdit",
     "Patch",
     "Policy",
     "RefusedError",
@@ -27,6 +30,7 @@ __all__ = [
     "Rollouts",
     "Upgrade",
     "Wave",
+    "apply_patches",
     "check",
     "check_histories",
     "patches",
