@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from driftway.client import RunBlockedError, UsageError
+from driftway.client import ResetRefusedError, RunBlockedError
 from driftway.definition import define
 from driftway.release import check, patches
 from driftway.release.lineage import Lineage
@@ -60,7 +60,7 @@ async def test_a_reset_that_could_only_block_is_refused(space, client, build):
         [run] = await waiting(client, "1")
         await finish(run)
     async with space.worker(build(later='get_version("v", 1, 1)')):
-        with pytest.raises(UsageError, match="version -1 of the change 'v'"):
+        with pytest.raises(ResetRefusedError, match="version -1 of the change 'v'"):
             await run.reset(0)
     assert (await run.describe()).status == "completed"
 

@@ -61,6 +61,20 @@ class InboxFullError(DriftwayError):
     """The run has too many unread messages. This one was not accepted."""
 
 
+class ResetRefusedError(DriftwayError):
+    """A reset was refused, because no live worker supports the run's version of a change.
+
+    The run is as it was.
+
+    ```python
+    try:
+        await run.reset(0)
+    except ResetRefusedError:
+        await client.start(Order, order, id=run.id, reuse="always")
+    ```
+    """
+
+
 class UpdateRefusedError(CausedError):
     """The update's validator refused it, or no handler matches it. The run did not change."""
 

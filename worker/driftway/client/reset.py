@@ -60,7 +60,7 @@ async def _require_supported_versions(
         _unsupported(d.change_points, born, markers) for d in stored if d.fingerprint in serving
     ]
     if causes and all(causes):
-        raise UsageError(
+        raise errors.ResetRefusedError(
             f"After this reset, {run.workflow_id} would block: {causes[0]}. Start a worker that "
             "supports that version, or start a new run instead."
         )
