@@ -15,8 +15,11 @@ import redis
 
 from driftway.client import Client
 from driftway.model.config.settings import load_settings
+from driftway.model.events import SignalReceived
+from driftway.model.payloads.serializer import encode_untyped_args
 from driftway.store import schema
 from driftway.store.database import Database
+from driftway.store.writes import runs
 
 DW = [sys.executable, "-m", "driftway.cli"]
 PATIENCE = 30
@@ -71,6 +74,17 @@ class WorkerProcess:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+
+async def signal_unchecked(client, id, name, *args):
+    """Store a signal as a client of schema 9 does: with no check that any build accepts it."""
+    signal = SignalReceived(uuid.uuid4().hex, name, encode_untyped_args(args, name))
+    message = runs.NewMessage(id, None, signal.id, client.settings.envelope.write(signal), None, 99)
+    database = Database(client.settings, retry_seconds=PATIENCE)
+    try:
+        await runs.send(database, [message])
+    finally:
+        await database.close()
 
 
 class Space:

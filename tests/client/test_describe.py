@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from driftway.client import UsageError
 from driftway.workflow import Workflow, activity, child, sleep, wait_condition
-from tests.space import until
+from tests.space import signal_unchecked, until
 
 
 @activity(queue="unserved")
@@ -28,7 +28,7 @@ async def test_a_limit_shortens_the_lists_and_changes_nothing_else(space):
     async with space.worker(Crowded, Idle, queues=["default"]), space.client() as client:
         run = await client.start(Crowded)
         for number in range(3):
-            await run.signal("unknown", number)
+            await signal_unchecked(client, run.id, "unknown", number)
 
         async def all_rejected():
             return len((await run.describe()).rejected_messages) == 3

@@ -14,7 +14,7 @@ from driftway.client import RunFailedError
 from driftway.devserver import LocalServers
 from driftway.release import Rollouts, upgrade
 from tests.compat import workflows
-from tests.space import Space, until
+from tests.space import Space, signal_unchecked, until
 
 NAMESPACE = "kept_namespace"
 
@@ -36,7 +36,7 @@ async def make_runs(space, client):
                 await client.start(kind, id=f"{kind.lower()}-{state}")
                 run = await parked(client, f"{kind.lower()}-{state}")
                 await run.signal("tell", "hello", message_id="hello")
-                await run.signal("unknown", 1)
+                await signal_unchecked(client, run.id, "unknown", 1)
                 await run.update("shout", "ho")
                 if state == "closed":
                     await run.signal("go")

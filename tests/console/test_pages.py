@@ -8,7 +8,7 @@ from driftway.console.links import link, run_link
 from driftway.release import Rollouts
 from tests.console.flows import Approval, echo
 from tests.console.support import MARKUP, Page, serving
-from tests.space import until
+from tests.space import signal_unchecked, until
 
 
 async def settled(client, *args, **options):
@@ -34,7 +34,7 @@ def act(web, name, id=None, /, **form):
 
 async def test_markup_in_ids_payloads_names_and_errors_shows_as_text(web, client):
     approval = await waiting(client, MARKUP, MARKUP)
-    await approval.signal(MARKUP, MARKUP)
+    await signal_unchecked(client, approval.id, MARKUP, MARKUP)
     await approval.query("noted")
     await settled(client, "Failing", MARKUP, id="failing")
     await settled(client, "Buggy", MARKUP, id="buggy")
@@ -53,12 +53,12 @@ async def test_markup_in_ids_payloads_names_and_errors_shows_as_text(web, client
 
 async def test_an_open_run_shows_what_it_waits_for_and_its_rejected_messages(web, client):
     run = await waiting(client, "open", [{}, {"type": "TimerFired", "step": 2}])
-    await run.signal("misspelt", 1)
+    await signal_unchecked(client, run.id, "misspelt", 1)
 
     page = await until(lambda: "Rejected messages" in (p := Page(web.get("/runs/open"))).text and p)
     assert "Due in 7 d" in page.text or "Due in 6 d" in page.text
     assert 'Input[[{}, {"type": "TimerFired", "step": 2}]]' in page.text
-    assert "Rejected messages signal misspelt" in page.text
+    assert "Rejected messages signal misspelt (set aside)" in page.text
     assert "workflow_definition_matches_current true" in page.text
     assert [svg["class"] for svg in page.all("svg", height="28")] == [
         "version instant",

@@ -7,6 +7,7 @@ from driftway.model.errors import DefinitionError, NondeterminismError
 from driftway.release import check, check_histories, patches
 from driftway.testing import replay
 from tests.release.support import DEPRECATED, PATCH, UNGUARDED, YES, finish, reaches, waiting
+from tests.space import signal_unchecked
 from tests.worker import flows
 
 
@@ -54,7 +55,7 @@ async def test_a_signal_that_gains_a_required_field_names_the_run_and_the_field(
 async def test_results_arguments_and_handlers_that_no_longer_fit_fail(client, build, orders):
     assert summary(await check(client, build(receipt="str"))) == (False, [("does not decode", 3)])
     await client.start("Order", "not a bool", id="unbegun")
-    await orders[0].signal("gone")
+    await signal_unchecked(client, orders[0].id, "gone")
     report = await check(client, build())
     assert sorted(found.examples for found in report.findings) == [["a"], ["unbegun"]]
 

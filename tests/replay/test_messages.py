@@ -97,15 +97,42 @@ def test_message_that_fits_no_handler_is_kept_and_holds_up_no_other(start, messa
     assert run.result == [1]
 
 
-def test_message_that_was_rejected_stays_so_when_its_handler_ships(start):
-    class Newer(Cart):
-        @signal
-        def clear(self):
-            self.items.clear()
+class Newer(Cart):
+    @signal
+    def push(self, item: int):
+        self.items.append(item)
 
+
+def test_signals_set_aside_reach_a_later_build_once_in_order_and_before_newer_ones(start):
     run = start(Cart)
-    run.turn(signal_of("note", 1), signal_of("clear"))
-    assert run.deploy(Newer).query("count", 0) == 1
+    run.turn(signal_of("push", 1, id="a"), signal_of("stray", id="b"), signal_of("note", 2))
+    run.turn(signal_of("push", 3, id="c"))
+    run.deploy(Newer).signal("note", 4)
+    run.deploy(Newer).signal("close")
+    assert run.result == [2, 1, 3, 4]
+    assert [rejected.id for rejected in run.of(ev.MessageRejected)] == ["a", "b", "c"]
+
+
+def test_signal_that_schema_9_rejected_stays_rejected(start):
+    run = start(Cart)
+    run.signal("push", 1)
+    run.rows = [(at, text.replace(',"set_aside":true', "")) for at, text in run.rows]
+    run.deploy(Newer).signal("close")
+    assert run.result == []
+
+
+def test_signal_set_aside_crosses_continue_as_new(start):
+    class Rolling(Cart):
+        async def handle(self):
+            await wait_condition(lambda: self.done)
+            continue_as_new()
+
+    run = start(Rolling)
+    run.turn(signal_of("push", 1, id="a"))
+    run.signal("close")
+    run = start(Newer, carried=run.carried)
+    run.signal("close")
+    assert run.result == [1]
 
 
 def test_recorded_signal_that_no_longer_fits_blocks(start):

@@ -74,12 +74,13 @@ async def test_a_message_sent_twice_is_delivered_once(client, worker):
     await run.signal(Inbox.put, 1, message_id="m")
 
 
-async def test_a_signal_that_fits_no_handler_is_kept_and_shown(client, worker):
+async def test_a_signal_that_fits_no_handler_is_kept_and_shown(space, client):
     run = await client.start(Inbox)
     await run.signal("put", "not a number")
     await run.signal("putt", 1)
     await run.signal("put", 2)
-    assert await run.query("contents") == [2]
+    async with space.worker(flows):
+        assert await run.query("contents") == [2]
     rejected = (await run.describe()).rejected_messages
     assert [(m.name, m.args) for m in rejected] == [("put", ["not a number"]), ("putt", [1])]
 

@@ -24,6 +24,7 @@ from driftway.model.changes import ChangePoint
 from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
 from driftway.model.payloads.shape_reader import ShapeReader
+from driftway.model.payloads.unknown_fields import FieldFinder
 from driftway.workflow import Workflow
 from driftway.workflow.declare import Interface, interface_of, is_workflow
 
@@ -54,6 +55,10 @@ class Definition:
     @cached_property
     def call_sites(self) -> CallSites:
         return CallSites(self.covered)
+
+    @cached_property
+    def field_finder(self) -> FieldFinder:
+        return FieldFinder(self.contract.types)
 
     @cached_property
     def contract(self) -> Contract:

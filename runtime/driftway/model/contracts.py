@@ -4,8 +4,9 @@ Workers store them, so this is a stored format, and a new field needs a default.
 """
 
 import hashlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -36,6 +37,14 @@ class Function(Struct, frozen=True, omit_defaults=True):
     result: Shape
     queue: str | None = None
     """The queue that a workflow or an activity declares."""
+
+    def positional_shapes(self) -> Iterator[Shape]:
+        """Yield the shape of each positional argument in turn. With `*args`, there is no end."""
+        for parameter in self.parameters:
+            if parameter.kind == "positional":
+                yield parameter.shape
+            elif parameter.kind == "*args":
+                yield from itertools.repeat(parameter.shape)
 
     def at(self, position: int) -> Parameter | None:
         """Return the parameter that takes the positional argument with this index."""

@@ -86,6 +86,8 @@ def redact(value: Any, field: str = "") -> Any:
     if isinstance(value, Struct):
         names = value.__struct_fields__
         return replace(value, **{name: redact(getattr(value, name), name) for name in names})
+    if field == "ignored":  # The paths may hold the keys of the user's dicts.
+        return ()
     if isinstance(value, list | tuple):
         return value and type(value)(map(redact, value))
     if field == "headers":

@@ -78,5 +78,9 @@ class VersionNotSupportedError(DriftwayError):
     """
 
 
+class UnknownInputError(DriftwayError):
+    """A run has a message, or a field of one, that this build does not know."""
+
+
 class LimitError(DriftwayError):
     """Workflow code exceeded one of the documented limits. The run blocks."""

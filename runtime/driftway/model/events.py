@@ -9,6 +9,7 @@ from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
 from driftway.model.failures import Failure
 from driftway.model.payloads.signatures import NO_KEYWORDS
+from driftway.model.payloads.unknown_fields import Path
 from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy
 
 SCHEDULING: Final = 2
@@ -37,18 +38,24 @@ class WorkflowStarted(_Event, frozen=True):
     headers: dict[str, str] | None = None
     attributes: dict[str, Value] | None = None
     """The search attributes that the run was started with, or has inherited."""
+    ignored: tuple[Path, ...] = ()
+    """The fields in `args` that the build which read them did not know. Replay leaves them out."""
 
 
 class SignalReceived(_Event, frozen=True):
     id: str
     name: str
     args: Raw
+    checked: bool = False
+    """The sender knew of a build that accepts it. Set only until a turn has read the signal."""
+    ignored: tuple[Path, ...] = ()
 
 
 class UpdateReceived(_Event, frozen=True):
     id: str
     name: str
     args: Raw
+    ignored: tuple[Path, ...] = ()
 
 
 class CancelRequested(_Event, frozen=True):
@@ -191,11 +198,15 @@ class SchedulingRaised(_Event, frozen=True):
 
 
 class MessageRejected(_Event, frozen=True):
+    """The run went on without a message that no live build accepted."""
+
     kind: Literal["signal", "update"]
     id: str
     name: str
     args: Raw
     reason: str
+    set_aside: bool = False
+    """The signal is still to be delivered, by the first build that accepts it."""
 
 
 class UpdateCompleted(_Event, frozen=True):

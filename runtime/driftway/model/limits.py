@@ -41,6 +41,9 @@ DURATION_SECONDS: Final = 1000 * 366 * 86400
 UNREAD_MESSAGES: Final = 100_000
 """The inbox size at which a run refuses signals and updates. A cancel is always accepted."""
 
+HANDLER_WAIT_SECONDS: Final = 600
+"""How long a run waits for a build that has a signal's handler, before it sets the signal aside."""
+
 HISTORY_EVENTS: Final = 200_000
 """The events in one run's history, enough for 100,000 activities. A cancelled run may exceed it."""
 

@@ -11,7 +11,6 @@ from driftway.definition import Definition
 from driftway.model.attributes import Value
 from driftway.model.errors import NondeterminismError, UsageError
 from driftway.model.events import (
-    ActivityCompleted,
     AttributesSet,
     CancelRequested,
     Command,
@@ -19,9 +18,11 @@ from driftway.model.events import (
     GeneratorClosed,
     Input,
     Message,
+    MessageRejected,
     Outcome,
     Reply,
     SchedulingRaised,
+    SignalReceived,
     TimerFired,
     Turn,
     VersionMarkerRecorded,
@@ -44,7 +45,7 @@ from driftway.replay.loop.unwind import unwind
 from driftway.replay.process import patch_process
 from driftway.replay.runtime import WorkflowRuntime
 from driftway.replay.stack import entry_point, waiting_frames
-from driftway.replay.state import ExecutionState, ResultListener
+from driftway.replay.state import ExecutionState, ResultListener, Skipped
 from driftway.replay.versions import Deployment
 
 _INPUTS = frozenset(get_args(Input))
@@ -85,6 +86,7 @@ class Execution:
         self._runtime = WorkflowRuntime(self._state, on_difference)
         self._handlers: Handlers | None = None
         self._carried: list[Message] = []
+        self._offered_set_aside = False
         self._discarded = False
 
     @property
@@ -112,8 +114,18 @@ class Execution:
 
     @property
     def carried(self) -> tuple[Message, ...]:
-        """Messages that arrived after the code chose to continue as new. The next run gets them."""
-        return tuple(self._carried)
+        """What the next run gets after continue-as-new: signals set aside, then later messages."""
+        return (*self.set_aside, *self._carried)
+
+    @property
+    def set_aside(self) -> Collection[SignalReceived]:
+        """The signals that no build has accepted yet, oldest first."""
+        return (self._state.set_aside or {}).values()
+
+    @property
+    def skipped(self) -> Sequence[Skipped] | None:
+        """The input that the latest live turn went without. Another build may know it."""
+        return self._state.skipped
 
     @property
     def cancelled(self) -> bool:
@@ -207,6 +219,11 @@ class Execution:
         if len(inputs) > 1:
             inputs = sorted(inputs, key=lambda event: _delivery_order(event, cancel_first))
         state = self._state
+        if state.set_aside and not self._offered_set_aside:
+            self._offered_set_aside = True  # Once is enough: an execution's code never changes.
+            exit = self._runtime.lifecycle.exit
+            if exit is None or exit.kind is not WorkflowContinuedAsNew:
+                inputs = [*self.set_aside, *inputs]
         state.begin_live_turn()
         before = state.now
         self._run_in_loop(self._apply, at, inputs, timers)
@@ -294,6 +311,8 @@ class Execution:
                     runtime.loop.ensure_generators().expect(event)
                 elif type(event) is SchedulingRaised:
                     state.set_scheduling(event.scheduling)
+                elif type(event) is MessageRejected and event.set_aside:
+                    state.set_signal_aside(event)
             if not inputs and state.main is None:
                 expected.clear()  # The run was cancelled during its start delay, so no code ran.
             self._apply(turn.at, inputs, False)
@@ -319,8 +338,6 @@ class Execution:
             if kind in _OUTCOMES:
                 if event.step in steps.open:
                     if not state.replaying:
-                        if kind is ActivityCompleted and event.outside:
-                            event = steps.check_async_completion(event)
                         state.events.append(event)
                     steps.resolve(event)
                     resolved = woken = True
@@ -329,7 +346,7 @@ class Execution:
             elif kind is TimerFired:
                 fired.append(event.step)
             elif lifecycle.exit is not None and lifecycle.exit.kind is WorkflowContinuedAsNew:
-                state.record(event)
+                state.record_message(event)
                 self._carried.append(event)
             elif kind is CancelRequested:
                 state.record(event)

@@ -20,6 +20,7 @@ from driftway.model.events import (
 from driftway.model.failures import Failure, failure_of, is_failure, storable
 from driftway.model.locations import format_location
 from driftway.replay.runtime import CURRENT_HANDLER, WorkflowRuntime
+from driftway.replay.state import Skipped
 from driftway.workflow.declare import Handler, HandlerKind
 
 Received = SignalReceived | UpdateReceived
@@ -49,16 +50,20 @@ class Handlers:
                 if state.replaying:
                     raise NondeterminismError(f"{missing} History has one: put its handler back.")
                 raise PayloadError(missing)
-            args = state.decode_message(handler.signature, message.args)
+            if not state.replaying:
+                message = state.with_ignored_fields(message)
+            args = state.decode_message(handler.signature, message)
         except PayloadError as error:
             if state.replaying:
                 raise
-            self._reject(kind, message, storable(str(error)))
+            self._reject(message, storable(str(error)))
             return False
+        if message.ignored and not state.replaying:
+            state.note_ignored_fields(handler.signature, message.ignored)
         validator = None if state.replaying else handler.validator
         if validator is not None and not self._validate(handler, validator, message):
             return False
-        state.record(message)
+        state.record_message(message)
         state.messages += 1
         context = Context()
         description = "a signal handler" if kind == "signal" else "an update handler"
@@ -92,7 +97,7 @@ class Handlers:
         with runtime.undoing_changes(validator):
             try:
                 # Decoded again, so that the handler does not see what the validator changes.
-                args = state.decode_message(handler.signature, message.args)
+                args = state.decode_message(handler.signature, message)
                 Context().run(
                     state.call_read_only, "an update's validator", validator, state.instance, *args
                 )
@@ -124,11 +129,23 @@ class Handlers:
         finally:
             del self.running[task]
 
-    def _reject(self, kind: HandlerKind, message: Received, reason: str) -> None:
-        assert kind != "query"
-        if kind == "update":
-            self._state.replies.append(UpdateRefused(message.id, Failure("PayloadError", reason)))
-        self._state.record(MessageRejected(kind, message.id, message.name, message.args, reason))
+    def _reject(self, message: Received, reason: str) -> None:
+        """Refuse an update to its caller. Set a signal aside, as its sender has already left."""
+        state, fields = self._state, (message.id, message.name, message.args, reason)
+        if isinstance(message, UpdateReceived):
+            state.replies.append(UpdateRefused(message.id, Failure("PayloadError", reason)))
+            state.record(MessageRejected("update", *fields))
+            state.note_skipped(Skipped(reason, worth_waiting=False))
+            return
+        earlier = state.set_aside or {}
+        if message.id in earlier:
+            return
+        # The run waits once for each name, or a steady sender would keep it blocked.
+        first = message.checked and all(other.name != message.name for other in earlier.values())
+        rejected = MessageRejected("signal", *fields, set_aside=True)
+        state.record(rejected)
+        state.set_signal_aside(rejected)
+        state.note_skipped(Skipped(reason, worth_waiting=first))
 
     def _returned(self, handler: Handler, message: Received, result: object) -> None:
         state = self._state

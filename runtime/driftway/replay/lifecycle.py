@@ -7,6 +7,7 @@ from typing import Any
 from driftway.definition import Definition
 from driftway.model.errors import NondeterminismError
 from driftway.model.events import CancelRequested, WorkflowCompleted, WorkflowStarted
+from driftway.model.payloads.unknown_fields import without_fields
 from driftway.replay.exits import Exit, exit_for
 from driftway.replay.loop.event_loop import Loop
 from driftway.replay.state import ExecutionState
@@ -38,9 +39,11 @@ class Lifecycle:
         state = self._state
         if state.main is not None:
             raise NondeterminismError("The history is damaged: it starts twice. Reset the run.")
-        state.start(started)
         interface, context = state.definition.interface, Context()
-        args = interface.signature.decode(started.args)
+        if not state.replaying and (started := state.with_ignored_fields(started)).ignored:
+            state.note_ignored_fields(interface.signature, started.ignored)
+        state.start(started)
+        args = interface.signature.decode(without_fields(started.args, started.ignored))
         state.instance = context.run(_instantiate, state.definition)
         state.main = self._loop.new_task(interface.body(state.instance, *args), 0, context)
         # The body runs before any message, so that it cannot overwrite what a handler has set.

@@ -1,11 +1,12 @@
 """The state of one run in memory: its identity, its clock, and the mode of the current turn."""
 
 import asyncio
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, TypeVar
 
-from msgspec import Raw
+from msgspec import Struct
 from msgspec.structs import replace
 
 from driftway.definition import Definition
@@ -14,21 +15,39 @@ from driftway.model.events import (
     SCHEDULING,
     Ending,
     Event,
+    Message,
+    MessageRejected,
     Reply,
     SchedulingRaised,
+    SignalReceived,
+    UpdateReceived,
     WorkflowReset,
     WorkflowStarted,
     WorkflowUpgraded,
 )
 from driftway.model.payloads.signatures import Signature
+from driftway.model.payloads.unknown_fields import Path, without_fields
 from driftway.model.status import Block
 from driftway.replay.blocks import block_for
 from driftway.replay.versions import Deployment, Versions
 
 E = TypeVar("E", bound=BaseException)
 R = TypeVar("R")
+C = TypeVar("C", bound=WorkflowStarted | SignalReceived | UpdateReceived)
+
+_has_object = re.compile(rb"\{").search
 
 ResultListener = Callable[[Ending | Reply], None]
+
+
+class Skipped(Struct, frozen=True):
+    """Input that a live turn went without, because this build does not know it."""
+
+    reason: str
+    worth_waiting: bool
+    """Whether some build is known to accept it, so that the run should wait for that build."""
+    only_fields: bool = False
+    """Whether the start or message was read, and only some of its fields were not."""
 
 
 class ExecutionState:
@@ -43,6 +62,7 @@ class ExecutionState:
 
     def __init__(self, definition: Definition, deployment: Deployment) -> None:
         self.definition = definition
+        self._field_finder = definition.field_finder  # Making it reads files, so do it now.
         self.deployment = deployment
         self.instance: Any = None
         """The object of the workflow class."""
@@ -53,6 +73,8 @@ class ExecutionState:
         """Activities, timers, children and side effects so far."""
         self.messages = 0
         """Signals and updates handled so far."""
+        self.set_aside: dict[str, SignalReceived] | None = None
+        """Signals that no build has accepted yet, by id, oldest first."""
         self.scheduling = 0
         """The version of the scheduling rules that the run follows. 0 until it starts."""
         self.versions: Versions | None = None
@@ -62,6 +84,8 @@ class ExecutionState:
         """The events of the latest live turn."""
         self.replies: list[Reply] = []
         """The replies to updates in the latest live turn."""
+        self.skipped: list[Skipped] | None = None
+        """The input that the latest live turn went without."""
         self.on_replayed_result: ResultListener | None = None
         self.read_only: str | None = None
         """Describes the running code if it may only read, as in "a query handler"."""
@@ -82,7 +106,7 @@ class ExecutionState:
         return not (self.replaying or self.halted)
 
     def begin_live_turn(self) -> None:
-        self.replaying, self.events, self.replies = False, [], []
+        self.replaying, self.events, self.replies, self.skipped = False, [], [], None
 
     def begin_replay(self, on_result: ResultListener | None) -> None:
         self.replaying, self.on_replayed_result = True, on_result
@@ -91,6 +115,44 @@ class ExecutionState:
         """Add an event to a live turn. A replayed turn has it already."""
         if not self.replaying:
             self.events.append(event)
+
+    def note_skipped(self, skipped: Skipped) -> None:
+        self.skipped = self.skipped or []
+        self.skipped.append(skipped)
+
+    def with_ignored_fields(self, event: C) -> C:
+        """Return a new start or message, marked with the fields that this build does not know."""
+        ignored: tuple[Path, ...] = ()
+        if _has_object(event.args):
+            contract = self.definition.contract
+            if isinstance(event, WorkflowStarted):
+                function = contract.body
+            else:
+                handlers = contract.signals if type(event) is SignalReceived else contract.updates
+                function = handlers[event.name]
+            assert function is not None
+            ignored = self._field_finder.find(function.positional_shapes(), event.args)
+        return event if ignored == event.ignored else replace(event, ignored=ignored)
+
+    def note_ignored_fields(self, signature: Signature, ignored: Sequence[Path]) -> None:
+        names = ", ".join(sorted({repr(path[-1]) for path in ignored}))
+        reason = (
+            f"The arguments of {signature.name} have fields that its classes lack: {names:.500}."
+        )
+        self.note_skipped(Skipped(reason, worth_waiting=False, only_fields=True))
+
+    def set_signal_aside(self, rejected: MessageRejected) -> None:
+        self.set_aside = self.set_aside or {}
+        self.set_aside[rejected.id] = SignalReceived(rejected.id, rejected.name, rejected.args)
+
+    def record_message(self, message: Message) -> None:
+        """Record a message that the run has taken."""
+        if type(message) is SignalReceived:
+            if self.set_aside:
+                self.set_aside.pop(message.id, None)
+            if message.checked:
+                message = replace(message, checked=False)
+        self.record(message)
 
     def start(self, started: WorkflowStarted) -> None:
         self.set_scheduling(max(started.scheduling, self.scheduling))
@@ -119,7 +181,9 @@ class ExecutionState:
         finally:
             self.read_only = outer
 
-    def decode_message(self, signature: Signature, args: Raw) -> list[Any]:
+    def decode_message(
+        self, signature: Signature, message: SignalReceived | UpdateReceived
+    ) -> list[Any]:
         """Decode a message's arguments, giving their default factories a separate random stream.
 
         Replay repeats neither the decoding for a validator nor that of a refused message, so the
@@ -127,7 +191,7 @@ class ExecutionState:
         """
         self.decoding_message = True
         try:
-            return signature.decode(args)
+            return signature.decode(without_fields(message.args, message.ignored))
         finally:
             self.decoding_message = False
             self.library_random.pop("message", None)

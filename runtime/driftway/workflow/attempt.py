@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
-from driftway.model.errors import UsageError
+from driftway.model.errors import PayloadError, UsageError
 from driftway.model.ids import new_id
 from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped
 from driftway.model.tokens import token_of
@@ -17,6 +17,10 @@ _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 
 class CompleteLater(BaseException):
     """Raised by `complete_later()` to leave the activity. `except Exception` does not catch it."""
+
+
+class UnreadableProgressError(PayloadError):
+    """Saved progress does not fit its annotation. The task waits for a build that can read it."""
 
 
 class Attempt:
@@ -124,7 +128,8 @@ class Attempt:
     def progress(self, annotation: Any = Any) -> Any:
         """Return what `heartbeat` last saved in this attempt or an earlier one, or None.
 
-        The value is decoded as `annotation`.
+        The value is decoded as `annotation`. If it does not fit, this raises `PayloadError`. Catch
+        that to start afresh. Otherwise the task waits for a build that can read its progress.
 
         ```python
         start = current_activity().progress(int) or 0
@@ -135,7 +140,10 @@ class Attempt:
         codec = (
             UNTYPED if annotation is Any else Serializer(annotation, f"The progress of {self.name}")
         )
-        return codec.decode(self.saved_progress)
+        try:
+            return codec.decode(self.saved_progress)
+        except PayloadError as error:
+            raise UnreadableProgressError(*error.args) from None
 
 
 ATTEMPT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)

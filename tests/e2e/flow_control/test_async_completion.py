@@ -3,7 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from driftway.client import ActivityClosedError, RunFailedError, SyncClient, UsageError
+from driftway.client import (
+    ActivityClosedError,
+    PayloadError,
+    RunFailedError,
+    SyncClient,
+    UsageError,
+)
 from driftway.client.client import connector_of
 from driftway.model.tokens import token_of
 from driftway.testing import replay
@@ -95,12 +101,14 @@ async def test_a_total_timeout_a_cancel_a_failure_and_an_ill_typed_result_each_e
     tokens = [await token_in(each) for each in logs]
     await cancelled.cancel()
     await client.fail_activity(tokens[2], ApplicationError("No", type="Refused"))
-    await client.complete_activity(tokens[3], "seven")
+    with pytest.raises(PayloadError, match=r"No known build of Ask.*the result is not int"):
+        await client.complete_activity(tokens[3], "seven")
+    await client.fail_activity(tokens[3], "Unreadable")
     causes = {
         late: "total_timeout passed",
         cancelled: "cancelled",
         failed: "Refused: No",
-        misfit: "PayloadError.*The result of ask",
+        misfit: "Unreadable",
     }
     for token, (run, cause) in zip(tokens, causes.items(), strict=True):
         with pytest.raises(RunFailedError, match=cause):

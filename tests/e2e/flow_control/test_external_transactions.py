@@ -33,6 +33,9 @@ class Cart(Workflow):
 
 
 class Gated(Workflow):
+    @signal
+    def add(self, item: str) -> None: ...
+
     async def handle(self, log: str) -> None:
         await wait_for_file(log)
 

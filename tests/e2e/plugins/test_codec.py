@@ -32,7 +32,7 @@ from tests.e2e.plugins.vault import (
     Remote,
     Tour,
 )
-from tests.space import until
+from tests.space import signal_unchecked, until
 
 # Rows come and go, so each version of each row is copied to a table that keeps them.
 SPY = """
@@ -83,7 +83,7 @@ async def plant_everywhere(space, client):
         await (await client.start(Buggy, SECRET)).result()
 
     box = await client.signal_with_start(Box, SECRET, id="box", signal="put", signal_args=[SECRET])
-    await box.signal("no_such_handler", SECRET)
+    await signal_unchecked(client, box.id, "no_such_handler", SECRET)
     assert await box.update(Box.swap, SECRET) == SECRET
     with pytest.raises(UpdateFailedError, match=SECRET):
         await box.update(Box.swap, SECRET, True)

@@ -56,6 +56,7 @@ def _retrying(activity: PendingActivity) -> str:
 
 def _message(message: MessageView) -> str:
     why = f": {message.reason}" if message.reason else ""
+    why = f", set aside{why}" if message.set_aside else why
     return f"{message.kind} {message.name}".rstrip() + f" {brief(message.args)}{why}"
 
 

@@ -14,6 +14,7 @@ from driftway.client.errors import (
     RunClosedError,
     RunFailedError,
     RunNotFoundError,
+    SignalRefusedError,
     UpdateFailedError,
     UpdateRefusedError,
 )
@@ -91,6 +92,7 @@ __all__ = [
     "SchemaError",
     "SealedError",
     "Selection",
+    "SignalRefusedError",
     "SyncClient",
     "SyncRun",
     "Tally",

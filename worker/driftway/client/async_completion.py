@@ -14,7 +14,7 @@ from driftway.store.writes import async_completion
 
 async def complete(connection: Connection, token: str, result: object, message_id: str) -> None:
     data = Raw(encode_untyped(result, "The activity's result"))
-    key, step, attempt = await _resolve_token(connection, token)
+    key, step, attempt = await _resolve_token(connection, token, data)
     await _record_outcome(
         connection, key, message_id, ActivityCompleted(step, data, attempt, outside=True)
     )
@@ -40,14 +40,15 @@ async def heartbeat(connection: Connection, token: str, progress: object) -> Non
         raise _closed()
 
 
-async def _resolve_token(connection: Connection, token: str) -> tuple[str, int, int]:
-    """Return the activity's task key, its step and its current attempt."""
+async def _resolve_token(
+    connection: Connection, token: str, result: Raw | None = None
+) -> tuple[str, int, int]:
+    """Return the activity's task key, its step and its current attempt. Check any result."""
     key = key_of(await connection.token_secret(), token)
-    return (
-        key,
-        int(key.partition(":")[2]),
-        await async_completion.attempt(await connection.database(), key),
-    )
+    task = await async_completion.find(await connection.database(), key)
+    if task is not None and result is not None:
+        await connection.known_builds.check_result(task.workflow_type, task.activity, result)
+    return key, int(key.partition(":")[2]), 1 if task is None else task.attempt
 
 
 async def _record_outcome(

@@ -14,6 +14,8 @@ from typing import (
     overload,
 )
 
+from msgspec.structs import replace
+
 from driftway.client import async_completion
 from driftway.client.admin import Admin
 from driftway.client.choices import check_policy
@@ -21,6 +23,7 @@ from driftway.client.connector import Connector
 from driftway.client.errors import RunClosedError, RunNotFoundError, already_started
 from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.messages import (
+    class_accepts,
     encode_args,
     encode_call,
     handler_label,
@@ -272,24 +275,26 @@ class Client:
                 "else starts one. To make a repeated call harmless, give message_id."
             )
         name, data, _ = encode_call(signal, "signal", signal_args)
-        message = SignalReceived(message_id_of(message_id), name, data)
+        by_name = isinstance(signal, str) and not class_accepts(workflow, name, data)
+        message = SignalReceived(message_id_of(message_id), name, data, checked=True)
         return await self._intercepted(
             "signal_with_start",
             workflow,
             args,
             options,
-            lambda: self._signal_or_start(
-                message, *self._prepare(workflow, args, options, message), options.get("connection")
-            ),
+            lambda: self._signal_or_start(message, by_name, workflow, args, options),
         )
 
     async def _signal_or_start(
         self,
         message: SignalReceived,
-        new: NewRun,
-        codec: Any,
-        transaction: "ExternalConnection | None",
+        by_name: bool,
+        workflow: object,
+        args: Sequence[Any],
+        options: Any,
     ) -> Run[R]:
+        new, codec = self._prepare(workflow, args, options, message)
+        transaction = options.get("connection")
         while True:
             try:
                 accepted = await send_message(
@@ -299,10 +304,14 @@ class Client:
                     message,
                     transaction=transaction,
                     may_start=True,
+                    by_name=by_name,
                 )
                 return Run(self._connector, new.workflow_id, codec, accepted.run)
             except (RunNotFoundError, RunClosedError):
                 pass
+            known_builds = self._connector.connection().known_builds
+            if by_name and not await known_builds.check(new.type, message):
+                new, _ = self._prepare(workflow, args, options, replace(message, checked=False))
             if isinstance(started := await self._try_start(new, codec, transaction), Run):
                 return started
 

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Iterable
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 import anyio
 
 from driftway.client.errors import retired
 from driftway.client.external_transaction import ExternalTransactions
+from driftway.client.known_builds import KnownBuilds, Outgoing
 from driftway.client.queries import QuerySender
 from driftway.client.results import ResultWaiter
 from driftway.model.config.settings import Settings
@@ -32,7 +34,7 @@ RETRY_SECONDS = 10.0
 """How long a call keeps retrying while Postgres is unreachable."""
 
 _Start = tuple[NewRun, "asyncio.Future[RunReady | IdTaken | None]"]
-_Send = tuple[NewMessage, "asyncio.Future[SendResult]"]
+_Send = tuple[Outgoing, "asyncio.Future[SendResult]"]
 
 
 def _fail(call: tuple[object, "asyncio.Future[Any]"], error: Exception) -> None:
@@ -62,13 +64,14 @@ class Connection:
         self._secret: bytes | None = None
         self.listening = False
         self.external_transactions = ExternalTransactions(self._database, self.notify)
+        self.known_builds = KnownBuilds(self._database)
         self.fleet = FleetView(self._database)
         self.results = ResultWaiter(self._database, self.id)
         self._starts: Batcher[_Start] = Batcher(
             self._start_batch, _fail, lambda call: len(call[0].start), RETRY_SECONDS
         )
         self._sends: Batcher[_Send] = Batcher(
-            self._send_batch, _fail, lambda call: len(call[0].body), RETRY_SECONDS
+            self._send_batch, _fail, lambda call: len(call[0].new.body), RETRY_SECONDS
         )
 
     async def database(self) -> Database:
@@ -143,7 +146,7 @@ class Connection:
                 future.set_result(result)
 
     async def send(
-        self, message: NewMessage, transaction: "ExternalConnection | None" = None
+        self, message: Outgoing, transaction: "ExternalConnection | None" = None
     ) -> SendResult:
         """Send a message, retrying while the run refuses messages because it is closing."""
         pause = 0.002
@@ -154,27 +157,37 @@ class Connection:
                 result = await future
             else:
                 await self.database()
-                result = await self.external_transactions.send(transaction, message)
+                write = partial(self.external_transactions.send, transaction)
+                [answer] = await self.known_builds.send([message], write)
+                if isinstance(answer, DriftwayError):
+                    raise answer
+                result = answer
             if result is not MessageRefused.RUN_CLOSING:
                 return result
             await anyio.sleep(pause)
             pause = min(pause * 2, 0.1)
 
     async def _send_batch(self, batch: list[_Send]) -> None:
-        database = await self.database()
+        await self.database()
         try:
-            results, notifications = await runs.send(database, [message for message, _ in batch])
+            results = await self.known_builds.send([message for message, _ in batch], self._write)
         except SealedError as error:  # A cancel with no reason needs no codec, so resend those.
             for call in batch:
-                if call[0].has_payload:
+                if call[0].new.has_payload:
                     _fail(call, error)
                 else:
                     self._sends.add(call)
             return
+        for call, result in zip(batch, results, strict=True):
+            if isinstance(result, DriftwayError):
+                _fail(call, result)
+            elif not call[1].done():
+                call[1].set_result(result)
+
+    async def _write(self, messages: list[NewMessage]) -> list[SendResult | runs.TypeNotChecked]:
+        results, notifications = await runs.send(self._database, messages)
         self.notify(notifications)
-        for (_, future), result in zip(batch, results, strict=True):
-            if not future.done():
-                future.set_result(result)
+        return results
 
     def check_loop(self) -> None:
         if asyncio.get_running_loop() is not self.loop:

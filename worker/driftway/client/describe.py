@@ -150,11 +150,13 @@ async def _read_whole_history(
                 del children[step]
             case event:
                 _track_timers(timers, item.at.timestamp(), (event,))
+    delivered = {x.event.id for x in history if isinstance(x.event, e.SignalReceived)}
+    rejected = [x.event for x in reversed(history) if isinstance(x.event, e.MessageRejected)]
     return _HistoryFacts(
         first_event=history[0].event if history else None,
         timers=[PendingTimer(step, utc_time(due)) for step, due in timers.items()],
         children=list(children.values()),
-        rejected=[x.event for x in reversed(history) if isinstance(x.event, e.MessageRejected)],
+        rejected=[event for event in rejected if event.id not in delivered],
         timeline=timeline(history) if with_timeline else [],
     )
 
@@ -182,11 +184,20 @@ async def _search_history(reader: HistoryReader, limit: int, with_timeline: bool
             paged.item.event
             for paged in reversed(rejected.events)
             if isinstance(paged.item.event, e.MessageRejected)
+            and not await _was_delivered(reader, paged.item.event, paged.item.turn)
         ],
         timeline=(await with_step_starts(reader, latest)).timeline() if latest else [],
         timers_searched_from=timers_searched_from,
         truncated=frozenset(field for field, rest in stopped_early.items() if rest),
     )
+
+
+async def _was_delivered(reader: HistoryReader, message: e.MessageRejected, turn: int) -> bool:
+    """Whether a later build has handled a signal that this turn set aside."""
+    if not message.set_aside:
+        return False
+    text = f'{json_prefix("SignalReceived")}","id":{e.to_text(message.id)}'
+    return bool((await reader.read(turn, 1, backwards=False, containing=text)).turns)
 
 
 async def _search_timers(
@@ -266,7 +277,9 @@ def _pending_activity(
 
 def _message(event: e.Delivery | e.MessageRejected, decode: Callable[[Raw], Any]) -> MessageView:
     if isinstance(event, e.MessageRejected):
-        return MessageView(event.kind, event.name, decode(event.args), event.reason)
+        return MessageView(
+            event.kind, event.name, decode(event.args), event.reason, event.set_aside
+        )
     if isinstance(event, e.SignalReceived):
         return MessageView("signal", event.name, decode(event.args))
     if isinstance(event, e.UpdateReceived):

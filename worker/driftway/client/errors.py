@@ -75,6 +75,15 @@ class ResetRefusedError(DriftwayError):
     """
 
 
+class SignalRefusedError(UsageError):
+    """No known build of the workflow accepts the signal's name or arguments. Nothing was sent.
+
+    ```python
+    await run.signal("aprove")  # Raises SignalRefusedError: ... Did you mean 'approve'?
+    ```
+    """
+
+
 class UpdateRefusedError(CausedError):
     """The update's validator refused it, or no handler matches it. The run did not change."""
 

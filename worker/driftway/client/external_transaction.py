@@ -19,7 +19,14 @@ from driftway.store.database import Database
 from driftway.store.results import MarkerRetired, Notification, RunReady
 from driftway.store.writes import external_transactions, rollouts, runs
 from driftway.store.writes.external_transactions import ExternalConnection
-from driftway.store.writes.runs import IdTaken, MessageAccepted, NewMessage, NewRun, SendResult
+from driftway.store.writes.runs import (
+    IdTaken,
+    MessageAccepted,
+    NewMessage,
+    NewRun,
+    SendResult,
+    TypeNotChecked,
+)
 
 _SHORTEST_POLL_SECONDS = 0.002
 _LONGEST_POLL_SECONDS = 0.05
@@ -77,10 +84,13 @@ class ExternalTransactions:
             raise retired(marker)
         return None if run.reuse == "always" else await runs.holder(self._database, run)
 
-    async def send(self, connection: ExternalConnection, message: NewMessage) -> SendResult:
+    async def send(
+        self, connection: ExternalConnection, messages: list[NewMessage]
+    ) -> list[SendResult | TypeNotChecked]:
+        """Send one message, which is given as a batch."""
         with contextlib.suppress(_RollBack):
             async with external_transactions.savepoint(self._database, connection) as transaction:
-                [result], notifications = await runs.send(transaction, [message])
+                [result], notifications = await runs.send(transaction, messages)
                 if not isinstance(result, MessageAccepted) or result.duplicate:
                     raise _RollBack
                 id, fixed_snapshot = await external_transactions.describe(transaction)
@@ -88,7 +98,7 @@ class ExternalTransactions:
                     await plaintext.check(self._database)
                 if notifications:
                     self._defer(id, notifications)
-        return result
+        return [result]
 
     def _defer(self, id: str, notifications: list[Notification]) -> None:
         self._deferred.setdefault(id, []).extend(notifications)

@@ -9,7 +9,9 @@ from msgspec import Raw
 
 from driftway.client import errors
 from driftway.client.connector import Connector
+from driftway.client.known_builds import Outgoing
 from driftway.model import events as e
+from driftway.model.errors import PayloadError
 from driftway.model.ids import new_id
 from driftway.model.limits import UNREAD_MESSAGES
 from driftway.model.names import check_name
@@ -22,7 +24,7 @@ from driftway.store.writes.runs import (
     MessageIdConflict,
     MessageRefused,
 )
-from driftway.workflow.declare import HandlerKind, handler_of
+from driftway.workflow.declare import HandlerKind, handler_of, interface_of
 
 
 def encode_args(name: str, signature: Signature | None, args: Sequence[object]) -> Raw:
@@ -37,6 +39,20 @@ def encode_call(
     name, signature = handler_of(handler, kind)
     codec = UNTYPED if signature is None else signature.result
     return name, encode_args(name, signature, args), codec
+
+
+def class_accepts(workflow: object, signal: str, args: Raw) -> bool:
+    """Whether the sender's own workflow class, which no worker need have loaded, takes a signal."""
+    if isinstance(workflow, str):
+        return False
+    handler = interface_of(workflow).handlers.get(("signal", signal))
+    if handler is None:
+        return False
+    try:
+        handler.signature.decode(args)
+    except PayloadError:
+        return False
+    return True
 
 
 def message_id_of(given: str | None) -> str:
@@ -62,11 +78,13 @@ async def send_message(
     watcher: str | None = None,
     transaction: "ExternalConnection | None" = None,
     may_start: bool = False,
+    by_name: bool = False,
 ) -> MessageAccepted:
     """Add the message to the inbox of `chain`, or of the workflow id's latest run.
 
     `watcher` is the client to which the reply is pushed. With `transaction`, the message is sent
-    only if the caller commits. `may_start` is set by signal-with-start.
+    only if the caller commits. `may_start` is set by signal-with-start. `by_name` says that
+    the sender does not hold the handler, so the message is checked against the known builds.
     """
     id = new_id() if isinstance(message, e.CancelRequested) else message.id
     inbox_limit = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
@@ -76,7 +94,8 @@ async def send_message(
     new = runs.NewMessage(
         workflow_id, chain, id, body, watcher, inbox_limit, handler, may_start, has_payload
     )
-    result = await connector.connection().send(new, transaction)
+    to_check = message if by_name and not isinstance(message, e.CancelRequested) else None
+    result = await connector.connection().send(Outgoing(new, to_check), transaction)
     match result:
         case MessageAccepted():
             return result

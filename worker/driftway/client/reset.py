@@ -1,6 +1,6 @@
 """Reset a run to an earlier turn, and work out what the new run inherits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -131,7 +131,7 @@ def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) 
         else e.Start(started.args, attributes=started.attributes, headers=started.headers),
         versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
         attributes=attributes,
-        messages=list(_messages_to_redeliver(turns[keep:])),
+        messages=_messages_to_redeliver(turns, keep),
         children=[step.run_id for step in steps if isinstance(step, e.ChildStarted)],
         cancelled=[step.step for step in activities if step.step in stopping],
         activities=[
@@ -142,11 +142,21 @@ def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) 
     )
 
 
-def _messages_to_redeliver(turns: Sequence[e.Turn]) -> Iterator[e.Message]:
-    """Yield updates and signals, including rejected signals, but no cancel requests."""
-    for turn in turns:
+def _messages_to_redeliver(turns: Sequence[e.Turn], keep: int) -> list[e.Message]:
+    """Return the updates and signals, even rejected signals, that first arrived after turn `keep`.
+
+    A signal that a kept turn set aside is left out, because replay sets it aside again.
+    """
+    seen: set[str] = set()
+    messages: list[e.Message] = []
+    for number, turn in enumerate(turns):
         for event in turn.events:
-            if isinstance(event, e.SignalReceived | e.UpdateReceived):
-                yield event
-            elif isinstance(event, e.MessageRejected) and event.kind == "signal":
-                yield e.SignalReceived(event.id, event.name, event.args)
+            if isinstance(event, e.MessageRejected) and event.kind == "signal":
+                if event.set_aside:
+                    seen.add(event.id)
+                event = e.SignalReceived(event.id, event.name, event.args)
+            elif not isinstance(event, e.SignalReceived | e.UpdateReceived) or event.id in seen:
+                continue
+            if number >= keep:
+                messages.append(event)
+    return messages

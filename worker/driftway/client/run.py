@@ -178,13 +178,18 @@ class Run(Generic[R]):
         ```
         """
         name, data, _ = encode_call(handler, "signal", args)
-        message = e.SignalReceived(message_id_of(message_id), name, data)
+        message = e.SignalReceived(message_id_of(message_id), name, data, checked=True)
         await self._intercepted(
             "signal",
             name,
             args,
             lambda: send_message(
-                self._connector, self.id, self._chain, message, transaction=connection
+                self._connector,
+                self.id,
+                self._chain,
+                message,
+                transaction=connection,
+                by_name=isinstance(handler, str),
             ),
         )
 
@@ -234,27 +239,32 @@ class Run(Generic[R]):
         name, data, codec = encode_call(handler, "update", args)
         message = e.UpdateReceived(message_id_of(message_id), name, data)
         return await self._intercepted(
-            "update", name, args, lambda: self._update_and_decode(timeout, message, codec)
+            "update",
+            name,
+            args,
+            lambda: self._update_and_decode(timeout, message, codec, isinstance(handler, str)),
         )
 
     async def _update_and_decode(
-        self, timeout: Duration | None, message: e.UpdateReceived, codec: Serializer
+        self, timeout: Duration | None, message: e.UpdateReceived, codec: Serializer, by_name: bool
     ) -> Any:
         if timeout is None:
-            return codec.decode(await self._update(message))
+            return codec.decode(await self._update(message, by_name))
         on_timeout = TimeoutError(
             f"The update {message.name!r} has no answer yet, and may still be handled. "
             f"To wait for it, send it again with the message id {message.id!r}."
         )
-        return codec.decode(await _with_timeout(timeout, lambda: self._update(message), on_timeout))
+        return codec.decode(
+            await _with_timeout(timeout, lambda: self._update(message, by_name), on_timeout)
+        )
 
-    async def _update(self, message: e.UpdateReceived) -> Raw:
+    async def _update(self, message: e.UpdateReceived, by_name: bool) -> Raw:
         connection = self._connector.connection()
         if not connection.listening:
             await connection.listen()
         checkpoint = connection.results.checkpoint
         accepted = await send_message(
-            self._connector, self.id, self._chain, message, watcher=connection.id
+            self._connector, self.id, self._chain, message, watcher=connection.id, by_name=by_name
         )
         key = (accepted.run, message.id)
         answer = await connection.results.wait(key, None if accepted.duplicate else checkpoint)

@@ -64,7 +64,8 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
         case e.SchedulingRaised():
             return f"to {event.scheduling}"
         case e.MessageRejected():
-            return f"{event.kind} {_call(event.name, event.args)}: {event.reason}"
+            state = ", set aside" if event.set_aside else ""
+            return f"{event.kind} {_call(event.name, event.args)}{state}: {event.reason}"
         case e.WorkflowUpgraded():
             return f"from {event.previous} to {event.compatibility}, by {event.operator}"
         case e.WorkflowReset():

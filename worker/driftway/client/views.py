@@ -100,6 +100,8 @@ class MessageView(Struct, frozen=True):
     args: Any
     reason: str = ""
     """Why it was rejected."""
+    set_aside: bool = False
+    """Whether it is a signal that the open run still delivers once a build accepts it."""
 
 
 class TimelineEntry(Struct, frozen=True, omit_defaults=True):

@@ -18,7 +18,7 @@ from driftway.store import schema
 from driftway.store.constants import MAINTENANCE_SECONDS
 from driftway.store.database import NOWAIT, Database, LockTimeoutError
 from driftway.store.results import Notification
-from driftway.store.writes import retention, runs, tasks, turns, workers
+from driftway.store.writes import retention, runs, tasks, turns, unknown_input, workers
 from driftway.store.writes.workers import Overdue
 from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.isolation import Isolation
@@ -77,6 +77,8 @@ class Maintenance:
             self._start(group, self._time_out_tasks, overdue.expired_tasks)
         if overdue.refused_runs:
             self._start(group, self._hand_off_runs, overdue.refused_runs)
+        if overdue.ended_waits:
+            self._start(group, self._end_waits, overdue.ended_waits)
         if overdue.has_poison_candidates:
             self._start(group, self._isolation.run_candidates)
         if overdue.retention is not None:
@@ -133,6 +135,12 @@ class Maintenance:
     async def _hand_off_runs(self, refused: list[str]) -> None:
         changed = await turns.hand_off(self._database, refused)
         self._finish_page(changed.notifications, bool(changed.runs))
+
+    async def _end_waits(self, waiting: list[str]) -> None:
+        async def end(ids: list[str]) -> None:
+            self._finish_page(await unknown_input.end_waits(self._database, ids), progressed=True)
+
+        await _skipping_locked(end, waiting)
 
     async def _fire_schedules(self) -> None:
         fired = await self._scheduler.fire_due()

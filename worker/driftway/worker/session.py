@@ -18,7 +18,7 @@ from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
 from driftway.routing.publisher import Publisher
 from driftway.store.database import Database
-from driftway.store.writes import runs, workers
+from driftway.store.writes import runs, unknown_input, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import lease
 from driftway.worker.activities.worker import ActivityWorker
@@ -194,6 +194,7 @@ class WorkerSession:
         session_tasks.start_soon(self._reconcile_tasks)
         await self.catch_up()
         await self._retry_refused_runs()
+        await self._offer_set_aside_signals()
         on_ready()
         async with anyio.create_task_group() as group:
             group.start_soon(self._maintenance.run)
@@ -207,6 +208,14 @@ class WorkerSession:
                 retried = await runs.retry(self._database, page, self._worker.code)
                 self._dispatcher.dispatch(retried.notifications)
                 after = page[-1]
+
+    async def _offer_set_aside_signals(self) -> None:
+        """Take a turn of each run that has set a signal aside, since this build may know it."""
+        after = workers.FIRST_ID
+        while page := await unknown_input.runs_to_offer(self._database, self._worker, after):
+            for run in page:
+                self._run_table.wake(run, forced=True)
+            after = page[-1]
 
     async def _shut_down(self) -> None:
         self._status.start_draining()

@@ -192,18 +192,6 @@ class Steps:
                 self.stopping_with_run[command.step] = step
         return command.step in self.stopping_with_run
 
-    def check_async_completion(self, outcome: ActivityCompleted) -> Outcome:
-        """Turn an async completion whose result does not decode into a failure.
-
-        Otherwise another system's bad value would block the run, and no deploy could unblock it.
-        """
-        try:
-            self.open[outcome.step].serializer.decode(outcome.result)
-        except PayloadError as error:
-            failure = Failure("PayloadError", str(error), outcome.result, retryable=False)
-            return ActivityFailed(outcome.step, failure, outcome.attempt)
-        return outcome
-
     def resolve(self, outcome: Outcome) -> None:
         step = self.open.pop(outcome.step)
         if step.scopes:

@@ -22,9 +22,18 @@ class DeferredAttempt(Struct, frozen=True, gc=False):
     progress: str | None
 
 
+class OpenTask(Struct, frozen=True):
+    attempt: int
+    activity: str
+    workflow_type: str
+
+
 _SECRET = "SELECT secret FROM driftway.secret"
 _DEFER = "SELECT * FROM driftway.defer_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
-_ATTEMPT = "SELECT attempt FROM driftway.tasks WHERE key = $1"
+_FIND = """
+SELECT attempt, name, (SELECT type FROM driftway.runs r WHERE r.id = t.run_id)
+FROM driftway.tasks t WHERE key = $1
+"""
 _COMPLETE = "SELECT * FROM driftway.complete_async_task($1, $2, $3)"
 _HEARTBEAT = "SELECT * FROM driftway.heartbeat_async_task($1, $2)"
 
@@ -45,10 +54,8 @@ async def defer(
     return await call_for_notifications(database, _DEFER, worker, *batch, may_split=True)
 
 
-async def attempt(database: Database, key: str) -> int:
-    """Return the task's attempt number, or 1 if the task is gone."""
-    rows = await database.fetch(_ATTEMPT, key)
-    return int(rows[0][0]) if rows else 1
+async def find(database: Database, key: str) -> OpenTask | None:
+    return next((OpenTask(*row) for row in await database.fetch(_FIND, key)), None)
 
 
 async def settle(

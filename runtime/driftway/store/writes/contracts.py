@@ -26,6 +26,14 @@ FROM driftway.contracts
 WHERE kind = 'workflow' AND name = ANY ($1) OR kind = 'activity' AND name = ANY ($2)
 ORDER BY first_loaded_at, digest
 """
+_OF_EVERY_BUILD = """
+SELECT contract FROM driftway.contracts WHERE kind = 'workflow' AND name = $1 AND NOT EXISTS (
+    SELECT FROM driftway.workers w, unnest(w.workflows, w.fingerprints) d (type, fingerprint)
+    WHERE d.type = $1 AND w.expires_at > clock_timestamp() AND NOT EXISTS (
+        SELECT FROM driftway.contracts c
+        WHERE c.kind = 'workflow' AND c.name = $1 AND c.fingerprint = d.fingerprint))
+GROUP BY contract ORDER BY max(loaded_at) DESC
+"""
 
 
 async def store(database: Database, app: "App", marker: str | None) -> None:
@@ -58,3 +66,12 @@ async def read(
         )
         for kind, name, fingerprint, marker, first, last, text in rows
     ]
+
+
+async def of_every_build(database: Database, workflow: str) -> list[Contract]:
+    """Return a workflow's distinct contracts, the last to be loaded first.
+
+    Return none while a worker of schema 9 serves it, since what that accepts is not known.
+    """
+    rows = await database.fetch(_OF_EVERY_BUILD, workflow)
+    return [msgspec.json.decode(text, type=Contract) for (text,) in rows]

@@ -71,6 +71,8 @@ class NewMessage(Struct, frozen=True, gc=False):
     may_start: bool = False
     """Sent by `signal_with_start`, so the id is deduplicated across the workflow id's runs."""
     has_payload: bool = True
+    types: str | None = None
+    """The workflow types that it was checked against, one on a line. None if it needs no check."""
 
 
 class IdTaken(Struct, frozen=True):
@@ -97,6 +99,12 @@ class MessageIdConflict(Struct, frozen=True):
     handler: str
 
 
+class TypeNotChecked(Struct, frozen=True):
+    """Nothing was stored. Check the message against the run's workflow type, and send it again."""
+
+    type: str
+
+
 class MessageRefused(Enum):
     RUN_NOT_FOUND = "missing"
     RUN_CLOSED = "closed"
@@ -109,7 +117,7 @@ SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
 
 _START = f"SELECT * FROM driftway.create_runs({', '.join(f'${n}' for n in range(1, 14))})"
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
-_SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+_SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
 _WATCH = "SELECT driftway.watch_runs($1, $2)"
 _END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
 _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
@@ -158,7 +166,7 @@ def _taken_ids(rows: list[Row]) -> dict[str, IdTaken]:
 
 async def send(
     database: Database, messages: Sequence[NewMessage]
-) -> tuple[list[SendResult], list[Notification]]:
+) -> tuple[list[SendResult | TypeNotChecked], list[Notification]]:
     """Add messages to their runs' inboxes. The results are in the order of the messages."""
     batch = columns(
         messages,
@@ -173,16 +181,20 @@ async def send(
     )
     payloads = any(message.has_payload for message in messages)
     closings = [_closing_event(m.body) if m.most_unread is None else None for m in messages]
+    types = [message.types for message in messages]
+    checks = None if types.count(None) == len(types) else types
     rows, notifications = await call(
-        database, _SEND, *batch, closings, may_split=True, payloads=payloads
+        database, _SEND, *batch, closings, checks, may_split=True, payloads=payloads
     )
-    results: dict[int, SendResult] = {}
+    results: dict[int, SendResult | TypeNotChecked] = {}
     for kind, run, position, handler, _ in rows:
         match kind:
             case "accepted" | "duplicate":
                 results[int(position)] = MessageAccepted(run, duplicate=kind == "duplicate")
             case "conflict":
                 results[int(position)] = MessageIdConflict(handler)
+            case "unchecked":
+                results[int(position)] = TypeNotChecked(handler)
             case _:
                 results[int(position)] = MessageRefused(kind)
     return [results[position] for position in sorted(results)], notifications

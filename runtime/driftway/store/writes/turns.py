@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from driftway.model.attributes import Value
 from driftway.model.envelopes import PayloadEnvelope, SealedError
-from driftway.model.errors import LimitError
+from driftway.model.errors import LimitError, UnknownInputError
 from driftway.model.events import to_text
 from driftway.model.limits import MIB
 from driftway.model.status import Block, Status
@@ -220,6 +220,9 @@ class RefusalOutcome(Enum):
     """Nothing was written, because the run changed after it was loaded."""
 
 
+_LIFTED_BY_CANCEL = (LimitError.__name__, UnknownInputError.__name__)
+"""The causes of a block that a cancel request may get past."""
+
 # The select list comes from the struct, so rows can be passed to it by position, which is fastest.
 _LOAD = f"""
 SELECT {", ".join(LoadedRun.__struct_fields__)} FROM (
@@ -328,7 +331,7 @@ async def refuse(
     """Record that the build `code` cannot advance these runs, each as it was loaded."""
     runs = columns([row for row, _ in refusals], "id", "seq", "sent")
     blocks = [_encode_block(block, database) for _, block in refusals]
-    are_limits = [block.error == LimitError.__name__ for _, block in refusals]
+    are_limits = [block.error in _LIFTED_BY_CANCEL for _, block in refusals]
     # Only this write needs the plaintext check. A worker's other writes need its lease, which a
     # worker with no codec loses once plaintext is refused.
     payloads = any(block.error != SealedError.__name__ for _, block in refusals)

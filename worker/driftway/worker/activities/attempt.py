@@ -23,7 +23,7 @@ from driftway.model.interceptors import ActivityCall, InterceptorChain
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
 from driftway.worker.activities.slots import SlotPool
 from driftway.workflow import Activity
-from driftway.workflow.attempt import ATTEMPT, Attempt, CompleteLater
+from driftway.workflow.attempt import ATTEMPT, Attempt, CompleteLater, UnreadableProgressError
 from driftway.workflow.functions import Unfinished, call_in_thread
 
 MISMATCH_RETRY_SECONDS = 5.0
@@ -104,7 +104,7 @@ class ActivityTask:
         self.retry_delay: float | None = None
         """Seconds until the next attempt, or None if there is no retry."""
         self.uses_attempt = True
-        """False if the code never ran, so that the failure does not count against the retries."""
+        """False if this build could not read the task, so that the failure uses up no retry."""
         self.deferred = False
         """Whether the code called `complete_later()`, and so returned with no outcome."""
         self.started_at = 0.0
@@ -295,6 +295,8 @@ class ActivityTask:
         delay = policy.delay_after(number)
         if isinstance(error, _ArgumentMismatch):
             error, delay, self.uses_attempt = error.args[0], MISMATCH_RETRY_SECONDS, False
+        elif isinstance(error, UnreadableProgressError):
+            delay, self.uses_attempt = MISMATCH_RETRY_SECONDS, False
         elif isinstance(error, _UnstorableResult):
             error, delay = error.args[0], None
         elif not _is_retryable(error, policy.non_retryable):

@@ -5,19 +5,21 @@ turn's inputs, and loads the run again.
 """
 
 import time
+from collections.abc import Sequence
 from typing import assert_never
 
 import anyio
 from msgspec import Struct
 
 from driftway.model.envelopes import SealedError
-from driftway.model.errors import DriftwayError, LimitError
-from driftway.model.events import Event
+from driftway.model.errors import DriftwayError, LimitError, UnknownInputError
+from driftway.model.events import CancelRequested, Event, Input
 from driftway.model.interceptors import InterceptorChain
-from driftway.model.limits import HISTORY_EVENTS, HISTORY_WARNING
+from driftway.model.limits import HANDLER_WAIT_SECONDS, HISTORY_EVENTS, HISTORY_WARNING
 from driftway.model.log import log
 from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
+from driftway.replay.state import Skipped
 from driftway.routing.fleet import FleetView
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import Publisher
@@ -25,8 +27,9 @@ from driftway.store.batcher import BATCH_BYTES, Batcher, BatchSender
 from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost, ResultReady
-from driftway.store.writes import turns
+from driftway.store.writes import turns, unknown_input
 from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest, RefusalOutcome, TurnOutcome
+from driftway.store.writes.unknown_input import SkipRequest
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
@@ -43,6 +46,10 @@ from driftway.worker.workflows.watchdog import WATCHDOG
 
 INBOX_PAGE = 1000
 """How many inbox entries one turn normally takes."""
+
+_UNKNOWN_FIELDS_SECONDS = 1.0
+"""How long a worker remembers that no live build knew some fields. Senders such as webhooks always
+have extra fields, and asking the other builds about every message would be slow."""
 
 
 class TurnFailedError(DriftwayError):
@@ -65,6 +72,8 @@ class _Refusal(Struct, frozen=True):
     run: InFlightRun
     row: LoadedRun
     block: Block
+    skip: SkipRequest | None = None
+    """Set if the only obstacle is input that this build does not know."""
 
 
 class WorkflowProcessor:
@@ -105,6 +114,8 @@ class WorkflowProcessor:
         self._fleet = fleet
         self._interceptors = interceptors
         self._meter = meter
+        self._unknown_fields: set[Skipped] = set()
+        self._unknown_fields_until = 0.0
         self._loads: BatchSender[InFlightRun] = BatchSender(self._load, self._on_error)
         self._commits: BatchSender[_PendingTurn] = BatchSender(self._commit, self._on_commit_error)
         self._refusals: Batcher[_Refusal] = Batcher(
@@ -233,6 +244,9 @@ class WorkflowProcessor:
                 timers=run.inbox_complete,
                 cancel_first=run.cancel_first,
             )
+            if (skipped := cached.execution.skipped) and not self._may_skip(run, skipped):
+                self._refuse_unknown_input(run, cached, inputs)
+                return None
             finished = [task.key for task in run.results]
             commit, runnable = commit_plan.plan(
                 cached, events, finished, adopted, self._database.envelope.write
@@ -341,11 +355,57 @@ class WorkflowProcessor:
             error = TurnFailedError(f"{what}: {error}. Fix the cause, then repair the run.")
         self._refuse(run, run.cached.row, run.cached.blocked(error).block)
 
-    def _refuse(self, run: InFlightRun, row: LoadedRun, block: Block) -> None:
+    def _refuse(
+        self, run: InFlightRun, row: LoadedRun, block: Block, skip: SkipRequest | None = None
+    ) -> None:
         run.refuse()
-        self._refusals.add(_Refusal(run, row, block))
+        self._refusals.add(_Refusal(run, row, block, skip))
+
+    def _may_skip(self, run: InFlightRun, skipped: Sequence[Skipped]) -> bool:
+        """Whether a turn may be committed without this input, as no live build knows it better."""
+        now = time.monotonic()
+        if now > self._unknown_fields_until:
+            self._unknown_fields, self._unknown_fields_until = set(), now + _UNKNOWN_FIELDS_SECONDS
+        if run.may_skip_input:
+            self._unknown_fields.update(each for each in skipped if each.only_fields)
+        return run.may_skip_input or self._unknown_fields.issuperset(skipped)
+
+    def _refuse_unknown_input(
+        self, run: InFlightRun, cached: CachedRun, inputs: list[Input]
+    ) -> None:
+        """Throw away a turn that went without some input, so that another build can take it."""
+        skipped = cached.execution.skipped or ()
+        first = max(skipped, key=lambda each: each.worth_waiting)
+        cause, wait = first.reason, 0
+        if first.worth_waiting and CancelRequested not in map(type, inputs):
+            wait = HANDLER_WAIT_SECONDS
+            cause += (
+                f" Deploy a build that accepts the signal. After {wait // 60} minutes the run sets "
+                "it aside and goes on."
+            )
+        skip = SkipRequest(run.id, cached.seq, len(skipped), wait, bool(cached.execution.set_aside))
+        self._refuse(run, cached.row, cached.blocked(UnknownInputError(cause)).block, skip)
 
     async def _write_refusals(self, batch: list[_Refusal]) -> None:
+        skips = [refusal.skip for refusal in batch if refusal.skip is not None]
+        allowed: set[str] = set()
+        if skips:
+            allowed = await unknown_input.allow_skipping(self._database, self._worker.code, skips)
+        if refused := [refusal for refusal in batch if refusal.run.id not in allowed]:
+            await self._hand_off_or_block(refused)
+        for refusal in batch:
+            if refusal.skip is not None and refusal.run.id in allowed:
+                if refusal.skip.sets_aside:
+                    log().warning(
+                        "No live build accepts a signal; setting it aside",
+                        workflow_id=refusal.row.workflow_id,
+                        workflow_type=refusal.row.type,
+                        cause=str(refusal.block),
+                    )
+                refusal.run.restart(skip_input=True)
+                self._reload(refusal.run)
+
+    async def _hand_off_or_block(self, batch: list[_Refusal]) -> None:
         refusals = [(refusal.row, refusal.block) for refusal in batch]
         outcomes, notifications = await turns.refuse(self._database, self._worker.code, refusals)
         self._dispatcher.dispatch(notifications)

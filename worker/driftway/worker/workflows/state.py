@@ -54,6 +54,7 @@ class RunStateMachine(Generic[R]):
         "forced",
         "inbox_complete",
         "isolated",
+        "may_skip_input",
         "needs_whole_inbox",
         "results",
         "state",
@@ -78,6 +79,8 @@ class RunStateMachine(Generic[R]):
         """The next load must read the whole inbox, not just a page."""
         self.cancel_first = False
         """The next turn must apply a cancel request before its other inputs."""
+        self.may_skip_input = False
+        """The next turn may go without input that this build does not know."""
 
     def wake(self, forced: bool = False) -> None:
         self.woken = True
@@ -150,10 +153,12 @@ class RunStateMachine(Generic[R]):
             raise self._invalid()
         self.state = IDLE
         stored, self.committing = self.committing, []
-        self.needs_whole_inbox = self.cancel_first = self.isolated = False
+        self.needs_whole_inbox = self.cancel_first = self.isolated = self.may_skip_input = False
         return stored
 
-    def restart(self, *, whole_inbox: bool = False, cancel_first: bool = False) -> None:
+    def restart(
+        self, *, whole_inbox: bool = False, cancel_first: bool = False, skip_input: bool = False
+    ) -> None:
         """Throw the turn away but keep its results, so that the run is loaded and tried again."""
         if self.state not in (READY, COMMITTING, REFUSING):
             raise self._invalid()
@@ -161,6 +166,7 @@ class RunStateMachine(Generic[R]):
         self._restore_results()
         self.needs_whole_inbox |= whole_inbox
         self.cancel_first |= cancel_first
+        self.may_skip_input |= skip_input
         self.wake(forced=True)
 
     def refuse(self) -> None:

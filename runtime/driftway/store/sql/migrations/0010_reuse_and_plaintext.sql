@@ -80,3 +80,19 @@ ALTER TABLE driftway.definitions ADD markers text[] NOT NULL DEFAULT '{}', ADD l
 UPDATE driftway.definitions d SET markers = ARRAY(
     SELECT DISTINCT w.marker FROM driftway.workers w
     WHERE w.marker <> '' AND d.fingerprint = ANY (w.fingerprints));
+
+-- A run that has had input which some build did not know. It has no foreign key, which would slow
+-- every write to `runs`.
+CREATE TABLE driftway.unknown_input (
+    run_id uuid PRIMARY KEY,
+    -- The run's last turn before the latest such input, and when a worker first met that input.
+    seq integer NOT NULL,
+    since timestamptz NOT NULL,
+    -- How many of those inputs each build did not know, by its source digest.
+    builds jsonb NOT NULL,
+    -- When the run stops waiting for another build.
+    retry_at timestamptz,
+    -- Whether the run has ever set a signal aside.
+    set_aside boolean NOT NULL
+);
+CREATE INDEX unknown_input_retry ON driftway.unknown_input (retry_at) WHERE retry_at IS NOT NULL;

@@ -20,6 +20,8 @@ BEGIN
         SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
         ORDER BY status, id LIMIT {{OVERDUE_BATCH}}) r
     WHERE r.refused <> '{}' AND driftway.find_other_worker(r) IS NULL;
+    RETURN QUERY SELECT 'ended wait', w.id::text, NULL, NULL, NULL
+    FROM driftway.ended_build_waits(_now) w (id);
     RETURN QUERY SELECT 'suspect', NULL, s.key, NULL, NULL
     FROM driftway.poison_candidates(_worker) s LIMIT 1;
     RETURN QUERY SELECT 'tick', NULL, extract(epoch FROM due_at - _now)::text, NULL, NULL

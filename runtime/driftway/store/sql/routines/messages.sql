@@ -2,9 +2,11 @@
 
 -- Record a receipt for each new message and append it to its run's inbox. Returns one result for
 -- each message, with the message's position in the batch as `item`.
+-- _types has the workflow types, one on a line, against which the sender checked each message, or
+-- NULL if it needs no check. For a run of another type, the result is 'unchecked', with that type.
 CREATE FUNCTION driftway.accept_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
-    _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[]
+    _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[], _types text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
@@ -13,6 +15,7 @@ DECLARE
     _accepted_bodies text[];
     _are_cancels boolean[];
     _cancelled uuid[];
+    _unchecked text[];
 BEGIN
     -- A repeated `signal_with_start` goes to the run that received it, which has its receipt.
     _runs := ARRAY(
@@ -24,6 +27,14 @@ BEGIN
         FROM unnest(_runs, _workflow_ids, _message_ids, _may_start)
              m (id, workflow_id, message_id, may_start));
     PERFORM driftway.lock_runs(_runs);
+    IF _types IS NOT NULL THEN
+        -- The run's later messages in the batch are returned too, so that they stay in order.
+        _unchecked := ARRAY(
+            SELECT CASE WHEN bool_or(r.type <> ALL (string_to_array(m.types, E'\n')))
+                             OVER (PARTITION BY m.id ORDER BY m.ordinal) THEN r.type END
+            FROM unnest(_runs, _types) WITH ORDINALITY m (id, types, ordinal)
+            LEFT JOIN driftway.runs r ON r.id = ANY (_runs) AND r.id = m.id ORDER BY m.ordinal);
+    END IF;
 
     WITH message AS MATERIALIZED (
         SELECT m.*, row_number() OVER same_id > 1 AS repeated,
@@ -43,6 +54,7 @@ BEGIN
             WHEN m.received <> m.handler THEN 'conflict'
             WHEN m.received IS NOT NULL THEN 'duplicate'
             WHEN r.closed_at IS NOT NULL THEN 'closed'
+            WHEN _unchecked[m.ordinal] IS NOT NULL THEN 'unchecked'
             WHEN r.gated_until > clock_timestamp() THEN 'gated'
             WHEN r.sent - r.read >= m.most_unread THEN 'full'
             WHEN m.first_handler <> m.handler THEN 'conflict'
@@ -54,7 +66,8 @@ BEGIN
         SELECT id, message_id, watcher, handler FROM checked WHERE verdict = 'accepted'
     )
     SELECT array_agg(verdict ORDER BY ordinal),
-           array_agg(CASE WHEN verdict = 'conflict' THEN coalesce(received, first_handler) END
+           array_agg(CASE WHEN verdict = 'conflict' THEN coalesce(received, first_handler)
+                          WHEN verdict = 'unchecked' THEN _unchecked[ordinal] END
                      ORDER BY ordinal),
            array_agg(id ORDER BY ordinal) FILTER (WHERE verdict = 'accepted'),
            array_agg(body ORDER BY ordinal) FILTER (WHERE verdict = 'accepted'),

@@ -30,6 +30,7 @@ BEGIN
         DELETE FROM driftway.inbox WHERE run_id = _run.id;
         DELETE FROM driftway.receipts WHERE run_id = _run.id;
         DELETE FROM driftway.attributes WHERE run_id = _run.id;
+        DELETE FROM driftway.unknown_input WHERE run_id = _run.id;
         deleted := deleted + 1;
         _rows := _rows + _run.seq - _run.base_seq + _run.sent;
         EXIT WHEN _rows > {{PRUNE_ROWS}};
