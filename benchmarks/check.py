@@ -47,7 +47,10 @@ def timed(command: str) -> None:
     seconds = time.perf_counter() - began
     if status:
         raise SystemExit(f"dw {command} failed.")
-    print(f"dw {command}: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MB at its peak")
+    cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    print(
+        f"dw {command}: {seconds:.1f} s ({cpu:.1f} s of CPU), {peak:.0f} MB at its peak"
+    )
 
 
 def main() -> None:

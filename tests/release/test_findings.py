@@ -8,6 +8,7 @@ from driftway.client import UsageError
 from driftway.release import check, check_histories
 from tests.release.conftest import SHOP, USUAL
 from tests.release.support import UNGUARDED, waiting
+from tests.space import signal_unchecked
 
 SOURCE = SHOP.format(**USUAL)
 CHARGE = "await charge.options(queue=None)(100)"
@@ -75,3 +76,13 @@ async def test_each_edit_gets_its_own_cure_and_the_cure_works(load, export):
     removed = SOURCE.replace(CHARGE, "")
     assert finding(removed).guard.startswith('if not patched("remove-charge")')
     assert passes(guarded(removed, wait, CHARGE))
+
+
+async def test_an_unread_signal_fails_the_check_only_if_some_build_accepts_it(client, load, export):
+    await signal_unchecked(client, "a", "decid")
+    await signal_unchecked(client, "a", "decide")  # It lacks its argument.
+    await client.run("a").signal("note", 1)
+    report = await check(client, load(SOURCE), strict=True)
+    assert report.ok and [found.kind for found in report.findings] == ["undeliverable message"] * 2
+    report = await check(client, load(SOURCE.replace("def note(", "def remark(")))
+    assert not report.ok and 'aliases=["note"]' in report.findings[0].cure

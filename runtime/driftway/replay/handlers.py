@@ -48,7 +48,10 @@ class Handlers:
             if handler is None:
                 missing = interface.missing(kind, message.name)
                 if state.replaying:
-                    raise NondeterminismError(f"{missing} History has one: put its handler back.")
+                    raise NondeterminismError(
+                        f"{missing} History has one, so put its handler back, or give the renamed "
+                        f'handler name="{message.name}" or aliases=["{message.name}"].'
+                    )
                 raise PayloadError(missing)
             if not state.replaying:
                 message = state.with_ignored_fields(message)

@@ -28,6 +28,7 @@ Kind = Literal[
     "new branch by deprecation",
     "activity on another queue",
     "already blocked",
+    "undeliverable message",
 ]
 Severity = Literal["error", "warning", "note"]
 
@@ -39,6 +40,7 @@ _SEVERITIES: Final[dict[Kind, Severity]] = {
     "new branch by deprecation": "note",
     "activity on another queue": "note",
     "already blocked": "note",
+    "undeliverable message": "note",
 }
 ID_LENGTH: Final = 10
 _EXAMPLES = 5

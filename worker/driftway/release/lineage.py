@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from driftway.definition import Definition
 from driftway.model.changes import Points
+from driftway.model.contracts import StoredContract
 from driftway.release.findings import Problem
 from driftway.store.reads.builds import BuiltDefinition, points_of_build
 
@@ -16,7 +17,13 @@ from driftway.store.reads.builds import BuiltDefinition, points_of_build
 class Lineage:
     """Knows which change points each stored definition of a workflow, and each build, had."""
 
-    def __init__(self, stored: Iterable[BuiltDefinition] = (), live: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        stored: Iterable[BuiltDefinition] = (),
+        live: Iterable[str] = (),
+        contracts: Sequence[StoredContract] = (),
+    ) -> None:
+        self._contracts = contracts
         self._live = frozenset(live)
         """The fingerprints of the definitions that live workers have."""
         self._types: defaultdict[str, dict[str, BuiltDefinition]] = defaultdict(dict)
@@ -34,6 +41,14 @@ class Lineage:
         if (type, marker) not in self._builds:
             self._builds[type, marker] = points_of_build(list(self._types[type].values()), marker)
         return self._builds[type, marker]
+
+    def contracts(self, type: str) -> list[StoredContract]:
+        return [found for found in self._contracts if found.name == type]
+
+    def loaded_since(self, type: str, fingerprint: str | None) -> list[str]:
+        """Return this fingerprint and those first loaded after it, or all if it is unknown."""
+        loaded = list(self._types[type])
+        return loaded[loaded.index(fingerprint) :] if fingerprint in loaded else loaded
 
     def has_had(self, type: str, change_id: str) -> bool:
         return any(change_id in stored.change_points for stored in self._types[type].values())

@@ -94,7 +94,7 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
 def split_cure(message: str) -> tuple[str, str]:
     """Split an error message into its cause and its last sentence, which says what to do."""
     cause, stop, cure = message.rpartition(". ")
-    return (f"{cause}.", cure) if stop else (message, "")
+    return (f"{cause}.", cure) if stop else (message, "Fix the code, or go back to the last build.")
 
 
 def _blocked(
@@ -163,7 +163,10 @@ def _inbox_problems(run: Export, execution: Execution) -> list[Problem]:
             kind: HandlerKind = "signal" if isinstance(entry, e.SignalReceived) else "update"
             if (handler := interface.handlers.get((kind, entry.name))) is None:
                 cause = f"An unread {kind} has no handler. {interface.missing(kind, entry.name)}"
-                cure = "Keep the handler until such messages have been read."
+                cure = (
+                    f'If it was renamed, give it name="{entry.name}" or aliases=["{entry.name}"]. '
+                    "Otherwise keep it until such messages have been read."
+                )
                 where, history = (
                     location_of(interface.body),
                     show_call(entry.name, (entry.args, Raw())),

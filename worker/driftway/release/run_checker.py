@@ -16,6 +16,7 @@ from driftway.release.findings import Kind, Problem
 from driftway.release.lineage import Lineage
 from driftway.release.replay import decode_problems, predict_version, replay_run
 from driftway.release.services import OtherServices
+from driftway.release.undeliverable import set_aside
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,11 @@ class RunChecker:
         definition = self.app.workflows.get(run.type)
         dropped = (run.type, run.queue) in self.dropped and run.status in OPEN
         if definition is not None:
+            notes: list[Problem] = []
+            if run.unread and run.status in OPEN:
+                run, notes = set_aside(run, definition, self.lineage)
             replayed = replay_run(run, definition)
-            problems = replayed.problems
+            problems = replayed.problems + notes
             if replayed.complete and run.status in OPEN:
                 for point in definition.change_points.values():
                     answer = replayed.answers.get(point.change_id)

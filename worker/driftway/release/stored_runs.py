@@ -15,7 +15,7 @@ from driftway.release.lineage import Lineage
 from driftway.store.database import Database
 from driftway.store.reads import builds, histories
 from driftway.store.reads.histories import RunSelection, StoredRun
-from driftway.store.writes import workers
+from driftway.store.writes import contracts, workers
 
 Progress = Callable[[int, int], None]
 """A callback that receives the number of runs done and the total."""
@@ -27,7 +27,11 @@ async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
         for worker in await workers.live(database)
         for fingerprint in worker.fingerprints
     ]
-    return Lineage(await builds.definitions(database, types, lines=True), live)
+    return Lineage(
+        await builds.definitions(database, types, lines=True),
+        live,
+        await contracts.read(database, types),
+    )
 
 
 def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Export:
