@@ -39,6 +39,16 @@ async def test_an_old_worker_takes_a_newer_run_only_after_a_rollback(space, clie
         assert (await stranded.describe()).versions == {}
 
 
+async def test_the_forecast_knows_which_changes_a_build_has(space, client, build):
+    module = build(later=PATCH)
+    async with space.worker(module, compatibility="a", supported="unknown"):
+        await waiting(client, "has it")
+        await waiting(client, "lacks it", compatibility="unknown")
+    async with space.client(compatibility="b") as as_b:
+        [finding] = (await check(as_b, module, markers="*")).findings
+    assert (finding.kind, finding.examples) == ("old branch by marker", ["lacks it"])
+
+
 async def test_other_apps_count_if_they_share_the_change(space, client, build, load):
     def app(name, first):
         return load(inspect.getsource(build(first=first)).replace("class Order", f"class {name}"))

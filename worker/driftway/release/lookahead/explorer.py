@@ -142,7 +142,9 @@ class Explorer:
             return result, result_type
 
         stored = {run.fingerprint or "": run.change_points}
-        execution = Execution(self._definition, Deployment(self._marker, stored, side_effect))
+        builds = {(run.type, run.compatibility or ""): run.build_change_points}
+        deployment = Deployment(self._marker, stored, side_effect, builds)
+        execution = Execution(self._definition, deployment)
         with WATCHDOG:
             try:
                 execution.replay_all(WATCHDOG.each(run.turns, execution))
