@@ -48,8 +48,8 @@ async def test_a_signal_that_gains_a_required_field_names_the_run_and_the_field(
             await reaches(orders[1], "SignalReceived")
     assert (await check(client, build(later=later, field="by: str = ''"))).ok
     report = await check(client, build(later=later, field="by: str"))
-    assert summary(report) == (False, [("does not decode", 1)])
-    assert report.findings[0].examples == ["b"] and "`by`" in report.findings[0].cause
+    assert summary(report) == (False, [("breaks senders", 3), ("does not decode", 1)])
+    assert report.findings[1].examples == ["b"] and "`by`" in report.findings[1].cause
 
 
 async def test_results_arguments_and_handlers_that_no_longer_fit_fail(client, build, orders):

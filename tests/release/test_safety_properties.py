@@ -8,6 +8,7 @@ from driftway.definition import App, define
 from driftway.model import events as e
 from driftway.model.exports import FORMAT, Export
 from driftway.release.checking import ReportBuilder
+from driftway.release.contracts.checker import ContractChecker
 from driftway.release.lineage import Lineage
 from driftway.release.patch_usage import PatchCounter
 from driftway.release.run_checker import RunChecker
@@ -72,8 +73,9 @@ class World:
             )  # fmt: skip
 
     def is_green(self, sites, marker):
+        app = self.app_for(sites, self.edits)
         builder = ReportBuilder(
-            RunChecker(self.app_for(sites, self.edits), marker, None, self.lineage()), False
+            RunChecker(app, marker, None, self.lineage(), ContractChecker(app)), False
         )
         builder.add(self.exports())
         return builder.report(True, {}).ok

@@ -1,8 +1,15 @@
 """Building the contract of a workflow or an activity from its signatures."""
 
+import ast
 import inspect
+import textwrap
+import typing
 from collections.abc import Iterable
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
+
+from msgspec.structs import replace
 
 from driftway.definition.live_objects import is_a
 from driftway.model.contracts import Contract, Function, Parameter, ParameterKind
@@ -29,7 +36,12 @@ def workflow_contract(cls: type[Workflow], reaches: Iterable[Any], reader: Shape
             if kind == wanted
         }
 
-    activities = {found.name: found for found in reaches if is_a(found, Activity)}
+    activities = {
+        name: found
+        for found in reaches
+        if is_a(found, Activity)
+        for name in (found.name, *found.aliases)
+    }
     children = {found.workflow_name: found for found in reaches if not is_a(found, Activity)}
     return Contract(
         body=_body(cls, reader),
@@ -43,7 +55,7 @@ def workflow_contract(cls: type[Workflow], reaches: Iterable[Any], reader: Shape
 
 
 def activity_contract(activity: Activity[..., Any], reader: ShapeReader) -> Contract:
-    activities = {activity.name: _activity(activity, reader)}
+    activities = dict.fromkeys((activity.name, *activity.aliases), _activity(activity, reader))
     return Contract(activities=activities, types=dict(sorted(reader.types.items())))
 
 
@@ -53,7 +65,29 @@ def _body(cls: type[Workflow], reader: ShapeReader) -> Function:
 
 
 def _activity(activity: Activity[..., Any], reader: ShapeReader) -> Function:
-    return _function(activity.signature, activity.fn, activity.queue, reader)
+    function = _function(activity.signature, activity.fn, activity.queue, reader)
+    progress = progress_annotation(activity)
+    return function if progress is None else replace(function, progress=reader.shape(progress))
+
+
+def progress_annotation(activity: Activity[..., Any]) -> Any:
+    """Return the type that the activity passes to `progress()`, or None if it names none."""
+    fn = inspect.unwrap(activity.fn)
+    if not inspect.isfunction(fn) or "progress" not in fn.__code__.co_names:
+        return None
+    with suppress(Exception):  # There may be no source, and the type may be a local variable.
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(fn)))):
+            match node:
+                case ast.Call(ast.Attribute(attr="progress"), [annotation]) if _is_type(annotation):
+                    return typing.get_type_hints(
+                        SimpleNamespace(__annotations__={"progress": ast.unparse(annotation)}),
+                        fn.__globals__,
+                    )["progress"]
+    return None
+
+
+def _is_type(node: ast.expr) -> bool:
+    return not any(isinstance(part, ast.Call) for part in ast.walk(node))
 
 
 def _function(signature: Signature, fn: object, queue: str | None, reader: ShapeReader) -> Function:

@@ -13,6 +13,7 @@ from driftway.definition.change_points import change_points
 from driftway.definition.class_attributes import ClassAttributes, mutable_attributes
 from driftway.definition.class_statements import home_of
 from driftway.definition.contracts import workflow_contract
+from driftway.definition.draw_sites import DrawSites
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
 from driftway.definition.project import Project
@@ -59,6 +60,10 @@ class Definition:
     @cached_property
     def field_finder(self) -> FieldFinder:
         return FieldFinder(self.contract.types)
+
+    @cached_property
+    def draw_sites(self) -> DrawSites:
+        return DrawSites(self.covered)
 
     @cached_property
     def contract(self) -> Contract:

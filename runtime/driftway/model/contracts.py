@@ -37,6 +37,8 @@ class Function(Struct, frozen=True, omit_defaults=True):
     result: Shape
     queue: str | None = None
     """The queue that a workflow or an activity declares."""
+    progress: Shape | None = None
+    """The type as which an activity reads its heartbeat progress."""
 
     def positional_shapes(self) -> Iterator[Shape]:
         """Yield the shape of each positional argument in turn. With `*args`, there is no end."""
@@ -51,6 +53,18 @@ class Function(Struct, frozen=True, omit_defaults=True):
         for index, parameter in enumerate(self.parameters):
             if parameter.kind == "*args" or (parameter.kind == "positional" and index == position):
                 return parameter
+        return None
+
+    def misfit(self, fitter: Fitter, values: Sequence[object]) -> str | None:
+        """Return why these parsed arguments cannot fit, or None if they could."""
+        for position, value in enumerate(values):
+            if (parameter := self.at(position)) is None:
+                return f"it takes at most {position} arguments, and got {len(values)}"
+            if found := fitter.misfit(parameter.shape, value):
+                return f"the argument {parameter.name}{found}"
+        for position, parameter in enumerate(self.parameters):
+            if parameter.required and (parameter.kind == "keyword" or position >= len(values)):
+                return f"the argument {parameter.name} is missing"
         return None
 
 
@@ -96,6 +110,10 @@ class StoredContract(Struct, frozen=True, kw_only=True):
     """When a worker last loaded it, in seconds since the epoch."""
     contract: Contract
 
+    def loaded_by(self, time: float) -> float:
+        """Return the last known time, up to `time`, at which a worker loaded it."""
+        return next((at for at in (self.loaded_at, self.first_loaded_at) if at <= time), -math.inf)
+
 
 def contracts_in_force(
     stored: Sequence[StoredContract], fingerprint: str | None, marker: str, times: Sequence[float]
@@ -106,19 +124,15 @@ def contracts_in_force(
     the contract that workers with the run's marker had loaded last. None means that it is unknown.
     """
 
-    def loaded_by(found: StoredContract, time: float) -> float:
-        loads = (at for at in (found.loaded_at, found.first_loaded_at) if at <= time)
-        return next(loads, -math.inf)
-
     born_at = times[0] if times else math.inf
     marked = [found for found in stored if found.marker == marker] or stored
     own = [found for found in stored if found.fingerprint == fingerprint] if times else marked
-    first = max(own, key=lambda found: loaded_by(found, born_at), default=None)
+    first = max(own, key=lambda found: found.loaded_by(born_at), default=None)
     later = [found for found in marked if found.loaded_at > born_at]
     in_force = [first]
     for time in (*times[1:], math.inf) if times else ():
-        loaded = [found for found in later if loaded_by(found, time) > born_at]
-        in_force.append(max(loaded, key=lambda found: loaded_by(found, time), default=first))
+        loaded = [found for found in later if found.loaded_by(time) > born_at]
+        in_force.append(max(loaded, key=lambda found: found.loaded_by(time), default=first))
     return in_force
 
 
@@ -131,13 +145,4 @@ def misfit(contract: Contract, function: Function, args: Raw) -> str | None:
     reason = misfit(contract, contract.signals["approve"], Raw(b'["Ada"]'))
     ```
     """
-    values, fitter = decode_shown(args), Fitter(contract.types)
-    for position, value in enumerate(values):
-        if (parameter := function.at(position)) is None:
-            return f"it takes at most {position} arguments, and got {len(values)}"
-        if found := fitter.misfit(parameter.shape, value):
-            return f"the argument {parameter.name}{found}"
-    for position, parameter in enumerate(function.parameters):
-        if parameter.required and (parameter.kind == "keyword" or position >= len(values)):
-            return f"the argument {parameter.name} is missing"
-    return None
+    return function.misfit(Fitter(contract.types), decode_shown(args))

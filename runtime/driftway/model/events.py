@@ -25,7 +25,12 @@ class _Event(Struct, tag=True, tag_field="type", frozen=True, omit_defaults=True
 # Inputs: the events that wake workflow code.
 
 
-class WorkflowStarted(_Event, frozen=True):
+class _Input(_Event, frozen=True, kw_only=True):
+    draws: str = ""
+    """On a turn's first input: where the turn drew random values. Only release checks read it."""
+
+
+class WorkflowStarted(_Input, frozen=True):
     workflow_id: str
     run_id: str
     workflow_type: str
@@ -42,7 +47,7 @@ class WorkflowStarted(_Event, frozen=True):
     """The fields in `args` that the build which read them did not know. Replay leaves them out."""
 
 
-class SignalReceived(_Event, frozen=True):
+class SignalReceived(_Input, frozen=True):
     id: str
     name: str
     args: Raw
@@ -51,18 +56,18 @@ class SignalReceived(_Event, frozen=True):
     ignored: tuple[Path, ...] = ()
 
 
-class UpdateReceived(_Event, frozen=True):
+class UpdateReceived(_Input, frozen=True):
     id: str
     name: str
     args: Raw
     ignored: tuple[Path, ...] = ()
 
 
-class CancelRequested(_Event, frozen=True):
+class CancelRequested(_Input, frozen=True):
     reason: str = ""
 
 
-class ActivityCompleted(_Event, frozen=True):
+class ActivityCompleted(_Input, frozen=True):
     step: int
     result: Raw
     attempt: int = 1
@@ -70,21 +75,21 @@ class ActivityCompleted(_Event, frozen=True):
     """True for an async completion, whose sender could not check the result's type."""
 
 
-class ActivityFailed(_Event, frozen=True):
+class ActivityFailed(_Input, frozen=True):
     step: int
     failure: Failure
     attempt: int = 1
 
 
-class ActivityCancelled(_Event, frozen=True):
+class ActivityCancelled(_Input, frozen=True):
     step: int
 
 
-class TimerFired(_Event, frozen=True):
+class TimerFired(_Input, frozen=True):
     step: int
 
 
-class ChildClosed(_Event, frozen=True):
+class ChildClosed(_Input, frozen=True):
     step: int
     outcome: "Closing"
 

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, get_args
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from driftway.definition import Definition
 from driftway.model.attributes import Value
@@ -191,6 +192,11 @@ class Execution:
         versions = self._state.versions
         return () if versions is None else versions.take_decisions()
 
+    def take_draws(self) -> str:
+        """Return the random draws since the last call. Replay notes them only with `on_result`."""
+        draws, self._state.draws = self._state.draws, ""
+        return draws
+
     def decode_result(self, step: int, result: Raw) -> object:
         """Decode a result as the open step would, without delivering it."""
         return self._runtime.steps.open[step].serializer.decode(result)
@@ -207,9 +213,9 @@ class Execution:
         self._state.begin_replay(on_result)
         self._run_in_loop(self._replay_turns, (turn,))
 
-    def replay_all(self, turns: Iterable[Turn]) -> None:
+    def replay_all(self, turns: Iterable[Turn], on_result: ResultListener | None = None) -> None:
         """Replay many turns at less cost. The iterator must do no I/O: the guards apply to it."""
-        self._state.begin_replay(None)
+        self._state.begin_replay(on_result)
         self._run_in_loop(self._replay_turns, turns)
 
     def advance(
@@ -229,6 +235,9 @@ class Execution:
         self._run_in_loop(self._apply, at, inputs, timers)
         if not state.events:
             state.now = before  # There is nothing to commit, so no replay would see this time.
+        elif state.draws:
+            first = next(n for n, event in enumerate(state.events) if type(event) in _INPUTS)
+            state.events[first] = replace(state.events[first], draws=state.draws)
         return state.events
 
     @entry_point

@@ -21,6 +21,7 @@ from driftway.replay.commands.matching import CallMatcher, Difference
 from driftway.replay.commands.side_effects import run_side_effect
 from driftway.replay.commands.steps import Steps
 from driftway.replay.commands.timers import Timer, Timers
+from driftway.replay.draws import note_draw
 from driftway.replay.exits import ContinueAsNew, exit_for
 from driftway.replay.lifecycle import Lifecycle
 from driftway.replay.loop.event_loop import Future, Loop
@@ -87,6 +88,8 @@ class WorkflowRuntime:
         self.state.require_writable("random() or uuid4()")
         if self._random is None:
             self._random = Random(self.state.started.run_id)
+        if self.state.live or self.state.on_replayed_result is not None:
+            note_draw(self.state, self._random)
         return self._random
 
     def version(

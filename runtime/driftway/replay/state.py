@@ -91,6 +91,8 @@ class ExecutionState:
         """Describes the running code if it may only read, as in "a query handler"."""
         self.querying = False
         self.decoding_message = False
+        self.draws = ""
+        """The current turn's record of random draws. See `draws.py`."""
         self.library_random: dict[str, tuple[str, Random]] = {}
         """The seeds and generators of `guards.randomness`, by stream."""
 
@@ -107,6 +109,7 @@ class ExecutionState:
 
     def begin_live_turn(self) -> None:
         self.replaying, self.events, self.replies, self.skipped = False, [], [], None
+        self.draws = ""
 
     def begin_replay(self, on_result: ResultListener | None) -> None:
         self.replaying, self.on_replayed_result = True, on_result

@@ -19,6 +19,7 @@ from driftway.model.changes import DEFAULT_VERSION
 from driftway.model.errors import NondeterminismError, VersionNotSupportedError
 from driftway.model.failures import ActivityError, ApplicationError, ChildError
 from driftway.model.payloads.converters import register_converter
+from driftway.model.payloads.upcasts import upcast
 from driftway.model.retry import Retry
 from driftway.workflow.activities import Activity, activity
 from driftway.workflow.attempt import Attempt, current_activity
@@ -70,6 +71,7 @@ __all__ = [
     "side_effect",
     "signal",
     "sleep",
+    "upcast",
     "update",
     "uuid4",
     "wait_condition",

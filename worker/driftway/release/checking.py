@@ -14,8 +14,10 @@ from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
 from driftway.release import stored_runs
 from driftway.release.acceptance import log_accepted, parse_ids
-from driftway.release.findings import Findings, Report
+from driftway.release.contracts.checker import ContractChecker
+from driftway.release.findings import Findings, Problem, Report
 from driftway.release.lineage import Lineage
+from driftway.release.outside_runs import schedule_problems, task_problems
 from driftway.release.rollouts import operator_of
 from driftway.release.run_checker import RunChecker
 from driftway.release.services import other_services
@@ -49,6 +51,10 @@ class ReportBuilder:
                 self._replayed += run.type in self._checker.app.workflows
                 if problems := self._checker.problems(run):
                     self._failed += self._findings.add(run.workflow_id, problems)
+
+    def add_problems(self, workflow_id: str | None, problems: list[Problem]) -> None:
+        """Add the problems of something that is in no history, such as a task or a schedule."""
+        self._findings.add(workflow_id, problems)
 
     def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
         findings = self._findings.worst_first()
@@ -135,8 +141,9 @@ async def check(
     # A caller who names the queues has left the others to other workers on purpose.
     dropped = frozenset() if queues else await _dropped_queues(database, app, own_queues)
     others = await other_services(database, app)
+    contracts = await stored_runs.contracts_of(database, app, own_queues)
     checker = RunChecker(
-        app, settings.compatibility, frozenset(own_queues), lineage, dropped, others
+        app, settings.compatibility, frozenset(own_queues), lineage, contracts, dropped, others
     )
     builder = ReportBuilder(checker, strict, accept, operator)
     served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
@@ -153,6 +160,11 @@ async def check(
     selection = await histories.select(database, scope, sample)
     async for page in stored_runs.pages(database, selection, progress):
         builder.add(stored_runs.export_of(row, lineage, database.envelope) for row in page)
+    async for workflow_id, problems in task_problems(database, checker, scope):
+        builder.add_problems(workflow_id, problems)
+    marker = settings.compatibility or NO_MARKER
+    async for problems in schedule_problems(database, checker, scope.only, marker):
+        builder.add_problems(None, problems)
     report = builder.report(allow_empty, await histories.excluded_by_marker(database, scope))
     logged = await log_accepted(database, report.findings, operator_of(operator))
     return replace(report, logged=logged)
@@ -174,7 +186,9 @@ def check_histories(
     ```
     """
     app, marker = app_of(served), load_markers(compatibility, ())[0]
-    builder = ReportBuilder(RunChecker(app, marker, None, Lineage()), strict, accept, operator)
+    builder = ReportBuilder(
+        RunChecker(app, marker, None, Lineage(), ContractChecker(app)), strict, accept, operator
+    )
     for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
         builder.add([run])
     return builder.report(False, {})

@@ -21,6 +21,10 @@ Kind = Literal[
     "misused change id",
     "will block later",
     "deprecated too early",
+    "changed meaning",
+    "changed past",
+    "breaks senders",
+    "may break callers",
     "changed arguments",
     "changed timer",
     "old branch by marker",
@@ -33,6 +37,7 @@ Kind = Literal[
 Severity = Literal["error", "warning", "note"]
 
 _SEVERITIES: Final[dict[Kind, Severity]] = {
+    "may break callers": "warning",
     "changed arguments": "warning",
     "changed timer": "warning",
     "old branch by marker": "note",

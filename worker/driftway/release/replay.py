@@ -1,6 +1,5 @@
 """Replay one run against a candidate build, and list every way in which the code differs."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,12 +11,13 @@ from driftway.model import events as e
 from driftway.model.changes import ChangePoint
 from driftway.model.errors import NondeterminismError, PayloadError
 from driftway.model.exports import Export
-from driftway.model.locations import format_location
 from driftway.model.payloads.serializer import brief
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Kind, Problem
 from driftway.release.guards import guard_for
+from driftway.release.past_values import PastValues, has_past_values
 from driftway.release.reachability import out_of_reach
+from driftway.release.statements import location_of
 from driftway.replay import Blocked, Deployment, Difference, Execution, show_call
 from driftway.replay.versions import Question, resolve
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -66,7 +66,7 @@ def predict_version(
 def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> Replayed:
     """Replay a run. Call this inside `with WATCHDOG`.
 
-    With `compare`, changed arguments and timers are reported too.
+    With `compare`, changed arguments, timers, update results and random values are reported too.
     """
     problems: list[Problem] = []
 
@@ -76,7 +76,13 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
     execution = Execution(definition, _DEPLOYMENT, note if compare else None)
 
     try:
-        execution.replay_all(WATCHDOG.each(run.turns, execution))
+        turns = WATCHDOG.each(run.turns, execution)
+        if compare and has_past_values(run.turns):
+            past = PastValues(execution)
+            execution.replay_all(past.watch(turns), past.on_result)
+            problems += past.problems()
+        else:
+            execution.replay_all(turns)
         if run.status in OPEN:
             problems += _inbox_problems(run, execution)
     except Blocked as blocked:
@@ -125,7 +131,7 @@ def _changed(difference: Difference, definition: Definition) -> Problem:
 
 
 def decode_problems(
-    run: Export, what: str, fn: Any, data: Raw, read: Callable[[], object]
+    workflow: str, what: str, fn: Any, data: Raw, read: Callable[[], object]
 ) -> list[Problem]:
     """Return a problem if `read` cannot decode a stored payload for the function `fn`."""
     try:
@@ -135,7 +141,7 @@ def decode_problems(
         return [
             Problem(
                 "does not decode",
-                run.type,
+                workflow,
                 location_of(fn),
                 cause,
                 cure,
@@ -156,7 +162,7 @@ def _inbox_problems(run: Export, execution: Execution) -> list[Problem]:
         waiting += start.carried
         read: Callable[[], object] = partial(interface.signature.decode, start.args)
         problems += decode_problems(
-            run, "The input of an unstarted run", interface.body, start.args, read
+            run.type, "The input of an unstarted run", interface.body, start.args, read
         )
     for entry in waiting:
         if isinstance(entry, e.SignalReceived | e.UpdateReceived):
@@ -174,18 +180,14 @@ def _inbox_problems(run: Export, execution: Execution) -> list[Problem]:
                 problems.append(Problem("does not decode", run.type, where, cause, cure, history))
             else:
                 read = partial(handler.signature.decode, entry.args)
-                problems += decode_problems(run, f"An unread {kind}", handler.fn, entry.args, read)
+                problems += decode_problems(
+                    run.type, f"An unread {kind}", handler.fn, entry.args, read
+                )
         elif not isinstance(entry, e.CancelRequested) and entry.step in execution.open_steps:
             outcome = entry.outcome if isinstance(entry, e.ChildClosed) else entry
             if isinstance(outcome, e.ActivityCompleted | e.WorkflowCompleted):
                 read = partial(execution.decode_result, entry.step, outcome.result)
                 problems += decode_problems(
-                    run, "An unread result", interface.body, outcome.result, read
+                    run.type, "An unread result", interface.body, outcome.result, read
                 )
     return problems
-
-
-def location_of(fn: Any) -> str:
-    """Return the `file:line` at which a function is defined."""
-    code = getattr(inspect.unwrap(fn), "__code__", None)
-    return "" if code is None else format_location(code.co_filename, code.co_firstlineno)

@@ -12,6 +12,7 @@ from driftway.model.changes import DEFAULT_VERSION, ChangePoint
 from driftway.model.exports import Export
 from driftway.model.histories import open_steps
 from driftway.model.status import OPEN
+from driftway.release.contracts.checker import ContractChecker
 from driftway.release.findings import Kind, Problem
 from driftway.release.lineage import Lineage
 from driftway.release.replay import decode_problems, predict_version, replay_run
@@ -29,6 +30,7 @@ class RunChecker:
     queues: frozenset[str] | None
     """The queues that the build serves, or None if it must take over every run that is checked."""
     lineage: Lineage
+    contracts: ContractChecker
     dropped: frozenset[tuple[str, str]] = frozenset()
     """The (type, queue) pairs that an earlier build declared and this one does not serve."""
     others: OtherServices = OtherServices()  # noqa: RUF009 (it is frozen)
@@ -68,8 +70,9 @@ class RunChecker:
             return [Problem("missing workflow", run.type, "", cause, cure, run.type, "nothing")]
         else:
             problems = []
-        if run.status in OPEN:
-            problems += self._activity_problems(run, definition is not None)
+        unfinished = _unfinished_activities(run) if run.status in OPEN else []
+        problems += self._activity_problems(run, unfinished, definition is not None)
+        problems += self.contracts.problems(run, unfinished)
         if (
             definition
             and run.status == "blocked"
@@ -128,10 +131,12 @@ class RunChecker:
             )
         return []
 
-    def _activity_problems(self, run: Export, own_run: bool) -> list[Problem]:
+    def _activity_problems(
+        self, run: Export, unfinished: Iterable[e.ActivityScheduled], own_run: bool
+    ) -> list[Problem]:
         """Check that the build can execute the run's unfinished activities."""
         problems = []
-        for call in _unfinished_activities(run):
+        for call in unfinished:
             queue = call.queue or run.queue
             if queue not in (self.queues or ()) and not (own_run and queue == run.queue):
                 if self.queues is not None and call.name in self.app.activities:
@@ -157,7 +162,7 @@ class RunChecker:
             else:
                 read = partial(activity.signature.decode_call, call.args, call.keywords)
                 problems += decode_problems(
-                    run, "An unfinished activity", activity.fn, call.args, read
+                    run.type, "An unfinished activity", activity.fn, call.args, read
                 )
         return problems
 
@@ -176,7 +181,7 @@ def _rolled_back_changes(run: Export, definition: Definition) -> list[Problem]:
     ]
 
 
-def _unfinished_activities(run: Export) -> Iterable[e.ActivityScheduled]:
+def _unfinished_activities(run: Export) -> list[e.ActivityScheduled]:
     ended = {entry.step for entry in run.unread if isinstance(entry, e.ActivityOutcome)}
     return [
         call

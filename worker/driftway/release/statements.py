@@ -2,12 +2,16 @@
 
 import ast
 import copy
+import inspect
 import textwrap
 import tokenize
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
+
+from driftway.model.locations import format_location
 
 
 class Statement(Struct, frozen=True):
@@ -53,3 +57,9 @@ def _statement_at(file: str, _modified: int, line: int) -> Statement | None:
 
 def _first_line(node: ast.stmt) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def location_of(fn: Any) -> str:
+    """Return the `file:line` at which a function is defined."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return "" if code is None else format_location(code.co_filename, code.co_firstlineno)

@@ -6,11 +6,13 @@ from itertools import islice
 
 import msgspec
 
+from driftway.definition import App
 from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import SchemaError
 from driftway.model.events import Turn, decode_delivery, decode_events, decode_start
 from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of
+from driftway.release.contracts.checker import ContractChecker
 from driftway.release.lineage import Lineage
 from driftway.store.database import Database
 from driftway.store.reads import builds, histories
@@ -32,6 +34,11 @@ async def lineage_of(database: Database, types: Sequence[str]) -> Lineage:
         live,
         await contracts.read(database, types),
     )
+
+
+async def contracts_of(database: Database, app: App, queues: Sequence[str] = ()) -> ContractChecker:
+    stored = await contracts.read(database, list(app.workflows), list(app.activities))
+    return ContractChecker(app, stored, queues)
 
 
 def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Export:

@@ -218,7 +218,10 @@ async def upgrade(
     if await rollouts.retired_among(database, [to]):
         raise retired(to)
     lineage = await stored_runs.lineage_of(database, list(app.workflows))
-    checker = RunChecker(app, to, None, lineage, others=await other_services(database, app))
+    contracts = await stored_runs.contracts_of(database, app)
+    checker = RunChecker(
+        app, to, None, lineage, contracts, others=await other_services(database, app)
+    )
     findings, definition_problems = (
         Findings(strict, parse_ids(accept)),
         checker.definition_problems(),

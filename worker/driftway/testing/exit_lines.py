@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from driftway.model.locations import format_location
-from driftway.release.replay import location_of
+from driftway.release.statements import location_of
 
 
 def _code_of(function: Callable[..., Any]) -> CodeType | None:

@@ -13,7 +13,7 @@ from driftway.model import events as e
 from driftway.model.errors import NondeterminismError
 from driftway.model.failures import Failure
 from driftway.model.payloads.serializer import brief
-from driftway.release.replay import location_of
+from driftway.release.statements import location_of
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store.database import Database
 from driftway.store.reads import run_rows

@@ -66,7 +66,11 @@ class Fitter:
             case s.Named(name):
                 key = name, id(data), lax
                 if key not in self._known:
-                    self._known[key] = data, self._named(name, data, lax)
+                    custom = self.types[name].custom
+                    self._known[key] = (
+                        data,
+                        None if custom else self.declared_misfit(name, data, lax),
+                    )
                 return self._known[key][1]
             case str():
                 if _is_scalar(shape, data, lax):
@@ -81,10 +85,9 @@ class Fitter:
                 return step + found
         return None
 
-    def _named(self, name: str, data: Any, lax: bool) -> str | None:
+    def declared_misfit(self, name: str, data: Any, lax: bool) -> str | None:
+        """Like `misfit` for a named type, once its own upcasts and validators have run."""
         named = self.types[name]
-        if named.custom:
-            return None
         if isinstance(named, s.Alias):
             return self.misfit(named.shape, data, lax or named.pydantic)
         if isinstance(named, s.Enumeration):

@@ -36,6 +36,9 @@ from driftway.model.payloads.notes import (
 )
 from driftway.model.payloads.pydantic_models import VALIDATED, clock_checks_of, is_model
 from driftway.model.payloads.pydantic_schemas import SENDING
+from driftway.model.payloads.shape_reader import ShapeReader
+from driftway.model.payloads.upcasting import Upcaster
+from driftway.model.payloads.upcasts import UPCASTS
 from driftway.model.payloads.values import (
     HAS_MODEL,
     HAS_OWN_EQUALITY,
@@ -206,6 +209,8 @@ class Serializer:
         "_decode_validated",
         "_has_clock_checks",
         "_has_sets",
+        "_upcast",
+        "_upcast_classes",
         "annotation",
         "what",
     )
@@ -214,6 +219,7 @@ class Serializer:
         self.what = what
         self.annotation = annotation
         self._decode_validated: Decode | None = None
+        self._upcast_classes = 0
         try:
             self._decode, contents = decoder_for(annotation)
         except UnstorableError as error:
@@ -296,9 +302,20 @@ class Serializer:
             VALIDATED.reset(token)
         return restore(value, stored, notes, has_sets=self._has_sets)
 
+    def _upcasted(self, data: bytes | Raw) -> bytes | Raw:
+        # An upcast may be declared after this serializer was first used.
+        if self._upcast_classes != len(UPCASTS):
+            reader = ShapeReader(defaults=False)
+            shape = reader.shape(self.annotation)
+            self._upcast = functools.partial(Upcaster(reader).payload, shape)
+            self._upcast_classes = len(UPCASTS)
+        return self._upcast(data)
+
     def decode(self, data: bytes | Raw, *, remember: bool = True) -> Any:
         """Return the stored value. With `remember`, its records count as accepted from now on."""
         try:
+            if UPCASTS:
+                data = self._upcasted(data)
             if self._has_sets or starts_with_notes(data):
                 value = self._decode_with_notes(data)
             else:

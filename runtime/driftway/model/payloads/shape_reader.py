@@ -8,7 +8,7 @@ import linecache
 import sys
 import types
 import typing
-from collections.abc import Container, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, NotRequired, Required, TypeVar, get_args, get_origin
@@ -22,6 +22,7 @@ from driftway.model.payloads import shapes as s
 from driftway.model.payloads.converters import converter_for
 from driftway.model.payloads.decoders import is_record, required_fields, substitute
 from driftway.model.payloads.pydantic_models import is_model
+from driftway.model.payloads.upcasts import UPCASTS
 from driftway.model.payloads.values import canonical, to_json
 
 _SCALARS: dict[Any, s.Scalar] = {
@@ -47,14 +48,15 @@ _RAW_INPUT_MODES = ("before", "wrap", "plain")
 class ShapeReader:
     """Turns annotations into shapes, and collects the named types that they refer to.
 
-    `upcast` holds the classes that have an upcast.
+    Describing a default reads source files, which workflow code may not do. Without `defaults`,
+    every optional field has the default `Absent`.
     """
 
-    def __init__(self, upcast: Container[type] = ()) -> None:
+    def __init__(self, *, defaults: bool = True) -> None:
+        self._defaults = defaults
         self.types: dict[str, s.NamedType] = {}
         self.classes: dict[str, Any] = {}
         """The class behind each entry of `types`."""
-        self._upcast = upcast
         self._names: dict[Any, str] = {}
 
     def shape(self, annotation: Any) -> s.Shape:
@@ -105,7 +107,7 @@ class ShapeReader:
             # Name it before reading it, because a type may contain itself.
             self._names[annotation], self.classes[name] = name, cls
             described = self._describe(annotation, cls)
-            self.types[name] = replace(described, custom=True) if cls in self._upcast else described
+            self.types[name] = replace(described, custom=True) if cls in UPCASTS else described
         return s.Named(self._names[annotation])
 
     def _describe(self, annotation: Any, cls: Any) -> s.NamedType:
@@ -118,14 +120,15 @@ class ShapeReader:
         if is_model(cls):
             return self._model(cls)
         hints = typing.get_type_hints(cls, include_extras=True)
+        required = required_fields(cls, hints)
         fields = tuple(
             s.Field(
                 key,
                 self.shape(substitute(hints.get(name, Any), annotation)),
-                default,
+                None if required[name] else self._default(value, factory, cls),
                 attribute="" if key == name else name,
             )
-            for name, key, default in _fields_of(cls, hints)
+            for name, key, value, factory in _fields_of(cls, required)
         )
         if not issubclass(cls, Struct):
             return s.Record(fields, array=issubclass(cls, tuple))
@@ -133,6 +136,9 @@ class ShapeReader:
         tag = None if config.tag is None else (config.tag_field or "", config.tag)
         unknown: Any = "forbid" if config.forbid_unknown_fields else "ignore"
         return s.Record(fields, config.array_like, tag, unknown)
+
+    def _default(self, value: Any, factory: Any, cls: type) -> s.Default | None:
+        return default_of(value, factory, cls) if self._defaults else s.Absent()
 
     def _model(self, cls: Any) -> s.NamedType:
         if not cls.__pydantic_complete__:
@@ -152,7 +158,7 @@ class ShapeReader:
             raw = converted & {name, "*"} or any(map(_reads_raw_input, field.metadata))
             default = None
             if not field.is_required():
-                default = default_of(field.default, field.default_factory, cls)
+                default = self._default(field.default, field.default_factory, cls)
             choices = getattr(field.validation_alias, "choices", [field.validation_alias])
             keys = [getattr(choice, "path", [choice])[0] for choice in choices]
             aliases = tuple(key for key in keys if key not in (None, name))
@@ -169,22 +175,15 @@ def _reads_raw_input(metadata: object) -> bool:
     return type(metadata).__name__ in ("BeforeValidator", "WrapValidator", "PlainValidator")
 
 
-def _fields_of(cls: Any, hints: dict[str, Any]) -> Iterator[tuple[str, str, s.Default | None]]:
-    """Yield the name, the stored key and the default of each field of a record."""
+def _fields_of(cls: Any, names: Iterable[str]) -> Iterable[tuple[str, str, Any, Any]]:
+    """Return the name, stored key, default and default factory of each field of a record."""
     if issubclass(cls, Struct):
-        for field in msgspec.structs.fields(cls):
-            default = default_of(field.default, field.default_factory, cls)
-            yield field.name, field.encode_name, default
-    elif issubclass(cls, dict):
-        for name, required in required_fields(cls, hints).items():
-            yield name, name, None if required else s.Absent()
-    elif issubclass(cls, tuple):
-        row: Any = cls
-        for name in row._fields:
-            yield name, name, default_of(row._field_defaults.get(name, NODEFAULT), None, cls)
-    else:
-        for item in dataclasses.fields(cls):
-            yield item.name, item.name, default_of(item.default, item.default_factory, cls)
+        fields = msgspec.structs.fields(cls)
+        return [(f.name, f.encode_name, f.default, f.default_factory) for f in fields]
+    if dataclasses.is_dataclass(cls):
+        return [(f.name, f.name, f.default, f.default_factory) for f in dataclasses.fields(cls)]
+    defaults = getattr(cls, "_field_defaults", {})
+    return [(name, name, defaults.get(name, UNSET), None) for name in names]
 
 
 def default_of(value: Any, factory: Any, owner: Any) -> s.Default | None:
@@ -207,10 +206,10 @@ def default_of(value: Any, factory: Any, owner: Any) -> s.Default | None:
         data = _as_json(value)
     except Exception:  # A user's serializer may raise anything.
         return s.Computed(type(value).__name__)
-    if type(value) in (str, bytes, list, tuple, dict) or is_record(type(value)):
-        module = sys.modules.get(getattr(owner, "__module__", ""))
-        texts = list(_texts(data))
-        source = "".join(linecache.getlines(getattr(module, "__file__", "") or "")) if texts else ""
+    module = sys.modules.get(getattr(owner, "__module__", ""))
+    may_be_secret = isinstance(value, str | bytes | list | tuple | dict) or is_record(type(value))
+    if may_be_secret and not isinstance(value, enum.Enum) and (texts := list(_texts(data))):
+        source = "".join(linecache.getlines(getattr(module, "__file__", None) or ""))
         if not all(text in source for text in texts):
             return hashed(data)
     return s.Constant(data)

@@ -387,7 +387,7 @@ def _describe_change(value: object) -> str:
     if isinstance(value, set | frozenset):
         return "has members that would come back changed. Annotate their type, as in set[UUID]."
     return (
-        "would come back changed. Annotate its exact type, and see that no validator, "
+        "would come back changed. Annotate its exact type, and see that no upcast, validator, "
         "__post_init__ or excluded field alters it."
     )
 

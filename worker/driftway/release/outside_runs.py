@@ -1,0 +1,105 @@
+"""Check the stored data that is in no history: begun tasks, and the arguments of schedules."""
+
+import math
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+
+from msgspec import Raw
+
+from driftway.definition.contracts import progress_annotation
+from driftway.model.contracts import misfit
+from driftway.model.events import decode_start
+from driftway.model.payloads.serializer import Serializer
+from driftway.release.contracts.comparison import Comparison
+from driftway.release.findings import Problem
+from driftway.release.replay import decode_problems
+from driftway.release.run_checker import RunChecker
+from driftway.store.database import Database
+from driftway.store.reads import pending_work
+from driftway.store.reads.histories import RunScope
+from driftway.store.reads.pending_work import BegunTask, ScheduledStart
+
+
+async def task_problems(
+    database: Database, checker: RunChecker, scope: RunScope
+) -> AsyncIterator[tuple[str, list[Problem]]]:
+    """Yield the problems of activities that have begun, each with its run's workflow id."""
+    changed, after = sorted(checker.contracts.changed_activities), ""
+    while changed and (page := await pending_work.begun_tasks(database, after, changed, scope)):
+        after = page[-1].key
+        for task in page:
+            if not scope.only or task.type in scope.only:
+                yield task.workflow_id, _task_problems(database, checker, task)
+
+
+def _task_problems(database: Database, checker: RunChecker, task: BegunTask) -> list[Problem]:
+    contracts, activity = checker.contracts, checker.app.activities[task.name]
+    problems, where = [], "Saved heartbeat progress"
+    progress = Raw(database.envelope.read_value(task.progress)) if task.progress else None
+    for at in (task.run_started_at, math.inf):
+        old = contracts.in_force("activity", task.name, task.marker, at)
+        if old and task.result_pending:
+            problems += contracts.pending_result(old, task.type, task.name)
+        if progress:
+            compare = partial(Comparison.progress, data=progress)
+            problems += contracts.stored_data(old, task.type, "activity", task.name, where, compare)
+    if progress and (annotation := progress_annotation(activity)) is not None:
+        read = partial(Serializer(annotation, f"The progress of {task.name}").decode, progress)
+        problems += decode_problems(task.type, where, activity.fn, progress, read)
+    return problems
+
+
+async def schedule_problems(
+    database: Database, checker: RunChecker, only: Sequence[str], marker: str
+) -> AsyncIterator[list[Problem]]:
+    """Yield the problems of each schedule whose runs this build would take, even if it has none."""
+    after = ""
+    while page := await pending_work.scheduled_starts(database, after):
+        after = page[-1].name
+        for schedule in page:
+            if only and schedule.type not in only:
+                continue
+            if schedule.type in checker.app.workflows:
+                yield _start_problems(database, checker, schedule, marker)
+            elif schedule.was_loaded and _is_own(checker, schedule):
+                cause = (
+                    f"The schedule {schedule.name} starts {schedule.type}, which this build lacks."
+                )
+                cure = (
+                    f'If it was renamed, keep its old name with name="{schedule.type}" in its '
+                    "class statement. Otherwise delete the schedule."
+                )
+                type = schedule.type
+                yield [Problem("missing workflow", type, "", cause, cure, type, "nothing")]
+
+
+def _is_own(checker: RunChecker, schedule: ScheduledStart) -> bool:
+    others = checker.others
+    if schedule.type in others.workflows and (
+        schedule.queue not in others.own_queues or others.own_markers
+    ):
+        return False
+    served = schedule.queue in (checker.queues or ()) and bool(checker.app.workflows)
+    return served or (schedule.type, schedule.queue) in checker.dropped
+
+
+def _start_problems(
+    database: Database, checker: RunChecker, schedule: ScheduledStart, marker: str
+) -> list[Problem]:
+    type, queue, where = schedule.type, schedule.queue, f"The schedule {schedule.name}"
+    interface, problems = checker.app.workflows[type].interface, []
+    if schedule.has_own_queue and (type, queue) in checker.dropped:
+        cause = f"{where} starts runs on the queue {queue}, which this build does not serve."
+        cure = (
+            f"Create it again on the new queue, or add --queue {queue} to workers and this check."
+        )
+        problems.append(Problem("dropped queue", type, "", cause, cure, queue))
+    args = database.envelope.read(decode_start, schedule.start).args
+    old = checker.contracts.in_force("workflow", type, marker, schedule.created_at)
+    if old and old.body and misfit(old, old.body, args):
+        # It may have been created ahead of the release that it fits.
+        old = None
+    compare = partial(Comparison.arguments, args=args)
+    problems += checker.contracts.stored_data(old, type, "body", type, where, compare)
+    read = partial(interface.signature.decode, args)
+    return problems + decode_problems(type, where, interface.body, args, read)
