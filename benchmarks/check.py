@@ -48,9 +48,7 @@ def timed(command: str) -> None:
     if status:
         raise SystemExit(f"dw {command} failed.")
     cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-    print(
-        f"dw {command}: {seconds:.1f} s ({cpu:.1f} s of CPU), {peak:.0f} MB at its peak"
-    )
+    print(f"dw {command}: {seconds:.1f} s ({cpu:.1f} s of CPU), {peak:.0f} MB at its peak")
 
 
 def main() -> None:

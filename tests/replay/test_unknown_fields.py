@@ -6,6 +6,8 @@ from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import pytest
+from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypedDict
 
 from driftway.model import events as ev
 from driftway.model.payloads.serializer import encode_untyped_args
@@ -102,3 +104,28 @@ def test_an_answer_by_token_that_does_not_decode_blocks_the_run(start):
     run = start(Old, SENT)
     with pytest.raises(Blocked, match="The result of pack"):
         run.turn(ev.ActivityCompleted(1, raw({"coupon": "x"}), outside=True))
+
+
+class Tags(TypedDict):
+    size: int
+
+
+class Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    tags: Tags
+
+
+class Renaming(BaseModel):
+    name: str
+
+    def __init__(self, **fields):
+        super().__init__(name=fields.get("title", fields.get("name")))
+
+
+def test_fields_that_a_model_reads_in_its_own_way_are_not_left_out(start):
+    class Reader(Workflow):
+        async def handle(self, open: Open, renaming: Renaming):
+            return [open.model_dump(), renaming.name]
+
+    sent = {"tags": {"size": 1, "colour": "red"}, "note": "x"}
+    assert start(Reader, sent, {"title": "Ada"}).result == [sent, "Ada"]

@@ -144,7 +144,7 @@ class ShapeReader:
         if not cls.__pydantic_complete__:
             cls.model_rebuild()
         decorators = cls.__pydantic_decorators__
-        custom = bool(decorators.root_validators) or any(
+        custom = bool(decorators.root_validators or cls.__pydantic_custom_init__) or any(
             found.info.mode in _RAW_INPUT_MODES for found in decorators.model_validators.values()
         )
         converted = {

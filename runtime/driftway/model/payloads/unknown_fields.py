@@ -17,6 +17,8 @@ from driftway.model.payloads.values import to_json
 Path = tuple[int | str, ...]
 """An argument's position, followed by the keys and indexes that lead to a field."""
 
+_Seen = dict[tuple[int, int], list[Path]]
+
 _parse = msgspec.json.Decoder().decode
 _split = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
 
@@ -47,9 +49,9 @@ class FieldFinder:
             return ()  # Decoding the arguments reports this.
         found: list[Path] = []
         if type(values) is list:
-            seen: dict[tuple[int, int], list[Path]] = {}
+            seen: _Seen = {}
             for position, (shape, value) in enumerate(zip(shapes, values, strict=False)):
-                for path in self._search(shape, value, seen):
+                for path in self._search(shape, value, seen, in_model=False):
                     found.append((position, *path))
         return tuple(found)
 
@@ -64,15 +66,16 @@ class FieldFinder:
             case _:
                 return False
 
-    def _search(
-        self, shape: s.Shape, data: Any, seen: dict[tuple[int, int], list[Path]]
-    ) -> list[Path]:
+    def _search(self, shape: s.Shape, data: Any, seen: _Seen, in_model: bool) -> list[Path]:
         found: list[Path] = []
         parts: Iterable[tuple[int | str, s.Shape, Any]] = ()
         if type(shape) is s.Named:
             named = self._types[shape.name]
             if type(data) is dict and (record := self._records.get(shape.name)):
                 assert type(named) is s.Record
+                if in_model and not named.pydantic:
+                    return found  # The model's config may give this record aliases or extra keys.
+                in_model = named.pydantic
                 keys, nested = record
                 if not keys.issuperset(data) and named.unknown_fields == "ignore":
                     found = [(key,) for key in data if key not in keys]
@@ -80,13 +83,13 @@ class FieldFinder:
                     return found
                 parts = [(f.name, f.shape, data[f.name]) for f in nested if f.name in data]
             elif type(named) is s.Alias and not named.custom:
-                return self._search(named.shape, data, seen)
+                return self._search(named.shape, data, seen, in_model or named.pydantic)
         elif type(data) not in (dict, list):
             return found
         elif type(shape) is s.OneOf:
             # Without `seen`, the time would double with each level of nested unions.
             if (key := (id(shape), id(data))) not in seen:
-                seen[key] = self._search_union(shape, data, seen)
+                seen[key] = self._search_union(shape, data, seen, in_model)
             return seen[key]
         elif not self._may_hold_records(shape):
             return found
@@ -97,19 +100,17 @@ class FieldFinder:
         elif type(shape) is s.DictOf and type(data) is dict:
             parts = ((name, shape.value, part) for name, part in data.items())
         for step, inner, part in parts:
-            for path in self._search(inner, part, seen):
+            for path in self._search(inner, part, seen, in_model):
                 found.append((step, *path))
         return found
 
-    def _search_union(
-        self, union: s.OneOf, data: Any, seen: dict[tuple[int, int], list[Path]]
-    ) -> list[Path]:
+    def _search_union(self, union: s.OneOf, data: Any, seen: _Seen, in_model: bool) -> list[Path]:
         """Return the fields that are unknown whichever member the decoder picks."""
         members = [member for member in union.members if member != "none"]
         if len(members) > 1:
             fitter = Fitter(self._types)
             members = [m for m in members if fitter.misfit(m, data, lax=True) is None]
-        each = [self._search(member, data, seen) for member in members]
+        each = [self._search(member, data, seen, in_model) for member in members]
         common = set(each[0]).intersection(*each) if each else ()
         return [path for path in each[0] if path in common] if common else []
 
