@@ -42,6 +42,14 @@ _SCALARS: dict[Any, s.Scalar] = {
     timedelta: "timedelta",
 }
 _EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, bytes, int, float, bool, Decimal)
+_COLLECTION_MODULES = ("builtins", "collections", "collections.abc")
+_RAW_INPUT_MARKERS = (
+    "BeforeValidator",
+    "WrapValidator",
+    "PlainValidator",
+    "Json",
+    "SkipValidation",
+)
 _RAW_INPUT_MODES = ("before", "wrap", "plain")
 
 
@@ -87,6 +95,8 @@ class ShapeReader:
             return self._named(annotation)
         if converter := converter_for(cls):
             return self.shape(converter.stored_as)
+        if cls.__module__ not in _COLLECTION_MODULES:
+            return "any"  # Such as a URL or an IP network in a pydantic model.
         if issubclass(cls, Mapping):
             key, value = (*args, Any, Any)[:2]
             return s.DictOf(self.shape(key), self.shape(value))
@@ -172,7 +182,7 @@ class ShapeReader:
 
 
 def _reads_raw_input(metadata: object) -> bool:
-    return type(metadata).__name__ in ("BeforeValidator", "WrapValidator", "PlainValidator")
+    return type(metadata).__name__ in _RAW_INPUT_MARKERS
 
 
 def _fields_of(cls: Any, names: Iterable[str]) -> Iterable[tuple[str, str, Any, Any]]:

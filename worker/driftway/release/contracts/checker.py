@@ -11,6 +11,7 @@ from driftway.model.contracts import Contract, Function, StoredContract, contrac
 from driftway.model.errors import PayloadError
 from driftway.model.exports import Export
 from driftway.model.payloads.shape_reader import ShapeReader
+from driftway.model.payloads.unknown_fields import without_fields
 from driftway.model.payloads.values import RefusalError
 from driftway.model.status import OPEN
 from driftway.release.contracts.comparison import Comparison, is_unchanged, source_of
@@ -206,6 +207,8 @@ class ContractChecker:
                 role, name = "child", steps[step]
             case _:
                 return []
+        if ignored := getattr(event, "ignored", ()):
+            data = without_fields(data, ignored)  # Replay does not read them either.
         compare = Comparison.result if role in ("activity", "child") else Comparison.arguments
         return self.stored_data(old, run.type, role, name, where, lambda c: compare(c, data))
 
