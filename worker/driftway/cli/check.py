@@ -40,6 +40,15 @@ def check(
     allow_empty: Annotated[
         bool, Option("--allow-empty", help="Pass even if there is no run to replay.")
     ] = False,
+    look_ahead: Annotated[
+        bool, Option(help="Also drive waiting runs forward in memory, on simulated inputs.")
+    ] = True,
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="FOLDER_OR_GIT_REF", help="Compare the runs' futures with this old build's."
+        ),
+    ] = None,
     accept: Accept = None,
     operator: Operator = None,
     as_json: AsJson = False,
@@ -60,7 +69,13 @@ def check(
     served = app_loader.load(app, need)
     if histories is not None:
         report = release.check_histories(
-            histories, served, strict=strict, accept=accept or (), operator=operator
+            histories,
+            served,
+            strict=strict,
+            accept=accept or (),
+            operator=operator,
+            look_ahead=look_ahead,
+            against=against,
         )
     else:
         with progress.bar("Replaying") as advance:
@@ -77,6 +92,8 @@ def check(
                     allow_empty=allow_empty,
                     accept=accept or (),
                     operator=operator,
+                    look_ahead=look_ahead,
+                    against=against,
                     progress=advance,
                 )
             )

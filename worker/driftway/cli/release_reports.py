@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # `dw --help` imports this module, and must not import the en
     )
 
 _REASONS_SHOWN = 20
+_COMPARISONS = ("different future", "future may differ", "different for new runs")
 
 
 def runs(count: int, kind: str = "") -> str:
@@ -44,7 +45,8 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
             {
                 "Where": found.location,
                 "Cause": found.cause,
-                "History": found.history,
+                "Path": found.path,
+                "Old build" if found.kind in _COMPARISONS else "History": found.history,
                 "Code": found.code,
                 "Cure": found.cure,
                 "Runs": _examples(found.examples, found.count),
@@ -61,6 +63,15 @@ def _unmatched_lines(ids: Sequence[str]) -> list[str]:
     return [f"No finding has the id {id}. If it was fixed, stop accepting it." for id in ids]
 
 
+def _coverage_lines(covered: Coverage) -> Iterator[str]:
+    places = f"{covered.places:,} place{'s' * (covered.places != 1)}"
+    turns = f"{covered.turns:,} turn{'s' * (covered.turns != 1)}"
+    compared = f", and compared {covered.compared:,} with the old build" if covered.compared else ""
+    yield f"Looked ahead from {places} where runs wait: simulated {turns}{compared}."
+    if covered.incomplete:
+        yield f"The search reached its limit in {', '.join(covered.incomplete)}."
+
+
 def report_lines(report: Report) -> Iterator[str]:
     yield from finding_lines(report.findings)
     yield from _unmatched_lines(report.unmatched)
@@ -74,6 +85,8 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"Accepted by {report.accepted_by}: {ids}. {record}"
     for marker, count in report.skipped.items():
         yield f"Left out: {runs(count, 'open')} on {marker}, which this build does not serve."
+    if report.look_ahead is not None and report.look_ahead.turns:
+        yield from _coverage_lines(report.look_ahead)
     if report.ok and report.replayed:
         yield f"Passed: replayed {runs(report.replayed)}, and this build can take them over."
     elif report.ok:

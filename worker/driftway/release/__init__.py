@@ -11,7 +11,7 @@ if report.ok:
 
 from driftway.model.admin import Change, Policy
 from driftway.release.checking import check, check_histories
-from driftway.release.findings import Finding, Report
+from driftway.release.findings import Coverage, Finding, Report
 from driftway.release.patch_applying import AppliedPatches, ManualEdit, apply_patches
 from driftway.release.patch_usage import Patch, patches
 from driftway.release.rollouts import RefusedError, Rollouts
@@ -21,6 +21,7 @@ from driftway.release.waves import Wave
 __all__ = [
     "AppliedPatches",
     "Change",
+    "Coverage",
     "Finding",
     "ManualEdit",
     "Patch",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from driftway.client import Client
 from driftway.client.client import connector_of
 from driftway.definition import App
 from driftway.model.config.settings import load_markers
+from driftway.model.envelopes import SealedError
 from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
@@ -17,6 +19,8 @@ from driftway.release.acceptance import log_accepted, parse_ids
 from driftway.release.contracts.checker import ContractChecker
 from driftway.release.findings import Findings, Problem, Report
 from driftway.release.lineage import Lineage
+from driftway.release.lookahead.futures import OldBuild
+from driftway.release.lookahead.search import LookAhead
 from driftway.release.outside_runs import schedule_problems, task_problems
 from driftway.release.rollouts import operator_of
 from driftway.release.run_checker import RunChecker
@@ -31,13 +35,22 @@ from driftway.worker.workflows.watchdog import WATCHDOG
 
 Names = Iterable[str] | str
 
+_CLOSED_RUNS = 50
+"""How many closed runs the look-ahead reads, for each workflow and status."""
+
 
 class ReportBuilder:
     """Checks runs as they are added, and collects the counts and findings of a `Report`."""
 
     def __init__(
-        self, checker: RunChecker, strict: bool, accept: Names = (), operator: str | None = None
+        self,
+        checker: RunChecker,
+        strict: bool,
+        accept: Names = (),
+        operator: str | None = None,
+        ahead: LookAhead | None = None,
     ) -> None:
+        self._ahead = ahead
         self._checker = checker
         self._operator = operator_of(operator)
         self._findings = Findings(strict, parse_ids(accept))
@@ -45,18 +58,25 @@ class ReportBuilder:
         self._findings.add(None, checker.definition_problems())
 
     def add(self, runs: Iterable[Export]) -> None:
+        ahead = self._ahead
+        observer = None if ahead is None else ahead.observe
         with WATCHDOG:
             for run in runs:
                 self._seen += not (self._checker.app.workflows and self._checker.others.own(run))
                 self._replayed += run.type in self._checker.app.workflows
-                if problems := self._checker.problems(run):
+                if problems := self._checker.problems(run, observer):
                     self._failed += self._findings.add(run.workflow_id, problems)
+                    if ahead is not None and any(problem.fails(False) for problem in problems):
+                        ahead.exclude(run)
 
     def add_problems(self, workflow_id: str | None, problems: list[Problem]) -> None:
         """Add the problems of something that is in no history, such as a task or a schedule."""
         self._findings.add(workflow_id, problems)
 
     def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
+        if self._ahead is not None:
+            failed = {id for id, found in self._ahead.problems() if self._findings.add(id, [found])}
+            self._failed += len(failed - {None})
         findings = self._findings.worst_first()
         return Report(
             ok=not self._findings.failing and (self._seen > 0 or allow_empty),
@@ -64,6 +84,7 @@ class ReportBuilder:
             failed=self._failed,
             skipped=skipped,
             findings=findings,
+            look_ahead=None if self._ahead is None else self._ahead.coverage(),
             unmatched=self._findings.unmatched(),
             accepted_by=self._operator if any(found.accepted for found in findings) else None,
         )
@@ -99,6 +120,27 @@ async def _validate_types(database: Database, app: App, types: Names) -> list[st
     return names
 
 
+def _look_ahead(
+    app: App, marker: str | None, enabled: bool, against: str | os.PathLike[str] | None
+) -> LookAhead | None:
+    if against is None:
+        return LookAhead(app, marker) if enabled else None
+    if not enabled:
+        raise UsageError("Comparing with another build needs the look-ahead. Leave it on.")
+    return LookAhead(app, marker, OldBuild.of(against, app))
+
+
+async def _add_closed_runs(
+    ahead: LookAhead, database: Database, lineage: Lineage, markers: list[str]
+) -> None:
+    selection = await histories.recently_closed(database, markers, ahead.types, _CLOSED_RUNS)
+    async for page in stored_runs.pages(database, selection):
+        for row in page:
+            with suppress(SealedError):  # Only open runs need their encryption key kept.
+                run = stored_runs.export_of(row, lineage, database.envelope)
+                ahead.add_closed(run, lineage.is_live(run.fingerprint))
+
+
 async def check(
     client: Client,
     *served: Served,
@@ -111,6 +153,8 @@ async def check(
     allow_empty: bool = False,
     accept: Names = (),
     operator: str | None = None,
+    look_ahead: bool = True,
+    against: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Replay the open runs that a worker with this code and the client's settings would serve.
@@ -125,6 +169,8 @@ async def check(
     - `allow_empty` lets a check pass when it finds no runs.
     - `accept` gives the ids of findings that must not fail the check. Each is logged under
       `operator`, if the role can write.
+    - `look_ahead` drives waiting runs forward in memory, to find what would block them later.
+    - `against` is the folder or git commit of the deployed build, to compare those futures with.
     - `progress` is called with the number of runs done and the total.
 
     ```python
@@ -145,7 +191,8 @@ async def check(
     checker = RunChecker(
         app, settings.compatibility, frozenset(own_queues), lineage, contracts, dropped, others
     )
-    builder = ReportBuilder(checker, strict, accept, operator)
+    ahead = _look_ahead(app, settings.compatibility, look_ahead, against)
+    builder = ReportBuilder(checker, strict, accept, operator, ahead)
     served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     served_markers += load_markers("", markers)[1]
     scope = RunScope(
@@ -165,6 +212,8 @@ async def check(
     marker = settings.compatibility or NO_MARKER
     async for problems in schedule_problems(database, checker, scope.only, marker):
         builder.add_problems(None, problems)
+    if ahead is not None:
+        await _add_closed_runs(ahead, database, lineage, served_markers)
     report = builder.report(allow_empty, await histories.excluded_by_marker(database, scope))
     logged = await log_accepted(database, report.findings, operator_of(operator))
     return replace(report, logged=logged)
@@ -177,6 +226,8 @@ def check_histories(
     strict: bool = False,
     accept: Names = (),
     operator: str | None = None,
+    look_ahead: bool = True,
+    against: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Run `check` on a file from `dw workflow:export`, or a folder of them. It needs no server.
 
@@ -186,8 +237,13 @@ def check_histories(
     ```
     """
     app, marker = app_of(served), load_markers(compatibility, ())[0]
+    ahead = _look_ahead(app, marker, look_ahead, against)
     builder = ReportBuilder(
-        RunChecker(app, marker, None, Lineage(), ContractChecker(app)), strict, accept, operator
+        RunChecker(app, marker, None, Lineage(), ContractChecker(app)),
+        strict,
+        accept,
+        operator,
+        ahead,
     )
     for run in read_exports(histories) if isinstance(histories, str | os.PathLike) else histories:
         builder.add([run])

@@ -33,6 +33,14 @@ Kind = Literal[
     "activity on another queue",
     "already blocked",
     "undeliverable message",
+    "blocks ahead",
+    "may block ahead",
+    "blocks in both builds",
+    "old workers could diverge",
+    "new runs could diverge",
+    "different future",
+    "future may differ",
+    "different for new runs",
 ]
 Severity = Literal["error", "warning", "note"]
 
@@ -46,6 +54,11 @@ _SEVERITIES: Final[dict[Kind, Severity]] = {
     "activity on another queue": "note",
     "already blocked": "note",
     "undeliverable message": "note",
+    "may block ahead": "note",
+    "blocks in both builds": "note",
+    "new runs could diverge": "warning",
+    "future may differ": "warning",
+    "different for new runs": "note",
 }
 ID_LENGTH: Final = 10
 _EXAMPLES = 5
@@ -64,6 +77,7 @@ class Problem(Struct, frozen=True):
     history: str = ""
     code: str = ""
     guard: str = ""
+    path: str = ""
 
     @property
     def severity(self) -> Severity:
@@ -100,10 +114,34 @@ class Finding(Struct, kw_only=True):
     cure: str
     guard: str
     """For an unguarded change: the code to write at `location`."""
+    path: str
+    """For a finding of the look-ahead: where a run waits, and the inputs that lead from there."""
     count: int
     """The number of runs affected. It is 0 for a fault in the definition itself."""
     examples: list[str]
     """The workflow ids of up to five affected runs."""
+
+
+class Coverage(Struct, frozen=True, kw_only=True):
+    """How far a check looked ahead.
+
+    ```python
+    assert not report.look_ahead.incomplete
+    ```
+    """
+
+    places: int
+    """The distinct places at which open runs wait."""
+    runs: int
+    """The open runs that were driven forward. They stand for the others at their places."""
+    turns: int
+    """The turns that were simulated."""
+    reached: int
+    """The distinct places that those turns led to."""
+    compared: int
+    """The turns of the old build that were compared with this one."""
+    incomplete: list[str]
+    """The workflows whose search stopped at its limit, with a place still unexplored."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -122,6 +160,8 @@ class Report(Struct, frozen=True, kw_only=True):
     skipped: dict[str, int]
     """Counts of open runs left out, by the compatibility marker that this build does not serve."""
     findings: list[Finding]
+    look_ahead: Coverage | None = None
+    """None if the check did not look ahead."""
     unmatched: list[str] = []
     """The accepted ids that match no finding."""
     accepted_by: str | None = None
@@ -200,6 +240,7 @@ def _finding(problem: Problem, id: str, accepted: bool) -> Finding:
         code=problem.code,
         cure=problem.cure,
         guard=problem.guard,
+        path=problem.path,
         count=0,
         examples=[],
     )

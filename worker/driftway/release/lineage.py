@@ -32,6 +32,10 @@ class Lineage:
         for definition in stored:
             self._types[definition.type][definition.fingerprint] = definition
 
+    def is_live(self, fingerprint: str | None) -> bool:
+        """Return whether a live worker has that definition."""
+        return fingerprint in self._live
+
     def points(self, type: str, fingerprint: str | None) -> Points:
         found = self._types[type].get(fingerprint or "")
         return {} if found is None else found.change_points

@@ -32,6 +32,9 @@ _KINDS: dict[str, Kind] = {
 }
 _DEPLOYMENT = Deployment()
 
+Observer = Callable[[Export, Execution], None]
+"""Is shown each run that has replayed, before its execution is discarded."""
+
 
 class Replayed(Struct, frozen=True):
     complete: bool
@@ -63,7 +66,9 @@ def predict_version(
     return resolve(question)[0]
 
 
-def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> Replayed:
+def replay_run(
+    run: Export, definition: Definition, *, compare: bool = True, observer: Observer | None = None
+) -> Replayed:
     """Replay a run. Call this inside `with WATCHDOG`.
 
     With `compare`, changed arguments, timers, update results and random values are reported too.
@@ -85,8 +90,10 @@ def replay_run(run: Export, definition: Definition, *, compare: bool = True) -> 
             execution.replay_all(turns)
         if run.status in OPEN:
             problems += _inbox_problems(run, execution)
+        if observer is not None:
+            observer(run, execution)
     except Blocked as blocked:
-        problems.append(_blocked(run, blocked.block, execution.error, definition))
+        problems.append(blocked_problem(run, blocked.block, execution.error, definition))
     finally:
         complete = execution.block is None
         answers = execution.version_answers if definition.change_points else {}
@@ -103,7 +110,7 @@ def split_cure(message: str) -> tuple[str, str]:
     return (f"{cause}.", cure) if stop else (message, "Fix the code, or go back to the last build.")
 
 
-def _blocked(
+def blocked_problem(
     run: Export, block: Block, error: BaseException | None, definition: Definition
 ) -> Problem:
     kind = _KINDS.get(block.error, "error in workflow code")

@@ -15,7 +15,7 @@ from driftway.model.status import OPEN
 from driftway.release.contracts.checker import ContractChecker
 from driftway.release.findings import Kind, Problem
 from driftway.release.lineage import Lineage
-from driftway.release.replay import decode_problems, predict_version, replay_run
+from driftway.release.replay import Observer, decode_problems, predict_version, replay_run
 from driftway.release.services import OtherServices
 from driftway.release.undeliverable import set_aside
 
@@ -38,7 +38,7 @@ class RunChecker:
     def definition_problems(self) -> list[Problem]:
         return [p for d in self.app.workflows.values() for p in self.lineage.misuses(d)]
 
-    def problems(self, run: Export) -> list[Problem]:
+    def problems(self, run: Export, observer: Observer | None = None) -> list[Problem]:
         """Return everything that is wrong with this run. Call this inside `with WATCHDOG`."""
         definition = self.app.workflows.get(run.type)
         dropped = (run.type, run.queue) in self.dropped and run.status in OPEN
@@ -46,7 +46,7 @@ class RunChecker:
             notes: list[Problem] = []
             if run.unread and run.status in OPEN:
                 run, notes = set_aside(run, definition, self.lineage)
-            replayed = replay_run(run, definition)
+            replayed = replay_run(run, definition, observer=observer)
             problems = replayed.problems + notes
             if replayed.complete and run.status in OPEN:
                 for point in definition.change_points.values():
@@ -78,7 +78,7 @@ class RunChecker:
             and run.status == "blocked"
             and not any(problem.fails(False) for problem in problems)
         ):
-            cause = "These runs are blocked. Their history replays, but their next turn is untried."
+            cause = "These runs are blocked now, although their history replays on this build."
             cure = "See why with `dw workflow:describe`, and make sure that this build fixes it."
             problems.append(Problem("already blocked", run.type, "", cause, cure))
         return problems

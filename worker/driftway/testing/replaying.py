@@ -38,7 +38,7 @@ def replay(histories: str | os.PathLike[str] | Export, *served: Served) -> int:
     ```
     """
     source = [histories] if isinstance(histories, Export) else histories
-    report = check_histories(source, *served, compatibility="")
+    report = check_histories(source, *served, compatibility="", look_ahead=False)
     if not report.ok:
         worst = report.findings[0]
         where = worst.location and f" ({worst.location})"

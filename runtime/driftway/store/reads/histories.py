@@ -79,6 +79,14 @@ _SELECT = """
 SELECT string_agg(uuid_send(id), '' ORDER BY id) FROM (SELECT id {scope} {sample}) chosen
 """
 _EXCLUDED_BY_MARKER = "SELECT marker, count(*) {scope} GROUP BY marker ORDER BY marker"
+_RECENTLY_CLOSED = """
+SELECT string_agg(uuid_send(id), '' ORDER BY id) FROM (
+    SELECT id, row_number() OVER (PARTITION BY type, status ORDER BY closed_at DESC) AS number
+    FROM (SELECT id, type, status, marker, closed_at FROM driftway.runs WHERE closed_at IS NOT NULL
+          ORDER BY closed_at DESC LIMIT 100000) recent
+    WHERE type = ANY ($2) AND driftway.serves_marker($1, marker)
+) ranked WHERE number <= $3
+"""
 _READ = "SELECT * FROM driftway.read_histories($1, $2)"
 _LOCK_RUNS = "SELECT driftway.lock_runs($1)"
 _DECLARED = """
@@ -125,6 +133,14 @@ async def select(database: Database, scope: RunScope, sample: int | None = None)
         sample="" if sample is None else f"ORDER BY random() LIMIT {min(sample, 2**62):d}",
     )
     [(packed,)] = await database.fetch(statement, *astuple(scope)[:-1])
+    return RunSelection(packed or b"")
+
+
+async def recently_closed(
+    database: Database, markers: Sequence[str], types: Sequence[str], count: int
+) -> RunSelection:
+    """Return the ids of the last `count` runs of each type that closed with each status."""
+    [(packed,)] = await database.fetch(_RECENTLY_CLOSED, markers, types, count)
     return RunSelection(packed or b"")
 
 

@@ -25,8 +25,10 @@ from driftway.replay.blocks import bug_in
 from driftway.replay.stack import is_user_frame
 from driftway.worker.workflows.watchdog import WATCHDOG
 
-MOVES = 3_000
+MOVES = 2_000
 """The most turns that one search takes."""
+_PATIENCE = 120
+"""Once only detours are left, the search ends after this many moves show no new line or place."""
 _REPLAYED_EVENTS = 300_000
 """A coroutine cannot be copied, so each move replays its history. This bounds that work."""
 _COMBINATIONS = 24
@@ -60,6 +62,8 @@ class Reached(Struct, frozen=True):
     crash: Crash | None = None
     lines: frozenset[Line] = frozenset()
     """The lines of the user's code that the move ran."""
+    detour: bool = False
+    """Whether its path has a made-up value, or a move that left the run where it was."""
     new: bool = False
     """Whether it showed a place, a line or a variable's value for the first time."""
 
@@ -105,6 +109,7 @@ class Explorer:
         self._moves_left, self._events_left = moves, _REPLAYED_EVENTS
         self._queue: list[tuple[tuple[int, ...], Reached, list[Move]]] = []
         self._order = count()
+        self._idle_moves = 0
         self._visits: Counter[Place] = Counter()
         self._combinations: dict[Place, set[frozenset[Feature]]] = {}
         self._lines: dict[tuple[Line, object], Doubt] = {}
@@ -117,11 +122,14 @@ class Explorer:
         for run in runs:
             start = Reached(run, run, (), Doubt.NONE)
             if moves := self._inputs.first_moves(run):
-                heappush(self._queue, ((0, 0, 0, next(self._order)), start, moves))
+                heappush(self._queue, ((0, 0, 0, 0, next(self._order)), start, moves))
             elif run.turns and (reached := self._take(start, None)).crash:
                 yield reached
         while self._queue:
-            (visits, *_), source, moves = heappop(self._queue)
+            (optional, visits, *_), source, moves = heappop(self._queue)
+            self._idle_moves = self._idle_moves + len(moves) if optional else 0
+            if self._idle_moves > _PATIENCE + len(moves):
+                return
             for move in moves:
                 if self._moves_left <= 0 or self._events_left <= 0:
                     self.exhausted = not visits
@@ -153,7 +161,7 @@ class Explorer:
                     with self._tracing(lines):
                         run = _advance(execution, run, move)
                 reached = Reached(source.origin, run, path, max(doubts), lines=frozenset(lines))
-                return self._note(reached, execution)
+                return self._note(reached, execution, source)
             except Blocked as blocked:
                 crash = self._crash(blocked.block, execution.error or blocked)
                 return Reached(source.origin, run, path, max(doubts), crash=crash)
@@ -161,12 +169,14 @@ class Explorer:
                 execution.discard()
                 WATCHDOG.watch(None)
 
-    def _note(self, reached: Reached, execution: Execution) -> Reached:
+    def _note(self, reached: Reached, execution: Execution, source: Reached) -> Reached:
         stacks = [] if execution.closed else execution.waiting_frames()
         place, doubt = place_of(execution, stacks), reached.doubt
         keys = [(line, place.versions) for line in reached.lines]
         fresh = [key for key in keys if key not in self._lines or doubt < self._lines[key]]
         self._lines |= dict.fromkeys(fresh, doubt)
+        if fresh:
+            self._idle_moves = 0
         if execution.closed:
             return replace(reached, new=bool(fresh))
         features = self._variety.features(execution, stacks)
@@ -176,12 +186,15 @@ class Explorer:
         if self._definition.change_points:  # It decides the versions that are still to come.
             features.append(("born", (reached.run.fingerprint, reached.run.compatibility)))
         new = self._variety.is_new(place, features, doubt) or bool(fresh)
-        reached = replace(reached, place=place, new=new)
+        detour = source.detour or place == source.place or doubt >= Doubt.MADE_UP
+        reached = replace(reached, place=place, detour=detour, new=new)
         states, state = self._combinations.setdefault(place, set()), frozenset(features)
         if new or not reached.path or (state not in states and len(states) < _COMBINATIONS):
             states.add(state)
             # Every place is explored once before any is explored twice, in case of the limit.
-            priority = (self._visits[place], doubt, len(reached.path), next(self._order))
+            visits = self._visits[place]
+            optional = detour and visits > 0 and not fresh
+            priority = (optional, visits, doubt, len(reached.path), next(self._order))
             self._visits[place] += 1
             moves = self._inputs.moves(execution, len(reached.run.turns))
             heappush(self._queue, (priority, reached, moves))

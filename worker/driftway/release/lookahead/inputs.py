@@ -63,7 +63,9 @@ class RealValues:
     def __init__(self) -> None:
         self._values: dict[Hashable, list[Any]] = {}
 
-    def learn(self, run: Export) -> None:
+    def learn(self, run: Export) -> bool:
+        """Take values from a run's recent turns. Return whether any was kept."""
+        before = self._count()
         calls: dict[int, Call] = {}
         recent = (event for turn in run.turns[-_RECENT_TURNS:] for event in turn.events)
         for event in (*recent, *run.unread):
@@ -84,6 +86,10 @@ class RealValues:
                 case e.SideEffectRecorded():
                     key = (e.SideEffectRecorded, run.type, _statement(event.origin))
                     self._values.setdefault(key, [event])
+        return self._count() > before
+
+    def _count(self) -> int:
+        return sum(map(len, self._values.values()))
 
     def get(self, *key: Hashable) -> list[Any]:
         return self._values.get(key, [])
