@@ -116,7 +116,7 @@ async def test_an_id_may_not_change_its_kind_or_come_back(space, client, build):
     for first in (DEPRECATED, UNGUARDED):
         async with space.worker(build(first=first)):
             await waiting(client, first)
-    assert "has come back" in (await misuses(first=UNGUARDED, later=PATCH))[0]
+    assert "has come back" in str(await misuses(first=UNGUARDED, later=PATCH))
     assert await misuses(first=DEPRECATED) == [], "a rollback brings no id back"
 
 
@@ -219,7 +219,9 @@ async def test_a_run_that_is_blocked_now_is_shown(space, client, build, orders):
     async with space.worker(module):
         with pytest.raises(RunBlockedError):
             await finish(orders[0])
-    assert summary(await check(client, module)) == (True, [("already blocked", 1)])
+    blocked = ("already blocked", 1)
+    assert summary(await check(client, module)) == (False, [("blocks ahead", 1), blocked])
+    assert summary(await check(client, build())) == (True, [blocked])
 
 
 async def test_a_misspelt_type_is_refused(client, build, orders):

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from driftway.definition import Definition
+from driftway.definition.live_objects import attributes
 from driftway.model.locations import format_location
 from driftway.release.samples import Constant
 from driftway.replay import Execution
@@ -153,7 +154,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield str(number), item
     elif issubclass(kind, Struct):
         yield from ((name, getattr(value, name, None)) for name in kind.__struct_fields__)
-    elif kind.__dictoffset__ and not callable(value):
-        yield from vars(value).items()
     elif hasattr(kind, "__dataclass_fields__"):
         yield from ((name, getattr(value, name, None)) for name in kind.__dataclass_fields__)
+    elif not (callable(value) or kind.__module__.startswith("driftway.")):
+        yield from attributes(value).items()

@@ -235,6 +235,8 @@ class _Workflow:
             kind: Kind = "blocks ahead" if verdict is Verdict.BUG else "may block ahead"
             if old is not None and old.has_crash(crash.block, path):
                 kind = "blocks in both builds"
+            if run.status == "blocked" and len(path) == 1:
+                kind = "still blocked"  # The deploy makes it no worse.
             problem = replace(self._describe(reached, crash, kind), path=self._path(run, path))
             # The message may quote each path's own values.
             problem = first.setdefault((crash.block.error, problem.location, kind), problem)
