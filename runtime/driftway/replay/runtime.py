@@ -65,7 +65,8 @@ class WorkflowRuntime:
 
     @property
     def live(self) -> bool:
-        return self.state.live
+        # A simulated turn is never committed, so it must not log or trace either.
+        return self.state.live and self.state.deployment.stub_side_effect is None
 
     def info(self) -> Info:
         state, started = self.state, self.state.started

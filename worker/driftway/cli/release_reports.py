@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `dw --help` imports this module, and must not import the en
     from driftway.release import (
         AppliedPatches,
         Change,
+        Coverage,
         Finding,
         Patch,
         Policy,

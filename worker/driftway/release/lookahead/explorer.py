@@ -27,12 +27,15 @@ from driftway.worker.workflows.watchdog import WATCHDOG
 
 MOVES = 2_000
 """The most turns that one search takes."""
-_PATIENCE = 120
-"""Once only detours are left, the search ends after this many moves show no new line or place."""
 _REPLAYED_EVENTS = 300_000
 """A coroutine cannot be copied, so each move replays its history. This bounds that work."""
-_COMBINATIONS = 24
-"""Until a place has this many states, a new combination of known values is explored too."""
+# How many states of one place are explored, unless they run a new line:
+_REAL_STATES = 16
+"""States that real values lead to."""
+_DETOURS = 4
+"""States that a made-up value or an early message leads to."""
+_MESSAGES = 16
+"""States that messages lead to, at a place that waits only for messages or time."""
 _START_TIME = 1_893_456_000.0
 """2030-01-01. It is fixed, so that generated histories are the same each time."""
 
@@ -109,8 +112,7 @@ class Explorer:
         self._moves_left, self._events_left = moves, _REPLAYED_EVENTS
         self._queue: list[tuple[tuple[int, ...], Reached, list[Move]]] = []
         self._order = count()
-        self._idle_moves = 0
-        self._visits: Counter[Place] = Counter()
+        self._visits: Counter[tuple[Place, bool, bool]] = Counter()
         self._combinations: dict[Place, set[frozenset[Feature]]] = {}
         self._lines: dict[tuple[Line, object], Doubt] = {}
         self._is_user_file: dict[str, bool] = {}
@@ -122,14 +124,11 @@ class Explorer:
         for run in runs:
             start = Reached(run, run, (), Doubt.NONE)
             if moves := self._inputs.first_moves(run):
-                heappush(self._queue, ((0, 0, 0, 0, next(self._order)), start, moves))
+                heappush(self._queue, ((0, 0, 0, next(self._order)), start, moves))
             elif run.turns and (reached := self._take(start, None)).crash:
                 yield reached
         while self._queue:
-            (optional, visits, *_), source, moves = heappop(self._queue)
-            self._idle_moves = self._idle_moves + len(moves) if optional else 0
-            if self._idle_moves > _PATIENCE + len(moves):
-                return
+            (visits, *_), source, moves = heappop(self._queue)
             for move in moves:
                 if self._moves_left <= 0 or self._events_left <= 0:
                     self.exhausted = not visits
@@ -175,8 +174,6 @@ class Explorer:
         keys = [(line, place.versions) for line in reached.lines]
         fresh = [key for key in keys if key not in self._lines or doubt < self._lines[key]]
         self._lines |= dict.fromkeys(fresh, doubt)
-        if fresh:
-            self._idle_moves = 0
         if execution.closed:
             return replace(reached, new=bool(fresh))
         features = self._variety.features(execution, stacks)
@@ -186,16 +183,22 @@ class Explorer:
         if self._definition.change_points:  # It decides the versions that are still to come.
             features.append(("born", (reached.run.fingerprint, reached.run.compatibility)))
         new = self._variety.is_new(place, features, doubt) or bool(fresh)
-        detour = source.detour or place == source.place or doubt >= Doubt.MADE_UP
+        stayed = place == source.place
+        detour = source.detour or stayed or doubt >= Doubt.MADE_UP
         reached = replace(reached, place=place, detour=detour, new=new)
-        states, state = self._combinations.setdefault(place, set()), frozenset(features)
-        if new or not reached.path or (state not in states and len(states) < _COMBINATIONS):
+        limit = _DETOURS if detour else _REAL_STATES
+        if stayed and not calls:
+            # A wait may need several messages together, each of which has been seen alone.
+            state = frozenset(f for f in features if f[0].startswith("self."))
+            states = self._combinations.setdefault(place, set())
+            limit, new = _MESSAGES, new or state not in states
             states.add(state)
+        visits = self._visits[place, detour, stayed]
+        if fresh or not reached.path or (new and visits < limit):
+            self._visits[place, detour, stayed] += 1
             # Every place is explored once before any is explored twice, in case of the limit.
-            visits = self._visits[place]
-            optional = detour and visits > 0 and not fresh
-            priority = (optional, visits, doubt, len(reached.path), next(self._order))
-            self._visits[place] += 1
+            rank = visits + (stayed or (detour and (place, False, False) in self._visits))
+            priority = (rank, doubt, len(reached.path), next(self._order))
             moves = self._inputs.moves(execution, len(reached.run.turns))
             heappush(self._queue, (priority, reached, moves))
         return reached

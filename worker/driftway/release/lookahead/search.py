@@ -165,11 +165,13 @@ class _Workflow:
 
     def problems(self, old: Futures | None) -> Iterator[Found]:
         groups = self.groups()
-        crashes, able_to_reach = self._explore(groups[0])
+        crashes, able_to_reach = self._explore(groups[0], MOVES)
         found = list(self._crash_problems(crashes, old, is_open=True))
         if not self._failed:  # Otherwise open runs have probably shown the same divergence.
             found += self._race_problems(able_to_reach)
-        later = list(self._crash_problems(self._explore(groups[1])[0], old, is_open=False))
+        later = list(
+            self._crash_problems(self._explore(groups[1], MOVES // 4)[0], old, is_open=False)
+        )
         if old is not None:
             self.compared = len(old.futures)
             for future, problem in differences(self._definition, groups, old):
@@ -188,9 +190,11 @@ class _Workflow:
                 reported |= {(id, problem.location), (None, problem.location)}
                 yield id, problem
 
-    def _explore(self, runs: list[Export]) -> tuple[list[Reached], dict[Place | str, Export]]:
+    def _explore(
+        self, runs: list[Export], moves: int
+    ) -> tuple[list[Reached], dict[Place | str, Export]]:
         """Return the crashes ahead, and a run that can reach each place and each `file:line`."""
-        explorer = Explorer(self._definition, self._inputs, self._marker, MOVES)
+        explorer = Explorer(self._definition, self._inputs, self._marker, moves)
         crashes: dict[object, Reached] = {}
         places: dict[Place, Export] = {}
         lines: dict[Line, Export] = {}
