@@ -144,7 +144,7 @@ class _Workflow:
 
     def exclude(self, run: Export) -> None:
         self._failed = True
-        if self.chosen and self.chosen[-1][0] is run:
+        if self.chosen and self.chosen[-1][0].run_id == run.run_id:
             self.chosen.pop()
 
     def add_precedent(self, run: Export) -> None:
