@@ -92,6 +92,11 @@ class Contract(Struct, frozen=True, omit_defaults=True, kw_only=True):
     def handlers(self, kind: Literal["signal", "update", "query"]) -> dict[str, Function]:
         return {"signal": self.signals, "update": self.updates, "query": self.queries}[kind]
 
+    def accepts(self, kind: Literal["signal", "update"], name: str, args: Raw) -> bool:
+        """Whether it has a handler of this name that the arguments could fit."""
+        handler = self.handlers(kind).get(name)
+        return handler is not None and misfit(self, handler, args) is None
+
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:32]
 

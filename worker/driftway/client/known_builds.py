@@ -3,6 +3,7 @@
 import difflib
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -17,7 +18,6 @@ from driftway.model.payloads.serializer import decode_shown
 from driftway.store.database import Database
 from driftway.store.writes import contracts
 from driftway.store.writes.runs import NewMessage, SendResult, TypeNotChecked
-from driftway.workflow.declare import HandlerKind
 
 _UNKNOWN_SECONDS = 5.0
 """How long a client goes on believing that a workflow type cannot be checked."""
@@ -129,16 +129,12 @@ class KnownBuilds:
         return UpdateRefusedError(f"The update {call.name!r} was refused: {failure}", failure)
 
 
-def _kind(call: Call) -> HandlerKind:
+def _kind(call: Call) -> Literal["signal", "update"]:
     return "signal" if isinstance(call, SignalReceived) else "update"
 
 
 def _accepts(known: Sequence[Contract], call: Call) -> bool:
-    for contract in known:
-        handler = contract.handlers(_kind(call)).get(call.name)
-        if handler is not None and misfit(contract, handler, call.args) is None:
-            return True
-    return False
+    return any(contract.accepts(_kind(call), call.name, call.args) for contract in known)
 
 
 def _explain(type: str, known: Sequence[Contract], call: Call) -> str:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from driftway.definition import Definition
 from driftway.model import events as e
-from driftway.model.contracts import Contract, misfit
+from driftway.model.contracts import Contract
 from driftway.model.exports import Export
 from driftway.release.findings import Problem
 from driftway.release.lineage import Lineage
@@ -36,9 +36,8 @@ def set_aside(
 
 
 def _accepts(contract: Contract, message: _Message) -> bool:
-    handlers = contract.signals if isinstance(message, e.SignalReceived) else contract.updates
-    handler = handlers.get(message.name)
-    return handler is not None and misfit(contract, handler, message.args) is None
+    is_signal = isinstance(message, e.SignalReceived)
+    return contract.accepts("signal" if is_signal else "update", message.name, message.args)
 
 
 def _note(run: Export, message: _Message) -> Problem:
