@@ -237,8 +237,8 @@ def make_a_typo(source: Source) -> None:
 
 
 def draw_another_id(source: Source) -> None:
-    source.use(API, "uuid4")
-    _log(source, source.pick(source.slots()), "uuid4()")
+    drawing = [slot for slot in source.slots() if source.calls("uuid4")]
+    _log(source, source.pick(drawing), "uuid4()")
 
 
 def set_a_search_attribute(source: Source) -> None:
