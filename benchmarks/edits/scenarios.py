@@ -129,7 +129,7 @@ APPLICATIONS = (
             (
                 start("ExpenseApproval", _CLAIM),
                 query("progress"),
-                signal("decide", {"approved": True, "by": "max"}),
+                signal("decide", {"approved": True, "by": "max", "comment": None}),
             ),
             (
                 start("ExpenseApproval", {"employee": "eve", "amount": 900}),

@@ -10,7 +10,7 @@ from typing import Self, assert_never
 from benchmarks.edits import world
 from benchmarks.edits.scenarios import WAIT, Move, Script
 from benchmarks.edits.world import CALLER, Entry, World
-from driftway.client import Client
+from driftway.client import ActivityClosedError, Client, RunClosedError
 from driftway.client.client import connector_of
 from driftway.client.messages import send_message
 from driftway.model import events as e
@@ -41,6 +41,7 @@ _TIMERS = """
 SELECT FROM driftway.runs WHERE status = 'running' AND type = ANY ($1) AND due_at IS NOT NULL
 """
 _REPLIES = "SELECT message_id, reply FROM driftway.receipts WHERE reply IS NOT NULL"
+_TURNS = "SELECT workflow_id, events FROM driftway.history JOIN driftway.runs ON id = run_id"
 _RUNS = "SELECT workflow_id, type, status, outcome, block FROM driftway.runs WHERE chain IS NULL"
 
 
@@ -114,6 +115,10 @@ class Stage:
                 record.faults.append(f"a run of {type} never ends")
             elif not child:
                 record.entries.append(Entry(CALLER, status, _shown(e.decode_closing(outcome))))
+        for id, events in await self._database.fetch(_TURNS):
+            for event in e.decode_events(events):
+                if isinstance(event, e.MessageRejected):
+                    self._world.records[id].faults.append(f"the {event.kind} {event.name} was lost")
 
     async def _wait(self) -> None:
         await clock.skip_to(self._database, await workers.now(self._database) + WAIT_SECONDS)
@@ -135,13 +140,21 @@ class Stage:
                     message = e.UpdateReceived(message_id, move.name, args)
                     connector = connector_of(self._client)
                     await send_message(
-                        connector, id, None, message, watcher=connector.connection().id
+                        connector,
+                        id,
+                        None,
+                        message,
+                        watcher=connector.connection().id,
+                        by_name=True,
                     )
                     record.updates[message_id] = move.name
                 case "query":
+                    # With no worker for its type, the run never ends, and `finish` says so.
                     if (await run.describe()).type in self._worker.app.workflows:
                         answer = await run.query(move.name, timeout=PATIENCE_SECONDS)
                         record.entries.append(Entry(CALLER, f"query {move.name}", _frozen(answer)))
+                case "complete" if not record.token:
+                    record.entries.append(Entry(CALLER, "no token was handed out", ()))
                 case "complete":
                     await self._client.complete_activity(record.token, *move.args)
                 case "cancel":
@@ -150,9 +163,10 @@ class Stage:
                     raise ValueError("Time passes for all runs at once, so only `play` can wait.")
                 case _:
                     assert_never(move.kind)
+        except (RunClosedError, ActivityClosedError):
+            record.entries.append(Entry(CALLER, f"{move.kind} {move.name} came too late", ()))
         except DriftwayError as error:
-            refusal = f"{move.kind} {move.name} raised {type(error).__name__}"
-            record.entries.append(Entry(CALLER, refusal, ()))
+            record.faults.append(f"the {move.kind} {move.name} was refused: {error}")
 
     async def _settle(self) -> None:
         """Wait until the worker has done everything that it can do."""
