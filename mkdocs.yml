@@ -66,6 +66,7 @@ nav:
   - Operate:
       - workers.md
       - releases.md
+      - lock.md
       - rollouts.md
       - deploy.md
       - operations.md

@@ -8,7 +8,7 @@ from msgspec.json import encode
 from typer import Option
 
 from driftway.cli import output, progress
-from driftway.cli.options import Accept, AppName, AsJson, Operator, Strict
+from driftway.cli.options import Accept, AppName, AsJson, LockFile, Operator, Strict
 from driftway.model.errors import UsageError
 from driftway.process import app_loader, hash_seed
 
@@ -36,6 +36,10 @@ def check(
         Path | None,
         Option(metavar="PATH", help="Replay an exported file, or a folder, with no database."),
     ] = None,
+    lock: Annotated[
+        bool, Option("--lock", help="Check against driftway.lock, with no database.")
+    ] = False,
+    lock_file: LockFile = None,
     strict: Strict = False,
     allow_empty: Annotated[
         bool, Option("--allow-empty", help="Pass even if there is no run to replay.")
@@ -58,16 +62,31 @@ def check(
     Run it on an older build to learn whether you can roll back. It runs no activity, and writes
     nothing but the log of accepted findings.
     """
-    if histories is not None and (marker or queue or type or closed or sample or allow_empty):
+    lock = lock or lock_file is not None
+    chooses_runs = marker or queue or type or closed or sample or allow_empty
+    if lock and (chooses_runs or histories):
+        raise UsageError("--lock checks every locked run. Leave out the options that choose runs.")
+    if histories is not None and chooses_runs:
         raise UsageError("--histories replays every file. Leave out the options that choose runs.")
-    need: hash_seed.SchemaNeed = "required" if histories is None else "optional"
+    need: hash_seed.SchemaNeed = "offline" if lock else "optional" if histories else "required"
     hash_seed.adopt(need)  # Before importing the engine, which a restart would repeat.
     from driftway import release
     from driftway.cli import release_reports
     from driftway.cli.client_runner import with_client
+    from driftway.release.lockfile.format import DEFAULT_PATH
 
     served = app_loader.load(app, need)
-    if histories is not None:
+    if lock:
+        report = release.check_lock(
+            served,
+            path=lock_file or DEFAULT_PATH,
+            strict=strict,
+            accept=accept or (),
+            operator=operator,
+            look_ahead=look_ahead,
+            against=against,
+        )
+    elif histories is not None:
         report = release.check_histories(
             histories,
             served,
@@ -101,4 +120,5 @@ def check(
         output.say_json(encode(report))
     else:
         output.say_all(release_reports.report_lines(report))
+        output.say_all(release_reports.drop_advice(report) if lock else ())
     raise typer.Exit(0 if report.ok else 1)

@@ -24,6 +24,7 @@ GROUPS: Final = (
     "batch",
     "schedule",
     "check",
+    "lock",
     "patches",
     "rollout",
     "console",

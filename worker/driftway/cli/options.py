@@ -1,5 +1,6 @@
 """Parameters that many commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -26,6 +27,9 @@ Operator = Annotated[
 ]
 Strict = Annotated[
     bool, Option("--strict", help="Also fail a run whose arguments or timers would change.")
+]
+LockFile = Annotated[
+    Path | None, Option(metavar="PATH", help="The lock file, if it is not ./driftway.lock.")
 ]
 WorkflowType = Annotated[str, Argument(metavar="TYPE", help="The workflow's name.")]
 Args = Annotated[

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC
 from typing import TYPE_CHECKING
@@ -58,6 +59,15 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
             yield "  The guard to write:"
             yield from (f"    {line}" for line in found.guard.splitlines())
         yield ""
+
+
+def drop_advice(report: Report) -> list[str]:
+    """Say how to drop the locked builds whose generated runs have failed a check."""
+    failing = (f for f in report.findings if f.severity == "error" and not f.accepted)
+    labels = sorted({id.rpartition("/")[0] for found in failing for id in found.examples})
+    options = shlex.join(word for label in labels for word in ("--drop", label))
+    advice = f"If no run of {' or '.join(labels)} will meet this code, run `dw lock APP {options}`."
+    return [advice] if labels else []
 
 
 def _unmatched_lines(ids: Sequence[str]) -> list[str]:

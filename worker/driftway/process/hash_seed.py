@@ -18,8 +18,11 @@ from driftway.process import terminal
 if TYPE_CHECKING:
     from driftway.model.config.settings import Settings
 
-SchemaNeed = Literal["migrate", "required", "optional"]
-"""What a command needs of the namespace. "migrate" creates it, and "optional" needs no servers."""
+SchemaNeed = Literal["migrate", "required", "optional", "offline"]
+"""What a command needs of the namespace. "migrate" creates it, and "optional" needs no servers.
+
+"offline" never connects, and uses the same seed on every machine.
+"""
 
 _SEED_VARIABLE = "PYTHONHASHSEED"
 _SOURCE_VARIABLE = "DW_HASH_SEED_SOURCE"
@@ -35,6 +38,9 @@ class _Seed(NamedTuple):
     value: str
 
 
+_OFFLINE = _Seed("offline", "1")
+
+
 class _State:
     """This process's seed state.
 
@@ -42,7 +48,9 @@ class _State:
     re-executed.
     """
 
+    is_command = False
     enabled = False
+    """Whether the process takes the namespace's seed, because the user has not chosen one."""
     running: _Seed | None = None
     """The seed that this process was started with."""
     latest: _Seed | None = None
@@ -63,6 +71,7 @@ def enable() -> None:
     if source := os.environ.pop(_SOURCE_VARIABLE, None):
         _State.running = _State.latest = _Seed(source, os.environ.pop(_SEED_VARIABLE, ""))
     _State.loaded_before = bool(os.environ.pop(_LOADED_VARIABLE, None))
+    _State.is_command = True
     _State.enabled = not os.environ.get(_SEED_VARIABLE, "").strip().isdecimal()
 
 
@@ -126,7 +135,9 @@ def _look_up(need: SchemaNeed) -> bool:
 
     from driftway.model.config.settings import load_settings
 
-    if not _State.enabled:
+    if need == "offline" and _State.is_command:
+        _State.latest = _OFFLINE
+    if need == "offline" or not _State.enabled:
         return True
     # Leave out the codec and the interceptors, which would import the user's code.
     settings = load_settings(payload_codec="", interceptors=())

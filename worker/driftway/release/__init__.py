@@ -1,6 +1,6 @@
 """Release tools: check a build against live runs, roll it out, and remove old code branches.
 
-These are the functions behind `dw check`, `dw patches` and the `dw rollout:*` commands.
+These are the functions behind `dw check`, `dw lock`, `dw patches` and the `dw rollout:*` commands.
 
 ```python
 report = await check(client, orders)
@@ -12,6 +12,8 @@ if report.ok:
 from driftway.model.admin import Change, Policy
 from driftway.release.checking import check, check_histories
 from driftway.release.findings import Coverage, Finding, Report
+from driftway.release.lockfile.generating import Wait
+from driftway.release.lockfile.locking import Locked, check_lock, lock
 from driftway.release.patch_applying import AppliedPatches, ManualEdit, apply_patches
 from driftway.release.patch_usage import Patch, patches
 from driftway.release.rollouts import RefusedError, Rollouts
@@ -23,6 +25,7 @@ __all__ = [
     "Change",
     "Coverage",
     "Finding",
+    "Locked",
     "ManualEdit",
     "Patch",
     "Policy",
@@ -30,10 +33,13 @@ __all__ = [
     "Report",
     "Rollouts",
     "Upgrade",
+    "Wait",
     "Wave",
     "apply_patches",
     "check",
     "check_histories",
+    "check_lock",
+    "lock",
     "patches",
     "upgrade",
 ]

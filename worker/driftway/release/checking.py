@@ -20,7 +20,7 @@ from driftway.release.contracts.checker import ContractChecker
 from driftway.release.findings import Findings, Problem, Report
 from driftway.release.lineage import Lineage
 from driftway.release.lookahead.futures import OldBuild
-from driftway.release.lookahead.search import LookAhead
+from driftway.release.lookahead.search import Expected, LookAhead
 from driftway.release.outside_runs import schedule_problems, task_problems
 from driftway.release.rollouts import operator_of
 from driftway.release.run_checker import RunChecker
@@ -120,14 +120,18 @@ async def _validate_types(database: Database, app: App, types: Names) -> list[st
     return names
 
 
-def _look_ahead(
-    app: App, marker: str | None, enabled: bool, against: str | os.PathLike[str] | None
+def look_ahead_of(
+    app: App,
+    marker: str | None,
+    enabled: bool,
+    against: str | os.PathLike[str] | None,
+    expected: Expected | None = None,
 ) -> LookAhead | None:
     if against is None:
-        return LookAhead(app, marker) if enabled else None
+        return LookAhead(app, marker, None, expected) if enabled else None
     if not enabled:
         raise UsageError("Comparing with another build needs the look-ahead. Leave it on.")
-    return LookAhead(app, marker, OldBuild.of(against, app))
+    return LookAhead(app, marker, OldBuild.of(against, app), expected)
 
 
 async def _add_closed_runs(
@@ -191,7 +195,7 @@ async def check(
     checker = RunChecker(
         app, settings.compatibility, frozenset(own_queues), lineage, contracts, dropped, others
     )
-    ahead = _look_ahead(app, settings.compatibility, look_ahead, against)
+    ahead = look_ahead_of(app, settings.compatibility, look_ahead, against)
     builder = ReportBuilder(checker, strict, accept, operator, ahead)
     served_markers = [NO_MARKER, settings.compatibility or NO_MARKER, *settings.supported]
     served_markers += load_markers("", markers)[1]
@@ -237,7 +241,7 @@ def check_histories(
     ```
     """
     app, marker = app_of(served), load_markers(compatibility, ())[0]
-    ahead = _look_ahead(app, marker, look_ahead, against)
+    ahead = look_ahead_of(app, marker, look_ahead, against)
     builder = ReportBuilder(
         RunChecker(app, marker, None, Lineage(), ContractChecker(app)),
         strict,

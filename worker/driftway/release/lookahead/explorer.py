@@ -104,7 +104,9 @@ class Explorer:
         inputs: Inputs | None = None,
         marker: str | None = None,
         moves: int = MOVES,
+        detours: int = _DETOURS,
     ) -> None:
+        self._detours = detours
         self._definition = definition
         self._inputs = inputs or Inputs(definition, RealValues())
         self._marker = marker
@@ -186,7 +188,7 @@ class Explorer:
         stayed = place == source.place
         detour = source.detour or stayed or doubt >= Doubt.MADE_UP
         reached = replace(reached, place=place, detour=detour, new=new)
-        limit = _DETOURS if detour else _REAL_STATES
+        limit = _DETOURS if stayed else self._detours if detour else _REAL_STATES
         if stayed and not calls:
             # A wait may need several messages together, each of which has been seen alone.
             state = frozenset(f for f in features if f[0].startswith("self."))

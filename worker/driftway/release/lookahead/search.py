@@ -1,7 +1,7 @@
 """The look-ahead of one check: choose the runs to explore, explore them, and report what blocks."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from driftway.definition import App, Definition
 from driftway.model import events as e
 from driftway.model.exports import Export
 from driftway.model.locations import format_location
-from driftway.model.status import OPEN
+from driftway.model.status import OPEN, Block
 from driftway.release.findings import Coverage, Kind, Problem
 from driftway.release.lookahead.evidence import Verdict, judge
 from driftway.release.lookahead.explorer import MOVES, Crash, Explorer, Line, Reached, new_run
@@ -29,6 +29,8 @@ _NEW_RUNS = 4
 _SECOND_OPINION_MOVES = 300
 _SECOND_OPINIONS = 10
 
+Expected = Callable[[str, Block], bool]
+"""Says whether a block of this workflow is known already, and so is not reported."""
 Found = tuple[str | None, Problem]
 """A problem, and the workflow id of the run that has it. None stands for a run not yet started."""
 
@@ -39,7 +41,14 @@ class LookAhead:
     The check shows it each run that replays, and calls `problems` once at the end.
     """
 
-    def __init__(self, app: App, marker: str | None, old_build: OldBuild | None = None) -> None:
+    def __init__(
+        self,
+        app: App,
+        marker: str | None,
+        old_build: OldBuild | None = None,
+        expected: Expected | None = None,
+    ) -> None:
+        self._expected = expected
         self._app = app
         self._marker = marker
         self._old_build = old_build
@@ -57,7 +66,9 @@ class LookAhead:
         """Note where a run that has just replayed waits."""
         if (workflow := self._workflows.get(run.type)) is None:
             definition = execution.definition
-            workflow = self._workflows[run.type] = _Workflow(definition, self._real, self._marker)
+            workflow = self._workflows[run.type] = _Workflow(
+                definition, self._real, self._marker, self._expected
+            )
         if workflow.observe(run, execution) or workflow.seen <= _RUNS_LEARNED_FROM:
             self._learn(run)
 
@@ -99,8 +110,15 @@ class LookAhead:
 class _Workflow:
     """The look-ahead of one workflow type."""
 
-    def __init__(self, definition: Definition, real: RealValues, marker: str | None) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        real: RealValues,
+        marker: str | None,
+        expected: Expected | None,
+    ) -> None:
         self._definition = definition
+        self._expected = expected
         self._marker = marker
         self._inputs = Inputs(definition, real)
         self._variety = Variety(literals_of(definition))
@@ -204,6 +222,8 @@ class _Workflow:
             if reached.place is not None:
                 places.setdefault(reached.place, reached.origin)
             elif (crash := reached.crash) is not None:
+                if self._expected and self._expected(self._definition.name, crash.block):
+                    continue
                 key = (id(reached.origin), crash.block.error, crash.block.location, reached.doubt)
                 crashes.setdefault(
                     (*key, reached.path[-1:] and reached.path[-1].description), reached
