@@ -66,7 +66,9 @@ class ReportBuilder:
                 self._replayed += run.type in self._checker.app.workflows
                 if problems := self._checker.problems(run, observer):
                     self._failed += self._findings.add(run.workflow_id, problems)
-                    if ahead is not None and any(problem.fails(False) for problem in problems):
+                    # An accepted finding must not hide what lies ahead of the run.
+                    faults = self._findings.faults(problems)
+                    if ahead is not None and any(fault.fails(False) for fault in faults):
                         ahead.exclude(run)
 
     def add_problems(self, workflow_id: str | None, problems: list[Problem]) -> None:

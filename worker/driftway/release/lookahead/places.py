@@ -3,6 +3,7 @@
 import ast
 import enum
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from decimal import Decimal
 from itertools import islice
@@ -91,8 +92,9 @@ class Variety:
     def __init__(self, literals: frozenset[Constant]) -> None:
         self._literals = literals
         self._numbers = sorted(n for n in literals if not isinstance(n, str))
-        self._ranks: dict[tuple[Place, Feature], int] = {}
-        self._texts: dict[tuple[Place, str], int] = {}
+        # Keyed by place first, because hashing a place for each feature of each run is slow.
+        self._ranks: defaultdict[Place, dict[Feature, int]] = defaultdict(dict)
+        self._texts: defaultdict[Place, dict[str, int]] = defaultdict(dict)
 
     def features(self, execution: Execution, stacks: list[list[FrameType]]) -> list[Feature]:
         found: list[Feature] = []
@@ -107,16 +109,16 @@ class Variety:
 
     def is_new(self, place: Place, features: Iterable[Feature], rank: int = 0) -> bool:
         """Record the features. Return whether any is new at this place, or has a lower rank."""
-        new = False
+        new, ranks, texts = False, self._ranks[place], self._texts[place]
         for feature in features:
-            known = self._ranks.get((place, feature))
+            known = ranks.get(feature)
             if known is None and type(feature[1]) is str and feature[1] not in self._literals:
-                count = self._texts.get((place, feature[0]), 0)
+                count = texts.get(feature[0], 0)
                 if count >= _VALUES_PER_PATH:
                     continue
-                self._texts[place, feature[0]] = count + 1
+                texts[feature[0]] = count + 1
             if known is None or rank < known:
-                self._ranks[place, feature] = rank
+                ranks[feature] = rank
                 new = True
         return new
 
