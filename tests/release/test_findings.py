@@ -7,7 +7,7 @@ import pytest
 from driftway.client import UsageError
 from driftway.release import check, check_histories
 from tests.release.conftest import SHOP, USUAL
-from tests.release.support import UNGUARDED, waiting
+from tests.release.support import PATCH, UNGUARDED, waiting
 from tests.space import signal_unchecked
 
 SOURCE = SHOP.format(**USUAL)
@@ -86,3 +86,10 @@ async def test_an_unread_signal_fails_the_check_only_if_some_build_accepts_it(cl
     assert report.ok and [found.kind for found in report.findings] == ["undeliverable message"] * 2
     report = await check(client, load(SOURCE.replace("def note(", "def remark(")))
     assert not report.ok and 'aliases=["note"]' in report.findings[0].cure
+
+
+async def test_a_step_added_before_a_patch_gets_a_guard_of_its_own(space, client, build):
+    async with space.worker(build(first=PATCH)):
+        await waiting(client, "a")
+    [found] = (await check(client, build(first=f"await sleep(5)\n        {PATCH}"))).findings
+    assert found.guard.startswith('if patched("add-timer"):\n    await sleep(5)')

@@ -200,6 +200,11 @@ class Versions:
         for change_id, marker in self._expected.items():
             if change_id in self.answers:
                 return self._moved_message(change_id)
+            if change_id in self._definition.change_points:
+                return (
+                    f"If you moved or skipped the call for the change {change_id!r}, put it back. "
+                    "Otherwise guard the change with patched() and a new id."
+                )
             if marker.min_supported != marker.max_supported:
                 return (
                     f"The run is on version {marker.version} of the change {change_id!r}, which "

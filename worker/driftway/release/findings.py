@@ -186,7 +186,10 @@ class Findings:
 
     def faults(self, problems: Sequence[Problem]) -> list[Problem]:
         """Return the problems that fail the check: those that are serious and not accepted."""
-        return [p for p in problems if p.fails(self._strict) and self._id(p) not in self._accepted]
+        serious = [problem for problem in problems if problem.fails(self._strict)]
+        if not self._accepted:
+            return serious  # Computing an id reads the source file's time, which adds up.
+        return [problem for problem in serious if self._id(problem) not in self._accepted]
 
     def add(self, workflow_id: str | None, problems: Sequence[Problem]) -> bool:
         """Add the problems of one run, or of the build. Return whether any fails the check."""

@@ -31,11 +31,13 @@ def guard_for(
     ]
     asked_later = any(describe(step) == asked for step in steps[1:])
     gone = bool(steps) and is_gone(steps[0], definition)
+    # Timers and side effects have no name, so a later one says nothing about this one.
+    reordered = asked_later and not asked.startswith("a ")
     indented = textwrap.indent(statement.text, "    ")
     if (asked.startswith(_CLOSING) and not had.startswith(_CLOSING)) or (gone and asked_later):
         verb, subject = "remove", had
         code = ["if not {}:", f"    ...  # The old code for {had}.", statement.text]
-    elif gone or asked_later or "(" in had or asked.startswith(_CLOSING):
+    elif gone or reordered or "(" in had or asked.startswith(_CLOSING):
         verb, subject = "change", had
         code = ["if {}:", indented, "else:", f"    ...  # The old code for {had}."]
     else:
