@@ -23,7 +23,8 @@ from driftway.model.payloads.serializer import brief
 from driftway.model.status import Block
 from driftway.release.findings import Kind, Problem
 from driftway.release.lookahead.inputs import Doubt
-from driftway.release.replay import blocked_problem, location_of
+from driftway.release.replay import blocked_problem
+from driftway.release.statements import location_of
 from driftway.replay import Blocked, Deployment, Difference, Execution
 from driftway.worker.workflows.watchdog import WATCHDOG
 
