@@ -66,6 +66,7 @@ nav:
   - Operate:
       - workers.md
       - releases.md
+      - look-ahead.md
       - lock.md
       - rollouts.md
       - deploy.md

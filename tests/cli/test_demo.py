@@ -52,6 +52,7 @@ def test_the_demo_runs_from_a_wheel_and_ignores_the_folder_and_the_settings(tmp_
         "pub-5 failed build-b 1",
     ]
     assert 'ActivityCompleted release_slot returned "released slot-pub-3"' in lines
+    assert any(line.startswith("ERROR: blocks ahead in ApprovePublication") for line in lines)
     assert f"cp {tmp_path.resolve()}" in done.stdout
     assert sorted(path.name for path in folder.iterdir()) == ["approval.py", "worker.py"]
 

@@ -36,16 +36,26 @@ class Build:
     marker: str
     source: Path
     also_serves: str = ""
-    guarded: bool = True
+    edits: tuple[tuple[str, str], ...] = ()
+    """Patterns in the source, each with its replacement."""
 
     def text(self) -> str:
         text = self.source.read_text("utf-8")
-        return text if self.guarded else re.sub(r"if patched\(.*\n +", "", text)
+        for pattern, replacement in self.edits:
+            text = re.sub(pattern, replacement, text)
+        return text
 
 
 BUILD_A: Final = Build("build-a", Path(__file__).with_name("build_a.py"))
 BUILD_B: Final = Build("build-b", Path(__file__).with_name("build_b.py"), also_serves="build-a")
-UNGUARDED: Final = replace(BUILD_B, guarded=False)
+UNGUARDED: Final = replace(BUILD_B, edits=((r"if patched\(.*\n +", ""),))
+BREAKS_LATER: Final = replace(
+    BUILD_B,
+    edits=(
+        (r"( +)await validate_submission.*\n", r'\g<0>\1label = "validated"\n'),
+        (r"await publish\(submission, slot\)", 'await publish(submission, f"{slot}, {label}")'),
+    ),
+)
 
 
 class DemoCluster:
@@ -63,12 +73,12 @@ class DemoCluster:
     def _launch(self, build: Build, command: str) -> ManagedProcess:
         """Deploy the build as `approval.py` in a folder of its own, and run a command on it."""
         self._started += 1
-        folder = self._keeper.scratch / f"{command}-{self._started}"
+        folder = self._keeper.scratch / f"{command.split()[0]}-{self._started}"
         folder.mkdir()
         (folder / "approval.py").write_text(build.text(), "utf-8")
         dw = [sys.executable, "-m", "driftway.cli"]
         return self._keeper.spawn(
-            ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder, *dw, command, "approval"],
+            ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder, *dw, *command.split(), "approval"],
             log=folder / "log",
             account=Account(),
             stop_signal=signal.SIGKILL,

@@ -6,10 +6,19 @@ import signal
 from collections.abc import Sequence
 from typing import Final
 
+from anyio import to_thread
 from rich.console import Console
 
 from driftway.cli import output
-from driftway.cli.demo.cluster import BUILD_A, BUILD_B, UNGUARDED, Build, DemoCluster, DemoError
+from driftway.cli.demo.cluster import (
+    BREAKS_LATER,
+    BUILD_A,
+    BUILD_B,
+    UNGUARDED,
+    Build,
+    DemoCluster,
+    DemoError,
+)
 from driftway.client import Client, Description
 from driftway.client.views import TimelineEntry
 from driftway.devserver.keeper import ManagedProcess
@@ -107,11 +116,16 @@ class Scenario:
 
     def _show_change(self, build: Build) -> None:
         for line in _change_to_handle(build):
-            self._say(line[0] + line[7:], "green" if line.startswith("+") else "dim")
+            text = "   ..." if line.startswith("@") else line[0] + line[7:]
+            self._say(text, "green" if line.startswith("+") else "dim")
 
-    def _run_command(self, build: Build, command: str, status: int, *expected_text: str) -> None:
+    async def _run_command(
+        self, build: Build, command: str, status: int, *expected_text: str
+    ) -> None:
         self._say(f"$ dw {command} approval", "bold")
-        for line in filter(None, self._cluster.dw(build, command, status, *expected_text)):
+        # In a thread, so that the client's connections stay served however long it takes.
+        lines = await to_thread.run_sync(self._cluster.dw, build, command, status, *expected_text)
+        for line in filter(None, lines):
             self._say(f"  {line}", "red" if status else "cyan")
 
     async def _submit(self, id: str, title: str) -> None:
@@ -173,23 +187,30 @@ class Scenario:
 
         self._heading("3. Validation is added with no guard, and the check stops it")
         self._show_change(UNGUARDED)
-        self._run_command(UNGUARDED, "check", 1, "divergence", "pub-2", "pub-3")
+        await self._run_command(UNGUARDED, "check", 1, "divergence", "pub-2", "pub-3")
+
+        self._heading("4. A guarded build has a bug that replay passes, and looking ahead finds it")
+        self._show_change(BREAKS_LATER)
+        await self._run_command(BREAKS_LATER, "check --no-look-ahead", 0, "replayed 2 runs")
+        await self._run_command(
+            BREAKS_LATER, "check", 1, "blocks ahead", "'label'", "signal decide"
+        )
         await self._await_only_worker(worker)
 
-        self._heading("4. Build B guards it, and ships while pub-2 and pub-3 still wait")
+        self._heading("5. Build B is right, and ships while pub-2 and pub-3 still wait")
         self._show_change(BUILD_B)
-        self._run_command(BUILD_B, "check", 0, "replayed 2 runs")
+        await self._run_command(BUILD_B, "check", 0, "replayed 2 runs")
         successor = await cluster.start_worker(BUILD_B)
         cluster.end_worker(worker, signal.SIGTERM)
         self._say(f"Worker process {successor.pid} runs build-b, and serves build-a's runs too.")
         self._say(f"Process {worker.pid} has drained, so build A's code no longer runs anywhere.")
 
-        self._heading("5. Old requests finish on the old branch")
+        self._heading("6. Old requests finish on the old branch")
         await self._approve("pub-2")
         run = await self._read("pub-2", "completed", BUILD_A, STARTED, WAITING, PUBLISHED)
         self._show(run, "is approved and published, with no marker and no validation")
 
-        self._heading("6. New requests are validated")
+        self._heading("7. New requests are validated")
         await self._submit("pub-4", "Lighthouses")
         await self._submit("pub-5", "")
         await self._read("pub-4", "running", BUILD_B, STARTED, VALIDATED, WAITING)
@@ -201,16 +222,16 @@ class Scenario:
         run = await self._read("pub-5", "failed", BUILD_B, STARTED, REFUSED)
         self._show(run, "has no title, and fails at once with no slot to release")
 
-        self._heading("7. The patch must stay while pub-3 is on the old branch")
-        self._run_command(BUILD_B, "patches", 0, "Keep patched", "pub-3")
+        self._heading("8. The patch must stay while pub-3 is on the old branch")
+        await self._run_command(BUILD_B, "patches", 0, "Keep patched", "pub-3")
 
-        self._heading("8. pub-3 is cancelled, and its slot is released")
+        self._heading("9. pub-3 is cancelled, and its slot is released")
         await self._client.run("pub-3").cancel("Withdrawn")
         run = await self._read("pub-3", "cancelled", BUILD_A, STARTED, WAITING, RELEASED)
         self._show(run, "began under build A, and is undone by build B", skip=waited)
 
-        self._heading("9. Now the old branch can go")
-        self._run_command(BUILD_B, "patches", 0, "with deprecate_patch")
+        self._heading("10. Now the old branch can go")
+        await self._run_command(BUILD_B, "patches", 0, "with deprecate_patch")
 
         await self._print_summary()
 

@@ -64,7 +64,7 @@ class Reached(Struct, frozen=True):
     """Where the run now waits, or None if it has closed or crashed."""
     crash: Crash | None = None
     lines: frozenset[Line] = frozenset()
-    """The lines of the user's code that the move ran."""
+    """The lines of the user's code that the move ran without an exception."""
     detour: bool = False
     """Whether its path has a made-up value, or a move that left the run where it was."""
     new: bool = False
@@ -220,12 +220,18 @@ class Explorer:
 
     @contextmanager
     def _tracing(self, lines: set[Line]) -> Iterator[None]:
-        def on_line(frame: FrameType, event: str, arg: object) -> Any:
-            lines.add((frame.f_code.co_filename, frame.f_lineno))
-            return on_line
+        def trace(frame: FrameType, event: str, arg: Any) -> Any:
+            if not self._is_users(frame):
+                return None
+            line = frame.f_code.co_filename, frame.f_lineno
+            if event in ("call", "line"):  # A coroutine that resumes is called again.
+                lines.add(line)
+            elif event == "exception" and arg[0] is not StopIteration:  # That ends an `await`.
+                lines.discard(line)
+            return trace
 
         previous = sys.gettrace()
-        sys.settrace(lambda frame, event, arg: on_line if self._is_users(frame) else None)
+        sys.settrace(trace)
         try:
             yield
         finally:
