@@ -1,11 +1,14 @@
 """Findings' ids, acceptance and cures."""
 
 import json
+from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from driftway.client import UsageError
 from driftway.release import check, check_histories
+from driftway.release.findings import Kind
 from tests.release.conftest import SHOP, USUAL
 from tests.release.support import PATCH, UNGUARDED, waiting
 from tests.space import signal_unchecked
@@ -93,3 +96,8 @@ async def test_a_step_added_before_a_patch_gets_a_guard_of_its_own(space, client
         await waiting(client, "a")
     [found] = (await check(client, build(first=f"await sleep(5)\n        {PATCH}"))).findings
     assert found.guard.startswith('if patched("add-timer"):\n    await sleep(5)')
+
+
+def test_the_manual_explains_every_kind_of_finding():
+    page = (Path(__file__).parents[2] / "docs/releases.md").read_text()
+    assert [kind for kind in get_args(Kind) if f"`{kind}`" not in page] == []
