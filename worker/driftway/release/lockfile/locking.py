@@ -102,7 +102,8 @@ def check_lock(
 ) -> Report:
     """Run `check` on the generated runs of a lock file. It needs no server and no settings.
 
-    A lock file that is behind the code gives a warning, which fails a strict check.
+    The options are those of `check`. A lock file that is behind the code gives a warning,
+    which fails a strict check.
 
     ```python
     report = check_lock(orders)
