@@ -295,7 +295,7 @@ async def test_tokens_progress_schedules_and_delayed_starts_are_checked(space, c
         await until(waits_for_its_token)
     for edit, expected in {
         ("by: str", "by: str\n    place: str = ''"): [],
-        ("by: str", "by: str\n    place: str"): ["A result of ask"],
+        ("by: str", "by: str\n    place: str"): ["A result may still arrive"],
         ("row: int", "offset: int"): ["Saved heartbeat progress"],
         ("row: int = 0", "row: str = ''"): ["Saved heartbeat progress"],
         ("days: int = 7", "days: int = 1"): ["The input of an unstarted", "The schedule nightly"],

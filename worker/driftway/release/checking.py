@@ -54,7 +54,8 @@ class ReportBuilder:
         self._checker = checker
         self._operator = operator_of(operator)
         self._findings = Findings(strict, parse_ids(accept))
-        self._seen = self._replayed = self._failed = 0
+        self._seen = self._replayed = 0
+        self._failed: set[str | None] = set()
         self._findings.add(None, checker.definition_problems())
 
     def add(self, runs: Iterable[Export]) -> None:
@@ -65,25 +66,26 @@ class ReportBuilder:
                 self._seen += not (self._checker.app.workflows and self._checker.others.own(run))
                 self._replayed += run.type in self._checker.app.workflows
                 if problems := self._checker.problems(run, observer):
-                    self._failed += self._findings.add(run.workflow_id, problems)
+                    self.add_problems(run.workflow_id, problems)
                     # An accepted finding must not hide what lies ahead of the run.
                     faults = self._findings.faults(problems)
                     if ahead is not None and any(fault.fails(False) for fault in faults):
                         ahead.exclude(run)
 
     def add_problems(self, workflow_id: str | None, problems: list[Problem]) -> None:
-        """Add the problems of something that is in no history, such as a task or a schedule."""
-        self._findings.add(workflow_id, problems)
+        """Add the problems of a run, or with no id those of a schedule."""
+        if self._findings.add(workflow_id, problems):
+            self._failed.add(workflow_id)
 
     def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
         if self._ahead is not None:
-            failed = {id for id, found in self._ahead.problems() if self._findings.add(id, [found])}
-            self._failed += len(failed - {None})
+            for id, found in self._ahead.problems():
+                self.add_problems(id, [found])
         findings = self._findings.worst_first()
         return Report(
             ok=not self._findings.failing and (self._seen > 0 or allow_empty),
             replayed=self._replayed,
-            failed=self._failed,
+            failed=len(self._failed - {None}),
             skipped=skipped,
             findings=findings,
             look_ahead=None if self._ahead is None else self._ahead.coverage(),

@@ -251,7 +251,7 @@ class ContractChecker:
         """Return the problems with a result that a token's holder or an old worker will send."""
         comparison = self.comparison(old, type, "activity", name)
         changes = comparison.future_results if comparison else []
-        where = f"A result of {name} may still arrive in its old form"
+        where = "A result may still arrive in its old form"
         return self.report("breaks senders", type, "activity", name, where, changes)
 
     def _sender_problems(self, old: Contract, definition: Definition) -> list[Problem]:

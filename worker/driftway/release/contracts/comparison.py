@@ -85,7 +85,7 @@ class Comparison:
             current = self._upcaster.parsed(new, data)
             if reason := TolerantFitter(self._reader.types).misfit(new, current):
                 cure = "Give a new field a default, or convert the old JSON with @upcast."
-                changes.append(Change(f"It would be refused, because the result{reason}.", cure))
+                changes.append(Change(f"{what}{reason}.", cure))
             else:
                 changes += self._meanings().of_value(what, old, new, data)
         return _distinct(changes)
