@@ -96,6 +96,7 @@ class Shop(Workflow):
         second = uuid4()
         die = random().randint(1, 6)
         self.gift = order.extra.get("gift")
+        self.seen = order.lines[0].currency, order.buyer.tier
         self.cents = 7
         await price()
         await pay("a", "b")
@@ -138,7 +139,8 @@ HARMFUL = [
     (["weight: int = 1", "weight: int = 2"], SENDERS, "default has changed"),
     (["yes: bool", "approved: bool"], SENDERS, "@upcast(Vote)"),
     (['"low", "high"', '"low"'], SENDERS, "vote.level"),
-    (["def state(", "def status("], "may break callers", "query state"),
+    (["def state(", "def status("], SENDERS, "query state"),
+    (['high"] = "low"', 'high"] = "high"'], "unused default", "Vote.level"),
     (["self.cents + 1", "self.cents + 2"], PAST, "update total"),
     (["        first =", "        trace = uuid4()\n        first ="], PAST, "uuid4()"),
     (["first = uuid4()", "pass"], PAST, "uuid4()"),
@@ -208,14 +210,17 @@ def export(load):
 
 def test_each_harmful_edit_fails_with_its_cause_and_cure(load, export):
     for edits, kind, text in HARMFUL:
-        report = check_histories([export], load(edited(edits)), strict=True)
+        report = check_histories([export], load(edited(edits)), strict=True, look_ahead=False)
         found = [f"{f.cause} {f.cure}" for f in report.findings if f.kind == kind]
         assert not report.ok and any(text in each for each in found), (edits, report.findings)
 
 
 def test_each_harmless_edit_is_silent(load, export):
     for edits in HARMLESS:
-        assert check_histories([export], load(edited(edits)), strict=True).findings == [], edits
+        assert (
+            check_histories([export], load(edited(edits)), strict=True, look_ahead=False).findings
+            == []
+        ), edits
 
 
 def test_a_run_with_no_stored_contract_is_still_replayed(load, export):
@@ -302,7 +307,7 @@ async def test_tokens_progress_schedules_and_delayed_starts_are_checked(space, c
         ("days: int = 7", "days: int"): ["The input of an unstarted", "The schedule nightly"],
         ("class Digest", "class Summary"): ["The schedule nightly", "This build has no workflow"],
     }.items():
-        report = await check(client, load(SERVICE.replace(*edit)))
+        report = await check(client, load(SERVICE.replace(*edit)), look_ahead=False)
         causes = sorted(found.cause for found in report.findings)
         assert len(causes) == len(expected) and all(map(str.startswith, causes, expected)), causes
         assert report.ok == (not expected)

@@ -36,7 +36,7 @@ def short_digest(text: str, length: int) -> str:
 
 
 def revision(fingerprint: str, covered: list[Unit], project: Project) -> str:
-    sources = (Source.of(module).text for module in _imported(covered, project))
+    sources = (Source.of(module).text for module in project_modules(covered, project))
     parts = {
         fingerprint,
         _installed(),
@@ -56,7 +56,7 @@ def _installed() -> str:
     return " ".join(sorted(found))
 
 
-def _imported(covered: list[Unit], project: Project) -> list[Namespace]:
+def project_modules(covered: list[Unit], project: Project) -> list[Namespace]:
     """Return the modules that hold the code, and every project module that they import.
 
     The scan does not follow values, so it misses the methods of an object that an activity returns.

@@ -26,6 +26,7 @@ Kind = Literal[
     "changed past",
     "breaks senders",
     "may break callers",
+    "unused default",
     "changed arguments",
     "changed timer",
     "old branch by marker",
@@ -48,6 +49,7 @@ Severity = Literal["error", "warning", "note"]
 
 _SEVERITIES: Final[dict[Kind, Severity]] = {
     "may break callers": "warning",
+    "unused default": "warning",
     "changed arguments": "warning",
     "changed timer": "warning",
     "stale lock file": "warning",

@@ -14,7 +14,8 @@ from driftway.model.payloads.shape_reader import ShapeReader
 from driftway.model.payloads.unknown_fields import without_fields
 from driftway.model.payloads.values import RefusalError
 from driftway.model.status import OPEN
-from driftway.release.contracts.comparison import Comparison, is_unchanged, source_of
+from driftway.release.contracts.comparison import Comparison, reads_alike, source_of
+from driftway.release.contracts.field_use import FieldUse
 from driftway.release.contracts.meaning import Change
 from driftway.release.findings import Kind, Problem
 from driftway.release.statements import location_of
@@ -58,6 +59,7 @@ class ContractChecker:
         # Contracts hold dicts, so they are cached by identity, and kept alive by the cache.
         self._comparisons: dict[tuple[int, str, Role, str], tuple[Contract, Comparison | None]] = {}
         self._senders: dict[tuple[int, str], tuple[Contract, list[Problem]]] = {}
+        self._field_use: dict[str, FieldUse] = {}
         self._interned: dict[str, Contract] = {}
 
     def in_force(self, kind: str, name: str, marker: str, at: float) -> Contract | None:
@@ -91,7 +93,7 @@ class ContractChecker:
         return self._interned.setdefault(contract.digest(), contract)
 
     def comparison(self, old: Contract, type: str, role: Role, name: str) -> Comparison | None:
-        """Return a function's comparison, or None if it is unchanged or either side lacks it."""
+        """Return a function's comparison, or None if it reads alike or either side lacks it."""
         key = id(old), type, role, name
         if key not in self._comparisons:
             self._comparisons[key] = old, self._compare(old, type, role, name)
@@ -109,7 +111,7 @@ class ContractChecker:
             if name not in new.activities:
                 new = activity_contract(activity, reader)
         was, now = _function(old, role, name), _function(new, role, name)
-        if was is None or now is None or is_unchanged(was, old.types, now, reader.types):
+        if was is None or now is None or reads_alike(was, old.types, now, reader.types):
             return None
         label = f"{type}.{name}" if role in _HANDLER_KINDS else name
         return Comparison(label, old, was, now, reader, [*code, *source])
@@ -120,7 +122,7 @@ class ContractChecker:
         """Turn changes into problems. `where` names the data, as in "An unread signal"."""
         return [
             Problem(
-                kind,
+                "unused default" if self._is_unused(type, change) else kind,
                 type,
                 self._location(type, role, name),
                 f"{where}: {change.cause}",
@@ -130,6 +132,13 @@ class ContractChecker:
             )
             for change in changes
         ]
+
+    def _is_unused(self, type: str, change: Change) -> bool:
+        if change.default_of is None or type not in self.app.workflows:
+            return False
+        if type not in self._field_use:
+            self._field_use[type] = FieldUse(self.app.workflows[type])
+        return self._field_use[type].is_unused(*change.default_of)
 
     def stored_data(
         self,
@@ -266,7 +275,7 @@ class ContractChecker:
         earlier = [found.contract for found in self._stored["workflow", type]]
         rollback = new in earlier and old in earlier and earlier.index(new) < earlier.index(old)
         for role in _HANDLER_KINDS:
-            kind: Kind = "may break callers" if rollback or role == "query" else "breaks senders"
+            kind: Kind = "may break callers" if rollback else "breaks senders"
             for name in old.handlers(role):
                 if name not in new.handlers(role):
                     cure = (

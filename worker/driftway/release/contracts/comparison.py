@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from driftway.model.contracts import Contract, Function
 from driftway.model.payloads import shapes as s
@@ -121,19 +122,57 @@ class Comparison:
         return any(isinstance(node, ast.Constant) and node.value == key for node in nodes)
 
 
-def is_unchanged(old: Function, old_types: s.Types, new: Function, new_types: s.Types) -> bool:
-    """Return whether two functions, and all the types that they lead to, are the same."""
-    if old != new:
+def reads_alike(old: Function, old_types: s.Types, new: Function, new_types: s.Types) -> bool:
+    """Return whether a function is unchanged, or has only gained things that are optional.
+
+    That is the usual edit, and it needs no look at any run's data.
+    """
+    added = new.parameters[len(old.parameters) :]
+    if replace(new, parameters=new.parameters[: len(old.parameters)]) != old or any(
+        parameter.required for parameter in added
+    ):
         return False
-    pending = [old.result, old.progress, *(parameter.shape for parameter in old.parameters)]
-    seen = set()
+    shapes = [old.result, old.progress, *(parameter.shape for parameter in old.parameters)]
+    parts = list(_parts(shapes, old_types))
+    # A new field or member can change which member of a union fits best.
+    rivals = [
+        member
+        for part in parts
+        if isinstance(part, s.OneOf) and sum(member != "none" for member in part.members) > 1
+        for member in part.members
+    ]
+    in_unions = reachable(rivals, old_types)
+    return all(
+        old_types[name] == new_types.get(name)
+        or (name not in in_unions and _is_extended(old_types[name], new_types.get(name)))
+        for name in reachable(shapes, old_types)
+    )
+
+
+def _is_extended(old: s.NamedType, new: s.NamedType | None) -> bool:
+    if isinstance(old, s.Enumeration) and isinstance(new, s.Enumeration):
+        kept = {name: new.members.get(name) for name in old.members}
+        return not old.flags and replace(new, members=kept) == old
+    if isinstance(old, s.Record) and isinstance(new, s.Record):
+        kept_fields, added = new.fields[: len(old.fields)], new.fields[len(old.fields) :]
+        optional = all(field.default is not None for field in added)
+        return optional and old.unknown_fields != "keep" and replace(new, fields=kept_fields) == old
+    return False
+
+
+def reachable(shapes: Iterable[s.Shape | None], types: s.Types) -> set[str]:
+    """Return the names of the types that these shapes lead to."""
+    return {part.name for part in _parts(shapes, types) if isinstance(part, s.Named)}
+
+
+def _parts(shapes: Iterable[s.Shape | None], types: s.Types) -> Iterator[s.Shape | None]:
+    pending, seen = list(shapes), set()
     while pending:
-        match pending.pop():
+        yield (part := pending.pop())
+        match part:
             case s.Named(name) if name not in seen:
                 seen.add(name)
-                if (named := old_types[name]) != new_types.get(name):
-                    return False
-                if isinstance(named, s.Record):
+                if isinstance(named := types[name], s.Record):
                     pending += [field.shape for field in named.fields]
                 elif isinstance(named, s.Alias):
                     pending.append(named.shape)
@@ -143,7 +182,6 @@ def is_unchanged(old: Function, old_types: s.Types, new: Function, new_types: s.
                 pending.append(item)
             case s.DictOf(key, value):
                 pending += [key, value]
-    return True
 
 
 def source_of(defined: Any) -> list[ast.AST]:

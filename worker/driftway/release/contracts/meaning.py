@@ -25,6 +25,8 @@ class Change(Struct, frozen=True):
     cure: str
     history: str = ""
     code: str = ""
+    default_of: tuple[str, str] | None = None
+    """The class and the field, if it is a field's default that has changed."""
 
 
 class _Slot(Struct, frozen=True):
@@ -221,7 +223,8 @@ class Meanings:
         if owner.is_class:
             cure = f"Keep the old default, or write it into stored JSON with {_upcast(owner)}."
         cause = f"{what} was left out, and its default has changed."
-        yield Change(cause, cure, f"{old.name}={_held(old)}", f"{new.name}={_held(new)}")
+        sides = f"{old.name}={_held(old)}", f"{new.name}={_held(new)}"
+        yield Change(cause, cure, *sides, (owner.name, new.name) if owner.is_class else None)
 
     def _is_renamed(self, member: "_Member", shape: s.Shape) -> bool:
         named = (m.name for m in _members(self._new.types, shape) if isinstance(m, s.Named))
