@@ -5,9 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
-from driftway.workflow import current_activity
+from driftway.workflow import ApplicationError, current_activity
 
 CALLER = "caller"
+MOST_CALLS = 100
+"""A run that calls more activities than this is in an endless loop."""
 
 
 class Entry(NamedTuple):
@@ -56,6 +58,9 @@ async def effect(name: str, *values: object) -> None:
     attempt, world = current_activity(), _world
     root, _, child = attempt.workflow_id.partition("/")
     record, key = world.records[root], attempt.idempotency_key
+    if len(record.calls) >= MOST_CALLS:
+        record.faults.append(f"it calls {name} without end")
+        raise ApplicationError("Stopped for calling without end", retryable=False)
     generation = key.partition(":")[0].partition(".")[2] or "0"
     entry = Entry(f"{child}#{generation}", name, values)
     if (first := record.calls.get(key)) is None:
