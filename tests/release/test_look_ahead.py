@@ -213,3 +213,29 @@ def test_futures_are_compared_with_a_commit_or_a_folder(load, runs, tmp_path, mo
     }
     with pytest.raises(UsageError, match="neither a folder nor a git commit"):
         check_histories(runs, harmful, against="no-such-branch")
+
+
+@pytest.mark.parametrize(
+    ("parts", "use"),
+    [
+        ({"on_cancel": "await hold(deposit)"}, None),
+        ({"on_cancel": "await release(deposit)"}, "pass it to release"),
+        ({"on_timeout": "await release(cents=loan.months * RATE)"}, "pass it to release"),
+        ({"on_cancel": "await release(loan.months)"}, None),
+    ],
+)
+def test_a_changed_value_fails_only_if_a_later_step_relies_on_it(load, parts, use):
+    def build(rate):
+        steps = "".join(
+            f"\n@activity\nasync def {name}(cents: int) -> None: ...\n"
+            for name in ("hold", "release")
+        )
+        first = "deposit = loan.months * RATE; await hold(deposit)"
+        return load(f"{source(first=first, **parts)}{steps}RATE = {rate}\n")
+
+    loan, held = {"months": 12, "product": "car"}, e.ActivityCompleted(1, Raw(b"null"))
+    report = check_histories([history(build(100), "a", loan, held)], build(110))
+    errors = [found for found in report.findings if found.severity == "error"]
+    assert [(found.kind, use in found.cause, found.history, found.code) for found in errors] == (
+        [("changed past", True, "hold(1200)", "hold(1320)")] if use else []
+    )

@@ -51,6 +51,8 @@ class Difference(Struct, frozen=True):
     history: str
     code: str
     location: str
+    canonical: tuple[bytes, bytes] | None = None
+    """For a call: its recorded and its new arguments as JSON, in full."""
 
 
 class _Mismatch(Struct, frozen=True):
@@ -157,13 +159,20 @@ class CallMatcher:
         # If the loop's items are unchanged, sharing values with another step is a coincidence.
         if not same_items(found.recorded_sites, found.sites):
             self._check_values(found, had, asked)
-        self._report("arguments", call.name, found.history, code)
+        self._report("arguments", call.name, found.history, code, (had, asked) if asked else None)
 
-    def _report(self, kind: Literal["arguments", "timer"], name: str, had: str, code: str) -> None:
+    def _report(
+        self,
+        kind: Literal["arguments", "timer"],
+        name: str,
+        had: str,
+        code: str,
+        canonical: tuple[bytes, bytes] | None = None,
+    ) -> None:
         if self._on_difference is not None:
             main = self._state.main
             location = locate(None, self._state.definition, main and main.get_coro())
-            self._on_difference(Difference(kind, name, had, code, location))
+            self._on_difference(Difference(kind, name, had, code, location, canonical))
 
     def _is_unchanged(self, origin: str) -> bool:
         return origin.partition(" ")[0] == self._revision

@@ -12,6 +12,7 @@ from driftway.model.exports import Export
 from driftway.model.locations import format_location
 from driftway.model.status import OPEN, Block
 from driftway.release.findings import Coverage, Kind, Problem
+from driftway.release.lookahead.changed_values import reused_changes
 from driftway.release.lookahead.evidence import Verdict, judge
 from driftway.release.lookahead.explorer import MOVES, Crash, Explorer, Line, Reached, new_run
 from driftway.release.lookahead.futures import Futures, OldBuild, Request, differences
@@ -185,6 +186,10 @@ class _Workflow:
         groups = self.groups()
         crashes, able_to_reach = self._explore(groups[0], MOVES)
         found = list(self._crash_problems(crashes, old, is_open=True))
+        reuses = reused_changes(self._definition, self._inputs, self._marker, self.chosen)
+        for reached, problem in reuses:
+            path = self._path(reached.origin, [move.description for move in reached.path])
+            found.append((reached.origin.workflow_id, replace(problem, path=path)))
         if not self._failed:  # Otherwise open runs have probably shown the same divergence.
             found += self._race_problems(able_to_reach)
         later = list(
