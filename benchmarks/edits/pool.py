@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import secrets
 import tempfile
+import warnings
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -21,7 +22,9 @@ from driftway.devserver import ServerUrls
 
 
 def _run(work: Callable[..., Coroutine[None, None, object]], *args: object) -> object:
-    logging.disable()  # Blocked runs are expected here, and each would be logged.
+    # Blocked runs are expected here. Each would be logged, and may drop a coroutine as it stops.
+    logging.disable()
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     try:
         return asyncio.run(work(*args))
     except Exception as error:
