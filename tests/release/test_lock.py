@@ -236,3 +236,45 @@ def test_dw_needs_no_settings_and_gives_the_same_bytes_under_any_hash_seed(tmp_p
         assert json.loads(output)["changed"]
         files.append((folder / "driftway.lock").read_bytes())
     assert files[0] == files[1]
+
+
+SETTINGS = """\
+import os, uuid
+from driftway.workflow import *
+
+KEY, PIN, TENANT = (os.environ[name] for name in ("SHOP_KEY", "SHOP_PIN", "SHOP_TENANT"))
+
+@activity
+async def call(
+    header: str,
+    key: str = KEY,
+    keys: frozenset[str] = frozenset({KEY}),
+    weights: dict[str, int] = {KEY: 1},
+    pin: int = int(PIN),
+    tenant: uuid.UUID = uuid.UUID(TENANT),
+) -> None: ...
+
+class Hook(Workflow):
+    @signal
+    def notify(self, token: str) -> None:
+        self.trusted = token == KEY
+
+    async def handle(self) -> None:
+        await call(f"Bearer {KEY}")
+        await sleep(60)
+"""
+
+
+def test_environment_variables_are_neither_locked_nor_compared(load, file, monkeypatch):
+    def app(n, source=SETTINGS):
+        values = f'hunter"{n}', f"73920{n}", f"deadbeef-0000-4000-8000-00000000000{n}"
+        for name, value in zip(("KEY", "PIN", "TENANT"), values, strict=True):
+            monkeypatch.setenv(f"SHOP_{name}", value)
+        return load(source)
+
+    lock(app(1))
+    text = file.read_text()
+    assert [secret for secret in ("hunter", "739201", "deadbeef") if secret in text] == []
+    assert "Bearer <env:SHOP_KEY>" in text
+    assert check_lock(app(2), strict=True).findings == []
+    assert "changed arguments" in kinds(check_lock(app(2, SETTINGS.replace("Bearer", "Basic"))))

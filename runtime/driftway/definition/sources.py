@@ -42,6 +42,9 @@ class Source:
         """Empty if there is no source."""
         self._outlines: dict[ast.AST, Outline] = {}
 
+    def decoded(self) -> str:
+        return decode_source(self.text) if isinstance(self.text, bytes) else self.text
+
     @staticmethod
     def of(namespace: Namespace, code: CodeType | None = None) -> Source:
         """Return a module's source. `code` identifies the cell in a notebook, which has no file."""
@@ -67,7 +70,7 @@ class Source:
     @cached_property
     def opted_out(self) -> frozenset[int]:
         """The lines of every statement that carries the `# driftway: allow` comment."""
-        text = decode_source(self.text) if isinstance(self.text, bytes) else self.text
+        text = self.decoded()
         if not _OPT_OUT.search(text):
             return frozenset()
         lines: set[int] = set()

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from driftway.model.payloads import shapes as s
 from driftway.model.payloads.converters import converter_for
 from driftway.model.payloads.decoders import is_record, required_fields, substitute
+from driftway.model.payloads.environment import variables_in
 from driftway.model.payloads.pydantic_models import is_model
 from driftway.model.payloads.upcasts import UPCASTS
 from driftway.model.payloads.values import canonical, to_json
@@ -217,23 +218,31 @@ def default_of(value: Any, factory: Any, owner: Any) -> s.Default | None:
     except Exception:  # A user's serializer may raise anything.
         return s.Computed(type(value).__name__)
     module = sys.modules.get(getattr(owner, "__module__", ""))
-    may_be_secret = isinstance(value, str | bytes | list | tuple | dict) or is_record(type(value))
-    if may_be_secret and not isinstance(value, enum.Enum) and (texts := list(_texts(data))):
-        source = "".join(linecache.getlines(getattr(module, "__file__", None) or ""))
-        if not all(text in source for text in texts):
-            return hashed(data)
-    return s.Constant(data)
+    if isinstance(value, enum.Enum | bool | date | time | timedelta) or not data:
+        return s.Constant(data)
+    source = "".join(linecache.getlines(getattr(module, "__file__", None) or ""))
+    scalars = list(_scalars(data, keys=True))
+    if isinstance(value, bytes):
+        scalars.append(value.decode(errors="replace"))
+    if any(variables_in(str(scalar), source) for scalar in scalars):
+        return s.Setting()
+    texts = (text for text in _scalars(data, keys=False) if isinstance(text, str))
+    if isinstance(value, Decimal) or all(text in source for text in texts):
+        return s.Constant(data)
+    return hashed(data)
 
 
 def hashed(data: Any) -> s.Hashed:
     return s.Hashed(hashlib.sha256(msgspec.json.encode(data, order="sorted")).hexdigest()[:12])
 
 
-def _texts(data: Any) -> Iterator[str]:
-    if isinstance(data, dict | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from _texts(part)
-    elif isinstance(data, str) and data:
+def _scalars(data: Any, *, keys: bool) -> Iterator[Any]:
+    if isinstance(data, dict):
+        data = [*data.values(), *(data if keys else ())]
+    if isinstance(data, list):
+        for part in data:
+            yield from _scalars(part, keys=keys)
+    elif data and data is not True:
         yield data
 
 

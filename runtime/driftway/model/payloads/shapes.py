@@ -78,6 +78,10 @@ class Hashed(_Tagged, frozen=True):
     digest: str
 
 
+class Setting(_Tagged, frozen=True):
+    """A default that comes from an environment variable. It is neither stored nor compared."""
+
+
 class Computed(_Tagged, frozen=True):
     """A default that comes from a factory, or that has no JSON form."""
 
@@ -88,7 +92,7 @@ class Absent(_Tagged, frozen=True):
     """The default of a key that a `TypedDict` may lack."""
 
 
-Default: TypeAlias = Constant | Hashed | Computed | Absent
+Default: TypeAlias = Constant | Hashed | Setting | Computed | Absent
 
 
 class Field(Struct, frozen=True, omit_defaults=True):

@@ -211,6 +211,8 @@ class Meanings:
         before, after = old.default, new.default
         if before is None or after is None or s.Absent() in (before, after):
             return
+        if s.Setting() in (before, after):
+            return
         if isinstance(before, s.Constant) and isinstance(after, s.Constant):
             had = _explain(self._old, old.shape, before.value)
             if _agree(had, _explain(self._new, new.shape, after.value)):
@@ -368,6 +370,8 @@ def _held(slot: _Slot) -> str:
             return msgspec.json.encode(value).decode()
         case s.Hashed(digest):
             return f"(a value with the hash {digest})"
+        case s.Setting():
+            return "(a value from the environment)"
         case s.Computed(source):
             return f"{source}()"
         case _:

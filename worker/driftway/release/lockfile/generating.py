@@ -19,8 +19,10 @@ from driftway.model.locations import format_location
 from driftway.model.names import DEFAULT_QUEUE
 from driftway.model.status import Block
 from driftway.release.lockfile.format import START_TIME, History, LockedBuild
+from driftway.release.lockfile.placeholders import with_placeholders
 from driftway.release.lookahead.explorer import Explorer, Line, Reached, new_run
 from driftway.release.lookahead.inputs import Doubt
+from driftway.release.lookahead.places import project_source
 from driftway.release.samples import MOST, sample_calls
 
 _LOCKED = "locked"
@@ -74,7 +76,7 @@ def _workflow(definition: Definition) -> Generated:
     points = {id: replace(p, location="") for id, p in sorted(definition.change_points.items())}
     searches = [_Search(definition, born_with) for born_with in (*_older_points(points), points)]
     unreached = _unreached(definition, {line for search in searches for line in search.lines})
-    *older, build = (
+    builds = (
         LockedBuild(
             kind="workflow",
             name=definition.name,
@@ -87,6 +89,8 @@ def _workflow(definition: Definition) -> Generated:
         )
         for search in searches
     )
+    source = project_source(definition)
+    *older, build = (with_placeholders(each, source) for each in builds)
     sources = tuple(sorted(wait.source for wait in unreached))
     return Generated(replace(build, unreached=sources), older, unreached)
 

@@ -23,6 +23,7 @@ from driftway.release.lockfile.format import (
     write_lock,
 )
 from driftway.release.lockfile.generating import Wait, block_label, generate
+from driftway.release.lockfile.placeholders import with_values
 from driftway.release.lockfile.runs import fingerprint_of, runs_of
 from driftway.release.lockfile.updating import updated, without
 from driftway.release.run_checker import RunChecker
@@ -146,7 +147,7 @@ def _check(
     )
     builder = ReportBuilder(checker, strict, accept, operator, ahead)
     for build in builds:
-        builder.add(runs_of(build))
+        builder.add(runs_of(with_values(build)))
     return builder.report(True, {})
 
 

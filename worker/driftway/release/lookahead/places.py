@@ -14,7 +14,10 @@ from msgspec import Struct
 
 from driftway.definition import Definition
 from driftway.definition.live_objects import attributes
+from driftway.definition.revision import project_modules
+from driftway.definition.sources import Source
 from driftway.model.locations import format_location
+from driftway.model.payloads.environment import variables_in
 from driftway.release.samples import Constant
 from driftway.replay import Execution
 
@@ -65,7 +68,13 @@ def literals_of(definition: Definition) -> frozenset[Constant]:
                 items: Any = value if is_table else [value]
                 if len(items) <= _FEATURES:
                     found.update(item for item in items if type(item) in (str, int, float))
-    return frozenset(found)
+    source = project_source(definition)
+    return frozenset(value for value in found if not variables_in(str(value), source))
+
+
+def project_source(definition: Definition) -> str:
+    modules = project_modules(definition.covered, definition.project)
+    return "\n".join(Source.of(module).decoded() for module in modules)
 
 
 def _operands(node: ast.AST) -> list[ast.expr]:
