@@ -125,6 +125,7 @@ def failures(report):
         ({"on_timeout": "loan.expire()"}, "AttributeError", "time passes"),
         ({"on_cancel": "[].pop()"}, "IndexError", "a cancel"),
         ({"on_failure": "error.reason"}, "AttributeError", "pay fails"),
+        ({"last": "x = None; table.get(loan.product); x.a"}, "AttributeError", "pay returns"),
         ({"fee": "self.rate"}, "AttributeError", "update fee()"),
         ({"middle": "loan.coupon.upper()"}, "AttributeError", "odd waits at"),
         ({"middle": 'loan.months == 6 and table["baot"]'}, "KeyError", 'returns {"boat":4}'),
@@ -152,6 +153,10 @@ def taught(runs, module):
         {"last": "for line in lines: final = line\n        final.upper()"},
         {"on_failure": 'error.cause.details["code"]'},
         {"last": "side_effect(lambda: 1 // 0)"},
+        {"last": 'import re; re.match("ORD-(.+)", lines[0]).group(1)'},
+        {"last": 'import re; found = re.search("ORD-(.+)", lines[0])\n        found[1]'},
+        {"last": '{"ORD-1": "car"}.get(lines[0]).upper()'},
+        {"last": 'getattr(self, "on_" + lines[0])()'},
     ],
 )
 def test_inputs_that_real_runs_would_not_get_raise_no_alarm(load, runs, parts):

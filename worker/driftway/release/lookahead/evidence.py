@@ -1,6 +1,8 @@
 """Decide whether a crash on simulated inputs shows a bug, or only an input that never occurs."""
 
+import ast
 import enum
+import linecache
 from collections.abc import Callable, Iterable
 from traceback import walk_tb
 from types import CodeType
@@ -48,7 +50,7 @@ def judge(reached: Reached, crash: Crash, others: Callable[[], Iterable[Reached]
         return Verdict.NOISE if passing and any(sent) and not same_order else Verdict.BUG
     if passing:
         return Verdict.NOISE
-    typed = doubt <= Doubt.MADE_UP
+    typed = doubt <= Doubt.MADE_UP and not _is_failed_lookup(error)
     return Verdict.BUG if typed and isinstance(error, _WRONG_CODE) else Verdict.UNPROVEN
 
 
@@ -75,4 +77,48 @@ def _may_be_mismatch(error: BaseException) -> bool:
     """Whether a real value from another run could be to blame. A key in the source could not."""
     if isinstance(error, KeyError) and error.args:
         return not any(error.args[0] in code.co_consts for code in _raised_in(error))
-    return isinstance(error, _WRONG_DATA)
+    return isinstance(error, _WRONG_DATA) or _is_failed_lookup(error)
+
+
+def _is_failed_lookup(error: BaseException) -> bool:
+    """Whether the code looked up a value and found nothing, although it raised no `LookupError`."""
+    if not isinstance(error, AttributeError | TypeError):
+        return False
+    frames = list(walk_tb(error.__traceback__))
+    if "'NoneType'" in str(error):
+        return any(_uses_lookup(frame.f_code, line) for frame, line in frames[-1:])
+    # As in `getattr(self, "on_" + status)`, where the name is not in the source.
+    name, codes = getattr(error, "name", None), [frame.f_code for frame, _ in frames]
+    written = any(name in code.co_names for code in codes)
+    return name is not None and not written and any("getattr" in code.co_names for code in codes)
+
+
+def _uses_lookup(code: CodeType, line: int) -> bool:
+    """Whether the line reads or calls the result of a search, such as `re.match(..., text)`."""
+    nodes = list(ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))))
+    last = max((number or 0 for *_, number in code.co_lines()), default=0)
+    found = {
+        ast.unparse(target)
+        for node in nodes
+        if isinstance(node, ast.Assign) and _is_lookup(node.value)
+        if code.co_firstlineno <= node.lineno <= last
+        for target in node.targets
+    }
+    used = (
+        node.func if isinstance(node, ast.Call) else node.value
+        for node in nodes
+        if isinstance(node, ast.Attribute | ast.Subscript | ast.Call)
+        if node.lineno <= line <= (node.end_lineno or 0)
+    )
+    return any(_is_lookup(value) or ast.unparse(value) in found for value in used)
+
+
+def _is_lookup(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(attr="get"), [key]):
+            return not isinstance(key, ast.Constant)  # A key in the source may be mistyped.
+        case ast.Call(ast.Attribute(attr="match" | "fullmatch" | "search")):
+            return True
+        case ast.Call(ast.Name("next"), [_, ast.Constant(None)]):
+            return True
+    return False
