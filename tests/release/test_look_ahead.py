@@ -168,6 +168,16 @@ def test_a_message_that_comes_too_soon_raises_no_alarm(load, runs):
     assert not failures(check_histories(runs[:-1], load(source(on_sign="self.offer.months"))))
 
 
+@pytest.mark.parametrize(
+    ("answer", "found"),
+    [("self.singed", ["broken query"]), ("self.total", []), ("self.offer.months", [])],
+)
+def test_a_query_fails_the_check_only_if_it_can_never_work(load, runs, answer, found):
+    asked = f"5\n\n    @query\n    def state(self) -> int:\n        return {answer}"
+    module = load(source(fee=asked, last="self.total = 1"))
+    assert [f.kind for f in failures(check_histories(runs[:1], module))] == found
+
+
 def test_a_few_varied_runs_stand_for_a_place(load, runs):
     covered = check_histories(runs, load(source())).look_ahead
     assert (covered.places, covered.runs, covered.reached, covered.incomplete) == (1, 2, 5, [])

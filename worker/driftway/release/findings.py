@@ -37,6 +37,7 @@ Kind = Literal[
     "undeliverable message",
     "still blocked",
     "blocks ahead",
+    "broken query",
     "may block ahead",
     "blocks in both builds",
     "old workers could diverge",

@@ -18,6 +18,7 @@ from driftway.release.lookahead.explorer import MOVES, Crash, Explorer, Line, Re
 from driftway.release.lookahead.futures import Futures, OldBuild, Request, differences
 from driftway.release.lookahead.inputs import Inputs, RealValues
 from driftway.release.lookahead.places import Place, Variety, literals_of, place_of
+from driftway.release.lookahead.queries import query_problems
 from driftway.release.replay import blocked_problem
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -190,6 +191,9 @@ class _Workflow:
         for reached, problem in reuses:
             path = self._path(reached.origin, [move.description for move in reached.path])
             found.append((reached.origin.workflow_id, replace(problem, path=path)))
+        found += [
+            (r.workflow_id, p) for r in groups[0] for p in query_problems(self._definition, r)
+        ]
         if not self._failed:  # Otherwise open runs have probably shown the same divergence.
             found += self._race_problems(able_to_reach)
         later = list(
