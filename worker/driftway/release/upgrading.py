@@ -105,14 +105,44 @@ class _Mover:
         checked = self._check(database, [row for row in rows if row.id not in related])
         notifications, moved = await self._move(database, [c for c in checked if not c.reason])
         yield notifications
+        raced = []
         for run in checked:
             if run.reason or run.id in moved:
                 self._count(run, run.reason)
             else:
-                related.add(run.id)  # It took a turn after its check, so check it under a lock.
+                raced.append(run.id)
+        if raced:
+            notifications, new_parents = await self._move_raced(database, raced)
+            related |= new_parents
+            yield notifications
         for row in rows:
             if row.id in related and row.id not in self.settled:
                 yield await self._move_family(database, row)
+
+    async def _move_raced(
+        self, database: Database, ids: list[str]
+    ) -> tuple[list[Notification], set[str]]:
+        """Check again, under a lock, the runs that took a turn after their check, and move them.
+
+        One transaction holds them all, or steady traffic would outpace the upgrade. Also returns
+        the runs that have started a child since, which must move as a family.
+        """
+        async with database.transaction() as transaction:
+            await histories.lock_runs(transaction, ids)
+            related = await histories.with_relatives(transaction, ids)
+            checked = await self._read_and_check(transaction, set(ids) - related)
+            notifications, _ = await self._move(transaction, [c for c in checked if not c.reason])
+        for run in checked:
+            self._count(run, run.reason)
+        return notifications, related
+
+    async def _read_and_check(self, database: Database, ids: set[str]) -> list[_Checked]:
+        checked, unread = [], sorted(ids)
+        while unread:
+            rows, taken = await histories.read(database, unread[: histories.PAGE_RUNS])
+            del unread[:taken]
+            checked += self._check(database, rows)
+        return checked
 
     async def _move_family(self, database: Database, member: StoredRun) -> list[Notification]:
         previous = self._event.previous
@@ -125,11 +155,7 @@ class _Mover:
                     locked, ids = ids, await histories.family(transaction, member.id, previous)
                     if not ids <= locked:
                         continue
-                checked, unread = [], sorted(ids)
-                while unread:
-                    rows, taken = await histories.read(transaction, unread[: histories.PAGE_RUNS])
-                    del unread[:taken]
-                    checked += self._check(transaction, rows)
+                checked = await self._read_and_check(transaction, ids)
                 blocker = next((run for run in checked if run.reason), None)
                 notifications, _moved = await self._move(transaction, [] if blocker else checked)
             held = None
