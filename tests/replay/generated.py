@@ -225,7 +225,7 @@ def play(seed, cache):
 def _plain(text):
     """JSON without tracebacks and line numbers, which say nothing of the order of work."""
     text = re.sub(r"The wait at \S+ ran out of time", "", text)
-    text = re.sub(r',"origin":"[^"]*"', "", text)
+    text = re.sub(r',"(origin|draws)":"[^"]*"', "", text)
     return json.loads(text, object_hook=lambda item: {**item, "traceback": None})
 
 

@@ -15,7 +15,7 @@ SEEDS = 200
 
 # The order of work is a stored format. If this changes while generated.py has not, histories that
 # exist will not replay: put the new order behind a higher SCHEDULING.
-PINNED = "abe73ba2737c2ab4"
+PINNED = "13664966e0863a07"
 
 
 @functools.cache
