@@ -25,9 +25,9 @@ DW = [sys.executable, "-m", "driftway.cli"]
 PATIENCE = 30
 
 
-async def until(check, what=None):
+async def until(check, what=None, seconds=PATIENCE):
     """Poll until `check()`, plain or async, returns something true, and return that."""
-    give_up = time.monotonic() + PATIENCE
+    give_up = time.monotonic() + seconds
     while True:
         found = check()
         if inspect.isawaitable(found):

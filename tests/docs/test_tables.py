@@ -20,7 +20,7 @@ from driftway.workflow.activities import Options
 from tests.docs.manual import table
 
 REFERENCE = "docs/reference.md"
-UNITS = {"MiB": limits.MIB, "years": 366 * 86400}
+UNITS = {"MiB": limits.MIB, "minutes": 60, "years": 366 * 86400}
 
 
 def amount(text):

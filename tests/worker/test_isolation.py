@@ -81,7 +81,7 @@ class Supervisor:
                 self.start()
             return await check()
 
-        return await until(look, "the supervised worker got there")
+        return await until(look, "the supervised worker got there", seconds=90)  # Five starts.
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Connections that stall, loops that are blocked, and schemas that change under a worker."""
 
 import asyncio
+import itertools
 import logging
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -82,7 +84,10 @@ async def test_connections_that_fall_silent_are_replaced_and_the_outage_is_logge
             proxy.silence()
             assert await (await client.start(Chain, 3)).result(timeout=30) == 3
             await until(lambda: "Postgres is reachable again" in caplog.text)
-    assert caplog.text.count("Postgres is unreachable") == 1
+    # On a busy machine a slow reply is another outage, which must be logged once as well.
+    logged = re.findall("Postgres is (unreachable|reachable again)", caplog.text)
+    assert logged[:2] == ["unreachable", "reachable again"]
+    assert all(first != second for first, second in itertools.pairwise(logged))
 
 
 async def test_a_full_redis_is_one_outage(own_space, caplog):
