@@ -8,7 +8,9 @@ import gzip
 import re
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 from driftway.client import RunFailedError
 from driftway.devserver import LocalServers
@@ -44,6 +46,9 @@ async def make_runs(space, client):
         await client.start("Family", 2, id="family")
         await parked(client, "child")
         await client.start("Remote", id="remote")
+        at = datetime(2027, 3, 27, 9, tzinfo=ZoneInfo("Europe/Berlin"))
+        await client.start(workflows.Noted, at, workflows.Change(phone=None), {*"abcd"}, id="noted")
+        await parked(client, "noted")
         for id in ("cancelled", "terminated", "reset"):
             await client.start("Undone" if id == "cancelled" else "Patient", id=id)
             await parked(client, id)

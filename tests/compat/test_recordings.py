@@ -70,6 +70,8 @@ async def test_a_recorded_database_opens_whole_and_its_runs_finish(space, folder
             assert await finish("child") == ["unread", "hello"]
             assert await client.run("family").result(30) == ["timed_out", "unread", "hello"]
             assert await client.run("remote").result(30) == "farfar"
+            if folder.name != "schema_9":
+                assert await finish("noted") == ["2027-03-28T09:00:00+02:00", "phone", *"abcd"]
 
 
 async def test_the_routines_of_schema_9_work_beside_the_current_ones(space):

@@ -3,8 +3,10 @@
 import asyncio
 import enum
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
+
+from pydantic import BaseModel
 
 from driftway.workflow import (
     DEFAULT_VERSION,
@@ -149,3 +151,26 @@ class Family(Patient):
 class Remote(Workflow):
     async def handle(self) -> str:
         return await echo.options(queue="remote")("far", times=2)
+
+
+# Since schema 10: payloads with notes, stored set order, and an async generator that is left open.
+
+
+class Change(BaseModel):
+    name: str | None = None
+    phone: str | None = None
+
+
+class Noted(Patient):
+    async def pages(self):
+        try:
+            yield await echo("page")
+        finally:
+            await echo("closed")
+
+    async def handle(self, at: datetime, change: Change, tags: set[str]) -> list[str]:
+        async for _ in self.pages():
+            break
+        echoed = [await echo(tag) for tag in tags]
+        await super().handle()
+        return [(at + timedelta(days=1)).isoformat(), *change.model_fields_set, *sorted(echoed)]
