@@ -121,6 +121,7 @@ async def test_a_run_waits_in_order_for_a_build_that_has_the_handler(env):
 
 async def test_after_the_wait_a_signal_is_set_aside_until_its_build_arrives(env):
     run, closed = runs = [await env.client.start(Old) for _ in range(2)]
+    await env.sleep(0)  # The resets below count on the start having a turn of its own.
     for each in runs:
         await each.signal(New.redirect, "home")
     await env.sleep(0)
