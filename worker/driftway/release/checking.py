@@ -79,7 +79,7 @@ class ReportBuilder:
 
     def report(self, allow_empty: bool, skipped: dict[str, int]) -> Report:
         if self._ahead is not None:
-            for id, found in self._ahead.problems():
+            for id, found in self._ahead.problems(self._checker.contracts):
                 self.add_problems(id, [found])
         findings = self._findings.worst_first()
         return Report(

@@ -38,6 +38,8 @@ Kind = Literal[
     "still blocked",
     "blocks ahead",
     "broken query",
+    "busy loop",
+    "mixed results",
     "may block ahead",
     "blocks in both builds",
     "old workers could diverge",

@@ -4,12 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
 from driftway.definition import App, Definition
 from driftway.definition.contracts import activity_contract, workflow_contract
 from driftway.model import events as e
 from driftway.model.contracts import Contract, Function, StoredContract, contracts_in_force
 from driftway.model.errors import PayloadError
 from driftway.model.exports import Export
+from driftway.model.payloads.serializer import decode_shown
 from driftway.model.payloads.shape_reader import ShapeReader
 from driftway.model.payloads.unknown_fields import without_fields
 from driftway.model.payloads.values import RefusalError
@@ -17,6 +22,7 @@ from driftway.model.status import OPEN
 from driftway.release.contracts.comparison import Comparison, reads_alike, source_of
 from driftway.release.contracts.field_use import FieldUse
 from driftway.release.contracts.meaning import Change
+from driftway.release.contracts.result_defaults import ResultDefaults
 from driftway.release.findings import Kind, Problem
 from driftway.release.statements import location_of
 from driftway.workflow.declare import HandlerKind
@@ -60,6 +66,7 @@ class ContractChecker:
         self._comparisons: dict[tuple[int, str, Role, str], tuple[Contract, Comparison | None]] = {}
         self._senders: dict[tuple[int, str], tuple[Contract, list[Problem]]] = {}
         self._field_use: dict[str, FieldUse] = {}
+        self._result_defaults: dict[Comparison, ResultDefaults] = {}
         self._interned: dict[str, Contract] = {}
 
     def in_force(self, kind: str, name: str, marker: str, at: float) -> Contract | None:
@@ -71,8 +78,55 @@ class ContractChecker:
 
     def problems(self, run: Export, unfinished: Sequence[e.ActivityScheduled]) -> list[Problem]:
         """Return the run's problems. `unfinished` lists its activities that have no outcome."""
-        if not (run.contracts or self.changed_activities or run.type in self._changed_workflows):
+        if not self._may_differ(run):
             return []
+        contracts = self._by_turn(run)
+        problems = list(self._waiting_calls(run, contracts, unfinished))
+        if (definition := self.app.workflows.get(run.type)) is not None:
+            problems += self._inputs(run, contracts)
+            if run.status in OPEN:
+                for contract in {id(found): found for found in contracts if found}.values():
+                    problems += self._sender_problems(contract, definition)
+        return problems
+
+    def with_new_defaults(self, run: Export) -> Iterator[tuple[str, set[str], Export]]:
+        """Yield each activity whose past results a changed default would have altered.
+
+        With its name come those fields, and the run as it would be with the altered results.
+        """
+        if not self._may_differ(run):
+            return
+        names: dict[int, str] = {}
+        fields: defaultdict[str, set[str]] = defaultdict(set)
+        results: defaultdict[str, dict[int, e.Event]] = defaultdict(dict)
+        for turn, caller in zip(run.turns, self._by_turn(run), strict=False):
+            for event in turn.events:
+                if isinstance(event, e.ActivityScheduled):
+                    names[event.step] = event.name
+                elif isinstance(event, e.ActivityCompleted) and (name := names.get(event.step)):
+                    old = self._of_activity(caller, run, name, turn.at)
+                    if old and (defaults := self._defaults_of(old, run.type, name)):
+                        data = defaults.rewrite(decode_shown(event.result), fields[name])
+                        result = Raw(msgspec.json.encode(data))
+                        results[name][id(event)] = replace(event, result=result)
+        for name, altered in results.items():
+            if fields[name]:
+                turns = [e.Turn(t.at, [altered.get(id(x), x) for x in t.events]) for t in run.turns]
+                yield name, fields[name], replace(run, turns=turns)
+
+    def _defaults_of(self, old: Contract, type: str, name: str) -> ResultDefaults | None:
+        comparison = self.comparison(old, type, "activity", name)
+        if comparison is None or (activity := self.app.activities.get(name)) is None:
+            return None
+        if comparison not in self._result_defaults:
+            self._result_defaults[comparison] = ResultDefaults(comparison, activity.fn)
+        return self._result_defaults[comparison]
+
+    def _may_differ(self, run: Export) -> bool:
+        return bool(run.contracts or self.changed_activities or run.type in self._changed_workflows)
+
+    def _by_turn(self, run: Export) -> list[Contract | None]:
+        """Return the contract that was in force at each turn, and then the inbox's."""
         stored = run.contracts or self._stored.get(("workflow", run.type), ())
         times = [turn.at for turn in run.turns]
         in_force = contracts_in_force(stored, run.fingerprint, run.compatibility or "", times)
@@ -81,13 +135,7 @@ class ContractChecker:
             # Each export has its own copies, which would defeat the caches.
             own = {id(found.contract): self._intern(found.contract) for found in stored}
             contracts = [contract and own[id(contract)] for contract in contracts]
-        problems = list(self._waiting_calls(run, contracts, unfinished))
-        if (definition := self.app.workflows.get(run.type)) is not None:
-            problems += self._inputs(run, contracts)
-            if run.status in OPEN:
-                for contract in {id(found): found for found in contracts if found}.values():
-                    problems += self._sender_problems(contract, definition)
-        return problems
+        return contracts
 
     def _intern(self, contract: Contract) -> Contract:
         return self._interned.setdefault(contract.digest(), contract)

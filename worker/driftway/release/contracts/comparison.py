@@ -38,7 +38,7 @@ class Comparison:
         code: Iterable[ast.AST],
     ) -> None:
         self.name, self.old, self.new = name, old, new
-        self._old_types = contract.types
+        self.old_types, self.new_types = contract.types, reader.types
         self._reader = reader
         self._upcaster = Upcaster(reader)
         self._code = code
@@ -61,13 +61,13 @@ class Comparison:
     def future_arguments(self) -> list[Change]:
         """What would go wrong with the calls that the old contract allows."""
         changes: list[Change] = []
-        for args in Examples(self._old_types).calls(self.old):
+        for args in Examples(self.old_types).calls(self.old):
             takers = [self.new.at(position) for position in range(len(args))]
             current = [
                 self._upcaster.parsed(taker.shape, value) if taker else value
                 for taker, value in zip(takers, args, strict=True)
             ]
-            if reason := self.new.misfit(TolerantFitter(self._reader.types), current):
+            if reason := self.new.misfit(TolerantFitter(self.new_types), current):
                 cure = (
                     "Keep accepting the old form: give a new parameter or field a default, or "
                     "convert the old JSON with @upcast."
@@ -82,9 +82,9 @@ class Comparison:
         """What would go wrong with the results that the old contract allows."""
         changes: list[Change] = []
         what, old, new = f"The result of {self.name}", self.old.result, self.new.result
-        for data in Examples(self._old_types).values(old):
+        for data in Examples(self.old_types).values(old):
             current = self._upcaster.parsed(new, data)
-            if reason := TolerantFitter(self._reader.types).misfit(new, current):
+            if reason := TolerantFitter(self.new_types).misfit(new, current):
                 cure = "Give a new field a default, or convert the old JSON with @upcast."
                 changes.append(Change(f"{what}{reason}.", cure))
             else:
@@ -93,8 +93,8 @@ class Comparison:
 
     def _meanings(self) -> Meanings:
         return Meanings(
-            self._old_types,
-            self._reader.types,
+            self.old_types,
+            self.new_types,
             self._upcaster,
             lambda name: name in self._fields_read,
             self._converts,
@@ -105,9 +105,9 @@ class Comparison:
         """The names that the code reads, other than fields that some class has kept."""
         kept = {
             field.name
-            for name, record in self._reader.types.items()
+            for name, record in self.new_types.items()
             if isinstance(record, s.Record)
-            and isinstance(before := self._old_types.get(name), s.Record)
+            and isinstance(before := self.old_types.get(name), s.Record)
             for field in record.fields
             if any(field.name == other.name for other in before.fields)
         }
@@ -115,7 +115,7 @@ class Comparison:
 
     def _converts(self, type: str, key: str) -> bool:
         """Whether a pydantic model has a "before" validator, and its source names the key."""
-        record = self._reader.types[type]
+        record = self.new_types[type]
         if not (isinstance(record, s.Record) and record.pydantic and record.custom):
             return False
         nodes = (node for root in source_of(self._reader.classes[type]) for node in ast.walk(root))

@@ -144,23 +144,14 @@ class Explorer:
         run, path = source.run, source.path if move is None else (*source.path, move)
         doubts = [source.doubt, Doubt.NONE if move is None else move.doubt]
         lines: set[Line] = set()
-
-        def side_effect(origin: str, serializer: Serializer) -> tuple[Raw, str | None]:
-            result, result_type, doubt = self._inputs.side_effect(origin, serializer)
-            doubts.append(doubt)
-            return result, result_type
-
-        stored = {run.fingerprint or "": run.change_points}
-        builds = {(run.type, run.compatibility or ""): run.build_change_points}
-        deployment = Deployment(self._marker, stored, side_effect, builds)
-        execution = Execution(self._definition, deployment)
+        execution = execution_of(self._definition, self._inputs, self._marker, run, doubts)
         with WATCHDOG:
             try:
                 execution.replay_all(WATCHDOG.each(run.turns, execution))
                 if move is not None:
                     WATCHDOG.watch(execution)
                     with self._tracing(lines):
-                        run = _advance(execution, run, move)
+                        run = advance(execution, run, move)
                 reached = Reached(source.origin, run, path, max(doubts), lines=frozenset(lines))
                 return self._note(reached, execution, source)
             except Blocked as blocked:
@@ -238,7 +229,22 @@ class Explorer:
             sys.settrace(previous)
 
 
-def _advance(execution: Execution, run: Export, move: Move) -> Export:
+def execution_of(
+    definition: Definition, inputs: Inputs, marker: str | None, run: Export, doubts: list[Doubt]
+) -> Execution:
+    """Return an execution that simulates side effects, and adds the doubt of each to `doubts`."""
+
+    def side_effect(origin: str, serializer: Serializer) -> tuple[Raw, str | None]:
+        result, result_type, doubt = inputs.side_effect(origin, serializer)
+        doubts.append(doubt)
+        return result, result_type
+
+    stored = {run.fingerprint or "": run.change_points}
+    builds = {(run.type, run.compatibility or ""): run.build_change_points}
+    return Execution(definition, Deployment(marker, stored, side_effect, builds))
+
+
+def advance(execution: Execution, run: Export, move: Move) -> Export:
     """Take one live turn, and return the run with that turn added."""
     at = execution.now if run.turns else _START_TIME
     if move.fires_timer:

@@ -11,12 +11,15 @@ from driftway.model import events as e
 from driftway.model.exports import Export
 from driftway.model.locations import format_location
 from driftway.model.status import OPEN, Block
+from driftway.release.contracts.checker import ContractChecker
 from driftway.release.findings import Coverage, Kind, Problem
+from driftway.release.lookahead.busy_loops import BusyLoops
 from driftway.release.lookahead.changed_values import reused_changes
 from driftway.release.lookahead.evidence import Verdict, judge
 from driftway.release.lookahead.explorer import MOVES, Crash, Explorer, Line, Reached, new_run
 from driftway.release.lookahead.futures import Futures, OldBuild, Request, differences
 from driftway.release.lookahead.inputs import Inputs, RealValues
+from driftway.release.lookahead.mixed_results import mixed_results
 from driftway.release.lookahead.places import Place, Variety, literals_of, place_of
 from driftway.release.lookahead.queries import query_problems
 from driftway.release.replay import blocked_problem
@@ -85,13 +88,14 @@ class LookAhead:
         if by_live_code:
             self._workflows[run.type].add_precedent(run)
 
-    def problems(self) -> Iterator[Found]:
+    def problems(self, contracts: ContractChecker) -> Iterator[Found]:
         old: dict[str, Futures] = {}
         if self._old_build is not None:
             groups = {name: workflow.groups() for name, workflow in self._workflows.items()}
             old = self._old_build.explore(Request(self._marker, groups, self._sources))
         for name, workflow in self._workflows.items():
             yield from workflow.problems(old.get(name))
+            yield from workflow.loop_problems(contracts)
 
     def coverage(self) -> Coverage:
         workflows = self._workflows.values()
@@ -105,6 +109,8 @@ class LookAhead:
         )
 
     def _learn(self, run: Export) -> None:
+        if workflow := self._workflows.get(run.type):
+            workflow.loops.learn(run)
         if self._real.learn(run) and self._old_build is not None:
             self._sources.append(run)
 
@@ -130,6 +136,7 @@ class _Workflow:
         self._failed = False
         self._precedents: list[tuple[Place, str, Problem]] = []
         self._futures_of: dict[int, list[Reached]] = {}
+        self.loops = BusyLoops(definition, self._inputs, marker)
         self.seen = self.turns = self.compared = 0
         self.waiting: Counter[Place] = Counter()
         self.chosen: list[tuple[Export, Place]] = []
@@ -217,6 +224,16 @@ class _Workflow:
                 reported |= {(id, problem.location), (None, problem.location)}
                 yield id, problem
 
+    def loop_problems(self, contracts: ContractChecker) -> Iterator[Found]:
+        """Yield what would go wrong in repeating an activity. Call this after `problems`."""
+        runs = [run for run, _ in self.chosen]
+        yield from mixed_results(self._definition, self._inputs, self._marker, contracts, runs)
+        for reached, problem in self.loops.problems():
+            run = reached.origin
+            path = self._path(run, [move.description for move in reached.path])
+            is_open = any(run is chosen for chosen in runs)
+            yield run.workflow_id if is_open else None, replace(problem, path=path)
+
     def _explore(
         self, runs: list[Export], moves: int
     ) -> tuple[list[Reached], dict[Place | str, Export]]:
@@ -227,6 +244,7 @@ class _Workflow:
         lines: dict[Line, Export] = {}
         for reached in explorer.explore(runs):
             self.turns += 1
+            self.loops.observe(reached)
             lines |= dict.fromkeys(reached.lines - lines.keys(), reached.origin)
             if reached.place is not None:
                 places.setdefault(reached.place, reached.origin)
