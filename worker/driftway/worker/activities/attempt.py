@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -142,7 +142,7 @@ class ActivityTask:
         It is not called for an abandoned attempt.
         """
         activity, attempt, step = self.activity, self.attempt, self.call.step
-        self.started_at = time.monotonic()
+        self.started_at = monotonic()
         ATTEMPT.set(attempt)
         try:
             if self._nearest_timeout(now)[0] < math.inf:
@@ -257,7 +257,7 @@ class ActivityTask:
         policy = self.call.policy
         if policy.timeout is None and policy.heartbeat_timeout is None and self.deadline is None:
             return math.inf, ""
-        clock, heartbeat_at = time.monotonic(), max(self.started_at, self.attempt.heartbeat_at)
+        clock, heartbeat_at = monotonic(), max(self.started_at, self.attempt.heartbeat_at)
         credited = 0.0 if self._credit is None else self._credit.seconds()
         if heartbeat_at != self._last_heartbeat[0]:
             # Loop lag since the last check may have come before or after this heartbeat. Assume

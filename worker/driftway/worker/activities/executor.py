@@ -35,6 +35,7 @@ class ActivityExecutor:
         self._clock = clock
         self._interceptors = interceptors
         self._meter = meter
+        self._loop = asyncio.get_running_loop()
         self._loop_lag = LoopLag()
         self._threads = anyio.CapacityLimiter(math.inf)  # Slots already limit the threads.
         self._context = contextvars.copy_context()
@@ -45,7 +46,7 @@ class ActivityExecutor:
         """Run the task in the background, and call `on_stopped` when its code has stopped."""
         # Copy the context, so that no activity sees a context variable that another has set.
         context = self._context.copy()
-        self.running[task] = asyncio.create_task(self._run(task, on_stopped), context=context)
+        self.running[task] = self._loop.create_task(self._run(task, on_stopped), context=context)
 
     def abandon_all(self) -> list[asyncio.Task[None]]:
         """Ask all activities to stop with no outcome. Return the asyncio tasks to wait for."""
