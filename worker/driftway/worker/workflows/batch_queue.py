@@ -11,7 +11,7 @@ from driftway.store.batcher import BATCH_MEMBERS
 
 T = TypeVar("T")
 
-_FULL_BATCH = 48
+_FULL_BATCH = 80
 """With this many items in a batch, a statement's fixed cost no longer matters."""
 
 
