@@ -103,3 +103,13 @@ async def test_an_invalid_index_that_a_crash_left_is_built_again(space, store, m
     # The process may also die after the build, before it has recorded the migration.
     await space.sql("DELETE FROM driftway.migrations WHERE version > $1", schema.VERSION + 1)
     assert await migrate_with_index() == ["2_index", "3_after"]
+
+
+async def test_every_table_has_a_primary_key_as_logical_replication_needs(space, store):
+    tables = """
+    SELECT relname, EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)
+    FROM pg_class c WHERE relnamespace = $1::text::regnamespace AND relkind IN ('r', 'p')
+    """
+    has_key = dict(await space.sql(tables, space.namespace))
+    assert has_key["runs"]
+    assert [table for table in has_key if not has_key[table]] == []
