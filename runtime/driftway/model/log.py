@@ -21,6 +21,19 @@ class Entry(NamedTuple):
         return " ".join([self.event, *(f"{name}={value!r}" for name, value in self.fields.items())])
 
 
+def keep_enabled(logger: logging.Logger) -> None:
+    """Undo `dictConfig` and `fileConfig`, which disable every existing logger that they omit.
+
+    An application may call them at any time, so this runs before each record.
+    """
+    logger.disabled = False
+
+
+def _enabled(logger: logging.Logger, method: str, call: Any) -> Any:
+    keep_enabled(logger)
+    return call
+
+
 def _with_fields(logger: object, method: str, call: Any) -> Any:
     return {**call, "msg": Entry(call["msg"], call.get("extra", {}))}
 
@@ -30,7 +43,7 @@ def log() -> "BoundLogger":
     # Imported on first use: structlog doubles the start-up of a command that never logs.
     from structlog.stdlib import BoundLogger, filter_by_level, render_to_log_kwargs
 
-    processors: list[Any] = [filter_by_level, render_to_log_kwargs, _with_fields]
+    processors: list[Any] = [_enabled, filter_by_level, render_to_log_kwargs, _with_fields]
     return BoundLogger(logging.getLogger("driftway"), processors, {})
 
 

@@ -4,11 +4,13 @@ import logging
 from collections.abc import MutableMapping
 from typing import Any
 
+from driftway.model.log import keep_enabled
 from driftway.workflow.runtime import FINALIZING, running
 
 
 class _WorkflowLogger(logging.LoggerAdapter[logging.Logger]):
     def isEnabledFor(self, level: int) -> bool:
+        keep_enabled(self.logger)
         runtime = running()
         silent = FINALIZING.get() if runtime is None else not runtime.live
         return not silent and super().isEnabledFor(level)

@@ -88,5 +88,8 @@ def configure(level: Level) -> None:
         )
     )
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    # The app's `dictConfig` may raise the root's level, or leave the root with no handler.
+    logging.getLogger("driftway").setLevel(level.upper())
+    logging.lastResort = handler
     install_library_filter(handler)
     logging.captureWarnings(True)
