@@ -43,7 +43,12 @@ class _Scrape(Collector):
         return self._families
 
 
-def as_text(*families: Metric) -> bytes:
+def as_text(namespace: str, *families: Metric) -> bytes:
+    """Label every series with the namespace, so that alerts can tell namespaces apart."""
+    # Not `namespace`: Prometheus uses that label for the Kubernetes namespace.
+    label = {"dw_namespace": namespace}
+    for family in families:
+        family.samples = [one._replace(labels=label | one.labels) for one in family.samples]
     return generate_latest(_Scrape(families))
 
 
@@ -51,14 +56,12 @@ def server_up(name: str, up: bool) -> Metric:
     return GaugeMetricFamily(f"driftway_{name}_up", "1 if the server answered.", value=up)
 
 
-def queue_metrics(namespace: str, queues: Sequence[QueueStatus]) -> Iterator[Metric]:
+def queue_metrics(queues: Sequence[QueueStatus]) -> Iterator[Metric]:
     """Yield the queue gauges. Every worker in the namespace reports the same values."""
     for name, (field, help_text) in _QUEUE_GAUGES.items():
-        # Not `namespace`: Prometheus uses that label for the Kubernetes namespace.
-        labels = ["dw_namespace", "queue", "marker"]
-        family = GaugeMetricFamily(f"driftway_{name}", help_text, labels=labels)
+        family = GaugeMetricFamily(f"driftway_{name}", help_text, labels=["queue", "marker"])
         for queue in queues:
-            family.add_metric([namespace, queue.queue, queue.marker or ""], getattr(queue, field))
+            family.add_metric([queue.queue, queue.marker or ""], getattr(queue, field))
         yield family
 
 

@@ -130,7 +130,8 @@ class Probes:
         snapshots = {process: snapshot for process, (_, snapshot) in enumerate(self._snapshots)}
         own = metrics.process_metrics(self._settings.compatibility or NO_MARKER, snapshots)
         return Response(
-            metrics.as_text(*self._server_metrics, *own), media_type=CONTENT_TYPE_PLAIN_0_0_4
+            metrics.as_text(self._settings.namespace, *self._server_metrics, *own),
+            media_type=CONTENT_TYPE_PLAIN_0_0_4,
         )
 
     async def _postgres_metrics(self) -> list[Metric]:
@@ -140,7 +141,7 @@ class Probes:
                 found = await queue_statuses(self._database, demand.COUNT_LIMIT)
         except (UnavailableError, TimeoutError, asyncpg.PostgresError):
             return [metrics.server_up("postgres", False)]
-        gauges = metrics.queue_metrics(self._settings.namespace, found)
+        gauges = metrics.queue_metrics(found)
         return [metrics.server_up("postgres", True), *gauges]
 
     async def _redis_metric(self) -> Metric:
