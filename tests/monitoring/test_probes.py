@@ -33,7 +33,7 @@ async def test_a_scrape_has_every_metric_that_the_alerts_and_the_dashboard_name(
             and (found("backlog", **labels), found("demand", **labels)) == (1, 2)
         ),
     )
-    assert {sample.labels["dw_namespace"] for sample in space.samples} == {space.namespace}
+    assert {sample.labels["dw_namespace"] for sample in scraped.samples} == {space.namespace}
     named = set(re.findall(r"driftway_\w+", json.dumps([alert_rules(), dashboard()])))
     assert len(named) > 15 and named - scraped.names == set()
     listed = {row[0] for row in table("docs/operations.md", "Metric")}
