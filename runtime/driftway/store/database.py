@@ -15,20 +15,23 @@ import asyncpg
 
 from driftway.model.config.settings import Settings, address_of
 from driftway.model.envelopes import SealedError
-from driftway.model.errors import SchemaError, UnavailableError
-from driftway.model.log import Outage
+from driftway.model.errors import SchemaError, UnavailableError, UsageError
+from driftway.model.log import Outage, log
 from driftway.store.constants import NOWAIT_SETTING, PLAINTEXT_REFUSED, ROUTINE_RENEWAL_SECONDS
 from driftway.store.pool import ConnectionPool
 from driftway.store.routines import RoutineSet, current_routines
+from driftway.store.sessions import LOCAL_SETTINGS, ConnectError, Connection, Failure, cause_of
 
 STATEMENT_SECONDS = 30
 """By default, a statement with no reply after this long is taken to have lost its connection."""
 _MAX_STATEMENT_SECONDS = 120
+_FIRST_PAUSE = 0.02
+WAKE_SECONDS = 30
+"""How long the first statement waits for a server that shows signs of starting up."""
 
 # A process that hangs in the middle of a transaction must not keep its locks.
-_TRANSACTION_TIMEOUTS = (
-    "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '30s'"
-)
+_TRANSACTION_SETTINGS = f"{LOCAL_SETTINGS}; SET LOCAL idle_in_transaction_session_timeout = '30s'"
+_BEGIN = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_TRANSACTION_SETTINGS}"
 
 # Postgres evaluates this condition before it calls the routine. `lock_runs` reads the setting.
 _NOWAIT_CLAUSE = f" WHERE (SELECT set_config('{NOWAIT_SETTING}', 'on', true)) IS NOT NULL"
@@ -46,6 +49,7 @@ _CONNECTION_ERRORS = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.ReadOnlySQLTransactionError,
+    asyncpg.IdleInTransactionSessionTimeoutError,
     asyncpg.InternalClientError,
 )
 
@@ -73,7 +77,7 @@ class Database:
     no way to know whether it committed.
 
     A `sibling` is another `Database` of this process that has already reached the same server. The
-    two then log an outage only once.
+    two then log an outage only once. With `primary_only`, a read-only server counts as unreachable.
     """
 
     def __init__(
@@ -85,19 +89,29 @@ class Database:
         timeout: float | None = None,
         sibling: "Database | None" = None,
         routines: RoutineSet | None = None,
+        primary_only: bool = False,
     ) -> None:
         self.namespace = settings.namespace
         self.routines = routines or current_routines()
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.envelope = settings.envelope
         self.retry_seconds = retry_seconds
-        """How long to retry in an outage. A server that was never reached fails at once."""
+        """How long to retry in an outage. With 0, not even a waking server is waited for."""
         self._url = settings.database_url
-        self._connections = ConnectionPool(self._url, connections)
+        self._connections = ConnectionPool(settings, connections, primary_only)
+        self._defaults_changed = False
+        """Whether the database's defaults have interfered since a pooler's session was checked."""
         self._timeout = timeout or STATEMENT_SECONDS
         """No reply for this long means a dead connection. It doubles for each resend."""
         self._reached: bool = sibling is not None
         self._outage: Outage = Outage("Postgres") if sibling is None else sibling._outage
+        self._locked_out: set[int] = set() if sibling is None else sibling._locked_out
+        """The `id` of each sibling whose latest attempt was refused at login."""
+
+    @property
+    def locked_out(self) -> bool:
+        """Whether Postgres refuses the login of this `Database` or of a sibling."""
+        return bool(self._locked_out)
 
     @property
     def unreachable(self) -> bool:
@@ -136,29 +150,51 @@ class Database:
         self._schedule_renewal(seconds)
 
     def _unavailable(self, error: BaseException) -> UnavailableError:
-        cause = str(error).partition("\n")[0].rstrip(".") or "no answer in time"
+        if isinstance(error, asyncpg.QueryCanceledError):
+            return UnavailableError(
+                f"Postgres cancelled a statement: {cause_of(error)}. "
+                "Exempt Driftway's role from whatever cancels its statements, and retry."
+            )
         return UnavailableError(
-            f"Postgres at {address_of(self._url)} cannot be reached: {cause}. "
+            f"Postgres at {address_of(self._url)} cannot be reached: {cause_of(error)}. "
             "Check DW_DATABASE_URL, and that the server is running."
         )
 
     async def _fetch_once(self, statement: str, args: tuple[Any, ...], timeout: float) -> list[Any]:
         connections = self._connections
-        connection, reusable = await connections.acquire(), True
+        session, reusable = await connections.acquire(), True
+        connection = session.connection
         try:
-            rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
+            if session.needs_local_settings or self._defaults_changed:
+                reusable = False
+                await connection.execute(_BEGIN, timeout=timeout)
+                try:
+                    rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
+                except asyncpg.PostgresError as error:
+                    if not isinstance(error, _CONNECTION_ERRORS):
+                        await connection.execute("ROLLBACK", timeout=timeout)
+                        reusable = True
+                    raise
+                await connection.execute("COMMIT", timeout=timeout)
+                reusable = True
+            else:
+                rows = await connection.fetch(statement, *args, timeout=timeout)
         except asyncpg.InterfaceError as error:
             if isinstance(error, ValueError):
                 raise
             reusable = False
             raise ConnectionError(str(error)) from None
+        except (asyncpg.SerializationError, asyncpg.QueryCanceledError):
+            # Behind a pooler, each transaction may meet a session with newer defaults.
+            self._defaults_changed |= session.pooled
+            raise
         except (*_CONNECTION_ERRORS, asyncio.CancelledError) as error:
             reusable = False  # Its next user would wait for a reply that may never come.
-            if isinstance(error, TimeoutError):
-                connections.drop_idle()  # They are usually dead too.
+            if isinstance(error, TimeoutError | asyncpg.ReadOnlySQLTransactionError):
+                connections.drop_idle()  # They usually have the same fault.
             raise
         finally:
-            connections.release(connection, reusable)
+            connections.release(session, reusable)
         return rows
 
     async def fetch(
@@ -192,7 +228,7 @@ class Database:
             ) from None
 
     async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
-        deadline, pause, timeout = math.inf, 0.02, self._timeout
+        deadline, pause, timeout = math.inf, _FIRST_PAUSE, self._timeout
         while True:
             try:
                 rows = await self._fetch_once(statement, args, timeout)
@@ -202,9 +238,26 @@ class Database:
                     raise LockTimeoutError(
                         "Another transaction holds this run's row in Postgres. End it, and retry."
                     ) from None
-            except _CONNECTION_ERRORS as error:
+            except (asyncpg.SerializationError, asyncpg.QueryCanceledError) as error:
+                # The server answered and rolled the statement back, so this is not an outage.
+                if pause == _FIRST_PAUSE:
+                    log().warning("Postgres aborted a statement; retrying", cause=cause_of(error))
                 deadline = min(deadline, time.monotonic() + self.retry_seconds)
-                if not self._reached or time.monotonic() > deadline:
+                if time.monotonic() > deadline:
+                    raise self._unavailable(error) from None
+            except _CONNECTION_ERRORS as error:
+                failures = error.failures if isinstance(error, ConnectError) else frozenset()
+                if Failure.LOGIN in failures:
+                    self._locked_out.add(id(self))
+                else:
+                    self._locked_out.discard(id(self))
+                if Failure.OPTION in failures and not self._reached:
+                    raise UsageError(
+                        f"Postgres refused an option in DW_DATABASE_URL: {error}. Remove it."
+                    ) from None
+                patience = self.retry_seconds if self._reached else self._first_wait(failures)
+                deadline = min(deadline, time.monotonic() + patience)
+                if time.monotonic() >= deadline:
                     raise self._unavailable(error) from None
                 if timed_out := isinstance(error, TimeoutError):
                     timeout = min(timeout * 2, _MAX_STATEMENT_SECONDS)
@@ -213,20 +266,37 @@ class Database:
             else:
                 self._reached = True
                 self._outage.ended()
+                if self._locked_out:
+                    self._locked_out.discard(id(self))
                 return rows
             await anyio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 1)
 
+    def _first_wait(self, failures: frozenset[Failure]) -> float:
+        """How long to wait for a server that was never reached. A wrong URL fails at once."""
+        waking = (
+            Failure.NOT_READY in failures
+            or (Failure.SILENT in failures and not self._connections.has_own_timeout)
+            or (Failure.READ_ONLY in failures and self._connections.several_hosts)  # A failover.
+        )
+        wrong = failures & {Failure.LOGIN, Failure.NO_DATABASE}
+        return WAKE_SECONDS if waking and self.retry_seconds and not wrong else 0
+
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
+    async def connection(self) -> AsyncIterator[Connection]:
         """Lend out one connection, for a transaction. Nothing on it is retried."""
         try:
-            connection, reusable = await self._connections.acquire(), False
+            session, reusable = await self._connections.acquire(), False
+            connection = session.connection
             try:
                 yield connection
                 reusable = not (connection.is_closed() or connection.is_in_transaction())
+            except asyncpg.InterfaceError as error:
+                if not connection.is_closed():
+                    raise
+                raise ConnectionError(str(error)) from None
             finally:
-                self._connections.release(connection, reusable)
+                self._connections.release(session, reusable)
         except _CONNECTION_ERRORS as error:
             raise self._unavailable(error) from None
 
@@ -234,8 +304,11 @@ class Database:
     async def transaction(self) -> AsyncIterator["Database"]:
         """Open a transaction, for operators' commands that read before they write. No retries."""
         try:
-            async with self.connection() as connection, connection.transaction():
-                await connection.execute(_TRANSACTION_TIMEOUTS)
+            async with (
+                self.connection() as connection,
+                connection.transaction(isolation="read_committed"),
+            ):
+                await connection.execute(f"{_TRANSACTION_SETTINGS}; SET LOCAL lock_timeout = '5s'")
                 yield Transaction(self, connection)
         except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
             raise LockTimeoutError(
@@ -247,13 +320,14 @@ class Database:
         if self._renewal is not None:
             self._renewal.cancel()
             self._renewal = None
+        self._locked_out.discard(id(self))
         self._connections.close()
 
 
 class Transaction(Database):
     """A `Database` whose statements all run in one open transaction, which the caller owns."""
 
-    def __init__(self, database: Database, connection: "asyncpg.Connection[Any]") -> None:
+    def __init__(self, database: Database, connection: Connection) -> None:
         self.namespace = database.namespace
         self.routines = database.routines
         self.envelope = database.envelope

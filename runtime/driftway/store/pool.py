@@ -4,51 +4,73 @@ asyncpg's own pool starts a task for every release, which costs more than a shor
 """
 
 import asyncio
-from typing import Any, TypeAlias
+from contextlib import suppress
+from contextvars import Context
 
-import asyncpg
-
+from driftway.model.config.postgres_url import parse_postgres_url
+from driftway.model.config.settings import Settings
 from driftway.model.errors import UsageError
+from driftway.model.log import log
+from driftway.store.primary import PrimaryFinder
+from driftway.store.sessions import Session, SessionOpener
 
 CONNECT_SECONDS = 5
-_STATEMENT_CACHE_SIZE = 100
-
-# The setting lets the server notice a client that has vanished. It is not a start-up parameter
-# because PgBouncer would refuse that. The query detects a pooler: a pooler reports a made-up
-# process id to its client, so behind one the query returns no row.
-_SETUP = "SET tcp_user_timeout = '30s'; SELECT WHERE pg_backend_pid() = {:d}"
-
-Connection: TypeAlias = "asyncpg.Connection[Any]"
+_WATCH_SECONDS = 0.75
+"""With several hosts, a connection in use for a whole period makes the pool ask the others."""
 
 
 class ConnectionPool:
-    """Opens up to `size` connections on demand, and keeps the idle ones for reuse."""
+    """Opens up to `size` connections on demand, and keeps the idle ones for reuse.
 
-    def __init__(self, url: str, size: int) -> None:
-        self._url = url
+    When another host of the URL takes over, it closes the connections to the old one. Their
+    statements then fail as on any lost connection, and `Database` resends them.
+    """
+
+    def __init__(self, settings: Settings, size: int, primary_only: bool) -> None:
+        url = parse_postgres_url(settings.database_url)
+        self.several_hosts = len(url.hosts) > 1
+        self.has_own_timeout = url.connect_timeout is not None
+        opener = SessionOpener(
+            settings.database_password_callback,
+            url.connect_timeout or CONNECT_SECONDS,
+            primary_only=primary_only or url.primary_only,
+            timelines=self.several_hosts,
+        )
+        self._finder = PrimaryFinder(url.hosts, opener)
         self._capacity = asyncio.Semaphore(size)
-        self._idle: list[Connection] = []
-        self._behind_pooler = False
-        self.open: set[Connection] = set()
+        self._idle: list[Session] = []
+        self._open: set[Session] = set()
+        self._slow: set[Session] = set()
+        """The sessions that have been in use since the last look."""
+        self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
-    async def acquire(self) -> Connection:
-        """Return the size recently used connection, whose server process has cached its plans."""
+    async def acquire(self) -> Session:
+        """Return the most recently used connection, whose server process has cached its plans."""
         await self._capacity.acquire()
         while self._idle:
-            if not (connection := self._idle.pop()).is_closed():
-                return connection
-            self._drop(connection)
-        try:
-            return await self._connect()
-        except BaseException:
-            self._capacity.release()
-            raise
-
-    def release(self, connection: Connection, reusable: bool) -> None:
-        if reusable:
-            self._idle.append(connection)
+            if not (session := self._idle.pop()).connection.is_closed():
+                break
+            self._drop(session)
         else:
-            self._drop(connection)
+            try:
+                session = await self._finder.connect()
+            except BaseException:
+                self._capacity.release()
+                raise
+            for old in list(self._open):
+                if old.host != session.host and 0 < old.timeline < session.timeline:
+                    self._drop(old)
+            self._open.add(session)
+        if self.several_hosts and self._watch is None:
+            self._look_later()
+        return session
+
+    def release(self, session: Session, reusable: bool) -> None:
+        self._slow.discard(session)
+        if reusable:
+            self._idle.append(session)
+        else:
+            self._drop(session)
         self._capacity.release()
 
     def drop_idle(self) -> None:
@@ -56,46 +78,37 @@ class ConnectionPool:
             self._drop(self._idle.pop())
 
     def close(self) -> None:
+        if self._watch is not None:
+            self._watch.cancel()
+            self._watch = None
         self._idle.clear()
-        for connection in list(self.open):
-            self._drop(connection)
+        for session in list(self._open):
+            self._drop(session)
 
-    def _drop(self, connection: Connection) -> None:
-        self.open.discard(connection)
-        connection.terminate()
+    def _drop(self, session: Session) -> None:
+        self._open.discard(session)
+        self._slow.discard(session)
+        session.connection.terminate()
 
-    async def _connect(self) -> Connection:
-        # A pooler may use a different server connection for each transaction. A named prepared
-        # statement would be missing there, or belong to another client, so none are cached.
-        cached = not self._behind_pooler
-        try:
-            connection = await asyncpg.connect(
-                self._url,
-                timeout=CONNECT_SECONDS,
-                statement_cache_size=_STATEMENT_CACHE_SIZE if cached else 0,
-                server_settings={"application_name": "driftway"},
-            )
-        except OSError:
-            raise  # A certificate error is also a ValueError, but not a malformed URL.
-        except (ValueError, IndexError):
-            # The parser's own message may quote part of the password.
-            raise UsageError(
-                "DW_DATABASE_URL is malformed. Write postgresql://user:password@host:port/database"
-                " and percent-encode any special characters."
-            ) from None
-        except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
-            raise ConnectionError(str(error)) from None  # Such as a wrong password.
-        self.open.add(connection)
-        try:
-            setup = _SETUP.format(connection.get_server_pid())
-            direct = await connection.execute(setup, timeout=CONNECT_SECONDS) == "SELECT 1"
-        except BaseException as error:
-            self._drop(connection)
-            if isinstance(error, asyncpg.PostgresError | asyncpg.InterfaceError):
-                raise ConnectionError(str(error)) from None
-            raise
-        if cached and not direct:
-            self._behind_pooler = True
-            self._drop(connection)
-            return await self._connect()
-        return connection
+    def _look_later(self) -> None:
+        self._slow = self._open.difference(self._idle)
+        self._watch = None
+        if self._slow:
+            loop = asyncio.get_running_loop()
+            self._watch = loop.call_later(_WATCH_SECONDS, self._look, context=Context())
+
+    def _look(self) -> None:
+        if self._slow:
+            self._watch = asyncio.create_task(self._leave_replaced_hosts())
+        else:
+            self._look_later()
+
+    async def _leave_replaced_hosts(self) -> None:
+        for host, slow in {session.host: session for session in self._slow}.items():
+            with suppress(UsageError):  # The next connection reports it to a caller.
+                if await self._finder.is_replaced(slow):
+                    log().warning("Another Postgres host has taken over", previous=host.name)
+                    for session in list(self._open):
+                        if session.host == host:
+                            self._drop(session)
+        self._look_later()

@@ -17,8 +17,8 @@ import asyncpg
 
 from driftway.model.errors import SchemaError
 from driftway.store.database import Database, LockTimeoutError, MissingRoutinesError
-from driftway.store.pool import Connection
 from driftway.store.routines import SQL, read_sql
+from driftway.store.sessions import LOCAL_SETTINGS, Connection
 
 MIGRATIONS = sorted(SQL.glob("migrations/*.sql"))
 VERSION = len(MIGRATIONS)
@@ -161,7 +161,7 @@ async def _migration_lock(database: Database) -> AsyncIterator[Connection]:
         connection.transaction(isolation="read_committed"),
     ):
         if locked := await connection.execute(_TRY_LOCK, database.namespace) == "SELECT 1":
-            await connection.execute(_TIMEOUTS)
+            await connection.execute(f"{LOCAL_SETTINGS}; {_TIMEOUTS}")
             yield connection
     if not locked:
         raise _MigrationInProgressError

@@ -37,7 +37,7 @@ from driftway.client.selection import Selection, select
 from driftway.client.views import RunSummary, check_limit, summary_of
 from driftway.model.admin import QueueLimits
 from driftway.model.attributes import Given, check_attributes
-from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
 from driftway.model.config.settings import Settings, load_settings
 from driftway.model.errors import UsageError
 from driftway.model.events import SignalReceived, Start
@@ -165,6 +165,7 @@ class Client:
         *,
         database_url: str | None = None,
         redis_url: str | None = None,
+        database_password_callback: PasswordSetting = None,
         namespace: str | None = None,
         compatibility: str | None = None,
         payload_codec: CodecSetting = None,
@@ -174,6 +175,7 @@ class Client:
             load_settings,
             database_url=database_url,
             redis_url=redis_url,
+            database_password_callback=database_password_callback,
             namespace=namespace,
             compatibility=compatibility,
             payload_codec=payload_codec,

@@ -28,7 +28,7 @@ from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
 from driftway.client.snapshot import RunSnapshot
-from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
 from driftway.model.config.settings import Settings, read_variable
 from driftway.model.errors import UsageError
 from driftway.model.names import Duration
@@ -253,6 +253,7 @@ class SyncClient:
         *,
         database_url: str | None = None,
         redis_url: str | None = None,
+        database_password_callback: PasswordSetting = None,
         namespace: str | None = None,
         compatibility: str | None = None,
         payload_codec: CodecSetting = None,
@@ -261,6 +262,7 @@ class SyncClient:
         self._inner = Client(
             database_url=database_url,
             redis_url=redis_url,
+            database_password_callback=database_password_callback,
             namespace=namespace,
             compatibility=compatibility,
             payload_codec=payload_codec,

@@ -113,6 +113,9 @@ class Probes:
         return self._clock() - oldest > LONGEST_STALL * self._settings.heartbeat_ttl
 
     async def _health(self, request: Request) -> Response:
+        if any(snapshot.locked_out for _, snapshot in self._snapshots):
+            # Unlike an outage, a restart can fix this: the new process reads the new secret.
+            return PlainTextResponse("Postgres refuses the login\n", 503)
         return PlainTextResponse("stuck\n", 503) if self._stuck() else PlainTextResponse("ok\n")
 
     async def _readiness(self, request: Request) -> Response:

@@ -34,7 +34,12 @@ async def hold(
     async def renew() -> None:
         # The timeout replaces a stalled connection while there is still time to renew.
         database = Database(
-            settings, retry_seconds=math.inf, connections=1, timeout=max(period, 2), sibling=beside
+            settings,
+            retry_seconds=math.inf,
+            connections=1,
+            timeout=max(period, 2),
+            sibling=beside,
+            primary_only=True,
         )
         try:
             while True:
@@ -52,7 +57,11 @@ async def hold(
     renewing = own_loop.create_task(renew())
 
     def run() -> None:
-        with contextlib.closing(own_loop), contextlib.suppress(asyncio.CancelledError):
+        # The runner lets the pool's cancelled tasks finish before it closes the loop.
+        with (
+            asyncio.Runner(loop_factory=lambda: own_loop),
+            contextlib.suppress(asyncio.CancelledError),
+        ):
             own_loop.run_until_complete(renewing)
 
     threading.Thread(target=run, name="driftway-lease", daemon=True).start()

@@ -36,6 +36,8 @@ class MetricsSnapshot(Struct, frozen=True):
     attempts: dict[str, Histogram] = {}
     counts: list[tuple[str, tuple[str, ...], int]] = []
     """Each counter's name, label values and total."""
+    locked_out: bool = False
+    """Whether Postgres refuses the worker's login, as after a change of password."""
 
 
 def _empty_histogram() -> Histogram:

@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any, Literal, Self
 
 import anyio
+from msgspec.structs import replace
 
 from driftway.definition import App
-from driftway.model.config.plugins import CodecSetting, InterceptorsSetting
+from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
 from driftway.model.config.settings import load_settings
 from driftway.model.errors import UsageError
 from driftway.model.events import SCHEDULING
@@ -70,6 +71,7 @@ class Worker:
         only: Literal["workflows", "activities"] | None = None,
         database_url: str | None = None,
         redis_url: str | None = None,
+        database_password_callback: PasswordSetting = None,
         namespace: str | None = None,
         compatibility: str | None = None,
         supported: str | Iterable[str] | None = None,
@@ -87,6 +89,7 @@ class Worker:
         self.settings = load_settings(
             database_url=database_url,
             redis_url=redis_url,
+            database_password_callback=database_password_callback,
             namespace=namespace,
             compatibility=compatibility,
             supported=supported,
@@ -147,7 +150,9 @@ class Worker:
         asyncio.run(Worker(orders).run())
         ```
         """
-        database = Database(self.settings, retry_seconds=math.inf, timeout=REPLY_TIMEOUT_SECONDS)
+        database = Database(
+            self.settings, retry_seconds=math.inf, timeout=REPLY_TIMEOUT_SECONDS, primary_only=True
+        )
         self._database = database
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
@@ -191,9 +196,11 @@ class Worker:
         session, database = self._session, self._database
         reached = database is not None and not database.unreachable
         ready = reached and self._ready.is_set() and not self._stopping.is_set()
+        locked_out = database is not None and database.locked_out
         if self._meter is None:
-            return MetricsSnapshot(ready)
-        return self._meter.read(ready, [] if session is None else session.slots())
+            return MetricsSnapshot(ready, locked_out=locked_out)
+        snapshot = self._meter.read(ready, [] if session is None else session.slots())
+        return replace(snapshot, locked_out=locked_out)
 
     async def catch_up(self) -> None:
         """Look for due work at once. The test kit calls this after it moves the clock."""

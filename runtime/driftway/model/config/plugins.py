@@ -1,9 +1,10 @@
-"""Importing the payload codec and the interceptors that the settings name."""
+"""Importing the payload codec, interceptors and password callback that the settings name."""
 
+import asyncio
 import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from driftway.model.envelopes import NO_CODEC, PayloadCodec, PayloadEnvelope
@@ -14,9 +15,10 @@ from driftway.model.payloads.serializer import one_line
 
 CodecSetting = PayloadCodec | str | None
 InterceptorsSetting = Iterable[Interceptor | str] | Interceptor | str | None
+PasswordSetting = Callable[[], str | Awaitable[str]] | str | None
 
 
-def _load_object(given: object, what: str) -> object:
+def _load_object(given: object, what: str, call: bool = True) -> object:
     """Resolve a `module:name` string, and call a class or a function to get the object."""
     found = given
     try:
@@ -27,7 +29,8 @@ def _load_object(given: object, what: str) -> object:
             if (here := str(Path.cwd())) not in sys.path:
                 sys.path.append(here)  # Last, so that it shadows nothing.
             found = pkgutil.resolve_name(f"{module}:{name}")
-        return found() if inspect.isclass(found) or inspect.isroutine(found) else found
+        is_factory = inspect.isclass(found) or inspect.isroutine(found)
+        return found() if call and is_factory else found  # type: ignore[operator]
     except UsageError:
         raise
     except Exception as error:
@@ -36,6 +39,21 @@ def _load_object(given: object, what: str) -> object:
             f"{what} cannot be loaded: {type(error).__name__}: {one_line(error)}. "
             "Name an object in a module that is installed, or is in the current folder."
         ) from error
+
+
+async def fetch_password(given: PasswordSetting) -> str | None:
+    """Call the password callback, if there is one. It is imported only when it is first needed."""
+    if given is None:
+        return None
+    what = "The password callback (DW_DATABASE_PASSWORD_CALLBACK)"
+    if not callable(callback := _load_object(given, what, call=False)):
+        raise UsageError(f"{what} is {type(callback).__name__}. Give a function.")
+    password = await asyncio.to_thread(callback)  # Cloud SDKs block while they fetch a token.
+    if inspect.isawaitable(password):
+        password = await password
+    if not isinstance(password, str):
+        raise UsageError(f"{what} returned {type(password).__name__}. Return a str.")
+    return password.rstrip("\r\n")  # As read from a file.
 
 
 def load_envelope(given: CodecSetting) -> PayloadEnvelope:

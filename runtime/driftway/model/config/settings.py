@@ -15,9 +15,11 @@ from msgspec import Struct
 from driftway.model.config.plugins import (
     CodecSetting,
     InterceptorsSetting,
+    PasswordSetting,
     load_envelope,
     load_interceptors,
 )
+from driftway.model.config.postgres_url import parse_postgres_url
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.interceptors import InterceptorChain
@@ -48,6 +50,8 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     database_url: str
     redis_url: str
+    database_password_callback: PasswordSetting = None
+    """A function, or its `module:name`, that returns the password for each new connection."""
     namespace: str = DEFAULT_NAMESPACE
     compatibility: str | None = None
     supported: tuple[str, ...] = ()
@@ -60,6 +64,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         return {
             "database_url": self.database_url,
             "redis_url": self.redis_url,
+            "database_password_callback": self.database_password_callback or "",
             "namespace": self.namespace,
             "payload_codec": "" if self.envelope.codec is None else self.envelope.codec,
             "interceptors": self.interceptors.members if self.interceptors else (),
@@ -172,6 +177,7 @@ def load_settings(
     heartbeat_ttl: Duration | None = None,
     payload_codec: CodecSetting = None,
     interceptors: InterceptorsSetting = None,
+    database_password_callback: PasswordSetting = None,
 ) -> Settings:
     """Load the settings. A keyword overrides its environment variable.
 
@@ -186,8 +192,13 @@ def load_settings(
         payload_codec = read_variable("DW_PAYLOAD_CODEC")
     if interceptors is None:
         interceptors = read_variable("DW_INTERCEPTORS")
+    if database_password_callback is None:
+        database_password_callback = read_variable("DW_DATABASE_PASSWORD_CALLBACK")
+    database_url = _url(database_url, "DW_DATABASE_URL", _POSTGRES)
+    parse_postgres_url(database_url)  # Refuse a bad option before anything connects.
     return Settings(
-        database_url=_url(database_url, "DW_DATABASE_URL", _POSTGRES),
+        database_url=database_url,
+        database_password_callback=database_password_callback or None,
         redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
         namespace=_namespace(
             _unquote(namespace) or read_variable("DW_NAMESPACE") or DEFAULT_NAMESPACE
