@@ -1,6 +1,6 @@
 import pytest
 
-from driftway.model.ids import new_id
+from driftway.model.ids import new_id, new_turn_id
 from driftway.store import schema
 from driftway.store.results import LeaseLost
 from driftway.store.writes import runs, turns, workers
@@ -48,7 +48,8 @@ class Store:
         ending = ("completed", "{}") if close else (None, None)
         return turns.Commit(
             row.id, row.seq, row.read, row.sent, row.now, "[]", None, row.marker, None,
-            *ending, (), new, extras,
+            *ending, (), new, extras, new_turn_id(), row.last_turn,
+            row.entry_ids and row.entry_ids[-1],
         )  # fmt: skip
 
     async def commit(self, member, *commits):

@@ -18,9 +18,10 @@ from tests.store.conftest import Store
 async def test_of_two_turns_from_one_state_only_the_first_commits(space, store):
     first, second = await store.join(), await store.join()
     [id] = await store.start()
-    turn = store.turn(await store.load(id), tasks=[1])
+    row = await store.load(id)
+    turn, rival = store.turn(row, tasks=[1]), store.turn(row, tasks=[1])
     assert await store.commit(first, turn) == [TurnOutcome.COMMITTED]
-    assert await store.commit(second, turn) == [TurnOutcome.CONFLICT]
+    assert await store.commit(second, rival) == [TurnOutcome.CONFLICT]
     assert await space.sql("SELECT seq, worker::text FROM driftway.history") == [(1, first.id)]
     assert len(await space.sql("SELECT FROM driftway.tasks")) == 1
 

@@ -26,9 +26,22 @@ def run_id_of(chain: str, generation: int) -> str:
     return f"{chain}.{generation}" if generation else chain
 
 
-def task_key(run_id: str, step: int) -> str:
-    """Return the key of an activity's task, which is also its idempotency key."""
-    return f"{run_id}:{step}"
+def new_turn_id() -> int:
+    """Return a random id for a turn. Its number is given out again if a failover loses the turn."""
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+def task_key(chain: str, generation: int, step: int, turn_id: int | None) -> str:
+    """Return the key of an activity's task, which is also its idempotency key.
+
+    It includes part of the id of the turn that made the call, so a call that replaces a lost one
+    gets another key. That part has ten digits, which clients of schema 10 accept in a token.
+
+    With no `turn_id`, this is the plain key that workers of schema 10 and earlier expect.
+    """
+    if turn_id is None:
+        return f"{run_id_of(chain, generation)}:{step}"
+    return f"{chain}.{turn_id % 10**10:010}:{step}"
 
 
 def tick_id(schedule: str, tick: datetime) -> str:

@@ -17,6 +17,8 @@ SQL = Path(__file__).with_name("sql")
 
 _CONSTANT = re.compile(r"\{\{([A-Z_]+)\}\}")
 _DEFINITION = re.compile(rf"FUNCTION {DEFAULT_NAMESPACE}\.(\w+)\(")
+_READ_ONLY = re.compile(rf"FUNCTION {DEFAULT_NAMESPACE}\.(\w+)\([^$]*\b(?:STABLE|IMMUTABLE) AS ")
+_WRITE = re.compile(r"\b(?:INSERT|UPDATE|DELETE)\b")
 _CALL = re.compile(rf"{DEFAULT_NAMESPACE}\.(\w+)\(")
 
 
@@ -39,8 +41,14 @@ class RoutineSet:
         self.script = script
         self.hash = hashlib.sha256(script.encode()).hexdigest()[:12]
         self.names = frozenset(_DEFINITION.findall(script))
+        self._volatile = self.names - {*_READ_ONLY.findall(script), "now"}
         self.qualify = lru_cache(maxsize=512)(self._qualify)
         """Rewrite a statement for a namespace, and make it call this set's routines."""
+
+    def may_write(self, qualified: str) -> bool:
+        """Whether a statement from `qualify` changes rows, or calls a routine that can."""
+        calls = (f".{name}_{self.hash}(" for name in self._volatile)
+        return bool(_WRITE.search(qualified)) or any(call in qualified for call in calls)
 
     def _qualify(self, statement: str, namespace: str) -> str:
         def versioned(call: re.Match[str]) -> str:

@@ -126,11 +126,11 @@ SELECT step, name, queue, attempt, crashes,
                GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE,
        lapses_at IS NOT NULL,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END
-FROM driftway.tasks t WHERE key > $1 || ':' AND key < $1 || ';' ORDER BY step LIMIT $2
+FROM driftway.tasks t WHERE key > $1 AND key < $1 || '~' AND generation = $2 ORDER BY step LIMIT $3
 """
 _QUEUED_ACTIVITIES = """
 SELECT DISTINCT queue, name FROM driftway.tasks
-WHERE key > $1 || ':' AND key < $1 || ';'
+WHERE key > $1 AND key < $1 || '~' AND generation = $2
   AND due_at IS NOT NULL AND fatal IS NULL AND lapses_at IS NULL
 """
 _INBOX = """
@@ -186,12 +186,13 @@ async def history(database: Database, run: RunRow, *, redact: bool = False) -> l
 
 
 async def tasks(database: Database, run: RunRow, limit: int | None = None) -> list[TaskRow]:
-    return [TaskRow(*row) for row in await database.fetch(_TASKS, run.run_id, limit)]
+    return [TaskRow(*row) for row in await database.fetch(_TASKS, run.chain, run.generation, limit)]
 
 
 async def queued_activities(database: Database, run: RunRow) -> list[tuple[str, str]]:
     """Return each distinct queue and name among the run's activities that need a worker."""
-    return [(queue, name) for queue, name in await database.fetch(_QUEUED_ACTIVITIES, run.run_id)]
+    rows = await database.fetch(_QUEUED_ACTIVITIES, run.chain, run.generation)
+    return [(queue, name) for queue, name in rows]
 
 
 async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:

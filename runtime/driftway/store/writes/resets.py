@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from driftway.model import events as e
 from driftway.model.attributes import Value
-from driftway.model.ids import new_id, run_id_of, task_key
+from driftway.model.ids import new_id, new_turn_id, task_key
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import Notification, call_for_notifications
@@ -35,6 +35,7 @@ _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent =
 _OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
 _ARCHIVE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
+_NEEDS_PLAIN_KEYS = "SELECT FROM driftway.workers WHERE plain_keys LIMIT 1"
 _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 17))})"
 
 
@@ -63,11 +64,13 @@ async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Noti
 
 
 async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification]:
-    run_id, write = run_id_of(run.chain, run.generation + 1), transaction.envelope.write
+    write = transaction.envelope.write
     archived = new_id()
     await transaction.fetch(_ARCHIVE_ATTRIBUTES, run.chain, archived)
     await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))
     activities = new.activities
+    turn_id = None if await transaction.fetch(_NEEDS_PLAIN_KEYS) else new_turn_id()
+    keys = {a.step: task_key(run.chain, run.generation + 1, a.step, turn_id) for a in activities}
     notifications = await call_for_notifications(
         transaction,
         _RESET,
@@ -81,7 +84,7 @@ async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Not
         list(map(write, new.messages)),
         new.children,
         new.cancelled,
-        [task_key(run_id, activity.step) for activity in activities],
+        list(keys.values()),
         [activity.step for activity in activities],
         [activity.queue or run.queue for activity in activities],
         [activity.name for activity in activities],
@@ -89,7 +92,7 @@ async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Not
         [activity.policy.total_timeout for activity in activities],
         payloads=True,
     )
-    keyed = {task_key(run_id, a.step): key for a in new.activities if (key := a.policy.limit_key)}
+    keyed = {keys[a.step]: key for a in new.activities if (key := a.policy.limit_key)}
     if keyed:
         await queue_limits.key_tasks(transaction, keyed)
     return notifications

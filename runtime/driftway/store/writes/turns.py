@@ -38,6 +38,8 @@ class LoadRequest(Struct, frozen=True, gc=False):
     """Return history even if the inbox is empty."""
     entries: int | None
     """How many inbox entries to return. None means all of them."""
+    known_turn: int | None = None
+    """The id of the turn `known_seq`."""
 
 
 class LoadedRun(Struct):
@@ -77,6 +79,19 @@ class LoadedRun(Struct):
     """The bytes of its start, history and inbox."""
     truncated: bool = False
     """The load's byte budget ran out at this row. Ask again for the runs that are missing."""
+    continues: bool = False
+    """History has the turn that the caller knew, so `turns` follows it. Otherwise `turns` starts
+    at the beginning: the run has continued as new, or a failover has lost that turn."""
+    last_turn: int | None = None
+    """The id of the turn `seq`, if history has one."""
+    turn_ids: list[int] | None = None
+    """The id of each of `turns`."""
+    entry_ids: list[int] | None = None
+    """The id of each entry of `inbox`."""
+    sticky_worker: str | None = None
+    """Another live worker that has this run's long history cached. No history was loaded."""
+    plain_keys: bool = False
+    """Workers of an earlier release are running, and new tasks need keys that they can find."""
     codec_error: SealedError | None = None
     """Why some of the row's text is still in its envelope."""
 
@@ -120,7 +135,12 @@ class NewChild(Struct, frozen=True):
 class Cancel(Struct, frozen=True):
     run: str
     target: str
-    """The key of a task, or the run id of a child."""
+    """The run id of a child."""
+
+
+class TaskCancel(Struct, frozen=True):
+    run: str
+    step: int
 
 
 class LimitKey(Struct, frozen=True):
@@ -161,7 +181,7 @@ class Extras(Struct, omit_defaults=True):
     replies: list[NewReply] = []
     children: list[NewChild] = []
     child_cancels: list[Cancel] = []
-    task_cancels: list[Cancel] = []
+    task_cancels: list[TaskCancel] = []
     limit_keys: list[LimitKey] = []
     needs_finalize: list[str] = []
     """Closing runs that have a parent to notify, or steps that are still open."""
@@ -169,7 +189,7 @@ class Extras(Struct, omit_defaults=True):
 
 
 class Commit(Struct, gc=False):
-    """Everything that one turn writes. `seq` and `read_from` are its fence."""
+    """Everything that one turn writes. `seq`, `read_from` and the ids it saw are its fence."""
 
     run: str
     seq: int
@@ -187,6 +207,13 @@ class Commit(Struct, gc=False):
     """The keys of local tasks whose outcomes are among `events`."""
     tasks: list[NewTask]
     extras: Extras | None
+    turn_id: int
+    last_turn: int | None
+    """The id of the turn `seq`."""
+    last_entry: int | None
+    """The id of the inbox entry `read_to`, if the turn consumed any."""
+    sticky: bool = False
+    """The run is costly to replay, so other workers should pass its wake-ups to this one."""
     adopted: bool = False
     """This turn gives the run its first compatibility marker."""
 
@@ -227,18 +254,24 @@ _LIFTED_BY_CANCEL = (LimitError.__name__, UnknownInputError.__name__)
 _LOAD = f"""
 SELECT {", ".join(LoadedRun.__struct_fields__)} FROM (
     SELECT *, weight AS size, cut AS truncated, NULL AS codec_error
-    FROM driftway.load_runs($1, $2, $3, $4, $5, $6)) loaded
+    FROM driftway.load_runs($1, $2, $3, $4, $5, $6, $7, $8)) loaded
 """
-_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5, $6)"
+_REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5, $6, $7)"
 _HAND_OFF = "SELECT * FROM driftway.hand_off_or_block($1)"
 
 
 async def load(
-    database: Database, requests: Sequence[LoadRequest], budget: int | None = None
+    database: Database,
+    requests: Sequence[LoadRequest],
+    budget: int | None = None,
+    worker: str | None = None,
 ) -> list[LoadedRun]:
-    """Load runs, stopping after `budget` bytes. Their text comes back as plain JSON."""
-    batch = columns(requests, "run", "known_seq", "forced", "entries")
-    rows = await database.fetch(_LOAD, *batch, HISTORY_PAGE_BYTES // len(requests), budget)
+    """Load runs, stopping after `budget` bytes. Their text comes back as plain JSON.
+
+    Only a load that names its `worker` can find a `sticky_worker`.
+    """
+    batch = columns(requests, "run", "known_seq", "known_turn", "forced", "entries")
+    rows = await database.fetch(_LOAD, *batch, HISTORY_PAGE_BYTES // len(requests), budget, worker)
     loaded = [LoadedRun(*row) for row in rows]
     if database.envelope.codec is not None:
         for run in loaded:
@@ -285,6 +318,10 @@ async def commit(
         "_fingerprints::text[]": array_literal([turn.fingerprint for turn in commits]),
         "_statuses::text[]": array_literal([turn.status for turn in commits]),
         "_outcomes": [turn.outcome for turn in commits],
+        "_turn_ids::bigint[]": array_literal([turn.turn_id for turn in commits]),
+        "_last_turns::bigint[]": array_literal([turn.last_turn for turn in commits]),
+        "_last_entries::bigint[]": array_literal([turn.last_entry for turn in commits]),
+        "_sticky::uuid[]": array_literal([turn.run for turn in commits if turn.sticky]),
         "_done_runs::uuid[]": array_literal(
             [turn.run for turn in commits for _ in turn.finished_tasks]
         ),
@@ -329,7 +366,7 @@ async def refuse(
     database: Database, code: str, refusals: Sequence[tuple[LoadedRun, Block]]
 ) -> tuple[dict[str, RefusalOutcome], list[Notification]]:
     """Record that the build `code` cannot advance these runs, each as it was loaded."""
-    runs = columns([row for row, _ in refusals], "id", "seq", "sent")
+    runs = columns([row for row, _ in refusals], "id", "seq", "last_turn", "sent")
     blocks = [_encode_block(block, database) for _, block in refusals]
     are_limits = [block.error in _LIFTED_BY_CANCEL for _, block in refusals]
     # Only this write needs the plaintext check. A worker's other writes need its lease, which a

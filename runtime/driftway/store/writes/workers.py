@@ -98,8 +98,9 @@ SELECT change_points FROM driftway.definitions WHERE type = $1 AND fingerprint =
 _JOIN = """
 INSERT INTO driftway.workers
     (id, name, code, marker, markers, queues, workflows, fingerprints, activities, expires_at,
-     has_codec)
-SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(secs => $10), $11
+     has_codec, plain_keys)
+SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(secs => $10), $11,
+       false
 WHERE driftway.check_worker_codec($11)
 ON CONFLICT DO NOTHING
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from driftway.model.interceptors import ClosedRun
 from driftway.model.limits import MIB
 from driftway.model.status import Status
 from driftway.replay import Blocked, Execution
-from driftway.store.writes.turns import Commit, LoadedRun
+from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest
 from driftway.worker.workflows.watchdog import WATCHDOG, Overrun
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ MAX_GARBAGE_BYTES = 64 * MIB
 class CachedRun:
     """A run's execution, replayed up to the turn `seq`. Use it inside `with WATCHDOG`."""
 
-    __slots__ = ("events", "execution", "row", "seq", "size")
+    __slots__ = ("_turn_ids", "events", "execution", "row", "seq", "size")
     _garbage: ClassVar[int] = 0
 
     def __init__(self, execution: Execution, row: LoadedRun) -> None:
@@ -36,35 +37,48 @@ class CachedRun:
         self.row = row
         """The run's row, as it was last loaded or committed."""
         self.seq = row.base_seq
+        self._turn_ids = array("q")
         self.events = 0
         self.size = 0
         """The length of its history's text, which serves as an estimate of its memory."""
+
+    def request(self, *, forced: bool, entries: int | None) -> LoadRequest:
+        """Return the request for what has happened to the run since the turn `seq`."""
+        known_turn = self._turn_ids[-1] if self._turn_ids else None
+        return LoadRequest(self.row.id, self.seq, forced, entries, known_turn)
+
+    def has_turn(self, seq: int, turn_id: int) -> bool:
+        """Whether this very turn is part of the history that the execution has been through."""
+        position = seq - self.row.base_seq - 1
+        return 0 <= position < len(self._turn_ids) and self._turn_ids[position] == turn_id
 
     def catch_up(self, row: LoadedRun) -> bool:
         """Replay the page of history that came with the row. Return False if there is more."""
         self.row = row
         if row.turns:
             self.call(self.execution.replay_all, self._turns(row))
-        row.times = row.turns = None
+        row.times = row.turns = row.turn_ids = None
         return self.seq >= row.seq
 
     def _turns(self, row: LoadedRun) -> Iterator[Turn]:
-        for at, text in zip(row.times or (), row.turns or (), strict=True):
+        page = zip(row.times or (), row.turns or (), row.turn_ids or (), strict=True)
+        for at, text, turn_id in page:
             WATCHDOG.watch(self.execution)  # The time limit applies to each turn separately.
             events = self.decode(decode_events, text)
-            self._count_turn(len(events), text)
+            self._count_turn(len(events), text, turn_id)
             yield Turn(at, events)
 
     def apply(self, commit: Commit, event_count: int) -> None:
         """Bring the row up to date with a commit that has succeeded."""
         row = self.row
-        row.read, row.inbox, row.start = commit.read_to, None, None
+        row.read, row.inbox, row.entry_ids, row.start = commit.read_to, None, None, None
         if commit.events is not None:
-            self._count_turn(event_count, commit.events)
-            row.seq = self.seq
+            self._count_turn(event_count, commit.events, commit.turn_id)
+            row.seq, row.last_turn = self.seq, commit.turn_id
 
-    def _count_turn(self, events: int, text: str) -> None:
+    def _count_turn(self, events: int, text: str, turn_id: int) -> None:
         self.seq += 1
+        self._turn_ids.append(turn_id)
         self.events += events
         self.size += len(text)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from driftway.model import events as e
 from driftway.model.errors import LimitError
 from driftway.model.failures import Failure
-from driftway.model.ids import new_id, run_id_of, task_key
+from driftway.model.ids import new_id, new_turn_id, run_id_of, task_key
 from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES
 from driftway.model.status import status_after
 from driftway.store.writes import turns as t
@@ -99,6 +99,9 @@ def plan(
         finished_tasks=finished_tasks,
         tasks=[],
         extras=None,
+        turn_id=new_turn_id(),
+        last_turn=row.last_turn,
+        last_entry=row.entry_ids[len(row.inbox) - 1] if row.inbox and row.entry_ids else None,
         adopted=adopted,
     )
     runnable: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
@@ -113,8 +116,7 @@ def plan(
                     _extras(commit).limit_keys.append(t.LimitKey(row.id, task.key, limit_key))
         elif type(event) is e.ActivityCancelRequested:
             runnable.pop(event.step, None)
-            key = task_key(run_id_of(row.id, row.generation), event.step)
-            _extras(commit).task_cancels.append(t.Cancel(row.id, key))
+            _extras(commit).task_cancels.append(t.TaskCancel(row.id, event.step))
         elif type(event) is e.ChildStarted:
             _extras(commit).children.append(_child(cached, event, encode))
         elif type(event) is e.ChildCancelRequested:
@@ -158,7 +160,7 @@ def _add_task(
     total = call.policy.total_timeout
     task = t.NewTask(
         row.id,
-        task_key(run_id_of(row.id, row.generation), call.step),
+        task_key(row.id, row.generation, call.step, None if row.plain_keys else commit.turn_id),
         row.generation,
         call.step,
         call.queue or row.queue,

@@ -13,6 +13,14 @@ from driftway.worker.workflows.cache import CachedRun
 from driftway.worker.workflows.known_changes import KnownChanges
 
 
+def request_for(
+    run: str, known: CachedRun | None, *, forced: bool, entries: int | None
+) -> LoadRequest:
+    if known is None:
+        return LoadRequest(run, 0, forced, entries)
+    return known.request(forced=forced, entries=entries)
+
+
 class RunLoader:
     """Does all the I/O that comes before a replay, for `WorkflowProcessor` and `QueryExecutor`.
 
@@ -44,7 +52,7 @@ class RunLoader:
     def cached_run_for(self, row: LoadedRun, known: CachedRun | None) -> CachedRun:
         """Return `known` if the row's page of history continues it, or else a new execution."""
         if known is not None:
-            if known.row.generation == row.generation:
+            if row.continues:
                 return known
             known.discard()
         return CachedRun(Execution(self._workflows[row.type], self.changes.deployment), row)

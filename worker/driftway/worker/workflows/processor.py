@@ -6,6 +6,7 @@ turn's inputs, and loads the run again.
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import assert_never
 
 import anyio
@@ -28,7 +29,7 @@ from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost, ResultReady
 from driftway.store.writes import turns, unknown_input
-from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest, RefusalOutcome, TurnOutcome
+from driftway.store.writes.turns import Commit, LoadedRun, RefusalOutcome, TurnOutcome
 from driftway.store.writes.unknown_input import SkipRequest
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.admission import Admission
@@ -40,7 +41,7 @@ from driftway.worker.metrics import Meter
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows import commit_plan
 from driftway.worker.workflows.cache import CachedRun
-from driftway.worker.workflows.loader import RunLoader
+from driftway.worker.workflows.loader import RunLoader, request_for
 from driftway.worker.workflows.run_table import InFlightRun, RunTable
 from driftway.worker.workflows.watchdog import WATCHDOG
 
@@ -140,9 +141,9 @@ class WorkflowProcessor:
     async def _load(self, batch: list[InFlightRun]) -> None:
         max_bytes = await self._table.load_budget.wait()
         requests = [
-            LoadRequest(
+            request_for(
                 run.id,
-                known_seq=0 if run.cached is None else run.cached.seq,
+                run.cached,
                 forced=run.begin_load(),
                 entries=None if run.needs_whole_inbox else INBOX_PAGE,
             )
@@ -184,7 +185,7 @@ class WorkflowProcessor:
         elif row.crashes > CRASH_THRESHOLD and not run.isolated:
             self._give_up(run)  # It may crash this worker, so it runs only in isolation.
         elif not (row.start or row.inbox or row.block or run.needs_turn):
-            if run.cached is not None and run.cached.seq != row.seq:
+            if run.cached is not None and not (row.continues and run.cached.seq == row.seq):
                 run.discard_cached()
             run.found_nothing()
             self._table.schedule(run)
@@ -235,7 +236,9 @@ class WorkflowProcessor:
         adopted = not self._status.marker_retired and commit_plan.adopt(row, self._worker.marker)
         try:
             inputs = commit_plan.inputs_of(cached)
-            inputs += [task.outcome for task in run.results if task.generation == row.generation]
+            # A result is dropped if its call was in an earlier generation, or lost in a failover.
+            done = [each.task for each in run.results if cached.has_turn(each.seq, each.turn_id)]
+            inputs += [task.outcome for task in done]
             events: list[Event] = cached.call(
                 cached.execution.advance,
                 self._clock.now(),
@@ -247,7 +250,7 @@ class WorkflowProcessor:
             if (skipped := cached.execution.skipped) and not self._may_skip(run, skipped):
                 self._refuse_unknown_input(run, cached, inputs)
                 return None
-            finished = [task.key for task in run.results]
+            finished = [task.key for task in done]
             commit, runnable = commit_plan.plan(
                 cached, events, finished, adopted, self._database.envelope.write
             )
@@ -262,8 +265,9 @@ class WorkflowProcessor:
         else:
             run.took_turn()
             reserved = []
+            deliver = partial(self._table.deliver, commit.seq + 1, commit.turn_id)
             for new, call in runnable:
-                task = self._admission.reserve(new, call, row.workflow_id, self._table.deliver)
+                task = self._admission.reserve(new, call, row.workflow_id, deliver)
                 if task is not None:
                     new.leased = True
                     reserved.append(task)
@@ -318,7 +322,7 @@ class WorkflowProcessor:
         run, cached, commit = turn.run, turn.cached, turn.commit
         if self._meter is not None:
             _measure(self._meter, turn)
-        self._admission.committed(run.committed(), turn.reserved)
+        self._admission.committed([each.task for each in run.committed()], turn.reserved)
         for new in commit.tasks:
             if not new.leased:
                 self._publisher.publish(new.queue, new.marker, new.key, new.name)
@@ -439,7 +443,7 @@ class WorkflowProcessor:
         """Take no turn. Local results go to the run's inbox, for the worker that does."""
         run.discard_cached()
         for result in run.give_up(after_error=after_error):
-            self._reporter.report(result)
+            self._reporter.report(result.task)
         self._table.schedule(run)
 
     def _on_error(self, run: InFlightRun, error: Exception) -> None:

@@ -16,9 +16,9 @@ from driftway.routing.messages import QueryRequest, QueryResponse
 from driftway.routing.publisher import Publisher
 from driftway.store.batcher import Batcher
 from driftway.store.constants import CRASH_THRESHOLD
-from driftway.store.writes.turns import LoadedRun, LoadRequest
+from driftway.store.writes.turns import LoadedRun
 from driftway.worker.workflows.cache import CachedRun, RunCache
-from driftway.worker.workflows.loader import RunLoader
+from driftway.worker.workflows.loader import RunLoader, request_for
 from driftway.worker.workflows.watchdog import WATCHDOG
 
 _MAX_CACHED_RUNS = 200
@@ -90,10 +90,7 @@ class QueryExecutor:
         try:
             while remaining:
                 requests = [
-                    LoadRequest(
-                        run, known.seq if (known := cached[run]) else 0, forced=True, entries=0
-                    )
-                    for run in remaining
+                    request_for(run, cached[run], forced=True, entries=0) for run in remaining
                 ]
                 rows = await self._loader.load(requests, _MAX_BYTES)
                 queries, remaining = remaining, {}

@@ -4,6 +4,8 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator
 
+from msgspec import Struct
+
 from driftway.model.limits import MIB
 from driftway.routing.publisher import Publisher
 from driftway.store.results import RunReady
@@ -23,7 +25,15 @@ MAX_LONG_REPLAYS = 16
 """The limit on runs whose histories take several pages and that are being replayed at once."""
 
 
-class InFlightRun(RunStateMachine[ActivityTask]):
+class LocalResult(Struct, frozen=True, gc=False):
+    """A finished local activity, with the number and id of the turn that scheduled it."""
+
+    seq: int
+    turn_id: int
+    task: ActivityTask
+
+
+class InFlightRun(RunStateMachine[LocalResult]):
     """A run's state machine, with the memory that the run holds. It is in one batch at a time."""
 
     __slots__ = ("cached", "id", "loaded_bytes")
@@ -96,12 +106,13 @@ class RunTable:
         elif len(postponed) < MAX_RUNS_IN_FLIGHT:  # A sweep finds the rest.
             postponed[id] = forced or postponed.get(id, False)
 
-    def deliver(self, result: ActivityTask) -> None:
+    def deliver(self, seq: int, turn_id: int, task: ActivityTask) -> None:
         """Take the outcome of a local activity, to be stored by the run's next commit."""
-        if (run := self._runs.get(result.run)) is not None:
+        result = LocalResult(seq, turn_id, task)
+        if (run := self._runs.get(task.run)) is not None:
             run.add_result(result)
         else:
-            run = self._add(result.run)
+            run = self._add(task.run)
             run.add_result(result)
             self._enqueue(run, accepting=True)
 

@@ -8,3 +8,16 @@ ALTER TABLE driftway.admissions
     ADD id bigint GENERATED ALWAYS AS IDENTITY,
     ADD PRIMARY KEY (queue, at, id);
 DROP INDEX driftway.admissions_at;
+
+-- A promoted replica or a restored backup hands out turn and inbox numbers again, so each turn and
+-- each inbox entry also gets a random id. Setting the defaults separately leaves old rows NULL, and
+-- the tables are not rewritten.
+ALTER TABLE driftway.history
+    ADD turn_id bigint,
+    ADD sticky boolean;                    -- Its worker should get the run's next wake-up.
+ALTER TABLE driftway.history ALTER turn_id SET DEFAULT (random() * 9e18)::bigint;
+ALTER TABLE driftway.inbox ADD entry_id bigint;
+ALTER TABLE driftway.inbox ALTER entry_id SET DEFAULT (random() * 9e18)::bigint;
+-- True for workers of schema 10 and earlier, which find a task by its run id and step alone.
+ALTER TABLE driftway.workers ADD plain_keys boolean NOT NULL DEFAULT true;
+CREATE INDEX workers_plain_keys ON driftway.workers (id) WHERE plain_keys;

@@ -39,7 +39,8 @@ END $$;
 -- Record that the build with the source digest _code failed on these runs. History is unchanged.
 -- Returns 'lost' for a run that has changed since the worker loaded it.
 CREATE FUNCTION driftway.refuse_runs(
-    _code text, _ids uuid[], _seqs integer[], _seen bigint[], _blocks text[], _are_limits boolean[]
+    _code text, _ids uuid[], _seqs integer[], _last_turns bigint[], _seen bigint[], _blocks text[],
+    _are_limits boolean[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _refused uuid[];
@@ -50,8 +51,11 @@ BEGIN
         SET block = b.block, refused = array_remove(r.refused, _code) || _code,
             non_limit_block = CASE WHEN NOT b.is_limit THEN hashtextextended(b.block, 0) END,
             crashes = 0, struck = false
-        FROM unnest(_ids, _seqs, _seen, _blocks, _are_limits) b (id, seq, seen, block, is_limit)
+        FROM unnest(_ids, _seqs, _last_turns, _seen, _blocks, _are_limits)
+             b (id, seq, last_turn, seen, block, is_limit)
         WHERE r.id = ANY (_ids) AND r.id = b.id AND r.seq = b.seq
+          AND driftway.is_same_write((SELECT coalesce(h.turn_id, 0) FROM driftway.history h
+                                      WHERE h.run_id = b.id AND h.seq = b.seq), b.last_turn)
           -- A cancel that arrived after the load may let the run move. Code of schema 9 does not
           -- set `is_cancel`, so at a limit any message from it counts as one.
           AND (SELECT true FROM driftway.inbox i WHERE i.run_id = b.id AND i.n > b.seen

@@ -116,9 +116,14 @@ BEGIN
         WHERE k.run = ANY (_committed);
     END IF;
 
-    SELECT array_agg(c.target) INTO _task_keys
-    FROM json_to_recordset(_extras -> 'task_cancels') c (run uuid, target text)
-    WHERE c.run = ANY (_committed);
+    -- A task's key cannot be worked out from history, so look for its step among the run's tasks.
+    SELECT array_agg(t.key) INTO _task_keys
+    FROM (SELECT c.run, array_agg(c.step) AS steps
+          FROM json_to_recordset(_extras -> 'task_cancels') c (run uuid, step integer)
+          WHERE c.run = ANY (_committed) GROUP BY c.run) c,
+    LATERAL (SELECT key FROM driftway.tasks
+             WHERE key > c.run::text AND key < c.run::text || '~' AND step = ANY (c.steps)
+             OFFSET 0) t;
     IF _task_keys IS NOT NULL THEN
         RETURN QUERY SELECT * FROM driftway.cancel_tasks(_task_keys);
     END IF;

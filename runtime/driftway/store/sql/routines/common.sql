@@ -43,6 +43,13 @@ BEGIN
     END IF;
 END $$;
 
+-- Make this transaction's commit wait for the synchronous standbys, which it does only if it has
+-- written something. A write that finds its work already done needs this, because the first attempt
+-- may have reached the primary alone. This row lock is a write that blocks nobody.
+CREATE FUNCTION driftway.await_standbys() RETURNS void LANGUAGE sql AS $$
+    SELECT FROM driftway.clock FOR KEY SHARE
+$$;
+
 -- The run that a workflow id refers to: the open one, or else the last to close. For an archived
 -- run, this is the id of the row that it was copied from.
 CREATE FUNCTION driftway.latest_run(_workflow_id text) RETURNS uuid

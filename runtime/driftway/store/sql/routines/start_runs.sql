@@ -108,6 +108,7 @@ BEGIN
     RETURN QUERY SELECT 'wake', r.id::text, NULL, r.queue, r.marker
     FROM driftway.runs r WHERE r.id = ANY (_ids);
     IF cardinality(_created) < cardinality(_ids) THEN
+        PERFORM driftway.await_standbys();
         RETURN QUERY SELECT * FROM driftway.id_holders(_ids, _workflow_ids, _reuses) h
         WHERE (SELECT true FROM driftway.runs r WHERE r.id = h.run::uuid) IS NULL;
     END IF;

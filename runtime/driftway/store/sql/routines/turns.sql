@@ -1,58 +1,89 @@
 -- Loading runs into a worker, and committing their turns.
 
+-- The failover fence: whether a stored turn or inbox entry is the one that a worker saw under that
+-- number. Every such comparison calls this, so that `scripts/faults --without` can take it out.
+CREATE FUNCTION driftway.is_same_write(_stored bigint, _seen bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT _stored IS NOT DISTINCT FROM _seen
+$$;
+
 -- Return what a worker does not yet have of each run, from one snapshot. History and inbox come in
 -- pages of about _bytes. History is sent only if the run has something to do or is _forced.
 -- A page always has at least one entry, so the reply can exceed _budget. It then stops after that
 -- run, which is flagged as `cut`.
+-- If the turn that the worker knows is not in the run's history, the page starts at the beginning.
+-- Turns and entries from before schema 11 have the id 0.
 CREATE FUNCTION driftway.load_runs(
-    _ids uuid[], _known integer[], _forced boolean[], _entries integer[], _bytes bigint,
-    _budget bigint
+    _ids uuid[], _known integer[], _known_turns bigint[], _forced boolean[], _entries integer[],
+    _bytes bigint, _budget bigint, _worker uuid
 ) RETURNS TABLE (
     id text, workflow_id text, type text, queue text, marker text, status text, generation integer,
     seq integer, base_seq integer, read bigint, sent bigint, fingerprint text, parent_id text,
     start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8,
-    crashes integer, weight bigint, cut boolean
+    crashes integer, weight bigint, cut boolean, continues boolean, last_turn bigint,
+    turn_ids bigint[], entry_ids bigint[], sticky_worker text, plain_keys boolean
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now timestamptz := driftway.now();
 BEGIN
     now := driftway.epoch_seconds(_now);
+    plain_keys := EXISTS (SELECT FROM driftway.workers k WHERE k.plain_keys);
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
-        fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes IN
+        fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes, continues,
+        last_turn, turn_ids, entry_ids, sticky_worker IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
            -- A delayed run gets no turn before its start time, whatever woke the worker.
            CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND r.started_at > _now
                 THEN 'delayed' ELSE r.status END,
            r.generation, r.seq, r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id,
            r.start, r.block,
-           r.refused, page.times, page.turns,
-           CASE WHEN r.sent > r.read THEN ARRAY(
-               SELECT e.body FROM (
-                   SELECT i.n, CASE WHEN i.generation IS DISTINCT FROM r.generation
-                                     AND i.generation IS NOT NULL THEN NULL ELSE i.body END AS body,
-                          sum(octet_length(i.body)) OVER (ORDER BY i.n)
-                          - octet_length(i.body) AS before
-                   FROM driftway.inbox i
-                   WHERE i.run_id = r.id AND i.n > r.read
-                     AND i.n <= r.read + coalesce(w.entries, r.sent)
-               ) e WHERE e.before < _bytes OR w.entries IS NULL ORDER BY e.n
-           ) END,
-           r.crashes
-    FROM unnest(_ids, _known, _forced, _entries) w (id, known, forced, entries)
+           r.refused, page.times, page.turns, unread.bodies, r.crashes, known.continues,
+           latest.turn_id, page.turn_ids, unread.entry_ids, latest.sticky_worker::text
+    FROM unnest(_ids, _known, _known_turns, _forced, _entries) w (id, seq, turn_id, forced, entries)
     JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
+    LEFT JOIN LATERAL (
+        SELECT coalesce(h.turn_id, 0) AS turn_id,
+               CASE WHEN h.sticky AND h.worker <> _worker AND NOT w.forced AND r.block IS NULL THEN (
+                   SELECT k.id FROM driftway.workers k
+                   WHERE k.id = h.worker AND k.expires_at > clock_timestamp() AND NOT k.draining
+               ) END AS sticky_worker
+        FROM driftway.history h WHERE r.seq > 0 AND h.run_id = r.id AND h.seq = r.seq OFFSET 0
+    ) latest ON true
+    CROSS JOIN LATERAL (
+        SELECT w.seq > r.base_seq AND driftway.is_same_write(
+            CASE WHEN w.seq = r.seq THEN latest.turn_id
+                 ELSE (SELECT coalesce(h.turn_id, 0) FROM driftway.history h
+                       WHERE h.run_id = r.id AND h.seq = w.seq) END, w.turn_id) AS continues
+        OFFSET 0
+    ) known
+    CROSS JOIN LATERAL (SELECT CASE WHEN known.continues THEN w.seq ELSE r.base_seq END) after (seq)
     CROSS JOIN LATERAL (
         SELECT array_agg(driftway.epoch_seconds(t.at) ORDER BY t.seq) AS times,
-               array_agg(t.events ORDER BY t.seq) AS turns
+               array_agg(t.events ORDER BY t.seq) AS turns,
+               array_agg(coalesce(t.turn_id, 0) ORDER BY t.seq) AS turn_ids
         FROM (
-            SELECT h.seq, h.at, h.events,
+            SELECT h.seq, h.at, h.events, h.turn_id,
                    sum(octet_length(h.events)) OVER (ORDER BY h.seq)
                    - octet_length(h.events) AS before
             FROM driftway.history h
-            WHERE r.seq > w.known AND (w.forced OR r.sent > r.read OR r.block IS NOT NULL)
-              AND h.run_id = r.id AND h.seq > greatest(w.known, r.base_seq)
-              AND h.seq <= greatest(w.known, r.base_seq) + {{LOAD_TURNS}}
+            WHERE r.seq > after.seq AND (w.forced OR r.sent > r.read OR r.block IS NOT NULL)
+              AND latest.sticky_worker IS NULL
+              AND h.run_id = r.id AND h.seq > after.seq AND h.seq <= after.seq + {{LOAD_TURNS}}
         ) t WHERE t.before < _bytes
     ) page
+    CROSS JOIN LATERAL (
+        SELECT array_agg(e.body ORDER BY e.n) AS bodies,
+               array_agg(coalesce(e.entry_id, 0) ORDER BY e.n) AS entry_ids
+        FROM (
+            SELECT i.n, i.entry_id,
+                   CASE WHEN i.generation IS DISTINCT FROM r.generation
+                         AND i.generation IS NOT NULL THEN NULL ELSE i.body END AS body,
+                   sum(octet_length(i.body)) OVER (ORDER BY i.n) - octet_length(i.body) AS before
+            FROM driftway.inbox i
+            WHERE r.sent > r.read AND i.run_id = r.id AND i.n > r.read
+              AND i.n <= r.read + coalesce(w.entries, r.sent)
+        ) e WHERE e.before < _bytes OR w.entries IS NULL
+    ) unread
     LOOP
         weight := coalesce(octet_length(start), 0) + coalesce(pg_column_size(turns), 0)
                   + coalesce(pg_column_size(inbox), 0);
@@ -64,7 +95,8 @@ BEGIN
 END $$;
 
 -- Commit one turn for each of many runs. A turn is applied completely or not at all, and only if
--- its run has not changed since the worker loaded it (the fence on `seq` and `read`).
+-- its run has not changed since the worker loaded it (the fence on `seq` and `read`), and still has
+-- the very turn and inbox entry that the worker saw under those numbers.
 CREATE FUNCTION driftway.commit_turns(
     _worker uuid,
     -- The worker's compatibility marker, if one of the turns gives it to a run that had none.
@@ -73,6 +105,10 @@ CREATE FUNCTION driftway.commit_turns(
     _ids uuid[], _seqs integer[], _reads_from bigint[], _reads_to bigint[], _times float8[],
     _events text[], _wake_times float8[], _markers text[], _fingerprints text[],
     _statuses text[], _outcomes text[],
+    -- The ids of each turn, of the turn before it, and of the last inbox entry that it consumed.
+    _turn_ids bigint[], _last_turns bigint[], _last_entries bigint[],
+    -- The runs that are costly to replay, and whose wake-ups should come to this worker.
+    _sticky uuid[],
     -- This worker's tasks whose outcomes are in those turns.
     _done_runs uuid[], _done_keys text[],
     -- New tasks.
@@ -131,18 +167,25 @@ BEGIN
             start = NULL, block = NULL, refused = NULL, gated_until = NULL,
             crashes = 0, struck = false
         FROM unnest(_ids, _seqs, _reads_from, _reads_to, _times, _events, _wake_times, _markers,
-                    _fingerprints, _statuses, _outcomes)
+                    _fingerprints, _statuses, _outcomes, _turn_ids, _last_turns, _last_entries)
              WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,
-                                fingerprint, status, outcome, ordinal)
+                                fingerprint, status, outcome, turn_id, last_turn, last_entry, ordinal)
         WHERE r.id = ANY (_ids) AND r.id = t.id AND r.seq = t.seq AND r.read = t.read_from
+          AND (t.seq = 0 OR driftway.is_same_write(
+              (SELECT coalesce(h.turn_id, 0) FROM driftway.history h
+               WHERE h.run_id = t.id AND h.seq = t.seq), t.last_turn))
+          AND (t.read_to = t.read_from OR driftway.is_same_write(
+              (SELECT coalesce(i.entry_id, 0) FROM driftway.inbox i
+               WHERE i.run_id = t.id AND i.n = t.read_to), t.last_entry))
           AND driftway.serves_marker(_served_markers, r.marker)
           AND (r.marker = t.marker OR (r.marker = '' AND t.marker = _adopted))
           AND (t.status IS NULL OR r.sent = t.read_to)
-        RETURNING r.id, r.seq, t.at, t.events, t.ordinal, r.sent > r.read AS more,
+        RETURNING r.id, r.seq, t.at, t.events, t.turn_id, t.ordinal, r.sent > r.read AS more,
                   t.status IS NOT NULL AS closed, t.read_to > t.read_from AS consumed
     ), recorded AS (
-        INSERT INTO driftway.history (run_id, seq, worker, at, events)
-        SELECT id, seq, _worker, to_timestamp(at), events FROM applied WHERE events IS NOT NULL
+        INSERT INTO driftway.history (run_id, seq, worker, at, events, turn_id, sticky)
+        SELECT id, seq, _worker, to_timestamp(at), events, turn_id, id = ANY (_sticky)
+        FROM applied WHERE events IS NOT NULL
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE more),
            array_agg(id) FILTER (WHERE closed), array_agg(ordinal) FILTER (WHERE consumed)
@@ -152,7 +195,7 @@ BEGIN
         _conflicted := ARRAY(SELECT unnest(_ids) EXCEPT SELECT unnest(_committed));
         FOR _ordinal IN 1 .. cardinality(_ids) LOOP
             CONTINUE WHEN _ids[_ordinal] <> ALL (_conflicted);
-            IF (SELECT h.worker = _worker FROM driftway.history h
+            IF (SELECT h.turn_id = _turn_ids[_ordinal] FROM driftway.history h
                 WHERE h.run_id = _ids[_ordinal] AND h.seq = _seqs[_ordinal] + 1) THEN
                 -- The commit was resent after a lost reply, and this turn is already committed.
                 _more := _more || _ids[_ordinal];
