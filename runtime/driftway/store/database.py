@@ -41,6 +41,7 @@ NOWAIT = ContextVar("nowait", default=False)
 # One statement, so that a write pays no round trip for the check.
 _IF_PLAINTEXT_IS_ALLOWED = "SELECT * FROM ({}) s WHERE (SELECT driftway.check_plaintext())"
 
+_AWAIT_STANDBYS = "SELECT driftway.await_standbys()"
 _RENEW_ROUTINES = "SELECT driftway.renew_routines()"
 
 _CONNECTION_ERRORS = (
@@ -160,14 +161,18 @@ class Database:
             "Check DW_DATABASE_URL, and that the server is running."
         )
 
-    async def _fetch_once(self, statement: str, args: tuple[Any, ...], timeout: float) -> list[Any]:
+    async def _fetch_once(
+        self, statement: str, args: tuple[Any, ...], timeout: float, resent_write: bool
+    ) -> list[Any]:
         connections = self._connections
         session, reusable = await connections.acquire(), True
         connection = session.connection
         try:
-            if session.needs_local_settings or self._defaults_changed:
+            if session.needs_local_settings or self._defaults_changed or resent_write:
                 reusable = False
                 await connection.execute(_BEGIN, timeout=timeout)
+                if resent_write:
+                    await connection.execute(self.qualify(_AWAIT_STANDBYS), timeout=timeout)
                 try:
                     rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
                 except asyncpg.PostgresError as error:
@@ -229,9 +234,10 @@ class Database:
 
     async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
         deadline, pause, timeout = math.inf, _FIRST_PAUSE, self._timeout
+        resent_write = False
         while True:
             try:
-                rows = await self._fetch_once(statement, args, timeout)
+                rows = await self._fetch_once(statement, args, timeout, resent_write)
             except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
                 deadline = min(deadline, time.monotonic() + self.retry_seconds)
                 if may_split or time.monotonic() > deadline:
@@ -247,6 +253,8 @@ class Database:
                     raise self._unavailable(error) from None
             except _CONNECTION_ERRORS as error:
                 failures = error.failures if isinstance(error, ConnectError) else frozenset()
+                if not isinstance(error, ConnectError):  # The statement may have committed.
+                    resent_write = self.routines.may_write(statement)
                 if Failure.LOGIN in failures:
                     self._locked_out.add(id(self))
                 else:
