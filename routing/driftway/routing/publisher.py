@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import assert_never
 
 import anyio
 
 from driftway.model.errors import UnavailableError
 from driftway.model.limits import MIB
-from driftway.routing import keys
+from driftway.routing import channels, keys
 from driftway.routing.connection import (
     REPLY_SECONDS,
     Backoff,
@@ -20,6 +20,7 @@ from driftway.routing.connection import (
 from driftway.routing.messages import (
     Handoff,
     Message,
+    QueryResponse,
     RecheckTasks,
     ResultPush,
     StreamEntry,
@@ -54,6 +55,11 @@ class Publisher:
         self._ids: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
         self._messages: defaultdict[str, list[Message]] = defaultdict(list)
         self._sender: asyncio.Task[None] | None = None
+        self._allowance = channels.Allowance()
+        # Large answers have their own connection, so that notifications never wait behind them.
+        self._large_connection = RedisConnection(server)
+        self._large: deque[tuple[str, bytes]] = deque()
+        self._large_sender: asyncio.Task[None] | None = None
         self._backoff_until = 0.0
         self._backoff = Backoff()
 
@@ -69,14 +75,28 @@ class Publisher:
         if self._sender is None:
             self._sender = asyncio.create_task(self._send())
 
+    def answer(self, client: str, response: QueryResponse) -> None:
+        """Send the response to a query, whatever its size."""
+        data = encode([response])
+        if self._allowance.take(client, len(data)):
+            self.post(client, response)
+            return
+        self._large.append((client, data))
+        if self._large_sender is None:
+            self._large_sender = asyncio.create_task(self._send_large())
+
     def notify(self, notification: Notification, body: str | None = None) -> None:
         """Send a notification from the store. A small `body` saves a waiting client one read."""
         match notification:
             case RunReady():
                 self.publish(notification.queue, notification.marker, notification.run)
             case ResultReady():
-                small = body if body is not None and len(body) <= _PUSHED_BYTES else None
-                push = ResultPush(notification.run, notification.message_id, small)
+                if body is not None and not (
+                    len(body) <= _PUSHED_BYTES
+                    and self._allowance.take(notification.client, len(body.encode()))
+                ):
+                    body = None
+                push = ResultPush(notification.run, notification.message_id, body)
                 self.post(notification.client, push)
             case TaskReady(key, activity, queue, marker):
                 self.publish(queue, marker, key, activity)
@@ -88,13 +108,14 @@ class Publisher:
                 assert_never(notification)
 
     def _take(self) -> list[Command]:
-        namespace = self._server.namespace
+        server = self._server
         commands: list[Command] = [
-            ("PUBLISH", keys.channel(namespace, listener), encode(messages))
+            channels.publish_command(server, listener, encode(messages))
             for listener, messages in self._messages.items()
         ]
         for (queue, marker, activity), ids in self._ids.items():
-            stream = keys.stream(namespace, queue, "tasks" if activity else "runs", marker)
+            kind: keys.StreamKind = "tasks" if activity else "runs"
+            stream = keys.stream(server.namespace, queue, kind, marker, server.clustered)
             size = TASKS_PER_ENTRY if activity else RUNS_PER_ENTRY
             for at in range(0, len(ids), size):
                 entry = encode(StreamEntry(ids[at : at + size], activity))
@@ -105,11 +126,13 @@ class Publisher:
 
     async def _send(self) -> None:
         try:
-            while commands := self._take():
+            while self._messages or self._ids:
                 if time.monotonic() < self._backoff_until:
+                    self._take()
                     continue
                 try:
-                    for reply in await self._connection.request(commands):
+                    await self._connection.open()
+                    for reply in await self._connection.request(self._take()):
                         if isinstance(reply, Exception):
                             raise self._connection.unavailable(reply)  # For example, out of memory.
                 except UnavailableError as error:
@@ -120,9 +143,22 @@ class Publisher:
         finally:
             self._sender = None
 
+    async def _send_large(self) -> None:
+        try:
+            while self._large:
+                await channels.send(self._large_connection, *self._large.popleft(), stored=True)
+        except UnavailableError as error:
+            self._large.clear()
+            self._server.failed(error)
+        finally:
+            self._large_sender = None
+
     async def close(self) -> None:
-        with anyio.move_on_after(REPLY_SECONDS, shield=True):
-            if self._sender is not None:
-                await self._sender
+        senders = [task for task in (self._sender, self._large_sender) if task is not None]
         with anyio.CancelScope(shield=True):
+            if senders:
+                for late in (await asyncio.wait(senders, timeout=REPLY_SECONDS))[1]:
+                    late.cancel()
+                await asyncio.wait(senders)
             await self._connection.close()
+            await self._large_connection.close()

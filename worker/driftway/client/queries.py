@@ -3,13 +3,14 @@
 import asyncio
 import random
 
+import anyio
 from msgspec import Raw
 
 from driftway.client.errors import NoWorkerError, QueryFailedError, no_worker_advice, run_blocked
 from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
-from driftway.routing import keys
+from driftway.routing import channels
 from driftway.routing.connection import RedisConnection, RedisServer
 from driftway.routing.fleet import FleetView, capable
 from driftway.routing.messages import QueryRequest, QueryResponse, encode
@@ -17,6 +18,7 @@ from driftway.store.reads.run_rows import RunRow
 from driftway.store.writes.workers import WorkerInfo
 
 _TRY_NEXT_WORKER_SECONDS = 2.0
+_RESEND_SECONDS = 0.2
 
 
 class QuerySender:
@@ -26,7 +28,9 @@ class QuerySender:
         self, server: RedisServer, fleet: FleetView, client_id: str, envelope: PayloadEnvelope
     ) -> None:
         self._envelope = envelope
-        self._namespace = server.namespace
+        self._server = server
+        self._allowance = channels.Allowance()
+        self._gaps = 0
         self._link = RedisConnection(server)
         self._fleet = fleet
         self._client_id = client_id
@@ -38,8 +42,19 @@ class QuerySender:
         if asked := self._pending.get(response.id):
             asked[1].put_nowait((asked[0], response))
 
+    def on_gap(self) -> None:
+        """The client's subscription was interrupted, so responses may have been lost."""
+        self._gaps += 1
+
     async def ask(self, run: RunRow, name: str, args: Raw) -> Raw:
+        """Return a query's result. It is asked again if a failover may have lost it."""
+        while (result := await self._ask_workers(run, name, args)) is None:
+            await anyio.sleep(_RESEND_SECONDS)
+        return result
+
+    async def _ask_workers(self, run: RunRow, name: str, args: Raw) -> Raw | None:
         """Try compatible workers in turn, until one whose code can replay the run responds."""
+        gaps, unsubscribed = self._gaps, False
         responses: asyncio.Queue[tuple[WorkerInfo, QueryResponse]] = asyncio.Queue()
         asked: dict[str, str] = {}
         unable_by_digest: dict[str, QueryResponse] = {}
@@ -52,15 +67,20 @@ class QuerySender:
                     if not await self._send(
                         worker, QueryRequest(id, self._client_id, run.chain, name, args)
                     ):
+                        unsubscribed = True
                         continue
                     outstanding += 1
                 elif not outstanding:
+                    if unsubscribed and self._server.settling:
+                        return None
                     raise _error_for(run, name, list(unable_by_digest.values()))
                 try:
                     worker, response = await asyncio.wait_for(
                         responses.get(), _TRY_NEXT_WORKER_SECONDS
                     )
                 except TimeoutError:
+                    if gaps != self._gaps:
+                        return None
                     continue
                 outstanding, response = outstanding - 1, response.decoded(self._envelope)
                 if response.kind == "result":
@@ -87,13 +107,9 @@ class QuerySender:
 
     async def _send(self, worker: WorkerInfo, request: QueryRequest) -> bool:
         """Return whether the worker was subscribed to its channel."""
-        channel = keys.channel(self._namespace, worker.id)
-        [subscribers] = await self._link.request(
-            [("PUBLISH", channel, encode([request.encoded(self._envelope)]))]
-        )
-        if isinstance(subscribers, Exception):
-            raise self._link.unavailable(subscribers)
-        return bool(subscribers)
+        data = encode([request.encoded(self._envelope)])
+        stored = not self._allowance.take(worker.id, len(data))
+        return await channels.send(self._link, worker.id, data, stored=stored)
 
     async def close(self) -> None:
         await self._link.close()

@@ -9,9 +9,10 @@ from driftway.model.log import log
 from driftway.model.names import EVERY_MARKER
 from driftway.routing.connection import RedisServer
 from driftway.routing.fleet import FleetView
+from driftway.routing.keys import StreamKind
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import RUNS_PER_ENTRY, TASKS_PER_ENTRY
-from driftway.routing.streams import StreamReader
+from driftway.routing.streams import QueueGroup, StreamConsumer
 from driftway.store.database import Database
 from driftway.store.writes import rollouts, workers
 from driftway.store.writes.workers import WorkerInfo
@@ -86,38 +87,47 @@ class Poller:
                 sweep = partial(self._sweep_tasks, pool)
                 group.start_soon(_sweep_loop, pool.capacity, pool.sweep_wakeup, sweep)
                 group.start_soon(self._claimer.claim_offers, pool)
-            for queue in self._worker.queues:
-                if self._worker.workflows:
-                    group.start_soon(self._read_runs, queue)
-                if pools:
-                    group.start_soon(self._read_tasks, queue)
+            if self._worker.workflows:
+                group.start_soon(self._read_runs)
+            if pools:
+                group.start_soon(self._read_tasks)
 
-    async def _read_runs(self, queue: str) -> None:
-        async with StreamReader(self._redis, queue, "runs") as reader:
-            while True:
-                count = max(await self._run_table.capacity.wait() // RUNS_PER_ENTRY, 1)
-                for _, entry in await self._read(reader, count):
-                    for run in entry.ids:
-                        self._run_table.wake(run)
-                # Let the processor send its load for these runs before the next read.
-                await anyio.lowlevel.checkpoint()
+    async def _read_runs(self) -> None:
+        async def wait_for_capacity() -> int:
+            return max(await self._run_table.capacity.wait() // RUNS_PER_ENTRY, 1)
 
-    async def _read_tasks(self, queue: str) -> None:
-        async with StreamReader(self._redis, queue, "tasks") as reader:
-            while True:
-                count = max(await self._claimer.wait_for_capacity(queue) // TASKS_PER_ENTRY, 1)
-                for marker, entry in await self._read(reader, count):
-                    if not self._claimer.offer(queue, entry.activity, entry.ids):
-                        self._dispatcher.hand_off(
-                            await self._fleet.live_workers(), queue, marker, entry
-                        )
+        async def wake(_queue: str, _marker: str, entry: StreamEntry) -> None:
+            for run in entry.ids:
+                self._run_table.wake(run)
 
-    async def _read(self, reader: StreamReader, count: int) -> list[tuple[str, StreamEntry]]:
-        entries = await reader.read(self._markers, count)
-        if entries is None:
-            # A stream is gone. If its compatibility marker was retired, do not recreate it.
-            await self._refresh_markers()
-        return entries or []
+        await self._read("runs", wake, [QueueGroup(tuple(self._worker.queues), wait_for_capacity)])
+
+    async def _read_tasks(self) -> None:
+        async def wait_for_capacity(queue: str) -> int:
+            return max(await self._claimer.wait_for_capacity(queue) // TASKS_PER_ENTRY, 1)
+
+        async def offer(queue: str, marker: str, entry: StreamEntry) -> None:
+            if not self._claimer.offer(queue, entry.activity, entry.ids):
+                self._dispatcher.hand_off(await self._fleet.live_workers(), queue, marker, entry)
+
+        groups = [
+            QueueGroup(queues, partial(wait_for_capacity, queues[0]))
+            for queues in {tuple(pool.queues) for pool in self._claimer.pools}
+        ]
+        await self._read("tasks", offer, groups)
+
+    async def _read(
+        self,
+        kind: StreamKind,
+        on_entry: Callable[[str, str, StreamEntry], Awaitable[None]],
+        groups: list[QueueGroup],
+    ) -> None:
+        # If a stream is gone because its compatibility marker was retired, do not recreate it.
+        on_lost_stream = self._refresh_markers
+        consumer = StreamConsumer(
+            self._redis, kind, lambda: self._markers, on_entry, on_lost_stream
+        )
+        await consumer.run(groups)
 
     async def _sweep_runs(self) -> float | None:
         count = min(self._run_table.capacity.free, _MAX_RUNS_PER_SWEEP)

@@ -77,7 +77,7 @@ class QueryExecutor:
             self._pending.add(query)
 
     def _reply(self, query: _PendingQuery, response: QueryResponse) -> None:
-        self._publisher.post(query.request.asker, response.encoded(self._envelope))
+        self._publisher.answer(query.request.asker, response.encoded(self._envelope))
 
     def _on_error(self, query: _PendingQuery, error: Exception) -> None:
         self._reply(query, QueryResponse(query.request.id, "failed", failure=failure_of(error)))
