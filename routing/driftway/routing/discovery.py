@@ -69,9 +69,9 @@ class Discovery:
             settings = self._lookup_options()
             shared = {key: settings.pop(key) for key in ("username", "password") if key in settings}
             # Sentinels often have no password, or else the same one as the servers.
-            logins = [own_login] if own_login else [{}, shared] if shared else [{}]
+            logins: list[dict[str, Any]] = [own_login] if own_login or not shared else [{}, shared]
             self._sentinels = [
-                Sentinel(self.seeds, sentinel_kwargs=settings | each)  # type: ignore[no-untyped-call, unused-ignore]
+                Sentinel(self.seeds, sentinel_kwargs=settings | each)
                 for each in logins
             ]
 
@@ -100,7 +100,7 @@ class Discovery:
             return True
         connection = self.connection(None)
         try:
-            await connection.connect()
+            await connection.connect()  # type: ignore[no-untyped-call]
             # Unlike INFO and CLUSTER, HELLO needs no permission.
             await connection.send_command("HELLO", 2)
             try:

@@ -30,7 +30,6 @@ class QuerySender:
         self._envelope = envelope
         self._server = server
         self._allowance = channels.Allowance()
-        self._gaps = 0
         self._link = RedisConnection(server)
         self._fleet = fleet
         self._client_id = client_id
@@ -42,10 +41,6 @@ class QuerySender:
         if asked := self._pending.get(response.id):
             asked[1].put_nowait((asked[0], response))
 
-    def on_gap(self) -> None:
-        """The client's subscription was interrupted, so responses may have been lost."""
-        self._gaps += 1
-
     async def ask(self, run: RunRow, name: str, args: Raw) -> Raw:
         """Return a query's result. It is asked again if a failover may have lost it."""
         while (result := await self._ask_workers(run, name, args)) is None:
@@ -54,7 +49,7 @@ class QuerySender:
 
     async def _ask_workers(self, run: RunRow, name: str, args: Raw) -> Raw | None:
         """Try compatible workers in turn, until one whose code can replay the run responds."""
-        gaps, unsubscribed = self._gaps, False
+        unsubscribed = False
         responses: asyncio.Queue[tuple[WorkerInfo, QueryResponse]] = asyncio.Queue()
         asked: dict[str, str] = {}
         unable_by_digest: dict[str, QueryResponse] = {}
@@ -79,7 +74,7 @@ class QuerySender:
                         responses.get(), _TRY_NEXT_WORKER_SECONDS
                     )
                 except TimeoutError:
-                    if gaps != self._gaps:
+                    if self._server.settling:
                         return None
                     continue
                 outstanding, response = outstanding - 1, response.decoded(self._envelope)

@@ -36,9 +36,15 @@ _REDIS = {
     "unix": "unix",
     "valkey": "redis",
     "valkeys": "rediss",
+    "redis+sentinel": "redis+sentinel",
+    "rediss+sentinel": "rediss+sentinel",
+    "valkey+sentinel": "redis+sentinel",
+    "valkeys+sentinel": "rediss+sentinel",
 }
 # SQLAlchemy's URLs name a driver after the scheme: postgresql+asyncpg://
-_URL = re.compile(r"(?P<scheme>\w+)(\+\w+)?://(?P<authority>[^/?#\r\n]*+)(?P<rest>[^\r\n]*)")
+_URL = re.compile(
+    r"(?P<scheme>(?P<base>\w+)(\+\w+)?)://(?P<authority>[^/?#\r\n]*+)(?P<rest>[^\r\n]*)"
+)
 _HOST = re.compile(r"(\[[\w:.%]+\]|[\w.%~-]*)(:(?P<port>[0-9]{0,5}))?")
 _SAFE_IN_LOGIN = "%:!$&'()*+,;="
 _QUOTED = re.compile("\"[^\"]*\"|'[^']*'")
@@ -96,7 +102,7 @@ def _url(value: str | None, variable: str, schemes: Mapping[str, str]) -> str:
     if value is None:
         raise UsageError(f"{variable} is not set. Set it, or unset both URLs and run `dw dev`.")
     parts = _URL.fullmatch(value)
-    scheme = parts and schemes.get(parts["scheme"].lower())
+    scheme = parts and schemes.get(parts["scheme"].lower(), schemes.get(parts["base"].lower()))
     if parts is None or scheme is None:
         raise UsageError(
             f"{variable} must be a URL, on one line, that starts with {next(iter(schemes))}://"
