@@ -44,8 +44,8 @@ class Site:
     """A private folder for the user that runs Postgres, and processes that end with the test."""
 
     def __init__(self, keeper, account):
-        self._keeper = keeper
-        self._account = account
+        self.keeper = keeper
+        self.account = account
         self.folder = keeper.scratch / "site"
         account.make_private_folder(self.folder)
 
@@ -53,7 +53,7 @@ class Site:
         file = self.folder / name
         file.touch(mode=0o600)
         file.write_text(text)
-        shutil.chown(file, self._account.uid or os.geteuid())
+        shutil.chown(file, self.account.uid or os.geteuid())
         return str(file)
 
     def certificate(self, name):
@@ -108,7 +108,7 @@ class Site:
         """Put PgBouncer in transaction mode in front, with fewer connections than callers."""
         program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
         assert program, "PgBouncer is not installed. On Debian: apt-get install pgbouncer"
-        port, log = _free_port(), self._keeper.scratch / "pgbouncer.log"
+        port, log = _free_port(), self.keeper.scratch / "pgbouncer.log"
         users = self.write("users", f'"app" "{PASSWORD}"\n')
         lines = [
             "[databases]",
@@ -124,10 +124,10 @@ class Site:
             "default_pool_size = 4",
             "server_round_robin = 1",
         ]
-        child = self._keeper.spawn(
+        child = self.keeper.spawn(
             [Path(program), self.write("pgbouncer.ini", "\n".join(lines) + "\n")],
             log=log,
-            account=self._account,
+            account=self.account,
             stop_signal=signal.SIGKILL,
         )
         await until(lambda: child.status() is not None or "process up" in log.read_text())

@@ -1,6 +1,7 @@
 """Check a fault run by comparing the database, the callers' records and the activities' log."""
 
 import importlib
+import re
 from collections import Counter, defaultdict
 
 import msgspec
@@ -11,7 +12,7 @@ from driftway.model import events as e
 from driftway.model.ids import run_id_of, task_key
 from driftway.replay import Blocked, Deployment, Execution
 from tests.e2e.faults.fleet import ROLES, app_of
-from tests.e2e.faults.flows import Effect
+from tests.e2e.faults.flows import TOKEN_LENGTH, Effect
 
 FINISH = "every acknowledged start finishes, once, with the answer that its caller heard"
 MESSAGES = "every acknowledged message is handled once and in order"
@@ -19,10 +20,15 @@ OUTCOME = "each step has one outcome"
 COMMIT = "no activity runs before its commit"
 COMPATIBLE = "no run meets incompatible code"
 REPLAY = "every history replays"
+AGREES = "every run's calls and result agree with its history"
 UNDO = "a saga is undone if, and only if, it did not complete"
 NO_LEFTOVERS = "no task or unread entry is left behind"
-RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, UNDO, NO_LEFTOVERS)
+RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, AGREES, UNDO, NO_LEFTOVERS)
 
+POSTGRES_SETTINGS = {
+    "track_commit_timestamp": "on",
+    "max_wal_size": "128MB",  # It bounds the time that each recovery takes.
+}
 # A worker's row is deleted when its lease ends, and the checker needs to know what it served.
 RECORD_WORKERS = (
     "CREATE TABLE driftway.joined (id uuid PRIMARY KEY, markers text[])",
@@ -34,7 +40,8 @@ RECORD_WORKERS = (
 )
 _PAGE = """
 SELECT r.id::text, coalesce(r.chain, r.id)::text AS chain, r.generation, r.workflow_id, r.type,
-       r.marker, r.status, r.outcome, r.block, r.parent::text, r.seq, r.base_seq, t.*
+       r.marker, r.status, r.outcome, r.block, r.parent::text, r.seq, r.base_seq,
+       extract(epoch FROM r.closed_at)::float8 AS closed_at, t.*
 FROM (SELECT * FROM driftway.runs WHERE id > $1 ORDER BY id LIMIT 2000) r, LATERAL (
     SELECT array_agg(h.seq ORDER BY h.seq) AS seqs, array_agg(h.events ORDER BY h.seq) AS turns,
            array_agg(extract(epoch FROM h.at)::float8 ORDER BY h.seq) AS times,
@@ -48,6 +55,7 @@ FROM (SELECT * FROM driftway.runs WHERE id > $1 ORDER BY id LIMIT 2000) r, LATER
 _LEFT = "SELECT key FROM driftway.tasks UNION ALL SELECT run_id || ' ' || body FROM driftway.inbox"
 _OPENING = (e.ActivityScheduled, e.TimerStarted, e.ChildStarted)
 _CLOSING = (e.Outcome, e.TimerFired, e.TimerCancelled)
+_TOKEN = re.compile(f"[0-9a-f]{{{TOKEN_LENGTH}}}")
 
 
 class Checker:
@@ -70,7 +78,13 @@ class Checker:
 
     def _require(self, holds, rule, run, what):
         if not holds:
-            self.violations[rule].append(f"{run}: {what}")
+            self.violations[rule].append(f"{run}: {what}"[:500])
+
+    def _lost(self, what, at):
+        """Whether something that is missing is from a time that a promoted replica may lack."""
+        if lost := self._load.losses.cover(at):
+            self.counts[f"{what} lost with a primary"] += 1
+        return lost
 
     async def check(self, database):
         rows = await database.fetch("SELECT id::text, markers FROM driftway.joined")
@@ -80,15 +94,17 @@ class Checker:
             for row in rows:
                 self._check_run(row)
             after = rows[-1]["id"]
-        for id in self._load.acknowledged:
-            self._require(self._chains[id] == 1, FINISH, id, f"it has {self._chains[id]} runs")
+        for id, start in self._load.acknowledged.items():
+            if self._chains[id] or not self._lost("starts", start.at):
+                self._require(self._chains[id] == 1, FINISH, id, f"it has {self._chains[id]} runs")
         for id in self._children.keys() | self._child_outcomes_in_parents.keys():
             ended, in_parent = self._children.get(id), self._child_outcomes_in_parents.get(id)
             self._require(
                 ended == in_parent, OUTCOME, id, f"it ended in {ended}, its parent has {in_parent}"
             )
-        for key in self._effects:
-            self._require(False, COMMIT, key, "it ran, and no history has it")
+        for key, effects in self._effects.items():
+            lost = all(self._lost("activity calls", effect.at) for effect in effects)
+            self._require(lost, COMMIT, key, "it ran, and no history has it")
         for reply in self._load.wrong_replies:
             self.violations[MESSAGES].append(reply)
         for (left,) in await database.fetch(_LEFT):
@@ -107,6 +123,8 @@ class Checker:
         self._require(ends == events[-1:] or not row["outcome"], FINISH, name, f"it ends in {ends}")
         self._check_steps(row, turns)
         self._check_replay(row, turns)
+        self._check_agreement(row, events)
+        self.counts["large payloads"] += row["type"] == "Bulk"
         if row["type"] == "Booking" and row["outcome"]:
             called = {event.name for event in events if type(event) is e.ActivityScheduled}
             expected = status != "completed" and "reserve" in called
@@ -128,24 +146,56 @@ class Checker:
         self._require(status in start.statuses, FINISH, name, f"it ended in {ending}")
         expected = start.marker in (None, row["marker"])
         self._require(expected, COMPATIBLE, name, f"it has {row['marker']} after the rollout")
-        if start.cancelled:
+        if start.cancelled_at:
             self.counts["cancels"] += 1
             seen = any(type(event) is e.CancelRequested for event in events)
+            seen = seen or self._lost("cancels", start.cancelled_at)
             self._require(seen, MESSAGES, name, "its cancel is not in history")
-        if status != "completed":
-            self._require(
-                isinstance(received, RunFailedError), FINISH, name, f"received {received!r}"
-            )
-            return
-        result = msgspec.json.decode(ending.result)
-        right = received == result and start.expected in (None, result)
-        self._require(
-            right, FINISH, name, f"it gave {result}, and its caller received {received!r}"
+        if status == "completed":
+            result = msgspec.json.decode(ending.result)
+            self._require(start.expected in (None, result), FINISH, name, f"it gave {result}")
+            heard = received == result
+            self._check_messages(name, start, result)
+        else:
+            result, heard = status, isinstance(received, RunFailedError)
+        # The caller may have heard how it ended on the lost primary, before it ended again.
+        heard = heard or (
+            start.received_at < row["closed_at"] and self._lost("results", start.received_at)
         )
+        self._require(heard, FINISH, name, f"it gave {result}, its caller received {received!r}")
+
+    def _check_messages(self, name, start, result):
         for sender, sent in start.sent.items():
             self.counts["messages"] += len(sent)
             handled = [message for message in result if message.startswith(sender)]
-            self._require(handled == sent, MESSAGES, name, f"sent {sent}, handled {handled}")
+            kept = [
+                message
+                for message, at in sent.items()
+                if message in handled or not self._lost("messages", at)
+            ]
+            odd = sorted(set(kept) ^ set(handled))
+            self._require(handled == kept, MESSAGES, name, f"{odd} differ; handled {handled}")
+
+    def _check_agreement(self, row, events):
+        """Check the values that a run passed on, which a replay does not compare."""
+        name, tokens, messages = row["workflow_id"], set(), []
+        for event in events:
+            match event:
+                case e.ActivityCompleted():
+                    tokens.add(msgspec.json.decode(event.result))
+                case e.ActivityScheduled() if row["type"] != "Bulk":
+                    unknown = set(_TOKEN.findall(bytes(event.args).decode())) - tokens
+                    self._require(not unknown, AGREES, name, f"no activity gave it {unknown}")
+                case _ if row["type"] not in ("Mailbox", "Ledger"):
+                    pass
+                case e.WorkflowStarted():
+                    messages += msgspec.json.decode(event.args)[0]
+                case e.SignalReceived() | e.UpdateReceived():
+                    messages += msgspec.json.decode(event.args)
+                case e.WorkflowCompleted():
+                    gave = msgspec.json.decode(event.result)
+                    odd = sorted(set(gave) ^ set(messages))
+                    self._require(gave == messages, AGREES, name, f"{odd} differ in {gave}")
 
     def _check_steps(self, row, turns):
         name, marker = row["workflow_id"], None
@@ -191,7 +241,8 @@ class Checker:
             self._require(fits, COMPATIBLE, key, f"{effect.worker} ran it on {marker}")
         for outcome in outcomes:
             if type(outcome) is e.ActivityCompleted:
-                made = msgspec.json.decode(outcome.result) in {effect.token for effect in effects}
+                token = msgspec.json.decode(outcome.result)[:TOKEN_LENGTH]
+                made = token in {effect.token for effect in effects}
                 self._require(made, OUTCOME, key, "no execution gave its recorded result")
 
     def _check_replay(self, row, turns):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from tests.space import DW, WorkerProcess
 
 ROOT = Path(__file__).parents[3]
 TTL = 2
+DIES_WITH_US = ["setpriv", "--pdeathsig=KILL"] if shutil.which("setpriv") else []
+"""A prefix for a command, with which Linux kills it even if this process cannot clean up."""
 
 
 class Role(NamedTuple):
@@ -46,16 +49,20 @@ def environment(space, **settings):
 
 
 class SupervisedWorker:
-    """A worker process that is restarted if it exits. `urls` overrides the server addresses."""
+    """A worker process that is restarted if it exits. `urls` overrides the server addresses.
 
-    def __init__(self, space, name, urls=None, *, python=DW[0], ttl=TTL):
+    With `own_queue`, it also serves a queue that has its name, and that no other worker serves.
+    """
+
+    def __init__(self, space, name, urls=None, *, python=DW[0], ttl=TTL, own_queue=False):
         role = ROLES[name]
         self.name = name
         self.exits = []
         """The logs of processes that ended by themselves after they were ready."""
         self._folder = space.folder
-        self._command = [python, *DW[1:], "worker", app_of(role.build), f"--cache={role.cache}"]
-        self._command += [f"--queue={queue}" for queue in role.queues]
+        self._command = [*DIES_WITH_US, python, *DW[1:], "worker", app_of(role.build)]
+        self._command += [f"--cache={role.cache}"]
+        self._command += [f"--queue={queue}" for queue in (*role.queues, *[name] * own_queue)]
         self._env = environment(space, marker=role.build, supported=role.supported, ttl=ttl)
         self._env |= {"WORKER": name, **(urls or {})}
 

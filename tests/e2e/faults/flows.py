@@ -26,6 +26,7 @@ from driftway.workflow import (
 )
 
 FAR = "far"
+TOKEN_LENGTH = 12
 
 
 class Effect(msgspec.Struct, array_like=True, gc=False):
@@ -45,7 +46,7 @@ def _log():
 
 
 def _take_effect(given):
-    attempt, token = current_activity(), secrets.token_hex(6)
+    attempt, token = current_activity(), secrets.token_hex(TOKEN_LENGTH // 2)
     worker = os.environ["WORKER"]
     effect = Effect(attempt.idempotency_key, attempt.name, given, token, time.time(), worker)
     _log().write(msgspec.json.encode(effect) + b"\n")
@@ -93,6 +94,11 @@ async def release(given: str) -> str:
     return _take_effect(given)
 
 
+@activity
+async def carry(given: str) -> str:
+    return _take_effect(given) + given
+
+
 async def _step(kind: str, given: str) -> str:
     if kind == "timer":
         await asyncio.sleep(0.1)
@@ -124,6 +130,13 @@ class Parent(Workflow):
         return sum(await asyncio.gather(*(child(Chain, [kind]) for kind in steps)))
 
 
+class Bulk(Workflow):
+    """Passes a large payload through its start, an activity's call and result, and its result."""
+
+    async def handle(self, payload: str) -> str:
+        return (await carry(payload))[TOKEN_LENGTH:]
+
+
 class Booking(Workflow):
     async def handle(self, declined: bool) -> int:
         async with Saga() as saga:
@@ -133,9 +146,7 @@ class Booking(Workflow):
         return 1
 
 
-class Mailbox(Workflow):
-    """It continues as new, and closes, whether or not its senders have finished."""
-
+class Recipient(Workflow):
     def __init__(self) -> None:
         self.received: list[str] = []
 
@@ -148,11 +159,23 @@ class Mailbox(Workflow):
         self.received.append(message)
         return message
 
+
+class Mailbox(Recipient):
+    """It continues as new, and closes, whether or not its senders have finished."""
+
     async def handle(self, earlier: list[str], rounds: int) -> list[str]:
         with contextlib.suppress(TimeoutError):
             await wait_condition(lambda: len(self.received) >= 2, timeout=1)
         if rounds:
             continue_as_new(earlier + self.received, rounds - 1)
+        return earlier + self.received
+
+
+class Ledger(Recipient):
+    """It stays open, and so stays in the workers' caches, until it is told to end."""
+
+    async def handle(self, earlier: list[str]) -> list[str]:
+        await wait_condition(lambda: "end" in self.received)
         return earlier + self.received
 
 

@@ -1,11 +1,23 @@
 """The callers: they start runs and send messages, and record every answer that they get."""
 
 import asyncio
+import base64
+import itertools
 import random
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from driftway.client import RunBlockedError, RunClosedError, RunFailedError, UnavailableError
+from driftway.client import (
+    RunBlockedError,
+    RunClosedError,
+    RunFailedError,
+    RunNotFoundError,
+    UnavailableError,
+)
+from driftway.model.limits import PAYLOAD_BYTES
+from tests.e2e.faults.losses import Losses
 
 _STEPS = {"quick": 10, "far": 3, "timer": 2, "slow": 2, "plain": 1, "flaky": 1}
 _TYPES = {"Chain": 45, "Approval": 15, "Booking": 15, "Fan": 9, "Parent": 8, "Mailbox": 8}
@@ -16,16 +28,18 @@ class Acknowledged:
     """One start, and what its caller received afterwards."""
 
     type: str
-    expected: int | None
+    expected: int | str | None
     """The result, if it completes. A mailbox's result is checked against `sent`."""
     statuses: tuple[str, ...] = ("completed",)
     marker: str | None = None
     """The compatibility marker that the rollout must give it."""
-    sent: dict[str, list[str]] = field(default_factory=dict)
-    """Each sender's acknowledged messages, in order."""
-    cancelled: bool = False
+    at: float = 0
+    sent: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Each sender's acknowledged messages, in order, with the time of each acknowledgement."""
+    cancelled_at: float | None = None
     received: object = None
     """The result, or the error."""
+    received_at: float = 0
 
 
 async def retrying(call):
@@ -45,6 +59,8 @@ class Load:
         self.wrong_replies = []
         self.finished = 0
         self.promoted = None
+        self.losses = Losses()
+        self._probes = itertools.count()
         self._client = client
         self._seed = seed
         self._waiting = []
@@ -55,15 +71,24 @@ class Load:
         except UnavailableError:
             self.in_doubt += 1
             return None
-        self.acknowledged[id] = start
+        self.acknowledged[id], start.at = start, time.time()
         return run
+
+    async def _start_until_acknowledged(self, name, start, *args, compatibility=None, **options):
+        for tries in itertools.count():
+            start.marker = None if compatibility else self.promoted
+            id = f"{name}-{tries}"
+            if run := await self._start(id, start, *args, compatibility=compatibility, **options):
+                return run
+        return None
 
     async def _finish(self, run):
         try:
             received = await retrying(run.result)
-        except (RunFailedError, RunBlockedError) as error:
+        except (RunFailedError, RunBlockedError, RunNotFoundError) as error:
             received = error.with_traceback(None)
-        self.acknowledged[run.id].received = received
+        start = self.acknowledged[run.id]
+        start.received, start.received_at = received, time.time()
         self.finished += 1
 
     async def start_approvals(self, count):
@@ -72,11 +97,42 @@ class Load:
         self._waiting = await asyncio.gather(*(self._start(*pair, True) for pair in notes.items()))
 
     async def approve(self):
-        async def one(run):
-            await retrying(lambda: run.signal("approve", message_id="approve"))
-            await self._finish(run)
+        await asyncio.gather(*map(self._approve, self._waiting))
 
-        await asyncio.gather(*map(one, self._waiting))
+    async def _approve(self, run):
+        await retrying(lambda: run.signal("approve", message_id="approve"))
+        await self._finish(run)
+
+    async def probe(self, queue, marker):
+        """Take a run through activities, a query and a signal. Only Redis can carry the query."""
+        name, start = f"probe-{next(self._probes)}", Acknowledged("Approval", 1)
+        run = await self._start_until_acknowledged(
+            name, start, True, compatibility=marker, queue=queue
+        )
+        approved = None
+        while approved is None:
+            with suppress(TimeoutError):
+                approved = await retrying(lambda: run.query("is_approved", timeout=1))
+        if approved:
+            self.wrong_replies.append(f"{run.id}: a query saw a signal that was never sent")
+        await self._approve(run)
+
+    async def one_large(self, number):
+        """Like `one`, with a payload of up to the limit, which does not compress."""
+        rng = random.Random(f"{self._seed}:{number}")
+        size = rng.randrange(PAYLOAD_BYTES // 20, PAYLOAD_BYTES - 100)
+        payload = base64.b64encode(rng.randbytes(size))[:size].decode()
+        start = Acknowledged("Bulk", payload)
+        await self._finish(await self._start_until_acknowledged(f"run-{number}", start, payload))
+
+    async def keep_ledger(self, number, stop):
+        """Send messages to one run until `stop` is set, and then end it."""
+        rng, start = random.Random(f"{self._seed}:ledger:{number}"), Acknowledged("Ledger", None)
+        run = await self._start_until_acknowledged(f"ledger-{number}", start, [])
+        numbers = itertools.takewhile(lambda _: not stop.is_set(), itertools.count())
+        await self._send(run, start, "x", rng.random(), numbers, longest_pause=2)
+        await retrying(lambda: run.signal("put", "end", message_id="end"))
+        await self._finish(run)
 
     async def one(self, number):
         """Take one workflow from start to result. The seed and the number decide what it does."""
@@ -96,32 +152,27 @@ class Load:
             start.expected, args = 1, [intended_end == "failed"]
         # Some name their build, so that both have work before the rollout and after it.
         chosen = rng.choice(["a", "b", None, None, None])
-        run, tries = None, 0
-        while run is None:
-            start.marker = None if chosen else self.promoted
-            run = await self._start(f"run-{number}-{tries}", start, *args, compatibility=chosen)
-            tries += 1
+        name = f"run-{number}"
+        run = await self._start_until_acknowledged(name, start, *args, compatibility=chosen)
         if type == "Mailbox":
             await asyncio.gather(*(self._send(run, start, name, rng.random()) for name in "xy"))
         elif intended_end == "cancelled":
             await asyncio.sleep(rng.random() * 0.3)
-            try:
+            with suppress(RunClosedError, RunNotFoundError):
                 await retrying(run.cancel)
-                start.cancelled = True
-            except RunClosedError:
-                pass
+                start.cancelled_at = time.time()
         await self._finish(run)
 
-    async def _send(self, run, start, sender, seed):
-        rng, sent = random.Random(seed), start.sent.setdefault(sender, [])
-        for number in range(5):
+    async def _send(self, run, start, sender, seed, numbers=range(5), longest_pause=0.03):
+        rng, sent = random.Random(seed), start.sent.setdefault(sender, {})
+        for number in numbers:
             message = f"{sender}{number}"
             call, handler = (run.update, "echo") if rng.random() < 0.25 else (run.signal, "put")
             try:
                 reply = await retrying(partial(call, handler, message, message_id=message))
-            except (RunClosedError, RunBlockedError):
+            except (RunClosedError, RunBlockedError, RunNotFoundError):
                 return
             if handler == "echo" and reply != message:
                 self.wrong_replies.append(f"{run.id}: {message} was answered with {reply!r}")
-            sent.append(message)
-            await asyncio.sleep(rng.random() * 0.03)
+            sent[message] = time.time()
+            await asyncio.sleep(rng.random() * longest_pause)

@@ -2,22 +2,19 @@
 
 import asyncio
 import math
-import tempfile
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from dataclasses import dataclass, field
+
+import anyio
 
 from driftway.client import Client
-from driftway.devserver import LocalServers
 from driftway.model.config.settings import load_settings
 from driftway.store.database import Database
-from tests.e2e.faults.checker import RECORD_WORKERS, Checker
-from tests.e2e.faults.faults import Faults, schedule
-from tests.e2e.faults.fleet import ROLES, SupervisedWorker, app_of, environment
+from tests.e2e.faults.checker import RECORD_WORKERS, RULES, Checker
+from tests.e2e.faults.fleet import DIES_WITH_US, ROLES, SupervisedWorker, app_of, environment
 from tests.e2e.faults.load import Load
-from tests.e2e.faults.proxy import Proxy
 from tests.space import DW, Space
 
 SAFEGUARDS = {
@@ -27,13 +24,11 @@ SAFEGUARDS = {
 """The condition in `commit_turns` that implements each safeguard, which `--without` removes."""
 
 WORKERS_LIVE = "no worker ends by itself"
+NEVER_STALLS = "the workload runs to its end"
 
-_POSTGRES = {
-    "track_commit_timestamp": "on",
-    "max_wal_size": "128MB",  # It bounds the time that each recovery takes.
-}
+_CHECK_SECONDS = 1800
 _ROUTINE = "SELECT pg_get_functiondef('driftway.commit_turns_{{hash}}'::regproc)"
-_SOCKET = ".s.PGSQL.5432"
+_ANY_OPEN = "SELECT FROM driftway.runs WHERE status = 'running' AND block IS NULL LIMIT 1"
 
 
 @dataclass
@@ -49,59 +44,82 @@ class Plan:
 
 @dataclass
 class Report:
+    rules: tuple[str, ...]
     violations: dict[str, list[str]]
     counts: dict[str, int]
     faults: dict[str, int]
 
 
-async def fault_run(plan, folder, progress_log=lambda line: None):
-    """The workers' logs and the log of effects are left in `folder`."""
+@dataclass
+class LiveRun:
+    """What a scenario is given once the workers are ready."""
+
+    plan: Plan
+    space: Space
+    database: Database
+    fleet: dict[str, SupervisedWorker]
+    load: Load
+    progress_log: Callable[[str], None]
+    began: float = field(default_factory=time.monotonic)
+
+    def log(self, line):
+        seconds = time.monotonic() - self.began
+        self.progress_log(f"{seconds:5.0f} s {self.load.finished:7,} finished  {line}")
+
+    async def roll_out(self):
+        await _run_command(self.space, "rollout:promote", "b")
+        self.load.promoted = "b"
+        await _run_command(self.space, "rollout:upgrade", app_of("b"), "--from", "a")
+        await self.load.approve()
+
+
+async def fault_run(scenario, plan, folder, progress_log=lambda line: None):
+    """The scenario, `SingleServers` or `Failovers`, supplies the servers and injects the faults.
+
+    The logs, and the log of effects, are left in `folder`.
+    """
     async with AsyncExitStack() as stack:
-        servers = stack.enter_context(LocalServers())
-        space = Space(servers, folder, tidy=False)
+        space = Space(await stack.enter_async_context(scenario.servers(folder)), folder, tidy=False)
         database = Database(load_settings(**space.options), retry_seconds=math.inf)
         stack.push_async_callback(database.close)
         await prepare(space, database, plan.without)
-        sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="driftway-")))
         async with AsyncExitStack() as live:
-            proxies, urls, fleet = {}, {}, {}
-            for name in (*ROLES, "client"):
-                proxies[name], urls[name] = await _behind_proxies(live, servers, sockets / name)
+            fleet = {}
             for name in ROLES:
-                variables = {f"DW_{key.upper()}": url for key, url in urls[name].items()}
-                fleet[name] = await live.enter_async_context(
-                    SupervisedWorker(space, name, variables).running()
-                )
-            client = Client(**space.options | urls["client"], compatibility="a")
+                urls = await scenario.urls_for(name, live)
+                variables = {f"DW_{key.upper()}": url for key, url in urls.items()}
+                supervised = SupervisedWorker(space, name, variables, **scenario.worker_options())
+                fleet[name] = await live.enter_async_context(supervised.running())
+            urls = await scenario.urls_for("client", live)
+            client = Client(**space.options | urls, compatibility="a")
             load = Load(await live.enter_async_context(client), plan.seed)
-            faults = Faults(space, database, fleet, proxies)
             for supervised in fleet.values():
                 await supervised.ready()
             await load.start_approvals(max(plan.workflows // 200, 10))
-            await _while_runs_finish(
-                _run_workload(plan, space, load, faults, progress_log), load, plan, progress_log
-            )
+            run = LiveRun(plan, space, database, fleet, load, progress_log)
+            stalls = await _while_runs_finish(_work(scenario, run), run)
         progress_log("Checking")
         checker = Checker(load, folder)
-        await checker.check(database)
-    violations = dict(checker.violations)
-    if exits := [exit for supervised in fleet.values() for exit in supervised.exits]:
-        violations[WORKERS_LIVE] = exits
+        with anyio.fail_after(_CHECK_SECONDS):
+            await checker.check(database)
+    found = {
+        **{rule: checker.violations[rule] for rule in RULES},
+        WORKERS_LIVE: [exit for supervised in fleet.values() for exit in supervised.exits],
+        NEVER_STALLS: stalls,
+        **scenario.violations,
+    }
     counts = {
         "acknowledged starts": len(load.acknowledged),
         "starts in doubt": load.in_doubt,
         **checker.counts,
-        "leases lost while frozen": faults.leases_lost,
-        "replies lost after a commit": sum(pair[0].lost_replies for pair in proxies.values()),
+        **scenario.counts(),
     }
-    return Report(violations, counts, dict(faults.done))
+    violations = {rule: found[rule] for rule in found if found[rule]}
+    return Report(tuple(found), violations, counts, dict(scenario.done))
 
 
 async def prepare(space, database, without=None):
-    """Make Postgres record what the checker needs, and optionally remove a safeguard."""
-    space.servers.postgres.settings = _POSTGRES
-    await asyncio.to_thread(space.servers.postgres.stop)
-    await asyncio.to_thread(space.servers.postgres.start)
+    """Make the namespace record what the checker needs, and optionally remove a safeguard."""
     await space.migrate()
     for statement in RECORD_WORKERS:
         await database.fetch(statement)
@@ -111,57 +129,18 @@ async def prepare(space, database, without=None):
         await database.fetch(routine.replace(SAFEGUARDS[without], ""))
 
 
-async def _behind_proxies(stack, servers, folder):
-    folder.mkdir()
-    [host] = parse_qs(urlsplit(servers.database_url).query)["host"]
-    redis = urlsplit(servers.redis_url).path
-    proxies = Proxy(folder / _SOCKET, Path(host, _SOCKET)), Proxy(folder / "redis", redis)
-    for proxy in proxies:
-        await stack.enter_async_context(proxy)
-    return proxies, {
-        "database_url": servers.database_url.replace(host, str(folder)),
-        "redis_url": f"unix://{folder / 'redis'}",
-    }
-
-
-async def _run_workload(plan, space, load, faults, progress_log):
-    """Alternate starts and faults, so that a slow machine gets the same mix as a fast one."""
-    in_flight, started_at, started = asyncio.Semaphore(plan.in_flight), time.monotonic(), 0
-
-    async def one(number):
-        await load.one(number)
-        in_flight.release()
-
-    async with asyncio.TaskGroup() as group:
-
-        async def start_up_to(count):
-            nonlocal started
-            while started < count:
-                await in_flight.acquire()
-                group.create_task(one(started))
-                started += 1
-
-        for position, fault in enumerate(schedule(plan.seed, plan.faults), 1):
-            await start_up_to(plan.workflows * position // (plan.faults + 1))
-            await faults.begin(group, *fault)
-            progress = f"{time.monotonic() - started_at:5.0f} s {load.finished:7,} finished"
-            progress_log(f"{progress}  fault {position}: {fault[0]} {fault[1]}")
-            if position == (plan.faults + 1) // 2:
-                group.create_task(_roll_out(space, load))
-        await start_up_to(plan.workflows)
-
-
-async def _roll_out(space, load):
-    await _run_command(space, "rollout:promote", "b")
-    load.promoted = "b"
-    await _run_command(space, "rollout:upgrade", app_of("b"), "--from", "a")
-    await load.approve()
+async def _work(scenario, run):
+    await scenario.drive(run)
+    # No caller waits for a run whose start was in doubt, or whose last turns a failover lost.
+    while await run.database.fetch(_ANY_OPEN):
+        await asyncio.sleep(0.2)
 
 
 async def _run_command(space, *words):
     """Run a command as an operator would in an outage: retry it until it succeeds."""
     for _ in range(60):
         process = await asyncio.create_subprocess_exec(
+            *DIES_WITH_US,
             *DW,
             *words,
             cwd=space.folder,
@@ -179,17 +158,19 @@ async def _run_command(space, *words):
     raise AssertionError(f"dw {words[0]} never worked: {output.decode()}")
 
 
-async def _while_runs_finish(work, load, plan, progress_log):
+async def _while_runs_finish(work, run):
+    """Await the work, unless it stalls. Return the violations of `NEVER_STALLS`."""
+    load, plan = run.load, run.plan
     task, seen, since = asyncio.create_task(work), -1, 0.0
     try:
         while not task.done():
             if load.finished != seen:
                 seen, since = load.finished, time.monotonic()
             elif time.monotonic() - since > plan.patience:
-                progress_log(f"No run has finished for {plan.patience:g} s")
-                return
+                return [f"no run finished for {plan.patience:g} s"]
             await asyncio.wait([task], timeout=1)
         task.result()
+        return []
     finally:
         task.cancel()
         await asyncio.wait([task])

@@ -11,6 +11,7 @@ from tests.e2e.faults.fleet import SupervisedWorker
 from tests.e2e.faults.flows import Effect
 from tests.e2e.faults.load import Load
 from tests.e2e.faults.run import prepare
+from tests.e2e.faults.single import configure
 
 _SWAP = "UPDATE driftway.history SET events = replace(events, '{}', '{}')"
 IN_THE_DATABASE = [
@@ -20,6 +21,8 @@ IN_THE_DATABASE = [
     (rules.OUTCOME, _SWAP.format('"step":2,"result"', '"step":1,"result"')),
     (rules.COMPATIBLE, "UPDATE driftway.joined SET markers = '{a}'"),
     (rules.REPLAY, _SWAP.format('"name":"reserve"', '"name":"other"')),
+    (rules.AGREES, _SWAP.format('"args":["x0"]', '"args":["x1"]')),
+    (rules.AGREES, _SWAP.format('"args":[""]', '"args":["0123456789ab"]')),
     (rules.UNDO, _SWAP.format('"name":"release"', '"name":"other"')),
     (
         rules.NO_LEFTOVERS,
@@ -41,6 +44,7 @@ class _Undo(Exception):
 
 async def test_each_rule_is_reported_when_it_is_broken(own_space, tmp_path_factory):
     space, database = own_space, own_space.database()
+    await configure(space.servers.postgres)
     await prepare(space, database)
     async with (
         SupervisedWorker(space, "b2", ttl=30).running(),

@@ -4,12 +4,13 @@ import pytest
 
 from tests.e2e.faults.faults import TARGETS
 from tests.e2e.faults.run import Plan, fault_run
+from tests.e2e.faults.single import SingleServers
 
 
 @pytest.mark.timeout(300)
 async def test_every_guarantee_holds_through_every_kind_of_fault(tmp_path):
     plan = Plan(seed=1, workflows=1000, faults=len(TARGETS), in_flight=200)
-    report = await fault_run(plan, tmp_path)
+    report = await fault_run(SingleServers(), plan, tmp_path)
     assert report.violations == {}
     assert report.faults == dict.fromkeys(TARGETS, 1)
     assert report.counts["acknowledged starts"] >= plan.workflows

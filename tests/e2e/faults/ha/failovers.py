@@ -1,0 +1,173 @@
+"""The fault run on replicated servers: kill, freeze and switch their leaders under load."""
+
+import asyncio
+import itertools
+import random
+import statistics
+import time
+from collections import Counter, defaultdict
+from contextlib import asynccontextmanager
+
+import anyio
+import httpx
+
+from driftway.devserver import ServerUrls
+from tests.e2e.deployments.setups import new_site
+from tests.e2e.faults.fleet import ROLES
+from tests.e2e.faults.ha.machine import eventually
+from tests.e2e.faults.ha.patroni import Patroni
+from tests.e2e.faults.ha.redis_groups import Cluster, Sentinel
+
+RESUME_SECONDS = 5
+RESUMES = f"work resumes within {RESUME_SECONDS} s of each promotion"
+REDIS_GROUPS = {"sentinel": Sentinel, "cluster": Cluster}
+
+_KINDS = ("kill", "freeze", "switch")
+_STARTS_PER_SECOND = 10
+_LARGE_EVERY = 40
+_LEDGERS = 30
+_GIVE_UP_SECONDS = 60
+
+
+def schedule(seed, count, targets):
+    """Return each fault's kind, target and seconds. The targets take turns."""
+    rng, plan = random.Random(seed), []
+    while len(plan) < count:
+        orders = [[(kind, target) for kind in rng.sample(_KINDS, 3)] for target in targets]
+        plan += [(*fault, rng.uniform(1, 2)) for row in zip(*orders, strict=True) for fault in row]
+    return plan[:count]
+
+
+class Failovers:
+    """The scenario of `scripts/faults --ha`, which `fault_run` drives.
+
+    One leader is down at a time, so that each pause in the work has one cause. A former leader
+    rejoins while the other server has its fault.
+    """
+
+    def __init__(self, *, synchronous, redis, targets=("postgres", "redis")):
+        replication = "synchronous" if synchronous else "asynchronous"
+        self.title = f"Patroni with {replication} replicas, and Redis {redis.title()}"
+        self.done = Counter()
+        self.violations = {RESUMES: []}
+        self._synchronous = synchronous
+        self._redis_group = REDIS_GROUPS[redis]
+        self._targets = targets
+        self._resumed_after = defaultdict(list)
+
+    @asynccontextmanager
+    async def servers(self, folder):
+        with new_site() as site:
+            async with httpx.AsyncClient(trust_env=False) as http:
+                self._postgres = Patroni(site, folder, http, self._synchronous)
+                redis = self._redis_group(site, folder)
+                self._groups = {group.name: group for group in (self._postgres, redis)}
+                async with asyncio.TaskGroup() as starting:
+                    for group in self._groups.values():
+                        starting.create_task(group.start())
+                yield ServerUrls(self._postgres.url, redis.url)
+
+    async def urls_for(self, name, stack):
+        return {}
+
+    def worker_options(self):
+        # The default TTL, so that the workers and their caches outlive each failover.
+        return {"ttl": None, "own_queue": True}
+
+    def counts(self):
+        counts = {}
+        for target, seconds in self._resumed_after.items():
+            for name, pick in (("median", statistics.median), ("longest", max)):
+                what = f"ms from a promotion of {target} to resumed work, {name}"
+                counts[what] = round(1000 * pick(seconds))
+        return counts
+
+    async def drive(self, run):
+        self._load, plan, stop = run.load, run.plan, asyncio.Event()
+        await self._time_to_resume(time.time())  # The first calls open connections.
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._start_runs(group, plan.in_flight, stop))
+            for number in range(_LEDGERS):
+                group.create_task(run.load.keep_ledger(number, stop))
+            await asyncio.sleep(2)
+            for position, (kind, target, seconds) in enumerate(
+                schedule(plan.seed, plan.faults, self._targets), 1
+            ):
+                resumed = await self._fail_over(group, self._groups[target], kind, seconds)
+                self.done[f"{kind} {target}"] += 1
+                self._resumed_after[target].append(resumed)
+                outcome = f"fault {position}: {kind} {target}, work resumed after {resumed:.1f} s"
+                run.log(outcome)
+                if resumed > RESUME_SECONDS:
+                    self.violations[RESUMES].append(outcome)
+                if position == (plan.faults + 1) // 2:
+                    await self._postgres.healthy_leader()  # A lost promotion would not be retried.
+                    await run.roll_out()
+            stop.set()
+
+    async def _start_runs(self, group, limit, stop):
+        """Start runs at a steady rate, which leaves the servers the CPU for their elections."""
+        in_flight = asyncio.Semaphore(limit)
+        for number in itertools.count():
+            await in_flight.acquire()
+            if stop.is_set():
+                return
+            one = self._load.one if number % _LARGE_EVERY else self._load.one_large
+            group.create_task(one(number)).add_done_callback(lambda _: in_flight.release())
+            await asyncio.sleep(1 / _STARTS_PER_SECOND)
+
+    async def _fail_over(self, tasks, group, kind, seconds):
+        """Replace the group's leader, and return the seconds from the promotion to resumed work."""
+        leader, loss = await group.healthy_leader(), None
+        if kind == "switch":
+            tasks.create_task(group.switch(leader))
+        elif group is self._postgres:
+            # First let the leader get ahead, as it does when its disk or network starts to fail.
+            replicated_at = await group.stop_replication(leader)
+            loss = self._load.losses.begin(replicated_at) if group.loses_writes else None
+            await asyncio.sleep(seconds)
+            await self._take_down(leader, kind)
+            # One freeze lasts the whole TTL, so that timeouts and backoff have time to grow.
+            if kind == "kill" or self.done["freeze postgres"]:
+                await asyncio.sleep(seconds)
+                await group.expire_leader()
+        else:
+            await self._take_down(leader, kind)
+        promoted_at = await self._promotion(group, leader)
+        if loss:
+            loss.end = promoted_at
+        resumed = await self._time_to_resume(promoted_at)
+        if kind == "kill":
+            leader.start()
+        elif kind == "freeze" and loss:
+            # It wakes up as a second primary, and whatever it then accepts is rewound.
+            loss = self._load.losses.begin(time.time())
+            leader.thaw()
+            await group.demoted(leader)
+            loss.end = time.time()
+        elif kind == "freeze":
+            leader.thaw()
+        return resumed
+
+    async def _take_down(self, leader, kind):
+        if kind == "kill":
+            await leader.kill()
+        else:
+            leader.freeze()
+
+    async def _promotion(self, group, old):
+        """Wait for a new leader. Return the last time at which there was none, to be strict."""
+        polls = [time.time()]
+
+        async def promoted():
+            polls.append(time.time())
+            return await group.successor(old)
+
+        await eventually(promoted, f"a successor to {old.name}", 0.05)
+        return polls[-2]
+
+    async def _time_to_resume(self, since):
+        """Return the seconds until every worker has taken a new run from start to result."""
+        with anyio.move_on_after(_GIVE_UP_SECONDS):
+            await asyncio.gather(*(self._load.probe(name, ROLES[name].build) for name in ROLES))
+        return time.time() - since
