@@ -9,7 +9,7 @@ import msgspec
 from driftway.client import RunFailedError
 from driftway.definition import App
 from driftway.model import events as e
-from driftway.model.ids import run_id_of, task_key
+from driftway.model.ids import task_key
 from driftway.replay import Blocked, Deployment, Execution
 from tests.e2e.faults.fleet import ROLES, app_of
 from tests.e2e.faults.flows import TOKEN_LENGTH, Effect
@@ -46,6 +46,7 @@ FROM (SELECT * FROM driftway.runs WHERE id > $1 ORDER BY id LIMIT 2000) r, LATER
     SELECT array_agg(h.seq ORDER BY h.seq) AS seqs, array_agg(h.events ORDER BY h.seq) AS turns,
            array_agg(extract(epoch FROM h.at)::float8 ORDER BY h.seq) AS times,
            array_agg(h.worker::text ORDER BY h.seq) AS workers,
+           array_agg(h.turn_id ORDER BY h.seq) AS turn_ids,
            array_agg(extract(epoch FROM CASE WHEN current_setting('track_commit_timestamp')::bool
                      THEN pg_xact_commit_timestamp(h.xmin) END)::float8 ORDER BY h.seq) AS commits
     FROM driftway.history h
@@ -206,7 +207,7 @@ class Checker:
                     marker = event.compatibility
                     self.counts["upgrades"] += type(event) is e.WorkflowUpgraded
                 elif isinstance(event, _OPENING):
-                    opened[event.step].append((event, row["commits"][index], marker))
+                    opened[event.step].append((event, index, marker))
                 elif isinstance(event, _CLOSING):
                     outcomes[event.step].append(event)
                 self.counts["patches taken"] += type(event) is e.VersionMarkerRecorded
@@ -224,8 +225,9 @@ class Checker:
             elif openings and ended and type(ended[0]) is e.ChildClosed:
                 self._child_outcomes_in_parents[openings[0][0].run_id] = ended[0].outcome
 
-    def _check_effects(self, row, call, committed_at, marker, outcomes):
-        key = task_key(run_id_of(row["chain"], row["generation"]), call.step)
+    def _check_effects(self, row, call, turn, marker, outcomes):
+        key = task_key(row["chain"], row["generation"], call.step, row["turn_ids"][turn])
+        committed_at = row["commits"][turn]
         effects = self._effects.pop(key, [])
         self.counts["effects"] += len(effects)
         self.counts["effects repeated"] += max(len(effects) - 1 - (call.name == "flaky"), 0)

@@ -18,16 +18,17 @@ from tests.e2e.faults.load import Load
 from tests.space import DW, Space
 
 SAFEGUARDS = {
-    "fencing": "AND r.seq = t.seq AND r.read = t.read_from",
-    "inbox-counter": "AND (t.status IS NULL OR r.sent = t.read_to)",
+    "fencing": ("commit_turns", "r.seq = t.seq AND r.read = t.read_from"),
+    "inbox-counter": ("commit_turns", "t.status IS NULL OR r.sent = t.read_to"),
+    "turn-identity": ("is_same_write", "_stored IS NOT DISTINCT FROM _seen"),
 }
-"""The condition in `commit_turns` that implements each safeguard, which `--without` removes."""
+"""The routine and the condition that implement each safeguard. `--without` makes it always true."""
 
 WORKERS_LIVE = "no worker ends by itself"
 NEVER_STALLS = "the workload runs to its end"
 
 _CHECK_SECONDS = 1800
-_ROUTINE = "SELECT pg_get_functiondef('driftway.commit_turns_{{hash}}'::regproc)"
+_ROUTINE = "SELECT pg_get_functiondef('driftway.%s_{{hash}}'::regproc)"
 _ANY_OPEN = "SELECT FROM driftway.runs WHERE status = 'running' AND block IS NULL LIMIT 1"
 
 
@@ -124,9 +125,10 @@ async def prepare(space, database, without=None):
     for statement in RECORD_WORKERS:
         await database.fetch(statement)
     if without is not None:
-        [(routine,)] = await database.fetch(_ROUTINE)
-        assert routine.count(SAFEGUARDS[without]) == 1, f"commit_turns has changed: {without}"
-        await database.fetch(routine.replace(SAFEGUARDS[without], ""))
+        name, condition = SAFEGUARDS[without]
+        [(routine,)] = await database.fetch(_ROUTINE % name)
+        assert routine.count(condition) == 1, f"{name} has changed: {without}"
+        await database.fetch(routine.replace(condition, "true"))
 
 
 async def _work(scenario, run):
