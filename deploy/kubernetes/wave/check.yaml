@@ -6,6 +6,7 @@ metadata:
   labels:
     app.kubernetes.io/name: driftway
     app.kubernetes.io/component: check
+    driftway/marker: blue
 spec:
   backoffLimit: 0
   ttlSecondsAfterFinished: 3600

@@ -5,6 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/name: driftway
     app.kubernetes.io/component: migrate
+    driftway/marker: blue
 spec:
   backoffLimit: 4
   ttlSecondsAfterFinished: 3600

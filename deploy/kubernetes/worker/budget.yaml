@@ -5,6 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/name: driftway
     app.kubernetes.io/component: worker
+    driftway/marker: blue
 spec:
   # With minAvailable, a wave of one pod would prevent its node from ever draining.
   maxUnavailable: 1
@@ -13,3 +14,4 @@ spec:
     matchLabels:
       app.kubernetes.io/name: driftway
       app.kubernetes.io/component: worker
+      driftway/marker: blue

@@ -5,17 +5,20 @@ metadata:
   labels:
     app.kubernetes.io/name: driftway
     app.kubernetes.io/component: worker
+    driftway/marker: blue
 spec:
   # replicas is omitted because KEDA sets it.
   selector:
     matchLabels:
       app.kubernetes.io/name: driftway
       app.kubernetes.io/component: worker
+      driftway/marker: blue
   template:
     metadata:
       labels:
         app.kubernetes.io/name: driftway
         app.kubernetes.io/component: worker
+        driftway/marker: blue
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9464"
@@ -33,6 +36,7 @@ spec:
           env:
             - {name: DW_V2_CURRENT_COMPATIBILITY, value: blue}
             - {name: DW_QUEUES, value: default}
+            - {name: DW_THREAD_SLOTS, value: "64"}
             - {name: DW_HTTP, value: "0.0.0.0:9464"}
             - {name: DW_DRAIN, value: "25"}
             - {name: DW_MIGRATE, value: "false"}

@@ -3,6 +3,7 @@ nameReference:
   - kind: Deployment
     fieldSpecs:
       - {kind: ScaledObject, path: spec/scaleTargetRef/name}
+      - {kind: ScaledObject, path: spec/advanced/horizontalPodAutoscalerConfig/name}
   - kind: TriggerAuthentication
     fieldSpecs:
       - {kind: ScaledObject, path: spec/triggers/authenticationRef/name}

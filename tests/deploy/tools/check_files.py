@@ -57,7 +57,12 @@ def test_each_deployment_has_its_own_scaler_and_budget(cluster, queue, wave):
     assert trigger["metadata"]["query"].endswith(f"demand('{queue}', '{wave}')")
     assert scaler["scaleTargetRef"]["name"] == name
     assert scaler["minReplicaCount"] == (wave == "green")
-    assert ("TriggerAuthentication", trigger["authenticationRef"]["name"]) in cluster
+    assert trigger["metadata"]["targetQueryValue"] == env["DW_THREAD_SLOTS"]
+    assert env["DW_THREAD_SLOTS"] == {"default": "64", "labels": "4"}[queue]
+    assert scaler["fallback"]["replicas"] >= 1
+    login = cluster["TriggerAuthentication", trigger["authenticationRef"]["name"]]
+    [secret] = login["spec"]["secretTargetRef"]
+    assert secret["name"] not in [source["secretRef"]["name"] for source in container["envFrom"]]
 
     selector = deployment["selector"]
     assert cluster["PodDisruptionBudget", name]["spec"]["selector"] == selector
@@ -87,41 +92,56 @@ def test_the_dashboards_queries_parse(tmp_path):
     run("promtool", "check", "rules", file, ALERTS)
 
 
-LABELS = '{queue="q", marker="m"}'
-SERIES = {  # For each series, its values when all is well and when the alert must fire.
-    "DriftwayBlockedRuns": {f"driftway_blocked_runs{LABELS}": ("0+0", "1+0")},
-    "DriftwayUnservedWork": {f"driftway_unserved{LABELS}": ("0+0", "1+0")},
-    "DriftwayOldBacklog": {f"driftway_backlog_age_seconds{LABELS}": ("5+0", "0+60")},
-    "DriftwayPostgresDown": {"driftway_postgres_up": ("1+0", "0+0")},
-    "DriftwayRedisDown": {"driftway_redis_up": ("1+0", "0+0")},
-    "DriftwayProcessNotReady": {"driftway_process_ready": ("1+0", "0+0")},
-    "DriftwayNoMetrics": {"driftway_process_ready": ("1+0", "_")},
-    "DriftwayActivityRetries": {
-        'driftway_activity_retries_total{activity="a"}': ("0+1", "0+50"),
-        'driftway_activity_seconds_count{activity="a"}': ("0+100", "0+100"),
-    },
-    "DriftwaySlowTurns": {
-        'driftway_turn_seconds_bucket{le="1.0"}': ("0+100", "0+50"),
-        'driftway_turn_seconds_bucket{le="2.5"}': ("0+100", "0+100"),
-        'driftway_turn_seconds_bucket{le="+Inf"}': ("0+100", "0+100"),
-    },
+QUEUE = 'queue="q", marker="m"'
+SERIES = {  # Each series' name and labels, its values when all is well, and when the alert fires.
+    "DriftwayBlockedRuns": [("blocked_runs", QUEUE, "0+0x30", "1+0x30")],
+    "DriftwayUnservedWork": [("unserved", QUEUE, "0+0x30", "1+0x30")],
+    "DriftwayOldBacklog": [("backlog_age_seconds", QUEUE, "5+0x30", "0+60x30")],
+    "DriftwayPostgresDown": [("postgres_up", "", "1+0x30", "0+0x30")],
+    "DriftwayRedisDown": [("redis_up", "", "1+0x30", "0+0x30")],
+    "DriftwayProcessNotReady": [("process_ready", "", "1+0x30", "0+0x30")],
+    "DriftwayNamespaceNotScraped": [("process_ready", "", "1+0x30", "1+0x5 _x25")],
+    "DriftwayNoMetrics": [("process_ready", "", "1+0x30", "_x30")],
+    "DriftwayActivityRetries": [
+        ("activity_retries_total", 'activity="a"', "0+1x30", "0+50x30"),
+        ("activity_seconds_count", 'activity="a"', "0+10000x30", "0+100x30"),
+    ],
+    "DriftwaySlowTurns": [
+        ("turn_seconds_bucket", 'le="1.0"', "0+100000x30", "0+50x30"),
+        ("turn_seconds_bucket", 'le="2.5"', "0+100000x30", "0+100x30"),
+        ("turn_seconds_bucket", 'le="+Inf"', "0+100000x30", "0+100x30"),
+    ],
 }
+SHOP = 'namespace="prod", dw_namespace="shop"'
+NEIGHBOURS = ['namespace="prod", dw_namespace="mail"', 'namespace="test", dw_namespace="shop"']
 
 
-def test_each_alert_fires_on_its_fault_and_not_otherwise(tmp_path):
-    def case(alert, faulty):
-        firing = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)'
-        expected = [{"labels": "{}", "value": int(faulty)}]
+@pytest.mark.parametrize("alert", [rule["alert"] for rule in alert_rules()])
+def test_an_alert_fires_only_for_the_faulty_namespace(tmp_path, alert):
+    # This alert is for when there are no metrics at all, so it has no namespace.
+    overall = alert == "DriftwayNoMetrics"
+
+    def case(faulty):
+        spaces = {SHOP: faulty} | dict.fromkeys([] if overall else NEIGHBOURS, False)
+        firing = f'ALERTS{{alertname="{alert}", alertstate="firing"}}'
+        expected = {"labels": "{}" if overall else f"{{{SHOP}}}", "value": 1}
         return {
             "interval": "1m",
             "input_series": [
-                {"series": series, "values": f"{values[faulty]}x30"}
-                for series, values in SERIES[alert].items()
+                {"series": f"driftway_{name}{{{space}, {labels}}}", "values": bad if ill else good}
+                for space, ill in spaces.items()
+                for name, labels, good, bad in SERIES[alert]
             ],
-            "promql_expr_test": [{"expr": firing, "eval_time": "25m", "exp_samples": expected}],
+            "promql_expr_test": [
+                {
+                    "expr": f"count by (namespace, dw_namespace) ({firing})",
+                    "eval_time": "25m",
+                    "exp_samples": [expected] if faulty else [],
+                }
+            ],
         }
 
-    cases = [case(rule["alert"], faulty) for rule in alert_rules() for faulty in (False, True)]
     file = tmp_path / "cases.yml"
-    file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": cases}))
+    tests = [case(False), case(True)]
+    file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
     run("promtool", "test", "rules", file)

@@ -5,9 +5,10 @@ resources:
 components:
   - ../../wiring
   # Without ../../warm, this wave has pods only while its runs have work.
-nameSuffix: -blue
+# Keep the quotes: without them, YAML reads some git SHAs as numbers.
+nameSuffix: "-blue"
 images:
-  - {name: driftway-app, newName: shop, newTag: blue}
+  - {name: driftway-app, newName: shop, newTag: "blue"}
 configMapGenerator:
   - name: wave
     literals: [marker=blue]

@@ -5,9 +5,10 @@ resources:
 components:
   - ../../wiring
   - ../../warm # Take this out once a later wave is promoted.
-nameSuffix: -green
+# Keep the quotes: without them, YAML reads some git SHAs as numbers.
+nameSuffix: "-green"
 images:
-  - {name: driftway-app, newName: shop, newTag: green}
+  - {name: driftway-app, newName: shop, newTag: "green"}
 configMapGenerator:
   - name: wave
     literals: [marker=green]

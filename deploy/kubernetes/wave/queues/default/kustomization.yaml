@@ -14,3 +14,9 @@ replacements:
       - select: {kind: ScaledObject}
         fieldPaths: [spec.triggers.0.metadata.query]
         options: {delimiter: "'", index: 1}
+  - source:
+      kind: Deployment
+      fieldPath: spec.template.spec.containers.0.env.[name=DW_THREAD_SLOTS].value
+    targets:
+      - select: {kind: ScaledObject}
+        fieldPaths: [spec.triggers.0.metadata.targetQueryValue]

@@ -14,16 +14,22 @@ replacements:
       - select: {kind: ScaledObject}
         fieldPaths: [spec.triggers.0.metadata.query]
         options: {delimiter: "'", index: 1}
-# A pod runs four of these activities at once, so a demand of eight is enough to add one.
+  - source:
+      kind: Deployment
+      fieldPath: spec.template.spec.containers.0.env.[name=DW_THREAD_SLOTS].value
+    targets:
+      - select: {kind: ScaledObject}
+        fieldPaths: [spec.triggers.0.metadata.targetQueryValue]
 patches:
-  - target: {kind: Deployment}
-    patch: |-
-      - op: add
-        path: /spec/template/spec/containers/0/env/-
-        value: {name: DW_ONLY, value: activities}
-      - op: add
-        path: /spec/template/spec/containers/0/env/-
-        value: {name: DW_THREAD_SLOTS, value: "4"}
-  - target: {kind: ScaledObject}
-    patch: |-
-      - {op: replace, path: /spec/triggers/0/metadata/targetQueryValue, value: "8"}
+  - patch: |-
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: driftway}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: dw
+                env:
+                  - {name: DW_ONLY, value: activities}
+                  - {name: DW_THREAD_SLOTS, value: "4"}
