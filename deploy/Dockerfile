@@ -21,7 +21,9 @@ COPY worker worker
 # Builds the wheel, and installs it with the locked dependencies.
 RUN uv sync --frozen --no-dev --no-editable
 COPY --from=app /requirements.txt ./
-RUN uv pip install --python /opt/venv --requirements requirements.txt
+# Naming Driftway (.) again resolves both sets of requirements together, so a conflict fails the
+# build. Otherwise the app's would replace packages that Driftway needs.
+RUN uv pip install --python /opt/venv --requirements requirements.txt .
 # Secrets are removed in this stage, so that no layer of the image has them. The app's folder is a
 # separate build context, which this repository's .dockerignore does not cover.
 COPY --from=app / /app
