@@ -1,13 +1,16 @@
 """Workers and clients follow the Redis primary, with no restart."""
 
+import asyncio
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
-from driftway.client import Client
+from driftway.client import Client, UnavailableError
 from driftway.devserver.account import postgres_account
 from driftway.devserver.binaries import Binaries
+from driftway.devserver.keeper import Keeper
+from driftway.devserver.paths import make_scratch_folder
 from driftway.routing.connection import RedisServer
 from driftway.routing.streams import delete_streams
 from tests.routing.support import Echo, Greet, Node, free_port, greet, until_redis_carries_work
@@ -19,8 +22,14 @@ SERVER = ['save ""', "repl-diskless-sync-delay 0"]
 
 
 @pytest.fixture
-def start_node(tmp_path):
-    program = Binaries(postgres_account(), None).redis()
+def keeper():
+    with closing(Keeper(make_scratch_folder(postgres_account()))) as keeper:
+        yield keeper
+
+
+@pytest.fixture
+def start_node(tmp_path, keeper):
+    program = Binaries(keeper, None).redis()
     with ExitStack() as stack:
 
         async def start(lines, *flags, **options):
@@ -61,7 +70,7 @@ async def test_sentinel_replaces_a_frozen_primary(space, start_node, sentinel_pa
         await until_redis_carries_work(client, second)
 
 
-async def test_a_cluster_is_followed_through_resharding_and_failovers(space, start_node):
+async def test_a_cluster_is_followed_through_resharding_and_failovers(space, start_node, dw_in):
     buses = [free_port() for _ in range(3)]
     nodes = first, second, third = [
         await start_node([*SERVER, "cluster-enabled yes", f"cluster-port {bus}"]) for bus in buses
@@ -86,6 +95,9 @@ async def test_a_cluster_is_followed_through_resharding_and_failovers(space, sta
         Client(**space.options | {"redis_url": f"redis://127.0.0.1:{second.port}"}) as client,
     ):
         await until_redis_carries_work(client, first)
+        url = f"redis://127.0.0.1:{second.port}"
+        report = await asyncio.to_thread(dw_in, space, "doctor", DW_REDIS_URL=url)
+        assert "The primary has no replica" in report.stdout
 
         slot = first.ask("CLUSTER", "KEYSLOT", space.namespace)
         second.ask("CLUSTER", "SETSLOT", slot, "IMPORTING", ids[first])
@@ -100,5 +112,42 @@ async def test_a_cluster_is_followed_through_resharding_and_failovers(space, sta
         second.process.kill()  # The only node that the client's URL names.
         third.ask("CLUSTER", "FAILOVER", "TAKEOVER")
         await until_redis_carries_work(client, third)
+        await until(lambda: len(list(third.client.scan_iter(_type="stream"))) == 4)
     settings = Client(**space.options | {"redis_url": f"redis://127.0.0.1:{first.port}"}).settings
     assert await delete_streams(RedisServer(settings)) == 4
+
+
+async def test_a_demoted_primary_is_named_as_the_cause_and_used_once_promoted(space, start_node):
+    node, other = await start_node(SERVER), await start_node(SERVER)
+    url = f"redis://127.0.0.1:{node.port}?protocol=3&decode_responses=True"
+    async with (
+        space.worker(Echo, Greet, greet, redis_url=url),
+        Client(**space.options | {"redis_url": url}) as client,
+    ):
+        await until_redis_carries_work(client, node)
+        node.ask("REPLICAOF", "127.0.0.1", other.port)
+        await until(node.is_replicating)
+        async with Client(**space.options | {"redis_url": url}) as late:
+            run = await late.start(Echo)
+            with pytest.raises(UnavailableError, match="not the primary"):
+                await run.query(Echo.repeat, "x", 1)
+        node.ask("REPLICAOF", "NO", "ONE")
+        await until_redis_carries_work(client, node)
+
+
+async def test_queues_are_read_singly_where_one_command_cannot_span_shards(
+    space, start_node, keeper
+):
+    # Over a socket file a cluster is not detected, so it refuses what a sharding proxy refuses.
+    path = keeper.scratch / "socket"
+    node = await start_node(
+        [*SERVER, "cluster-enabled yes", f"cluster-port {free_port()}", f"unixsocket {path}"]
+    )
+    node.ask("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    await until(lambda: b"cluster_state:ok" in node.ask("CLUSTER", "INFO"))
+    url = f"unix://{path}"
+    async with (
+        space.worker(Echo, Greet, greet, queues=["default", "b"], redis_url=url),
+        Client(**space.options | {"redis_url": url}) as client,
+    ):
+        await until_redis_carries_work(client, node)

@@ -21,6 +21,7 @@ _LOOKUP_SECONDS = 1.0
 """How long one sentinel or cluster node has to answer before the next is asked."""
 _REQUIRED = {"protocol": 2, "decode_responses": False, "socket_timeout": None, "driver_info": None}
 """These override the URL's options, which would change the shape of replies or cut reads short."""
+_LOGIN = ["username", "password"]
 _CLUSTER_OPTIONS = inspect.signature(RedisCluster.__init__).parameters.keys()
 
 
@@ -61,18 +62,17 @@ class Discovery:
         options: dict[str, Any] = {**parse_url(first), **_REQUIRED}
         own_login = {
             name: options.pop(f"sentinel_{name}")
-            for name in ("username", "password")
+            for name in _LOGIN
             if f"sentinel_{name}" in options
         }
         self._options = options
         if sentinel:
             settings = self._lookup_options()
-            shared = {key: settings.pop(key) for key in ("username", "password") if key in settings}
+            shared = {key: settings.pop(key) for key in _LOGIN if key in settings}
             # Sentinels often have no password, or else the same one as the servers.
             logins: list[dict[str, Any]] = [own_login] if own_login or not shared else [{}, shared]
             self._sentinels = [
-                Sentinel(self.seeds, sentinel_kwargs=settings | each)
-                for each in logins
+                Sentinel(self.seeds, sentinel_kwargs=settings | each) for each in logins
             ]
 
     def _lookup_options(self) -> dict[str, Any]:

@@ -65,10 +65,11 @@ class StreamConsumer:
                 for group in groups:
                     tasks.start_soon(self._read_group, group)
         except* _CrossSlotError:
-            async with anyio.create_task_group() as tasks:
-                for group in groups:
-                    for queue in group.queues:
-                        tasks.start_soon(self._read_group, replace(group, queues=(queue,)))
+            pass  # Give each queue a reader instead. Its streams share a hash tag.
+        async with anyio.create_task_group() as tasks:
+            for group in groups:
+                for queue in group.queues:
+                    tasks.start_soon(self._read_group, replace(group, queues=(queue,)))
 
     async def _read_idle(self, groups: Sequence[QueueGroup], tasks: TaskGroup) -> None:
         group_of = {queue: group for group in groups for queue in group.queues}

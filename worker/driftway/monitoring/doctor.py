@@ -161,6 +161,14 @@ async def _check_redis(settings: Settings) -> AsyncIterator[Diagnosis]:
         f"Version {version}, a {role} at {address_of(settings.redis_url)}.",
         "Point DW_REDIS_URL at a primary, with Redis 7 or later, or Valkey.",
     )
+    fails_over = link.server.clustered or link.server.discovery.service
+    if fails_over and info.get("connected_slaves") == "0":
+        yield Diagnosis(
+            "redis failover",
+            "warning",
+            "The primary has no replica, so nothing can take over from it.",
+            "Add a replica.",
+        )
     policy = info.get("maxmemory_policy", "unknown")
     # The volatile-* policies evict only keys with an expiry, and our streams have none.
     evicts = policy.startswith("allkeys")
