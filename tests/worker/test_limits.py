@@ -10,7 +10,6 @@ from driftway.client import RunBlockedError, RunFailedError
 from driftway.model.limits import MIB
 from driftway.replay.commands import steps
 from driftway.store.writes import turns as store
-from driftway.worker.activities import slots
 from driftway.worker.workflows import cache, commit_plan, processor, run_table
 from driftway.workflow import Saga, Workflow, activity, signal
 from tests.space import until
@@ -74,7 +73,7 @@ class Heavy(Workflow):
 
 
 async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, client, monkeypatch):
-    size, replies, load = MIB // 8, [], store.load
+    size, replies, load = MIB // 2, [], store.load
 
     async def measured(*args):
         rows = await load(*args)
@@ -82,15 +81,13 @@ async def test_a_backlog_of_large_payloads_is_taken_a_little_at_a_time(space, cl
         return rows
 
     monkeypatch.setattr(store, "load", measured)
-    monkeypatch.setattr(run_table, "MAX_LOADED_BYTES", 3 * size)
-    monkeypatch.setattr(slots, "POOL_BYTES", 4 * size)
     runs = await asyncio.gather(*(client.start(Heavy, "x" * size) for _ in range(20)))
-    async with space.worker(Heavy, weigh):
+    async with space.worker(Heavy, weigh, memory=16 * size):
         await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 20"))
         assert await space.sql("SELECT count(worker) FROM driftway.tasks") == [(4,)]
         flows.WORLDS["all"].gate.set()
         assert [await run.result(timeout=30) for run in runs] == [size] * 20
-    assert max(replies) < 4 * size
+    assert max(replies) < 2 * size
 
 
 async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkeypatch):
@@ -127,13 +124,12 @@ async def inflate(size: int) -> str:
 
 class Inflating(Workflow):
     async def handle(self, size: int) -> int:
-        texts = await asyncio.gather(*(inflate.options(queue="far")(size) for _ in range(30)))
+        texts = await asyncio.gather(*(inflate.options(queue="far")(size) for _ in range(8)))
         return sum(map(len, texts))
 
 
-async def test_results_that_cannot_be_committed_stop_further_claims(space, client, monkeypatch):
-    size, database = MIB // 8, space.database()
-    monkeypatch.setattr(slots, "POOL_BYTES", 4 * size)
+async def test_results_that_cannot_be_committed_stop_further_claims(space, client):
+    size, database = MIB // 2, space.database()
     async with space.worker(Inflating, queues=["default"]):
         run = await client.start(Inflating, size)
         await until(run.history)
@@ -141,12 +137,12 @@ async def test_results_that_cannot_be_committed_stop_further_claims(space, clien
             async with database.transaction() as holder:
                 await holder.fetch("SELECT FROM driftway.runs FOR UPDATE")
                 await later.enter_async_context(
-                    space.worker(inflate, queues=["far"], activity_slots=1)
+                    space.worker(inflate, queues=["far"], activity_slots=1, memory=16 * size)
                 )
-                await until(lambda: len(flows.WORLDS["all"].done) >= 4)
+                await until(lambda: len(flows.WORLDS["all"].done) >= 2)
                 await asyncio.sleep(0.1)
-                assert len(flows.WORLDS["all"].done) == 4
-            assert await run.result(timeout=30) == 30 * size
+                assert len(flows.WORLDS["all"].done) == 2
+            assert await run.result(timeout=30) == 8 * size
     await database.close()
 
 

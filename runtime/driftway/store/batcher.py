@@ -98,8 +98,10 @@ class Batcher(BatchSender[T]):
         fail: Callable[[T, Exception], None],
         size: Callable[[T], int] | None = None,
         lock_retry_seconds: float = math.inf,
+        max_bytes: int = BATCH_BYTES,
     ) -> None:
         super().__init__(send, fail, lock_retry_seconds)
+        self._max_bytes = max_bytes
         self._size = size
         self._waiting: deque[T] = deque()
         self._sending = False
@@ -121,7 +123,7 @@ class Batcher(BatchSender[T]):
     def _take(self) -> list[T]:
         batch: list[T] = []
         size = 0
-        while self._waiting and size < BATCH_BYTES and len(batch) < BATCH_MEMBERS:
+        while self._waiting and size < self._max_bytes and len(batch) < BATCH_MEMBERS:
             batch.append(item := self._waiting.popleft())
             if self._size is not None:
                 size += self._size(item)

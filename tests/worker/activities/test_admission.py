@@ -14,6 +14,7 @@ from driftway.store.writes.turns import NewTask
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.worker import ActivityWorker
 from driftway.worker.clock import Clock
+from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.status import SessionStatus
 from driftway.workflow import activity, current_activity
 
@@ -49,6 +50,7 @@ async def kit():
         async_slots=2,
         thread_slots=1,
         queue_slots={},
+        memory=MemoryBudget.of(None),
     )
     admission = worker.admission
     [pool] = admission.pools

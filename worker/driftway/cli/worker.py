@@ -94,6 +94,14 @@ def worker(
     migrate: Annotated[
         bool, Option(envvar="DW_MIGRATE", help="Create or migrate the schema at the start.")
     ] = True,
+    memory: Annotated[
+        str | None,
+        Option(
+            envvar="DW_MEMORY",
+            metavar="SIZE",
+            help="Memory budget of all processes; by default, half the container's limit.",
+        ),
+    ] = None,
     cache: Annotated[
         int,
         Option(envvar="DW_CACHE", min=0, metavar="N", help="Runs kept in memory between turns."),
@@ -130,6 +138,7 @@ def worker(
     (hash_seed.prepare if supervised else hash_seed.adopt)(hash_seed.worker_need(migrate))
     # Import the engine before the app, whose folder could shadow a module that it needs.
     from driftway.process.worker_spec import WorkerOptions, WorkerSpec
+    from driftway.worker.memory_budget import MemoryBudget
 
     logs.configure(log_level)
     options = WorkerOptions(
@@ -137,6 +146,7 @@ def worker(
         queue_slots=_queue_slots(queue_slots),
         only=None if only is None else only.value,
         migrate=migrate,
+        memory=MemoryBudget.of(memory, processes).total,
         cache=cache,
         activity_slots=activity_slots,
         thread_slots=thread_slots,

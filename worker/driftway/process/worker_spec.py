@@ -22,6 +22,7 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     queue_slots: dict[str, int] | None = None
     only: Literal["workflows", "activities"] | None = None
     migrate: bool | None = None
+    memory: int | None = None
     cache: int | None = None
     activity_slots: int | None = None
     thread_slots: int | None = None

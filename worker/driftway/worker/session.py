@@ -26,6 +26,7 @@ from driftway.worker.clock import Clock
 from driftway.worker.dispatcher import Dispatcher
 from driftway.worker.isolation import Isolation
 from driftway.worker.maintenance import Maintenance
+from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.metrics import Meter, Slots
 from driftway.worker.pacing import Wakeup
 from driftway.worker.poller import MAX_RUN_CLAIM_SECONDS, Poller
@@ -47,6 +48,7 @@ class WorkerLimits(Struct, frozen=True, kw_only=True):
     thread_slots: int
     queue_slots: dict[str, int]
     drain: float
+    memory: MemoryBudget
 
 
 class WorkerSession:
@@ -75,7 +77,9 @@ class WorkerSession:
         clock = self._clock = Clock()
         publisher = self._publisher = Publisher(redis)
         self._reconcile_wakeup = Wakeup()
-        run_table = self._run_table = RunTable(worker, status, publisher, limits.cache)
+        run_table = self._run_table = RunTable(
+            worker, status, publisher, limits.cache, limits.memory
+        )
         dispatcher = self._dispatcher = Dispatcher(
             worker, publisher, run_table.accept, self._reconcile_wakeup
         )
@@ -92,6 +96,7 @@ class WorkerSession:
             async_slots=limits.activity_slots,
             thread_slots=limits.thread_slots,
             queue_slots=limits.queue_slots,
+            memory=limits.memory,
         )
         loader = RunLoader(app.workflows, database, clock, settings.compatibility)
         self._processor = WorkflowProcessor(
@@ -110,7 +115,7 @@ class WorkerSession:
             meter=meter,
         )
         self._queries = QueryExecutor(
-            loader, publisher, database.envelope, run_table.wake, limits.cache
+            loader, publisher, database.envelope, run_table.wake, limits.cache, limits.memory
         )
         run_claim_seconds = min(settings.heartbeat_ttl, MAX_RUN_CLAIM_SECONDS)
         self._poller = Poller(

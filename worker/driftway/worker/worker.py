@@ -18,6 +18,7 @@ from driftway.model.config.settings import load_settings
 from driftway.model.errors import UsageError
 from driftway.model.events import SCHEDULING
 from driftway.model.ids import new_id
+from driftway.model.limits import MIB
 from driftway.model.log import log
 from driftway.model.names import (
     DEFAULT_QUEUE,
@@ -32,6 +33,7 @@ from driftway.store.database import Database
 from driftway.store.writes import async_completion, contracts, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.forks import default_signals_in_forks
+from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.metrics import Meter, MetricsSnapshot
 from driftway.worker.session import WorkerLimits, WorkerSession
 from driftway.workflow import Activity, Workflow
@@ -57,6 +59,8 @@ class Worker:
     - `queues`: by default, the queue `default` and every queue that the served code declares.
     - `only`: serve only `"workflows"` or only `"activities"`.
     - `migrate`: whether to create or upgrade the namespace's schema at start-up.
+    - `memory`: the budget for the runs and payloads that the worker holds, in bytes or as text such
+      as `"2GiB"`. By default, half of the container's limit, or 512 MiB if there is none.
     - `cache`: how many runs are kept in memory between their turns.
     - `activity_slots`, `thread_slots`: how many async and plain activities run at once.
     - `queue_slots`: gives the named queues slots of their own.
@@ -79,6 +83,7 @@ class Worker:
         payload_codec: CodecSetting = None,
         interceptors: InterceptorsSetting = None,
         migrate: bool = True,
+        memory: int | str | None = None,
         cache: int = 10_000,
         activity_slots: int = 1000,
         thread_slots: int = 64,
@@ -108,6 +113,7 @@ class Worker:
             thread_slots=_count(thread_slots, "thread_slots", 1),
             queue_slots=_check_queue_slots(queue_slots or {}, self.queues),
             drain=check_duration(drain, "drain", allow_zero=True),
+            memory=MemoryBudget.of(memory),
         )
         self._ready = asyncio.Event()
         self._stopping = asyncio.Event()
@@ -241,6 +247,7 @@ class Worker:
             supported=list(self.settings.supported),
             workflows=list(self.app.workflows),
             activities=len(self.app.activities),
+            memory_mib=self._limits.memory.total // MIB,
         )
 
 

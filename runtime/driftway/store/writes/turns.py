@@ -271,7 +271,8 @@ async def load(
     Only a load that names its `worker` can find a `sticky_worker`.
     """
     batch = columns(requests, "run", "known_seq", "known_turn", "forced", "entries")
-    rows = await database.fetch(_LOAD, *batch, HISTORY_PAGE_BYTES // len(requests), budget, worker)
+    page_bytes = min(HISTORY_PAGE_BYTES // len(requests), budget or HISTORY_PAGE_BYTES)
+    rows = await database.fetch(_LOAD, *batch, page_bytes, budget, worker)
     loaded = [LoadedRun(*row) for row in rows]
     if database.envelope.codec is not None:
         for run in loaded:

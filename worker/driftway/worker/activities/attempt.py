@@ -21,6 +21,7 @@ from driftway.model.events import (
 from driftway.model.failures import ApplicationError, failure_of
 from driftway.model.interceptors import ActivityCall, InterceptorChain
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
+from driftway.worker.activities.result_gate import GatedCall
 from driftway.worker.activities.slots import SlotPool
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt, CompleteLater, UnreadableProgressError
@@ -48,8 +49,10 @@ class ActivityTask:
     __slots__ = (
         "_cancellable",
         "_credit",
+        "_gated",
         "_last_heartbeat",
         "_reserved_bytes",
+        "_result_bytes",
         "_timer",
         "activity",
         "attempt",
@@ -109,6 +112,8 @@ class ActivityTask:
         """Whether the code called `complete_later()`, and so returned with no outcome."""
         self.started_at = 0.0
         self._reserved_bytes = 0
+        self._result_bytes = 0
+        self._gated = GatedCall(pool.results, call.name)
         self._credit: TimeoutCredit | None = None
         self._last_heartbeat = 0.0, 0.0
         """The time of the last heartbeat seen, and the timeout credit that accrued before it."""
@@ -121,9 +126,20 @@ class ActivityTask:
         self._reserved_bytes += size
         self.pool.add_bytes(size)
 
+    def reserve_result(self, size: int) -> None:
+        """Count the task's result against its pool's memory limit, until it is committed."""
+        self.reserve_bytes(size)
+        self._result_bytes = size
+        self.pool.results.add(self.call.name, size)
+
+    @property
+    def result_bytes(self) -> int:
+        return self._result_bytes
+
     def release_bytes(self) -> None:
         self.pool.add_bytes(-self._reserved_bytes)
-        self._reserved_bytes = 0
+        self.pool.results.remove(self._result_bytes)
+        self._reserved_bytes = self._result_bytes = 0
 
     def progress_was_stored(self, progress: bytes) -> None:
         self.stored_progress = progress
@@ -201,7 +217,7 @@ class ActivityTask:
                 self._cancellable.cancel()
 
     def _timed(self, code: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
-        return code if self._credit is None else self._credit.run(code)
+        return self._gated.run(code if self._credit is None else self._credit.run(code))
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         try:
@@ -259,6 +275,7 @@ class ActivityTask:
             return math.inf, ""
         clock, heartbeat_at = monotonic(), max(self.started_at, self.attempt.heartbeat_at)
         credited = 0.0 if self._credit is None else self._credit.seconds()
+        credited += self._gated.held_seconds()
         if heartbeat_at != self._last_heartbeat[0]:
             # Loop lag since the last check may have come before or after this heartbeat. Assume
             # after, as far as it fits in the time since the heartbeat.

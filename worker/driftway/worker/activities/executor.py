@@ -70,7 +70,7 @@ class ActivityExecutor:
         if self._meter is not None:
             _measure(self._meter, task)
         if type(task.outcome) is ActivityCompleted:
-            task.reserve_bytes(len(task.outcome.result))
+            task.reserve_result(len(task.outcome.result))
         elif type(task.outcome) is ActivityFailed:
             log().warning(
                 "An activity failed",

@@ -26,7 +26,12 @@ class OutcomeReporter:
     """
 
     def __init__(
-        self, database: Database, worker_id: str, dispatcher: Dispatcher, held: HeldTasks
+        self,
+        database: Database,
+        worker_id: str,
+        dispatcher: Dispatcher,
+        held: HeldTasks,
+        batch_bytes: int,
     ) -> None:
         self._database = database
         self._envelope = database.envelope
@@ -37,6 +42,7 @@ class OutcomeReporter:
             self._send_finished,
             lambda report, error: self._give_up(report[0], error),
             lambda report: len(report[1].outcome),
+            max_bytes=batch_bytes,
         )
         self._deferred: Batcher[tuple[ActivityTask, DeferredAttempt]] = Batcher(
             self._send_deferred, lambda report, error: self._give_up(report[0], error)

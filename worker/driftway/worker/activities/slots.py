@@ -5,20 +5,23 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from driftway.model.limits import MIB
+from driftway.worker.activities.result_gate import ResultGate
 from driftway.worker.metrics import Slots
 from driftway.worker.pacing import Capacity, Wakeup
 from driftway.workflow import Activity
-
-POOL_BYTES = 128 * MIB
-"""A pool takes no more tasks while its arguments and uncommitted results exceed this size."""
 
 
 class SlotPool:
     """The slots for some activities on some queues. `Admission` takes and frees them."""
 
     def __init__(
-        self, label: str, queues: list[str], names: list[str], size: int, available: asyncio.Event
+        self,
+        label: str,
+        queues: list[str],
+        names: list[str],
+        size: int,
+        max_bytes: int,
+        available: asyncio.Event,
     ) -> None:
         self._label = label
         self._size = size
@@ -29,7 +32,9 @@ class SlotPool:
         self.sweep_wakeup = Wakeup()
         """Starts the pool's next sweep early, as when a retry is due or a permit is freed."""
         self._running = 0
-        self._bytes = 0
+        self._free_bytes = max_bytes
+        """What is left of the pool's share of memory, for arguments and uncommitted results."""
+        self.results = ResultGate(max_bytes // 2)
         self._memory_pause = contextlib.ExitStack()
 
     def occupy_slot(self) -> bool:
@@ -43,10 +48,10 @@ class SlotPool:
         self._running -= 1
 
     def add_bytes(self, change: int) -> None:
-        """Adjust the payload total. The pool has no capacity while that is over `POOL_BYTES`."""
-        was_full = self._bytes >= POOL_BYTES
-        self._bytes += change
-        if self._bytes < POOL_BYTES:
+        """Adjust the payload total. The pool has no capacity while that is over its share."""
+        was_full = self._free_bytes <= 0
+        self._free_bytes -= change
+        if self._free_bytes > 0:
             if was_full:
                 self._memory_pause.close()
         elif not was_full:
@@ -62,22 +67,22 @@ def create_pools(
     async_slots: int,
     thread_slots: int,
     queue_slots: Mapping[str, int],
+    max_bytes: int,
     available: asyncio.Event,
 ) -> list[SlotPool]:
     """Create one pool for each queue in `queue_slots`, and two that the other queues share.
 
     One shared pool is for async activities and one for threaded ones. A pool that would serve
-    nothing is left out. `available` is set whenever any pool regains capacity.
+    nothing is left out. The pools divide `max_bytes` equally. `available` is set whenever any pool
+    regains capacity.
     """
     shared = [queue for queue in queues if queue not in queue_slots]
     async_names = [name for name, activity in activities.items() if activity.is_async]
     thread_names = [name for name, activity in activities.items() if not activity.is_async]
-    pools = [
-        SlotPool("async", shared, async_names, async_slots, available),
-        SlotPool("threads", shared, thread_names, thread_slots, available),
-        *(
-            SlotPool(f"queue:{queue}", [queue], list(activities), size, available)
-            for queue, size in queue_slots.items()
-        ),
+    candidates = [
+        ("async", shared, async_names, async_slots),
+        ("threads", shared, thread_names, thread_slots),
+        *((f"queue:{q}", [q], list(activities), size) for q, size in queue_slots.items()),
     ]
-    return [pool for pool in pools if pool.queues and pool.names]
+    pools = [(label, on, names, size) for label, on, names, size in candidates if on and names]
+    return [SlotPool(*pool, max_bytes // len(pools), available) for pool in pools]

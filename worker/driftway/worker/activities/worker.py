@@ -18,6 +18,7 @@ from driftway.worker.activities.reporter import OutcomeReporter
 from driftway.worker.activities.slots import create_pools
 from driftway.worker.clock import Clock
 from driftway.worker.dispatcher import Dispatcher
+from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.metrics import Meter, Slots
 from driftway.worker.status import SessionStatus
 from driftway.workflow import Activity
@@ -49,6 +50,7 @@ class ActivityWorker:
         async_slots: int,
         thread_slots: int,
         queue_slots: Mapping[str, int],
+        memory: MemoryBudget,
     ) -> None:
         self._database = database
         self._worker_id = worker.id
@@ -59,10 +61,16 @@ class ActivityWorker:
         them for leases that nothing uses."""
         available = asyncio.Event()
         pools = create_pools(
-            activities, worker.queues, async_slots, thread_slots, queue_slots, available
+            activities,
+            worker.queues,
+            async_slots,
+            thread_slots,
+            queue_slots,
+            memory.activities,
+            available,
         )
         self._permits = Permits(database, worker.id, dispatcher, pools)
-        self.reporter = OutcomeReporter(database, worker.id, dispatcher, self._held)
+        self.reporter = OutcomeReporter(database, worker.id, dispatcher, self._held, memory.batch)
         self._executor = ActivityExecutor(self.reporter, clock, interceptors, meter)
         self.admission = Admission(
             activities, pools, self._held, self._permits, self._executor, status, token_secret

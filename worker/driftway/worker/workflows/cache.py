@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import itertools
+import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -18,18 +20,37 @@ from driftway.model.limits import MIB
 from driftway.model.status import Status
 from driftway.replay import Blocked, Execution
 from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest
+from driftway.worker.memory_limit import resident_bytes
+from driftway.worker.workflows.footprint import Footprint, FootprintMeter
 from driftway.worker.workflows.watchdog import WATCHDOG, Overrun
 
 T = TypeVar("T")
 
 MAX_GARBAGE_BYTES = 64 * MIB
-"""A full garbage collection runs each time this much history has been discarded."""
+"""A full garbage collection runs each time runs with this much data have been discarded."""
+
+_RUN_BYTES = 8192
+"""Roughly what a run with no data takes."""
+_CHECK_SECONDS = 0.05
+_MEASURED_AT_ONCE = 4
+_OBJECTS_PER_TURN = 200
+"""A run of many objects is measured only once in so many turns, to bound the cost for each turn."""
 
 
 class CachedRun:
     """A run's execution, replayed up to the turn `seq`. Use it inside `with WATCHDOG`."""
 
-    __slots__ = ("_turn_ids", "events", "execution", "row", "seq", "size")
+    __slots__ = (
+        "_stale_at_seq",
+        "_stale_at_size",
+        "_turn_ids",
+        "events",
+        "execution",
+        "row",
+        "seq",
+        "size",
+        "weight",
+    )
     _garbage: ClassVar[int] = 0
 
     def __init__(self, execution: Execution, row: LoadedRun) -> None:
@@ -40,7 +61,19 @@ class CachedRun:
         self._turn_ids = array("q")
         self.events = 0
         self.size = 0
-        """The length of its history's text, which serves as an estimate of its memory."""
+        """The length of its history's text."""
+        self.weight = _RUN_BYTES
+        """An estimate of its memory: the last measurement, plus the history since then."""
+        self._stale_at_seq = self._stale_at_size = 0
+
+    @property
+    def measurement_is_stale(self) -> bool:
+        return self.seq > self._stale_at_seq or self.size > self._stale_at_size
+
+    def measured(self, footprint: Footprint) -> None:
+        self.weight = footprint.bytes
+        self._stale_at_seq = self.seq + footprint.objects // _OBJECTS_PER_TURN
+        self._stale_at_size = self.size + min(self.size // 4, footprint.bytes)
 
     def request(self, *, forced: bool, entries: int | None) -> LoadRequest:
         """Return the request for what has happened to the run since the turn `seq`."""
@@ -81,6 +114,7 @@ class CachedRun:
         self._turn_ids.append(turn_id)
         self.events += events
         self.size += len(text)
+        self.weight += len(text)
 
     def call(self, code: Callable[..., T], *args: Any, **keywords: Any) -> T:
         """Call into workflow code, for no longer than a turn may take."""
@@ -130,19 +164,30 @@ class CachedRun:
             self.call(self.execution.discard)
         # Tasks and their futures form reference cycles. The garbage collector is triggered by
         # object counts, not bytes, so it could leave any number of large payloads uncollected.
-        CachedRun._garbage += self.size
+        CachedRun._garbage += max(self.size, self.weight - 2 * _RUN_BYTES)
         if CachedRun._garbage > MAX_GARBAGE_BYTES:
             CachedRun._garbage = 0
             gc.collect()
 
 
 class RunCache:
-    """A least-recently-used cache of idle runs, limited by count and by size."""
+    """A least-recently-used cache of idle runs, limited by count and by the memory that they take.
+
+    A run is charged for its history's length until its live objects are measured. Measuring takes
+    time, so it starts only when those charges are over the limit, or when the process has grown by
+    more than the limit. Until then the cache cannot be over it.
+    """
 
     def __init__(self, max_runs: int, max_bytes: int) -> None:
         self._max_runs = max_runs
-        self._free_bytes = max_bytes
+        self._max_bytes = self._free_bytes = max_bytes
         self._runs: OrderedDict[str, CachedRun] = OrderedDict()
+        self._unmeasured: OrderedDict[str, float] = OrderedDict()
+        """The runs that are due to be measured, and when each entered the cache."""
+        self._meter = FootprintMeter()
+        self._resident_at_start = resident_bytes() or 0
+        self._process_has_grown = False
+        self._next_check = 0.0
 
     def __contains__(self, run: str) -> bool:
         return run in self._runs
@@ -150,15 +195,30 @@ class RunCache:
     def take(self, run: str) -> CachedRun | None:
         cached = self._runs.pop(run, None)
         if cached is not None:
-            self._free_bytes += cached.size
+            self._free_bytes += cached.weight
+            self._unmeasured.pop(run, None)
         return cached
 
     def keep(self, cached: CachedRun) -> None:
-        runs = self._runs
-        if (other := self.take(cached.row.id)) is not None:
+        runs, id, now = self._runs, cached.row.id, time.monotonic()
+        if (other := self.take(id)) is not None:
             other.discard()
-        runs[cached.row.id] = cached
-        self._free_bytes -= cached.size
+        runs[id] = cached
+        self._free_bytes -= cached.weight
+        if cached.measurement_is_stale:
+            self._unmeasured[id] = now
+            if self._free_bytes < 0 and cached.size > _RUN_BYTES:
+                self._measure(id)  # It may have dropped most of the values in its history.
+        if now >= self._next_check:
+            self._next_check, resident = now + _CHECK_SECONDS, resident_bytes()
+            self._process_has_grown = (
+                resident is None or resident - self._resident_at_start > self._max_bytes
+            )
+        if self._process_has_grown:
+            # A few at a time, so that no call is slow. Most short runs leave before they are due.
+            for run, since in list(itertools.islice(self._unmeasured.items(), _MEASURED_AT_ONCE)):
+                if now - since > _CHECK_SECONDS:
+                    self._measure(run)
         # Keep one oversized run, or else each of its turns would replay its whole history.
         while len(runs) > self._max_runs or (self._free_bytes < 0 and len(runs) > 1):
             self._evict()
@@ -167,7 +227,14 @@ class RunCache:
         while self._runs:
             self._evict()
 
+    def _measure(self, run: str) -> None:
+        del self._unmeasured[run]
+        cached = self._runs[run]
+        self._free_bytes += cached.weight
+        cached.measured(self._meter.measure(cached.execution, self._max_bytes))
+        self._free_bytes -= cached.weight
+
     def _evict(self) -> None:
-        _, oldest = self._runs.popitem(last=False)
-        self._free_bytes += oldest.size
+        oldest = self.take(next(iter(self._runs)))
+        assert oldest is not None
         oldest.discard()

@@ -12,6 +12,7 @@ from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES
 from driftway.model.status import status_after
 from driftway.store.writes import turns as t
 from driftway.worker.workflows.cache import CachedRun
+from driftway.worker.workflows.run_table import LocalResult
 
 Encode = Callable[[object], str]
 """Turns events into the text to store. This is `PayloadEnvelope.write`."""
@@ -63,6 +64,15 @@ def inputs_of(cached: CachedRun) -> list[e.Input]:
         if body is not None:
             inputs.append(cached.decode(e.decode_delivery, body))
     return inputs
+
+
+def results_that_fit(results: list[LocalResult], max_bytes: int) -> list[LocalResult]:
+    """Return the oldest local results, up to the one that fills a turn. The rest wait."""
+    for count, result in enumerate(results, 1):
+        max_bytes -= result.task.result_bytes
+        if max_bytes <= 0:
+            return results[:count]
+    return results.copy()
 
 
 def plan(

@@ -24,7 +24,7 @@ from driftway.replay.state import Skipped
 from driftway.routing.fleet import FleetView
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import Publisher
-from driftway.store.batcher import BATCH_BYTES, Batcher, BatchSender
+from driftway.store.batcher import Batcher, BatchSender
 from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost, ResultReady
@@ -208,8 +208,8 @@ class WorkflowProcessor:
     async def _advance_next_batch(self) -> None:
         """Run workflow code for a batch of ready runs, then commit their turns together.
 
-        This starts only when a commit can go out at once, so each turn takes every local result
-        that has arrived by then.
+        This starts only when a commit can go out at once, so each turn takes as many of the local
+        results that have arrived by then as it may hold.
         """
         batch: list[_PendingTurn] = []
         size = 0
@@ -223,7 +223,7 @@ class WorkflowProcessor:
                 if turn is not None:
                     batch.append(turn)
                     size += len(turn.commit.events or "")
-                    if size >= BATCH_BYTES:
+                    if size >= self._table.memory.batch:
                         break
         if batch:
             await self._commits.send(batch)
@@ -236,15 +236,16 @@ class WorkflowProcessor:
         adopted = not self._status.marker_retired and commit_plan.adopt(row, self._worker.marker)
         try:
             inputs = commit_plan.inputs_of(cached)
+            results = commit_plan.results_that_fit(run.results, self._table.memory.batch)
             # A result is dropped if its call was in an earlier generation, or lost in a failover.
-            done = [each.task for each in run.results if cached.has_turn(each.seq, each.turn_id)]
+            done = [each.task for each in results if cached.has_turn(each.seq, each.turn_id)]
             inputs += [task.outcome for task in done]
             events: list[Event] = cached.call(
                 cached.execution.advance,
                 self._clock.now(),
                 inputs,
                 # A message that is waiting beats a deadline, so timers wait for the whole inbox.
-                timers=run.inbox_complete,
+                timers=run.inbox_complete and len(results) == len(run.results),
                 cancel_first=run.cancel_first,
             )
             if (skipped := cached.execution.skipped) and not self._may_skip(run, skipped):
@@ -263,7 +264,7 @@ class WorkflowProcessor:
                 return None
             run.restart(whole_inbox=True)  # The inbox may hold a cancel, which raises the limit.
         else:
-            run.took_turn()
+            run.took_turn(len(results))
             reserved = []
             deliver = partial(self._table.deliver, commit.seq + 1, commit.turn_id)
             for new, call in runnable:

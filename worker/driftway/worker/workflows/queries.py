@@ -9,7 +9,6 @@ from msgspec import Raw
 from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import UsageError
 from driftway.model.failures import Failure, failure_of
-from driftway.model.limits import MIB
 from driftway.model.status import decode_block
 from driftway.replay import Blocked
 from driftway.routing.messages import QueryRequest, QueryResponse
@@ -17,12 +16,12 @@ from driftway.routing.publisher import Publisher
 from driftway.store.batcher import Batcher
 from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.writes.turns import LoadedRun
+from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.workflows.cache import CachedRun, RunCache
 from driftway.worker.workflows.loader import RunLoader, request_for
 from driftway.worker.workflows.watchdog import WATCHDOG
 
 _MAX_CACHED_RUNS = 200
-_MAX_BYTES = 32 * MIB
 _LONGEST_PAUSE = 0.05
 _MAX_RETRIES = 1200
 
@@ -49,12 +48,14 @@ class QueryExecutor:
         envelope: PayloadEnvelope,
         wake: Callable[[str], None],
         cache_size: int,
+        memory: MemoryBudget,
     ) -> None:
         self._loader = loader
         self._publisher = publisher
         self._envelope = envelope
         self._wake = wake
-        self._cache = RunCache(min(cache_size, _MAX_CACHED_RUNS), _MAX_BYTES)
+        self._cache = RunCache(min(cache_size, _MAX_CACHED_RUNS), memory.query_cache)
+        self._load_bytes = memory.batch
         self._pending: Batcher[_PendingQuery] = Batcher(self._answer_batch, self._on_error)
         self._closed = False
 
@@ -92,7 +93,7 @@ class QueryExecutor:
                 requests = [
                     request_for(run, cached[run], forced=True, entries=0) for run in remaining
                 ]
-                rows = await self._loader.load(requests, _MAX_BYTES)
+                rows = await self._loader.load(requests, self._load_bytes)
                 queries, remaining = remaining, {}
                 if rows and rows[-1].truncated:
                     missing = queries.keys() - {row.id for row in rows}
@@ -101,6 +102,8 @@ class QueryExecutor:
                     for row in rows:
                         if not self._answer_run(row, cached, queries[row.id]):
                             remaining[row.id] = queries[row.id]
+                        elif (answered := cached.pop(row.id)) is not None:
+                            self._cache.keep(answered)  # Now, so that the cache's limit applies.
         finally:
             for each in cached.values():
                 if each is not None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from driftway.model.limits import MIB
 from driftway.routing.publisher import Publisher
 from driftway.store.results import RunReady
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.attempt import ActivityTask
+from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.pacing import Capacity, Wakeup
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.batch_queue import BatchQueue
@@ -18,9 +18,6 @@ from driftway.worker.workflows.cache import CachedRun, RunCache
 from driftway.worker.workflows.state import LOADING, READY, RunStateMachine
 
 MAX_RUNS_IN_FLIGHT = 1000
-MAX_CACHE_BYTES = 128 * MIB
-MAX_LOADED_BYTES = 32 * MIB
-"""The limit on data that has been loaded and whose turn is not yet committed."""
 MAX_LONG_REPLAYS = 16
 """The limit on runs whose histories take several pages and that are being replayed at once."""
 
@@ -59,13 +56,19 @@ class RunTable:
     """
 
     def __init__(
-        self, worker: WorkerInfo, status: SessionStatus, publisher: Publisher, cache_size: int
+        self,
+        worker: WorkerInfo,
+        status: SessionStatus,
+        publisher: Publisher,
+        cache_size: int,
+        memory: MemoryBudget,
     ) -> None:
         self._worker = worker
         self._status = status
         self._publisher = publisher
         self._runs: dict[str, InFlightRun] = {}
-        self._cache = RunCache(cache_size, MAX_CACHE_BYTES)
+        self._cache = RunCache(cache_size, memory.cache)
+        self.memory = memory
         self._replaying: set[InFlightRun] = set()
         self._waiting_to_replay: deque[InFlightRun] = deque()
         self._postponed: dict[str, bool] | None = None
@@ -74,7 +77,8 @@ class RunTable:
         self.to_load: BatchQueue[InFlightRun] = BatchQueue()
         self.to_advance: BatchQueue[InFlightRun] = BatchQueue(consumers=2)
         self.capacity = Capacity(MAX_RUNS_IN_FLIGHT)
-        self.load_budget = Capacity(MAX_LOADED_BYTES)
+        self.load_budget = Capacity(memory.batch)
+        """For data that has been loaded and whose turn is not yet committed."""
         self.total_added = 0
         """How many times a run has entered the table."""
         self.sweep_wakeup = Wakeup()
@@ -153,6 +157,10 @@ class RunTable:
         """Continue a replay that needs more history, now or when a replay slot is free."""
         if len(self._replaying) < MAX_LONG_REPLAYS:
             self._replaying.add(run)
+        # The replay that is furthest along goes on, however large it is.
+        furthest = max(self._replaying, key=_history_bytes)
+        if run is not furthest and self._replayed_bytes() > self.memory.replays:
+            self._replaying.discard(run)
         has_slot = run in self._replaying
         run.found_more_history(has_replay_slot=has_slot)
         if has_slot:
@@ -198,9 +206,18 @@ class RunTable:
         if cached is not None:
             self._cache.keep(cached)
 
+    def _replayed_bytes(self) -> int:
+        return sum(map(_history_bytes, self._replaying))
+
     def _resume_replays(self) -> None:
+        if self._waiting_to_replay and self._replayed_bytes() > self.memory.replays // 2:
+            return
         while self._waiting_to_replay and len(self._replaying) < MAX_LONG_REPLAYS:
             run = self._waiting_to_replay.popleft()
             run.resume_replay()
             self._replaying.add(run)
             self.to_load.add(run)
+
+
+def _history_bytes(run: InFlightRun) -> int:
+    return 0 if run.cached is None else run.cached.size

@@ -139,12 +139,13 @@ class RunStateMachine(Generic[R]):
         self.inbox_complete = inbox_complete
         self.forced &= self.woken  # A wake-up that came during the load still needs its own turn.
 
-    def took_turn(self) -> None:
-        """Workflow code has consumed all the waiting results, and its commit is about to go out."""
+    def took_turn(self, results: int | None = None) -> None:
+        """Workflow code has consumed the oldest `results` results, or all. The commit is next."""
         if self.state is not READY:
             raise self._invalid()
         self.state = COMMITTING
-        self.committing, self.results = self.results, []
+        self.committing = self.results[:results]
+        del self.results[:results]
         self.inbox_complete = False
 
     def committed(self) -> list[R]:
