@@ -97,7 +97,7 @@ async def test_a_cluster_is_followed_through_resharding_and_failovers(space, sta
         await until_redis_carries_work(client, first)
         url = f"redis://127.0.0.1:{second.port}"
         report = await asyncio.to_thread(dw_in, space, "doctor", DW_REDIS_URL=url)
-        assert "The primary has no replica" in report.stdout
+        assert "The primary has no replica" in report.out
 
         slot = first.ask("CLUSTER", "KEYSLOT", space.namespace)
         second.ask("CLUSTER", "SETSLOT", slot, "IMPORTING", ids[first])
