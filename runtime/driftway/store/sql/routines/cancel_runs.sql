@@ -41,7 +41,8 @@ BEGIN
         IF (SELECT count(*) FROM driftway.receipts WHERE run_id = _id)
            > cardinality(array_positions(_ids, _id)) THEN
             RETURN QUERY UPDATE driftway.runs
-            SET started_at = _now, due_at = _now, deadline = deadline - (started_at - _now)
+            SET started_at = _now, due_at = _now,
+                deadline = deadline - driftway.elapsed(started_at - _now)
             WHERE id = _id
             RETURNING 'wake', id::text, NULL, queue, marker;
             CONTINUE;

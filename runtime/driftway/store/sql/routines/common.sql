@@ -4,6 +4,8 @@
 -- A routine that takes locks returns only ids. A large reply could fill the socket of a frozen
 -- caller, and the locks would be held until it was read.
 -- Locks are taken in one order: the caller's worker row, then runs in one sorted pass, then tasks.
+-- Intervals are in seconds or hours, never days: the length of a day depends on the session's
+-- time zone. The difference of two times has days in it, so use `elapsed`.
 
 -- The namespace's current time. Only the test kit moves it away from the real time.
 CREATE FUNCTION driftway.now() RETURNS timestamptz LANGUAGE plpgsql AS $$
@@ -18,6 +20,11 @@ $$;
 
 CREATE FUNCTION driftway.epoch_seconds(_at timestamptz) RETURNS float8 LANGUAGE sql STABLE AS $$
     SELECT extract(epoch FROM _at)::float8
+$$;
+
+-- The same length of time, with every day as 24 hours.
+CREATE FUNCTION driftway.elapsed(_interval interval) RETURNS interval LANGUAGE sql IMMUTABLE AS $$
+    SELECT make_interval(secs => extract(epoch FROM _interval)::float8)
 $$;
 
 -- Whether a worker that serves _markers may take work with this compatibility marker.

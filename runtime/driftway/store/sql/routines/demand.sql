@@ -18,7 +18,7 @@ CREATE FUNCTION driftway.demand(
 DECLARE
     _now timestamptz := driftway.now();
     _ready timestamptz := _now + driftway.delivery_grace();  -- New work is due only after its grace.
-    _horizon timestamptz := greatest(_now + _soon, _ready);
+    _horizon timestamptz := greatest(_now + driftway.elapsed(_soon), _ready);
 BEGIN
     RETURN QUERY
     WITH RECURSIVE workflows AS (

@@ -30,7 +30,8 @@ BEGIN
         status = 'running', closed_at = NULL, outcome = NULL, block = NULL, refused = NULL,
         gated_until = NULL, start = _start, versions = _versions, read = read - _count,
         started_at = _now, due_at = _now,
-        deadline = CASE WHEN closed_at IS NULL THEN deadline ELSE _now + (deadline - started_at) END
+        deadline = CASE WHEN closed_at IS NULL THEN deadline
+                        ELSE _now + driftway.elapsed(deadline - started_at) END
     WHERE id = _id;
     INSERT INTO driftway.runs (
         id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,

@@ -17,7 +17,8 @@ END $$;
 CREATE FUNCTION driftway.unused_routine_sets() RETURNS SETOF text LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY SELECT hash FROM driftway.routine_sets
-    WHERE hash <> '{{hash}}' AND last_used_at < now() - interval '{{ROUTINE_RETENTION_DAYS}} days'
+    WHERE hash <> '{{hash}}'
+      AND last_used_at < now() - driftway.elapsed('{{ROUTINE_RETENTION_DAYS}} days')
     FOR UPDATE SKIP LOCKED;  -- A locked row is being renewed.
 END $$;
 

@@ -33,7 +33,7 @@ BEGIN
         _at := coalesce(to_timestamp(_each.at), _now + make_interval(secs => _each.delay));
         IF _at > _now THEN
             UPDATE driftway.runs
-            SET started_at = _at, due_at = _at, deadline = deadline + (_at - _now)
+            SET started_at = _at, due_at = _at, deadline = deadline + driftway.elapsed(_at - _now)
             WHERE id = _each.run;
         END IF;
         IF _each.attributes IS NOT NULL THEN
