@@ -33,13 +33,39 @@ async def test_a_newer_schema_is_used_if_it_allows_this_release_and_refused_if_n
         await space.worker(flows).run()
 
 
-async def test_a_schema_that_something_else_uses_is_left_alone(space):
+OBJECTS = """
+SELECT oid, relname::text FROM pg_class WHERE relnamespace = $1::text::regnamespace
+UNION ALL
+SELECT oid, pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = $1::text::regnamespace
+"""
+FUNCTION = "FUNCTION {}() RETURNS void LANGUAGE plpgsql AS 'BEGIN END'"
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        "TABLE {}.tasks (title text)",
+        "TABLE {}.migrations (id integer, name text)",
+        "TYPE {}.notice AS ENUM ('a')",
+        FUNCTION.format("{}.start_runs"),
+        FUNCTION.format("{}.demand"),
+    ],
+)
+async def test_a_schema_with_a_name_that_migrating_needs_is_left_alone(space, theirs):
     await space.sql(f"CREATE SCHEMA {space.namespace}")
-    await space.sql("CREATE TABLE driftway.tasks (title text)")
+    await space.sql("CREATE " + theirs.format(space.namespace))
+    before = await space.sql(OBJECTS, space.namespace)
     with pytest.raises(SchemaError, match="another DW_NAMESPACE"):
         await space.migrate()
-    tables = "SELECT tablename FROM pg_tables WHERE schemaname = $1"
-    assert await space.sql(tables, space.namespace) == [("tasks",)]
+    assert await space.sql(OBJECTS, space.namespace) == before
+
+
+async def test_migrating_a_shared_schema_changes_nothing_of_the_application(space):
+    await space.sql(f"CREATE SCHEMA {space.namespace}")
+    await space.sql("CREATE " + FUNCTION.format(f"{space.namespace}.checkout"))
+    [theirs] = await space.sql(OBJECTS, space.namespace)
+    await space.migrate()
+    assert theirs in await space.sql(OBJECTS, space.namespace)
 
 
 async def test_a_new_namespace_refuses_code_whose_routines_it_never_had(space, client):

@@ -53,15 +53,23 @@ CREATE TABLE IF NOT EXISTS driftway.migrations (
 """
 _RECORD_MIGRATION = "INSERT INTO driftway.migrations (version, oldest_reader) VALUES ($1, $2)"
 _HAS_UNHASHED_ROUTINES = "SELECT to_regproc('driftway.commit_turns') IS NOT NULL"
+_RESERVED_FUNCTIONS = ["commit_turns", "demand", "load_runs", "refuse_runs", "start_runs"]
+"""The names with no hash that migrating drops, replaces, or takes for an earlier release's."""
+_FUNCTIONS = """
+SELECT proname FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+WHERE nspname = $1 AND proname = ANY ($2)
+"""
 _RECORD_ROUTINES = (
     "INSERT INTO driftway.routine_sets VALUES ($1) ON CONFLICT DO NOTHING RETURNING 1"
 )
 _UNUSED_ROUTINES = "SELECT driftway.unused_routine_sets()"
-_CONCURRENT_INDEX = re.compile(r"^CREATE (?:UNIQUE )?INDEX CONCURRENTLY (\w+)", re.MULTILINE)
+_CONCURRENT_INDEX = re.compile(
+    r"^CREATE (?:UNIQUE )?INDEX CONCURRENTLY (\w+)\s+ON (\S+)", re.MULTILINE
+)
 _INDEX_STATE = """
 SELECT indisvalid, EXISTS (SELECT FROM pg_stat_progress_create_index
                            WHERE index_relid = indexrelid AND datname = current_database())
-FROM pg_index WHERE indexrelid = to_regclass($1)
+FROM pg_index WHERE indexrelid = to_regclass($1) AND indrelid = to_regclass($2)
 """
 
 
@@ -76,12 +84,21 @@ def _permission_error(database: Database, error: Exception) -> SchemaError:
     )
 
 
+def _name_taken_error(database: Database, cause: object) -> SchemaError:
+    return SchemaError(
+        f"The schema {database.namespace!r} is in use by something else: {cause}. "
+        "Choose another DW_NAMESPACE."
+    )
+
+
 async def stored_version(database: Database) -> int:
     """Return the schema's version, or 0 for none. Raises if it is too new for this release."""
     try:
         [(version, oldest_reader)] = await database.fetch(_VERSIONS)
     except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
         return 0
+    except asyncpg.UndefinedColumnError:
+        raise _name_taken_error(database, "it has another tool's table `migrations`") from None
     except asyncpg.InsufficientPrivilegeError as error:
         raise _permission_error(database, error) from None
     if (oldest_reader or 0) > VERSION:
@@ -139,11 +156,8 @@ async def migrate(database: Database, migrations: Sequence[Path] | None = None) 
             continue
         except asyncpg.InsufficientPrivilegeError as error:
             raise _permission_error(database, error) from None
-        except asyncpg.DuplicateTableError as error:
-            raise SchemaError(
-                f"The schema {database.namespace!r} is in use by something else: {error}. "
-                "Choose another DW_NAMESPACE."
-            ) from None
+        except (asyncpg.DuplicateTableError, asyncpg.DuplicateObjectError) as error:
+            raise _name_taken_error(database, error) from None
         give_up = time.monotonic() + _LOCK_RETRY_SECONDS
     await check(database)
     return added
@@ -177,13 +191,18 @@ async def _apply_next(database: Database, migrations: Sequence[Path], added: lis
         [(unhashed,)] = await connection.fetch(database.qualify(_HAS_UNHASHED_ROUTINES))
         oldest_reader = max(OLDEST_READER, 0 if unhashed else _LAST_UNHASHED + 1)
         applied = stored or 0
+        if not applied:
+            await _refuse_foreign_functions(database, connection)
         for version, file in enumerate(migrations[applied:], applied + 1):
             script = database.qualify(file.read_text("utf-8"))
             index = _CONCURRENT_INDEX.search(script)
-            if index and names:
+            if index and not applied:
+                # The tables are empty, and a concurrent build would wait for unrelated snapshots.
+                await connection.execute(script.replace(" INDEX CONCURRENTLY ", " INDEX "))
+            elif index and names:
                 break  # The build must see the earlier migrations, so commit them first.
-            if index:
-                await _build_index(database, connection, index[1], script)
+            elif index:
+                await _build_index(database, connection, index[1], index[2], script)
             else:
                 await connection.execute(script)
             await connection.execute(database.qualify(_RECORD_MIGRATION), version, oldest_reader)
@@ -207,7 +226,14 @@ async def _create_namespace(database: Database, connection: Connection) -> None:
     await connection.execute(database.qualify(_CREATE_MIGRATIONS_TABLE))
 
 
-async def _build_index(database: Database, lock: Connection, name: str, statement: str) -> None:
+async def _refuse_foreign_functions(database: Database, connection: Connection) -> None:
+    for (name,) in await connection.fetch(_FUNCTIONS, database.namespace, _RESERVED_FUNCTIONS):
+        raise _name_taken_error(database, f"it has a function `{name}`")
+
+
+async def _build_index(
+    database: Database, lock: Connection, name: str, table: str, statement: str
+) -> None:
     """Run CREATE INDEX CONCURRENTLY on a second connection, while `lock` keeps others out."""
     index = f'"{database.namespace}".{name}'
 
@@ -224,7 +250,7 @@ async def _build_index(database: Database, lock: Connection, name: str, statemen
 
     async with database.connection() as builder:
         # The index exists if an earlier process died before it had recorded the migration.
-        for valid, still_building in await builder.fetch(_INDEX_STATE, index):
+        for valid, still_building in await builder.fetch(_INDEX_STATE, index, table):
             if valid:
                 return
             if still_building:  # Postgres carries on after the client has gone.
