@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from driftway.client import RunNotFoundError
+from driftway.store.constants import PRUNE_ROWS
 from driftway.store.writes import retention
 from tests.space import until
 from tests.worker import flows
@@ -59,6 +60,29 @@ async def test_an_open_chain_loses_only_its_filed_runs(space, client):
         await relay.signal("put", 0, message_id="m0")
         await relay.signal("close")
         assert await relay.result() == list(range(12))
+
+
+async def test_an_open_chain_forgets_the_message_ids_of_its_pruned_runs(space, client):
+    many = """
+    INSERT INTO driftway.receipts (run_id, message_id, watcher)
+    SELECT id, n::text, CASE WHEN n = 0 THEN 'waits for a reply' END
+    FROM driftway.runs, generate_series(0, $1) n
+    """
+    async with space.worker(flows):
+        relay = await client.signal_with_start(
+            Relay, [], id="r", signal="put", signal_args=[0], message_id="m0"
+        )
+        await space.sql(many, PRUNE_ROWS + 5)
+        for n in range(1, 12):
+            await relay.signal("put", n, message_id=f"m{n}")
+            await relay.query("contents")
+            if n == 9:
+                await until(lambda: space.sql("SELECT FROM driftway.runs WHERE generation = 1"))
+        await space.sql("UPDATE driftway.clock SET skew = '2 hours'")
+        assert await prune(space, 3600) == 1
+    kept = await space.sql("SELECT message_id FROM driftway.receipts ORDER BY 1")
+    assert kept == [("0",), ("m10",), ("m11",)]
+    assert await space.sql("SELECT FROM driftway.start_receipts") == []
 
 
 async def test_a_child_is_kept_while_its_parent_is_open(space, client):

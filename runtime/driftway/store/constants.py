@@ -15,6 +15,12 @@ POISON_CANDIDATE_BATCH: Final = 8
 DELIVERY_GRACE_SECONDS: Final = 0.5
 """How long Redis has to deliver new work before a sweep may claim it."""
 
+SWEEP_SECONDS: Final = 0.5
+"""The longest pause between sweeps, while a worker has capacity."""
+
+BEGUN_SHARE: Final = 0.75
+"""The part of a sweep or a batch that goes to runs that have begun, while new starts also wait."""
+
 CLOSE_GATE_SECONDS: Final = 10
 """The longest that senders are held back so that a run can read its inbox and close."""
 
@@ -41,6 +47,9 @@ PRUNE_RUNS: Final = 200
 
 PRUNE_ROWS: Final = 10_000
 """A pruning transaction also ends once it has deleted this many turns and messages."""
+
+MIN_RECEIPT_SECONDS: Final = 60
+"""Pruning a chain's earlier runs keeps the receipts that are younger than this."""
 
 DEMAND_HORIZON_SECONDS: Final = 60
 """By default, `demand` counts work that becomes due within this time."""

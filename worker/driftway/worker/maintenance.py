@@ -18,6 +18,7 @@ from driftway.store import schema
 from driftway.store.constants import MAINTENANCE_SECONDS
 from driftway.store.database import NOWAIT, Database, LockTimeoutError
 from driftway.store.results import Notification
+from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import retention, runs, tasks, turns, unknown_input, workers
 from driftway.store.writes.workers import Overdue
 from driftway.worker.dispatcher import Dispatcher
@@ -49,6 +50,7 @@ class Maintenance:
         self._scheduler = Scheduler(database)
         self._running_jobs: set[object] = set()
         self._wakeup = Wakeup()
+        self._cursor = ScanCursor()
 
     def check_now(self) -> None:
         self._wakeup.expect(0)
@@ -58,7 +60,7 @@ class Maintenance:
         last_pass, end_leases_from = time.monotonic(), 0.0
         async with anyio.create_task_group() as group:
             while True:
-                overdue = await workers.overdue(self._database, self._worker_id)
+                overdue = await workers.overdue(self._database, self._worker_id, self._cursor)
                 if overdue.oldest_reader > schema.VERSION:
                     await schema.check(self._database)
                 now = time.monotonic()

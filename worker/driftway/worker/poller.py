@@ -13,7 +13,9 @@ from driftway.routing.keys import StreamKind
 from driftway.routing.messages import StreamEntry
 from driftway.routing.publisher import RUNS_PER_ENTRY, TASKS_PER_ENTRY
 from driftway.routing.streams import QueueGroup, StreamConsumer
+from driftway.store.constants import SWEEP_SECONDS
 from driftway.store.database import Database
+from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import rollouts, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.claims import TaskClaimer
@@ -23,8 +25,6 @@ from driftway.worker.pacing import MIN_POLL_SECONDS, Capacity, Wakeup
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.run_table import RunTable
 
-SWEEP_SECONDS = 0.5
-"""The longest pause between sweeps, while the worker has capacity."""
 MAX_RUN_CLAIM_SECONDS = 10.0
 """A claimed run is hidden from other sweeps for this long, or for one lease if that is shorter."""
 _MAX_RUNS_PER_SWEEP = 250
@@ -129,11 +129,11 @@ class Poller:
         )
         await consumer.run(groups)
 
-    async def _sweep_runs(self) -> float | None:
+    async def _sweep_runs(self, cursor: ScanCursor) -> float | None:
         count = min(self._run_table.capacity.free, _MAX_RUNS_PER_SWEEP)
         self.claiming_runs = True
         found = await workers.sweep_runs(
-            self._database, self._worker, self._markers, count, self._run_claim_seconds
+            self._database, self._worker, self._markers, count, self._run_claim_seconds, cursor
         )
         self.claiming_runs = False
         for run in found.runs:
@@ -141,8 +141,8 @@ class Poller:
         # A sweep that finds runs has not looked at those behind them.
         return 0 if found.runs else found.next_due
 
-    async def _sweep_tasks(self, pool: SlotPool) -> float | None:
-        return await self._claimer.sweep(pool, self._markers)
+    async def _sweep_tasks(self, pool: SlotPool, cursor: ScanCursor) -> float | None:
+        return await self._claimer.sweep(pool, self._markers, cursor)
 
     async def _keep_markers_fresh(self) -> None:
         while True:
@@ -164,12 +164,15 @@ class Poller:
 
 
 async def _sweep_loop(
-    capacity: Capacity, wakeup: Wakeup, sweep: Callable[[], Awaitable[float | None]]
+    capacity: Capacity, wakeup: Wakeup, sweep: Callable[[ScanCursor], Awaitable[float | None]]
 ) -> None:
     """Sweep while there is capacity. `sweep` returns the seconds until more is due, if known."""
+    cursor = ScanCursor()
     while True:
         await capacity.wait()
-        next_due = await sweep()
+        next_due = await sweep(cursor)
+        if cursor.in_doubt:
+            continue
         pause = SWEEP_SECONDS if next_due is None else min(next_due, SWEEP_SECONDS)
         await anyio.sleep(MIN_POLL_SECONDS)
         await wakeup.sleep(pause - MIN_POLL_SECONDS)

@@ -16,7 +16,8 @@ BEGIN
               'now', 'hold_markers', 'hold_limits', 'limited_queues', 'check_plaintext',
               -- These are called only by other routines, whose settings they inherit.
               'free_key_permits', 'grant_permits', 'lock_due_tasks', 'lock_limited_tasks',
-              'lock_queues_with_limited_tasks', 'next_open_key', 'reserved_permits')
+              'lock_queues_with_limited_tasks', 'next_open_key', 'reserved_permits',
+              'entries_read', 'run_backlogs', 'scan_report', 'task_backlogs')
     LOOP
         EXECUTE format(
             'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '

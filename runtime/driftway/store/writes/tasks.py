@@ -14,6 +14,7 @@ from driftway.store.results import (
     columns,
     has_kind,
 )
+from driftway.store.scan_cursor import ScanCursor, scan
 
 
 class LeasedTask(Struct, frozen=True, gc=False):
@@ -64,7 +65,7 @@ _FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
 _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2, false)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
-_SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5)"
+_SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5, $6)"
 _QUEUE_AND_NAME = "SELECT queue, name FROM driftway.tasks WHERE key = $1"
 _HELD = "SELECT * FROM driftway.held_tasks($1)"
 
@@ -82,9 +83,12 @@ async def sweep(
     markers: Sequence[str],
     names: Sequence[str],
     count: int,
+    cursor: ScanCursor | None = None,
 ) -> TaskClaim | LeaseLost:
     """Lease up to `count` due tasks, including those that need a permit."""
-    rows, _ = await call(database, _SWEEP, worker, queues, markers, names, count)
+    rows = await scan(
+        database, cursor, _SWEEP, worker, queues, markers, names, count, scope=markers
+    )
     return _claim_of(rows)
 
 

@@ -13,6 +13,7 @@ from driftway.model.events import to_text
 from driftway.model.names import EVERY_MARKER
 from driftway.store.database import Database
 from driftway.store.results import Notification, call, columns
+from driftway.store.scan_cursor import ScanCursor, scan
 
 if TYPE_CHECKING:
     from driftway.definition import Definition
@@ -55,6 +56,8 @@ class RunSweep(Struct, frozen=True):
     """The overdue runs that were claimed."""
     next_due: float | None
     """Seconds until another run is due, if the sweep saw one."""
+    new_starts: frozenset[str] = frozenset()
+    """Those of `runs` that have not begun."""
 
 
 class Overdue(Struct, frozen=True, kw_only=True):
@@ -128,8 +131,8 @@ WHERE block IS NOT NULL AND status = $1 AND id > $2
   AND ARRAY[queue] <@ $3 AND ARRAY[type] <@ $4 AND driftway.serves_marker($5, marker)
 ORDER BY status, id LIMIT 500
 """
-_SWEEP_RUNS = "SELECT * FROM driftway.sweep_runs($1, $2, $3, $4, $5, $6)"
-_OVERDUE = "SELECT * FROM driftway.find_overdue($1)"
+_SWEEP_RUNS = "SELECT * FROM driftway.sweep_runs($1, $2, $3, $4, $5, $6, $7)"
+_OVERDUE = "SELECT * FROM driftway.find_overdue($1, $2)"
 _MARKERS_IN_USE = "SELECT DISTINCT * FROM driftway.markers_in_use($1)"
 _NOW = "SELECT driftway.epoch_seconds(driftway.now())"
 
@@ -213,17 +216,26 @@ async def refused_runs(
 
 
 async def sweep_runs(
-    database: Database, worker: WorkerInfo, markers: Sequence[str], limit: int, claim_seconds: float
+    database: Database,
+    worker: WorkerInfo,
+    markers: Sequence[str],
+    limit: int,
+    claim_seconds: float,
+    cursor: ScanCursor | None = None,
 ) -> RunSweep:
     """Claim overdue runs, by moving their due time `claim_seconds` ahead."""
     args = (worker.queues, markers, worker.workflows, worker.code, limit, claim_seconds)
-    rows, _ = await call(database, _SWEEP_RUNS, *args)
+    rows = await scan(database, cursor, _SWEEP_RUNS, *args, scope=markers)
     delays = [float(seconds) for kind, _, seconds, *_ in rows if kind == "next"]
-    return RunSweep([run for kind, run, *_ in rows if kind == "run"], min(delays, default=None))
+    return RunSweep(
+        [run for kind, run, *_ in rows if kind == "run"],
+        min(delays, default=None),
+        frozenset(run for kind, run, item, *_ in rows if kind == "run" and item == "new"),
+    )
 
 
-async def overdue(database: Database, worker: str) -> Overdue:
-    rows, _ = await call(database, _OVERDUE, worker)
+async def overdue(database: Database, worker: str, cursor: ScanCursor | None = None) -> Overdue:
+    rows = await scan(database, cursor, _OVERDUE, worker)
     found: defaultdict[str, list[str]] = defaultdict(list)
     for kind, run, item, *_ in rows:
         found[kind].append(run or item)

@@ -10,6 +10,7 @@ from driftway.model.envelopes import SealedError
 from driftway.model.events import decode_scheduled
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost
+from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import quarantine, tasks
 from driftway.store.writes.quarantine import PoisonCandidate
 from driftway.store.writes.tasks import TaskClaim
@@ -104,7 +105,9 @@ class TaskClaimer:
                 offers.pending.clear()
                 self._capacity_available.set()
 
-    async def sweep(self, pool: SlotPool, markers: Sequence[str]) -> float | None:
+    async def sweep(
+        self, pool: SlotPool, markers: Sequence[str], cursor: ScanCursor
+    ) -> float | None:
         """Claim overdue and limited tasks. Return the seconds until more are due, if known."""
         may_claim_offers = self._offers[pool].may_claim
         may_claim_offers.clear()
@@ -114,7 +117,13 @@ class TaskClaimer:
                 async with self._lease_lock:
                     if (count := min(pool.capacity.free, _MAX_TASKS_PER_CLAIM)) > 0:
                         claim = await tasks.sweep(
-                            self._database, self._worker_id, pool.queues, markers, pool.names, count
+                            self._database,
+                            self._worker_id,
+                            pool.queues,
+                            markers,
+                            pool.names,
+                            count,
+                            cursor,
                         )
                         return await self._start_claimed(pool, claim)
         finally:

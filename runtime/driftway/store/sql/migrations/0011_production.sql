@@ -21,3 +21,7 @@ ALTER TABLE driftway.inbox ALTER entry_id SET DEFAULT (random() * 9e18)::bigint;
 -- True for workers of schema 10 and earlier, which find a task by its run id and step alone.
 ALTER TABLE driftway.workers ADD plain_keys boolean NOT NULL DEFAULT true;
 CREATE INDEX workers_plain_keys ON driftway.workers (id) WHERE plain_keys;
+
+-- A chain's receipts are pruned with the run during which they were accepted. Existing rows get the
+-- time of this migration, which needs no rewrite.
+ALTER TABLE driftway.receipts ADD accepted_at timestamptz NOT NULL DEFAULT now();

@@ -1,20 +1,47 @@
 -- Periodic work that any worker can do, because it needs no workflow code.
 
+-- The earliest timeout or schedule tick between these times, and the cost of finding it.
+CREATE FUNCTION driftway.oldest_overdue(
+    _from timestamptz, _now timestamptz, OUT oldest timestamptz, OUT entries_read bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _indexes regclass[] := ARRAY['driftway.runs_deadline', 'driftway.tasks_deadline',
+                                 'driftway.tasks_outside', 'driftway.schedules_due'];
+    _read_before bigint := driftway.entries_read(VARIADIC _indexes);
+BEGIN
+    oldest := least(
+        (SELECT deadline FROM driftway.runs
+         WHERE deadline BETWEEN _from AND _now AND closed_at IS NULL ORDER BY deadline LIMIT 1),
+        (SELECT deadline FROM driftway.tasks
+         WHERE deadline BETWEEN _from AND _now AND worker IS NULL ORDER BY deadline LIMIT 1),
+        (SELECT lapses_at FROM driftway.tasks
+         WHERE lapses_at BETWEEN _from AND _now ORDER BY lapses_at LIMIT 1),
+        (SELECT due_at FROM driftway.schedules
+         WHERE due_at BETWEEN _from AND _now ORDER BY due_at LIMIT 1));
+    entries_read := driftway.entries_read(VARIADIC _indexes) - _read_before;
+END $$;
+
 -- List what needs attention: expired leases and timeouts, runs to block, poison candidates and due
 -- schedules. It also reports the retention period and the oldest schema version that may still run.
-CREATE FUNCTION driftway.find_overdue(_worker uuid) RETURNS SETOF driftway.notice
+CREATE FUNCTION driftway.find_overdue(_worker uuid, _since float8) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
+    _snapshot pg_snapshot := pg_current_snapshot();
     _now timestamptz := driftway.now();
+    _overdue record := driftway.oldest_overdue(driftway.scan_start(_since), _now);
+    _from timestamptz := least(_overdue.oldest, _now);
 BEGIN
+    RETURN NEXT driftway.scan_report(_snapshot, _now, _from, _overdue.entries_read);
     RETURN QUERY SELECT 'expired worker', NULL, id::text, NULL, NULL FROM driftway.workers
     WHERE expires_at < clock_timestamp() AND id <> _worker;
     RETURN QUERY SELECT 'expired run', id::text, NULL, NULL, NULL FROM driftway.runs
-    WHERE deadline <= _now AND closed_at IS NULL ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
+    WHERE deadline BETWEEN _from AND _now AND closed_at IS NULL
+    ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
     RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
-    WHERE deadline <= _now AND worker IS NULL ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
+    WHERE deadline BETWEEN _from AND _now AND worker IS NULL
+    ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
     RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
-    WHERE lapses_at <= _now ORDER BY lapses_at LIMIT {{OVERDUE_BATCH}};
+    WHERE lapses_at BETWEEN _from AND _now ORDER BY lapses_at LIMIT {{OVERDUE_BATCH}};
     -- Runs that were handed to other builds, whose workers have all gone since.
     RETURN QUERY SELECT 'unmovable', r.id::text, NULL, NULL, NULL FROM (
         SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
@@ -26,7 +53,7 @@ BEGIN
     FROM driftway.poison_candidates(_worker) s LIMIT 1;
     RETURN QUERY SELECT 'tick', NULL, extract(epoch FROM due_at - _now)::text, NULL, NULL
     FROM driftway.schedules
-    WHERE due_at <= _now + interval '{{MAINTENANCE_SECONDS}} seconds'
+    WHERE due_at BETWEEN _from AND _now + interval '{{MAINTENANCE_SECONDS}} seconds'
       AND NOT (overlap = 'wait' AND driftway.any_open(runs))
     ORDER BY due_at LIMIT 1;
     RETURN QUERY SELECT 'retention', NULL, seconds::text, NULL, NULL FROM driftway.retention

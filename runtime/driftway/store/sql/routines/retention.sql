@@ -1,5 +1,28 @@
 -- Deleting closed runs.
 
+-- Delete up to _count of the receipts that a continue-as-new chain accepted before _before, and return
+-- how many. An update that has no reply yet keeps its receipt, in which the reply will be stored.
+CREATE FUNCTION driftway.prune_receipts(
+    _chain uuid, _workflow_id text, _before timestamptz, _count bigint
+) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    -- A younger receipt may still be needed, by a client that lost the reply and sends again.
+    _cutoff timestamptz := least(_before, driftway.now() - interval '{{MIN_RECEIPT_SECONDS}} seconds');
+    _message_ids text[] := ARRAY(
+        SELECT message_id FROM driftway.receipts
+        WHERE run_id = _chain AND accepted_at < _cutoff AND (watcher IS NULL OR reply IS NOT NULL)
+        ORDER BY accepted_at LIMIT _count FOR UPDATE SKIP LOCKED);
+    _message_id text;
+BEGIN
+    FOREACH _message_id IN ARRAY _message_ids LOOP
+        DELETE FROM driftway.receipts WHERE run_id = _chain AND message_id = _message_id;
+        DELETE FROM driftway.start_receipts
+        WHERE workflow_id = _workflow_id AND message_id = _message_id
+          AND run_id IS NOT DISTINCT FROM _chain;
+    END LOOP;
+    RETURN cardinality(_message_ids);
+END $$;
+
 -- Delete one small batch of the runs that closed before _before, starting after the cursor (_from,
 -- _after). Returns the count and the cursor for the next batch, or no row at the end.
 CREATE FUNCTION driftway.prune_runs(_before timestamptz, _from timestamptz, _after uuid)
@@ -10,11 +33,20 @@ DECLARE
 BEGIN
     deleted := 0;
     FOR _run IN
-        SELECT id, chain, closed_at, base_seq, seq, sent, parent, parent_generation
+        SELECT id, chain, workflow_id, closed_at, base_seq, seq, sent, parent, parent_generation
         FROM driftway.runs
         WHERE closed_at >= _from AND closed_at < _before AND (closed_at, id) > (_from, _after)
         ORDER BY closed_at, id LIMIT {{PRUNE_RUNS}}
     LOOP
+        IF _run.chain IS NOT NULL THEN
+            _rows := _rows + driftway.prune_receipts(
+                _run.chain, _run.workflow_id, _run.closed_at, {{PRUNE_ROWS}} + 1 - _rows);
+            IF _rows > {{PRUNE_ROWS}} THEN  -- There may be more, so the next batch starts with this run.
+                last_closed := coalesce(last_closed, _from);
+                last_id := coalesce(last_id, _after);
+                EXIT;
+            END IF;
+        END IF;
         last_closed := _run.closed_at;
         last_id := _run.id;
         -- A child stays for as long as the run that started it is open.

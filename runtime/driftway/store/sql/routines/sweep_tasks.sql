@@ -3,14 +3,42 @@
 --
 -- All the limited tasks of a queue count as a single backlog.
 
+-- The backlogs of tasks that a sweep must look at, as parallel arrays. See run_backlogs.
+CREATE FUNCTION driftway.task_backlogs(
+    INOUT _queues text[], INOUT _markers text[], INOUT _names text[], _since float8
+) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF _since IS NOT NULL THEN
+        SELECT array_agg(q), array_agg(m), array_agg(n) INTO _queues, _markers, _names
+        FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n;
+        RETURN;
+    END IF;
+    WITH RECURSIVE backlog (q, m, n) AS (
+        SELECT q, m, '' COLLATE "C" FROM unnest(_queues) q, unnest(_markers) m
+        UNION ALL
+        SELECT q, m, next.name FROM backlog, LATERAL (
+            SELECT name FROM driftway.tasks
+            WHERE queue = q AND marker = m AND name > n AND worker IS NULL
+            ORDER BY name LIMIT 1) next
+    )
+    SELECT array_agg(q), array_agg(m), array_agg(n) INTO _queues, _markers, _names
+    FROM backlog WHERE n = ANY (_names);
+END $$;
+
 CREATE FUNCTION driftway.sweep_tasks(
-    _worker uuid, _queues text[], _markers text[], _names text[], _count integer
+    _worker uuid, _queues text[], _markers text[], _names text[], _count integer, _since float8
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
+    _snapshot pg_snapshot := pg_current_snapshot();
+    _read_before bigint := driftway.entries_read('driftway.tasks_waiting');
+    _read_after bigint;
     _now timestamptz := driftway.now();
+    _from timestamptz := driftway.scan_start(_since);
+    _oldest timestamptz;
+    _backlogs record := driftway.task_backlogs(_queues, _markers, _names, _since);
     _limited_queues text[] := driftway.hold_limits();
-    _locked_queues text[] :=
-        driftway.lock_queues_with_limited_tasks(_queues, _markers, _names, _limited_queues, _now);
+    _locked_queues text[] := driftway.lock_queues_with_limited_tasks(
+        _backlogs._queues, _backlogs._markers, _backlogs._names, _limited_queues, _from, _now);
     _backlog record;
     _visited integer := 0;
     _share integer;
@@ -19,27 +47,32 @@ DECLARE
     _leased integer;
 BEGIN
     FOR _backlog IN
-        SELECT head.*, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due_backlogs FROM (
+        SELECT head.*, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due_backlogs,
+               min(head.due_at) OVER () AS oldest FROM (
             SELECT q, m, n, first.due_at
-            FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
+            FROM unnest(_backlogs._queues, _backlogs._markers, _backlogs._names) backlog (q, m, n),
             LATERAL (SELECT due_at FROM driftway.tasks
                      WHERE queue = q AND marker = m AND name = n AND worker IS NULL
-                       AND limit_key = '' AND due_at < 'infinity' AND crashes < {{CRASH_THRESHOLD}}
+                       AND limit_key = '' AND crashes < {{CRASH_THRESHOLD}}
+                       AND due_at BETWEEN _from AND driftway.scan_end(_since, _now)
                      ORDER BY due_at LIMIT 1) first
             WHERE NOT driftway.needs_permit(q, '', _limited_queues)
             UNION ALL
             SELECT unnest(_locked_queues), NULL, NULL, _now) head
         ORDER BY greatest(head.due_at, _now), random()
     LOOP
+        _oldest := _backlog.oldest;
+        -- Count only the search for backlogs. What is read from here on is the cost of claiming.
+        _read_after := coalesce(_read_after, driftway.entries_read('driftway.tasks_waiting'));
         IF _backlog.due_at > _now OR _count <= 0 THEN
             RETURN NEXT driftway.next_due(_backlog.due_at, _now);
-            RETURN;
+            EXIT;
         END IF;
         _share := 1 + (_count - 1) / (_backlog.due_backlogs - _visited);
         _visited := _visited + 1;
         IF _backlog.n IS NOT NULL THEN
             _candidates := driftway.lock_due_tasks(
-                _backlog.q, ARRAY[_backlog.m], ARRAY[_backlog.n], '', _share, _now);
+                _backlog.q, ARRAY[_backlog.m], ARRAY[_backlog.n], '', _share, _backlog.due_at, _now);
         ELSE
             SELECT * INTO _permits FROM driftway.free_permits(_backlog.q, _now);
             IF _permits.opens_at IS NOT NULL THEN
@@ -55,34 +88,42 @@ BEGIN
         GET DIAGNOSTICS _leased = ROW_COUNT;
         _count := _count - _leased;
     END LOOP;
+    -- Limited tasks are in order of key, so the oldest of them is not known.
+    RETURN NEXT driftway.scan_report(
+        _snapshot, _now, CASE WHEN _locked_queues = '{}' THEN least(_oldest, _now) END,
+        coalesce(_read_after, driftway.entries_read('driftway.tasks_waiting')) - _read_before
+        - cardinality(_queues)::bigint * cardinality(_markers) * cardinality(_names));
 END $$;
 
 -- Lock and return the first _count due tasks of one limit key. _markers and _names are parallel
 -- arrays. This reads the index `tasks_waiting`, whose order must agree with that in lease_tasks.
 CREATE FUNCTION driftway.lock_due_tasks(
-    _queue text, _markers text[], _names text[], _limit_key text, _count integer, _now timestamptz
+    _queue text, _markers text[], _names text[], _limit_key text, _count integer,
+    _from timestamptz, _now timestamptz
 ) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT head.key FROM unnest(_markers, _names) backlog (m, n),
         LATERAL (SELECT key, due_at FROM driftway.tasks
                  WHERE queue = _queue AND marker = backlog.m AND name = backlog.n AND worker IS NULL
-                   AND limit_key = _limit_key AND due_at <= _now AND crashes < {{CRASH_THRESHOLD}}
+                   AND limit_key = _limit_key AND due_at BETWEEN _from AND _now
+                   AND crashes < {{CRASH_THRESHOLD}}
                  ORDER BY due_at LIMIT _count FOR UPDATE SKIP LOCKED) head
         ORDER BY head.due_at LIMIT _count);
 END $$;
 
--- Return those of these queues that have limited tasks due for this worker, and lock their limits.
+-- Return the queues of those of these backlogs that have limited tasks due, and lock their limits.
 CREATE FUNCTION driftway.lock_queues_with_limited_tasks(
-    _queues text[], _markers text[], _names text[], _limited_queues text[], _now timestamptz
+    _queues text[], _markers text[], _names text[], _limited_queues text[], _from timestamptz,
+    _now timestamptz
 ) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     _queues := ARRAY(
-        SELECT DISTINCT q FROM unnest(_queues) q, unnest(_markers) m, unnest(_names) n,
+        SELECT DISTINCT q FROM unnest(_queues, _markers, _names) backlog (q, m, n),
         LATERAL (SELECT FROM driftway.tasks
                  WHERE queue = q AND marker = m AND name = n AND worker IS NULL
                    AND limit_key >= driftway.first_limited_key(q = ANY (_limited_queues))
-                   AND due_at <= _now AND crashes < {{CRASH_THRESHOLD}}
+                   AND due_at BETWEEN _from AND _now AND crashes < {{CRASH_THRESHOLD}}
                  ORDER BY limit_key, due_at LIMIT 1) head);
     IF _queues <> '{}' THEN
         PERFORM driftway.lock_limits(_queues);
@@ -165,7 +206,7 @@ BEGIN
         FOR _limit_key, _free IN SELECT * FROM unnest(_deep_keys, _deep_free) LOOP
             -- This repeats the key's first task, which lease_tasks still leases only once.
             _candidates := _candidates || driftway.lock_due_tasks(
-                _queue, _markers, _names, _limit_key, least(_depth, _free), _now);
+                _queue, _markers, _names, _limit_key, least(_depth, _free), '-infinity', _now);
         END LOOP;
     END IF;
     RETURN _candidates;

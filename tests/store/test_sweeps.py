@@ -1,0 +1,101 @@
+"""What sweeps and maintenance read, and the order in which a sweep claims runs."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+from msgspec.structs import replace
+
+from driftway.store.database import Transaction
+from driftway.store.scan_cursor import ScanCursor
+from driftway.store.writes import tasks, workers
+from tests.store.conftest import Store
+
+COUNTERS = """
+SELECT sum(pg_stat_get_xact_numscans(indexrelid) + pg_stat_get_xact_tuples_returned(indexrelid))
+FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE relnamespace = $1::text::regnamespace
+"""
+HOUR_OLD_WORK = """
+WITH run AS (
+    INSERT INTO driftway.runs
+        (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline)
+    SELECT gen_random_uuid(), gen_random_uuid(), 'W', 'q', '', $2, at, at, at
+    FROM generate_series(1, $1), (SELECT now() - interval '1 hour') t (at) RETURNING id, due_at
+)
+INSERT INTO driftway.tasks (run_id, generation, step, key, queue, marker, name, call, due_at)
+SELECT id, 0, 1, id || ':1', 'q', '', 'a', '{}', due_at FROM run
+"""
+
+
+class Polls:
+    """A worker's periodic statements, each with its cursor."""
+
+    def __init__(self, database, worker):
+        self.database, self.worker = database, worker
+        self.cursors = [ScanCursor() for _ in range(3)]
+
+    async def once(self, database=None):
+        database, worker = database or self.database, self.worker
+        of_runs, of_tasks, of_maintenance = self.cursors
+        runs = await workers.sweep_runs(database, worker, [""], 10, 600, of_runs)
+        claim = await tasks.sweep(
+            database, worker.id, worker.queues, [""], worker.activities, 10, of_tasks
+        )
+        overdue = await workers.overdue(database, worker.id, of_maintenance)
+        return len(runs.runs), len(claim.tasks), len(overdue.expired_runs)
+
+    async def cost(self):
+        """Return the index lookups and entries that one idle round takes."""
+        async with self.database.connection() as connection, connection.transaction():
+            before = await connection.fetchval(COUNTERS, self.database.namespace)
+            assert await self.once(Transaction(self.database, connection)) == (0, 0, 0)
+            return await connection.fetchval(COUNTERS, self.database.namespace) - before
+
+
+async def test_an_idle_queue_costs_one_lookup_however_many_names_the_worker_has(store):
+    names = [f"name{n}" for n in range(100)]
+    worker = replace(await store.join(), queues=names, workflows=names, activities=names)
+    assert 200 <= await Polls(store.database, worker).cost() < 500
+
+
+@asynccontextmanager
+async def work_that_finished_under_an_old_snapshot(space, store):
+    async with (
+        store.database.connection() as dump,
+        dump.transaction(isolation="repeatable_read", readonly=True),
+    ):
+        await dump.execute("SELECT 1")
+        await space.sql(HOUR_OLD_WORK, 1500, None)
+        await space.sql("DELETE FROM driftway.tasks")
+        await space.sql("UPDATE driftway.runs SET closed_at = now(), due_at = NULL")
+        yield
+
+
+async def test_sweeps_do_not_keep_reading_what_finished_under_an_old_snapshot(space, store):
+    polls = Polls(store.database, await store.join())
+    async with work_that_finished_under_an_old_snapshot(space, store):
+        assert await polls.cost() > 4500
+        await polls.once()
+        assert await polls.cost() < 100
+
+
+async def test_bounded_sweeps_find_work_that_commits_long_after_it_was_due(space, store):
+    polls = Polls(store.database, await store.join())
+    async with work_that_finished_under_an_old_snapshot(space, store):
+        await polls.once()
+        async with store.database.transaction() as transaction:
+            await Store(transaction).start(25)
+            await space.sql("UPDATE driftway.clock SET skew = '1 hour'")
+            for _ in range(3):
+                assert await polls.once() == (0, 0, 0)
+        assert polls.cursors[0].since([""]) is not None
+        assert sum([(await polls.once())[0] for _ in range(4)]) == 25
+
+
+@pytest.mark.parametrize(("begun", "expected"), [(3, 3), (100, 6)])
+async def test_runs_that_have_begun_go_first_and_new_starts_keep_a_share(
+    space, store, begun, expected
+):
+    await space.sql(HOUR_OLD_WORK, 100, "{}")
+    await space.sql(HOUR_OLD_WORK, begun, None)
+    found = await workers.sweep_runs(store.database, await store.join(), [""], 8, 600)
+    assert (len(found.runs), len(found.new_starts)) == (8, 8 - expected)
