@@ -238,12 +238,13 @@ async def _build_index(
     index = f'"{database.namespace}".{name}'
 
     async def execute(statement: str) -> None:
+        # If the build sees `lock` with a snapshot, even briefly, it waits for that transaction to
+        # end, and so for ever. SET takes none, and releases that of the statement before it.
+        await lock.execute(_TIMEOUTS)
         running = asyncio.ensure_future(builder.execute(statement))
         try:
-            while True:
-                await lock.execute("SELECT")  # Postgres ends a transaction that stays idle.
-                if (await asyncio.wait([running], timeout=_KEEPALIVE_SECONDS))[0]:
-                    break
+            while not (await asyncio.wait([running], timeout=_KEEPALIVE_SECONDS))[0]:
+                await lock.execute(_TIMEOUTS)  # Postgres ends a transaction that stays idle.
         finally:
             running.cancel()
         await running
