@@ -70,6 +70,7 @@ nav:
       - lock.md
       - rollouts.md
       - deploy.md
+      - connections.md
       - operations.md
       - console.md
   - Reference:

@@ -29,6 +29,8 @@ _REQUIRED = """(VALUES
 LOCAL_SETTINGS = f"SELECT set_config(name, value, true) FROM {_REQUIRED}"
 """Overrides the defaults for one transaction, which must have begun at READ COMMITTED."""
 
+UNSUITABLE_SETTINGS = f"SELECT name FROM {_REQUIRED}"
+
 # A pooler reports a made-up process id to its client. Behind one, nothing is set for the session,
 # because other applications share it. Start-up parameters would not do: PgBouncer refuses them.
 # tcp_user_timeout lets the server notice a client that has vanished.

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import asyncpg
 import pytest
 import redis
 
@@ -34,7 +35,18 @@ async def test_the_oldest_and_the_newest_servers(postgres, redis_spec, site, tmp
 async def test_pgbouncer_in_transaction_mode(site, tmp_path):
     with LocalServers() as servers:
         direct = await site.secure(servers)
-        await serve_workload(ServerUrls(await site.pgbouncer(), direct.redis_url), tmp_path)
+        admin = await asyncpg.connect(direct.database_url)
+        await admin.execute("ALTER ROLE app SET default_transaction_isolation = serializable")
+        await admin.execute("ALTER ROLE app SET statement_timeout = '1s'")
+        await admin.close()
+        pooled = ServerUrls(await site.pgbouncer(), direct.redis_url)
+        await serve_workload(pooled, tmp_path)
+        level = "SELECT current_setting('transaction_isolation'), pg_sleep($1)"
+        assert await Space(pooled, tmp_path).sql(level, 1.2) == [("read committed", None)]
+        assert "statement_timeout" in Space(pooled, tmp_path).dw("doctor", "--json").stdout
+        neighbour = await asyncpg.connect(pooled.database_url, statement_cache_size=0)
+        assert {await neighbour.fetchval(level, 0) for _ in range(8)} == {"serializable"}
+        await neighbour.close()
 
 
 @pytest.mark.parametrize("spec", ["python=3.11", "python=3.14", "python"])

@@ -57,10 +57,21 @@ async def examine(settings: Settings) -> list[Diagnosis]:
 async def _check_postgres(settings: Settings) -> AsyncIterator[Diagnosis]:
     database = Database(settings, retry_seconds=0, connections=1)
     try:
-        for finding in _check_server(
-            await health.server(database), address_of(settings.database_url)
-        ):
+        server = await health.server(database)
+        for finding in _check_server(server, address_of(settings.database_url)):
             yield finding
+        if names := await health.unsuitable_defaults(database):
+            yield Diagnosis(
+                "defaults",
+                "warning",
+                f"Behind this pooler, each statement must override {', '.join(names)}. That is "
+                "slower, and a timeout can still stop a migration's index build.",
+                "With ALTER ROLE, give Driftway's role Postgres's own defaults for these.",
+            )
+        if server.read_only and not server.standby:
+            cure = "Turn off default_transaction_read_only, and check that the disk is not full."
+            yield Diagnosis("writes", "problem", "The database is read-only.", cure)
+            return
         try:
             await schema.check(database)
         except SchemaError as error:

@@ -20,6 +20,7 @@ from driftway.model.config.plugins import (
     load_interceptors,
 )
 from driftway.model.config.postgres_url import parse_postgres_url
+from driftway.model.config.redis_url import normalize_redis_url
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.interceptors import InterceptorChain
@@ -33,6 +34,10 @@ _POSTGRES = {"postgresql": "postgresql", "postgres": "postgres"}
 _REDIS = {
     "redis": "redis",
     "rediss": "rediss",
+    "redis+tls": "rediss",
+    "redis+ssl": "rediss",
+    "redis+socket": "unix",
+    "redis+unix": "unix",
     "unix": "unix",
     "valkey": "redis",
     "valkeys": "rediss",
@@ -102,7 +107,9 @@ def _url(value: str | None, variable: str, schemes: Mapping[str, str]) -> str:
     if value is None:
         raise UsageError(f"{variable} is not set. Set it, or unset both URLs and run `dw dev`.")
     parts = _URL.fullmatch(value)
-    scheme = parts and schemes.get(parts["scheme"].lower(), schemes.get(parts["base"].lower()))
+    scheme = parts and schemes.get(parts["scheme"].lower())
+    if parts and not scheme and not re.search("ssl|tls", parts["scheme"], re.IGNORECASE):
+        scheme = schemes.get(parts["base"].lower())  # Drop a driver's name, but never TLS.
     if parts is None or scheme is None:
         raise UsageError(
             f"{variable} must be a URL, on one line, that starts with {next(iter(schemes))}://"
@@ -205,7 +212,7 @@ def load_settings(
     return Settings(
         database_url=database_url,
         database_password_callback=database_password_callback or None,
-        redis_url=_url(redis_url, "DW_REDIS_URL", _REDIS),
+        redis_url=normalize_redis_url(_url(redis_url, "DW_REDIS_URL", _REDIS)),
         namespace=_namespace(
             _unquote(namespace) or read_variable("DW_NAMESPACE") or DEFAULT_NAMESPACE
         ),

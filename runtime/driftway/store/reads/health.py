@@ -4,12 +4,14 @@ from msgspec import Struct
 
 from driftway.model.admin import WorkerStatus
 from driftway.store.database import Database
+from driftway.store.sessions import UNSUITABLE_SETTINGS
 
 
 class ServerInfo(Struct, frozen=True):
     version: int
     encoding: str
     standby: bool
+    read_only: bool
     switched_off: list[str]
     """The settings that are off, among those that durability and vacuuming depend on."""
     connections: int
@@ -20,7 +22,7 @@ class ServerInfo(Struct, frozen=True):
 
 _SERVER = """
 SELECT current_setting('server_version_num')::integer, current_setting('server_encoding'),
-       pg_is_in_recovery(),
+       pg_is_in_recovery(), current_setting('transaction_read_only') = 'on',
        ARRAY(SELECT name FROM pg_settings WHERE setting = 'off'
              AND name IN ('fsync', 'synchronous_commit', 'full_page_writes', 'autovacuum')),
        (SELECT sum(numbackends)::integer FROM pg_stat_database),
@@ -43,6 +45,12 @@ FROM driftway.workers w ORDER BY marker, queues, started_at
 async def server(database: Database) -> ServerInfo:
     [row] = await database.fetch(_SERVER)
     return ServerInfo(*row)
+
+
+async def unsuitable_defaults(database: Database) -> list[str]:
+    """Return the settings that each transaction must override, which happens behind a pooler."""
+    async with database.connection() as connection:
+        return [name for (name,) in await connection.fetch(UNSUITABLE_SETTINGS)]
 
 
 async def workers(database: Database) -> list[WorkerStatus]:
