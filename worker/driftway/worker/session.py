@@ -98,7 +98,7 @@ class WorkerSession:
             queue_slots=limits.queue_slots,
             memory=limits.memory,
         )
-        loader = RunLoader(app.workflows, database, clock, settings.compatibility)
+        loader = RunLoader(app.workflows, database, clock, settings.compatibility, worker.id)
         self._processor = WorkflowProcessor(
             worker=worker,
             status=status,

@@ -3,10 +3,11 @@
 import contextlib
 import gc
 import itertools
+import math
 import time
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any, ClassVar, TypeVar
 
@@ -29,6 +30,13 @@ T = TypeVar("T")
 MAX_GARBAGE_BYTES = 64 * MIB
 """A full garbage collection runs each time runs with this much data have been discarded."""
 
+COSTLY_EVENTS = 1000
+COSTLY_BYTES = 4 * MIB
+"""With this much history, a replay costs far more than the round trips that avoid one."""
+_SHARED_TURNS = 1000
+"""For this many turns after one that it replayed, a worker expects others to take turns too."""
+_MAX_CHUNK_TURNS = 64
+
 _RUN_BYTES = 8192
 """Roughly what a run with no data takes."""
 _CHECK_SECONDS = 0.05
@@ -41,11 +49,13 @@ class CachedRun:
     """A run's execution, replayed up to the turn `seq`. Use it inside `with WATCHDOG`."""
 
     __slots__ = (
+        "_shared_until",
         "_stale_at_seq",
         "_stale_at_size",
         "_turn_ids",
         "events",
         "execution",
+        "outdated",
         "row",
         "seq",
         "size",
@@ -59,6 +69,9 @@ class CachedRun:
         """The run's row, as it was last loaded or committed."""
         self.seq = row.base_seq
         self._turn_ids = array("q")
+        self.outdated = False
+        """A load has shown that history has later turns."""
+        self._shared_until = 0
         self.events = 0
         self.size = 0
         """The length of its history's text."""
@@ -75,6 +88,16 @@ class CachedRun:
         self._stale_at_seq = self.seq + footprint.objects // _OBJECTS_PER_TURN
         self._stale_at_size = self.size + min(self.size // 4, footprint.bytes)
 
+    @property
+    def costly(self) -> bool:
+        """Whether replaying it again would be slow."""
+        return self.events >= COSTLY_EVENTS or self.size >= COSTLY_BYTES
+
+    @property
+    def needs_load(self) -> bool:
+        """Whether to load before a turn. A turn that loses a race spoils the execution."""
+        return self.outdated or (self.seq < self._shared_until and self.costly)
+
     def request(self, *, forced: bool, entries: int | None) -> LoadRequest:
         """Return the request for what has happened to the run since the turn `seq`."""
         known_turn = self._turn_ids[-1] if self._turn_ids else None
@@ -85,17 +108,24 @@ class CachedRun:
         position = seq - self.row.base_seq - 1
         return 0 <= position < len(self._turn_ids) and self._turn_ids[position] == turn_id
 
-    def catch_up(self, row: LoadedRun) -> bool:
-        """Replay the page of history that came with the row. Return False if there is more."""
-        self.row = row
-        if row.turns:
-            self.call(self.execution.replay_all, self._turns(row))
-        row.times = row.turns = row.turn_ids = None
+    def catch_up(self, row: LoadedRun, until: float = math.inf) -> bool:
+        """Replay the page of history that came with the row. Return False if there is more.
+
+        At the monotonic time `until`, this stops and leaves the rest of the page in `row.turns`.
+        """
+        self.row, self.outdated, count = row, False, 1
+        # In chunks, because the real clock cannot be read during a replay.
+        while row.turns and time.monotonic() < until:
+            assert row.times is not None and row.turn_ids is not None
+            chunk = zip(row.times[:count], row.turns[:count], row.turn_ids[:count], strict=True)
+            del row.times[:count], row.turns[:count], row.turn_ids[:count]
+            self._shared_until = row.seq + _SHARED_TURNS
+            self.call(self.execution.replay_all, self._turns(chunk))
+            count = min(count * 4, _MAX_CHUNK_TURNS)
         return self.seq >= row.seq
 
-    def _turns(self, row: LoadedRun) -> Iterator[Turn]:
-        page = zip(row.times or (), row.turns or (), row.turn_ids or (), strict=True)
-        for at, text, turn_id in page:
+    def _turns(self, chunk: Iterable[tuple[float, str, int]]) -> Iterator[Turn]:
+        for at, text, turn_id in chunk:
             WATCHDOG.watch(self.execution)  # The time limit applies to each turn separately.
             events = self.decode(decode_events, text)
             self._count_turn(len(events), text, turn_id)

@@ -34,16 +34,18 @@ class RunLoader:
         database: Database,
         clock: Clock,
         compatibility: str | None,
+        worker_id: str,
     ) -> None:
         self._workflows = workflows
         self._database = database
         self._clock = clock
+        self._worker_id = worker_id
         self.changes = KnownChanges(workflows, database, compatibility)
 
     async def load(self, requests: Sequence[LoadRequest], max_bytes: int) -> list[LoadedRun]:
         """Load runs. If the last row is `truncated`, ask again for those that are missing."""
         asked_at = time.monotonic()
-        rows = await turns.load(self._database, requests, max_bytes)
+        rows = await turns.load(self._database, requests, max_bytes, self._worker_id)
         if rows:
             self._clock.observe(rows[0].now, asked_at)
         await self.changes.learn(rows)

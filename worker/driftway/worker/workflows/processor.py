@@ -1,7 +1,8 @@
 """Advancing runs: load what is new, run workflow code for one turn, and commit the turn.
 
 No worker owns a run. A worker whose commit loses a race discards its cached execution, keeps the
-turn's inputs, and loads the run again.
+turn's inputs, and loads the run again. A run that is costly to replay sticks to the worker that
+took its last turn, so that workers seldom race for it.
 """
 
 import time
@@ -16,13 +17,13 @@ from driftway.model.envelopes import SealedError
 from driftway.model.errors import DriftwayError, LimitError, UnknownInputError
 from driftway.model.events import CancelRequested, Event, Input
 from driftway.model.interceptors import InterceptorChain
-from driftway.model.limits import HANDLER_WAIT_SECONDS, HISTORY_EVENTS, HISTORY_WARNING
+from driftway.model.limits import HANDLER_WAIT_SECONDS, HISTORY_EVENTS, HISTORY_WARNING, MIB
 from driftway.model.log import log
 from driftway.model.status import Block
 from driftway.replay import Blocked, CancelMissed
 from driftway.replay.state import Skipped
 from driftway.routing.fleet import FleetView
-from driftway.routing.messages import StreamEntry
+from driftway.routing.messages import Handoff, StreamEntry
 from driftway.routing.publisher import Publisher
 from driftway.store.batcher import Batcher, BatchSender
 from driftway.store.constants import CRASH_THRESHOLD
@@ -41,12 +42,20 @@ from driftway.worker.metrics import Meter
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows import commit_plan
 from driftway.worker.workflows.cache import CachedRun
+from driftway.worker.workflows.large_commits import LargeCommits
 from driftway.worker.workflows.loader import RunLoader, request_for
 from driftway.worker.workflows.run_table import InFlightRun, RunTable
 from driftway.worker.workflows.watchdog import WATCHDOG
 
 INBOX_PAGE = 1000
 """How many inbox entries one turn normally takes."""
+
+_BATCH_SECONDS = 0.05
+"""A batch takes no more turns after this long, so that slow turns are committed as they go."""
+_REPLAY_SECONDS = 0.02
+"""How long replays may keep the event loop from other work."""
+_LARGE_TURN_BYTES = MIB
+"""A turn of this size is committed apart from the others."""
 
 _UNKNOWN_FIELDS_SECONDS = 1.0
 """How long a worker remembers that no live build knew some fields. Senders such as webhooks always
@@ -67,6 +76,7 @@ class _PendingTurn(Struct, gc=False):
     reserved: list[ActivityTask]
     """New tasks that start on this worker if the commit leases them."""
     started_at: float
+    size: int
 
 
 class _Refusal(Struct, frozen=True):
@@ -119,6 +129,7 @@ class WorkflowProcessor:
         self._unknown_fields_until = 0.0
         self._loads: BatchSender[InFlightRun] = BatchSender(self._load, self._on_error)
         self._commits: BatchSender[_PendingTurn] = BatchSender(self._commit, self._on_commit_error)
+        self._large_commits = LargeCommits(self._commits.send, table.memory.batch)
         self._refusals: Batcher[_Refusal] = Batcher(
             self._write_refusals, lambda refusal, error: self._on_error(refusal.run, error)
         )
@@ -128,6 +139,8 @@ class WorkflowProcessor:
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._table.to_load.serve, self._load_next_batch)
+                group.start_soon(self._table.to_replay.serve, self._replay_next_batch)
+                group.start_soon(self._large_commits.run)
                 group.start_soon(self._table.to_advance.serve, self._advance_next_batch)
         finally:
             for sender in (self._loads, self._commits, self._refusals):
@@ -154,13 +167,14 @@ class WorkflowProcessor:
             if row.status == "running" and not self._can_advance(row):
                 await self._hand_off(row)
         rows, truncated = {row.id: row for row in loaded}, bool(loaded) and loaded[-1].truncated
+        until = time.monotonic() + _REPLAY_SECONDS
         with WATCHDOG:
             for run in batch:
                 try:
                     if truncated and run.id not in rows:
                         self._table.to_load.add(run)
                     else:
-                        self._replay(run, rows.get(run.id))
+                        self._replay(run, rows.get(run.id), until)
                 except Exception as error:
                     self._on_error(run, error)  # Retrying the batch would replay the others twice.
 
@@ -178,30 +192,58 @@ class WorkflowProcessor:
         ]
         self._dispatcher.hand_off(untried, row.queue, row.marker, StreamEntry([row.id]), row.type)
 
-    def _replay(self, run: InFlightRun, row: LoadedRun | None) -> None:
+    def _replay(self, run: InFlightRun, row: LoadedRun | None, until: float) -> None:
         """Bring the run's cached execution up to date with the row, if it needs a turn."""
         if row is None or row.status != "running" or not self._can_advance(row):
             self._give_up(run)
         elif row.crashes > CRASH_THRESHOLD and not run.isolated:
             self._give_up(run)  # It may crash this worker, so it runs only in isolation.
-        elif not (row.start or row.inbox or row.block or run.needs_turn):
-            if run.cached is not None and not (row.continues and run.cached.seq == row.seq):
+        elif row.sticky_worker or not (row.start or row.inbox or row.block or run.needs_turn):
+            if row.sticky_worker and (row.start or row.inbox):
+                self._publisher.post(row.sticky_worker, Handoff(StreamEntry([row.id]), row.queue))
+            if not row.continues:
                 run.discard_cached()
+            elif run.cached is not None:
+                run.cached.outdated = run.cached.seq != row.seq
             run.found_nothing()
             self._table.schedule(run)
         elif (block := self._loader.changes.block_for(row)) is not None:
             self._refuse(run, row, block)
         else:
-            cached = run.cached = self._loader.cached_run_for(row, run.cached)
-            try:
-                caught_up = cached.catch_up(row)
-            except Blocked as blocked:
-                self._refuse(run, row, blocked.block)
-                return
-            if caught_up:
-                self._table.mark_ready(run, row.size, row.inbox_complete)
-            else:
-                self._table.load_next_page(run)
+            run.cached = self._loader.cached_run_for(row, run.cached)
+            self._catch_up(run, row, until)
+
+    async def _replay_next_batch(self) -> None:
+        """Continue the unfinished replays, in turn, for a short time."""
+        until = time.monotonic() + _REPLAY_SECONDS
+        with WATCHDOG:
+            for run in self._table.to_replay.take():
+                assert run.cached is not None
+                try:
+                    self._catch_up(run, run.cached.row, until, delayed=True)
+                except Exception as error:
+                    self._on_error(run, error)
+                if time.monotonic() >= until:
+                    break
+
+    def _catch_up(
+        self, run: InFlightRun, row: LoadedRun, until: float, delayed: bool = False
+    ) -> None:
+        cached = run.cached
+        assert cached is not None
+        try:
+            caught_up = cached.catch_up(row, until)
+        except Blocked as blocked:
+            self._refuse(run, row, blocked.block)
+            return
+        if row.turns:
+            self._table.replay_later(run, row.size)
+        elif not caught_up:
+            self._table.load_next_page(run)
+        elif delayed and cached.costly:
+            self._table.load_again(run)  # A turn on a row this old would probably lose a race.
+        else:
+            self._table.mark_ready(run, row.size, row.inbox_complete)
 
     # READY
 
@@ -212,21 +254,26 @@ class WorkflowProcessor:
         results that have arrived by then as it may hold.
         """
         batch: list[_PendingTurn] = []
-        size = 0
+        large: list[_PendingTurn] = []
+        size, until = 0, time.monotonic() + _BATCH_SECONDS
         with WATCHDOG:
             for run in self._table.to_advance.take():
                 try:
                     turn = self._take_turn(run)
                 except Exception as error:
                     self._fail_turn(run, "The turn failed", error)
-                    continue
+                    turn = None
                 if turn is not None:
-                    batch.append(turn)
-                    size += len(turn.commit.events or "")
-                    if size >= self._table.memory.batch:
-                        break
+                    size += turn.size
+                    (batch if turn.size < _LARGE_TURN_BYTES else large).append(turn)
+                if size >= self._table.memory.batch or time.monotonic() >= until:
+                    break
+        if large:
+            self._large_commits.add(large, sum(turn.size for turn in large))
         if batch:
             await self._commits.send(batch)
+        if large:
+            await self._large_commits.wait_for_room()
 
     def _take_turn(self, run: InFlightRun) -> _PendingTurn | None:
         """Run workflow code until it waits. Return None if the turn must not be committed."""
@@ -265,6 +312,10 @@ class WorkflowProcessor:
             run.restart(whole_inbox=True)  # The inbox may hold a cancel, which raises the limit.
         else:
             run.took_turn(len(results))
+            commit.sticky = self._table.caching and cached.costly
+            size = len(commit.events or "")
+            if size > self._table.memory.batch:
+                runnable = []  # They would fill the slots for as long as this commit takes.
             reserved = []
             deliver = partial(self._table.deliver, commit.seq + 1, commit.turn_id)
             for new, call in runnable:
@@ -272,7 +323,7 @@ class WorkflowProcessor:
                 if task is not None:
                     new.leased = True
                     reserved.append(task)
-            return _PendingTurn(run, cached, commit, len(events), reserved, started_at)
+            return _PendingTurn(run, cached, commit, len(events), reserved, started_at, size)
         # This unwinds workflow code. In an `except` block, that code would see our exception as
         # the `__context__` of its own.
         self._reload(run)
@@ -305,6 +356,11 @@ class WorkflowProcessor:
                 case TurnOutcome.COMMITTED_WITH_MORE_INPUT:
                     turn.run.wake()
                     self._on_committed(turn)
+                case TurnOutcome.CONFLICT if turn.commit.sticky:
+                    # The winner has the run cached, so leave the inputs to it instead of replaying.
+                    self._admission.unreserve(turn.reserved)
+                    turn.run.wake()
+                    self._give_up(turn.run)
                 case TurnOutcome.CONFLICT | TurnOutcome.UNREAD_MESSAGES:
                     self._admission.unreserve(turn.reserved)
                     turn.run.restart(whole_inbox=outcome is TurnOutcome.UNREAD_MESSAGES)

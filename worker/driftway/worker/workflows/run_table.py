@@ -51,7 +51,7 @@ class RunTable:
     """Owns the in-flight runs, the cache of idle ones, and the limits on both.
 
     The poller, the dispatcher and the query executor `wake` runs here, and local activities
-    `deliver` their results. `WorkflowProcessor` consumes `to_load` and `to_advance`, and calls
+    `deliver` their results. `WorkflowProcessor` consumes the three `to_` queues, and calls
     `schedule` whenever a run is back in the state `IDLE`.
     """
 
@@ -75,10 +75,13 @@ class RunTable:
         """While paused: the runs that were woken, and whether each wake-up was forced."""
         self.caching = cache_size > 0
         self.to_load: BatchQueue[InFlightRun] = BatchQueue()
+        self.to_replay: BatchQueue[InFlightRun] = BatchQueue()
+        """Runs with loaded history that there was no time to replay with the rest of the batch."""
         self.to_advance: BatchQueue[InFlightRun] = BatchQueue(consumers=2)
         self.capacity = Capacity(MAX_RUNS_IN_FLIGHT)
         self.load_budget = Capacity(memory.batch)
         """For data that has been loaded and whose turn is not yet committed."""
+        self._max_charge = memory.batch // 2
         self.total_added = 0
         """How many times a run has entered the table."""
         self.sweep_wakeup = Wakeup()
@@ -146,8 +149,7 @@ class RunTable:
     def schedule(self, run: InFlightRun) -> None:
         """Free an idle run's load budget and replay slot. Then queue the run, or release it."""
         if run.loaded_bytes or self._replaying:
-            self.load_budget.give_back(run.loaded_bytes)
-            run.loaded_bytes = 0
+            self._charge(run, 0)
             self._replaying.discard(run)
             self._resume_replays()
         paused = self._postponed is not None and not run.isolated
@@ -155,6 +157,7 @@ class RunTable:
 
     def load_next_page(self, run: InFlightRun) -> None:
         """Continue a replay that needs more history, now or when a replay slot is free."""
+        self._charge(run, 0)
         if len(self._replaying) < MAX_LONG_REPLAYS:
             self._replaying.add(run)
         # The replay that is furthest along goes on, however large it is.
@@ -169,16 +172,31 @@ class RunTable:
             run.discard_cached()  # A thousand half-replayed runs could use any amount of memory.
             self._waiting_to_replay.append(run)
 
+    def replay_later(self, run: InFlightRun, loaded_bytes: int) -> None:
+        self._charge(run, loaded_bytes)
+        self.to_replay.add(run)
+
+    def load_again(self, run: InFlightRun) -> None:
+        """Fetch the turns that other workers have committed during a long replay."""
+        self._charge(run, 0)
+        run.found_more_history(has_replay_slot=True)
+        self.to_load.add(run)
+
     def mark_ready(self, run: InFlightRun, loaded_bytes: int, inbox_complete: bool) -> None:
         run.caught_up(inbox_complete=inbox_complete)
-        run.loaded_bytes = loaded_bytes
-        self.load_budget.free -= loaded_bytes
+        self._charge(run, loaded_bytes)
         self.to_advance.add(run)
 
     def close(self) -> None:
         for run in self._runs.values():
             run.discard_cached()
         self._cache.clear()
+
+    def _charge(self, run: InFlightRun, loaded_bytes: int) -> None:
+        # At most half of the budget, so that one large run does not stop every other load.
+        charge = min(loaded_bytes, self._max_charge)
+        self.load_budget.give_back(run.loaded_bytes - charge)
+        run.loaded_bytes = charge
 
     def _add(self, id: str) -> InFlightRun:
         run = self._runs[id] = InFlightRun(id, self._cache.take(id))
@@ -187,7 +205,8 @@ class RunTable:
         return run
 
     def _enqueue(self, run: InFlightRun, accepting: bool) -> None:
-        state = run.schedule(cached=run.cached is not None, accepting=accepting)
+        current = run.cached is not None and not run.cached.needs_load
+        state = run.schedule(cached=current, accepting=accepting)
         if state is READY:
             self.to_advance.add(run)
         elif state is LOADING:

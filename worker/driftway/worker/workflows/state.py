@@ -178,9 +178,10 @@ class RunStateMachine(Generic[R]):
 
     def give_up(self, *, after_error: bool = False) -> list[R]:
         """Take no turn. Return the results, which the caller must write to the run's inbox."""
-        if self.state not in (LOADING, REFUSING):
+        if self.state not in (LOADING, COMMITTING, REFUSING):
             raise self._invalid()
         self.state = IDLE
+        self._restore_results()
         if after_error:
             self.woken = False  # Do not spin on the error. A sweep finds the run when it is due.
         results, self.results = self.results, []
