@@ -99,12 +99,12 @@ async def test_long_histories_are_replayed_a_few_at_a_time(space, client, monkey
         await run.signal("close")
     begun, most, catch_up = set(), 0, cache.CachedRun.catch_up
 
-    def counted(cached, row):
+    def counted(cached, row, *deadline):
         nonlocal most
         if cached.seq:
             begun.add(row.id)
         most = max(most, len(begun))
-        if complete := catch_up(cached, row):
+        if complete := catch_up(cached, row, *deadline):
             begun.discard(row.id)
         return complete
 

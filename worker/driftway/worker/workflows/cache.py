@@ -91,7 +91,11 @@ class CachedRun:
     @property
     def costly(self) -> bool:
         """Whether replaying it again would be slow."""
-        return self.events >= COSTLY_EVENTS or self.size >= COSTLY_BYTES
+        return self.costly_with(0, 0)
+
+    def costly_with(self, events: int, size: int) -> bool:
+        """Whether it will be `costly` after a turn with this many events and bytes."""
+        return self.events + events >= COSTLY_EVENTS or self.size + size >= COSTLY_BYTES
 
     @property
     def needs_load(self) -> bool:

@@ -312,8 +312,8 @@ class WorkflowProcessor:
             run.restart(whole_inbox=True)  # The inbox may hold a cancel, which raises the limit.
         else:
             run.took_turn(len(results))
-            commit.sticky = self._table.caching and cached.costly
             size = len(commit.events or "")
+            commit.sticky = self._table.caching and cached.costly_with(len(events), size)
             if size > self._table.memory.batch:
                 runnable = []  # They would fill the slots for as long as this commit takes.
             reserved = []
