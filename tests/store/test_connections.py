@@ -142,6 +142,15 @@ async def test_a_frozen_primary_is_left_in_mid_statement_but_a_slow_one_is_not(p
 
 
 @pytest.mark.long
+async def test_a_worker_that_only_reads_notices_that_writes_were_turned_off(own_space):
+    async with own_space.worker(flows, heartbeat_ttl=600) as worker:
+        for value, ready in (("on", False), ("off", True)):
+            await own_space.sql(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+            await own_space.sql("SELECT pg_reload_conf()")
+            await until(lambda ready=ready: worker.metrics().ready == ready)
+
+
+@pytest.mark.long
 async def test_first_contact_waits_for_a_promotion(pair, caplog):
     _, standby = pair
     url = url_of(f"{folder_of(standby)}/gone", folder_of(standby))

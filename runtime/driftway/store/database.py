@@ -106,13 +106,13 @@ class Database:
         """No reply for this long means a dead connection. It doubles for each resend."""
         self._reached: bool = sibling is not None
         self._outage: Outage = Outage("Postgres") if sibling is None else sibling._outage
-        self._locked_out: set[int] = set() if sibling is None else sibling._locked_out
-        """The `id` of each sibling whose latest attempt was refused at login."""
+        self._failing: dict[int, frozenset[Failure]] = {} if sibling is None else sibling._failing
+        """Why the latest attempt failed, by the `id` of each sibling for which it did."""
 
     @property
     def locked_out(self) -> bool:
         """Whether Postgres refuses the login of this `Database` or of a sibling."""
-        return bool(self._locked_out)
+        return any(Failure.LOGIN in failures for failures in list(self._failing.values()))
 
     @property
     def unreachable(self) -> bool:
@@ -255,10 +255,7 @@ class Database:
                 failures = error.failures if isinstance(error, ConnectError) else frozenset()
                 if not isinstance(error, ConnectError):  # The statement may have committed.
                     resent_write = self.routines.may_write(statement)
-                if Failure.LOGIN in failures:
-                    self._locked_out.add(id(self))
-                else:
-                    self._locked_out.discard(id(self))
+                self._failing[id(self)] = failures
                 if Failure.OPTION in failures and not self._reached:
                     raise UsageError(
                         f"Postgres refused an option in DW_DATABASE_URL: {error}. Remove it."
@@ -269,13 +266,14 @@ class Database:
                     raise self._unavailable(error) from None
                 if timed_out := isinstance(error, TimeoutError):
                     timeout = min(timeout * 2, _MAX_STATEMENT_SECONDS)
-                if timed_out or pause > 0.05:  # One or two stale connections are not an outage.
+                # One or two stale connections are not an outage.
+                if timed_out or failures or pause > 0.05:
                     self._outage.began(self._unavailable(error))
             else:
                 self._reached = True
-                self._outage.ended()
-                if self._locked_out:
-                    self._locked_out.discard(id(self))
+                self._failing.pop(id(self), None)
+                if not self._failing:  # A read may work while a sibling's write does not.
+                    self._outage.ended()
                 return rows
             await anyio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 1)
@@ -328,7 +326,7 @@ class Database:
         if self._renewal is not None:
             self._renewal.cancel()
             self._renewal = None
-        self._locked_out.discard(id(self))
+        self._failing.pop(id(self), None)
         self._connections.close()
 
 

@@ -30,10 +30,11 @@ class ConnectionPool:
         url = parse_postgres_url(settings.database_url)
         self.several_hosts = len(url.hosts) > 1
         self.has_own_timeout = url.connect_timeout is not None
+        self._primary_only = primary_only or url.primary_only
         opener = SessionOpener(
             settings.database_password_callback,
             url.connect_timeout or CONNECT_SECONDS,
-            primary_only=primary_only or url.primary_only,
+            primary_only=self._primary_only,
             timelines=self.several_hosts,
         )
         self._finder = PrimaryFinder(url.hosts, opener)
@@ -48,7 +49,7 @@ class ConnectionPool:
         """Return the most recently used connection, whose server process has cached its plans."""
         await self._capacity.acquire()
         while self._idle:
-            if not (session := self._idle.pop()).connection.is_closed():
+            if self._is_usable(session := self._idle.pop()):
                 break
             self._drop(session)
         else:
@@ -64,6 +65,15 @@ class ConnectionPool:
         if self.several_hosts and self._watch is None:
             self._look_later()
         return session
+
+    def _is_usable(self, session: Session) -> bool:
+        if session.connection.is_closed():
+            return False
+        if session.pooled or not self._primary_only:
+            return True
+        # The server announces a change of this setting, so reading it takes no round trip.
+        settings = session.connection.get_settings()
+        return getattr(settings, "default_transaction_read_only", "off") == "off"
 
     def release(self, session: Session, reusable: bool) -> None:
         self._slow.discard(session)
