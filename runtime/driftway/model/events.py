@@ -89,6 +89,16 @@ class TimerFired(_Input, frozen=True):
     step: int
 
 
+class InboxPageRead(_Input, frozen=True):
+    """The turn read one page of an inbox that the run must empty, and that one turn cannot hold.
+
+    Until the `last` page, messages go to their handlers but wake no other code, and the run stays
+    open. So the code sees all the messages at once, as it would in a single turn.
+    """
+
+    last: bool = False
+
+
 class ChildClosed(_Input, frozen=True):
     step: int
     outcome: "Closing"
@@ -265,7 +275,7 @@ ActivityOutcome = ActivityCompleted | ActivityFailed | ActivityCancelled
 Outcome = ActivityOutcome | ChildClosed
 Delivery = Message | Outcome
 """An entry in a run's inbox."""
-Input = WorkflowStarted | Delivery | TimerFired
+Input = WorkflowStarted | Delivery | TimerFired | InboxPageRead
 Ending = WorkflowCompleted | WorkflowFailed | WorkflowCancelled | WorkflowContinuedAsNew
 """An event with which workflow code closes its own run."""
 Closing = Ending | WorkflowTerminated | WorkflowTimedOut

@@ -23,7 +23,7 @@ class Closer:
         self._handlers = handlers
         self._exit = exit
 
-    def try_close(self) -> bool:
+    def try_close(self, stay_open: bool = False) -> bool:
         """Go as far towards closing as this turn allows. Return whether the run has closed."""
         runtime = self._runtime
         loop, lifecycle = runtime.loop, runtime.lifecycle
@@ -33,7 +33,7 @@ class Closer:
                 lifecycle.cancel_remaining_tasks()
         while loop.generators is not None and self.is_ready() and loop.close_all_generators():
             pass
-        if runtime.state.halted or not self.is_ready():
+        if stay_open or runtime.state.halted or not self.is_ready():
             return False
         self._record_ending()
         return True

@@ -17,6 +17,7 @@ from driftway.model.events import (
     Command,
     Event,
     GeneratorClosed,
+    InboxPageRead,
     Input,
     Message,
     MessageRejected,
@@ -83,6 +84,8 @@ class Execution:
     ) -> None:
         self.definition = definition
         self.closed = False
+        self.reading_inbox = False
+        """Whether the run is waiting for the last `InboxPageRead`."""
         self._state = ExecutionState(definition, deployment)
         self._runtime = WorkflowRuntime(self._state, on_difference)
         self._handlers: Handlers | None = None
@@ -354,6 +357,9 @@ class Execution:
                 lifecycle.start(event)
             elif kind is TimerFired:
                 fired.append(event.step)
+            elif kind is InboxPageRead:
+                state.record(event)
+                self.reading_inbox, woken = not event.last, True
             elif lifecycle.exit is not None and lifecycle.exit.kind is WorkflowContinuedAsNew:
                 state.record_message(event)
                 self._carried.append(event)
@@ -367,7 +373,7 @@ class Execution:
                 self._handlers = self._handlers or Handlers(runtime)
                 woken |= self._handlers.deliver(event)
         # Without an input, time alone could make a condition true, in a turn that is not recorded.
-        if woken:
+        if woken and (resolved or not self.reading_inbox):
             lifecycle.run_code()
         if lifecycle.pending_cancel is not None:
             if lifecycle.exit is not None and state.live and lifecycle.cancel is None:
@@ -405,7 +411,8 @@ class Execution:
         state, runtime = self._state, self._runtime
         exit = runtime.lifecycle.exit
         if exit is not None and not self.closed and not state.halted:
-            self.closed = Closer(runtime, self._handlers, exit).try_close()
+            closer = Closer(runtime, self._handlers, exit)
+            self.closed = closer.try_close(stay_open=self.reading_inbox)
         task_errors = runtime.loop.task_errors
         if task_errors is not None and (task_errors.new or self.closed):
             self._check_task_errors(task_errors)
@@ -433,6 +440,6 @@ class Execution:
 def _delivery_order(event: Input, cancel_first: bool) -> int:
     if isinstance(event, CancelRequested):
         return 2 if cancel_first else 4
-    if isinstance(event, WorkflowStarted):
+    if isinstance(event, WorkflowStarted | InboxPageRead):
         return 0
     return 3 if type(event) in _OUTCOMES else 1

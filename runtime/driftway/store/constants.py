@@ -27,6 +27,9 @@ CLOSE_GATE_SECONDS: Final = 10
 CLAIM_BYTES: Final = 16 * 1024 * 1024
 """A claim stops leasing tasks once their arguments reach this size."""
 
+WHOLE_INBOX_BYTES: Final = 16 * 1024 * 1024
+"""A load that asks for a run's whole inbox stops at this size."""
+
 LOAD_TURNS: Final = 2000
 """The most turns of one run's history that one load returns."""
 

@@ -61,6 +61,8 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             return _brief(Raw(e.to_text(event.attributes)))
         case e.GeneratorClosed():
             return event.name
+        case e.InboxPageRead():
+            return "the last page" if event.last else "more pages follow"
         case e.SchedulingRaised():
             return f"to {event.scheduling}"
         case e.MessageRejected():

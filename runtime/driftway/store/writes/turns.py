@@ -37,7 +37,7 @@ class LoadRequest(Struct, frozen=True, gc=False):
     forced: bool
     """Return history even if the inbox is empty."""
     entries: int | None
-    """How many inbox entries to return. None means all of them."""
+    """How many inbox entries to return. None means all of them, up to `WHOLE_INBOX_BYTES`."""
     known_turn: int | None = None
     """The id of the turn `known_seq`."""
 
@@ -186,6 +186,8 @@ class Extras(Struct, omit_defaults=True):
     needs_finalize: list[str] = []
     """Closing runs that have a parent to notify, or steps that are still open."""
     continuations: list[Continuation] = []
+    calls_in_events: list[str] = []
+    """Runs whose new tasks' `call` is only the text that replaces their event's closing brace."""
 
 
 class Commit(Struct, gc=False):

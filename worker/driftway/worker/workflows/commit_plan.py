@@ -10,6 +10,7 @@ from driftway.model.failures import Failure
 from driftway.model.ids import new_id, new_turn_id, run_id_of, task_key
 from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES
 from driftway.model.status import status_after
+from driftway.store.batcher import BATCH_BYTES
 from driftway.store.writes import turns as t
 from driftway.worker.workflows.cache import CachedRun
 from driftway.worker.workflows.run_table import LocalResult
@@ -40,8 +41,11 @@ def adopt(row: t.LoadedRun, marker: str) -> bool:
     return bool(marker)
 
 
-def inputs_of(cached: CachedRun) -> list[e.Input]:
-    """Return the start, if the run has had no turn yet, and the loaded part of its inbox."""
+def inputs_of(cached: CachedRun, whole_inbox: bool) -> list[e.Input]:
+    """Return the start, if the run has had no turn yet, and the loaded part of its inbox.
+
+    A run that needs its `whole_inbox`, and did not get it in one load, reads it over several turns.
+    """
     row = cached.row
     inputs: list[e.Input] = []
     if row.start is not None:
@@ -63,6 +67,8 @@ def inputs_of(cached: CachedRun) -> list[e.Input]:
     for body in row.inbox or ():
         if body is not None:
             inputs.append(cached.decode(e.decode_delivery, body))
+    if cached.execution.reading_inbox or (whole_inbox and not row.inbox_complete):
+        inputs.append(e.InboxPageRead(last=row.inbox_complete))
     return inputs
 
 
@@ -115,12 +121,16 @@ def plan(
         adopted=adopted,
     )
     runnable: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
+    # Sending a statement takes several copies of it, so a large turn must not repeat its arguments.
+    # Postgres takes them from the events instead, which it can do only if there is no codec.
+    calls_in_events = text is not None and len(text) > BATCH_BYTES and encode is e.to_text
+    encode_call = _call_ending if calls_in_events else encode
     for event in events:
         if type(event) in _HISTORY_ONLY:
             continue
         if type(event) is e.ActivityScheduled:
             if not execution.closed:
-                task, _ = runnable[event.step] = _add_task(commit, cached, event, encode)
+                task, _ = runnable[event.step] = _add_task(commit, cached, event, encode_call)
                 if (limit_key := event.policy.limit_key) is not None:
                     del runnable[event.step]
                     _extras(commit).limit_keys.append(t.LimitKey(row.id, task.key, limit_key))
@@ -141,12 +151,26 @@ def plan(
         _extras(commit).replies.append(t.NewReply(row.id, reply.id, encode(reply)))
     if execution.closed:
         _close(commit, cached, events[-1], encode)
+    if calls_in_events and commit.tasks:
+        _extras(commit).calls_in_events.append(row.id)
+        return commit, []
     return commit, list(runnable.values())
+
+
+def _call_ending(call: object) -> str:
+    """Return the text that turns a call's event, without its closing brace, into its task's."""
+    assert isinstance(call, e.ActivityScheduled)
+    return "}" if call.headers is None else f',"headers":{e.to_text(call.headers)}}}'
 
 
 def _check_length(cached: CachedRun, added: int) -> None:
     # A cancelled run gets a higher limit, because it may need to compensate for every step.
-    if not cached.execution.cancelled or cached.events + added > 3 * HISTORY_EVENTS:
+    # So does a run that is reading a large inbox, which may have a cancel at its end.
+    execution = cached.execution
+    if (
+        not (execution.cancelled or execution.reading_inbox)
+        or cached.events + added > 3 * HISTORY_EVENTS
+    ):
         raise cached.blocked(
             LimitError(
                 f"The run's history has reached the limit of {HISTORY_EVENTS:,} events. Cancel the "

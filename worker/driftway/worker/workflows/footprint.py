@@ -1,5 +1,6 @@
 """Measure the memory that a run's live objects take, which its history's length cannot tell."""
 
+import asyncio
 import gc
 import logging
 import sys
@@ -10,7 +11,9 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from driftway.definition import Definition
+from driftway.definition.call_sites import CallSites
 from driftway.model.payloads.serializer import Serializer
+from driftway.model.payloads.unknown_fields import FieldFinder
 from driftway.replay import Execution
 from driftway.replay.versions import Deployment
 
@@ -19,8 +22,10 @@ _SHARED_TYPES = (
     types.ModuleType,
     types.CodeType,
     logging.Logger,
+    CallSites,
     Definition,
     Deployment,
+    FieldFinder,
     Serializer,
 )
 _GLOBALS_SECONDS = 60.0
@@ -41,7 +46,8 @@ class FootprintMeter:
 
     def measure(self, execution: Execution, max_bytes: int) -> Footprint:
         """Stop early once the total is over `max_bytes`."""
-        shared, seen, total = self._module_level_ids(), set[int](), 0
+        shared, total = self._module_level_ids(), 0
+        seen = {id(asyncio.get_running_loop())}  # Through it, a run can reach the whole worker.
         level: list[object] = [execution]
         while level and total <= max_bytes:
             owned: list[object] = []

@@ -282,7 +282,7 @@ class WorkflowProcessor:
         row, started_at = cached.row, 0.0 if self._meter is None else time.monotonic()
         adopted = not self._status.marker_retired and commit_plan.adopt(row, self._worker.marker)
         try:
-            inputs = commit_plan.inputs_of(cached)
+            inputs = commit_plan.inputs_of(cached, run.needs_whole_inbox)
             results = commit_plan.results_that_fit(run.results, self._table.memory.batch)
             # A result is dropped if its call was in an earlier generation, or lost in a failover.
             done = [each.task for each in results if cached.has_turn(each.seq, each.turn_id)]

@@ -76,7 +76,7 @@ class RunStateMachine(Generic[R]):
         self.inbox_complete = False
         """The next turn follows a load that reached the end of the inbox, so timers may fire."""
         self.needs_whole_inbox = False
-        """The next load must read the whole inbox, not just a page."""
+        """The next load must read the whole inbox, or as much of it as one turn may hold."""
         self.cancel_first = False
         """The next turn must apply a cancel request before its other inputs."""
         self.may_skip_input = False

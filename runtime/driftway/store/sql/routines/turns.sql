@@ -82,7 +82,7 @@ BEGIN
             FROM driftway.inbox i
             WHERE r.sent > r.read AND i.run_id = r.id AND i.n > r.read
               AND i.n <= r.read + coalesce(w.entries, r.sent)
-        ) e WHERE e.before < _bytes OR w.entries IS NULL
+        ) e WHERE e.before < CASE WHEN w.entries IS NULL THEN {{WHOLE_INBOX_BYTES}} ELSE _bytes END
     ) unread
     LOOP
         weight := coalesce(octet_length(start), 0) + coalesce(pg_column_size(turns), 0)
@@ -239,6 +239,20 @@ BEGIN
                     _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
              t (id, key, generation, step, queue, marker, name, call, deadline, leased)
         WHERE t.id <> ALL (_conflicted);
+        -- A large turn sends its tasks' arguments only once, in its events. The step is read from
+        -- the text, because the JSON operators refuse a value that contains an escaped NUL.
+        IF _extras IS NOT NULL AND _extras -> 'calls_in_events' IS NOT NULL THEN
+            FOR _ordinal IN 1 .. cardinality(_ids) LOOP
+                CONTINUE WHEN _ids[_ordinal] <> ALL (_committed)
+                    OR NOT (_extras -> 'calls_in_events')::jsonb ? _ids[_ordinal]::text;
+                UPDATE driftway.tasks t SET call = left(e.event::text, -1) || t.call
+                FROM json_array_elements(_events[_ordinal]::json) e (event)
+                JOIN unnest(_task_runs, _task_keys, _task_steps) n (id, key, step)
+                  ON n.step = substring(left(e.event::text, 64)
+                                        FROM '^."type":"ActivityScheduled","step":([0-9]+)')::integer
+                WHERE n.id = _ids[_ordinal] AND t.key = ANY (_task_keys) AND t.key = n.key;
+            END LOOP;
+        END IF;
         -- Read the leases from the rows: the limits may have changed before a commit was resent.
         IF _limited && _task_queues OR _conflicted <> '{}' THEN
             RETURN QUERY SELECT 'withheld', NULL, t.key, NULL, NULL
