@@ -37,6 +37,11 @@ async def sweep(database, worker, count=100):
     return found.tasks
 
 
+async def isolate(database, worker):
+    found = await quarantine.candidates(database, worker.id, 8)
+    return await quarantine.claim_tasks(database, worker.id, [each.key for each in found])
+
+
 def keys(claimed):
     return [task.key.split(":")[1] for task in claimed]
 
@@ -125,10 +130,10 @@ async def test_a_poison_candidate_obeys_the_limit_and_has_a_permit_reserved(stor
         "UPDATE driftway.tasks SET crashes = 2 WHERE key = "
         "(SELECT max(key) FROM driftway.tasks WHERE worker IS NULL)"
     )
-    assert await quarantine.claim(database, worker.id, 1) is None
+    assert await isolate(database, worker) == []
     await queue_limits.release_permits(database, [running.permit])
     assert await sweep(database, worker) == []
-    assert await quarantine.claim(database, worker.id, 1) is not None
+    assert len(await isolate(database, worker)) == 1
     assert await sweep(database, worker) == []
 
 
@@ -157,7 +162,7 @@ async def test_poison_candidates_on_a_paused_queue_hide_no_other_queues(store):
     await database.fetch("UPDATE driftway.workers SET queues = '{q,r}'")
     await database.fetch("UPDATE driftway.tasks SET crashes = 3")
     await database.fetch("UPDATE driftway.tasks SET crashes = 2, queue = 'r' WHERE limit_key > ''")
-    assert ":other:" in (await quarantine.claim(database, worker.id, 1)).key
+    assert [key.split(":")[1] for key in await isolate(database, worker)] == ["other"]
 
 
 async def test_a_limit_that_is_set_as_a_lease_ends_leaves_no_permit_behind(store):
@@ -235,5 +240,5 @@ async def test_only_isolation_leases_a_poison_candidate(store):
     [(key,)] = await database.fetch("UPDATE driftway.tasks SET crashes = 2 RETURNING key")
     assert (await tasks.claim(database, worker.id, [key])).tasks == []
     assert await sweep(database, worker) == []
-    assert (await quarantine.claim(database, worker.id, 1)).key == key
+    assert await isolate(database, worker) == [key]
     assert list(await tasks.held(database, worker.id)) == [key]

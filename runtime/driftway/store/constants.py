@@ -10,7 +10,7 @@ CRASH_THRESHOLD: Final = 2
 Migration 0003 indexes the rows with `crashes >= 2`, so a lower value needs new indexes."""
 
 POISON_CANDIDATE_BATCH: Final = 8
-"""The most poison candidates that one lookup returns: of runs, and of each queue's tasks."""
+"""The most poison candidates of one queue for which permits are kept free."""
 
 DELIVERY_GRACE_SECONDS: Final = 0.5
 """How long Redis has to deliver new work before a sweep may claim it."""

@@ -116,6 +116,8 @@ class Probes:
         if any(snapshot.locked_out for _, snapshot in self._snapshots):
             # Unlike an outage, a restart can fix this: the new process reads the new secret.
             return PlainTextResponse("Postgres refuses the login\n", 503)
+        if any(pool.exhausted for _, snapshot in self._snapshots for pool in snapshot.slots):
+            return PlainTextResponse("hung activities\n", 503)
         return PlainTextResponse("stuck\n", 503) if self._stuck() else PlainTextResponse("ok\n")
 
     async def _readiness(self, request: Request) -> Response:

@@ -4,7 +4,6 @@ This covers expired leases, timeouts, schedules, retention and poison candidates
 leader: each job is safe for several workers to do at once.
 """
 
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVarTuple
@@ -16,7 +15,8 @@ from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.store import schema
 from driftway.store.constants import MAINTENANCE_SECONDS
-from driftway.store.database import NOWAIT, Database, LockTimeoutError
+from driftway.store.database import Database
+from driftway.store.locked_runs import skipping_locked
 from driftway.store.results import Notification
 from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import retention, runs, tasks, turns, unknown_input, workers
@@ -31,6 +31,8 @@ _Args = TypeVarTuple("_Args")
 _OUTAGE_SECONDS = 2 * MAINTENANCE_SECONDS
 """A longer gap between passes suggests that Postgres was down, so that no worker could renew its
 lease. Workers then get this long to renew before any is declared dead."""
+_LATE_RENEWAL = 0.7
+"""With less than this share of the lease left, its thread has missed a renewal."""
 _PRUNE_SECONDS = 60.0
 
 
@@ -41,10 +43,16 @@ class Maintenance:
     """
 
     def __init__(
-        self, database: Database, worker_id: str, dispatcher: Dispatcher, isolation: Isolation
+        self,
+        database: Database,
+        worker_id: str,
+        lease_seconds: float,
+        dispatcher: Dispatcher,
+        isolation: Isolation,
     ) -> None:
         self._database = database
         self._worker_id = worker_id
+        self._lease_seconds = lease_seconds
         self._dispatcher = dispatcher
         self._isolation = isolation
         self._scheduler = Scheduler(database)
@@ -59,6 +67,7 @@ class Maintenance:
         """Make passes until cancelled."""
         last_pass, end_leases_from = time.monotonic(), 0.0
         async with anyio.create_task_group() as group:
+            group.start_soon(self._isolation.clear_long_running_tasks)
             while True:
                 overdue = await workers.overdue(self._database, self._worker_id, self._cursor)
                 if overdue.oldest_reader > schema.VERSION:
@@ -71,6 +80,10 @@ class Maintenance:
                 await self._wakeup.sleep(MAINTENANCE_SECONDS)
 
     def _start_jobs(self, group: TaskGroup, overdue: Overdue, may_end_leases: bool) -> None:
+        # The lease's thread has a connection of its own, which Postgres may have refused it.
+        left = overdue.lease_left
+        if left is not None and left < _LATE_RENEWAL * self._lease_seconds:
+            self._start(group, self._renew_lease)
         if overdue.expired_workers and may_end_leases:
             self._start(group, self._end_leases, overdue.expired_workers)
         if overdue.expired_runs:
@@ -109,40 +122,46 @@ class Maintenance:
         if progressed:
             self._wakeup.expect(MIN_POLL_SECONDS)  # There may be another page.
 
+    async def _renew_lease(self) -> None:
+        await workers.renew(self._database, self._worker_id, self._lease_seconds)
+
     async def _end_leases(self, expired: list[str]) -> None:
         for worker in expired:
             if ended := await workers.end_lease(self._database, worker, crashed=True):
-                log().warning("A worker's lease expired; its tasks are released", worker=worker)
+                if ended.ended_now:
+                    log().warning("A worker's lease expired; its tasks are released", worker=worker)
                 for work in ended.quarantined:
                     log().error(
                         "Work is quarantined", workflow_id=work.workflow_id, cause=work.cause
                     )
-                self._dispatcher.dispatch(ended.notifications)
-        self._wakeup.expect(MIN_POLL_SECONDS)
+                self._finish_page(ended.notifications, progressed=True)
 
     async def _time_out_runs(self, expired: list[str]) -> None:
         async def time_out(ids: list[str]) -> None:
             ended = await runs.end(self._database, ids, WorkflowTimedOut())
             self._finish_page(ended.notifications, bool(ended.runs))
 
-        await _skipping_locked(time_out, expired)
+        await skipping_locked(time_out, expired)
 
     async def _time_out_tasks(self, expired: list[str]) -> None:
         async def time_out(keys: list[str]) -> None:
             notifications = await tasks.expire(self._database, keys)
             self._finish_page(notifications, bool(notifications))
 
-        await _skipping_locked(time_out, expired)
+        await skipping_locked(time_out, expired)
 
     async def _hand_off_runs(self, refused: list[str]) -> None:
-        changed = await turns.hand_off(self._database, refused)
-        self._finish_page(changed.notifications, bool(changed.runs))
+        async def hand_off(ids: list[str]) -> None:
+            changed = await turns.hand_off(self._database, ids)
+            self._finish_page(changed.notifications, bool(changed.runs))
+
+        await skipping_locked(hand_off, refused)
 
     async def _end_waits(self, waiting: list[str]) -> None:
         async def end(ids: list[str]) -> None:
             self._finish_page(await unknown_input.end_waits(self._database, ids), progressed=True)
 
-        await _skipping_locked(end, waiting)
+        await skipping_locked(end, waiting)
 
     async def _fire_schedules(self) -> None:
         fired = await self._scheduler.fire_due()
@@ -154,15 +173,3 @@ class Maintenance:
             if count := await retention.prune(self._database, retention_seconds):
                 log().info("Pruned closed runs", runs=count)
             await anyio.sleep(_PRUNE_SECONDS)
-
-
-async def _skipping_locked(write: Callable[[list[str]], Awaitable[None]], ids: list[str]) -> None:
-    """Write a batch. If a run is locked, write one by one and leave it for the next pass."""
-    with contextlib.suppress(LockTimeoutError):
-        await write(ids)
-        return
-    token = NOWAIT.set(True)
-    for id in ids:
-        with contextlib.suppress(LockTimeoutError):
-            await write([id])
-    NOWAIT.reset(token)

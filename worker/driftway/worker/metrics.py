@@ -25,6 +25,13 @@ class Slots(Struct, frozen=True):
     pool: str
     size: int
     used: int
+    hung: int = 0
+    """How many of those in use run code that has not stopped since its attempt ended."""
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether hung activities have used up the spare slots, so that only a restart helps."""
+        return self.hung >= self.size
 
 
 class MetricsSnapshot(Struct, frozen=True):

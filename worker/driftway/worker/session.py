@@ -18,7 +18,8 @@ from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
 from driftway.routing.publisher import Publisher
 from driftway.store.database import Database
-from driftway.store.writes import runs, unknown_input, workers
+from driftway.store.locked_runs import skipping_locked
+from driftway.store.writes import quarantine, runs, unknown_input, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import lease
 from driftway.worker.activities.worker import ActivityWorker
@@ -137,7 +138,9 @@ class WorkerSession:
             activities.claimer,
             run_claim_seconds,
         )
-        self._maintenance = Maintenance(database, worker.id, dispatcher, isolation)
+        self._maintenance = Maintenance(
+            database, worker.id, settings.heartbeat_ttl, dispatcher, isolation
+        )
         self._listener = Listener(redis, worker.id, self._on_message, self._reconcile_now)
 
     async def run(self, on_ready: Callable[[], None], stopping: asyncio.Event) -> None:
@@ -159,6 +162,10 @@ class WorkerSession:
         self._clock.observe(await workers.now(self._database), asked_at)
         self._maintenance.check_now()
         self._poller.poll_now()
+
+    async def retract_crash(self) -> None:
+        """If the lease expired and was counted as a crash, say that this process is alive."""
+        await quarantine.retract_crash(self._database, self._worker.id)
 
     def idle_token(self) -> int | None:
         """Return None if there is work in flight, or else a counter that any new run changes."""
@@ -198,21 +205,36 @@ class WorkerSession:
         session_tasks.start_soon(lease.hold, settings, database, self._worker.id, self._status.end)
         session_tasks.start_soon(self._reconcile_tasks)
         await self.catch_up()
-        await self._retry_refused_runs()
+        locked = await self._retry_refused_runs()
         await self._offer_set_aside_signals()
         on_ready()
         async with anyio.create_task_group() as group:
             group.start_soon(self._maintenance.run)
+            group.start_soon(self._retry_when_unlocked, locked)
+            group.start_soon(self._activities.replace_hung_slots, settings.heartbeat_ttl)
             await self._poller.run()
 
-    async def _retry_refused_runs(self) -> None:
-        """Retry the runs that other builds could not advance, since this build may be the fix."""
+    async def _retry_refused_runs(self) -> list[str]:
+        """Retry the runs that other builds could not advance, since this build may be the fix.
+
+        Return those that another transaction has locked.
+        """
+        locked = []
         for status in ("running", "blocked"):
             after = workers.FIRST_ID
             while page := await workers.refused_runs(self._database, self._worker, status, after):
-                retried = await runs.retry(self._database, page, self._worker.code)
-                self._dispatcher.dispatch(retried.notifications)
+                locked += await skipping_locked(self._retry_runs, page)
                 after = page[-1]
+        return locked
+
+    async def _retry_when_unlocked(self, locked: list[str]) -> None:
+        while locked:
+            await anyio.sleep(RECONCILE_SECONDS)
+            locked = await skipping_locked(self._retry_runs, locked)
+
+    async def _retry_runs(self, ids: list[str]) -> None:
+        retried = await runs.retry(self._database, ids, self._worker.code)
+        self._dispatcher.dispatch(retried.notifications)
 
     async def _offer_set_aside_signals(self) -> None:
         """Take a turn of each run that has set a signal aside, since this build may know it."""
@@ -232,6 +254,7 @@ class WorkerSession:
                 if await self._activities.hand_back():
                     ended = await workers.end_lease(self._database, self._worker.id, crashed=False)
                     self._dispatcher.dispatch(ended.notifications if ended else ())
+                await self.retract_crash()
             except Exception as error:  # It must not hide the error that ended the session.
                 log().warning("The lease could not be ended, and will expire", cause=str(error))
         self._activities.close()

@@ -171,6 +171,7 @@ class Worker:
             token_secret = await async_completion.secret(database)
             while not self._stopping.is_set():
                 if self._session is not None:
+                    await self._session.retract_crash()  # Its shutdown may have run out of time.
                     await plaintext.check(database)  # That may be why the lease was ended.
                     log().warning("This worker's lease expired; rejoining with a new one")
                 info = self._new_info()

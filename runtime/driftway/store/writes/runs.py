@@ -229,6 +229,6 @@ async def end(
 
 async def retry(database: Database, runs: Sequence[str], code: str | None = None) -> ChangedRuns:
     """Unblock runs. With a source digest, skip the runs that this build has already refused."""
-    rows, notifications = await call(database, _RETRY, runs, code)
+    rows, notifications = await call(database, _RETRY, runs, code, may_split=code is not None)
     woken = {each.run for each in notifications if type(each) is RunReady}
     return ChangedRuns(woken | runs_of(rows, "accepted"), notifications)

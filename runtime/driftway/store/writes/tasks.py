@@ -62,11 +62,10 @@ class TaskClaim(Struct, frozen=True):
 _CLAIM = "SELECT * FROM driftway.lease_tasks($1, $2, $3, 'stream')"
 _LOAD = "SELECT * FROM driftway.load_tasks($1)"
 _FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
-_RELEASE = "SELECT * FROM driftway.release_tasks($1, $2, false)"
+_RELEASE = "SELECT * FROM driftway.release_tasks($1, $2)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
 _SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5, $6)"
-_QUEUE_AND_NAME = "SELECT queue, name FROM driftway.tasks WHERE key = $1"
 _HELD = "SELECT * FROM driftway.held_tasks($1)"
 
 
@@ -106,11 +105,6 @@ def _claim_of(rows: list[Row]) -> TaskClaim | LeaseLost:
 
 async def load(database: Database, keys: Sequence[str]) -> list[LeasedTask]:
     return [LeasedTask(*row) for row in await database.fetch(_LOAD, keys)]
-
-
-async def queue_and_name(database: Database, key: str) -> tuple[str, str] | None:
-    """Return the task's queue and activity name, or None if the task is gone."""
-    return next(((queue, name) for queue, name in await database.fetch(_QUEUE_AND_NAME, key)), None)
 
 
 async def finish(

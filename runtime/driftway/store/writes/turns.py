@@ -392,6 +392,6 @@ def _encode_block(block: Block, database: Database) -> str:
 
 async def hand_off(database: Database, runs: Sequence[str]) -> ChangedRuns:
     """Hand each refused run to a build that has not tried it, or block it if there is none."""
-    rows, notifications = await call(database, _HAND_OFF, runs)
+    rows, notifications = await call(database, _HAND_OFF, runs, may_split=True)
     handed_off = {each.run for each in notifications if type(each) is RunHandedOff}
     return ChangedRuns(handed_off | runs_of(rows, "blocked"), notifications)

@@ -43,7 +43,7 @@ async def allow_skipping(
 
 async def end_waits(database: Database, runs: Sequence[str]) -> list[Notification]:
     """Unblock runs that have waited long enough for a build that knows their input."""
-    return await call_for_notifications(database, _END_WAITS, runs)
+    return await call_for_notifications(database, _END_WAITS, runs, may_split=True)
 
 
 async def runs_to_offer(database: Database, worker: WorkerInfo, after: str) -> list[str]:

@@ -47,6 +47,8 @@ class Quarantined(Struct, frozen=True):
 
 
 class EndedLease(Struct, frozen=True):
+    ended_now: bool
+    """False if the lease had already ended, and only leftover tasks were released."""
     quarantined: list[Quarantined]
     notifications: list[Notification]
 
@@ -64,6 +66,9 @@ class Overdue(Struct, frozen=True, kw_only=True):
     """The maintenance that is due. Each list is one page."""
 
     expired_workers: list[str]
+    """Workers whose lease has expired, or has ended with some tasks not yet released."""
+    lease_left: float | None
+    """Seconds until the caller's own lease expires. None if it has been ended."""
     expired_runs: list[str]
     expired_tasks: list[str]
     refused_runs: list[str]
@@ -118,7 +123,7 @@ _RENEW = """
 UPDATE driftway.workers SET expires_at = clock_timestamp() + make_interval(secs => $2)
 WHERE id = $1 RETURNING true
 """
-_DRAIN = "UPDATE driftway.workers SET draining = true, trial = NULL WHERE id = $1"
+_DRAIN = "UPDATE driftway.workers SET draining = true, trial = NULL, isolated = NULL WHERE id = $1"
 _END_LEASE = "SELECT * FROM driftway.end_lease($1, $2)"
 _LIVE = """
 SELECT id::text, name, code, marker, markers, queues, workflows, fingerprints, activities
@@ -199,7 +204,7 @@ async def end_lease(database: Database, worker: str, *, crashed: bool) -> EndedL
         for kind, _, cause, workflow_id, _ in rows
         if kind == "set aside"
     ]
-    return EndedLease(quarantined, notifications) if rows else None
+    return EndedLease(bool(rows), quarantined, notifications) if rows or notifications else None
 
 
 async def live(database: Database) -> list[WorkerInfo]:
@@ -241,6 +246,7 @@ async def overdue(database: Database, worker: str, cursor: ScanCursor | None = N
         found[kind].append(run or item)
     return Overdue(
         expired_workers=found["expired worker"],
+        lease_left=min(map(float, found["lease"]), default=None),
         expired_runs=found["expired run"],
         expired_tasks=found["expired task"],
         refused_runs=found["unmovable"],

@@ -162,9 +162,16 @@ class Admission:
         """Return the held tasks whose lease is known to have been committed."""
         return [task for task in self._held.values() if task not in self._reserved]
 
-    def holds_only(self, task: ActivityTask | None) -> bool:
+    def holds_only(self, tasks: Sequence[ActivityTask]) -> bool:
         """Return whether no activity code is running and no other task is held."""
-        return len(self._held) <= (task is not None) and not self._executor.running
+        return len(self._held) <= len(tasks) and not self._executor.running
+
+    def set_hung(self, pool: SlotPool, count: int) -> None:
+        """Tell a pool how many of its activities are hung, and fill the slots that this adds."""
+        pool.set_hung(count)
+        waiting = self._waiting[pool]
+        while waiting and pool.occupy_slot():
+            self._executor.start(waiting.popleft(), self._on_stopped)
 
     def evict(self, tasks: Iterable[ActivityTask]) -> None:
         """Stop those of these tasks that have not ended, with no outcome and no attempt used."""

@@ -12,7 +12,6 @@ from driftway.store.database import Database
 from driftway.store.results import LeaseLost
 from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import quarantine, tasks
-from driftway.store.writes.quarantine import PoisonCandidate
 from driftway.store.writes.tasks import TaskClaim
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
@@ -129,18 +128,11 @@ class TaskClaimer:
         finally:
             may_claim_offers.set()
 
-    async def claim_poison_candidate(
-        self, claim_seconds: float
-    ) -> tuple[PoisonCandidate | None, ActivityTask | None]:
-        """Claim a run or a task. A task is admitted, and the caller must start or drop it."""
+    async def claim_poison_tasks(self, pool: SlotPool, keys: list[str]) -> list[ActivityTask]:
+        """Lease and admit poison candidates. The caller must start or drop each of them."""
         async with self._lease_lock:
-            candidate = await quarantine.claim(self._database, self._worker_id, claim_seconds)
-            if candidate is None or candidate.kind == "run":
-                return candidate, None
-            activity = await tasks.queue_and_name(self._database, candidate.key)
-            pool = activity and self._admission.pool_for(*activity)
-            admitted = await self._load_and_admit(pool, [candidate.key]) if pool else []
-            return candidate, next(iter(admitted), None)
+            leased = await quarantine.claim_tasks(self._database, self._worker_id, keys)
+            return await self._load_and_admit(pool, leased) if leased else []
 
     async def _start_claimed(self, pool: SlotPool, claim: TaskClaim | LeaseLost) -> float | None:
         """Start the claimed tasks. Return the seconds until more are due, if known."""

@@ -10,6 +10,8 @@ from driftway.worker.metrics import Slots
 from driftway.worker.pacing import Capacity, Wakeup
 from driftway.workflow import Activity
 
+_QUEUE_POOL = "queue:"
+
 
 class SlotPool:
     """The slots for some activities on some queues. `Admission` takes and frees them."""
@@ -35,14 +37,25 @@ class SlotPool:
         self._free_bytes = max_bytes
         """What is left of the pool's share of memory, for arguments and uncommitted results."""
         self.results = ResultGate(max_bytes // 2)
+        self._hung = 0
+        self._spare = 0
         self._memory_pause = contextlib.ExitStack()
 
     def occupy_slot(self) -> bool:
         """Take a slot for code that is about to run. Return False if all are in use."""
-        if self._running >= self._size:
+        if self._running >= self._size + self._spare:
             return False
         self._running += 1
         return True
+
+    def set_hung(self, count: int) -> None:
+        """Add a spare slot for each hung activity, up to as many again as the pool's size.
+
+        A queue's own pool gets none, because its size usually stands for a resource such as a GPU.
+        """
+        spare = 0 if self._label.startswith(_QUEUE_POOL) else min(count, self._size)
+        self.capacity.give_back(spare - self._spare)
+        self._hung, self._spare = count, spare
 
     def vacate_slot(self) -> None:
         self._running -= 1
@@ -58,7 +71,7 @@ class SlotPool:
             self._memory_pause.enter_context(self.capacity.paused())
 
     def usage(self) -> Slots:
-        return Slots(self._label, self._size, self._running)
+        return Slots(self._label, self._size, self._running, self._hung)
 
 
 def create_pools(
@@ -82,7 +95,7 @@ def create_pools(
     candidates = [
         ("async", shared, async_names, async_slots),
         ("threads", shared, thread_names, thread_slots),
-        *((f"queue:{q}", [q], list(activities), size) for q, size in queue_slots.items()),
+        *((_QUEUE_POOL + q, [q], list(activities), size) for q, size in queue_slots.items()),
     ]
     pools = [(label, on, names, size) for label, on, names, size in candidates if on and names]
     return [SlotPool(*pool, max_bytes // len(pools), available) for pool in pools]

@@ -8,6 +8,7 @@ from driftway.model.interceptors import InterceptorChain
 from driftway.store.database import Database
 from driftway.store.writes import tasks
 from driftway.store.writes.workers import WorkerInfo
+from driftway.worker.activities import hung
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.claims import TaskClaimer
@@ -93,6 +94,9 @@ class ActivityWorker:
 
     def slot_usage(self) -> list[Slots]:
         return [pool.usage() for pool in self.admission.pools]
+
+    async def replace_hung_slots(self, grace_seconds: float) -> None:
+        await hung.replace_hung_slots(self._executor, self.admission, grace_seconds)
 
     async def reconcile(self) -> None:
         """Compare the held tasks with this worker's leases in Postgres, and save progress.

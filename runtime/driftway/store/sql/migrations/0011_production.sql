@@ -25,3 +25,19 @@ CREATE INDEX workers_plain_keys ON driftway.workers (id) WHERE plain_keys;
 -- A chain's receipts are pruned with the run during which they were accepted. Existing rows get the
 -- time of this migration, which needs no rewrite.
 ALTER TABLE driftway.receipts ADD accepted_at timestamptz NOT NULL DEFAULT now();
+
+-- Poison candidates are isolated in groups. Tables are altered in the order in which routines lock them.
+ALTER TABLE driftway.workers ADD isolated text[];    -- The candidates that it has in isolation.
+ALTER TABLE driftway.runs ADD crash_group integer;   -- The size of the last group that crashed with it.
+ALTER TABLE driftway.tasks ADD crash_group integer;
+
+-- A lease that has ended and may still need attention. The row is kept for a day.
+CREATE TABLE driftway.ended_leases (
+    worker uuid PRIMARY KEY,
+    ended_at timestamptz NOT NULL DEFAULT now(),
+    code text NOT NULL,
+    has_tasks boolean NOT NULL DEFAULT false,  -- Some of its tasks were locked, and are not released.
+    blamed text[] NOT NULL DEFAULT '{}',       -- The tasks whose `crashes` it raised.
+    isolated text[] NOT NULL DEFAULT '{}'      -- The runs or tasks that it had in isolation.
+);
+CREATE INDEX ended_leases_with_tasks ON driftway.ended_leases (worker) WHERE has_tasks;

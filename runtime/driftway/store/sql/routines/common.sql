@@ -57,6 +57,12 @@ CREATE FUNCTION driftway.await_standbys() RETURNS void LANGUAGE sql AS $$
     SELECT FROM driftway.clock FOR KEY SHARE
 $$;
 
+-- Lock those of the runs that no other transaction holds, and return them. This never waits.
+CREATE FUNCTION driftway.try_lock_runs(_ids uuid[]) RETURNS uuid[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT id FROM driftway.runs WHERE id = ANY (_ids) FOR NO KEY UPDATE SKIP LOCKED);
+END $$;
+
 -- The run that a workflow id refers to: the open one, or else the last to close. For an archived
 -- run, this is the id of the row that it was copied from.
 CREATE FUNCTION driftway.latest_run(_workflow_id text) RETURNS uuid

@@ -72,17 +72,21 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
 
--- Give up leases, so that any worker can run the tasks. No attempt is used.
-CREATE FUNCTION driftway.release_tasks(_worker uuid, _keys text[], _crashed boolean)
+-- Give up leases, so that any worker can run the tasks. No attempt is used. This waits for no lock, so
+-- it leaves out a task that is locked, and a cancelled one whose run is. The caller tries those again.
+CREATE FUNCTION driftway.release_tasks(_worker uuid, _keys text[])
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
+    _runs uuid[] := driftway.try_lock_runs(ARRAY(
+        SELECT run_id FROM driftway.tasks WHERE key = ANY (_keys) AND cancelled));
 BEGIN
-    PERFORM driftway.lock_runs(ARRAY(SELECT run_id FROM driftway.tasks WHERE key = ANY (_keys)));
+    _keys := ARRAY(SELECT key FROM driftway.tasks
+                   WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker
+                     AND (NOT cancelled OR run_id = ANY (_runs)) FOR UPDATE SKIP LOCKED);
     RETURN QUERY
     WITH released AS (
-        UPDATE driftway.tasks SET worker = NULL, due_at = _now, crashes = crashes + _crashed::integer
-        WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker
+        UPDATE driftway.tasks SET worker = NULL, due_at = _now WHERE key = ANY (_keys)
         RETURNING key, name, queue, marker
     )
     SELECT 'offer', name, key, queue, marker FROM released;
