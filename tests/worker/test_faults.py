@@ -84,6 +84,7 @@ async def test_a_frozen_workers_late_result_is_refused_and_it_rejoins(space, cli
     frozen.send(signal.SIGCONT)
     await until(lambda: frozen.log.count("Worker is ready") == 2)
     assert await outcomes(run) == []
+    assert await space.sql("SELECT crashes FROM driftway.tasks") == [(0,)], "nothing died"
     other.send(signal.SIGCONT)
     assert (await run.result(timeout=30))[0] == other.process.pid
 

@@ -3,6 +3,8 @@
 import pytest
 
 from driftway.client import RunBlockedError
+from driftway.model.config.settings import load_settings
+from driftway.monitoring.doctor import examine
 from tests.space import DW, WorkerProcess, until
 
 APP = """
@@ -81,7 +83,7 @@ class Supervisor:
                 self.start()
             return await check()
 
-        return await until(look, "the supervised worker got there", seconds=90)  # Five starts.
+        return await until(look, "the supervised worker got there", seconds=240)  # Six starts.
 
 
 @pytest.fixture
@@ -107,6 +109,10 @@ async def test_a_task_that_kills_its_worker_is_quarantined_and_can_be_repaired(
     assert [await run.result(timeout=30) for run in neighbours] == [1] * 4
     assert supervisor.deaths == 4 and supervisor.worker.process.poll() is None
     assert "Work is quarantined" in supervisor.worker.log
+    [finding] = [
+        f for f in await examine(load_settings(**space.options)) if f.check == "quarantine"
+    ]
+    assert "bomb" in finding.detail and bad.id in finding.detail
 
     (space.folder / "fixed").touch()
     assert await bad.repair()
@@ -153,3 +159,20 @@ async def test_long_work_is_evicted_for_a_second_isolation_and_loses_no_attempt(
     assert supervisor.deaths == 1
     (space.folder / "go").touch()
     assert await long.result(timeout=30) == 1
+
+
+@pytest.mark.long
+async def test_a_culprit_among_many_long_activities_is_found_by_halves(space, client, supervisor):
+    healthy = [await client.start("Long") for _ in range(30)]
+    await client.start("BadTask")
+    scheduling = await space.spawn("app", "--only", "workflows")
+    await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 31"))
+    await scheduling.stop()
+    await space.sql("UPDATE driftway.tasks SET crashes = 2, due_at = now()")
+
+    supervisor.start()
+    quarantined = "SELECT name FROM driftway.tasks WHERE fatal <> '{}'"
+    assert await supervisor.until(lambda: space.sql(quarantined)) == [("bomb",)]
+    assert supervisor.deaths <= 9
+    (space.folder / "go").touch()
+    assert [await run.result(timeout=60) for run in healthy] == [1] * 30

@@ -82,6 +82,8 @@ async def _check_postgres(settings: Settings) -> AsyncIterator[Diagnosis]:
         yield Diagnosis("schema", "ok", f"{settings.namespace} is at version {version}.")
         live = sum(worker.state == "live" for worker in await health.workers(database))
         yield _diagnose("workers", live > 0, f"{live:,} live.", "Run `dw worker APP`.", "warning")
+        async for finding in _check_activities(database):
+            yield finding
         for status in await queue_statuses(database, demand.COUNT_LIMIT):
             for finding in _check_queue(status):
                 yield finding
@@ -116,6 +118,23 @@ def _check_server(server: health.ServerInfo, address: str) -> Iterator[Diagnosis
         "Find it in pg_stat_activity and end it: until then, vacuum cannot clear dead rows.",
         "warning",
     )
+
+
+async def _check_activities(database: Database) -> AsyncIterator[Diagnosis]:
+    for worker, names in await health.hung_activities(database):
+        yield Diagnosis(
+            "hung activities",
+            "warning",
+            f"{len(names):,} on the worker {worker}: {', '.join(sorted(set(names)))}.",
+            "Restart that worker, and give the calls that they are blocked in a timeout.",
+        )
+    for name, count, workflow_id in await health.quarantined_activities(database):
+        yield Diagnosis(
+            "quarantine",
+            "problem",
+            f"Tasks of {name} that keep crashing workers: {count:,}, as in the run {workflow_id}.",
+            "Deploy a fix, or try again with `dw workflow:repair`.",
+        )
 
 
 def _check_queue(status: QueueStatus) -> Iterator[Diagnosis]:

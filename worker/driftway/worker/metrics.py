@@ -30,7 +30,7 @@ class Slots(Struct, frozen=True):
 
     @property
     def exhausted(self) -> bool:
-        """Whether hung activities have used up the spare slots, so that only a restart helps."""
+        """Whether no more spare slots can be added, so that the worker needs a restart."""
         return self.hung >= self.size
 
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from driftway.model.admin import WorkerStatus
+from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
 from driftway.store.sessions import UNSUITABLE_SETTINGS
 
@@ -40,6 +41,16 @@ SELECT id::text, name,
        (SELECT count(*) FROM driftway.tasks t WHERE t.worker = w.id), fingerprints
 FROM driftway.workers w ORDER BY marker, queues, started_at
 """
+_HUNG = """
+SELECT name, hung FROM driftway.workers
+WHERE hung <> '{}' AND expires_at > clock_timestamp() ORDER BY name
+"""
+_QUARANTINED = f"""
+SELECT t.name, count(*), min(r.workflow_id)
+FROM driftway.tasks t JOIN driftway.runs r ON r.id = t.run_id
+WHERE t.crashes >= {CRASH_THRESHOLD} AND t.fatal IS NOT NULL AND t.worker IS NULL
+GROUP BY t.name ORDER BY t.name
+"""
 
 
 async def server(database: Database) -> ServerInfo:
@@ -55,3 +66,13 @@ async def unsuitable_defaults(database: Database) -> list[str]:
 
 async def workers(database: Database) -> list[WorkerStatus]:
     return [WorkerStatus(*row) for row in await database.fetch(_WORKERS)]
+
+
+async def hung_activities(database: Database) -> list[tuple[str, list[str]]]:
+    """Return the name of each live worker that has hung activities, and their names."""
+    return [(worker, names) for worker, names in await database.fetch(_HUNG)]
+
+
+async def quarantined_activities(database: Database) -> list[tuple[str, int, str]]:
+    """Return each activity that has quarantined tasks, their number, and one's workflow id."""
+    return [(name, count, id) for name, count, id in await database.fetch(_QUARANTINED)]

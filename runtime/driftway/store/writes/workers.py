@@ -124,6 +124,7 @@ UPDATE driftway.workers SET expires_at = clock_timestamp() + make_interval(secs 
 WHERE id = $1 RETURNING true
 """
 _DRAIN = "UPDATE driftway.workers SET draining = true, trial = NULL, isolated = NULL WHERE id = $1"
+_RECORD_HUNG = "UPDATE driftway.workers SET hung = $2 WHERE id = $1"
 _END_LEASE = "SELECT * FROM driftway.end_lease($1, $2)"
 _LIVE = """
 SELECT id::text, name, code, marker, markers, queues, workflows, fingerprints, activities
@@ -194,6 +195,11 @@ async def renew(database: Database, worker: str, ttl: float) -> bool:
 async def drain(database: Database, worker: str) -> None:
     """Mark a worker as draining, so that no more work is routed to it."""
     await database.fetch(_DRAIN, worker)
+
+
+async def record_hung(database: Database, worker: str, activities: Sequence[str]) -> None:
+    """Record the name of each hung activity, for `dw doctor`."""
+    await database.fetch(_RECORD_HUNG, worker, activities)
 
 
 async def end_lease(database: Database, worker: str, *, crashed: bool) -> EndedLease | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -14,12 +15,16 @@ _CHECKS_PER_GRACE = 4
 
 
 async def replace_hung_slots(
-    executor: ActivityExecutor, admission: Admission, grace_seconds: float
+    executor: ActivityExecutor,
+    admission: Admission,
+    grace_seconds: float,
+    on_change: Callable[[list[str]], Awaitable[None]],
 ) -> None:
     """Until cancelled, give each pool a spare slot for every hung activity that occupies one.
 
     An activity is hung if its code is still running `grace_seconds` after it timed out or was
-    abandoned. Python cannot stop a thread, so only a restart gets rid of it.
+    abandoned. Python cannot stop a thread, so only a restart gets rid of it. `on_change` is
+    given the name of each hung activity.
     """
     ended_at: dict[ActivityTask, float] = {}
     hung: set[ActivityTask] = set()
@@ -41,9 +46,11 @@ async def replace_hung_slots(
             admission.set_hung(pool, counts[pool])
             if pool.usage().exhausted and not before.exhausted:
                 log().error(
-                    "Hung activities have used up a pool's spare slots. Restart this worker, and "
+                    "A pool has as many hung activities as slots. Restart this worker, and "
                     "give the calls that they are blocked in a timeout",
                     pool=before.pool,
                     hung=counts[pool],
                     activities=sorted({task.call.name for task in hung if task.pool is pool}),
                 )
+        if hung != known:
+            await on_change([task.call.name for task in hung])

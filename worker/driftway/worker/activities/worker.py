@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from driftway.model.interceptors import InterceptorChain
 from driftway.store.database import Database
-from driftway.store.writes import tasks
+from driftway.store.writes import tasks, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities import hung
 from driftway.worker.activities.admission import Admission
@@ -96,7 +97,8 @@ class ActivityWorker:
         return [pool.usage() for pool in self.admission.pools]
 
     async def replace_hung_slots(self, grace_seconds: float) -> None:
-        await hung.replace_hung_slots(self._executor, self.admission, grace_seconds)
+        record = partial(workers.record_hung, self._database, self._worker_id)
+        await hung.replace_hung_slots(self._executor, self.admission, grace_seconds, record)
 
     async def reconcile(self) -> None:
         """Compare the held tasks with this worker's leases in Postgres, and save progress.

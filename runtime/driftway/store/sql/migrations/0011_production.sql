@@ -27,7 +27,9 @@ CREATE INDEX workers_plain_keys ON driftway.workers (id) WHERE plain_keys;
 ALTER TABLE driftway.receipts ADD accepted_at timestamptz NOT NULL DEFAULT now();
 
 -- Poison candidates are isolated in groups. Tables are altered in the order in which routines lock them.
-ALTER TABLE driftway.workers ADD isolated text[];    -- The candidates that it has in isolation.
+ALTER TABLE driftway.workers
+    ADD isolated text[],                             -- The candidates that it has in isolation.
+    ADD hung text[];                                 -- The name of each of its hung activities.
 ALTER TABLE driftway.runs ADD crash_group integer;   -- The size of the last group that crashed with it.
 ALTER TABLE driftway.tasks ADD crash_group integer;
 
