@@ -10,7 +10,7 @@ import pytest
 
 from driftway.model.config.settings import load_settings
 from driftway.monitoring.probes import Probes
-from driftway.worker.metrics import MetricsSnapshot
+from driftway.worker.metrics import MetricsSnapshot, Slots
 from tests.deploy.files import alert_rules, dashboard
 from tests.docs.manual import table
 from tests.monitoring.support import get, scrape, wait_for_status
@@ -80,6 +80,9 @@ async def test_a_process_that_stops_reporting_is_unhealthy(space):
             assert await statuses() == [200, 503]
             probes.record(1, MetricsSnapshot(ready=True))
             assert await statuses() == [200, 200]
+            for hung, health in ((3, 200), (4, 503), (0, 200)):
+                probes.record(1, MetricsSnapshot(True, [Slots("threads", 4, 4, hung)]))
+                assert await statuses() == [health, 200]
             now = 11
             probes.record(0, MetricsSnapshot(ready=True))
             assert await statuses() == [503, 503]

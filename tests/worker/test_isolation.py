@@ -163,16 +163,16 @@ async def test_long_work_is_evicted_for_a_second_isolation_and_loses_no_attempt(
 
 @pytest.mark.long
 async def test_a_culprit_among_many_long_activities_is_found_by_halves(space, client, supervisor):
-    healthy = [await client.start("Long") for _ in range(30)]
+    healthy = [await client.start("Long") for _ in range(12)]
     await client.start("BadTask")
     scheduling = await space.spawn("app", "--only", "workflows")
-    await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 31"))
+    await until(lambda: space.sql("SELECT 1 FROM driftway.tasks HAVING count(*) = 13"))
     await scheduling.stop()
     await space.sql("UPDATE driftway.tasks SET crashes = 2, due_at = now()")
 
     supervisor.start()
     quarantined = "SELECT name FROM driftway.tasks WHERE fatal <> '{}'"
     assert await supervisor.until(lambda: space.sql(quarantined)) == [("bomb",)]
-    assert supervisor.deaths <= 9
+    assert supervisor.deaths <= 5
     (space.folder / "go").touch()
-    assert [await run.result(timeout=60) for run in healthy] == [1] * 30
+    assert [await run.result(timeout=60) for run in healthy] == [1] * 12
