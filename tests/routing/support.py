@@ -5,6 +5,8 @@ import subprocess
 from contextlib import suppress
 
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from driftway.client import NoWorkerError, UnavailableError
 from driftway.workflow import Workflow, activity, query, wait_condition
@@ -50,8 +52,9 @@ class Node:
             subprocess.Popen([program, config, *flags], cwd=folder, stdout=subprocess.DEVNULL)
         )
         stack.callback(self.process.kill)
+        retry = Retry(NoBackoff(), 3)  # Sentinel disconnects the clients of a server it promotes.
         self.client = stack.enter_context(
-            redis.Redis("127.0.0.1", self.port, password=password, protocol=2, retry=None)
+            redis.Redis("127.0.0.1", self.port, password=password, protocol=2, retry=retry)
         )
 
     def ask(self, *words):

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import anyio
 from redis import exceptions
 from redis.asyncio import Connection, ConnectionPool, RedisCluster, Sentinel, SSLConnection
 from redis.asyncio.cluster import ClusterNode
@@ -125,7 +126,7 @@ class Discovery:
         raise exceptions.ConnectionError(
             "the sentinels refused the login; add sentinel_password to the URL's options"
             if refused
-            else f"no sentinel that answered knows a live primary for {self.service!r}"
+            else f"no sentinel could be reached that knows a live primary for {self.service!r}"
         )
 
     async def ask_cluster(self, key: str, suspect: Address | None) -> Address:
@@ -135,7 +136,11 @@ class Discovery:
             startup_nodes=nodes, require_full_coverage=False, **self._lookup_options()
         )
         try:
-            await cluster.initialize(last_failed_node_name=suspect and ClusterNode(*suspect).name)
+            # The client's own `initialize` would also fetch the table of commands, from a node
+            # that may be the frozen one.
+            await cluster.nodes_manager.initialize(
+                last_failed_node_name=suspect and ClusterNode(*suspect).name
+            )
             self._nodes = [(node.host, int(node.port)) for node in cluster.get_nodes()]
             owner = cluster.get_node_from_key(key)
         except exceptions.RedisClusterException as error:
@@ -143,7 +148,10 @@ class Discovery:
         except IndexError:  # What redis-py raises for a cluster with no primaries.
             owner = None
         finally:
-            await cluster.aclose()
+            with anyio.CancelScope(shield=True):
+                for node in cluster.nodes_manager.startup_nodes.values():
+                    await node.disconnect()
+                await cluster.aclose()
         if owner is None:
             raise exceptions.ConnectionError("the cluster's slots are not assigned")
         return owner.host, int(owner.port)
