@@ -31,16 +31,17 @@ class Polls:
 
     def __init__(self, database, worker):
         self.database, self.worker = database, worker
-        self.cursors = [ScanCursor() for _ in range(3)]
+        self.cursors = [ScanCursor() for _ in range(4)]
 
     async def once(self, database=None):
         database, worker = database or self.database, self.worker
-        of_runs, of_tasks, of_maintenance = self.cursors
+        of_runs, of_tasks, of_maintenance, of_leases = self.cursors
         runs = await workers.sweep_runs(database, worker, [""], 10, 600, of_runs)
         claim = await tasks.sweep(
             database, worker.id, worker.queues, [""], worker.activities, 10, of_tasks
         )
         overdue = await workers.overdue(database, worker.id, of_maintenance)
+        await tasks.held(database, worker.id, of_leases)
         return len(runs.runs), len(claim.tasks), len(overdue.expired_runs)
 
     async def cost(self):
@@ -58,13 +59,14 @@ async def test_an_idle_queue_costs_one_lookup_however_many_names_the_worker_has(
 
 
 @asynccontextmanager
-async def work_that_finished_under_an_old_snapshot(space, store):
+async def work_that_finished_under_an_old_snapshot(space, store, worker):
     async with (
         store.database.connection() as dump,
         dump.transaction(isolation="repeatable_read", readonly=True),
     ):
         await dump.execute("SELECT 1")
         await space.sql(HOUR_OLD_WORK, 1500, None)
+        await space.sql("UPDATE driftway.tasks SET worker = $1, due_at = NULL", worker.id)
         await space.sql("DELETE FROM driftway.tasks")
         await space.sql("UPDATE driftway.runs SET closed_at = now(), due_at = NULL")
         yield
@@ -72,22 +74,22 @@ async def work_that_finished_under_an_old_snapshot(space, store):
 
 async def test_sweeps_do_not_keep_reading_what_finished_under_an_old_snapshot(space, store):
     polls = Polls(store.database, await store.join())
-    async with work_that_finished_under_an_old_snapshot(space, store):
-        assert await polls.cost() > 4500
+    async with work_that_finished_under_an_old_snapshot(space, store, polls.worker):
+        assert await polls.cost() > 6000
         await polls.once()
         assert await polls.cost() < 100
 
 
 async def test_bounded_sweeps_find_work_that_commits_long_after_it_was_due(space, store):
     polls = Polls(store.database, await store.join())
-    async with work_that_finished_under_an_old_snapshot(space, store):
+    async with work_that_finished_under_an_old_snapshot(space, store, polls.worker):
         await polls.once()
         async with store.database.transaction() as transaction:
             await Store(transaction).start(25)
             await space.sql("UPDATE driftway.clock SET skew = '1 hour'")
             for _ in range(3):
                 assert await polls.once() == (0, 0, 0)
-        assert polls.cursors[0].since([""]) is not None
+        assert polls.cursors[0].bounded
         assert sum([(await polls.once())[0] for _ in range(4)]) == 25
 
 
@@ -99,3 +101,14 @@ async def test_runs_that_have_begun_go_first_and_new_starts_keep_a_share(
     await space.sql(HOUR_OLD_WORK, begun, None)
     found = await workers.sweep_runs(store.database, await store.join(), [""], 8, 600)
     assert (len(found.runs), len(found.new_starts)) == (8, 8 - expected)
+
+
+async def test_a_bounded_check_of_leases_still_finds_those_that_the_worker_asks_about(space, store):
+    polls = Polls(store.database, await store.join())
+    async with work_that_finished_under_an_old_snapshot(space, store, polls.worker):
+        await polls.once()
+        await polls.once()
+        [id], cursor = await store.start(), polls.cursors[-1]
+        await store.commit(polls.worker, store.turn(await store.load(id), tasks=[1], leased=True))
+        held = await tasks.held(store.database, polls.worker.id, cursor, [f"{id}:1", f"{id}:2"])
+        assert cursor.bounded and held == {f"{id}:1": False}

@@ -6,9 +6,13 @@ from collections import Counter
 import pytest
 
 from driftway.model.errors import UsageError
+from driftway.routing import keys
+from driftway.routing.messages import decode_entry
 from driftway.store.writes import workers
+from driftway.worker.workflows.batch_queue import BatchQueue
 from driftway.workflow import Workflow, activity
 from tests.space import until
+from tests.worker.flows import Inbox
 
 pytestmark = pytest.mark.anyio
 
@@ -104,6 +108,36 @@ async def test_a_backlog_of_turns_does_not_starve_a_quiet_queue_or_marker(space,
     [(id,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE workflow_id = 'quiet'")
     runs = claimed.runs
     assert id in runs and 5 < len(runs) <= 10
+
+
+def test_in_a_worker_begun_runs_go_first_and_new_starts_get_every_fourth_place():
+    queue = BatchQueue()
+    for item in "ABCD":
+        queue.add(item, is_new=True)
+    for item in "abcdefg":
+        queue.add(item)
+    assert "".join(queue.take()) == "abcAdefBgCD"
+
+
+async def test_a_signal_does_not_wait_in_the_stream_behind_new_starts(space, client):
+    async with space.worker(Inbox):
+        run = await client.start(Inbox)
+        await run.query("contents")
+        await until(run.history)
+    await asyncio.gather(*(client.start(Inbox) for _ in range(3)))
+    await run.signal("put", 1)
+    [(id,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE sent > 0")
+
+    def waiting(kind):
+        with space.redis() as server:
+            entries = server.xrange(keys.stream(space.namespace, "default", kind, ""))
+        return [id for _, fields in entries for id in decode_entry(*fields.values()).ids]
+
+    await until(lambda: waiting("inputs"))
+    assert waiting("inputs") == [id] and len(waiting("runs")) >= 3
+    await space.sql("UPDATE driftway.runs SET due_at = NULL")  # So that no sweep finds it.
+    async with space.worker(Inbox):
+        await until(lambda: space.sql("SELECT FROM driftway.runs WHERE read > 0"))
 
 
 async def test_a_queue_with_slots_of_its_own_neither_takes_nor_waits_for_others(space, client):

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-StreamKind = Literal["runs", "tasks"]
+StreamKind = Literal["runs", "inputs", "tasks"]
+"""`runs` has new starts, and `inputs` the runs that have a message or a step's outcome to read."""
 
 GROUP = "workers"
 

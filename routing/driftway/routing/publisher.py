@@ -52,7 +52,7 @@ class Publisher:
     def __init__(self, server: RedisServer) -> None:
         self._server = server
         self._connection = RedisConnection(server)
-        self._ids: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+        self._ids: defaultdict[tuple[str, str, str, bool], list[str]] = defaultdict(list)
         self._messages: defaultdict[str, list[Message]] = defaultdict(list)
         self._sender: asyncio.Task[None] | None = None
         self._allowance = channels.Allowance()
@@ -63,9 +63,11 @@ class Publisher:
         self._backoff_until = 0.0
         self._backoff = Backoff()
 
-    def publish(self, queue: str, marker: str, id: str, activity: str = "") -> None:
+    def publish(
+        self, queue: str, marker: str, id: str, activity: str = "", is_new: bool = False
+    ) -> None:
         """Put a run, or with `activity` a task, on its stream."""
-        self._ids[queue, marker, activity].append(id)
+        self._ids[queue, marker, activity, is_new].append(id)
         if self._sender is None:
             self._sender = asyncio.create_task(self._send())
 
@@ -88,8 +90,8 @@ class Publisher:
     def notify(self, notification: Notification, body: str | None = None) -> None:
         """Send a notification from the store. A small `body` saves a waiting client one read."""
         match notification:
-            case RunReady():
-                self.publish(notification.queue, notification.marker, notification.run)
+            case RunReady(run, queue, marker, is_new):
+                self.publish(queue, marker, run, is_new=is_new)
             case ResultReady():
                 if body is not None and not (
                     len(body) <= _PUSHED_BYTES
@@ -113,8 +115,8 @@ class Publisher:
             channels.publish_command(server, listener, encode(messages))
             for listener, messages in self._messages.items()
         ]
-        for (queue, marker, activity), ids in self._ids.items():
-            kind: keys.StreamKind = "tasks" if activity else "runs"
+        for (queue, marker, activity, is_new), ids in self._ids.items():
+            kind: keys.StreamKind = "tasks" if activity else "runs" if is_new else "inputs"
             stream = keys.stream(server.namespace, queue, kind, marker, server.clustered)
             size = TASKS_PER_ENTRY if activity else RUNS_PER_ENTRY
             for at in range(0, len(ids), size):

@@ -93,6 +93,8 @@ class Database:
         primary_only: bool = False,
     ) -> None:
         self.namespace = settings.namespace
+        self.interruptions = 0
+        """How many times a statement has lost its connection, or found none."""
         self.routines = routines or current_routines()
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.envelope = settings.envelope
@@ -252,6 +254,7 @@ class Database:
                 if time.monotonic() > deadline:
                     raise self._unavailable(error) from None
             except _CONNECTION_ERRORS as error:
+                self.interruptions += 1
                 failures = error.failures if isinstance(error, ConnectError) else frozenset()
                 if not isinstance(error, ConnectError):  # The statement may have committed.
                     resent_write = self.routines.may_write(statement)
@@ -335,6 +338,7 @@ class Transaction(Database):
 
     def __init__(self, database: Database, connection: Connection) -> None:
         self.namespace = database.namespace
+        self.interruptions = database.interruptions
         self.routines = database.routines
         self.envelope = database.envelope
         self._connection = connection

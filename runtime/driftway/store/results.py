@@ -23,6 +23,8 @@ class RunReady(Struct, frozen=True, gc=False):
     run: str
     queue: str
     marker: str
+    is_new: bool = False
+    """Whether this is the run's start, which waits behind the input of runs that have begun."""
 
 
 class TaskReady(Struct, frozen=True, gc=False):
@@ -89,7 +91,7 @@ async def call(
         kind, run, item, target, marker = row
         match kind:
             case "wake":
-                notifications.append(RunReady(run, queue=target, marker=marker))
+                notifications.append(RunReady(run, target, marker, is_new=item == "new"))
             case "tell":
                 notifications.append(ResultReady(client=target, run=run, message_id=item))
             case "offer":

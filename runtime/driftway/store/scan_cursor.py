@@ -53,6 +53,11 @@ class ScanCursor:
         """When each running transaction began. The highest id stands for all the later ones too."""
 
     @property
+    def bounded(self) -> bool:
+        """Whether the next scan may be a bounded one."""
+        return self._bound is not None
+
+    @property
     def in_doubt(self) -> bool:
         """Whether to scan again at once, to see if the dead entries that it read are now gone."""
         return self._wasteful_scans == 1
@@ -94,6 +99,7 @@ async def scan(
 ) -> list[Row]:
     """Call a routine whose last argument is `_since`. With no cursor, the scan is a full one."""
     cursor = cursor or ScanCursor()
-    rows, _ = await call(database, statement, *args, cursor.since(scope))
+    # A lost connection may mean a failover, or a claim whose reply never came. Look at everything.
+    rows, _ = await call(database, statement, *args, cursor.since((scope, database.interruptions)))
     cursor.advance(rows)
     return rows

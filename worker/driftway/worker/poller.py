@@ -88,19 +88,21 @@ class Poller:
                 group.start_soon(_sweep_loop, pool.capacity, pool.sweep_wakeup, sweep)
                 group.start_soon(self._claimer.claim_offers, pool)
             if self._worker.workflows:
-                group.start_soon(self._read_runs)
+                # Each reads as much as the other, so neither waits behind the other's backlog.
+                group.start_soon(self._read_runs, "inputs")
+                group.start_soon(self._read_runs, "runs")
             if pools:
                 group.start_soon(self._read_tasks)
 
-    async def _read_runs(self) -> None:
+    async def _read_runs(self, kind: StreamKind) -> None:
         async def wait_for_capacity() -> int:
             return max(await self._run_table.capacity.wait() // RUNS_PER_ENTRY, 1)
 
         async def wake(_queue: str, _marker: str, entry: StreamEntry) -> None:
             for run in entry.ids:
-                self._run_table.wake(run)
+                self._run_table.wake(run, is_new=kind == "runs")
 
-        await self._read("runs", wake, [QueueGroup(tuple(self._worker.queues), wait_for_capacity)])
+        await self._read(kind, wake, [QueueGroup(tuple(self._worker.queues), wait_for_capacity)])
 
     async def _read_tasks(self) -> None:
         async def wait_for_capacity(queue: str) -> int:
@@ -137,7 +139,7 @@ class Poller:
         )
         self.claiming_runs = False
         for run in found.runs:
-            self._run_table.wake(run, forced=True)
+            self._run_table.wake(run, forced=True, is_new=run in found.new_starts)
         # A sweep that finds runs has not looked at those behind them.
         return 0 if found.runs else found.next_due
 

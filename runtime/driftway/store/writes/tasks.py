@@ -66,7 +66,7 @@ _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
 _SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5, $6)"
-_HELD = "SELECT * FROM driftway.held_tasks($1)"
+_HELD = "SELECT * FROM driftway.held_tasks($1, $2, $3)"
 
 
 async def claim(database: Database, worker: str, keys: Sequence[str]) -> TaskClaim | LeaseLost:
@@ -133,6 +133,14 @@ async def expire(database: Database, keys: Sequence[str]) -> list[Notification]:
     return await call_for_notifications(database, _EXPIRE, keys, may_split=True)
 
 
-async def held(database: Database, worker: str) -> dict[str, bool]:
-    """Return the key of each task leased to the worker, and whether it is cancelled."""
-    return dict(await database.fetch(_HELD, worker))
+async def held(
+    database: Database, worker: str, cursor: ScanCursor | None = None, possible: Sequence[str] = ()
+) -> dict[str, bool]:
+    """Return the key of each task leased to the worker, and whether it is cancelled.
+
+    While `cursor` is bounded, this looks only at the keys in `possible`.
+    """
+    rows = await scan(
+        database, cursor, _HELD, worker, possible if cursor and cursor.bounded else ()
+    )
+    return {key: cancelled == "true" for kind, _, key, cancelled, _ in rows if kind == "task"}

@@ -10,7 +10,17 @@ class HeldTasks(dict[str, ActivityTask]):
     entry here, so to give a task up it is enough to forget it.
     """
 
+    def __init__(self) -> None:
+        self.forgotten: list[str] = []
+        """Keys with no entry, whose leases may not have ended yet."""
+
+    def take_possible_leases(self) -> list[str]:
+        """Return the keys that are held, and those that were forgotten since the last call."""
+        forgotten, self.forgotten = self.forgotten, []
+        return [*self, *forgotten]
+
     def forget(self, task: ActivityTask) -> None:
         task.release_bytes()
         if self.get(task.key) is task:  # A later attempt may have replaced it.
             del self[task.key]
+            self.forgotten.append(task.key)

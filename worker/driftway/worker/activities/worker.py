@@ -7,6 +7,7 @@ from typing import Any
 
 from driftway.model.interceptors import InterceptorChain
 from driftway.store.database import Database
+from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import tasks, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities import hung
@@ -58,6 +59,7 @@ class ActivityWorker:
         self._worker_id = worker.id
         self._dispatcher = dispatcher
         self._held = HeldTasks()
+        self._lease_cursor = ScanCursor()
         self._lease_lock = asyncio.Lock()
         """Held from a claim until its tasks are admitted, so that `reconcile` does not mistake
         them for leases that nothing uses."""
@@ -108,13 +110,15 @@ class ActivityWorker:
         """
         async with self._lease_lock:
             confirmed = self.admission.confirmed_tasks()
-            leased = await tasks.held(self._database, self._worker_id)
+            possible = self._held.take_possible_leases()
+            leased = await tasks.held(self._database, self._worker_id, self._lease_cursor, possible)
             self.admission.evict(task for task in confirmed if task.key not in leased)
             for key, cancelled in leased.items():
                 if cancelled and key in self._held:
                     self._held[key].cancel()
             if unused := leased.keys() - self._held.keys() - {task.key for task in confirmed}:
                 await self._release_leases(unused)
+                self._held.forgotten.extend(unused)  # A locked run's task may still be leased.
             await self._permits.reconcile(self._active_tasks())
         await self.reporter.save_progress()
 

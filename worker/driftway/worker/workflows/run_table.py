@@ -33,12 +33,14 @@ class LocalResult(Struct, frozen=True, gc=False):
 class InFlightRun(RunStateMachine[LocalResult]):
     """A run's state machine, with the memory that the run holds. It is in one batch at a time."""
 
-    __slots__ = ("cached", "id", "loaded_bytes")
+    __slots__ = ("cached", "id", "is_new", "loaded_bytes")
 
     def __init__(self, id: str, cached: CachedRun | None) -> None:
         super().__init__()
         self.id = id
         self.cached = cached
+        self.is_new = False
+        """Whether it was woken as a new start, and has had no turn since."""
         self.loaded_bytes = 0
 
     def discard_cached(self) -> None:
@@ -99,15 +101,16 @@ class RunTable:
         has_room = self.capacity.free > 0 and bool(worker.workflows)
         served = has_room and worker.serves(ready.queue, ready.marker)
         if accepted := served or ready.run in self._runs or ready.run in self._cache:
-            self.wake(ready.run)
+            self.wake(ready.run, is_new=ready.is_new)
         return accepted
 
-    def wake(self, id: str, forced: bool = False) -> None:
+    def wake(self, id: str, forced: bool = False, is_new: bool = False) -> None:
         """Load the run and take a turn if it has input, or in any case if `forced`."""
         if (run := self._runs.get(id)) is not None:
             run.wake(forced)
         elif (postponed := self._postponed) is None:
             run = self._add(id)
+            run.is_new = is_new
             run.wake(forced)
             self._enqueue(run, accepting=True)
         elif len(postponed) < MAX_RUNS_IN_FLIGHT:  # A sweep finds the rest.
@@ -152,6 +155,7 @@ class RunTable:
             self._charge(run, 0)
             self._replaying.discard(run)
             self._resume_replays()
+        run.is_new = False
         paused = self._postponed is not None and not run.isolated
         self._enqueue(run, accepting=not (paused or self._status.draining))
 
@@ -185,7 +189,7 @@ class RunTable:
     def mark_ready(self, run: InFlightRun, loaded_bytes: int, inbox_complete: bool) -> None:
         run.caught_up(inbox_complete=inbox_complete)
         self._charge(run, loaded_bytes)
-        self.to_advance.add(run)
+        self.to_advance.add(run, run.is_new)
 
     def close(self) -> None:
         for run in self._runs.values():
@@ -210,7 +214,7 @@ class RunTable:
         if state is READY:
             self.to_advance.add(run)
         elif state is LOADING:
-            self.to_load.add(run)
+            self.to_load.add(run, run.is_new)
         else:
             self._release(run)
 

@@ -33,7 +33,7 @@ BEGIN
            array_agg(c.if_taken) FILTER (WHERE m.id IS NULL)
     INTO _created, _parents, _generations, _bodies FROM child c LEFT JOIN created m USING (id);
 
-    RETURN QUERY SELECT (driftway.make_notice('wake', r.id, NULL, r.queue, r.marker)).*
+    RETURN QUERY SELECT (driftway.make_notice('wake', r.id, 'new', r.queue, r.marker)).*
     FROM driftway.runs r WHERE r.id = ANY (_created);
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_parents, _generations, _bodies);
 END $$;

@@ -105,7 +105,7 @@ BEGIN
     END IF;
 
     -- Look the runs up by id, so that a resent batch finds those that it created the first time.
-    RETURN QUERY SELECT 'wake', r.id::text, NULL, r.queue, r.marker
+    RETURN QUERY SELECT 'wake', r.id::text, 'new', r.queue, r.marker
     FROM driftway.runs r WHERE r.id = ANY (_ids);
     IF cardinality(_created) < cardinality(_ids) THEN
         PERFORM driftway.await_standbys();

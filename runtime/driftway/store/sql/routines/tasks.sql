@@ -129,10 +129,24 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 END $$;
 
-CREATE FUNCTION driftway.held_tasks(_worker uuid)
-RETURNS TABLE (key text, cancelled boolean) LANGUAGE plpgsql STABLE AS $$
+-- The tasks that a worker has leased. A bounded scan (scans.sql) looks only at _keys, because under an
+-- old snapshot `tasks_leased` keeps an entry for every task that the worker has finished.
+CREATE FUNCTION driftway.held_tasks(_worker uuid, _keys text[], _since float8)
+RETURNS SETOF driftway.notice LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _read_before bigint := driftway.entries_read('driftway.tasks_leased');
+    _held bigint;
 BEGIN
-    RETURN QUERY SELECT t.key, t.cancelled FROM driftway.tasks t WHERE t.worker = _worker;
+    IF _since IS NULL THEN
+        RETURN QUERY SELECT 'task', NULL, key, cancelled::text, NULL
+        FROM driftway.tasks WHERE worker = _worker;
+    ELSE
+        RETURN QUERY SELECT 'task', NULL, key, cancelled::text, NULL
+        FROM driftway.tasks WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker;
+    END IF;
+    GET DIAGNOSTICS _held = ROW_COUNT;
+    RETURN NEXT driftway.scan_report(pg_current_snapshot(), now(), NULL,
+        driftway.entries_read('driftway.tasks_leased') - _read_before - _held);
 END $$;
 
 -- The run that a task key, or a run id as text, belongs to. A task's key starts with its run's id.
