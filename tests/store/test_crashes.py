@@ -9,6 +9,8 @@ from driftway.model.events import WorkflowTimedOut
 from driftway.store.locked_runs import skipping_locked
 from driftway.store.writes import quarantine, runs, tasks, workers
 from driftway.worker.isolation import MAX_GROUP, split
+from driftway.workflow import Workflow
+from tests.space import until
 
 
 async def leased_tasks(store, worker, count=1):
@@ -132,3 +134,20 @@ async def test_more_than_a_page_of_held_runs_hides_no_other_timeout(space, store
         assert await skipping_locked(time_out, [held[0], free, held[1]]) == held[:2]
     closed = await space.sql("SELECT id::text FROM driftway.runs WHERE closed_at IS NOT NULL")
     assert closed == [(free,)]
+
+
+class Quick(Workflow):
+    async def handle(self) -> int:
+        return 1
+
+
+async def test_a_held_blocked_run_does_not_keep_a_new_build_from_starting(space, store, client):
+    held, free = await client.start(Quick), await client.start(Quick)
+    await space.sql("UPDATE driftway.runs SET status = 'blocked', block = '{}', refused = '{old}'")
+    [(id,)] = await space.sql(f"SELECT id FROM driftway.runs WHERE workflow_id = '{held.id}'")
+    completed = "SELECT workflow_id FROM driftway.runs WHERE status = 'completed'"
+    async with contextlib.AsyncExitStack() as stack:
+        async with holding(store, id):
+            await stack.enter_async_context(space.worker(Quick))
+            assert await until(lambda: space.sql(completed)) == [(free.id,)]
+        await until(lambda: space.sql(f"{completed} AND id = '{id}'"))
