@@ -25,52 +25,31 @@ CREATE FUNCTION driftway.load_runs(
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now timestamptz := driftway.now();
+    _id uuid;
+    _after integer;
+    _seen bigint;
+    _is_forced boolean;
 BEGIN
     now := driftway.epoch_seconds(_now);
     plain_keys := EXISTS (SELECT FROM driftway.workers k WHERE k.plain_keys);
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
-        fingerprint, parent_id, start, block, refused, times, turns, inbox, crashes, continues,
-        last_turn, turn_ids, entry_ids, sticky_worker IN
+        fingerprint, parent_id, start, block, refused, inbox, entry_ids, crashes, last_turn,
+        sticky_worker, _id, _after, _seen, _is_forced IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
            -- A delayed run gets no turn before its start time, whatever woke the worker.
            CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND r.started_at > _now
                 THEN 'delayed' ELSE r.status END,
            r.generation, r.seq, r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id,
-           r.start, r.block,
-           r.refused, page.times, page.turns, unread.bodies, r.crashes, known.continues,
-           latest.turn_id, page.turn_ids, unread.entry_ids, latest.sticky_worker::text
+           r.start, r.block, r.refused, unread.bodies, unread.entry_ids, r.crashes, latest.turn_id,
+           CASE WHEN latest.sticky AND latest.worker <> _worker AND NOT w.forced AND r.block IS NULL
+                THEN latest.worker::text END,
+           r.id, w.seq, w.turn_id, w.forced
     FROM unnest(_ids, _known, _known_turns, _forced, _entries) w (id, seq, turn_id, forced, entries)
     JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
     LEFT JOIN LATERAL (
-        SELECT coalesce(h.turn_id, 0) AS turn_id,
-               CASE WHEN h.sticky AND h.worker <> _worker AND NOT w.forced AND r.block IS NULL THEN (
-                   SELECT k.id FROM driftway.workers k
-                   WHERE k.id = h.worker AND k.expires_at > clock_timestamp() AND NOT k.draining
-               ) END AS sticky_worker
+        SELECT coalesce(h.turn_id, 0) AS turn_id, h.sticky, h.worker
         FROM driftway.history h WHERE r.seq > 0 AND h.run_id = r.id AND h.seq = r.seq OFFSET 0
     ) latest ON true
-    CROSS JOIN LATERAL (
-        SELECT w.seq > r.base_seq AND driftway.is_same_write(
-            CASE WHEN w.seq = r.seq THEN latest.turn_id
-                 ELSE (SELECT coalesce(h.turn_id, 0) FROM driftway.history h
-                       WHERE h.run_id = r.id AND h.seq = w.seq) END, w.turn_id) AS continues
-        OFFSET 0
-    ) known
-    CROSS JOIN LATERAL (SELECT CASE WHEN known.continues THEN w.seq ELSE r.base_seq END) after (seq)
-    CROSS JOIN LATERAL (
-        SELECT array_agg(driftway.epoch_seconds(t.at) ORDER BY t.seq) AS times,
-               array_agg(t.events ORDER BY t.seq) AS turns,
-               array_agg(coalesce(t.turn_id, 0) ORDER BY t.seq) AS turn_ids
-        FROM (
-            SELECT h.seq, h.at, h.events, h.turn_id,
-                   sum(octet_length(h.events)) OVER (ORDER BY h.seq)
-                   - octet_length(h.events) AS before
-            FROM driftway.history h
-            WHERE r.seq > after.seq AND (w.forced OR r.sent > r.read OR r.block IS NOT NULL)
-              AND latest.sticky_worker IS NULL
-              AND h.run_id = r.id AND h.seq > after.seq AND h.seq <= after.seq + {{LOAD_TURNS}}
-        ) t WHERE t.before < _bytes
-    ) page
     CROSS JOIN LATERAL (
         SELECT array_agg(e.body ORDER BY e.n) AS bodies,
                array_agg(coalesce(e.entry_id, 0) ORDER BY e.n) AS entry_ids
@@ -85,6 +64,40 @@ BEGIN
         ) e WHERE e.before < CASE WHEN w.entries IS NULL THEN {{WHOLE_INBOX_BYTES}} ELSE _bytes END
     ) unread
     LOOP
+        -- Most loads need none of these statements, and one query would pay to set them all up.
+        IF _after <= base_seq THEN
+            continues := false;
+        ELSIF _after = seq THEN
+            continues := driftway.is_same_write(last_turn, _seen);
+        ELSE
+            continues := driftway.is_same_write((SELECT coalesce(h.turn_id, 0) FROM driftway.history h
+                                                 WHERE h.run_id = _id AND h.seq = _after), _seen);
+        END IF;
+        IF NOT continues THEN
+            _after := base_seq;
+        END IF;
+        IF sticky_worker IS NOT NULL THEN
+            SELECT k.id::text INTO sticky_worker FROM driftway.workers k
+            WHERE k.id = sticky_worker::uuid AND k.expires_at > clock_timestamp() AND NOT k.draining;
+        END IF;
+        IF seq > _after AND sticky_worker IS NULL
+           AND (_is_forced OR sent > read OR block IS NOT NULL) THEN
+            SELECT array_agg(driftway.epoch_seconds(t.at) ORDER BY t.seq),
+                   array_agg(t.events ORDER BY t.seq),
+                   array_agg(coalesce(t.turn_id, 0) ORDER BY t.seq)
+            INTO times, turns, turn_ids
+            FROM (
+                SELECT h.seq, h.at, h.events, h.turn_id,
+                       sum(octet_length(h.events)) OVER (ORDER BY h.seq)
+                       - octet_length(h.events) AS before
+                FROM driftway.history h
+                WHERE h.run_id = _id AND h.seq > _after AND h.seq <= _after + {{LOAD_TURNS}}
+            ) t WHERE t.before < _bytes;
+        ELSE
+            times := NULL;
+            turns := NULL;
+            turn_ids := NULL;
+        END IF;
         weight := coalesce(octet_length(start), 0) + coalesce(pg_column_size(turns), 0)
                   + coalesce(pg_column_size(inbox), 0);
         _budget := _budget - weight;
