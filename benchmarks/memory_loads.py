@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+import asyncpg
+
 from benchmarks.support import expect
 from driftway.client import Client
 from driftway.model.events import ActivityCompleted
@@ -90,9 +92,12 @@ async def large_turn(client: Client) -> None:
 
 async def messages(client: Client) -> None:
     """One run that ends with 300 signals of 2 MB in its inbox"""
-    run = await client.start(Keep, 0, start_delay=30)  # So that the signals pile up first.
-    for _ in range(300):
-        await run.signal(Keep.release, "x" * LARGE)
+    run = await client.start(Keep, 0)
+    connection = await asyncpg.connect(client.settings.database_url)
+    async with connection.transaction():  # So that the signals all arrive at once.
+        for _ in range(300):
+            await run.signal(Keep.release, "x" * LARGE, connection=connection)
+    await connection.close()
     expect(await run.result(), 300 * LARGE)
 
 
