@@ -102,7 +102,7 @@ BEGIN
         END IF;
     END IF;
     RETURN QUERY SELECT * FROM driftway.release_tasks(
-        _worker, ARRAY(SELECT key FROM driftway.held_tasks(_worker)));
+        _worker, ARRAY(SELECT key FROM driftway.tasks WHERE worker = _worker));
     IF EXISTS (SELECT FROM driftway.tasks WHERE worker = _worker) THEN
         INSERT INTO driftway.ended_leases (worker, code, has_tasks)
         VALUES (_worker, coalesce(_ended.code, ''), true)
