@@ -80,20 +80,18 @@ class Containers(Compose):
             arguments = SERVICES[wave]["build"]["args"].items()
             done = buildah.build(wave, *(f"--build-arg={k}={v}" for k, v in arguments))
             assert done.returncode == 0, done.stdout + done.stderr
-        for name, service in SERVICES.items():
-            if "build" in service:
-                image = f"localhost/{service['build']['args']['MARKER']}"
-                config = json.loads(buildah.ok("inspect", image))["OCIv1"]["config"]
-                container = buildah.ok("from", image)
-                buildah.ok("copy", "--chmod=644", container, certificate, certificate)
-                self._containers[name] = container, config
+            config = json.loads(buildah.ok("inspect", f"localhost/{wave}"))["OCIv1"]["config"]
+            # Services share their image's container, because vfs copies every file for each one.
+            container = buildah.ok("from", f"localhost/{wave}")
+            buildah.ok("copy", "--chmod=644", container, certificate, certificate)
+            self._containers[wave] = container, config
 
     def process(self, name, args, env, program=None):
-        container, config = self._containers[name]
+        container, config = self._containers[SERVICES[name]["build"]["args"]["MARKER"]]
         options = [f"--env={variable}={value}" for variable, value in env.items()]
         start = [program] if program else config["Entrypoint"]
         run = [*self._buildah.command, "run", "--isolation=chroot", "--cap-drop=all", *options]
-        return [*run, container, "--", *start, *(args or config["Cmd"])], ROOT, None
+        return [*run, container, "--", *start, *(args or config["Cmd"])], self.space.folder, None
 
     def up(self, name):
         service = super().up(name)
@@ -101,9 +99,9 @@ class Containers(Compose):
         return service
 
     async def stop(self, service):
-        """Signal `dw` itself, as an engine would: buildah does not pass SIGTERM on."""
+        """Signal `dw` itself, as an engine would: buildah turns SIGTERM into SIGKILL."""
         below = psutil.Process(service.process.pid).children(recursive=True)
-        dw = next(process for process in below if "/opt/venv/bin/dw" in process.cmdline())
+        dw = next(process for process in below if "python" in process.exe())
         assert dw.uids().real == 10001
         dw.send_signal(signal.SIGTERM)
         assert await service.exited() == 0, service.log
