@@ -29,7 +29,7 @@ CallKind = Literal[
 ]
 
 
-class ClientCall(Struct, frozen=True):
+class ClientCall(Struct):
     """A call of the client, as `Interceptor.client_call` receives it.
 
     ```python
@@ -45,8 +45,23 @@ class ClientCall(Struct, frozen=True):
     workflow_id: str | None
     """None for a start with no id, and for a call that uses an activity's token."""
     args: Sequence[object]
+    """Assign to this before calling `proceed` to send other arguments."""
     headers: dict[str, str]
     """Add headers before calling `proceed`. A run keeps the headers of the call that started it."""
+    signal_args: Sequence[object] = ()
+    """The signal's arguments in a `signal_with_start`. They can be replaced like `args`."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in ("args", "signal_args"):
+            raise AttributeError(
+                f"An interceptor cannot replace call.{name}. It can assign to call.args and "
+                "call.signal_args, and add to call.headers."
+            )
+        if not isinstance(value, list | tuple):
+            raise UsageError(
+                f"call.{name} must be a list or a tuple of arguments, not {type(value).__name__}."
+            )
+        super().__setattr__(name, tuple(value))
 
 
 class ActivityCall(Struct, frozen=True):

@@ -117,6 +117,12 @@ class Execution:
         return self._state.replies
 
     @property
+    def running_updates(self) -> list[str]:
+        """The ids of the updates that have been accepted, and have no reply yet."""
+        running = () if self._handlers is None or self.closed else self._handlers.running.values()
+        return [message.id for message in running if type(message) is not SignalReceived]
+
+    @property
     def carried(self) -> tuple[Message, ...]:
         """What the next run gets after continue-as-new: signals set aside, then later messages."""
         return (*self.set_aside, *self._carried)

@@ -161,3 +161,26 @@ async def test_spans_mark_failures_and_hold_no_payload(space, traced):
         ("run Fails", None),
     ]
     assert SECRET not in "".join(span.to_json() for span in finished())
+
+
+async def test_an_interceptor_replaces_arguments_before_they_are_checked(space, client):
+    class Text(Interceptor):
+        async def client_call(self, call, proceed):
+            with pytest.raises(AttributeError, match=r"cannot replace call\.name"):
+                call.name = "other"
+            with pytest.raises(UsageError, match="a list or a tuple"):
+                call.args = "text"
+            call.args = [f"<{arg}>" for arg in call.args]
+            call.signal_args = [f"<{arg}>" for arg in call.signal_args]
+            return await proceed()
+
+    async with space.client(interceptors=Text()) as client, space.worker(vault):
+        echo = await client.start(Echo, 1)
+        assert bytes((await until(echo.history))[0].event.args) == b'["<1>"]'
+        box = await client.signal_with_start(Box, 1, id="box", signal=Box.put, signal_args=[2])
+        await box.signal(Box.put, 3)
+        assert await box.update(Box.swap, 4) == "<4>"
+        assert (await box.query(Box.peek, 5))[-3:] == ["<2>", "<3>", "<5>"]
+        await box.terminate("stop")
+        with pytest.raises(RunFailedError, match="<stop>"):
+            await box.result()

@@ -16,6 +16,7 @@ from driftway.client.errors import (
     RunNotFoundError,
     SignalRefusedError,
     UpdateFailedError,
+    UpdateNotFoundError,
     UpdateRefusedError,
 )
 from driftway.client.history_pages import EventPosition, HistoryPage
@@ -28,7 +29,8 @@ from driftway.client.schedules import (
 )
 from driftway.client.selection import Selection, Tally
 from driftway.client.snapshot import RunSnapshot
-from driftway.client.sync import SyncClient, SyncRun
+from driftway.client.sync import SyncClient, SyncRun, SyncUpdateHandle
+from driftway.client.updates import UpdateHandle
 from driftway.client.views import Description, HistoryEvent, RunPage, RunSummary
 from driftway.model.admin import (
     LoadedDefinition,
@@ -95,10 +97,13 @@ __all__ = [
     "SignalRefusedError",
     "SyncClient",
     "SyncRun",
+    "SyncUpdateHandle",
     "Tally",
     "TrafficInterval",
     "UnavailableError",
     "UpdateFailedError",
+    "UpdateHandle",
+    "UpdateNotFoundError",
     "UpdateRefusedError",
     "UsageError",
     "WorkerStatus",

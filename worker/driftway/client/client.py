@@ -25,7 +25,7 @@ from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.messages import (
     class_accepts,
     encode_args,
-    encode_call,
+    encode_signal,
     handler_label,
     message_id_of,
     send_message,
@@ -233,7 +233,12 @@ class Client:
         ```
         """
         return await self._intercepted(
-            "start", workflow, args, options, lambda: self._start(workflow, args, options)
+            "start",
+            workflow,
+            args,
+            (),
+            options,
+            lambda args, _: self._start(workflow, args, options),
         )
 
     def _intercepted(
@@ -241,15 +246,18 @@ class Client:
         kind: CallKind,
         workflow: object,
         args: Sequence[Any],
+        signal_args: Sequence[Any],
         options: Any,
-        work: Callable[[], Awaitable[Run[R]]],
+        work: Callable[[Sequence[Any], Sequence[Any]], Awaitable[Run[R]]],
     ) -> Awaitable[Run[R]]:
-        """Call `work` through the interceptors, which may add to `options["headers"]`."""
+        """Call `work` through the interceptors, which may add headers and replace arguments."""
         if (interceptors := self.settings.interceptors) is None:
-            return work()
+            return work(args, signal_args)
         headers = options["headers"] = check_headers(options.get("headers") or {}) or {}
-        call = ClientCall(kind, workflow_of(workflow)[0], options.get("id"), args, headers)
-        return interceptors.client_call(call, work)
+        call = ClientCall(
+            kind, workflow_of(workflow)[0], options.get("id"), args, headers, signal_args
+        )
+        return interceptors.client_call(call, lambda: work(call.args, call.signal_args))
 
     async def signal_with_start(
         self,
@@ -276,25 +284,23 @@ class Client:
                 "signal_with_start takes neither reuse nor if_open: it signals the open run, or "
                 "else starts one. To make a repeated call harmless, give message_id."
             )
-        name, data, _ = encode_call(signal, "signal", signal_args)
-        by_name = isinstance(signal, str) and not class_accepts(workflow, name, data)
-        message = SignalReceived(message_id_of(message_id), name, data, checked=True)
+        work = partial(self._signal_or_start, workflow, signal, message_id_of(message_id), options)
         return await self._intercepted(
-            "signal_with_start",
-            workflow,
-            args,
-            options,
-            lambda: self._signal_or_start(message, by_name, workflow, args, options),
+            "signal_with_start", workflow, args, signal_args, options, work
         )
 
     async def _signal_or_start(
         self,
-        message: SignalReceived,
-        by_name: bool,
         workflow: object,
-        args: Sequence[Any],
+        signal: object,
+        message_id: str,
         options: Any,
-    ) -> Run[R]:
+        args: Sequence[Any],
+        signal_args: Sequence[Any],
+    ) -> Run[Any]:
+        name, data = encode_signal(signal, signal_args)
+        by_name = isinstance(signal, str) and not class_accepts(workflow, name, data)
+        message = SignalReceived(message_id, name, data, checked=True)
         new, codec = self._prepare(workflow, args, options, message)
         transaction = options.get("connection")
         while True:
@@ -424,13 +430,8 @@ class Client:
         await client.complete_activity(token, decision, message_id=webhook.id)
         ```
         """
-        work = partial(
-            async_completion.complete,
-            self._connector.connection(),
-            token,
-            result,
-            message_id_of(message_id),
-        )
+        connection, id = self._connector.connection(), message_id_of(message_id)
+        work = partial(async_completion.complete, connection, token, message_id=id)
         await self._intercepted_by_token("complete_activity", result, work)
 
     async def fail_activity(
@@ -442,13 +443,8 @@ class Client:
         await client.fail_activity(token, "The reviewer declined")
         ```
         """
-        work = partial(
-            async_completion.fail,
-            self._connector.connection(),
-            token,
-            error,
-            message_id_of(message_id),
-        )
+        connection, id = self._connector.connection(), message_id_of(message_id)
+        work = partial(async_completion.fail, connection, token, message_id=id)
         await self._intercepted_by_token("fail_activity", error, work)
 
     async def heartbeat_activity(self, token: str, progress: object = None) -> None:
@@ -460,15 +456,16 @@ class Client:
         await client.heartbeat_activity(token, {"pages": 12})
         ```
         """
-        work = partial(async_completion.heartbeat, self._connector.connection(), token, progress)
+        work = partial(async_completion.heartbeat, self._connector.connection(), token)
         await self._intercepted_by_token("heartbeat_activity", progress, work)
 
     def _intercepted_by_token(
-        self, kind: CallKind, value: object, work: Callable[[], Awaitable[None]]
+        self, kind: CallKind, value: object, work: Callable[[Any], Awaitable[None]]
     ) -> Awaitable[None]:
         if (interceptors := self.settings.interceptors) is None:
-            return work()
-        return interceptors.client_call(ClientCall(kind, "", None, (value,), {}), work)
+            return work(value)
+        call = ClientCall(kind, "", None, (value,), {})
+        return interceptors.client_call(call, lambda: work(*call.args))
 
     async def set_limits(self, queue: str, **limits: Unpack[LimitOptions]) -> QueueLimits:
         """Limit a queue's activities across the fleet. Limits that are not given stay unchanged.

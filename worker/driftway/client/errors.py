@@ -96,6 +96,10 @@ class UpdateFailedError(CausedError):
     cause: ApplicationError
 
 
+class UpdateNotFoundError(DriftwayError, LookupError):
+    """The run has no update with this message id."""
+
+
 class QueryFailedError(CausedError):
     """The query's handler raised an exception, which `cause` describes."""
 

@@ -15,7 +15,7 @@ from driftway.model.errors import PayloadError
 from driftway.model.ids import new_id
 from driftway.model.limits import UNREAD_MESSAGES
 from driftway.model.names import check_name
-from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped_args
+from driftway.model.payloads.serializer import encode_untyped_args
 from driftway.model.payloads.signatures import Signature
 from driftway.store.writes import runs
 from driftway.store.writes.external_transactions import ExternalConnection
@@ -24,7 +24,7 @@ from driftway.store.writes.runs import (
     MessageIdConflict,
     MessageRefused,
 )
-from driftway.workflow.declare import HandlerKind, handler_of, interface_of
+from driftway.workflow.declare import handler_of, interface_of
 
 
 def encode_args(name: str, signature: Signature | None, args: Sequence[object]) -> Raw:
@@ -32,13 +32,10 @@ def encode_args(name: str, signature: Signature | None, args: Sequence[object]) 
     return encode_untyped_args(args, name) if signature is None else signature.encode(args)
 
 
-def encode_call(
-    handler: object, kind: HandlerKind, args: Sequence[object]
-) -> tuple[str, Raw, Serializer]:
-    """Return a handler's name, its arguments as JSON, and the codec for its result."""
-    name, signature = handler_of(handler, kind)
-    codec = UNTYPED if signature is None else signature.result
-    return name, encode_args(name, signature, args), codec
+def encode_signal(handler: object, args: Sequence[object]) -> tuple[str, Raw]:
+    """Return a signal's name, and its arguments as JSON."""
+    name, signature = handler_of(handler, "signal")
+    return name, encode_args(name, signature, args)
 
 
 def class_accepts(workflow: object, signal: str, args: Raw) -> bool:

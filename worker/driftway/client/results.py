@@ -44,6 +44,8 @@ class ResultWaiter:
         self._database = database
         self._watcher = watcher
         self._waiters: dict[Key, list[asyncio.Future[RunStatus | str]]] = {}
+        self._until_accepted: set[asyncio.Future[RunStatus | str]] = set()
+        """Those of the waiters that need only the start of an update's handler."""
         self._checks: Batcher[Key] = Batcher(self._check, self.fail)
         self._watches: Batcher[Key] = Batcher(self._watch, self.fail)
         self._early: OrderedDict[Key, tuple[int, str | None]] = OrderedDict()
@@ -53,11 +55,13 @@ class ResultWaiter:
         self.checkpoint = 0
         """Read this before the write that asks for a push, and then pass it to `wait`."""
 
-    async def wait(self, key: Key, checkpoint: int | None) -> RunStatus | str:
+    async def wait(
+        self, key: Key, checkpoint: int | None, until_accepted: bool = False
+    ) -> RunStatus | str:
         """Return the pushed outcome or reply as JSON, or else the run's status from Postgres.
 
         With no `checkpoint`, the client has not yet asked for a push, so this registers it as a
-        watcher.
+        watcher. With `until_accepted`, it returns as soon as an update's handler has started.
         """
         early = self._early.pop(key, None)
         if checkpoint is not None and early is not None and early[1] is not None:
@@ -65,6 +69,8 @@ class ResultWaiter:
         future: asyncio.Future[RunStatus | str] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(key, [])
         waiters.append(future)
+        if until_accepted:
+            self._until_accepted.add(future)
         if checkpoint is None:
             self._watches.add(key)
         elif early is not None or checkpoint < self._lost_through:
@@ -73,6 +79,7 @@ class ResultWaiter:
             return await future
         finally:
             waiters.remove(future)
+            self._until_accepted.discard(future)
             if not waiters:
                 del self._waiters[key]
 
@@ -110,7 +117,7 @@ class ResultWaiter:
 
     async def _watch(self, keys: list[Key]) -> None:
         with contextlib.suppress(LockTimeoutError):  # Without a watch, polling finds the result.
-            await runs.watch(self._database, [run for run, _ in keys], self._watcher)
+            await runs.watch(self._database, keys, self._watcher)
         await self._check(keys)
 
     async def _check(self, keys: list[Key]) -> None:
@@ -122,8 +129,18 @@ class ResultWaiter:
             else:
                 self._resolve(key, status)
 
+    def ends_a_wait(self, status: RunStatus) -> bool:
+        """Return whether any waiting call will return once it sees this status."""
+        return bool(self._answered((status.run, status.message_id), status))
+
+    def _answered(self, key: Key, answer: RunStatus | str) -> list[asyncio.Future[RunStatus | str]]:
+        waiters = self._waiters.get(key, [])
+        if isinstance(answer, str) or answer.status != "running" or answer.reply is not None:
+            return waiters
+        return [future for future in waiters if future in self._until_accepted]
+
     def _resolve(self, key: Key, answer: RunStatus | str) -> None:
-        for future in self._waiters.get(key, ()):
+        for future in self._answered(key, answer):
             if not future.done():
                 future.set_result(answer)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import (
     Any,
     Generic,
@@ -11,22 +12,23 @@ from typing import (
     overload,
 )
 
-from msgspec import Raw
-
 from driftway.client import errors, reset
 from driftway.client.connection import Connection
 from driftway.client.connector import Connector
 from driftway.client.describe import describe
 from driftway.client.history import export_of, history_of
-from driftway.client.messages import encode_call, message_id_of, send_message
+from driftway.client.messages import encode_args, message_id_of, send_message
+from driftway.client.timeouts import with_timeout
+from driftway.client.updates import UpdateHandle, send_update
 from driftway.client.views import Description, HistoryEvent
 from driftway.model import events as e
 from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.exports import Export
 from driftway.model.failures import storable
 from driftway.model.interceptors import CallKind, ClientCall
-from driftway.model.names import Duration, check_duration
+from driftway.model.names import Duration, check_name
 from driftway.model.payloads.serializer import UNTYPED, Serializer
+from driftway.model.payloads.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.routing.fleet import capable
 from driftway.store.reads import run_rows
@@ -34,6 +36,7 @@ from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.writes import runs
 from driftway.store.writes.external_transactions import ExternalConnection
+from driftway.workflow.declare import handler_of
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -42,18 +45,6 @@ Ts = TypeVarTuple("Ts")
 QUERY_SECONDS = 10.0
 EXPLAIN_SECONDS = 0.25
 """After `result` times out, how long to spend checking whether any worker serves it."""
-
-
-async def _with_timeout(
-    timeout: Duration, work: Callable[[], Awaitable[T]], on_timeout: Exception
-) -> T:
-    try:
-        async with asyncio.timeout(check_duration(timeout, "timeout")) as limit:
-            return await work()
-    except TimeoutError:
-        if limit.expired():
-            raise on_timeout from None
-        raise
 
 
 class Run(Generic[R]):
@@ -104,7 +95,7 @@ class Run(Generic[R]):
                 f"Run {self.id} is still open. It keeps running; wait again later."
             )
             try:
-                return await _with_timeout(timeout, self.result, on_timeout)
+                return await with_timeout(timeout, self.result, on_timeout)
             except TimeoutError:
                 raise await self._no_worker_error() or on_timeout from None
         connection = self._connector.connection()
@@ -177,19 +168,19 @@ class Run(Generic[R]):
         await run.signal(ApprovePublication.decide, decision, message_id=request.id)
         ```
         """
-        name, data, _ = encode_call(handler, "signal", args)
-        message = e.SignalReceived(message_id_of(message_id), name, data, checked=True)
+        name, signature = handler_of(handler, "signal")
+        id = message_id_of(message_id)
         await self._intercepted(
             "signal",
             name,
             args,
-            lambda: send_message(
+            lambda args: send_message(
                 self._connector,
                 self.id,
                 self._chain,
-                message,
+                e.SignalReceived(id, name, encode_args(name, signature, args), checked=True),
                 transaction=connection,
-                by_name=isinstance(handler, str),
+                by_name=signature is None,
             ),
         )
 
@@ -236,50 +227,108 @@ class Run(Generic[R]):
         count = await run.update(Cart.add, item)
         ```
         """
-        name, data, codec = encode_call(handler, "update", args)
-        message = e.UpdateReceived(message_id_of(message_id), name, data)
-        return await self._intercepted(
-            "update",
-            name,
-            args,
-            lambda: self._update_and_decode(timeout, message, codec, isinstance(handler, str)),
-        )
+        return await self._update(handler, args, message_id, timeout, until_accepted=False)
 
-    async def _update_and_decode(
-        self, timeout: Duration | None, message: e.UpdateReceived, codec: Serializer, by_name: bool
-    ) -> Any:
-        if timeout is None:
-            return codec.decode(await self._update(message, by_name))
-        on_timeout = TimeoutError(
-            f"The update {message.name!r} has no answer yet, and may still be handled. "
-            f"To wait for it, send it again with the message id {message.id!r}."
-        )
-        return codec.decode(
-            await _with_timeout(timeout, lambda: self._update(message, by_name), on_timeout)
-        )
+    @overload
+    async def start_update(
+        self,
+        handler: Callable[[Any, *Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> UpdateHandle[T]: ...
+    @overload
+    async def start_update(
+        self,
+        handler: Callable[[Any, *Ts], T],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> UpdateHandle[T]: ...
+    @overload
+    async def start_update(
+        self,
+        handler: str,
+        /,
+        *args: object,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> UpdateHandle[Any]: ...
+    async def start_update(  # type: ignore[misc]
+        self,
+        handler: Any,
+        /,
+        *args: Any,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> UpdateHandle[Any]:
+        """Send an update, and wait only until its validator has passed and its handler has started.
 
-    async def _update(self, message: e.UpdateReceived, by_name: bool) -> Raw:
-        connection = self._connector.connection()
-        if not connection.listening:
-            await connection.listen()
-        checkpoint = connection.results.checkpoint
-        accepted = await send_message(
-            self._connector, self.id, self._chain, message, watcher=connection.id, by_name=by_name
+        Raises `UpdateRefusedError` if the run refuses it. The handle gives the handler's result.
+
+        ```python
+        update = await run.start_update(Order.refund, amount, message_id="refund-1")
+        ```
+        """
+        handle: UpdateHandle[Any] = await self._update(
+            handler, args, message_id, timeout, until_accepted=True
         )
-        key = (accepted.run, message.id)
-        answer = await connection.results.wait(key, None if accepted.duplicate else checkpoint)
-        if not isinstance(answer, str):
-            if answer.reply is None:
-                self._outcome(answer)
-                raise errors.closed(self.id)
-            answer = answer.reply
-        reply = self._connector.settings.envelope.read(e.decode_reply, answer)
-        if isinstance(reply, e.UpdateCompleted):
-            return reply.result
-        failure, what = reply.failure, f"The update {message.name!r}"
-        if isinstance(reply, e.UpdateRefused):
-            raise errors.UpdateRefusedError(f"{what} was refused: {failure}", failure)
-        raise errors.UpdateFailedError(f"{what} failed: {failure}", failure)
+        return handle
+
+    @overload
+    def get_update(self, message_id: str) -> UpdateHandle[Any]: ...
+    @overload
+    def get_update(
+        self, message_id: str, handler: Callable[..., Awaitable[T]]
+    ) -> UpdateHandle[T]: ...
+    @overload
+    def get_update(self, message_id: str, handler: Callable[..., T]) -> UpdateHandle[T]: ...
+    def get_update(self, message_id: str, handler: Any = None) -> UpdateHandle[Any]:
+        """Return a handle on an earlier update, with no I/O. Pass its handler for a typed result.
+
+        ```python
+        receipt = await run.get_update("refund-1", Order.refund).result()
+        ```
+        """
+        signature = None if handler is None else handler_of(handler, "update")[1]
+        codec = UNTYPED if signature is None else signature.result
+        id = check_name(message_id, "message id")
+        return UpdateHandle(self._connector, self.id, self._chain, id, codec)
+
+    def _update(
+        self,
+        handler: object,
+        args: Sequence[object],
+        message_id: str | None,
+        timeout: Duration | None,
+        until_accepted: bool,
+    ) -> Awaitable[Any]:
+        name, signature = handler_of(handler, "update")
+        id, codec = message_id_of(message_id), UNTYPED if signature is None else signature.result
+
+        async def send(args: Sequence[object]) -> Any:
+            work = partial(
+                send_update,
+                self._connector,
+                self.id,
+                self._chain,
+                e.UpdateReceived(id, name, encode_args(name, signature, args)),
+                by_name=signature is None,
+                until_accepted=until_accepted,
+            )
+            on_timeout = TimeoutError(
+                f"The update {name!r} has no answer yet, and may still be handled. "
+                f"To wait for it, send it again with the message id {id!r}."
+            )
+            chain, result = await with_timeout(timeout, work, on_timeout)
+            if until_accepted:
+                return UpdateHandle(self._connector, self.id, chain, id, codec)
+            assert result is not None
+            return codec.decode(result)
+
+        return self._intercepted("update", name, args, send)
 
     @overload
     async def query(
@@ -296,18 +345,22 @@ class Run(Generic[R]):
         status = await run.query(ApprovePublication.status)
         ```
         """
-        name, data, codec = encode_call(handler, "query", args)
+        name, signature = handler_of(handler, "query")
         return await self._intercepted(
-            "query", name, args, lambda: self._query(name, data, codec, timeout)
+            "query", name, args, partial(self._query, name, signature, timeout)
         )
 
-    async def _query(self, name: str, data: Raw, codec: Serializer, timeout: Duration) -> Any:
+    async def _query(
+        self, name: str, signature: Signature | None, timeout: Duration, args: Sequence[object]
+    ) -> Any:
+        data = encode_args(name, signature, args)
+        codec = UNTYPED if signature is None else signature.result
         run, queries = await self._find(to_query=True), await self._connector.connection().queries()
         on_timeout = errors.NoWorkerError(
             f"No worker answered the query {name!r} in time. Check the workers, or wait longer."
         )
         return codec.decode(
-            await _with_timeout(timeout, lambda: queries.ask(run, name, data), on_timeout)
+            await with_timeout(timeout, lambda: queries.ask(run, name, data), on_timeout)
         )
 
     async def cancel(self, reason: str = "") -> None:
@@ -317,13 +370,11 @@ class Run(Generic[R]):
         await run.cancel("The customer withdrew the order")
         ```
         """
+        await self._intercepted("cancel", "", (reason,), lambda args: self._cancel(*args))
+
+    async def _cancel(self, reason: str) -> None:
         message = e.CancelRequested(storable(reason))
-        await self._intercepted(
-            "cancel",
-            "",
-            (reason,),
-            lambda: send_message(self._connector, self.id, self._chain, message),
-        )
+        await send_message(self._connector, self.id, self._chain, message)
 
     async def terminate(self, reason: str = "") -> None:
         """Close the run immediately. None of its code runs, so nothing is undone.
@@ -332,7 +383,7 @@ class Run(Generic[R]):
         await run.terminate("Started by mistake")
         ```
         """
-        await self._intercepted("terminate", "", (reason,), lambda: self._terminate(reason))
+        await self._intercepted("terminate", "", (reason,), lambda args: self._terminate(*args))
 
     async def _terminate(self, reason: str) -> None:
         connection, run = self._connector.connection(), await self._find_open()
@@ -413,11 +464,17 @@ class Run(Generic[R]):
         return await export_of(await self._connector.database(), run)
 
     def _intercepted(
-        self, kind: CallKind, name: str, args: Sequence[object], work: Callable[[], Awaitable[T]]
+        self,
+        kind: CallKind,
+        name: str,
+        args: Sequence[object],
+        work: Callable[[Sequence[Any]], Awaitable[T]],
     ) -> Awaitable[T]:
+        """Call `work` through the interceptors, with the arguments as they have left them."""
         if (interceptors := self._connector.settings.interceptors) is None:
-            return work()
-        return interceptors.client_call(ClientCall(kind, name, self.id, args, {}), work)
+            return work(args)
+        call = ClientCall(kind, name, self.id, args, {})
+        return interceptors.client_call(call, lambda: work(call.args))
 
     async def _find(self, chain: str | None = None, *, to_query: bool = False) -> RunRow:
         database = await self._connector.database()

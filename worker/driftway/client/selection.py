@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from driftway.client.connector import Connector
 from driftway.client.errors import InboxFullError, RunClosedError, RunNotFoundError
-from driftway.client.messages import encode_call
+from driftway.client.messages import encode_signal
 from driftway.client.run import Run
 from driftway.client.views import RunSummary, summary_of
 from driftway.model.errors import UsageError
@@ -63,7 +63,7 @@ class Selection:
     async def signal(self, handler: Any, /, *args: object, message_id: str | None = None) -> Tally:
         """Signal each run. With a `message_id`, repeating the call signals no run twice."""
         if isinstance(handler, str):  # Refuse the signal before any run has it.
-            name, data, _ = encode_call(handler, "signal", args)
+            name, data = encode_signal(handler, args)
             known_builds = self._connector.connection().known_builds
             for type in sorted({run.type for run in self.runs}):
                 await known_builds.check(type, SignalReceived("", name, data))

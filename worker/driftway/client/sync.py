@@ -28,6 +28,7 @@ from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
 from driftway.client.snapshot import RunSnapshot
+from driftway.client.updates import UpdateHandle
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
 from driftway.model.config.settings import Settings, read_variable
 from driftway.model.errors import UsageError
@@ -70,6 +71,18 @@ def _sync_handle_in_error(client: "SyncClient") -> Iterator[None]:
     except AlreadyStartedError as error:
         error.run = SyncRun(error.run, client)
         raise
+
+
+class SyncUpdateHandle(Generic[R]):
+    """An `UpdateHandle` whose `result` blocks."""
+
+    def __init__(self, inner: UpdateHandle[R], client: "SyncClient") -> None:
+        self.id, self.workflow_id = inner.id, inner.workflow_id
+        self._inner = inner
+        self._client = client
+
+    def result(self, timeout: Duration | None = None) -> R:
+        return loop_thread().call(self._inner.result(timeout))
 
 
 class SyncRun(Generic[R]):
@@ -124,6 +137,48 @@ class SyncRun(Generic[R]):
     ) -> Any: ...
     def update(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         return loop_thread().call(self._inner.update(*args, **options))
+
+    @overload
+    def start_update(
+        self,
+        handler: Callable[[Any, *Ts], Awaitable[T]],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> SyncUpdateHandle[T]: ...
+    @overload
+    def start_update(
+        self,
+        handler: Callable[[Any, *Ts], T],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> SyncUpdateHandle[T]: ...
+    @overload
+    def start_update(
+        self,
+        handler: str,
+        /,
+        *args: object,
+        message_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> SyncUpdateHandle[Any]: ...
+    def start_update(self, *args: Any, **options: Any) -> SyncUpdateHandle[Any]:  # type: ignore[misc]
+        started = loop_thread().call(self._inner.start_update(*args, **options))
+        return SyncUpdateHandle(started, self._client)
+
+    @overload
+    def get_update(self, message_id: str) -> SyncUpdateHandle[Any]: ...
+    @overload
+    def get_update(
+        self, message_id: str, handler: Callable[..., Awaitable[T]]
+    ) -> SyncUpdateHandle[T]: ...
+    @overload
+    def get_update(self, message_id: str, handler: Callable[..., T]) -> SyncUpdateHandle[T]: ...
+    def get_update(self, message_id: str, handler: Any = None) -> SyncUpdateHandle[Any]:
+        return SyncUpdateHandle(self._inner.get_update(message_id, handler), self._client)
 
     @overload
     def query(

@@ -253,9 +253,12 @@ class WorkflowEnvironment:
 
     async def _test_can_resume(self) -> bool:
         """Return whether the test is about to resume, in which case a skip would go too far."""
-        keys = connector_of(self.client).connection().results.keys()
+        waiting = connector_of(self.client).connection().results
+        if not (keys := waiting.keys()):
+            return True
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
-        return not keys or bool(await run_rows.statuses(self._database, runs, messages))
+        statuses = await run_rows.statuses(self._database, runs, messages)
+        return waiting.keys() != keys or any(map(waiting.ends_a_wait, statuses))
 
 
 async def _cancel(task: "asyncio.Task[None]") -> None:

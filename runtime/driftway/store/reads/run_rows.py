@@ -66,6 +66,14 @@ class RunStatus(Struct, frozen=True, gc=False):
     outcome: str | None
     block: str | None
     reply: str | None
+    handler_started: bool
+
+
+class UpdateRow(Struct, frozen=True):
+    run: str
+    name: str | None
+    """The handler's name. None if the run has no such update, and empty if it was not stored."""
+    reply: str | None
 
 
 class TaskRow(Struct, frozen=True):
@@ -110,6 +118,13 @@ ORDER BY closed_at IS NOT NULL, parent_step
 """
 _BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
 _STATUSES = "SELECT * FROM driftway.poll_results($1, $2)"
+_UPDATE = """
+SELECT r.id::text,
+       CASE WHEN x.watcher IS NOT NULL THEN coalesce(substring(x.handler FROM ' (.*)'), '') END,
+       x.reply
+FROM driftway.runs r LEFT JOIN driftway.receipts x ON x.run_id = r.id AND x.message_id = $3
+WHERE r.id = (SELECT coalesce($2, driftway.latest_run($1)))
+"""
 _HISTORY = """
 SELECT driftway.epoch_seconds(at), events FROM driftway.history
 WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
@@ -174,8 +189,16 @@ async def bodies(database: Database, run: RunRow) -> RunBodies:
 async def statuses(
     database: Database, runs: Sequence[str], message_ids: Sequence[str | None]
 ) -> list[RunStatus]:
-    """Return the status of each run that has closed, is blocked, or has replied to its message."""
+    """Return the status of each run that has closed, is blocked, or has accepted its update."""
     return [RunStatus(*row) for row in await database.fetch(_STATUSES, runs, message_ids)]
+
+
+async def find_update(
+    database: Database, workflow_id: str, chain: str | None, message_id: str
+) -> UpdateRow | None:
+    """Look for an update in `chain`, or the workflow id's latest run. None if there is no run."""
+    rows = await database.fetch(_UPDATE, workflow_id, chain, message_id)
+    return UpdateRow(*rows[0]) if rows else None
 
 
 async def history(database: Database, run: RunRow, *, redact: bool = False) -> list[Turn]:

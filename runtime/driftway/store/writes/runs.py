@@ -118,7 +118,7 @@ SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
 _START = f"SELECT * FROM driftway.create_runs({', '.join(f'${n}' for n in range(1, 14))})"
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
 _SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
-_WATCH = "SELECT driftway.watch_runs($1, $2)"
+_WATCH = "SELECT driftway.watch_runs($1, $2, $3)"
 _END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
 _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
@@ -210,9 +210,10 @@ def _closing_event(cancel: str) -> str | None:
     return to_text(WorkflowCancelled(request.reason))
 
 
-async def watch(database: Database, runs: Sequence[str], watcher: str) -> None:
-    """Have the client `watcher` notified when these runs close or block."""
-    await database.fetch(_WATCH, runs, watcher, may_split=True)
+async def watch(database: Database, keys: Sequence[tuple[str, str | None]], watcher: str) -> None:
+    """Have the client `watcher` notified when these runs close or block, or reply to an update."""
+    runs, message_ids = zip(*keys, strict=True)
+    await database.fetch(_WATCH, runs, message_ids, watcher, may_split=True)
 
 
 async def end(

@@ -162,7 +162,8 @@ class NewAttributes(Struct, frozen=True):
 class NewReply(Struct, frozen=True):
     run: str
     id: str
-    body: str
+    body: str | None
+    """None if the update's handler has only started."""
 
 
 class Continuation(Struct, frozen=True):

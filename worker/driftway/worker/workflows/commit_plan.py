@@ -125,6 +125,7 @@ def plan(
     # Postgres takes them from the events instead, which it can do only if there is no codec.
     calls_in_events = text is not None and len(text) > BATCH_BYTES and encode is e.to_text
     encode_call = _call_ending if calls_in_events else encode
+    updates: set[str] = set()
     for event in events:
         if type(event) in _HISTORY_ONLY:
             continue
@@ -141,12 +142,17 @@ def plan(
             _extras(commit).children.append(_child(cached, event, encode))
         elif type(event) is e.ChildCancelRequested:
             _extras(commit).child_cancels.append(t.Cancel(row.id, event.run_id))
+        elif type(event) is e.UpdateReceived:
+            updates.add(event.id)
         elif type(event) is e.VersionMarkerRecorded:
             if not (versions := _extras(commit).versions):
                 versions.append(t.NewVersions(row.id, {}))
             versions[0].versions[event.change_id] = event.version
         elif type(event) is e.AttributesSet:
             _extras(commit).attributes.append(t.NewAttributes(row.id, event.attributes))
+    if updates:
+        for id in updates.intersection(execution.running_updates):
+            _extras(commit).replies.append(t.NewReply(row.id, id, None))
     for reply in execution.replies:
         _extras(commit).replies.append(t.NewReply(row.id, reply.id, encode(reply)))
     if execution.closed:

@@ -43,3 +43,6 @@ CREATE TABLE driftway.ended_leases (
     isolated text[] NOT NULL DEFAULT '{}'      -- The runs or tasks that it had in isolation.
 );
 CREATE INDEX ended_leases_with_tasks ON driftway.ended_leases (worker) WHERE has_tasks;
+
+-- Set for an update whose handler was still running at the end of the turn that accepted it.
+ALTER TABLE driftway.receipts ADD handler_started boolean;

@@ -94,7 +94,8 @@ BEGIN
                      r (run uuid, id text, body text)
                  WHERE r.run = ANY (_committed) LOOP
         RETURN QUERY
-        UPDATE driftway.receipts SET reply = _each.body
+        UPDATE driftway.receipts
+        SET reply = coalesce(_each.body, reply), handler_started = handler_started OR _each.body IS NULL
         WHERE run_id = _each.run AND message_id = _each.id AND watcher IS NOT NULL
         RETURNING 'tell', run_id::text, _each.id, watcher, NULL;
     END LOOP;
