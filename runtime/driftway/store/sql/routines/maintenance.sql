@@ -94,7 +94,7 @@ BEGIN
         END IF;
         DELETE FROM driftway.ended_leases WHERE worker = ANY (ARRAY(
             SELECT worker FROM driftway.ended_leases
-            WHERE NOT has_tasks AND ended_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED));
+            WHERE NOT has_tasks AND ended_at < now() - interval '24 hours' FOR UPDATE SKIP LOCKED));
     ELSE
         UPDATE driftway.ended_leases SET has_tasks = false WHERE worker = _worker AND has_tasks;
         IF NOT FOUND THEN
