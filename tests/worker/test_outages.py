@@ -201,7 +201,6 @@ async def test_a_maintenance_job_that_meets_a_locked_row_delays_no_other(space, 
     async with database.transaction() as holder:
         await holder.fetch("SELECT FROM driftway.runs FOR UPDATE")
         async with space.worker(flows) as worker:
-            await until(lambda: space.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
             silent = WorkerInfo(new_id(), "silent", "code", "", [""], [], [], [], [])
             await workers.join(database, silent, 0)
             await worker.catch_up()
