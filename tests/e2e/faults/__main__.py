@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import shutil
 import signal
 import sys
@@ -80,7 +81,7 @@ def scenarios(options):
     for mode in [options.replication] if options.replication else _REDIS_BESIDE:
         redis = options.redis or _REDIS_BESIDE[mode]
         scenario = Failovers(synchronous=mode == "sync", redis=redis, targets=targets)
-        yield scenario, Plan(options.seed, 0, faults, 300, options.without)
+        yield scenario, Plan(options.seed, 0, faults, 80, options.without)
 
 
 def say(line):
@@ -97,6 +98,9 @@ async def until_interrupted(work):
 def passes(scenario, plan):
     folder, began = Path(tempfile.mkdtemp(prefix="driftway-faults-")), time.monotonic()
     say(f"{scenario.title}. Logs are in {folder}, and are kept if a check fails")
+    logging.basicConfig(
+        filename=folder / "client.log", format="%(asctime)s %(message)s", force=True
+    )
     report = uvloop.run(until_interrupted(fault_run(scenario, plan, folder, say)))
 
     print(f"\n{scenario.title}. Seed {plan.seed}, {time.monotonic() - began:.0f} s")

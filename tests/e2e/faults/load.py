@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from driftway.client import (
+    NoWorkerError,
     RunBlockedError,
     RunClosedError,
     RunFailedError,
@@ -111,7 +112,7 @@ class Load:
         )
         approved = None
         while approved is None:
-            with suppress(TimeoutError):
+            with suppress(NoWorkerError):
                 approved = await retrying(lambda: run.query("is_approved", timeout=1))
         if approved:
             self.wrong_replies.append(f"{run.id}: a query saw a signal that was never sent")

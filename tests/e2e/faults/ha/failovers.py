@@ -27,6 +27,13 @@ _STARTS_PER_SECOND = 10
 _LARGE_EVERY = 40
 _LEDGERS = 30
 _GIVE_UP_SECONDS = 60
+# Runs of these types never wait for a message, or for more than a moment.
+_NOT_RESUMED = """
+SELECT r.workflow_id FROM driftway.runs r
+LEFT JOIN driftway.history h ON h.run_id = r.id AND h.seq = r.seq
+WHERE r.closed_at IS NULL AND r.type IN ('Chain', 'Fan', 'Booking', 'Bulk')
+  AND coalesce(pg_xact_commit_timestamp(h.xmin), r.started_at) < to_timestamp($1)
+"""
 
 
 def schedule(seed, count, targets):
@@ -54,6 +61,7 @@ class Failovers:
         self._redis_group = REDIS_GROUPS[redis]
         self._targets = targets
         self._resumed_after = defaultdict(list)
+        self._laggards = []
 
     @asynccontextmanager
     async def servers(self, folder):
@@ -83,7 +91,8 @@ class Failovers:
         return counts
 
     async def drive(self, run):
-        self._load, plan, stop = run.load, run.plan, asyncio.Event()
+        self._load, self._database = run.load, run.database
+        plan, stop = run.plan, asyncio.Event()
         await self._time_to_resume(time.time())  # The first calls open connections.
         async with asyncio.TaskGroup() as group:
             group.create_task(self._start_runs(group, plan.in_flight, stop))
@@ -99,7 +108,8 @@ class Failovers:
                 outcome = f"fault {position}: {kind} {target}, work resumed after {resumed:.1f} s"
                 run.log(outcome)
                 if resumed > RESUME_SECONDS:
-                    self.violations[RESUMES].append(outcome)
+                    last = ", ".join(self._laggards[:5]) or "a new run"
+                    self.violations[RESUMES].append(f"{outcome}; the last to move: {last}")
                 if position == (plan.faults + 1) // 2:
                     await self._postgres.healthy_leader()  # A lost promotion would not be retried.
                     await run.roll_out()
@@ -167,7 +177,11 @@ class Failovers:
         return polls[-2]
 
     async def _time_to_resume(self, since):
-        """Return the seconds until every worker has taken a new run from start to result."""
+        """Return the seconds until each worker has finished a new run, and each open run moved."""
+        self._laggards = []
         with anyio.move_on_after(_GIVE_UP_SECONDS):
             await asyncio.gather(*(self._load.probe(name, ROLES[name].build) for name in ROLES))
+            while rows := await self._database.fetch(_NOT_RESUMED, since):
+                self._laggards = [id for (id,) in rows]
+                await asyncio.sleep(0.1)
         return time.time() - since

@@ -52,7 +52,8 @@ def patroni_python():
     """A Python that has Patroni and psutil, and that the user who runs Postgres can run."""
     python = fetched("python=3.12") / "python"
     # Copied, because that user may not be allowed to read links into uv's cache.
-    install = ["pip", "install", "--quiet", "--link-mode=copy", "--python", python, _PATRONI]
+    install = ["pip", "install", "--quiet", "--link-mode=copy", "--compile-bytecode"]
+    install += ["--python", python, _PATRONI]
     subprocess.run([ROOT / "scripts" / "uv", *install], check=True, umask=0o022)
     return python
 
