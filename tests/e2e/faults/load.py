@@ -104,19 +104,22 @@ class Load:
         await retrying(lambda: run.signal("approve", message_id="approve"))
         await self._finish(run)
 
-    async def probe(self, queue, marker):
+    async def probe(self, queue, marker, on_step):
         """Take a run through activities, a query and a signal. Only Redis can carry the query."""
         name, start = f"probe-{next(self._probes)}", Acknowledged("Approval", 1)
         run = await self._start_until_acknowledged(
             name, start, True, compatibility=marker, queue=queue
         )
+        on_step("starts")
         approved = None
         while approved is None:
             with suppress(NoWorkerError):
                 approved = await retrying(lambda: run.query("is_approved", timeout=1))
         if approved:
             self.wrong_replies.append(f"{run.id}: a query saw a signal that was never sent")
+        on_step("queries")
         await self._approve(run)
+        on_step("results")
 
     async def one_large(self, number):
         """Like `one`, with a payload of up to the limit, which does not compress."""

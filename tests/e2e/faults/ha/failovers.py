@@ -29,7 +29,7 @@ _LEDGERS = 30
 _GIVE_UP_SECONDS = 60
 # Runs of these types never wait for a message, or for more than a moment.
 _NOT_RESUMED = """
-SELECT r.workflow_id FROM driftway.runs r
+SELECT FROM driftway.runs r
 LEFT JOIN driftway.history h ON h.run_id = r.id AND h.seq = r.seq
 WHERE r.closed_at IS NULL AND r.type IN ('Chain', 'Fan', 'Booking', 'Bulk')
   AND coalesce(pg_xact_commit_timestamp(h.xmin), r.started_at) < to_timestamp($1)
@@ -61,7 +61,6 @@ class Failovers:
         self._redis_group = REDIS_GROUPS[redis]
         self._targets = targets
         self._resumed_after = defaultdict(list)
-        self._laggards = []
 
     @asynccontextmanager
     async def servers(self, folder):
@@ -102,14 +101,16 @@ class Failovers:
             for position, (kind, target, seconds) in enumerate(
                 schedule(plan.seed, plan.faults, self._targets), 1
             ):
-                resumed = await self._fail_over(group, self._groups[target], kind, seconds)
+                resumed, parts = await self._fail_over(group, self._groups[target], kind, seconds)
                 self.done[f"{kind} {target}"] += 1
                 self._resumed_after[target].append(resumed)
-                outcome = f"fault {position}: {kind} {target}, work resumed after {resumed:.1f} s"
+                detail = ", ".join(f"{part} {parts[part]:.1f}" for part in parts)
+                outcome = (
+                    f"fault {position}: {kind} {target}, resumed in {resumed:.1f} s ({detail})"
+                )
                 run.log(outcome)
                 if resumed > RESUME_SECONDS:
-                    last = ", ".join(self._laggards[:5]) or "a new run"
-                    self.violations[RESUMES].append(f"{outcome}; the last to move: {last}")
+                    self.violations[RESUMES].append(outcome)
                 if position == (plan.faults + 1) // 2:
                     await self._postgres.healthy_leader()  # A lost promotion would not be retried.
                     await run.roll_out()
@@ -127,7 +128,7 @@ class Failovers:
             await asyncio.sleep(1 / _STARTS_PER_SECOND)
 
     async def _fail_over(self, tasks, group, kind, seconds):
-        """Replace the group's leader, and return the seconds from the promotion to resumed work."""
+        """Replace the group's leader, and time the work's resumption from the promotion."""
         leader, loss = await group.healthy_leader(), None
         if kind == "switch":
             tasks.create_task(group.switch(leader))
@@ -177,11 +178,21 @@ class Failovers:
         return polls[-2]
 
     async def _time_to_resume(self, since):
-        """Return the seconds until each worker has finished a new run, and each open run moved."""
-        self._laggards = []
+        """Wait until each worker has finished a new run, and each open run has moved.
+
+        Return the seconds that each part of that took, and the whole.
+        """
+        seconds = {}
+
+        def note(part):
+            seconds[part] = time.time() - since
+
+        async def open_runs_move():
+            while await self._database.fetch(_NOT_RESUMED, since):
+                await asyncio.sleep(0.2)
+            note("open runs")
+
         with anyio.move_on_after(_GIVE_UP_SECONDS):
-            await asyncio.gather(*(self._load.probe(name, ROLES[name].build) for name in ROLES))
-            while rows := await self._database.fetch(_NOT_RESUMED, since):
-                self._laggards = [id for (id,) in rows]
-                await asyncio.sleep(0.1)
-        return time.time() - since
+            probes = (self._load.probe(name, role.build, note) for name, role in ROLES.items())
+            await asyncio.gather(open_runs_move(), *probes)
+        return time.time() - since, seconds

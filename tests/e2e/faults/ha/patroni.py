@@ -81,7 +81,6 @@ class _Node(Machine):
                     for database in ("all", "replication")
                 ],
                 "basebackup": [{"checkpoint": "fast"}, "no-sync"],
-                "rewind": ["no-sync"],
                 "remove_data_directory_on_rewind_failure": True,
                 "parameters": {
                     "unix_socket_directories": "",
