@@ -40,6 +40,7 @@ def parse_options():
         choices=SAFEGUARDS,
         help="take a safeguard out of the throwaway database, to see the checker fail",
     )
+    parser.add_argument("--keep-logs", action="store_true", help="even if every check passes")
     ha = parser.add_argument_group("high availability")
     ha.add_argument(
         "--ha",
@@ -78,10 +79,12 @@ def scenarios(options):
         return
     faults = options.faults or (4 if options.without else 18)
     targets = [options.only] if options.only else ["postgres", "redis"]
+    # A switchover loses nothing, so it cannot show that a safeguard is missing.
+    kinds = ["kill", "freeze"] if options.without else ["kill", "freeze", "switch"]
+    plan = Plan(options.seed, 0, faults, 80, options.without, time_limit=180 + 40 * faults)
     for mode in [options.replication] if options.replication else _REDIS_BESIDE:
         redis = options.redis or _REDIS_BESIDE[mode]
-        scenario = Failovers(synchronous=mode == "sync", redis=redis, targets=targets)
-        yield scenario, Plan(options.seed, 0, faults, 80, options.without)
+        yield Failovers(synchronous=mode == "sync", redis=redis, kinds=kinds, targets=targets), plan
 
 
 def say(line):
@@ -95,7 +98,7 @@ async def until_interrupted(work):
     return await work
 
 
-def passes(scenario, plan):
+def passes(scenario, plan, keep_logs):
     folder, began = Path(tempfile.mkdtemp(prefix="driftway-faults-")), time.monotonic()
     say(f"{scenario.title}. Logs are in {folder}, and are kept if a check fails")
     logging.basicConfig(
@@ -115,14 +118,15 @@ def passes(scenario, plan):
         for violation in found[:3]:
             print(f"          {violation}")
     print(flush=True)
-    if not report.violations:
+    if not report.violations and not keep_logs:
         shutil.rmtree(folder)
     return not report.violations
 
 
 def main():
+    options = parse_options()
     try:
-        results = [passes(scenario, plan) for scenario, plan in scenarios(parse_options())]
+        results = [passes(*each, options.keep_logs) for each in scenarios(options)]
         status = 0 if all(results) else 1
     except* (KeyboardInterrupt, asyncio.CancelledError):
         say("Interrupted")

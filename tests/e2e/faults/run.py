@@ -27,6 +27,7 @@ SAFEGUARDS = {
 WORKERS_LIVE = "no worker ends by itself"
 NEVER_STALLS = "the workload runs to its end"
 
+_PREPARE_SECONDS = 120
 _CHECK_SECONDS = 1800
 _ROUTINE = "SELECT pg_get_functiondef('driftway.%s_{{hash}}'::regproc)"
 _ANY_OPEN = "SELECT FROM driftway.runs WHERE status = 'running' AND block IS NULL LIMIT 1"
@@ -41,6 +42,8 @@ class Plan:
     without: str | None = None
     patience: float = 90
     """If no run finishes for this many seconds, stop the workload and check what there is."""
+    time_limit: float = math.inf
+    """Do the same after this many seconds in all, for a workload that starts runs until it ends."""
 
 
 @dataclass
@@ -83,7 +86,8 @@ async def fault_run(scenario, plan, folder, progress_log=lambda line: None):
         space = Space(await stack.enter_async_context(scenario.servers(folder)), folder, tidy=False)
         database = Database(load_settings(**space.options), retry_seconds=math.inf)
         stack.push_async_callback(database.close)
-        await prepare(space, database, plan.without)
+        with anyio.fail_after(_PREPARE_SECONDS):
+            await prepare(space, database, plan.without)
         async with AsyncExitStack() as live:
             fleet = {}
             for name in ROLES:
@@ -170,6 +174,8 @@ async def _while_runs_finish(work, run):
                 seen, since = load.finished, time.monotonic()
             elif time.monotonic() - since > plan.patience:
                 return [f"no run finished for {plan.patience:g} s"]
+            if time.monotonic() - run.began > plan.time_limit:
+                return [f"it had not ended after {plan.time_limit:g} s"]
             await asyncio.wait([task], timeout=1)
         task.result()
         return []

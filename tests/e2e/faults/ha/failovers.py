@@ -22,7 +22,6 @@ RESUME_SECONDS = 5
 RESUMES = f"work resumes within {RESUME_SECONDS} s of each promotion"
 REDIS_GROUPS = {"sentinel": Sentinel, "cluster": Cluster}
 
-_KINDS = ("kill", "freeze", "switch")
 _STARTS_PER_SECOND = 10
 _LARGE_EVERY = 40
 _LEDGERS = 30
@@ -36,11 +35,11 @@ WHERE r.closed_at IS NULL AND r.type IN ('Chain', 'Fan', 'Booking', 'Bulk')
 """
 
 
-def schedule(seed, count, targets):
+def schedule(seed, count, kinds, targets):
     """Return each fault's kind, target and seconds. The targets take turns."""
     rng, plan = random.Random(seed), []
     while len(plan) < count:
-        orders = [[(kind, target) for kind in rng.sample(_KINDS, 3)] for target in targets]
+        orders = [[(kind, target) for kind in rng.sample(kinds, len(kinds))] for target in targets]
         plan += [(*fault, rng.uniform(1, 2)) for row in zip(*orders, strict=True) for fault in row]
     return plan[:count]
 
@@ -52,13 +51,14 @@ class Failovers:
     rejoins while the other server has its fault.
     """
 
-    def __init__(self, *, synchronous, redis, targets=("postgres", "redis")):
+    def __init__(self, *, synchronous, redis, kinds, targets):
         replication = "synchronous" if synchronous else "asynchronous"
         self.title = f"Patroni with {replication} replicas, and Redis {redis.title()}"
         self.done = Counter()
         self.violations = {RESUMES: []}
         self._synchronous = synchronous
         self._redis_group = REDIS_GROUPS[redis]
+        self._kinds = kinds
         self._targets = targets
         self._resumed_after = defaultdict(list)
 
@@ -99,7 +99,7 @@ class Failovers:
                 group.create_task(run.load.keep_ledger(number, stop))
             await asyncio.sleep(2)
             for position, (kind, target, seconds) in enumerate(
-                schedule(plan.seed, plan.faults, self._targets), 1
+                schedule(plan.seed, plan.faults, self._kinds, self._targets), 1
             ):
                 resumed, parts = await self._fail_over(group, self._groups[target], kind, seconds)
                 self.done[f"{kind} {target}"] += 1

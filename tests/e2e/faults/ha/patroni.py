@@ -223,6 +223,6 @@ class Patroni:
             with suppress(*_UNREACHABLE):
                 async with self._connection(node) as connection:
                     return await connection.fetchval("SELECT pg_is_in_recovery()")
-            return (node.data / "postmaster.pid").exists() is False
+            return not (node.data / "postmaster.pid").exists()
 
         await eventually(check, f"{node.name} to be demoted")
