@@ -18,6 +18,7 @@ from driftway.model.envelopes import SealedError
 from driftway.model.errors import SchemaError, UnavailableError, UsageError
 from driftway.model.log import Outage, log
 from driftway.store.constants import NOWAIT_SETTING, PLAINTEXT_REFUSED, ROUTINE_RENEWAL_SECONDS
+from driftway.store.drivers import Driver, sqlstate_of
 from driftway.store.pool import ConnectionPool
 from driftway.store.routines import RoutineSet, current_routines
 from driftway.store.sessions import LOCAL_SETTINGS, ConnectError, Connection, Failure, cause_of
@@ -221,12 +222,11 @@ class Database:
             statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
         try:
             return await self._fetch(self.qualify(statement), args, may_split)
-        except asyncpg.UndefinedFunctionError as error:
-            if self.routines.hash not in str(error):
-                raise
-            raise MissingRoutinesError.of(self.namespace) from error
-        except asyncpg.PostgresError as error:
-            if error.sqlstate != PLAINTEXT_REFUSED:
+        except Exception as error:  # In an application's transaction, any driver may raise.
+            code = sqlstate_of(error)
+            if code == asyncpg.UndefinedFunctionError.sqlstate and self.routines.hash in str(error):
+                raise MissingRoutinesError.of(self.namespace) from error
+            if code != PLAINTEXT_REFUSED:
                 raise
             raise SealedError(
                 f"The namespace {self.namespace!r} requires a payload codec, and this process has "
@@ -336,7 +336,7 @@ class Database:
 class Transaction(Database):
     """A `Database` whose statements all run in one open transaction, which the caller owns."""
 
-    def __init__(self, database: Database, connection: Connection) -> None:
+    def __init__(self, database: Database, connection: "Connection | Driver") -> None:
         self.namespace = database.namespace
         self.interruptions = database.interruptions
         self.routines = database.routines

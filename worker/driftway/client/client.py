@@ -55,9 +55,9 @@ from driftway.model.names import (
 )
 from driftway.model.payloads.serializer import UNTYPED
 from driftway.model.status import OPEN, Reuse, Status
+from driftway.store.drivers import ExternalConnection
 from driftway.store.reads import lists
 from driftway.store.writes import queue_limits
-from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     IdTaken,
     NewRun,
@@ -94,7 +94,7 @@ class RunOptions(TypedDict, total=False):
     headers: Mapping[str, str] | None
     """Text that reaches the run's activities, its children and its continuations."""
     connection: "ExternalConnection | None"
-    """An asyncpg connection that is in a transaction. The run exists only if that commits."""
+    """Your own connection or session, in a transaction. The run exists only if that commits."""
 
 
 class StartOptions(RunOptions, total=False):

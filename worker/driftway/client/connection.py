@@ -25,9 +25,9 @@ from driftway.routing.publisher import Publisher
 from driftway.store import schema
 from driftway.store.batcher import Batcher
 from driftway.store.database import Database
+from driftway.store.drivers import ExternalConnection
 from driftway.store.results import MarkerRetired, Notification, RunReady
 from driftway.store.writes import async_completion, runs
-from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import IdTaken, MessageRefused, NewMessage, NewRun, SendResult
 
 RETRY_SECONDS = 10.0

@@ -14,11 +14,12 @@ from contextvars import Context
 import anyio
 
 from driftway.client.errors import retired
+from driftway.model.errors import UsageError
 from driftway.store import plaintext
 from driftway.store.database import Database
+from driftway.store.drivers import ExternalConnection, async_driver
 from driftway.store.results import MarkerRetired, Notification, RunReady
 from driftway.store.writes import external_transactions, rollouts, runs
-from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     IdTaken,
     MessageAccepted,
@@ -47,6 +48,7 @@ class ExternalTransactions:
     ) -> None:
         self._database = database
         self._notify = notify
+        self._identity: str | None = None
         self._deferred: dict[str, list[Notification]] = {}
         """Notifications, by the id of the transaction that must commit first."""
         self._last_deferred_at = 0.0
@@ -58,14 +60,14 @@ class ExternalTransactions:
         """Start a run. The result means the same as that of `Connection.start`."""
         taken = None
         with contextlib.suppress(_RollBack):
-            async with external_transactions.savepoint(self._database, connection) as transaction:
+            async with self._savepoint(connection) as transaction:
                 result = (await runs.start(transaction, [run], watcher)).get(run.id)
                 if isinstance(result, MarkerRetired):
                     raise retired(run.marker)
                 if not isinstance(result, RunReady):
                     taken = result
                     raise _RollBack
-                id, fixed_snapshot = await external_transactions.describe(transaction)
+                id, fixed_snapshot = await self._describe(transaction)
                 if fixed_snapshot and (
                     taken := await self._check_outside_snapshot(run, result.marker)
                 ):
@@ -73,6 +75,26 @@ class ExternalTransactions:
             self._defer(id, [result])
             return result
         return taken
+
+    def _savepoint(
+        self, connection: ExternalConnection
+    ) -> contextlib.AbstractAsyncContextManager[Database]:
+        return external_transactions.savepoint(self._database, async_driver(connection))
+
+    async def _describe(self, transaction: Database) -> tuple[str, bool]:
+        """Return the transaction's id, and whether its snapshot may be stale.
+
+        Refuse another database that has this namespace too: no worker would see the write.
+        """
+        id, fixed_snapshot, database = await external_transactions.describe(transaction)
+        if database != self._identity:
+            self._identity = await external_transactions.identity(self._database)
+        if database != self._identity:
+            raise UsageError(
+                "The connection is to another database than this client's, so nothing was sent. "
+                "Pass a connection to the database of DW_DATABASE_URL."
+            )
+        return id, fixed_snapshot
 
     async def _check_outside_snapshot(self, run: NewRun, marker: str) -> IdTaken | None:
         """Repeat a start's checks outside the caller's snapshot, which may be old.
@@ -89,11 +111,11 @@ class ExternalTransactions:
     ) -> list[SendResult | TypeNotChecked]:
         """Send one message, which is given as a batch."""
         with contextlib.suppress(_RollBack):
-            async with external_transactions.savepoint(self._database, connection) as transaction:
+            async with self._savepoint(connection) as transaction:
                 [result], notifications = await runs.send(transaction, messages)
                 if not isinstance(result, MessageAccepted) or result.duplicate:
                     raise _RollBack
-                id, fixed_snapshot = await external_transactions.describe(transaction)
+                id, fixed_snapshot = await self._describe(transaction)
                 if fixed_snapshot:  # The snapshot may predate the requirement for a codec.
                     await plaintext.check(self._database)
                 if notifications:

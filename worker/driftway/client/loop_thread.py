@@ -4,14 +4,64 @@ import asyncio
 import ctypes
 import os
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, ClassVar, TypeVar
 
 import uvloop
 
 T = TypeVar("T")
+
+
+class CallerThread(Executor):
+    """Runs functions on a thread while that thread waits in `LoopThread.call`.
+
+    A blocking database connection may be used only by the thread that owns it.
+    """
+
+    resident: ClassVar[dict[int, "CallerThread"]] = {}
+    """By thread id, those that are served during every call. The Django test kit adds one."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._serving = False
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **keywords: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((future, partial(fn, *args, **keywords)))
+        return future
+
+    async def run(self, fn: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(fn))
+
+    def serve_until(self, done: Future[Any]) -> None:
+        if self._serving:  # One of the functions is calling a client. Do not start another in it.
+            return
+        self._serving = True
+        done.add_done_callback(lambda _: self._calls.put(None))
+        try:
+            while not done.done():
+                if (call := self._calls.get()) is not None:
+                    self._run(*call)
+        except BaseException:
+            done.cancel()
+            raise
+        finally:
+            self._serving = False
+
+    @staticmethod
+    def _run(future: Future[T], fn: Callable[[], T]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(fn())
+            except Exception as error:
+                future.set_exception(error)
+            except BaseException as error:
+                future.set_exception(InterruptedError(f"The thread was stopped by {error!r}."))
+                raise
 
 
 class LoopThread:
@@ -36,9 +86,12 @@ class LoopThread:
         context = copy_context() if self._copies_context else Context()
         return context.run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
-    def call(self, work: Coroutine[Any, Any, T]) -> T:
+    def call(self, work: Coroutine[Any, Any, T], caller: "CallerThread | None" = None) -> T:
+        """Wait for the work's result. Meanwhile, run whatever is submitted to `caller`."""
         future = self.submit(work)
         try:
+            if (caller := caller or CallerThread.resident.get(threading.get_ident())) is not None:
+                caller.serve_until(future)
             return future.result()
         except KeyboardInterrupt:
             future.cancel()

@@ -17,8 +17,8 @@ from driftway.model.limits import UNREAD_MESSAGES
 from driftway.model.names import check_name
 from driftway.model.payloads.serializer import encode_untyped_args
 from driftway.model.payloads.signatures import Signature
+from driftway.store.drivers import ExternalConnection
 from driftway.store.writes import runs
-from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.store.writes.runs import (
     MessageAccepted,
     MessageIdConflict,

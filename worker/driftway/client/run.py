@@ -31,11 +31,11 @@ from driftway.model.payloads.serializer import UNTYPED, Serializer
 from driftway.model.payloads.signatures import Signature
 from driftway.model.status import OPEN, decode_block
 from driftway.routing.fleet import capable
+from driftway.store.drivers import ExternalConnection
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.writes import runs
-from driftway.store.writes.external_transactions import ExternalConnection
 from driftway.workflow.declare import handler_of
 
 R = TypeVar("R", covariant=True)
@@ -161,7 +161,7 @@ class Run(Generic[R]):
         """Send a signal. Once this returns, the signal will reach its handler once and in order.
 
         A second message with the same `message_id` is acknowledged and not delivered, or raises
-        `MessageIdConflictError` if it is for another handler. With an asyncpg `connection`, the
+        `MessageIdConflictError` if it is for another handler. With your own `connection`, the
         signal is sent only if that connection's transaction commits.
 
         ```python

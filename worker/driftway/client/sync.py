@@ -23,7 +23,7 @@ from driftway.client.client import Client, RunOptions, StartOptions, connector_o
 from driftway.client.connector import Connector
 from driftway.client.errors import AlreadyStartedError
 from driftway.client.filters import Filters
-from driftway.client.loop_thread import LoopThread, leave_to_parent, loop_thread
+from driftway.client.loop_thread import CallerThread, LoopThread, leave_to_parent, loop_thread
 from driftway.client.run import QUERY_SECONDS, Run
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
@@ -31,8 +31,8 @@ from driftway.client.snapshot import RunSnapshot
 from driftway.client.updates import UpdateHandle
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
 from driftway.model.config.settings import Settings, read_variable
-from driftway.model.errors import UsageError
 from driftway.model.names import Duration
+from driftway.store.drivers import ExternalConnection, blocking_driver
 from driftway.workflow.declare import Handles
 
 P = ParamSpec("P")
@@ -54,13 +54,15 @@ def _blocking(
     return call
 
 
-def _without_connection(options: Any) -> Any:
-    if options.get("connection") is not None:
-        raise UsageError(
-            "An asyncpg connection belongs to its own event loop, so SyncClient cannot use it. "
-            "Pass connection= to a Client on that loop."
-        )
-    return options
+def _call_with_connection(
+    method: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **options: Any
+) -> T:
+    """Call a method that takes `connection=`, whose statements must run on this thread."""
+    if (connection := options.get("connection")) is None:
+        return loop_thread().call(method(*args, **options))
+    caller = CallerThread()
+    options["connection"] = blocking_driver(connection, caller.run)
+    return loop_thread().call(method(*args, **options), caller)
 
 
 @contextlib.contextmanager
@@ -101,12 +103,24 @@ class SyncRun(Generic[R]):
 
     @overload
     def signal(
-        self, handler: Callable[[Any, *Ts], object], /, *args: *Ts, message_id: str | None = None
+        self,
+        handler: Callable[[Any, *Ts], object],
+        /,
+        *args: *Ts,
+        message_id: str | None = None,
+        connection: "ExternalConnection | None" = None,
     ) -> None: ...
     @overload
-    def signal(self, handler: str, /, *args: object, message_id: str | None = None) -> None: ...
+    def signal(
+        self,
+        handler: str,
+        /,
+        *args: object,
+        message_id: str | None = None,
+        connection: "ExternalConnection | None" = None,
+    ) -> None: ...
     def signal(self, *args: Any, **options: Any) -> None:  # type: ignore[misc]
-        loop_thread().call(self._inner.signal(*args, **_without_connection(options)))
+        _call_with_connection(self._inner.signal, *args, **options)
 
     @overload
     def update(
@@ -354,9 +368,7 @@ class SyncClient:
     ) -> SyncRun[Any]: ...
     def start(self, *args: Any, **options: Any) -> SyncRun[Any]:  # type: ignore[misc]
         with _sync_handle_in_error(self):
-            return SyncRun(
-                loop_thread().call(self._inner.start(*args, **_without_connection(options))), self
-            )
+            return SyncRun(_call_with_connection(self._inner.start, *args, **options), self)
 
     def signal_with_start(
         self,
@@ -368,15 +380,16 @@ class SyncClient:
         message_id: str | None = None,
         **options: Unpack[RunOptions],
     ) -> SyncRun[T]:
-        started = self._inner.signal_with_start(
+        started: Run[T] = _call_with_connection(
+            self._inner.signal_with_start,
             workflow,
             *args,
             signal=signal,
             signal_args=signal_args,
             message_id=message_id,
-            **_without_connection(options),
+            **options,
         )
-        return SyncRun(loop_thread().call(started), self)
+        return SyncRun(started, self)
 
     @overload
     def run(self, id: str) -> SyncRun[Any]: ...

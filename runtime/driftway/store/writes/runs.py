@@ -115,7 +115,10 @@ class MessageRefused(Enum):
 
 SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
 
-_START = f"SELECT * FROM driftway.create_runs({', '.join(f'${n}' for n in range(1, 14))})"
+# JSON goes as text, because an application's connection may have a JSON codec of its own.
+_START = f"""
+SELECT * FROM driftway.create_runs({", ".join(f"${n}" for n in range(1, 13))}, $13::text::json)
+"""
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
 _SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
 _WATCH = "SELECT driftway.watch_runs($1, $2, $3)"
