@@ -1,13 +1,13 @@
 """The events of a run's history. Their names, fields and defaults are a stored format."""
 
-from typing import Final, Literal
+from typing import ClassVar, Final, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
 from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
-from driftway.model.failures import Failure
+from driftway.model.failures import Failure, SendStatus
 from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.model.payloads.unknown_fields import Path
 from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy
@@ -104,6 +104,17 @@ class ChildClosed(_Input, frozen=True):
     outcome: "Closing"
 
 
+class SendCompleted(_Input, frozen=True):
+    """A signal or a cancel that this run sent is in the other run's inbox."""
+
+    step: int
+
+
+class SendFailed(_Input, frozen=True):
+    step: int
+    status: SendStatus
+
+
 # Commands: what workflow code asks for. Replay checks that the code issues them again.
 
 
@@ -150,6 +161,28 @@ class ChildStarted(_Event, frozen=True):
 class ChildCancelRequested(_Event, frozen=True):
     step: int
     run_id: str
+
+
+class SignalSent(_Event, frozen=True):
+    step: int
+    name: str
+    args: Raw
+    workflow_id: str
+    run_id: str | None = None
+    """Set for a child. Otherwise the signal goes to whichever run has the workflow id."""
+    checked: bool = False
+    """The sender holds the signal's handler. See `SignalReceived.checked`."""
+    origin: str = ""
+
+
+class CancelSent(_Event, frozen=True):
+    name: ClassVar[str] = "cancel"
+
+    step: int
+    reason: str
+    workflow_id: str
+    run_id: str | None = None
+    origin: str = ""
 
 
 class SideEffectRecorded(_Event, frozen=True):
@@ -272,7 +305,11 @@ class WorkflowTimedOut(_Event, frozen=True):
 
 Message = SignalReceived | UpdateReceived | CancelRequested
 ActivityOutcome = ActivityCompleted | ActivityFailed | ActivityCancelled
-Outcome = ActivityOutcome | ChildClosed
+Send = SignalSent | CancelSent
+SendOutcome = SendCompleted | SendFailed
+Outcome = ActivityOutcome | ChildClosed | SendOutcome
+StepCommand = ActivityScheduled | ChildStarted | Send
+"""A command whose step stays open until its `Outcome` arrives."""
 Delivery = Message | Outcome
 """An entry in a run's inbox."""
 Input = WorkflowStarted | Delivery | TimerFired | InboxPageRead
@@ -287,6 +324,7 @@ Command = (
     | TimerCancelled
     | ChildStarted
     | ChildCancelRequested
+    | Send
     | SideEffectRecorded
     | Ending
 )

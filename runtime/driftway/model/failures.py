@@ -1,7 +1,7 @@
 """Failures: errors that are an expected outcome of a workflow, and the form that stores them."""
 
 import traceback
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
@@ -116,7 +116,26 @@ class ChildError(CausedError):
     status: str
 
 
-_FAILURES = (ApplicationError, ActivityError, ChildError, TimeoutError)
+SendStatus = Literal["missing", "closed", "full"]
+
+
+class SendError(DriftwayError):
+    """A signal or a cancel from workflow code was not delivered.
+
+    `id` is the other run's workflow id. `status` is `missing`, `closed`, or `full` if that run has
+    too many unread messages.
+
+    ```python
+    with contextlib.suppress(SendError):
+        await cancel_run(f"reminder-{order.id}")
+    ```
+    """
+
+    id: str
+    status: SendStatus
+
+
+_FAILURES = (ApplicationError, ActivityError, ChildError, SendError, TimeoutError)
 
 
 def is_failure(error: BaseException) -> bool:

@@ -3,19 +3,20 @@
 from collections.abc import Iterable
 from typing import Any, get_args
 
-from driftway.model.events import ActivityScheduled, ChildStarted, Outcome, Turn
+from driftway.model.events import Outcome, StepCommand, Turn
 
+_COMMANDS = frozenset(get_args(StepCommand))
 _OUTCOMES = frozenset(get_args(Outcome))
 
 
-def open_steps(turns: Iterable[Turn]) -> list[ActivityScheduled | ChildStarted]:
-    """Return the activities and children that have no outcome in these turns."""
-    steps: dict[int, ActivityScheduled | ChildStarted] = {}
+def open_steps(turns: Iterable[Turn]) -> list[StepCommand]:
+    """Return the activities, children and sent messages that have no outcome in these turns."""
+    steps: dict[int, StepCommand] = {}
     event: Any
     for turn in turns:
         for event in turn.events:
             kind = type(event)
-            if kind is ActivityScheduled or kind is ChildStarted:
+            if kind in _COMMANDS:
                 steps[event.step] = event
             elif kind in _OUTCOMES:
                 steps.pop(event.step, None)

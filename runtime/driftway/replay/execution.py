@@ -151,7 +151,7 @@ class Execution:
 
     @property
     def open_steps(self) -> Collection[int]:
-        """The numbers of the activities and children that have no outcome yet."""
+        """The numbers of the activities, children and sent messages that have no outcome yet."""
         return self._runtime.steps.open.keys()
 
     @property

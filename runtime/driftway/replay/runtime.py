@@ -28,7 +28,7 @@ from driftway.replay.loop.event_loop import Future, Loop
 from driftway.replay.snapshots import Snapshot
 from driftway.replay.state import ExecutionState
 from driftway.replay.versions import VersionCall
-from driftway.workflow.runtime import UNDOING, ChildCall, Info, Schedulable
+from driftway.workflow.runtime import UNDOING, ChildCall, Info, Schedulable, SignalCall, Target
 
 CURRENT_HANDLER: ContextVar[str | None] = ContextVar("current_handler", default=None)
 """Describes the handler that the code runs in, as in "a signal handler". Its tasks inherit this."""
@@ -126,6 +126,16 @@ class WorkflowRuntime:
         if self.state.halted:
             return self.loop.create_future()
         return self.steps.start_child(call)
+
+    def send_signal(self, target: Target, call: SignalCall) -> Any:
+        if self.state.halted:
+            return self.loop.create_future()
+        return self.steps.send_signal(target, call)
+
+    def send_cancel(self, target: Target, reason: str) -> Any:
+        if self.state.halted:
+            return self.loop.create_future()
+        return self.steps.send_cancel(target, reason)
 
     def start_timer(
         self, delay: float, fn: Callable[..., object], args: tuple[Any, ...], context: Context

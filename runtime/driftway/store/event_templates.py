@@ -5,7 +5,7 @@ It knows nothing of JSON: it writes `{{NAME}}` for a text that is encoded here, 
 and at most fills each `%s` in order with a number or with a value that is already encoded.
 """
 
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from msgspec import Raw
 
@@ -50,3 +50,9 @@ ACTIVITY_QUARANTINED: Final = _activity_failed("CrashError", _SLOT)
 
 RUN_QUARANTINED: Final = to_text(Block("CrashError", _SLOT, _SLOT, _SLOT))
 """Takes the encoded message, location and fingerprint."""
+
+SEND_COMPLETED: Final = to_text(e.SendCompleted(_SLOT))
+"""Takes the step."""
+
+SEND_FAILED: Final = to_text(e.SendFailed(_SLOT, cast(Any, "%s")))
+"""Takes the step and the status."""

@@ -17,7 +17,7 @@ class Greet(Workflow):
 
 from driftway.model.changes import DEFAULT_VERSION
 from driftway.model.errors import NondeterminismError, VersionNotSupportedError
-from driftway.model.failures import ActivityError, ApplicationError, ChildError
+from driftway.model.failures import ActivityError, ApplicationError, ChildError, SendError
 from driftway.model.payloads.converters import register_converter
 from driftway.model.payloads.upcasts import upcast
 from driftway.model.retry import Retry
@@ -39,6 +39,7 @@ from driftway.workflow.declare import Workflow, query, signal, update
 from driftway.workflow.logs import logger
 from driftway.workflow.runtime import Info
 from driftway.workflow.saga import Saga
+from driftway.workflow.sending import cancel_run, signal_run
 from driftway.workflow.versions import deprecate_patch, get_version, patched
 
 __all__ = [
@@ -52,9 +53,11 @@ __all__ = [
     "NondeterminismError",
     "Retry",
     "Saga",
+    "SendError",
     "VersionNotSupportedError",
     "Workflow",
     "activity",
+    "cancel_run",
     "child",
     "continue_as_new",
     "current_activity",
@@ -70,6 +73,7 @@ __all__ = [
     "set_attributes",
     "side_effect",
     "signal",
+    "signal_run",
     "sleep",
     "upcast",
     "update",

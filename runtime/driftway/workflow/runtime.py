@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from random import Random
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 else:
     Pending = asyncio.Future
+
+Target: TypeAlias = "str | asyncio.Future[Any]"
+"""Another run: its workflow id, or the future that `child()` returned."""
 
 SCOPES: ContextVar[tuple[object, ...]] = ContextVar("scopes", default=())
 """The sagas that the running task is inside. Each step remembers them."""
@@ -60,7 +63,7 @@ class Info(Struct, frozen=True):
     started_at: datetime
     parent_id: str | None
     steps: int
-    """Activities, timers, children and side effects so far."""
+    """Activities, timers, children, sent messages and side effects so far."""
     attributes: Mapping[str, Value]
     """The search attributes that the run began with."""
 
@@ -91,6 +94,15 @@ class ChildCall(Struct, frozen=True):
     timeout: float | None
     on_parent_close: ParentClose
     volatile: frozenset[str]
+
+
+class SignalCall(Struct, frozen=True):
+    """The signal in a call to `signal_run()`."""
+
+    name: str
+    signature: Signature | None
+    """None for a signal that is named by a string."""
+    args: Sequence[Any]
 
 
 class Schedulable(Protocol):
@@ -130,6 +142,10 @@ class Runtime(Protocol):
     ) -> "Pending[Any]": ...
 
     def start_child(self, call: ChildCall) -> "Pending[Any]": ...
+
+    def send_signal(self, target: Target, call: SignalCall) -> "Pending[None]": ...
+
+    def send_cancel(self, target: Target, reason: str) -> "Pending[None]": ...
 
     def side_effect(self, fn: Callable[[], Any], annotation: Any) -> Any: ...
 

@@ -26,7 +26,6 @@ from driftway.client.messages import (
     class_accepts,
     encode_args,
     encode_signal,
-    handler_label,
     message_id_of,
     send_message,
 )
@@ -62,6 +61,7 @@ from driftway.store.writes.runs import (
     IdTaken,
     NewRun,
     StartExtras,
+    handler_label,
 )
 from driftway.workflow.declare import Handles, workflow_of
 

@@ -15,7 +15,7 @@ from driftway.store.reads.history_pages import HistoryReader
 STEP_SEARCH_SECONDS: Final = 0.03
 """How long to search earlier turns for the events that started a page's steps."""
 
-StepStart = e.ActivityScheduled | e.ChildStarted | e.TimerStarted
+StepStart = e.StepCommand | e.TimerStarted
 
 _BEYOND_END = 2**31
 _decode_event = msgspec.json.Decoder(e.Event).decode

@@ -56,16 +56,6 @@ def message_id_of(given: str | None) -> str:
     return new_id() if given is None else check_name(given, "message id")
 
 
-def handler_label(message: e.Message) -> str | None:
-    """Return the label that is stored with a message's id.
-
-    It tells a repeat of the message apart from another message that reuses the id.
-    """
-    if isinstance(message, e.CancelRequested):
-        return None
-    return f"{'signal' if isinstance(message, e.SignalReceived) else 'update'} {message.name}"
-
-
 async def send_message(
     connector: Connector,
     workflow_id: str,
@@ -86,7 +76,7 @@ async def send_message(
     id = new_id() if isinstance(message, e.CancelRequested) else message.id
     inbox_limit = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
     body = connector.settings.envelope.write(message)
-    handler = handler_label(message)
+    handler = runs.handler_label(message)
     has_payload = type(message) is not e.CancelRequested or bool(message.reason)
     new = runs.NewMessage(
         workflow_id, chain, id, body, watcher, inbox_limit, handler, may_start, has_payload

@@ -32,6 +32,7 @@ async def reset(
             raise errors.retired(run.marker)
         turns = await run_rows.history(transaction, run)
         restart = _plan_restart(run, turns, turn, reason)
+        restart = replace(restart, sent=await _send_outcomes(transaction, run, turns, turn))
         await _require_supported_versions(transaction, run, turns[:turn])
         present = await resets.existing_children(transaction, run, restart.children)
         if len(present) < len(restart.children):
@@ -45,6 +46,22 @@ async def reset(
                 "could not start it again. Cancel it and let it close, or choose a later turn."
             )
         return await resets.reset(transaction, run, restart)
+
+
+async def _send_outcomes(
+    database: Database, run: RunRow, turns: Sequence[e.Turn], keep: int
+) -> list[e.SendOutcome]:
+    """Return the outcomes that the kept turns lack for the messages that they sent.
+
+    A message commits with its turn, so its outcome is in a later turn or still in the inbox.
+    """
+    waiting = {step.step for step in open_steps(turns[:keep]) if isinstance(step, e.Send)}
+    if not waiting:
+        return []
+    later = [event for turn in turns[keep:] for event in turn.events]
+    for body in await resets.unread_outcomes(database, run):
+        later.append(database.envelope.read(e.decode_delivery, body))
+    return [x for x in later if isinstance(x, e.SendOutcome) and x.step in waiting]
 
 
 async def _require_supported_versions(

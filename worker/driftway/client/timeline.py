@@ -32,6 +32,14 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             return _call(event.name, event.args)
         case e.ChildStarted():
             return f"{_call(event.name, event.args)} as {event.workflow_id}"
+        case e.SignalSent():
+            return f"{_call(event.name, event.args)} to {event.workflow_id}"
+        case e.CancelSent():
+            return f"to {event.workflow_id}{event.reason and ': '}{event.reason}"
+        case e.SendCompleted():
+            return names[event.step]
+        case e.SendFailed():
+            return f"{names[event.step]}: the other run is {event.status}"
         case e.ActivityCompleted():
             return f"{names[event.step]} returned {_brief(event.result)}"
         case e.ActivityFailed():
@@ -89,7 +97,7 @@ def timeline(
     entries = []
     for item in history:
         event = item.event
-        if isinstance(event, e.ActivityScheduled | e.ChildStarted):
+        if isinstance(event, e.StepCommand):
             names[event.step] = event.name
         head = (item.turn, item.at, item.type, _summary(event, names), getattr(event, "step", None))
         if isinstance(event, e.VersionMarkerRecorded):

@@ -44,6 +44,8 @@ def _bar(item: HistoryEvent, position: EventPosition) -> Bar | None:
             return Bar("activity", name, item.at, position)
         case e.ChildStarted(workflow_id=id):
             return Bar("child", id, item.at, position)
+        case e.SignalSent() | e.CancelSent() as sent:
+            return Bar("send", f"{sent.name} to {sent.workflow_id}", item.at, position)
         case e.TimerStarted(seconds=seconds):
             return Bar("timer", duration(seconds), item.at, position)
         case e.SignalReceived(name=name):
@@ -59,9 +61,9 @@ def _bar(item: HistoryEvent, position: EventPosition) -> Bar | None:
 
 def _final_state(event: e.Event) -> str | None:
     match event:
-        case e.ActivityCompleted() | e.TimerFired():
+        case e.ActivityCompleted() | e.TimerFired() | e.SendCompleted():
             return "completed"
-        case e.ActivityFailed():
+        case e.ActivityFailed() | e.SendFailed():
             return "failed"
         case e.ActivityCancelled() | e.TimerCancelled():
             return "cancelled"

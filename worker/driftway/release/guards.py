@@ -11,7 +11,7 @@ from driftway.release.statements import statement_at
 from driftway.replay.commands.advice import is_gone
 from driftway.replay.commands.journal import describe
 
-_Step = e.ActivityScheduled | e.ChildStarted | e.TimerStarted | e.SideEffectRecorded
+_Step = e.StepCommand | e.TimerStarted | e.SideEffectRecorded
 _CLOSING = ("nothing", "the run's", "continue-as-new")
 
 

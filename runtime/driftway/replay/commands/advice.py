@@ -2,14 +2,20 @@
 
 from driftway.definition import Definition
 from driftway.definition.call_sites import CallSite
-from driftway.model.events import ActivityScheduled, ChildStarted, SideEffectRecorded, TimerStarted
+from driftway.model.events import (
+    ActivityScheduled,
+    ChildStarted,
+    SideEffectRecorded,
+    StepCommand,
+    TimerStarted,
+)
 from driftway.workflow import Activity
 
 GUARD = "Guard the change with patched(), or go back to the code that began this run."
 
 
 def is_gone(
-    recorded: ActivityScheduled | ChildStarted | TimerStarted | SideEffectRecorded,
+    recorded: StepCommand | TimerStarted | SideEffectRecorded,
     definition: Definition,
 ) -> bool:
     """Return whether this build's workflow seems to have no call that makes the recorded step."""

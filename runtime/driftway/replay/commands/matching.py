@@ -16,7 +16,15 @@ from msgspec import Struct
 from driftway.definition.call_sites import CallSite
 from driftway.definition.moved_steps import always_separate, how_moved, items_reordered, same_items
 from driftway.model.errors import PayloadError
-from driftway.model.events import ActivityScheduled, ChildStarted, SideEffectRecorded, TimerStarted
+from driftway.model.events import (
+    ActivityScheduled,
+    ChildStarted,
+    Send,
+    SideEffectRecorded,
+    SignalSent,
+    StepCommand,
+    TimerStarted,
+)
 from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.replay.commands.arguments import Call, Encoded, show_call
 from driftway.replay.commands.journal import Journal
@@ -136,8 +144,20 @@ class CallMatcher:
             if cause := how_moved(self._sites, before, now, loops=items_reordered):
                 raise self._block(found, cause)
 
-    def check_call(self, recorded: ActivityScheduled | ChildStarted, call: Call) -> None:
-        """Check a replayed activity or child whose arguments may differ from the recorded ones."""
+    def check_target(self, recorded: Send, workflow_id: str) -> None:
+        """Check a replayed signal or cancel that the code now sends to another workflow id."""
+        history, code = (f"{recorded.name} to {id!r}" for id in (recorded.workflow_id, workflow_id))
+        found = self._mismatch(recorded, history, code)
+        if self._is_unchanged(recorded.origin):
+            raise self._block(found, advice=_NOT_REPEATABLE)
+        if cause := how_moved(self._sites, found.recorded_sites, found.sites):
+            raise self._block(found, cause)
+        self._report("arguments", recorded.name, history, code)
+
+    def check_call(
+        self, recorded: ActivityScheduled | ChildStarted | SignalSent, call: Call
+    ) -> None:
+        """Check a replayed step whose arguments may differ from the recorded ones."""
         stored = recorded.args, getattr(recorded, "keywords", NO_KEYWORDS)
         unchanged = self._is_unchanged(recorded.origin)
         # Decoding runs the user's validators, which must not draw from the run's random generator.
@@ -151,7 +171,8 @@ class CallMatcher:
         had, asked, code = compared
         found = self._mismatch(recorded, show_call(call.name, stored), code)
         if unchanged:
-            raise self._block(found, advice=_NOT_REPEATABLE + _VOLATILE)
+            has_option = not isinstance(recorded, SignalSent)
+            raise self._block(found, advice=_NOT_REPEATABLE + (_VOLATILE if has_option else ""))
         if self._depends_on_hash_seed and not recorded.origin:
             raise self._block(found, advice=_OTHER_HASH_SEED)
         if cause := how_moved(self._sites, found.recorded_sites, found.sites):
@@ -179,7 +200,7 @@ class CallMatcher:
 
     def _mismatch(
         self,
-        recorded: ActivityScheduled | ChildStarted | TimerStarted | SideEffectRecorded,
+        recorded: StepCommand | TimerStarted | SideEffectRecorded,
         history: str,
         code: str,
     ) -> _Mismatch:

@@ -1,26 +1,33 @@
-"""Activities and children: steps that run elsewhere, and whose outcomes return as inputs."""
+"""Activities, children and sent messages: steps whose outcomes return as inputs."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from driftway.model.errors import LimitError, PayloadError
+from driftway.model.errors import LimitError, PayloadError, UsageError
 from driftway.model.events import (
     ActivityCancelled,
     ActivityCancelRequested,
     ActivityCompleted,
     ActivityFailed,
     ActivityScheduled,
+    CancelSent,
     ChildCancelRequested,
     ChildClosed,
     ChildStarted,
     Outcome,
+    Send,
+    SendCompleted,
+    SendFailed,
+    SignalSent,
+    StepCommand,
     WorkflowCompleted,
 )
-from driftway.model.failures import ActivityError, ChildError, Failure
+from driftway.model.failures import ActivityError, ChildError, Failure, SendError, SendStatus
 from driftway.model.ids import ordered_id
-from driftway.model.limits import NAME_LENGTH, PENDING_STEPS
+from driftway.model.limits import NAME_LENGTH, PENDING_STEPS, UNREAD_MESSAGES
+from driftway.model.names import check_name
 from driftway.model.payloads.serializer import UNTYPED, Serializer, encodes_as
 from driftway.model.status import explain, failure_in, status_after
 from driftway.replay.commands.arguments import Call, Encoded
@@ -28,17 +35,17 @@ from driftway.replay.commands.journal import Journal
 from driftway.replay.commands.matching import CallMatcher
 from driftway.replay.loop.event_loop import Future, Loop
 from driftway.replay.state import ExecutionState
-from driftway.workflow.runtime import SCOPES, ChildCall, Schedulable
+from driftway.workflow.runtime import SCOPES, ChildCall, Schedulable, SignalCall, Target
 
 
 class Step(Future):
-    """The future that workflow code awaits for an activity or a child.
+    """The future that workflow code awaits for an activity, a child or a sent message.
 
     Only `Steps` creates one, and it sets the fields: a Python `__init__` would slow every step.
     """
 
     __slots__ = ("cancel_requested", "command", "owner", "scopes", "serializer")
-    command: ActivityScheduled | ChildStarted
+    command: StepCommand
     serializer: Serializer
     """Decodes the result."""
     scopes: tuple[object, ...]
@@ -54,7 +61,7 @@ class Step(Future):
 
 
 class Steps:
-    """Owns one run's open activities and children.
+    """Owns one run's open activities, children and sent messages.
 
     `WorkflowRuntime` starts them for the code, and `Execution` resolves them with their outcomes.
     """
@@ -88,7 +95,7 @@ class Steps:
         finally:
             self._leave_children_open = False
 
-    def _open(self, command: ActivityScheduled | ChildStarted, serializer: Serializer) -> Step:
+    def _open(self, command: StepCommand, serializer: Serializer) -> Step:
         if len(self.open) >= PENDING_STEPS and not self._state.replaying:
             raise self._state.fail(
                 LimitError(
@@ -169,9 +176,40 @@ class Steps:
             state.events.append(command)
         return self._open(command, UNTYPED if signature is None else signature.result)
 
+    def send_signal(self, target: Target, call: SignalCall) -> Step:
+        state, (workflow_id, run_id) = self._state, _address_of(target)
+        number = state.next_step("signal_run()")
+        arguments = Call(call.name, call.signature, call.args, {}, frozenset())
+        if state.replaying:
+            command = self._journal.match(SignalSent, number, call.name)
+            if command.workflow_id != workflow_id:
+                self._matcher.check_target(command, workflow_id)
+            if not encodes_as(call.args, command.args):
+                self._matcher.check_call(command, arguments)
+        else:
+            args, _ = self._encode(number, arguments)
+            checked, origin = call.signature is not None, self._matcher.origin()
+            command = SignalSent(number, call.name, args, workflow_id, run_id, checked, origin)
+            state.events.append(command)
+        return self._open(command, UNTYPED)
+
+    def send_cancel(self, target: Target, reason: str) -> Step:
+        state, (workflow_id, run_id) = self._state, _address_of(target)
+        number = state.next_step("cancel_run()")
+        if state.replaying:
+            command = self._journal.match(CancelSent, number)
+            if command.workflow_id != workflow_id:
+                self._matcher.check_target(command, workflow_id)
+        else:
+            command = CancelSent(number, reason, workflow_id, run_id, self._matcher.origin())
+            state.events.append(command)
+        return self._open(command, UNTYPED)
+
     def request_cancel(self, step: Step) -> bool:
         """Ask a step to stop. Return True if its future must stay pending until it has stopped."""
         command = step.command
+        if isinstance(command, Send):
+            return False  # It commits with its turn, so there is nothing to stop.
         if self._leave_children_open and isinstance(command, ChildStarted):
             return False
         return self._issue_cancel(step)
@@ -212,6 +250,11 @@ class Steps:
         match outcome:
             case ChildClosed(outcome=WorkflowCompleted(result=result)):
                 step.set_result(step.serializer.decode(result))
+            case SendCompleted():
+                step.set_result(None)
+            case SendFailed():
+                assert isinstance(command, Send)
+                step.set_exception(_send_error(command, outcome.status))
             case ActivityFailed():
                 step.set_exception(_activity_error(command.name, outcome.failure, outcome.attempt))
             case ActivityCancelled():
@@ -246,6 +289,30 @@ class Steps:
                     waiter = self._loop.create_future()
                     self._scope_waiters.setdefault(step.command.step, []).append(waiter)
                     await waiter
+
+
+def _address_of(target: Target) -> tuple[str, str | None]:
+    """Return a workflow id, and a run id if the target is a child."""
+    if isinstance(target, str):
+        return check_name(target, "workflow id"), None
+    if isinstance(target, Step) and isinstance(target.command, ChildStarted):
+        return target.command.workflow_id, target.command.run_id
+    raise UsageError(
+        f"A message cannot be sent to a {type(target).__name__}. Give a workflow id, or the "
+        "future that child() returned, without awaiting it."
+    )
+
+
+def _send_error(command: Send, status: SendStatus) -> SendError:
+    what = f"The signal {command.name!r}" if isinstance(command, SignalSent) else "The cancel"
+    cause = {
+        "missing": "no run has that id" if command.run_id is None else "that child does not exist",
+        "closed": "that run has closed",
+        "full": f"that run has {UNREAD_MESSAGES:,} unread messages, which is the limit",
+    }[status]
+    error = SendError(f"{what} was not sent to {command.workflow_id!r}: {cause}.")
+    error.id, error.status = command.workflow_id, status
+    return error
 
 
 def _activity_error(name: str, failure: Failure, attempts: int) -> ActivityError:

@@ -9,6 +9,8 @@ from msgspec import DecodeError, Struct
 from driftway.model.attributes import Value
 from driftway.model.events import (
     CancelRequested,
+    Message,
+    SignalReceived,
     WorkflowCancelled,
     WorkflowTerminated,
     WorkflowTimedOut,
@@ -183,7 +185,7 @@ async def send(
         "may_start",
     )
     payloads = any(message.has_payload for message in messages)
-    closings = [_closing_event(m.body) if m.most_unread is None else None for m in messages]
+    closings = [closing_event(m.body) if m.most_unread is None else None for m in messages]
     types = [message.types for message in messages]
     checks = None if types.count(None) == len(types) else types
     rows, notifications = await call(
@@ -203,7 +205,17 @@ async def send(
     return [results[position] for position in sorted(results)], notifications
 
 
-def _closing_event(cancel: str) -> str | None:
+def handler_label(message: Message) -> str | None:
+    """Return the label that is stored with a message's id.
+
+    It tells a repeat of the message apart from another message that reuses the id.
+    """
+    if isinstance(message, CancelRequested):
+        return None
+    return f"{'signal' if isinstance(message, SignalReceived) else 'update'} {message.name}"
+
+
+def closing_event(cancel: str) -> str | None:
     """Return the event with which this cancel closes a delayed run, or None if it is encoded."""
     try:
         request = decode_delivery(cancel)

@@ -138,6 +138,23 @@ class Cancel(Struct, frozen=True):
     """The run id of a child."""
 
 
+class NewSend(Struct, frozen=True):
+    """A signal or a cancel for another run. The later fields are as in `runs.NewMessage`."""
+
+    run: str
+    generation: int
+    step: int
+    workflow_id: str
+    target: str | None
+    """The run id of a child, or None for whichever run has the workflow id."""
+    id: str
+    body: str
+    most_unread: int | None
+    handler: str | None
+    closing: str | None
+    """The event with which a cancel closes a delayed run."""
+
+
 class TaskCancel(Struct, frozen=True):
     run: str
     step: int
@@ -181,6 +198,7 @@ class Extras(Struct, omit_defaults=True):
     attributes: list[NewAttributes] = []
     replies: list[NewReply] = []
     children: list[NewChild] = []
+    sends: list[NewSend] = []
     child_cancels: list[Cancel] = []
     task_cancels: list[TaskCancel] = []
     limit_keys: list[LimitKey] = []

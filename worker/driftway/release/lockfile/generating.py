@@ -168,7 +168,7 @@ class _Search:
             event.step: event.name
             for turn in turns
             for event in turn.events
-            if isinstance(event, e.ActivityScheduled | e.ChildStarted)
+            if isinstance(event, e.StepCommand)
         }
 
         def name(event: Any) -> object:

@@ -107,7 +107,7 @@ def _reuse(reached: Reached, changes: list[_Change]) -> Problem | None:
         match event:
             case e.ActivityScheduled(name=name):
                 use, payloads = f"pass it to {name}", [event.args, event.keywords]
-            case e.ChildStarted(name=name):
+            case e.ChildStarted(name=name) | e.SignalSent(name=name):
                 use, payloads = f"pass it to {name}", [event.args]
             case e.WorkflowCompleted():
                 name, use, payloads = "", "return it", [event.result]

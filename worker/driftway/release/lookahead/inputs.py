@@ -13,7 +13,7 @@ from driftway.definition import Definition
 from driftway.model import events as e
 from driftway.model.errors import PayloadError
 from driftway.model.exports import Export
-from driftway.model.failures import Failure
+from driftway.model.failures import Failure, SendStatus
 from driftway.model.payloads.serializer import Serializer, brief
 from driftway.model.payloads.signatures import Signature
 from driftway.release.lookahead.places import literals_of
@@ -168,6 +168,9 @@ class Inputs:
         for step in execution.open_calls:
             by_name.setdefault((type(step.command), step.command.name), []).append(step)
         for key, steps in by_name.items():
+            if isinstance(steps[0].command, e.Send):
+                yield from _send_outcomes([step.command for step in steps])
+                continue
             name, results = key[1], self._results(steps[0].serializer, self._real.get(*key))
             # Of many parallel calls, the first and the last stand for the rest.
             for step in steps[:1] + steps[1:][-1:]:
@@ -229,6 +232,14 @@ class Inputs:
                 values += [(value, doubt) for value in made_up() if value not in real]
             self._cache[key] = values
         return self._cache[key]
+
+
+def _send_outcomes(sends: list[e.Send]) -> Iterator[Move]:
+    first, *rest = (e.SendCompleted(send.step) for send in sends)
+    yield Move(f"{sends[0].name} is sent", (first, *rest))
+    for status in get_args(SendStatus):
+        failed = e.SendFailed(first.step, status)
+        yield Move(f"{sends[0].name} is not sent, as its run is {status}", (failed, *rest))
 
 
 def _looks_like_class(text: str) -> bool:

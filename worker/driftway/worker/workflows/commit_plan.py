@@ -8,10 +8,11 @@ from driftway.model import events as e
 from driftway.model.errors import LimitError
 from driftway.model.failures import Failure
 from driftway.model.ids import new_id, new_turn_id, run_id_of, task_key
-from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES
+from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES, UNREAD_MESSAGES
 from driftway.model.status import status_after
 from driftway.store.batcher import BATCH_BYTES
 from driftway.store.writes import turns as t
+from driftway.store.writes.runs import closing_event, handler_label
 from driftway.worker.workflows.cache import CachedRun
 from driftway.worker.workflows.run_table import LocalResult
 
@@ -142,6 +143,8 @@ def plan(
             _extras(commit).children.append(_child(cached, event, encode))
         elif type(event) is e.ChildCancelRequested:
             _extras(commit).child_cancels.append(t.Cancel(row.id, event.run_id))
+        elif isinstance(event, e.Send):
+            _extras(commit).sends.append(_send(row, event, encode))
         elif type(event) is e.UpdateReceived:
             updates.add(event.id)
         elif type(event) is e.VersionMarkerRecorded:
@@ -231,6 +234,28 @@ def _child(cached: CachedRun, child: e.ChildStarted, encode: Encode) -> t.NewChi
         timeout=child.timeout,
         on_parent_close=child.on_parent_close,
         if_taken=e.to_text(e.ChildClosed(child.step, e.WorkflowFailed(taken))),
+    )
+
+
+def _send(row: t.LoadedRun, send: e.Send, encode: Encode) -> t.NewSend:
+    id, is_signal = f"{run_id_of(row.id, row.generation)}-{send.step}", type(send) is e.SignalSent
+    message = (
+        e.SignalReceived(id, send.name, send.args, send.checked)
+        if isinstance(send, e.SignalSent)
+        else e.CancelRequested(send.reason)
+    )
+    body = encode(message)
+    return t.NewSend(
+        run=row.id,
+        generation=row.generation,
+        step=send.step,
+        workflow_id=send.workflow_id,
+        target=send.run_id,
+        id=id,
+        body=body,
+        most_unread=UNREAD_MESSAGES if is_signal else None,
+        handler=handler_label(message),
+        closing=None if is_signal else closing_event(body),
     )
 
 

@@ -104,6 +104,11 @@ BEGIN
         RETURN QUERY SELECT * FROM driftway.start_children(_committed, _extras -> 'children', _now);
     END IF;
 
+    -- After the children, which may be their targets, and before anything that stops those.
+    IF _extras -> 'sends' IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.send_from_runs(_committed, _extras -> 'sends');
+    END IF;
+
     SELECT array_agg(c.target::uuid) INTO _ids
     FROM json_to_recordset(_extras -> 'child_cancels') c (run uuid, target text)
     WHERE c.run = ANY (_committed);

@@ -4,9 +4,11 @@
 -- each message, with the message's position in the batch as `item`.
 -- _types has the workflow types, one on a line, against which the sender checked each message, or
 -- NULL if it needs no check. For a run of another type, the result is 'unchecked', with that type.
+-- _past_gate is for a caller that has already dealt with runs that are holding messages back.
 CREATE FUNCTION driftway.accept_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
-    _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[], _types text[]
+    _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[], _types text[],
+    _past_gate boolean = false
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
@@ -55,7 +57,7 @@ BEGIN
             WHEN m.received IS NOT NULL THEN 'duplicate'
             WHEN r.closed_at IS NOT NULL THEN 'closed'
             WHEN _unchecked[m.ordinal] IS NOT NULL THEN 'unchecked'
-            WHEN r.gated_until > clock_timestamp() THEN 'gated'
+            WHEN r.gated_until > clock_timestamp() AND NOT _past_gate THEN 'gated'
             WHEN r.sent - r.read >= m.most_unread THEN 'full'
             WHEN m.first_handler <> m.handler THEN 'conflict'
             WHEN m.repeated THEN 'duplicate'

@@ -141,6 +141,9 @@ DECLARE
     _closed uuid[];
     _consumed integer[];
     _ordinal integer;
+    _senders uuid[];
+    _targets uuid[];
+    _gated_senders uuid[] := '{}';
 BEGIN
     -- Ending this worker's lease deletes this row first, and so has to wait for this commit.
     SELECT markers INTO _served_markers FROM driftway.workers WHERE id = _worker FOR KEY SHARE;
@@ -158,10 +161,16 @@ BEGIN
     END IF;
 
     IF _extras IS NOT NULL THEN
-        PERFORM driftway.lock_runs(_ids
+        IF _extras -> 'sends' IS NOT NULL THEN
+            SELECT * INTO _senders, _targets FROM driftway.send_targets(_extras -> 'sends');
+        END IF;
+        PERFORM driftway.lock_runs(_ids || _targets
             || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
             || driftway.related_runs(ARRAY(
                 SELECT json_array_elements_text(_extras -> 'needs_finalize')::uuid)));
+        IF _senders IS NOT NULL THEN
+            _gated_senders := driftway.gated_senders(_senders, _targets);
+        END IF;
     -- A single run needs no lock order, and the UPDATE locks it. But an UPDATE has no NOWAIT.
     ELSIF cardinality(_ids) > 1 OR current_setting('{{NOWAIT_SETTING}}', true) = 'on' THEN
         PERFORM driftway.lock_runs(_ids);
@@ -192,7 +201,7 @@ BEGIN
                WHERE i.run_id = t.id AND i.n = t.read_to), t.last_entry))
           AND driftway.serves_marker(_served_markers, r.marker)
           AND (r.marker = t.marker OR (r.marker = '' AND t.marker = _adopted))
-          AND (t.status IS NULL OR r.sent = t.read_to)
+          AND (t.status IS NULL OR r.sent = t.read_to) AND r.id <> ALL (_gated_senders)
         RETURNING r.id, r.seq, t.at, t.events, t.turn_id, t.ordinal, r.sent > r.read AS more,
                   t.status IS NOT NULL AS closed, t.read_to > t.read_from AS consumed
     ), recorded AS (
