@@ -25,7 +25,7 @@ def capable(
         worker
         for worker in candidates
         if worker.serves(queue, marker)
-        and (workflow in worker.workflows or activity in worker.activities)
+        and (workflow in worker.types or activity in worker.activities)
     ]
 
 

@@ -1,6 +1,6 @@
 """Reading and deleting streams. A queue has one for each compatibility marker and kind of work."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import anyio
@@ -46,12 +46,15 @@ class StreamConsumer:
         markers: Callable[[], Sequence[str]],
         on_entry: Callable[[str, str, StreamEntry], Awaitable[None]],
         on_lost_stream: Callable[[], Awaitable[None]],
+        skipped: Container[str] = (),
     ) -> None:
         self._server = server
         self._kind = kind
         self._markers = markers
         self._on_entry = on_entry
         self._on_lost_stream = on_lost_stream
+        self._skipped = skipped
+        """The queues that are not read for now. The caller may change it at any time."""
         self._busy: set[QueueGroup] = set()
         self._with_own_reader: set[QueueGroup] = set()
         self._in_shared_read: set[QueueGroup] = set()
@@ -98,6 +101,7 @@ class StreamConsumer:
     async def _read(
         self, reader: "_StreamReader", queues: Sequence[str], count: int
     ) -> list[Delivery]:
+        queues = [queue for queue in queues if queue not in self._skipped]
         found = await reader.read(queues, self._markers(), count)
         if found is None:
             await self._on_lost_stream()

@@ -16,6 +16,7 @@ from driftway.definition.contracts import activity_contract
 from driftway.definition.definition import Definition, define_with
 from driftway.definition.hazards import HazardsError
 from driftway.definition.live_objects import attributes, is_a, is_served
+from driftway.definition.plain_tasks import define_task
 from driftway.definition.project import Project
 from driftway.definition.scanner import Scanner
 from driftway.definition.sources import Namespace, Source
@@ -40,6 +41,21 @@ class App:
     """Each activity is listed under its name, and again under each of its aliases."""
     homes: Sequence[Namespace] = field(default=(), repr=False)
     """The globals of the modules in which they are defined."""
+    workflows_elsewhere: frozenset[str] = frozenset()
+    """The names of the app's workflows, if it has been cut down to its activities."""
+
+    @cached_property
+    def definitions(self) -> Mapping[str, Definition]:
+        """Each type of run that it can advance: its workflows, and its activities as plain tasks.
+
+        If a workflow and an activity have the same name, the name means the workflow.
+        """
+        tasks = {
+            name: define_task(name, activity)
+            for name, activity in self.activities.items()
+            if name not in self.workflows_elsewhere
+        }
+        return {**tasks, **self.workflows}
 
     @cached_property
     def digest(self) -> str:

@@ -12,7 +12,7 @@ from driftway.definition.call_sites import CallSites
 from driftway.definition.change_points import change_points
 from driftway.definition.class_attributes import ClassAttributes, mutable_attributes
 from driftway.definition.class_statements import home_of
-from driftway.definition.contracts import workflow_contract
+from driftway.definition.contracts import activity_contract, workflow_contract
 from driftway.definition.draw_sites import DrawSites
 from driftway.definition.fingerprint import fingerprint
 from driftway.definition.hazards import Hazard, hazards
@@ -26,7 +26,7 @@ from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
 from driftway.model.payloads.shape_reader import ShapeReader
 from driftway.model.payloads.unknown_fields import FieldFinder
-from driftway.workflow import Workflow
+from driftway.workflow import Activity, Workflow
 from driftway.workflow.declare import Interface, interface_of, is_workflow
 
 # Cached on the class. A definition refers to its class, so a weak dictionary would never free it.
@@ -52,6 +52,8 @@ class Definition:
     covered: list[Unit] = field(repr=False)
     """The functions and classes of the project that its code can reach."""
     project: Project = field(repr=False)
+    activity: Activity[..., Any] | None = field(default=None, repr=False)
+    """For a plain task, the activity that it runs."""
 
     @cached_property
     def call_sites(self) -> CallSites:
@@ -59,7 +61,7 @@ class Definition:
 
     @cached_property
     def field_finder(self) -> FieldFinder:
-        return FieldFinder(self.contract.types)
+        return FieldFinder({} if self.activity else self.contract.types)
 
     @cached_property
     def draw_sites(self) -> DrawSites:
@@ -68,6 +70,8 @@ class Definition:
     @cached_property
     def contract(self) -> Contract:
         """What stored data and senders rely on. It can change while the fingerprint does not."""
+        if self.activity is not None:
+            return activity_contract(self.activity, ShapeReader()).as_task(self.name)
         return workflow_contract(self.cls, self.reaches, ShapeReader())
 
     @cached_property
@@ -78,6 +82,8 @@ class Definition:
     @cached_property
     def revision(self) -> str:
         """A digest that changes with any edit, constant or package that could change its steps."""
+        if self.activity is not None:
+            return self.fingerprint
         return revision(self.fingerprint, self.covered, self.project)
 
 

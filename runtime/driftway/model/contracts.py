@@ -97,6 +97,10 @@ class Contract(Struct, frozen=True, omit_defaults=True, kw_only=True):
         handler = self.handlers(kind).get(name)
         return handler is not None and misfit(self, handler, args) is None
 
+    def as_task(self, name: str) -> "Contract":
+        """Given an activity's contract, return that of the plain task which runs it."""
+        return msgspec.structs.replace(self, body=self.activities[name])
+
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:32]
 

@@ -1,9 +1,10 @@
 """The events of a run's history. Their names, fields and defaults are a stored format."""
 
-from typing import ClassVar, Final, Literal
+from typing import Any, ClassVar, Final, Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import asdict
 
 from driftway.model.attributes import Value
 from driftway.model.changes import ChangeKind
@@ -15,7 +16,25 @@ from driftway.model.retry import DEFAULT_POLICY, ActivityPolicy
 SCHEDULING: Final = 2
 """The version of the rules that order the work within a turn. Each run records its version."""
 
+TASK_FINGERPRINT: Final = "task"
+"""The fingerprint of every plain task, since none has workflow code."""
+
 ParentClose = Literal["cancel", "terminate", "abandon"]
+
+
+class TaskCall(Struct, frozen=True, omit_defaults=True):
+    """Marks a run as a plain task, and holds its call apart from the positional arguments."""
+
+    keywords: Raw = NO_KEYWORDS
+    policy: dict[str, Any] | None = None
+    """The fields of `ActivityPolicy` that the caller changed. The worker's code gives the rest."""
+    by_name: bool = False
+    """The caller gave only a name. The run is a plain task only if no workflow has that name."""
+
+    def applied_to(self, declared: ActivityPolicy) -> ActivityPolicy:
+        if not self.policy:
+            return declared
+        return msgspec.convert(asdict(declared) | self.policy, ActivityPolicy)
 
 
 class _Event(Struct, tag=True, tag_field="type", frozen=True, omit_defaults=True, gc=False):
@@ -45,6 +64,7 @@ class WorkflowStarted(_Input, frozen=True):
     """The search attributes that the run was started with, or has inherited."""
     ignored: tuple[Path, ...] = ()
     """The fields in `args` that the build which read them did not know. Replay leaves them out."""
+    task: TaskCall | None = None
 
 
 class SignalReceived(_Input, frozen=True):
@@ -360,6 +380,11 @@ class Start(Struct, frozen=True, omit_defaults=True, gc=False):
     """Messages that the previous run received after it had decided to continue as new."""
     headers: dict[str, str] | None = None
     attributes: dict[str, Value] | None = None
+    task: TaskCall | None = None
+
+    def task_for(self, is_activity: bool) -> TaskCall | None:
+        """Return `WorkflowStarted.task`, given whether the run's type names an activity."""
+        return None if self.task is None or (self.task.by_name and not is_activity) else self.task
 
 
 _encode = msgspec.json.Encoder().encode

@@ -44,6 +44,7 @@ from driftway.replay.lifecycle import Lifecycle
 from driftway.replay.loop.finalizers import finalizing_context
 from driftway.replay.loop.task_errors import TaskErrors
 from driftway.replay.loop.unwind import unwind
+from driftway.replay.plain_tasks import start_task
 from driftway.replay.process import patch_process
 from driftway.replay.runtime import WorkflowRuntime
 from driftway.replay.stack import entry_point, waiting_frames
@@ -360,7 +361,10 @@ class Execution:
                     steps.resolve(event)
                     resolved = woken = True
             elif kind is WorkflowStarted:
-                lifecycle.start(event)
+                if self.definition.activity is None:
+                    lifecycle.start(event)
+                else:
+                    start_task(runtime, event)
             elif kind is TimerFired:
                 fired.append(event.step)
             elif kind is InboxPageRead:

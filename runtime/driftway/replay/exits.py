@@ -50,6 +50,11 @@ def exit_for(error: BaseException, cancel: CancelRequested | None) -> Exit | Non
 
 def ending_for(exit: Exit, definition: Definition, undo_failures: tuple[Failure, ...]) -> Ending:
     signature = definition.interface.signature
+    if definition.activity is not None:  # A plain task ends with its activity's own outcome.
+        if exit.kind is WorkflowCompleted:
+            return WorkflowCompleted(exit.value)
+        if exit.kind is WorkflowFailed:
+            return WorkflowFailed(exit.value.failure)
     if exit.kind is WorkflowCompleted:
         return WorkflowCompleted(Raw(signature.result.encode(exit.value)), undo_failures)
     if exit.kind is WorkflowFailed:

@@ -5,7 +5,7 @@ from contextvars import Context
 from typing import Any
 
 from driftway.definition import Definition
-from driftway.model.errors import NondeterminismError
+from driftway.model.errors import NondeterminismError, UsageError
 from driftway.model.events import CancelRequested, WorkflowCompleted, WorkflowStarted
 from driftway.model.payloads.unknown_fields import without_fields
 from driftway.replay.exits import Exit, exit_for
@@ -39,6 +39,11 @@ class Lifecycle:
         state = self._state
         if state.main is not None:
             raise NondeterminismError("The history is damaged: it starts twice. Reset the run.")
+        if started.task is not None:
+            raise UsageError(
+                f"This run was started as the activity {started.workflow_type}, and this build has "
+                'a workflow of that name. Give one of them another name="...".'
+            )
         interface, context = state.definition.interface, Context()
         if not state.replaying and (started := state.with_ignored_fields(started)).ignored:
             state.note_ignored_fields(interface.signature, started.ignored)

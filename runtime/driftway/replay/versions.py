@@ -3,7 +3,7 @@
 docs/versioning.md has the rule as a table.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from types import FrameType
 
 from msgspec import Raw, Struct
@@ -27,6 +27,8 @@ class Deployment(Struct, frozen=True):
     """If set, no side effect runs. Given a step's origin, this returns its result and type."""
     builds: Mapping[tuple[str, str], Points] = {}
     """The change points that builds are known to have, by workflow and compatibility marker."""
+    workflow_names: Container[str] = frozenset()
+    """The names of this build's activities that some other build has given to a workflow."""
 
 
 class VersionCall(Struct, frozen=True):

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from driftway.model.errors import DefinitionError, UsageError
 from driftway.model.names import (
@@ -52,7 +52,9 @@ class Activity(Generic[P, R]):
     """A function that is decorated with `@activity`.
 
     In workflow code, calling it schedules it at once and returns a future of its result. Anywhere
-    else, calling it returns a coroutine that runs the function in this process, with no retries.
+    else, it runs in this process, with no retries: a plain function that sync code calls runs in
+    that thread and returns its result, and any other call returns a coroutine. To run it on a
+    worker with no workflow, pass it to `client.start`.
 
     ```python
     slot = await reserve_slot(submission)
@@ -83,6 +85,7 @@ class Activity(Generic[P, R]):
         # Shared with the copies that options() makes, so annotations are resolved once.
         self._signature = functools.cache(lambda: Signature(fn, self.name))
         self._configure(options)
+        self._declared_policy = self.policy
 
     def _configure(self, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
@@ -121,6 +124,13 @@ class Activity(Generic[P, R]):
         other._configure(options)
         return other
 
+    def changed_policy(self) -> dict[str, Any] | None:
+        """Return the fields of the policy that `options()` has changed since the declaration."""
+        if self.policy is self._declared_policy:
+            return None
+        declared = asdict(self._declared_policy)
+        return {name: new for name, new in asdict(self.policy).items() if new != declared[name]}
+
     def as_undo_step(self) -> Self:
         """Return the form that a saga uses to undo: with no `retry` option, it retries for ever."""
         return self if self._has_retry else self.options(retry=Retry(max_attempts=None))
@@ -129,8 +139,18 @@ class Activity(Generic[P, R]):
         runtime = running()
         if runtime is None:
             refuse_in_finalizer(self.name)
+            if not self.is_async and asyncio._get_running_loop() is None:
+                return self._run_in_this_thread(args, keywords)  # type: ignore[no-any-return]
             return self._run_directly(args, keywords)  # type: ignore[return-value]
         return runtime.schedule(self, args, keywords)
+
+    def _run_in_this_thread(self, args: Any, keywords: Any) -> Any:
+        token = ATTEMPT.set(ATTEMPT.get() or Attempt.outside_a_workflow(self.name))
+        try:
+            result = call_in_thread(self.fn, args, keywords)
+            return result.finish() if type(result) is Unfinished else result
+        finally:
+            ATTEMPT.reset(token)
 
     async def _run_directly(self, args: Any, keywords: Any) -> Any:
         token = ATTEMPT.set(ATTEMPT.get() or Attempt.outside_a_workflow(self.name))

@@ -24,7 +24,6 @@ from driftway.client.errors import RunClosedError, RunNotFoundError, already_sta
 from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.messages import (
     class_accepts,
-    encode_args,
     encode_signal,
     message_id_of,
     send_message,
@@ -33,6 +32,7 @@ from driftway.client.queue_limits import LimitOptions, set_limits
 from driftway.client.run import Run
 from driftway.client.schedules import Schedules
 from driftway.client.selection import Selection, select
+from driftway.client.targets import target_of
 from driftway.client.views import RunSummary, check_limit, summary_of
 from driftway.model.admin import QueueLimits
 from driftway.model.attributes import Given, check_attributes
@@ -43,13 +43,11 @@ from driftway.model.events import SignalReceived, Start
 from driftway.model.ids import new_id
 from driftway.model.interceptors import CallKind, ClientCall, check_headers
 from driftway.model.names import (
-    DEFAULT_QUEUE,
     NO_MARKER,
     Duration,
     check_duration,
     check_marker,
     check_name,
-    check_queue,
     check_timeout,
 )
 from driftway.model.payloads.serializer import UNTYPED
@@ -63,7 +61,9 @@ from driftway.store.writes.runs import (
     StartExtras,
     handler_label,
 )
-from driftway.workflow.declare import Handles, workflow_of
+from driftway.workflow.activities import Activity
+from driftway.workflow.declare import Handles
+from driftway.workflow.runtime import Pending
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -106,6 +106,8 @@ class StartOptions(RunOptions, total=False):
     """
     if_open: IfOpen
     """What to do if an open run has the id: `refuse` (the default) raises, `join` returns it."""
+    kwargs: Mapping[str, object] | None
+    """Keyword arguments, for an activity that is started as a plain task."""
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
@@ -220,16 +222,27 @@ class Client:
     ) -> Run[R]: ...
     @overload
     async def start(
+        self,
+        activity: Callable[[*Ts], "Pending[R]"],
+        /,
+        *args: *Ts,
+        **options: Unpack[StartOptions],
+    ) -> Run[R]: ...
+    @overload
+    async def start(
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> Run[Any]: ...
     async def start(self, workflow: Any, /, *args: Any, **options: Any) -> Run[Any]:  # type: ignore[misc]
-        """Start a run of a workflow, given by class or by name. It is durable once this returns.
+        """Start a workflow, or an activity as a plain task, or either by its name.
+
+        The run is durable once this returns.
 
         An id runs once, until its run is pruned. A second start raises `AlreadyStartedError`, which
         has a handle on the first run, unless `reuse` or `if_open` says otherwise.
 
         ```python
         run = await client.start(Checkout, order, id=f"order-{order.id}", timeout=3600)
+        sent = await client.start(send_receipt, order.id, delay=60)
         ```
         """
         return await self._intercepted(
@@ -255,7 +268,7 @@ class Client:
             return work(args, signal_args)
         headers = options["headers"] = check_headers(options.get("headers") or {}) or {}
         call = ClientCall(
-            kind, workflow_of(workflow)[0], options.get("id"), args, headers, signal_args
+            kind, target_of(workflow).type, options.get("id"), args, headers, signal_args
         )
         return interceptors.client_call(call, lambda: work(call.args, call.signal_args))
 
@@ -331,13 +344,10 @@ class Client:
             known = ", ".join(StartOptions.__annotations__)
             raise UsageError(
                 f"start() has no option {min(options.keys() - _OPTIONS)!r}. It has: {known}. "
-                "Pass the workflow's own arguments by position."
+                "Pass a workflow's own arguments by position, and an activity's also in kwargs=."
             )
-        name, signature, queue = workflow_of(workflow)
-        if (given := options.get("queue")) is not None:
-            queue = check_queue(given)
-        elif signature is not None:
-            queue = queue or DEFAULT_QUEUE
+        target = target_of(workflow)
+        data, task = target.encode(args, options.get("kwargs"))
         chain, id, marker = new_id(), options.get("id"), options.get("compatibility")
         if (headers := options.get("headers")) is not None:
             headers = check_headers(headers)
@@ -349,17 +359,10 @@ class Client:
         new = NewRun(
             chain,
             chain if id is None else check_name(id, "workflow id"),
-            name,
-            queue,
+            target.type,
+            target.queue(options.get("queue")),
             (self.settings.compatibility or NO_MARKER) if marker is None else check_marker(marker),
-            self.settings.envelope.write(
-                Start(
-                    encode_args(name, signature, args),
-                    carried,
-                    attributes=attributes,
-                    headers=headers,
-                )
-            ),
+            self.settings.envelope.write(Start(data, carried, headers, attributes, task)),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
             marker is not None,
@@ -367,7 +370,7 @@ class Client:
             handler_label(carried[0]) if carried else None,
             extras,
         )
-        return new, UNTYPED if signature is None else signature.result
+        return new, target.result
 
     async def _start(self, workflow: object, args: Sequence[Any], options: Any) -> Run[Any]:
         new, codec = self._prepare(workflow, args, options)
@@ -408,15 +411,18 @@ class Client:
     def run(self, id: str) -> Run[Any]: ...
     @overload
     def run(self, id: str, workflow: Callable[[], Handles[*Ts, R]]) -> Run[R]: ...
+    @overload
+    def run(self, id: str, workflow: Activity[..., R]) -> Run[R]: ...
     def run(self, id: str, workflow: Any = None) -> Run[Any]:
-        """Return a handle on a workflow id, with no I/O. Pass the class to get a typed result.
+        """Return a handle on a workflow id, with no I/O.
+
+        Pass the workflow's class, or a plain task's activity, to get a typed result.
 
         ```python
         receipt = await client.run("order-7", Checkout).result()
         ```
         """
-        signature = None if workflow is None else workflow_of(workflow)[1]
-        codec = UNTYPED if signature is None else signature.result
+        codec = UNTYPED if workflow is None else target_of(workflow).result
         return Run(self._connector, check_name(id, "workflow id"), codec)
 
     async def complete_activity(

@@ -145,7 +145,7 @@ def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) 
         event=e.WorkflowReset(run_id, run.run_id, run.marker or None, reason),
         start=None
         if keep
-        else e.Start(started.args, attributes=started.attributes, headers=started.headers),
+        else e.Start(started.args, (), started.headers, started.attributes, started.task),
         versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
         attributes=attributes,
         messages=_messages_to_redeliver(turns, keep),

@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 
 from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
-from driftway.client.messages import encode_args
 from driftway.client.run import Run
+from driftway.client.targets import target_of
 from driftway.client.views import check_limit, utc_time
 from driftway.model.attributes import SCHEDULE, Given, Value, changed, check_attributes
 from driftway.model.errors import DriftwayError, UsageError
@@ -19,10 +19,8 @@ from driftway.model.events import Start, decode_start, to_text
 from driftway.model.ids import new_id
 from driftway.model.limits import SCHEDULE_NAME_LENGTH
 from driftway.model.names import (
-    DEFAULT_QUEUE,
     Duration,
     check_name,
-    check_queue,
     check_timeout,
     in_words,
 )
@@ -30,7 +28,8 @@ from driftway.model.payloads.serializer import UNTYPED, decode_shown
 from driftway.model.ticks import Missed, Overlap, timing_of
 from driftway.store.writes import schedules, workers
 from driftway.store.writes.schedules import NewSchedule, ScheduleRow
-from driftway.workflow.declare import Handles, workflow_of
+from driftway.workflow.declare import Handles
+from driftway.workflow.runtime import Pending
 
 Ts = TypeVarTuple("Ts")
 
@@ -63,6 +62,8 @@ class ScheduleOptions(TypedDict, total=False):
     queue: str | None
     timeout: Duration | None
     attributes: Mapping[str, Given | None] | None
+    kwargs: Mapping[str, object] | None
+    """Keyword arguments, for an activity that is started as a plain task."""
 
 
 class Schedule(Struct, frozen=True, kw_only=True):
@@ -171,6 +172,15 @@ class Schedules:
     ) -> Schedule: ...
     @overload
     async def create(
+        self,
+        name: str,
+        activity: Callable[[*Ts], "Pending[Any]"],
+        /,
+        *args: *Ts,
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule: ...
+    @overload
+    async def create(
         self, name: str, workflow: str, /, *args: object, **options: Unpack[ScheduleOptions]
     ) -> Schedule: ...
     async def create(self, name: str, workflow: Any, /, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
@@ -181,14 +191,12 @@ class Schedules:
                 f"{', '.join(ScheduleOptions.__annotations__)}. "
                 "Pass the workflow's own arguments by position."
             )
-        type, signature, queue = workflow_of(workflow)
-        if (given := options.get("queue")) is not None:
-            queue = check_queue(given)
-        elif signature is not None:
-            queue = queue or DEFAULT_QUEUE
+        target = target_of(workflow)
+        queue = target.queue(options.get("queue"))
         name = _check_schedule_name(name)
         attributes = _attributes(name, options.get("attributes"))
-        start = Start(encode_args(type, signature, args), attributes=attributes)
+        data, task = target.encode(args, options.get("kwargs"))
+        start = Start(data, attributes=attributes, task=task)
         database = await self._connector.database()
         now = utc_time(await workers.now(database))
         timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
@@ -196,7 +204,7 @@ class Schedules:
         new = NewSchedule(
             id=new_id(),
             name=name,
-            type=type,
+            type=target.type,
             queue=queue,
             timeout=check_timeout(options.get("timeout")),
             attributes=to_text(attributes),

@@ -33,7 +33,9 @@ from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, Pas
 from driftway.model.config.settings import Settings, read_variable
 from driftway.model.names import Duration
 from driftway.store.drivers import ExternalConnection, blocking_driver
+from driftway.workflow.activities import Activity
 from driftway.workflow.declare import Handles
+from driftway.workflow.runtime import Pending
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -249,6 +251,15 @@ class SyncSchedules:
     ) -> Schedule: ...
     @overload
     def create(
+        self,
+        name: str,
+        activity: Callable[[*Ts], "Pending[Any]"],
+        /,
+        *args: *Ts,
+        **options: Unpack[ScheduleOptions],
+    ) -> Schedule: ...
+    @overload
+    def create(
         self, name: str, workflow: str, /, *args: object, **options: Unpack[ScheduleOptions]
     ) -> Schedule: ...
     def create(self, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
@@ -364,6 +375,14 @@ class SyncClient:
     ) -> SyncRun[T]: ...
     @overload
     def start(
+        self,
+        activity: Callable[[*Ts], "Pending[T]"],
+        /,
+        *args: *Ts,
+        **options: Unpack[StartOptions],
+    ) -> SyncRun[T]: ...
+    @overload
+    def start(
         self, workflow: str, /, *args: object, **options: Unpack[StartOptions]
     ) -> SyncRun[Any]: ...
     def start(self, *args: Any, **options: Any) -> SyncRun[Any]:  # type: ignore[misc]
@@ -395,6 +414,8 @@ class SyncClient:
     def run(self, id: str) -> SyncRun[Any]: ...
     @overload
     def run(self, id: str, workflow: Callable[[], Handles[*Ts, T]]) -> SyncRun[T]: ...
+    @overload
+    def run(self, id: str, workflow: Activity[..., T]) -> SyncRun[T]: ...
     def run(self, id: str, workflow: Any = None) -> SyncRun[Any]:
         return SyncRun(self._inner.run(id, workflow), self)
 

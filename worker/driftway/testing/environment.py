@@ -180,7 +180,7 @@ class WorkflowEnvironment:
     async def _replay_new_turns(self) -> None:
         """Call this after one build's workers have stopped, and before the next build's start."""
         if self.check_replay:
-            await self._replays.replay_new_turns({} if self._app is None else self._app.workflows)
+            await self._replays.replay_new_turns({} if self._app is None else self._app.definitions)
 
     async def _finish_replay_check(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and self.check_replay:  # The test's own exception is the one to report.
@@ -212,7 +212,7 @@ class WorkflowEnvironment:
 
     async def _next_due(self) -> clock.Horizon:
         """Return what is due next, and start a worker for any queue that has work but no worker."""
-        types = [] if self._app is None else list(self._app.workflows)
+        types = [] if self._app is None else list(self._app.definitions)
         ahead = await clock.horizon(self._database, types, list(self._activities))
         served = {queue for worker in self._workers for queue in worker.queues}
         if unserved := [queue for queue in ahead.queues if queue not in served]:
@@ -243,7 +243,7 @@ class WorkflowEnvironment:
     async def _fail_unserved_waits(self) -> None:
         """Fail each wait for a workflow that was never deployed, so that the test does not hang."""
         waiting = connector_of(self.client).connection().results
-        served = [] if self._app is None else list(self._app.workflows)
+        served = [] if self._app is None else sorted(self._app.definitions)
         for key in waiting.keys():  # noqa: SIM118
             run = await run_rows.find(self._database, "", key[0])
             if run is not None and run.type not in served:

@@ -49,6 +49,7 @@ class Poller:
         status: SessionStatus,
         run_table: RunTable,
         claimer: TaskClaimer,
+        run_types: list[str],
         run_claim_seconds: float,
     ) -> None:
         self._worker = worker
@@ -59,10 +60,12 @@ class Poller:
         self._status = status
         self._run_table = run_table
         self._claimer = claimer
+        self._run_types = run_types
         self._run_claim_seconds = run_claim_seconds
         self._configured_markers = [marker for marker in worker.markers if marker != EVERY_MARKER]
         self._markers = self._configured_markers
         self._marker_wakeup = Wakeup()
+        self._left_to_others: set[str] = set()
         self.claiming_runs = False
         """Whether a sweep for runs is in flight."""
 
@@ -79,7 +82,7 @@ class Poller:
         await self._refresh_markers()
         async with anyio.create_task_group() as group:
             group.start_soon(self._keep_markers_fresh)
-            if self._worker.workflows:
+            if self._run_types:
                 group.start_soon(
                     _sweep_loop, run_table.capacity, run_table.sweep_wakeup, self._sweep_runs
                 )
@@ -87,7 +90,7 @@ class Poller:
                 sweep = partial(self._sweep_tasks, pool)
                 group.start_soon(_sweep_loop, pool.capacity, pool.sweep_wakeup, sweep)
                 group.start_soon(self._claimer.claim_offers, pool)
-            if self._worker.workflows:
+            if self._run_types:
                 # Each reads as much as the other, so neither waits behind the other's backlog.
                 group.start_soon(self._read_runs, "inputs")
                 group.start_soon(self._read_runs, "runs")
@@ -126,8 +129,9 @@ class Poller:
     ) -> None:
         # If a stream is gone because its compatibility marker was retired, do not recreate it.
         on_lost_stream = self._refresh_markers
+        skipped = () if kind == "tasks" else self._left_to_others
         consumer = StreamConsumer(
-            self._redis, kind, lambda: self._markers, on_entry, on_lost_stream
+            self._redis, kind, lambda: self._markers, on_entry, on_lost_stream, skipped
         )
         await consumer.run(groups)
 
@@ -135,7 +139,13 @@ class Poller:
         count = min(self._run_table.capacity.free, _MAX_RUNS_PER_SWEEP)
         self.claiming_runs = True
         found = await workers.sweep_runs(
-            self._database, self._worker, self._markers, count, self._run_claim_seconds, cursor
+            self._database,
+            self._worker,
+            self._markers,
+            count,
+            self._run_claim_seconds,
+            cursor,
+            self._run_types,
         )
         self.claiming_runs = False
         for run in found.runs:
@@ -163,6 +173,22 @@ class Poller:
         if EVERY_MARKER in worker.markers:
             markers = markers + await workers.markers_in_use(self._database, worker.queues)
         self._markers = list(dict.fromkeys(markers))
+        if not worker.workflows:
+            await self._leave_runs_to_workflow_workers()
+
+    async def _leave_runs_to_workflow_workers(self) -> None:
+        """Stop reading the streams of runs that a worker with workflows reads.
+
+        That worker hands this one its plain tasks. If this one read them too, it would take a share
+        of the workflows' runs, only to hand each one back.
+        """
+        readers = [worker for worker in await self._fleet.live_workers() if worker.workflows]
+        self._left_to_others.clear()
+        self._left_to_others.update(
+            queue
+            for queue in self._worker.queues
+            if all(any(r.serves(queue, marker) for r in readers) for marker in self._markers)
+        )
 
 
 async def _sweep_loop(

@@ -99,7 +99,7 @@ class WorkerSession:
             queue_slots=limits.queue_slots,
             memory=limits.memory,
         )
-        loader = RunLoader(app.workflows, database, clock, settings.compatibility, worker.id)
+        loader = RunLoader(app.definitions, database, clock, settings.compatibility, worker.id)
         self._processor = WorkflowProcessor(
             worker=worker,
             status=status,
@@ -128,6 +128,7 @@ class WorkerSession:
             status=status,
             run_table=run_table,
             claimer=activities.claimer,
+            run_types=list(app.definitions),
             run_claim_seconds=run_claim_seconds,
         )
         isolation = Isolation(

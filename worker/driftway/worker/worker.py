@@ -274,7 +274,7 @@ def _part_of(app: App, only: str | None) -> App:
         raise UsageError(f"The worker is to serve only {only}, and its app has none.")
     if only == "workflows":
         return dataclasses.replace(app, activities={})
-    return dataclasses.replace(app, workflows={})
+    return dataclasses.replace(app, workflows={}, workflows_elsewhere=frozenset(app.workflows))
 
 
 def _check_queue_slots(given: Mapping[str, int], queues: list[str]) -> dict[str, int]:

@@ -38,6 +38,14 @@ from driftway.replay.state import ExecutionState
 from driftway.workflow.runtime import SCOPES, ChildCall, Schedulable, SignalCall, Target
 
 
+class _Undecoded(Serializer):
+    def decode(self, data: Any, *, remember: bool = False) -> Any:
+        return data
+
+
+_UNDECODED = _Undecoded(Any, "A result")
+
+
 class Step(Future):
     """The future that workflow code awaits for an activity, a child or a sent message.
 
@@ -140,6 +148,10 @@ class Steps:
             )
             state.events.append(command)
         return self._open(command, signature.result)
+
+    def open_undecoded(self, command: ActivityScheduled) -> Step:
+        """Open a step that is already recorded, and whose future gets the result as JSON."""
+        return self._open(command, _UNDECODED)
 
     def _encode(self, number: int, call: Call) -> Encoded:
         try:

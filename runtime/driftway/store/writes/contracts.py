@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 _STORE = """
 INSERT INTO driftway.contracts
-    (kind, name, fingerprint, digest, contract, marker, first_loaded_at, loaded_at)
-SELECT *, $6, driftway.now(), driftway.now()
-FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::text[]) ORDER BY 1, 2
-ON CONFLICT (kind, name, fingerprint, marker, digest) DO UPDATE SET loaded_at = excluded.loaded_at
+    (kind, name, fingerprint, digest, contract, queue, marker, first_loaded_at, loaded_at)
+SELECT *, $7, driftway.now(), driftway.now()
+FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[]) ORDER BY 1, 2
+ON CONFLICT (kind, name, fingerprint, marker, digest)
+DO UPDATE SET loaded_at = excluded.loaded_at, queue = excluded.queue
 """
 _READ = """
 SELECT kind, name, fingerprint, marker, driftway.epoch_seconds(first_loaded_at),
@@ -34,6 +35,11 @@ SELECT contract FROM driftway.contracts WHERE kind = 'workflow' AND name = $1 AN
         WHERE c.kind = 'workflow' AND c.name = $1 AND c.fingerprint = d.fingerprint))
 GROUP BY contract ORDER BY max(loaded_at) DESC
 """
+_OF_TASK = """
+SELECT contract FROM driftway.contracts WHERE kind = 'activity' AND name = $1
+  AND NOT EXISTS (SELECT FROM driftway.definitions WHERE type = $1)
+GROUP BY contract ORDER BY max(loaded_at) DESC
+"""
 
 
 async def store(database: Database, app: "App", marker: str | None) -> None:
@@ -41,7 +47,8 @@ async def store(database: Database, app: "App", marker: str | None) -> None:
     loaded = [("workflow", name, d.fingerprint, d.contract) for name, d in app.workflows.items()]
     loaded += [("activity", name, "", found) for name, found in app.activity_contracts.items()]
     rows = [(*key, contract.digest(), to_text(contract)) for *key, contract in loaded]
-    await database.fetch(_STORE, *map(list, zip(*rows, strict=True)), marker or "")
+    queues = [app.activities[name].queue if kind == "activity" else None for kind, name, *_ in rows]
+    await database.fetch(_STORE, *map(list, zip(*rows, strict=True)), queues, marker or "")
 
 
 async def read(
@@ -69,9 +76,12 @@ async def read(
 
 
 async def of_every_build(database: Database, workflow: str) -> list[Contract]:
-    """Return a workflow's distinct contracts, the last to be loaded first.
+    """Return the distinct contracts of a workflow or a plain task, the last to be loaded first.
 
     Return none while a worker of schema 9 serves it, since what that accepts is not known.
     """
     rows = await database.fetch(_OF_EVERY_BUILD, workflow)
-    return [msgspec.json.decode(text, type=Contract) for (text,) in rows]
+    if rows:
+        return [msgspec.json.decode(text, type=Contract) for (text,) in rows]
+    rows = await database.fetch(_OF_TASK, workflow)
+    return [msgspec.json.decode(text, type=Contract).as_task(workflow) for (text,) in rows]

@@ -35,6 +35,11 @@ class WorkerInfo(Struct, frozen=True):
     fingerprints: list[str]
     activities: list[str]
 
+    @property
+    def types(self) -> list[str]:
+        """The types of run that it takes: its workflows, and its activities as plain tasks."""
+        return self.workflows + self.activities
+
     def serves(self, queue: str, marker: str) -> bool:
         return queue in self.queues and (marker in self.markers or EVERY_MARKER in self.markers)
 
@@ -222,7 +227,7 @@ async def refused_runs(
     database: Database, worker: WorkerInfo, status: str, after: str
 ) -> list[str]:
     """Return a page of the runs that this worker serves and that some build has refused."""
-    args = (status, after, worker.queues, worker.workflows, worker.markers)
+    args = (status, after, worker.queues, worker.types, worker.markers)
     return [run for (run,) in await database.fetch(_REFUSED_RUNS, *args)]
 
 
@@ -233,9 +238,11 @@ async def sweep_runs(
     limit: int,
     claim_seconds: float,
     cursor: ScanCursor | None = None,
+    types: Sequence[str] | None = None,
 ) -> RunSweep:
     """Claim overdue runs, by moving their due time `claim_seconds` ahead."""
-    args = (worker.queues, markers, worker.workflows, worker.code, limit, claim_seconds)
+    types = worker.types if types is None else types
+    args = (worker.queues, markers, types, worker.code, limit, claim_seconds)
     rows = await scan(database, cursor, _SWEEP_RUNS, *args, scope=markers)
     delays = [float(seconds) for kind, _, seconds, *_ in rows if kind == "next"]
     return RunSweep(

@@ -161,6 +161,7 @@ class Inputs:
             e.SCHEDULING,
             headers=start.headers,
             attributes=start.attributes,
+            task=start.task_for(self._definition.activity is not None),
         )
 
     def _outcomes(self, execution: Execution) -> Iterator[Move]:

@@ -63,6 +63,7 @@ def inputs_of(cached: CachedRun, whole_inbox: bool) -> list[e.Input]:
             row.parent_id,
             attributes=start.attributes,
             headers=start.headers,
+            task=start.task_for(cached.execution.definition.activity is not None),
         )
         inputs += (started, *start.carried)
     for body in row.inbox or ():

@@ -38,7 +38,10 @@ class KnownChanges:
         self._settled: set[_Origin] = set()
         """The origins about which Postgres can have nothing new to say."""
         self._blocks: dict[_Origin, Block | None] = {}
-        self.deployment = Deployment(compatibility, self._stored, builds=self._builds)
+        self._workflow_names: set[str] = set()
+        self.deployment = Deployment(
+            compatibility, self._stored, builds=self._builds, workflow_names=self._workflow_names
+        )
 
     async def learn(self, rows: Sequence[LoadedRun]) -> None:
         origins = {(row.type, row.fingerprint, row.marker, row.queue) for row in rows}
@@ -46,6 +49,11 @@ class KnownChanges:
         for origin in origins - self._settled:
             type, fingerprint, marker, _ = origin
             if type not in self._workflows:
+                continue
+            if self._workflows[type].activity is not None:
+                if await builds.definitions(self._database, [type]):
+                    self._workflow_names.add(type)
+                self._settled.add(origin)
                 continue
             if fingerprint and fingerprint not in self._stored:
                 points = await workers.change_points(self._database, type, fingerprint)

@@ -36,7 +36,7 @@ class RunLoader:
         compatibility: str | None,
         worker_id: str,
     ) -> None:
-        self._workflows = workflows
+        self.definitions = workflows
         self._database = database
         self._clock = clock
         self._worker_id = worker_id
@@ -57,4 +57,4 @@ class RunLoader:
             if row.continues:
                 return known
             known.discard()
-        return CachedRun(Execution(self._workflows[row.type], self.changes.deployment), row)
+        return CachedRun(Execution(self.definitions[row.type], self.changes.deployment), row)

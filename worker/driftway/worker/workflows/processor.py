@@ -112,7 +112,7 @@ class WorkflowProcessor:
         meter: Meter | None,
     ) -> None:
         self._worker = worker
-        self._workflow_types = frozenset(worker.workflows)
+        self._workflow_types = frozenset(loader.definitions)
         self._status = status
         self._database = database
         self._clock = clock
@@ -190,6 +190,9 @@ class WorkflowProcessor:
         untried = [
             worker for worker in await self._fleet.live_workers() if worker.code not in refused
         ]
+        if row.type in self._worker.activities and row.type not in self._workflow_types:
+            # The name is also a workflow's, so workers that have only the activity cannot take it.
+            untried = [worker for worker in untried if row.type in worker.workflows]
         self._dispatcher.hand_off(untried, row.queue, row.marker, StreamEntry([row.id]), row.type)
 
     def _replay(self, run: InFlightRun, row: LoadedRun | None, until: float) -> None:

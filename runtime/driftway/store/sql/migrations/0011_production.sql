@@ -46,3 +46,6 @@ CREATE INDEX ended_leases_with_tasks ON driftway.ended_leases (worker) WHERE has
 
 -- Set for an update whose handler was still running at the end of the turn that accepted it.
 ALTER TABLE driftway.receipts ADD handler_started boolean;
+
+-- The queue that an activity declares, for a plain task that is started by name.
+ALTER TABLE driftway.contracts ADD queue text;

@@ -7,7 +7,7 @@ CREATE FUNCTION driftway.find_other_worker(_run driftway.runs) RETURNS uuid LANG
 BEGIN
     RETURN (SELECT w.id FROM driftway.workers w
             WHERE w.expires_at > clock_timestamp() AND NOT w.draining
-              AND _run.queue = ANY (w.queues) AND _run.type = ANY (w.workflows)
+              AND _run.queue = ANY (w.queues) AND _run.type = ANY (w.workflows || w.activities)
               AND driftway.serves_marker(w.markers, _run.marker) AND w.code <> ALL (_run.refused)
             ORDER BY random() LIMIT 1);
 END $$;

@@ -42,7 +42,7 @@ BEGIN
     FROM driftway.runs r
     WHERE r.crashes >= {{CRASH_THRESHOLD}} AND r.due_at <= _now
       AND (_me.code = ANY (r.refused)) IS NOT TRUE
-      AND ARRAY[r.queue] <@ _me.queues AND ARRAY[r.type] <@ _me.workflows
+      AND ARRAY[r.queue] <@ _me.queues AND ARRAY[r.type] <@ (_me.workflows || _me.activities)
       AND driftway.serves_marker(_me.markers, r.marker)
       -- Skip a run that a worker still has in isolation. Its claim expires before that worker's
       -- lease does, and a crash is only recorded when the lease ends.

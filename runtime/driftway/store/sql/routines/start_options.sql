@@ -5,7 +5,12 @@ CREATE FUNCTION driftway.declared_queue(_type text) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce((SELECT queue FROM driftway.definitions WHERE type = _type
-                     ORDER BY loaded_at DESC LIMIT 1), 'default');
+                     ORDER BY loaded_at DESC LIMIT 1),
+                    (SELECT queue FROM driftway.contracts
+                     WHERE kind = 'activity' AND name = _type
+                       AND NOT EXISTS (SELECT FROM driftway.definitions WHERE type = _type)
+                     ORDER BY loaded_at DESC LIMIT 1),
+                    'default');
 END $$;
 
 -- Set a run's search attributes. A null in _changes removes that attribute.
