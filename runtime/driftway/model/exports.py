@@ -11,7 +11,7 @@ from msgspec import Struct
 from driftway.model.changes import ChangePoint
 from driftway.model.contracts import StoredContract
 from driftway.model.errors import UsageError
-from driftway.model.events import Delivery, Start, Turn
+from driftway.model.events import TASK_FINGERPRINT, Delivery, Start, Turn
 from driftway.model.status import Status
 
 FORMAT: Final = 1
@@ -38,6 +38,11 @@ class Export(Struct, frozen=True, kw_only=True):
     """The change points that the build named by `compatibility` is known to have."""
     contracts: tuple[StoredContract, ...] = ()
     """The contracts under which the run's data was stored, the first to be loaded first."""
+
+    @property
+    def is_task(self) -> bool:
+        """Whether it is a plain task or, if it was started by name and has had no turn, may be."""
+        return self.fingerprint == TASK_FINGERPRINT or bool(self.start and self.start.task)
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)

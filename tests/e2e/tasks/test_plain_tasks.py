@@ -5,7 +5,7 @@ from datetime import date
 
 import pytest
 
-from driftway.client import AlreadyStartedError, RunFailedError, SyncClient
+from driftway.client import AlreadyStartedError, RunBlockedError, RunFailedError, SyncClient
 from driftway.model.errors import PayloadError, UsageError
 from driftway.testing import WorkflowEnvironment
 from driftway.workflow import ApplicationError, Retry, Workflow, activity, current_activity
@@ -125,3 +125,22 @@ def test_sync_code_runs_a_plain_activity_in_its_own_thread():
     with pytest.raises(RuntimeError):
         current_activity()
     assert asyncio.run(bill(1)).number == 1
+
+
+class Bill(Workflow, name="bill"):
+    async def handle(self, number: int) -> str:
+        return "workflow"
+
+
+async def test_a_workflow_and_an_activity_with_one_name_never_run_in_each_others_place(
+    space, client
+):
+    async with space.worker(Bill):
+        task = await client.start(bill, 1)
+        with pytest.raises(RunBlockedError, match="started as the activity bill"):
+            await task.result(timeout=30)
+    async with space.worker(bill):
+        runs = [await client.start(each, 1) for each in (Bill, "bill")]
+        for run in runs:
+            with pytest.raises(RunBlockedError, match="only an activity of that name"):
+                await run.result(timeout=30)

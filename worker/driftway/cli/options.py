@@ -31,7 +31,9 @@ Strict = Annotated[
 LockFile = Annotated[
     Path | None, Option(metavar="PATH", help="The lock file, if it is not ./driftway.lock.")
 ]
-WorkflowType = Annotated[str, Argument(metavar="TYPE", help="The workflow's name.")]
+WorkflowType = Annotated[
+    str, Argument(metavar="TYPE", help="The name of a workflow or an activity.")
+]
 Args = Annotated[
     list[str] | None,
     Argument(metavar="JSON", help="One for each argument: JSON, @path, or - for standard input."),

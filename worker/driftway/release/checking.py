@@ -102,7 +102,7 @@ async def _dropped_queues(
     A workflow type counts as this app's if this build has it, or if a live worker has it together
     with one of this build's types.
     """
-    types = set(app.workflows)
+    types = set(app.definitions)
     for worker in await workers.live(database):
         if not app.workflows.keys().isdisjoint(worker.workflows):
             types.update(worker.workflows)
@@ -114,7 +114,7 @@ async def _validate_types(database: Database, app: App, types: Names) -> list[st
     """Validate the workflow names. A misspelt one would leave its runs unchecked."""
     names = [check_name(t, "workflow name") for t in listed(types)]
     stored = {definition.type for definition in await builds.definitions(database, names)}
-    unknown = set(names) - stored - app.workflows.keys()
+    unknown = set(names) - stored - app.definitions.keys()
     # If every name is unknown, the check finds no runs and fails anyway.
     if unknown and unknown != set(names):
         raise UsageError(
@@ -205,7 +205,7 @@ async def check(
     served_markers += load_markers("", markers)[1]
     scope = RunScope(
         markers=served_markers,
-        types=[*app.workflows, *(type for type, _ in dropped)],
+        types=[*app.definitions, *(type for type, _ in dropped)],
         queues=own_queues,
         only=await _validate_types(database, app, types),
         closed=closed,

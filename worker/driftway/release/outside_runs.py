@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from driftway.definition.contracts import progress_annotation
 from driftway.model.contracts import misfit
-from driftway.model.events import decode_start
+from driftway.model.events import TaskCall, decode_start
 from driftway.model.payloads.serializer import Serializer
 from driftway.release.contracts.comparison import Comparison
 from driftway.release.findings import Problem
@@ -61,6 +61,8 @@ async def schedule_problems(
                 continue
             if schedule.type in checker.app.workflows:
                 yield _start_problems(database, checker, schedule, marker)
+            elif schedule.was_an_activity and not schedule.was_loaded:
+                yield _task_schedule_problems(database, checker, schedule, marker)
             elif schedule.was_loaded and _is_own(checker, schedule):
                 cause = (
                     f"The schedule {schedule.name} starts {schedule.type}, which this build lacks."
@@ -83,17 +85,44 @@ def _is_own(checker: RunChecker, schedule: ScheduledStart) -> bool:
     return served or (schedule.type, schedule.queue) in checker.dropped
 
 
+def _queue_problems(checker: RunChecker, schedule: ScheduledStart) -> list[Problem]:
+    type, queue, where = schedule.type, schedule.queue, f"The schedule {schedule.name}"
+    if not schedule.has_own_queue or (type, queue) not in checker.dropped:
+        return []
+    cause = f"{where} starts runs on the queue {queue}, which this build does not serve."
+    cure = f"Create it again on the new queue, or add --queue {queue} to workers and this check."
+    return [Problem("dropped queue", type, "", cause, cure, queue)]
+
+
+def _task_schedule_problems(
+    database: Database, checker: RunChecker, schedule: ScheduledStart, marker: str
+) -> list[Problem]:
+    name, where, others = schedule.type, f"The schedule {schedule.name}", checker.others
+    if (activity := checker.app.activities.get(name)) is None:
+        elsewhere = (name, schedule.queue) in others.activities and others.own_markers
+        if elsewhere or schedule.queue not in (checker.queues or ()):
+            return []
+        cause = f"{where} starts the activity {name}, which this build lacks."
+        cure = f'If it was renamed, give it aliases=["{name}"]. Otherwise delete the schedule.'
+        return [Problem("missing activity", name, "", cause, cure, name, "nothing")]
+    start = database.envelope.read(decode_start, schedule.start)
+    args, keywords = start.args, (start.task or TaskCall()).keywords
+    old = checker.contracts.in_force("activity", name, marker, schedule.created_at)
+    read = partial(activity.signature.decode_call, args, keywords)
+    return [
+        *_queue_problems(checker, schedule),
+        *checker.contracts.stored_data(
+            old, name, "activity", name, where, lambda found: found.arguments(args, keywords)
+        ),
+        *decode_problems(name, where, activity.fn, args, read),
+    ]
+
+
 def _start_problems(
     database: Database, checker: RunChecker, schedule: ScheduledStart, marker: str
 ) -> list[Problem]:
-    type, queue, where = schedule.type, schedule.queue, f"The schedule {schedule.name}"
-    interface, problems = checker.app.workflows[type].interface, []
-    if schedule.has_own_queue and (type, queue) in checker.dropped:
-        cause = f"{where} starts runs on the queue {queue}, which this build does not serve."
-        cure = (
-            f"Create it again on the new queue, or add --queue {queue} to workers and this check."
-        )
-        problems.append(Problem("dropped queue", type, "", cause, cure, queue))
+    type, where = schedule.type, f"The schedule {schedule.name}"
+    interface, problems = checker.app.workflows[type].interface, _queue_problems(checker, schedule)
     args = database.envelope.read(decode_start, schedule.start).args
     old = checker.contracts.in_force("workflow", type, marker, schedule.created_at)
     if old and old.body and misfit(old, old.body, args):

@@ -195,6 +195,7 @@ class Rollouts:
             live = await workers.live(transaction)
             types = list({type for worker in live for type in worker.workflows})
             starting = await rollouts.starting_queues(transaction, types)
+            ever_starting = await rollouts.workflow_queues(transaction)
             if undoing is not None:
                 named = await _queues_of_last_change(transaction, undoing, named, stored)
             chosen = sorted(set(named or default_queues(live, stored)))
@@ -208,7 +209,9 @@ class Rollouts:
                     new = edit(replace(old, current=previous_build(live, queue, newcomer)))
                 if target is not None:
                     if not force and (action != "rollback" or target != old.current):
-                        _refuse_if_unready(new, target, live, starting.get(queue, set()))
+                        _refuse_if_unready(
+                            new, target, live, starting.get(queue, set()), queue in ever_starting
+                        )
                     await rollouts.unretire(transaction, target)
                 await rollouts.set_policy(transaction, new)
                 await rollouts.record(
@@ -218,9 +221,9 @@ class Rollouts:
 
 
 def _refuse_if_unready(
-    new: Policy, target: str, live: list[WorkerInfo], starting_here: set[str]
+    new: Policy, target: str, live: list[WorkerInfo], starting_here: set[str], had_workflows: bool
 ) -> None:
-    if reason := why_unready(live, new.queue, target, starting_here):
+    if reason := why_unready(live, new.queue, target, starting_here, had_workflows):
         raise RefusedError(
             f"{reason}, so new runs would wait. Start the missing workers, or force the change."
         )

@@ -1,5 +1,6 @@
 """Decide whether a build can take over a run, now and at every change point still ahead of it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -55,12 +56,11 @@ class RunChecker:
                         problems += self._change_point_problems(run, definition, point, answer)
                 problems += _rolled_back_changes(run, definition)
             if dropped:
-                cause = f"These runs are on the queue {run.queue}, which this build does not serve."
-                cure = f"Until they close, add --queue {run.queue} to its workers and this check."
-                now = ", ".join(sorted(self.queues or ()))
-                problems.append(Problem("dropped queue", run.type, "", cause, cure, run.queue, now))
+                problems.append(self._dropped_queue(run))
         elif self.others.own(run):
             problems = []
+        elif run.is_task and self._is_not_a_workflow(run):
+            return self._task_problems(run, dropped)
         elif dropped or self.queues is None or (run.queue in self.queues and self.app.workflows):
             cause = f"This build has no workflow named {run.type}."
             cure = (
@@ -82,6 +82,30 @@ class RunChecker:
             cure = "See why with `dw workflow:describe`, and make sure that this build fixes it."
             problems.append(Problem("already blocked", run.type, "", cause, cure))
         return problems
+
+    def _dropped_queue(self, run: Export) -> Problem:
+        cause = f"These runs are on the queue {run.queue}, which this build does not serve."
+        cure = f"Until they close, add --queue {run.queue} to its workers and this check."
+        now = ", ".join(sorted(self.queues or ()))
+        return Problem("dropped queue", run.type, "", cause, cure, run.queue, now)
+
+    def _is_not_a_workflow(self, run: Export) -> bool:
+        """A run that was started by name, and has had no turn, may be of a missing workflow."""
+        by_name = run.start is not None and run.start.task is not None and run.start.task.by_name
+        return not by_name or run.type in self.app.activities
+
+    def _task_problems(self, run: Export, dropped: bool) -> list[Problem]:
+        """Check a plain task. It has no code to replay, so only its call matters."""
+        if run.status not in OPEN:
+            return []
+        if dropped:
+            return [self._dropped_queue(run)]
+        if (start := run.start) is not None and start.task is not None:
+            call = e.ActivityScheduled(1, run.type, start.args, start.task.keywords)
+            run = replace(run, start=None, turns=[e.Turn(math.inf, [call])])
+        calls = _unfinished_activities(run)
+        problems = self._activity_problems(run, calls, own_run=self.queues is None)
+        return problems + self.contracts.problems(run, calls)
 
     def _change_point_problems(
         self, run: Export, definition: Definition, point: ChangePoint, answer: int | None

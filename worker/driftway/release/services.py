@@ -31,6 +31,8 @@ class OtherServices:
 
     def own(self, run: Export) -> bool:
         """Return whether the run is another service's."""
+        if (run.type, run.queue) in self.activities and run.is_task:
+            return self._deployed_beside(run)
         return run.type in self.workflows and (
             run.queue not in self.own_queues or self._deployed_beside(run)
         )

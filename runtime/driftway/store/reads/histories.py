@@ -24,7 +24,7 @@ class RunScope(Struct, frozen=True, kw_only=True):
     other_types: bool = True
     """Include an open run of any other type if it is on one of `queues`."""
     activities: bool = False
-    """Include a run if it has an activity on one of `queues`."""
+    """Include a run if it has an activity on one of `queues`, or may be an unstarted task."""
     everything: bool = False
     """Ignore `types` and `queues`."""
     only: Sequence[str] = ()
@@ -72,6 +72,7 @@ _IN_SCOPE = """
 FROM driftway.runs
 WHERE {state} AND {served} driftway.serves_marker($1, marker)
   AND ($6 OR type = ANY ($2) OR ($4 AND queue = ANY ($3) AND closed_at IS NULL)
+       OR ($5 AND start IS NOT NULL AND queue = ANY ($3) AND closed_at IS NULL)
        OR ($5 AND id IN (SELECT run_id FROM driftway.tasks WHERE queue = ANY ($3))))
   AND (cardinality($7::text[]) = 0 OR type = ANY ($7))
 """
@@ -91,6 +92,9 @@ _READ = "SELECT * FROM driftway.read_histories($1, $2)"
 _LOCK_RUNS = "SELECT driftway.lock_runs($1)"
 _DECLARED = """
 SELECT DISTINCT type, queue FROM driftway.definitions WHERE type = ANY ($1) AND queue IS NOT NULL
+UNION
+SELECT name COLLATE "default", queue FROM driftway.contracts
+WHERE name = ANY ($1) AND queue IS NOT NULL
 """
 # A worker stores all of its definitions in one statement, so they get the same time.
 _LOADED_TOGETHER = """

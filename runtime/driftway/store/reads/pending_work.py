@@ -32,6 +32,8 @@ class ScheduledStart(Struct, frozen=True):
     start: str
     was_loaded: bool
     """Whether any worker has ever had its workflow."""
+    was_an_activity: bool
+    """Whether any worker has ever had an activity of that name."""
 
 
 _PAGE = 200
@@ -47,7 +49,8 @@ ORDER BY t.key LIMIT {_PAGE}
 _SCHEDULES = f"""
 SELECT name, type, coalesce(queue, driftway.declared_queue(type)), queue IS NOT NULL,
        driftway.epoch_seconds(created_at), start,
-       EXISTS (SELECT FROM driftway.definitions d WHERE d.type = s.type)
+       EXISTS (SELECT FROM driftway.definitions d WHERE d.type = s.type),
+       EXISTS (SELECT FROM driftway.contracts c WHERE c.kind = 'activity' AND c.name = s.type)
 FROM driftway.schedules s WHERE name > $1 ORDER BY name LIMIT {_PAGE}
 """
 

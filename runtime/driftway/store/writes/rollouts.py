@@ -52,6 +52,7 @@ WHERE queue IS NOT NULL AND at = (SELECT at FROM driftway.rollout_log WHERE id =
 _STARTING_QUEUES = """
 SELECT driftway.declared_queue(type), array_agg(type) FROM unnest($1::text[]) t (type) GROUP BY 1
 """
+_WORKFLOW_QUEUES = "SELECT DISTINCT coalesce(queue, 'default') FROM driftway.definitions"
 _RETIRED = "SELECT marker FROM driftway.retired WHERE marker = ANY ($1)"
 _LOCK_MARKER = "SELECT driftway.hold_markers($1)"
 _BLOCK_STARTS = "SELECT pg_advisory_xact_lock(driftway.marker_lock($1))"
@@ -118,6 +119,11 @@ async def entries_of_change(database: Database, id: int) -> dict[str, int]:
 async def starting_queues(database: Database, types: Sequence[str]) -> dict[str, set[str]]:
     """Group workflow types by the queue on which they start if the caller names none."""
     return {queue: set(found) for queue, found in await database.fetch(_STARTING_QUEUES, types)}
+
+
+async def workflow_queues(database: Database) -> set[str]:
+    """Return the queues on which any build's workflows have started by default."""
+    return {queue for (queue,) in await database.fetch(_WORKFLOW_QUEUES)}
 
 
 async def retired_among(database: Database, markers: Sequence[str]) -> set[str]:

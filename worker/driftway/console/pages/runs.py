@@ -65,7 +65,9 @@ async def show(site: Site, request: Request) -> Response:
         filters=FILTERS,
         given=filter_texts_in(query),
         suggestions={
-            "type": sorted({name for worker in live for name in worker.workflows}),
+            "type": sorted(
+                {name for worker in live for name in (*worker.workflows, *worker.activities)}
+            ),
             "queue": sorted({name for worker in live for name in worker.queues}),
             "compatibility": sorted(
                 {worker.compatibility for worker in live if worker.compatibility}
