@@ -5,9 +5,10 @@ from contextlib import asynccontextmanager
 import pytest
 from msgspec.structs import replace
 
+from driftway.model.events import WorkflowUpgraded
 from driftway.store.database import Transaction
 from driftway.store.scan_cursor import ScanCursor
-from driftway.store.writes import tasks, workers
+from driftway.store.writes import rollouts, tasks, workers
 from tests.store.conftest import Store
 
 COUNTERS = """
@@ -112,3 +113,30 @@ async def test_a_bounded_check_of_leases_still_finds_those_that_the_worker_asks_
         await store.commit(polls.worker, store.turn(await store.load(id), tasks=[1], leased=True))
         held = await tasks.held(store.database, polls.worker.id, cursor, [f"{id}:1", f"{id}:2"])
         assert cursor.bounded and held == {f"{id}:1": False}
+
+
+async def test_bounded_scans_find_rows_that_become_eligible_with_an_old_time(space, store):
+    polls, database = Polls(store.database, await store.join(["", "old"])), store.database
+    worker = polls.worker
+    async with work_that_finished_under_an_old_snapshot(space, store, worker):
+        [moved], [late] = await store.start(marker="old"), await store.start()
+        late_turn = store.turn(await store.load(late), tasks=[1], leased=True)
+        await store.commit(worker, store.turn(await store.load(moved), tasks=[1]), late_turn)
+        hour_ago = "now() - interval '1 hour'"
+        await space.sql(f"UPDATE driftway.runs SET due_at = {hour_ago} WHERE marker = 'old'")
+        await space.sql(f"UPDATE driftway.tasks SET due_at = {hour_ago} WHERE marker = 'old'")
+        await space.sql(f"UPDATE driftway.tasks SET deadline = {hour_ago} WHERE marker = ''")
+        for _ in range(4):
+            assert await polls.once() == (0, 0, 0)
+        assert all(cursor.bounded for cursor in polls.cursors)
+
+        await rollouts.upgrade(database, [moved], [1], WorkflowUpgraded("old", "", "me"))
+        assert await polls.once() == (1, 1, 0)
+
+        await tasks.release(database, worker.id, [f"{late}:1"])
+        overdue = await workers.overdue(database, worker.id, polls.cursors[2])
+        assert overdue.expired_tasks == [f"{late}:1"]
+
+        row = await store.load(late)
+        await store.commit(worker, replace(store.turn(row), wake_at=row.now - 3600))
+        assert (await polls.once())[0] == 1

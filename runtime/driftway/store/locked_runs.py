@@ -1,13 +1,14 @@
 """Writing to many runs when another transaction may hold some of their rows."""
 
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from driftway.store.database import NOWAIT, LockTimeoutError
 
+T = TypeVar("T")
 
-async def skipping_locked(
-    write: Callable[[list[str]], Awaitable[None]], ids: list[str]
-) -> list[str]:
+
+async def skipping_locked(write: Callable[[list[T]], Awaitable[None]], ids: list[T]) -> list[T]:
     """Write a batch with a `may_split` statement. Return the ids left out because of a lock.
 
     It never waits for a lock, since it would hold the locks of other runs meanwhile.

@@ -14,8 +14,8 @@ from driftway.store.database import Database
 from driftway.store.results import Row, call
 
 FULL_SCAN_SECONDS = 120.0
-"""How often a bounded scan starts from the beginning anyway. That finds a row which has become
-eligible with no change to its due time, and notices that the old snapshot has gone."""
+"""How often a bounded scan starts from the beginning anyway. That notices that the old snapshot
+has gone. No work waits for it, because the routines keep to `not_before` (scans.sql)."""
 _DEAD_ENTRIES = 1000
 """A scan that reads fewer dead entries than this is cheap enough."""
 _MARGIN_SECONDS = 1.0

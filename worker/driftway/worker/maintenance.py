@@ -94,6 +94,8 @@ class Maintenance:
             self._start(group, self._hand_off_runs, overdue.refused_runs)
         if overdue.ended_waits:
             self._start(group, self._end_waits, overdue.ended_waits)
+        if overdue.has_deferred_deliveries:
+            self._start(group, self._deliver_deferred)
         if overdue.has_poison_candidates:
             self._start(group, self._isolation.run_candidates)
         if overdue.retention is not None:
@@ -162,6 +164,10 @@ class Maintenance:
             self._finish_page(await unknown_input.end_waits(self._database, ids), progressed=True)
 
         await skipping_locked(end, waiting)
+
+    async def _deliver_deferred(self) -> None:
+        delivered = await runs.deliver_deferred(self._database)
+        self._finish_page(delivered.notifications, bool(delivered.runs))
 
     async def _fire_schedules(self) -> None:
         fired = await self._scheduler.fire_due()

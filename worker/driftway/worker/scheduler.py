@@ -7,6 +7,7 @@ from driftway.model.ids import new_id, tick_id
 from driftway.model.log import log
 from driftway.model.ticks import LATE
 from driftway.store.database import Database
+from driftway.store.locked_runs import skipping_locked
 from driftway.store.writes import schedules
 from driftway.store.writes.schedules import Firing, ScheduleRow
 
@@ -51,9 +52,19 @@ class Scheduler:
                     schedule=row.name,
                     cause=str(error),
                 )
-        if not firings:
-            return schedules.FiredTicks(0, [], [])
-        fired = await schedules.fire(self._database, firings)
+        parts: list[schedules.FiredTicks] = []
+
+        async def fire(batch: list[Firing]) -> None:
+            parts.append(await schedules.fire(self._database, batch))
+
+        if firings:
+            # A tick waits for a later pass while an uncommitted start has its workflow id.
+            await skipping_locked(fire, firings)
+        fired = schedules.FiredTicks(
+            sum(part.count for part in parts),
+            [tick for part in parts for tick in part.skipped],
+            [notification for part in parts for notification in part.notifications],
+        )
         for tick in fired.skipped:
             log().info("A schedule skipped a tick", schedule=tick.schedule, cause=tick.cause)
         return fired

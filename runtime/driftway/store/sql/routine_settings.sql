@@ -6,9 +6,10 @@
 DO $$
 DECLARE
     _routine regprocedure;
+    _name text;
 BEGIN
-    FOR _routine IN
-        SELECT p.oid FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
+    FOR _routine, _name IN
+        SELECT p.oid, replace(p.proname, '_{{hash}}', '') FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
         WHERE l.lanname = 'plpgsql' AND p.proname LIKE '%\_{{hash}}'
           AND p.pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'driftway.runs'::regclass)
           -- Settings cost microseconds a call. Every commit calls these, which read only tiny tables.
@@ -22,6 +23,10 @@ BEGIN
         EXECUTE format(
             'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '
             'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_nestloop = off '
-            'SET enable_mergejoin = off SET lock_timeout = 2000', _routine);
+            'SET enable_mergejoin = off %s', _routine, CASE
+                -- A worker's other commits wait behind this one, so it soon gives up and is split.
+                WHEN _name IN ('commit_turns', 'start_children') THEN 'SET lock_timeout = 250'
+                WHEN _name IN ('lock_runs', 'lock_with_related') THEN ''  -- As their caller has it.
+                ELSE 'SET lock_timeout = 2000' END);
     END LOOP;
 END $$;

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from functools import partial
 from typing import TypeAlias, cast
 
 from msgspec import DecodeError, Struct
@@ -18,7 +19,7 @@ from driftway.model.events import (
     to_text,
 )
 from driftway.model.status import Reuse, Status, status_after
-from driftway.store.database import Database
+from driftway.store.database import Database, LockTimeoutError
 from driftway.store.results import (
     ChangedRuns,
     MarkerRetired,
@@ -124,7 +125,8 @@ SELECT * FROM driftway.create_runs({", ".join(f"${n}" for n in range(1, 13))}, $
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
 _SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
 _WATCH = "SELECT driftway.watch_runs($1, $2, $3)"
-_END = "SELECT * FROM driftway.end_runs($1, $2, $3)"
+_END = "SELECT * FROM driftway.end_runs($1, $2, $3, $4)"
+_DELIVER_DEFERRED = "SELECT * FROM driftway.deliver_deferred()"
 _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
 
@@ -237,9 +239,19 @@ async def end(
     """Terminate or time out those of the runs that are open."""
     ending, timed_out = database.envelope.write(event), isinstance(event, WorkflowTimedOut)
     has_reason = isinstance(event, WorkflowTerminated) and bool(event.reason)
-    rows, notifications = await call(
-        database, _END, runs, status_after(event), ending, may_split=timed_out, payloads=has_reason
-    )
+    send = partial(call, database, _END, runs, status_after(event), ending, payloads=has_reason)
+    try:
+        rows, notifications = await send(False, may_split=True)
+    except LockTimeoutError:
+        if timed_out:
+            raise
+        rows, notifications = await send(True)  # It may be only a parent or a child that is held.
+    return ChangedRuns(runs_of(rows, "accepted"), notifications)
+
+
+async def deliver_deferred(database: Database) -> ChangedRuns:
+    """Give runs what their parents and children left for them while a transaction held them."""
+    rows, notifications = await call(database, _DELIVER_DEFERRED)
     return ChangedRuns(runs_of(rows, "accepted"), notifications)
 
 

@@ -156,7 +156,7 @@ async def due(database: Database, exclude: Sequence[str]) -> list[ScheduleRow]:
 
 async def fire(database: Database, firings: Sequence[Firing]) -> FiredTicks:
     batch = columns(firings, "schedule", "due_at", "next_at", "tick", "run", "workflow_id")
-    rows, notifications = await call(database, _FIRE, *batch)
+    rows, notifications = await call(database, _FIRE, *batch, may_split=True)
     skipped = [SkippedTick(name, cause) for kind, _, cause, name, _ in rows if kind == "skipped"]
     count = len(skipped) + sum(kind == "accepted" for kind, *_ in rows)
     return FiredTicks(count, skipped, notifications)

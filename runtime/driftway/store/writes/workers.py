@@ -80,6 +80,7 @@ class Overdue(Struct, frozen=True, kw_only=True):
     """Runs that every live build has refused, and that are not yet marked as blocked."""
     ended_waits: list[str]
     """Runs that have waited long enough for a build that knows their input."""
+    has_deferred_deliveries: bool
     has_poison_candidates: bool
     next_tick: float | None
     """Seconds until a schedule is due, if one is due within a second. Negative if overdue."""
@@ -264,6 +265,7 @@ async def overdue(database: Database, worker: str, cursor: ScanCursor | None = N
         expired_tasks=found["expired task"],
         refused_runs=found["unmovable"],
         ended_waits=found["ended wait"],
+        has_deferred_deliveries=bool(found["deferred"]),
         has_poison_candidates=bool(found["suspect"]),
         next_tick=min(map(float, found["tick"]), default=None),
         retention=min(map(float, found["retention"]), default=None),

@@ -49,3 +49,13 @@ ALTER TABLE driftway.receipts ADD handler_started boolean;
 
 -- The queue that an activity declares, for a plain task that is started by name.
 ALTER TABLE driftway.contracts ADD queue text;
+
+-- What a run could not deliver to its parent or to a child, because a transaction held that row.
+CREATE TABLE driftway.deferred_deliveries (
+    run_id uuid NOT NULL,                  -- The run that it is for.
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    generation integer,                    -- As in `inbox`.
+    kind text NOT NULL,                    -- 'outcome', 'cancel' or 'terminate'.
+    body text NOT NULL,
+    PRIMARY KEY (run_id, id)
+);

@@ -16,8 +16,13 @@ END $$;
 CREATE FUNCTION driftway.cancel_children(_ids uuid[], _request text) RETURNS SETOF driftway.notice
 LANGUAGE plpgsql AS $$
 DECLARE
-    _length integer[] := ARRAY[cardinality(_ids)];
+    _length integer[];
 BEGIN
+    _ids := driftway.defer_if_held(_ids, 'cancel', _request);
+    IF _ids IS NULL THEN
+        RETURN;
+    END IF;
+    _length := ARRAY[cardinality(_ids)];
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(
         _ids, NULL, array_fill(_request, _length), array_fill(true, _length));
     RETURN QUERY SELECT * FROM driftway.retry_limit_blocks(_ids);

@@ -46,12 +46,18 @@ DECLARE
     _runs uuid[];
     _generations integer[];
     _bodies text[];
+    _held uuid[] := driftway.held_runs(ARRAY(SELECT parent FROM driftway.runs WHERE id = ANY (_ids)));
 BEGIN
+    WITH closed AS (
+        SELECT id, parent, parent_generation, format('{{CHILD_CLOSED}}', parent_step, outcome) AS body
+        FROM driftway.runs WHERE id = ANY (_ids) AND parent_step IS NOT NULL AND outcome IS NOT NULL
+    ), deferred AS (
+        INSERT INTO driftway.deferred_deliveries (run_id, generation, kind, body)
+        SELECT parent, parent_generation, 'outcome', body FROM closed WHERE parent = ANY (_held)
+    )
     SELECT array_agg(parent ORDER BY id), array_agg(parent_generation ORDER BY id),
-           array_agg(format('{{CHILD_CLOSED}}', parent_step, outcome)
-                     ORDER BY id)
-    INTO _runs, _generations, _bodies FROM driftway.runs
-    WHERE id = ANY (_ids) AND parent_step IS NOT NULL AND outcome IS NOT NULL;
+           array_agg(body ORDER BY id)
+    INTO _runs, _generations, _bodies FROM closed WHERE parent <> ALL (_held);
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_runs, _generations, _bodies);
 
     WHILE _ids IS NOT NULL LOOP
@@ -75,6 +81,7 @@ BEGIN
                 driftway.cancel_children(_runs, '{{CANCELLED_AS_PARENT_CLOSED}}');
         END IF;
         IF _ids IS NOT NULL THEN
+            _ids := driftway.defer_if_held(_ids, 'terminate', '{{TERMINATED_AS_PARENT_CLOSED}}');
             RETURN QUERY SELECT * FROM driftway.force_close_runs(
                 _ids, 'terminated', '{{TERMINATED_AS_PARENT_CLOSED}}');
         END IF;
@@ -82,10 +89,10 @@ BEGIN
 END $$;
 
 -- Terminate or time out runs. Returns 'accepted' for each run that this call closed.
-CREATE FUNCTION driftway.end_runs(_ids uuid[], _status text, _event text)
+CREATE FUNCTION driftway.end_runs(_ids uuid[], _status text, _event text, _is_retry boolean)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM driftway.lock_runs(_ids || driftway.related_runs(_ids));
+    PERFORM driftway.lock_with_related(_ids, driftway.related_runs(_ids), _is_retry);
     SELECT array_agg(id) INTO _ids FROM driftway.runs
     WHERE id = ANY (_ids) AND status IN ('running', 'blocked');
     RETURN QUERY SELECT 'accepted', unnest(_ids)::text, NULL, NULL, NULL;

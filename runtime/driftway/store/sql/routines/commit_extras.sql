@@ -9,6 +9,7 @@ DECLARE
     _generations integer[];
     _bodies text[];
     _created uuid[];
+    _lock_timeout text := set_config('lock_timeout', driftway.insert_lock_timeout(), true);
 BEGIN
     WITH child AS (
         SELECT * FROM json_to_recordset(_children) c (

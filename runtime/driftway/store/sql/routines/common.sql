@@ -50,6 +50,13 @@ BEGIN
     END IF;
 END $$;
 
+-- The `lock_timeout` for inserting runs. An insert waits for any uncommitted run that has the same
+-- workflow id, and it has no NOWAIT.
+CREATE FUNCTION driftway.insert_lock_timeout() RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN current_setting('{{NOWAIT_SETTING}}', true) = 'on' THEN '10ms'
+                ELSE current_setting('lock_timeout') END
+$$;
+
 -- Make this transaction's commit wait for the synchronous standbys, which it does only if it has
 -- written something. A write that finds its work already done needs this, because the first attempt
 -- may have reached the primary alone. This row lock is a write that blocks nobody.

@@ -48,7 +48,7 @@ BEGIN
         SET marker = _to, seq = r.seq + (r.start IS NULL)::integer, status = 'running',
             refused = NULL,
             due_at = CASE WHEN r.block IS NULL AND r.start IS NULL AND r.sent = r.read
-                          THEN r.due_at
+                          THEN driftway.not_before(r.due_at, _now)
                           ELSE greatest(_now + driftway.delivery_grace(), r.started_at) END
         FROM unnest(_ids, _seqs) u (id, seq)
         WHERE r.id = ANY (_ids) AND r.id = u.id AND r.seq = u.seq
@@ -59,7 +59,7 @@ BEGIN
         IF _run.has_history THEN
             INSERT INTO driftway.history (run_id, seq, at, events)
             VALUES (_run.id, _run.seq, _now, format('{{TURN_OF_ONE_EVENT}}', _event));
-            UPDATE driftway.tasks SET marker = _to
+            UPDATE driftway.tasks SET marker = _to, due_at = driftway.not_before(due_at, _now)
             WHERE key > _run.id::text AND key < _run.id::text || '~';
         END IF;
         RETURN NEXT driftway.make_notice('accepted', _run.id);

@@ -48,7 +48,6 @@ BEGIN
     FROM driftway.workers WHERE id = _worker;
     RETURN QUERY SELECT 'expired run', id::text, NULL, NULL, NULL FROM driftway.runs
     WHERE deadline BETWEEN _from AND _now AND closed_at IS NULL AND driftway.is_unlocked(id)
-      AND (parent IS NULL OR driftway.is_unlocked(parent))
     ORDER BY deadline LIMIT {{OVERDUE_BATCH}};
     RETURN QUERY SELECT 'expired task', NULL, key, NULL, NULL FROM driftway.tasks
     WHERE deadline BETWEEN _from AND _now AND worker IS NULL AND driftway.is_unlocked(run_id)
@@ -61,6 +60,8 @@ BEGIN
         SELECT * FROM driftway.runs WHERE block IS NOT NULL AND status = 'running'
         ORDER BY status, id LIMIT {{OVERDUE_BATCH}}) r
     WHERE r.refused <> '{}' AND driftway.find_other_worker(r) IS NULL;
+    RETURN QUERY SELECT 'deferred', run_id::text, NULL, NULL, NULL
+    FROM driftway.deferred_deliveries ORDER BY run_id LIMIT 1;
     RETURN QUERY SELECT 'ended wait', w.id::text, NULL, NULL, NULL
     FROM driftway.ended_build_waits(_now) w (id);
     RETURN QUERY SELECT 'suspect', NULL, s.key, NULL, NULL

@@ -5,6 +5,13 @@ CREATE FUNCTION driftway.scan_start(_since float8) RETURNS timestamptz LANGUAGE 
     SELECT coalesce(to_timestamp(_since), '-infinity')
 $$;
 
+-- A bounded scan does not look back. So a routine that lets a row be swept or timed out must not
+-- leave its due time or its deadline in the past. NULL stays NULL.
+CREATE FUNCTION driftway.not_before(_at timestamptz, _now timestamptz) RETURNS timestamptz
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN _at < _now THEN _now ELSE _at END
+$$;
+
 -- A bounded sweep looks only as far as the next one, because cancelled timers leave dead entries in
 -- the future. No sweep reads the tasks that are due at 'infinity'.
 CREATE FUNCTION driftway.scan_end(_since float8, _now timestamptz) RETURNS timestamptz

@@ -30,6 +30,7 @@ DECLARE
     _retired text[];
     _created uuid[];
     _rejected uuid[];
+    _lock_timeout text := set_config('lock_timeout', driftway.insert_lock_timeout(), true);
 BEGIN
     IF array_position(_queues, NULL) IS NOT NULL THEN
         _queues := ARRAY(

@@ -52,7 +52,7 @@ BEGIN
         UPDATE driftway.tasks t
         SET worker = NULL, attempt = t.attempt + f.uses_attempt::integer, failure = f.outcome,
             due_at = _now + make_interval(secs => f.delay), progress = f.progress,
-            crashes = 0, struck = false, fatal = NULL
+            deadline = driftway.not_before(t.deadline, _now), crashes = 0, struck = false, fatal = NULL
         FROM unnest(_keys, _attempts, _outcomes, _delays, _progress, _uses_attempts)
              f (key, attempt, outcome, delay, progress, uses_attempt)
         WHERE t.key = ANY (_keys) AND t.key = f.key AND f.delay IS NOT NULL
@@ -86,7 +86,9 @@ BEGIN
                      AND (NOT cancelled OR run_id = ANY (_runs)) FOR UPDATE SKIP LOCKED);
     RETURN QUERY
     WITH released AS (
-        UPDATE driftway.tasks SET worker = NULL, due_at = _now WHERE key = ANY (_keys)
+        UPDATE driftway.tasks
+        SET worker = NULL, due_at = _now, deadline = driftway.not_before(deadline, _now)
+        WHERE key = ANY (_keys)
         RETURNING key, name, queue, marker
     )
     SELECT 'offer', name, key, queue, marker FROM released;

@@ -164,8 +164,8 @@ BEGIN
         IF _extras -> 'sends' IS NOT NULL THEN
             SELECT * INTO _senders, _targets FROM driftway.send_targets(_extras -> 'sends');
         END IF;
-        PERFORM driftway.lock_runs(_ids || _targets
-            || ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
+        PERFORM driftway.lock_with_related(_ids || _targets,
+            ARRAY(SELECT (json_array_elements(_extras -> 'child_cancels') ->> 'target')::uuid)
             || driftway.related_runs(ARRAY(
                 SELECT json_array_elements_text(_extras -> 'needs_finalize')::uuid)));
         IF _senders IS NOT NULL THEN
@@ -185,7 +185,8 @@ BEGIN
             status = coalesce(t.status, 'running'),
             outcome = t.outcome,
             closed_at = CASE WHEN t.status IS NOT NULL THEN _now END,
-            due_at = least(to_timestamp(t.wake_at), CASE WHEN r.sent > t.read_to THEN _soon END),
+            due_at = least(driftway.not_before(to_timestamp(t.wake_at), _now),
+                           CASE WHEN r.sent > t.read_to THEN _soon END),
             start = NULL, block = NULL, refused = NULL, gated_until = NULL,
             crashes = 0, struck = false
         FROM unnest(_ids, _seqs, _reads_from, _reads_to, _times, _events, _wake_times, _markers,
@@ -251,7 +252,7 @@ BEGIN
         INSERT INTO driftway.tasks
             (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at)
         SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name, t.call,
-               to_timestamp(t.deadline),
+               driftway.not_before(to_timestamp(t.deadline), _now),
                -- A task with a limit key never asks for a lease here.
                CASE WHEN t.leased AND NOT driftway.needs_permit(t.queue, '', _limited)
                     THEN _worker END,
