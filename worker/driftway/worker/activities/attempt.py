@@ -20,6 +20,7 @@ from driftway.model.events import (
 )
 from driftway.model.failures import ApplicationError, failure_of
 from driftway.model.interceptors import ActivityCall, InterceptorChain
+from driftway.worker.activities.django_connections import AsyncOrmCalls, run_in_thread
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
 from driftway.worker.activities.result_gate import GatedCall
 from driftway.worker.activities.slots import SlotPool
@@ -160,6 +161,7 @@ class ActivityTask:
         activity, attempt, step = self.activity, self.attempt, self.call.step
         self.started_at = monotonic()
         ATTEMPT.set(attempt)
+        orm_calls = AsyncOrmCalls.for_current_task()
         try:
             if self._nearest_timeout(now)[0] < math.inf:
                 self._credit = TimeoutCredit(loop_lag)
@@ -174,7 +176,7 @@ class ActivityTask:
                 code = activity.fn(*args, **keywords)
                 result = self._encode(await self._timed(code))
             else:
-                returned = await anyio.to_thread.run_sync(self._call_sync, limiter=threads)
+                returned = await run_in_thread(self._call_sync, threads)
                 if isinstance(returned, Unfinished):
                     returned = self._encode(await self._timed(self._await_unfinished(returned)))
                 result = returned
@@ -193,6 +195,8 @@ class ActivityTask:
             self.outcome = ActivityCompleted(step, result, attempt.attempt)
         finally:
             self._cancellable = None
+            if orm_calls is not None:
+                orm_calls.end()
             if self._timer is not None:
                 self._timer.cancel()
             if self._credit is not None:
@@ -250,7 +254,7 @@ class ActivityTask:
         self, args: list[Any], keywords: dict[str, Any], threads: anyio.CapacityLimiter
     ) -> object:
         call = partial(call_in_thread, self.activity.fn, args, keywords)
-        result = await anyio.to_thread.run_sync(call, limiter=threads)
+        result = await run_in_thread(call, threads)
         return await self._await_unfinished(result) if type(result) is Unfinished else result
 
     def _call_sync(self) -> Raw | Unfinished:
