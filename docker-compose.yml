@@ -102,6 +102,7 @@ services:
       DW_V2_CURRENT_COMPATIBILITY: ""
       # Without a token, the console refuses to start and explains how to generate one.
       DW_CONSOLE_TOKEN: ${DW_CONSOLE_TOKEN:-}
+      DW_SERVICE_TOKEN: ${DW_SERVICE_TOKEN:-}
     ports: ["127.0.0.1:${CONSOLE_PORT:-8420}:8420"]
     healthcheck:
       test: [CMD, python, -I, -c, "import socket; socket.create_connection(('127.0.0.1', 8420))"]

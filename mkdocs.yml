@@ -54,6 +54,7 @@ nav:
       - cancellation.md
       - payloads.md
       - clients.md
+      - http-api.md
       - versioning.md
       - testing.md
       - schedules.md

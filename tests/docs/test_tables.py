@@ -7,6 +7,9 @@ import sys
 
 import msgspec
 
+from driftway.api import limits as api_limits
+from driftway.api.problems import ERRORS
+from driftway.api.routes import ROUTES
 from driftway.cli.arguments import FILE_BYTES
 from driftway.model import limits
 from driftway.model.config import settings
@@ -67,3 +70,12 @@ def test_the_changelog_has_the_versions_of_the_stored_formats():
     assert stated["Schema"] == str(schema.VERSION)
     assert stated["Export format"] == str(FORMAT)
     assert stated["Scheduling"] == str(SCHEDULING)
+
+
+def test_the_http_apis_routes_errors_and_limits_are_those_in_the_code():
+    page = "docs/http-api.md"
+    assert [row[0] for row in table(page, "Route")] == [f"{r.method} {r.path}" for r in ROUTES]
+    errors = {(int(n), name) for n, names in table(page, "Status") for name in names.split(", ")}
+    assert set(ERRORS.values()) - errors == set()
+    constants = {name: getattr(api_limits, name) for name in api_limits.__annotations__}
+    assert {name: amount(value) for _, value, name in table(page, "Limit")} == constants

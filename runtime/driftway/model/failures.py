@@ -3,15 +3,13 @@
 import traceback
 from typing import Any, Literal
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from driftway.model.errors import DriftwayError, PayloadError
 from driftway.model.limits import ERROR_TEXT
 from driftway.model.payloads.serializer import UNTYPED, encode_untyped
 
 _CAUSES_KEPT = 8
-_NO_DETAILS = Raw()
-"""msgspec omits a default only if the field holds this very object."""
 _CUT = " [...] "
 
 
@@ -28,7 +26,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
     type: str
     message: str
-    details: Raw = _NO_DETAILS
+    details: Raw | UnsetType = UNSET
     traceback: str = ""
     cause: "Failure | None" = None
     retryable: bool = True
@@ -169,7 +167,8 @@ def failure_of(error: BaseException, depth: int = 0) -> Failure:
     """Convert an exception, with its chain of causes, to the stored form."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
-    kind, message, details, cause = type(error).__name__, message_of(error), _NO_DETAILS, None
+    kind, message, cause = type(error).__name__, message_of(error), None
+    details: Raw | UnsetType = UNSET
     retryable = True
     if depth < _CAUSES_KEPT:
         if isinstance(error, BaseExceptionGroup):

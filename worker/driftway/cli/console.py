@@ -27,10 +27,10 @@ def console(
     read_only: Annotated[bool, Option("--read-only", help="Refuse every action.")] = False,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
-    """Serve the web console.
+    """Serve the web console, and the HTTP API under /api/v1.
 
     With DW_CONSOLE_TOKEN set, every page asks for that token. Otherwise, open the link that this
-    command prints, which signs one browser in.
+    command prints, which signs one browser in. The API always needs a token.
     """
     from driftway.console import DEFAULT_PORT, Access, Console
 

@@ -16,7 +16,7 @@ from typing import (
 
 from msgspec.structs import replace
 
-from driftway.client import async_completion
+from driftway.client import async_completion, repeated_starts
 from driftway.client.admin import Admin
 from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
@@ -108,6 +108,10 @@ class StartOptions(RunOptions, total=False):
     """What to do if an open run has the id: `refuse` (the default) raises, `join` returns it."""
     kwargs: Mapping[str, object] | None
     """Keyword arguments, for an activity that is started as a plain task."""
+    message_id: str | None
+    """Identifies this call. A repeat with the same `id` returns the run that the first started,
+    whatever `reuse` and `if_open` say.
+    """
 
 
 _OPTIONS = frozenset(StartOptions.__annotations__)
@@ -374,12 +378,19 @@ class Client:
 
     async def _start(self, workflow: object, args: Sequence[Any], options: Any) -> Run[Any]:
         new, codec = self._prepare(workflow, args, options)
+        if (message_id := options.get("message_id")) is not None:
+            new = repeated_starts.with_receipt(new, message_id)
         join = (
             "if_open" in options and check_policy(options["if_open"], "if_open", IfOpen) == "join"
         )
         result = None
         while result is None:
             result = await self._try_start(new, codec, options.get("connection"))
+            if new.message_id is not None and not isinstance(result, Run):
+                first = await repeated_starts.first_run(await self._connector.database(), new)
+                result = (
+                    result if first is None else Run(self._connector, new.workflow_id, codec, first)
+                )
         if isinstance(result, Run):
             return result
         status, type = result.status, result.type

@@ -1,4 +1,4 @@
-"""Refuses a message or an activity's result that no stored contract accepts."""
+"""Refuses a start, a message or an activity's result that no stored contract accepts."""
 
 import difflib
 import time
@@ -70,7 +70,7 @@ class KnownBuilds:
                 elif error := self._refusal(answer.type, message.by_name):
                     results[n] = error
                 else:
-                    checked = answer.type not in self._unknown_until
+                    checked = answer.type in self._contracts
                     pending[n] = self._for_types(message, [answer.type], checked)
         return [results[n] for n in range(len(messages))]
 
@@ -83,6 +83,19 @@ class KnownBuilds:
             if error := self._refusal(type, call):
                 raise error
         return type not in self._unknown_until
+
+    async def check_start(self, type: str, args: Sequence[object]) -> None:
+        """Raise `PayloadError` if the type has known builds, and none takes these JSON values."""
+        if self._unknown_until.get(type, 0) > time.monotonic():
+            return
+        if type in self._contracts and _start_misfit(self._contracts[type], args) is None:
+            return
+        await self._load(type)
+        if reason := _start_misfit(self._contracts.get(type, ()), args):
+            raise PayloadError(
+                f"No known build of {type} accepts these arguments: {reason}. Nothing was "
+                "started. Send arguments that fit, or deploy the build first."
+            )
 
     async def check_result(self, type: str, activity: str, result: Raw) -> None:
         """Raise `PayloadError` if no build of this workflow type can read the activity's result."""
@@ -101,7 +114,10 @@ class KnownBuilds:
             self._unknown_until.pop(type, None)
         else:
             self._contracts.pop(type, None)
-            self._unknown_until[type] = time.monotonic() + _UNKNOWN_SECONDS
+            now = time.monotonic()
+            # Callers can name any type, so expired entries must not pile up.
+            self._unknown_until = {t: at for t, at in self._unknown_until.items() if at > now}
+            self._unknown_until[type] = now + _UNKNOWN_SECONDS
 
     def _addressed(self, message: Outgoing) -> NewMessage:
         if (call := message.by_name) is None:
@@ -153,6 +169,17 @@ def _explain(type: str, known: Sequence[Contract], call: Call) -> str:
     else:
         hint = f"It has: {', '.join(names) or 'none'}. If the {kind} is new, deploy it first."
     return f"{type} has no {kind} named {call.name!r} in any known build. {hint}"
+
+
+def _start_misfit(known: Sequence[Contract], args: Sequence[object]) -> str | None:
+    """Return why the newest build refuses the arguments, or None if any build takes them."""
+    newest = None
+    for contract in known:
+        assert contract.body is not None, "a workflow's contract has a body"
+        if (reason := contract.body.misfit(Fitter(contract.types), args)) is None:
+            return None
+        newest = newest or reason
+    return newest
 
 
 def _result_misfit(

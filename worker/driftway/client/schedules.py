@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, TypedDict, TypeVarTuple, Unpack, overload
+from uuid import NAMESPACE_OID, uuid5
 
 import msgspec
 from msgspec import Struct
@@ -64,6 +65,8 @@ class ScheduleOptions(TypedDict, total=False):
     attributes: Mapping[str, Given | None] | None
     kwargs: Mapping[str, object] | None
     """Keyword arguments, for an activity that is started as a plain task."""
+    message_id: str | None
+    """Identifies this call. A repeat with the same name returns the schedule that it created."""
 
 
 class Schedule(Struct, frozen=True, kw_only=True):
@@ -143,6 +146,13 @@ def _attributes(name: str, given: object) -> dict[str, Value]:
     return changed(attributes, {SCHEDULE: name})
 
 
+def _id_for(name: str, message_id: str | None) -> str:
+    """Return a new UUID or, for a call that may be repeated, the same one each time."""
+    if message_id is None:
+        return new_id()
+    return str(uuid5(NAMESPACE_OID, f"{name}\n{check_name(message_id, 'message id')}"))
+
+
 def _not_found(name: str) -> ScheduleNotFoundError:
     return ScheduleNotFoundError(f"No schedule is named {name!r}. `dw schedule:list` has them all.")
 
@@ -202,7 +212,7 @@ class Schedules:
         timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
         first = timing.after(now)
         new = NewSchedule(
-            id=new_id(),
+            id=_id_for(name, options.get("message_id")),
             name=name,
             type=target.type,
             queue=queue,
@@ -241,13 +251,18 @@ class Schedules:
         await schedules.resume(await self._connector.database(), row, row.timing.after(row.now))
         return _view(await self._find(name))
 
-    async def trigger(self, name: str) -> Run[Any]:
-        """Start one run now, even if the schedule is paused or an earlier run is open."""
+    async def trigger(self, name: str, *, message_id: str | None = None) -> Run[Any]:
+        """Start one run now, even if the schedule is paused or an earlier run is open.
+
+        A repeat with the same `message_id` returns the run that the first call started.
+        """
         row, chain = await self._find(name), new_id()
-        id = f"{row.name}-{chain}"
+        id = f"{row.name}-{chain if message_id is None else _id_for(row.name, message_id)}"
         notifications = await schedules.trigger(await self._connector.database(), row, chain, id)
         if notifications is None:
-            raise _not_found(row.name)
+            if message_id is None or (await self._find(name)).id != row.id:
+                raise _not_found(row.name)
+            return Run(self._connector, id, UNTYPED)
         self._connector.connection().notify(notifications)
         return Run(self._connector, id, UNTYPED, chain)
 

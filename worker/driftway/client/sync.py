@@ -265,8 +265,9 @@ class SyncSchedules:
     def create(self, *args: Any, **options: Any) -> Schedule:  # type: ignore[misc]
         return loop_thread().call(self._inner.create(*args, **options))
 
-    def trigger(self, name: str) -> SyncRun[Any]:
-        return SyncRun(loop_thread().call(self._inner.trigger(name)), self._client)
+    def trigger(self, name: str, *, message_id: str | None = None) -> SyncRun[Any]:
+        run = loop_thread().call(self._inner.trigger(name, message_id=message_id))
+        return SyncRun(run, self._client)
 
     describe = _blocking(Schedules.describe)
     pause = _blocking(Schedules.pause)

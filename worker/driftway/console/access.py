@@ -2,24 +2,23 @@
 
 import hmac
 import ipaddress
-import os
 import re
 import secrets
 import time
 from collections.abc import Iterable
 from typing import Final
 
+from driftway.api import Api
+from driftway.api.tokens import TOKEN_VARIABLE, load_token, token_advice
+from driftway.client import Client
 from driftway.model.errors import UsageError
 from driftway.model.names import trim
 
-TOKEN_VARIABLE: Final = "DW_CONSOLE_TOKEN"
-SHORTEST_TOKEN: Final = 16
 SESSION_SECONDS: Final = 12 * 3600
 _LINKED_SESSION_SECONDS = 365 * 24 * 3600
 """A sign-in link works only once, so its session must last as long as the console runs."""
 
 _HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[0-9]{1,5})?", re.ASCII)
-_TOKEN_ADVICE = f"Set {TOKEN_VARIABLE} to a secret, such as the output of `openssl rand -hex 24`."
 
 
 def name_in(host: str) -> str | None:
@@ -39,6 +38,7 @@ class Access:
     """The console's token, sessions and allowed hosts. `Guard` consults it for every request.
 
     `token` defaults to DW_CONSOLE_TOKEN. `hosts` are the names to answer to besides loopback.
+    `service_token` is the HTTP API's narrower token, and opens no page.
 
     With `or_link` and no token, only the first browser that presents `link_code` is let in. Without
     that, any user of the machine could read payloads over loopback.
@@ -52,15 +52,13 @@ class Access:
         self,
         *,
         token: str | None = None,
+        service_token: str | None = None,
         hosts: Iterable[str] = (),
         read_only: bool = False,
         or_link: bool = False,
     ) -> None:
-        secret = trim(os.environ.get(TOKEN_VARIABLE, "") if token is None else token)
-        if secret and not (len(secret) >= SHORTEST_TOKEN and secret.isascii()):
-            raise UsageError(
-                f"The token must be {SHORTEST_TOKEN} or more ASCII characters. {_TOKEN_ADVICE}"
-            )
+        secret = load_token(token, TOKEN_VARIABLE)
+        self._api_tokens = secret, service_token
         self.by_link = or_link and not secret
         self.link_code = secrets.token_urlsafe() if self.by_link else None
         """The one-time sign-in code, or None once it has been used."""
@@ -79,13 +77,19 @@ class Access:
     def needs_token(self) -> bool:
         return bool(self._token)
 
+    def api(self, client: Client) -> Api:
+        """Return the HTTP API, with the same tokens and the same read-only setting."""
+        token, service_token = self._api_tokens
+        return Api(client, token=token, service_token=service_token, read_only=self.read_only)
+
     def serve_on(self, address: str) -> None:
         """Allow this address, unless other machines could then connect without a token."""
         self.hosts.add(address)
         remote = [name for name in self.hosts if not is_loopback(name)]
         if remote and (self.by_link or not self._token):
             raise UsageError(
-                f"Anyone who can reach {min(remote)} could read and stop your runs. {_TOKEN_ADVICE}"
+                f"Anyone who can reach {min(remote)} could read and stop your runs. "
+                + token_advice()
             )
 
     def is_token(self, given: str) -> bool:

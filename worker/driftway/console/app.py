@@ -1,5 +1,7 @@
-"""Build the ASGI application: its routes, static files and error pages."""
+"""Build the ASGI application: its routes, static files, error pages and the HTTP API."""
 
+import asyncio
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
@@ -8,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from driftway.console.middleware import SIGN_IN, Guard, sign_in
 from driftway.console.pages import PAGES
@@ -46,4 +48,14 @@ def application(site: Site) -> ASGIApp:
     errors = (HTTPException, DriftwayError, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, error_page))
     app.state.site = site
-    return Guard(app, site.access)
+    pages, api = Guard(app, site.access), site.access.api(site.client)
+
+    async def pages_or_api(scope: Scope, receive: Receive, send: Send) -> None:
+        # The API takes only a bearer token, which a browser never adds by itself. So it needs
+        # none of the guard's checks on hosts and origins, and must not honour its cookie.
+        if not scope["path"].startswith("/api/"):
+            return await pages(scope, receive, send)
+        with suppress(asyncio.CancelledError):  # Stopping a long poll needs no traceback.
+            return await api(scope, receive, send)
+
+    return pages_or_api

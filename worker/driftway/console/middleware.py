@@ -5,6 +5,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from driftway.api.tokens import bearer_in
 from driftway.console.access import Access, is_loopback, name_in
 from driftway.console.forms import read_form
 from driftway.console.links import here
@@ -47,8 +48,7 @@ class Guard:
     def _refusal(self, request: Request) -> Response | None:
         access, headers, path = self._access, request.headers, request.scope["path"]
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        has_token = scheme.lower() == "bearer" and access.is_token(bearer)
+        has_token = access.is_token(bearer_in(headers.get("authorization", "")))
         writes = request.method not in ("GET", "HEAD")
 
         # Prevent DNS rebinding: another site could point its name here and read the responses.

@@ -6,8 +6,33 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _DRAIN_SECONDS = 3
+_HEAD_BYTES = 64 * 1024
+
+
+class _BoundedHeadProtocol(HttpToolsProtocol):
+    """Refuses headers that never end. httptools is the fast parser, but would buffer them all."""
+
+    _head_bytes: int | None = None
+    """What has arrived of an unfinished head, after the read in which it began."""
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            if self._head_bytes > _HEAD_BYTES:
+                self.send_400_response(f"The headers are over {_HEAD_BYTES // 1024} KiB.")
+                return
+            self._head_bytes += len(data)
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -21,6 +46,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, application: ASGIApp) -> None:
         config = uvicorn.Config(
             application,
+            http=_BoundedHeadProtocol,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -11,7 +11,7 @@ from driftway.model.errors import UsageError
 from driftway.model.payloads.serializer import check_size
 
 
-def compact(text: str, what: str, hint: str) -> Raw:
+def compact(text: str, what: str, hint: str, *, is_payload: bool = True) -> Raw:
     """Validate the JSON and remove its white space. Numbers stay exactly as they were written."""
 
     def finite(number: str) -> None:
@@ -31,7 +31,8 @@ def compact(text: str, what: str, hint: str) -> Raw:
     try:
         # The standard parser only checks: it can name a line and a column, which msgspec cannot.
         json.loads(text, parse_float=finite, parse_constant=finite, object_pairs_hook=distinct)
-        return Raw(check_size(msgspec.json.format(text.encode(), indent=-1), what))
+        data = msgspec.json.format(text.encode(), indent=-1)
+        return Raw(check_size(data, what) if is_payload else data)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         raise UsageError(f"{what} is not JSON: {cause}. {hint}") from None

@@ -123,6 +123,11 @@ _START = f"""
 SELECT * FROM driftway.create_runs({", ".join(f"${n}" for n in range(1, 13))}, $13::text::json)
 """
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
+_START_RECEIPT = """
+SELECT s.run_id::text, coalesce(r.handler, $3)
+FROM driftway.start_receipts s LEFT JOIN driftway.receipts r USING (run_id, message_id)
+WHERE s.workflow_id = $1 AND s.message_id = $2
+"""
 _SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
 _WATCH = "SELECT driftway.watch_runs($1, $2, $3)"
 _END = "SELECT * FROM driftway.end_runs($1, $2, $3, $4)"
@@ -161,6 +166,12 @@ async def holder(database: Database, run: NewRun) -> IdTaken | None:
     """Return the run that keeps this one from having its workflow id, if there is one."""
     rows, _ = await call(database, _HOLDERS, [run.id], [run.workflow_id], [run.reuse])
     return _taken_ids(rows).get(run.id)
+
+
+async def start_receipt(database: Database, run: NewRun) -> tuple[str, str] | None:
+    """Return the run and the handler of an earlier start with this workflow id and message id."""
+    rows = await database.fetch(_START_RECEIPT, run.workflow_id, run.message_id, run.handler)
+    return (rows[0][0], rows[0][1]) if rows else None
 
 
 def _taken_ids(rows: list[Row]) -> dict[str, IdTaken]:

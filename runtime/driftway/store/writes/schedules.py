@@ -105,7 +105,7 @@ _START = "SELECT start FROM driftway.schedules WHERE id = $1"
 _PAUSE = "UPDATE driftway.schedules SET due_at = NULL WHERE id = $1"
 _RESUME = "UPDATE driftway.schedules SET due_at = $2 WHERE id = $1 AND due_at IS NULL"
 _DELETE = "DELETE FROM driftway.schedules WHERE id = $1"
-_TRIGGER = "SELECT * FROM driftway.start_scheduled($1, $2, $3)"
+_TRIGGER = "SELECT * FROM driftway.start_scheduled($1, $2, $3, 'never')"
 _FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
 
 
@@ -144,7 +144,7 @@ async def delete(database: Database, schedule: ScheduleRow) -> None:
 async def trigger(
     database: Database, schedule: ScheduleRow, run: str, workflow_id: str
 ) -> list[Notification] | None:
-    """Start one run of the schedule now. Return None if the schedule has been deleted."""
+    """Start one run now. Return None if the schedule is deleted or the workflow id has run."""
     rows, notifications = await call(database, _TRIGGER, schedule.id, run, workflow_id)
     return notifications if rows or notifications else None
 

@@ -9,8 +9,9 @@ BEGIN
 END $$;
 
 -- Start one run of a schedule. A schedule outlives builds, so it gives no compatibility marker.
-CREATE FUNCTION driftway.start_scheduled(_schedule uuid, _run uuid, _workflow_id text)
-RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.start_scheduled(
+    _schedule uuid, _run uuid, _workflow_id text, _reuse text DEFAULT 'always'
+) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _s driftway.schedules;
 BEGIN
@@ -20,7 +21,7 @@ BEGIN
     END IF;
     RETURN QUERY SELECT * FROM driftway.create_runs(
         ARRAY[_run], ARRAY[_workflow_id], ARRAY[_s.type], ARRAY[_s.queue], ARRAY[''],
-        ARRAY[_s.start], ARRAY[_s.timeout], ARRAY[NULL], ARRAY[false], NULL, NULL, NULL,
+        ARRAY[_s.start], ARRAY[_s.timeout], ARRAY[NULL], ARRAY[false], ARRAY[_reuse], NULL, NULL,
         json_build_array(json_build_object('run', _run, 'attributes', _s.attributes::json)))
     WHERE kind <> 'taken';
     IF FOUND AND _s.last_run IS DISTINCT FROM _workflow_id THEN

@@ -1,0 +1,177 @@
+"""What each route does: the same client call as the `dw` command for it.
+
+`Route` reads a handler's signature, and the OpenAPI file has its docstring.
+"""
+
+import anyio
+from msgspec.json import decode
+
+from driftway.api import schemas as s
+from driftway.api.limits import WAIT_SECONDS
+from driftway.client import Client, Description, Run, RunPage, Schedule, ScheduleDescription
+from driftway.client.attribute_filters import parse_attribute_filter
+from driftway.client.client import connector_of
+from driftway.model.failures import ApplicationError
+from driftway.model.ids import new_id
+from driftway.model.names import check_name
+
+_EXPLAIN_WAIT_ITEMS = 100
+
+
+async def _check_args(client: Client, body: s.Start | s.SignalWithStart | s.NewSchedule) -> None:
+    """Refuse arguments with which the run would block. The caller has no class to check them."""
+    connection = connector_of(client).connection()
+    await connection.database()
+    type = check_name(body.type, "workflow name")
+    await connection.known_builds.check_start(type, [decode(arg) for arg in body.args])
+
+
+async def start_run(client: Client, body: s.Start, key: str | None) -> s.RunRef:
+    """Start a run. It is durable once this answers. A taken id gives 409."""
+    await _check_args(client, body)
+    options = {"id": key, **body.keywords("type", "args")}
+    return s.RunRef((await client.start(body.type, *body.args, message_id=key, **options)).id)
+
+
+async def list_runs(client: Client, query: s.RunFilters) -> RunPage:
+    """List the runs that match every filter, the newest first."""
+    filters, limit = query.keywords("attribute", "limit"), query.limit
+    attributes = parse_attribute_filter(query.attribute)
+    runs = await client.list(**filters, attributes=attributes, limit=limit + 1)
+    return RunPage(runs[:limit], runs[limit - 1].cursor if len(runs) > limit else None)
+
+
+async def describe_run(client: Client, id: str, query: s.DescribeOptions) -> Description:
+    """Return a run's status, its outcome, what it waits for and its latest events."""
+    return await client.run(id).describe(**query.keywords())
+
+
+async def get_result(client: Client, id: str, query: s.LongPoll) -> s.Completed | s.Running:
+    """Wait for a run's result. A run that is blocked, or closed without a result, gives 409."""
+    run = client.run(id)
+    with anyio.move_on_after(query.timeout):
+        return s.Completed(await run.result())
+    # A short wait can end before the first read, even if the run has closed or does not exist.
+    found = await run.describe(limit=_EXPLAIN_WAIT_ITEMS)
+    if found.status != "running":
+        with anyio.move_on_after(WAIT_SECONDS):
+            return s.Completed(await run.result())
+    return s.Running(found.waiting_for)
+
+
+async def signal_run(
+    client: Client, id: str, name: str, body: s.Arguments, key: str | None
+) -> s.RunRef:
+    """Send a signal. Once this answers, it will reach its handler once and in order."""
+    run = client.run(id)
+    await run.signal(name, *body.args, message_id=key)
+    return s.RunRef(run.id)
+
+
+async def signal_with_start(
+    client: Client, id: str, body: s.SignalWithStart, key: str | None
+) -> s.RunRef:
+    """Signal the open run that has the id, or start a run that receives the signal first."""
+    await _check_args(client, body)
+    options = body.keywords("type", "args")
+    run: Run[object] = await client.signal_with_start(
+        body.type, *body.args, id=id, message_id=key, **options
+    )
+    return s.RunRef(run.id)
+
+
+async def update_run(
+    client: Client, id: str, name: str, body: s.Arguments, query: s.UpdateOptions, key: str | None
+) -> s.Completed | s.PendingUpdate:
+    """Send an update, and wait until its handler has returned, or only until it is accepted."""
+    update_id, update = key or new_id(), None
+    with anyio.move_on_after(query.timeout):
+        update = await client.run(id).start_update(name, *body.args, message_id=update_id)
+        if query.until == "completed":
+            return s.Completed(await update.result())
+    return s.PendingUpdate(update_id, accepted=update is not None)
+
+
+async def get_update_result(
+    client: Client, id: str, update_id: str, query: s.UpdateWait
+) -> s.Completed | s.Running:
+    """Wait for the result of an update that was sent earlier."""
+    with anyio.move_on_after(query.timeout):
+        return s.Completed(await client.run(id).get_update(update_id).result())
+    return s.Running([f"the update {update_id}"])
+
+
+async def query_run(
+    client: Client, id: str, name: str, body: s.Arguments, query: s.QueryWait
+) -> s.Completed:
+    """Read the state of an open or closed run. It needs a live worker."""
+    return s.Completed(await client.run(id).query(name, *body.args, timeout=query.timeout))
+
+
+async def cancel_run(client: Client, id: str, body: s.Reason) -> s.RunRef:
+    """Ask a run to stop. Its code may clean up first."""
+    run = client.run(id)
+    await run.cancel(body.reason)
+    return s.RunRef(run.id)
+
+
+async def terminate_run(client: Client, id: str, body: s.Reason) -> None:
+    """Close a run immediately. None of its code runs, so nothing is undone."""
+    await client.run(id).terminate(body.reason)
+
+
+async def complete_activity(client: Client, body: s.Completion, key: str | None) -> None:
+    """Complete an activity by its token."""
+    await client.complete_activity(body.token, body.result or None, message_id=key)
+
+
+async def fail_activity(client: Client, body: s.ActivityFailure, key: str | None) -> None:
+    """Fail an activity by its token, with no retry."""
+    error = ApplicationError(body.message, type=body.type, details=body.details)
+    await client.fail_activity(body.token, error, message_id=key)
+
+
+async def heartbeat_activity(client: Client, body: s.Heartbeat) -> None:
+    """Report that an activity's work goes on. 409 means that the work should stop."""
+    await client.heartbeat_activity(body.token, body.progress)
+
+
+async def create_schedule(client: Client, body: s.NewSchedule, key: str | None) -> Schedule:
+    """Create a schedule. A taken name gives 409."""
+    await _check_args(client, body)
+    options = body.keywords("name", "type", "args")
+    return await client.schedules.create(
+        body.name, body.type, *body.args, message_id=key, **options
+    )
+
+
+async def list_schedules(client: Client, query: s.SchedulePaging) -> s.SchedulePage:
+    """List schedules by name."""
+    limit = query.limit
+    found = await client.schedules.list(limit=limit + 1, after=query.after)
+    return s.SchedulePage(found[:limit], found[limit - 1].name if len(found) > limit else None)
+
+
+async def describe_schedule(client: Client, name: str) -> ScheduleDescription:
+    """Return a schedule with its arguments and its next ticks."""
+    return await client.schedules.describe(name)
+
+
+async def pause_schedule(client: Client, name: str) -> Schedule:
+    """Stop starting runs. Open runs are not affected."""
+    return await client.schedules.pause(name)
+
+
+async def resume_schedule(client: Client, name: str) -> Schedule:
+    """Continue from the next tick."""
+    return await client.schedules.resume(name)
+
+
+async def trigger_schedule(client: Client, name: str, key: str | None) -> s.RunRef:
+    """Start one run now, even if the schedule is paused."""
+    return s.RunRef((await client.schedules.trigger(name, message_id=key)).id)
+
+
+async def delete_schedule(client: Client, name: str) -> None:
+    """Delete a schedule. Its runs are kept."""
+    await client.schedules.delete(name)

@@ -1,0 +1,102 @@
+"""Read and validate a request's path parameters, query string, Idempotency-Key and body."""
+
+from functools import cache
+from typing import Any
+from urllib.parse import parse_qs, unquote_to_bytes
+
+import msgspec
+from starlette.requests import Request
+
+from driftway.api.limits import BODY_BYTES
+from driftway.api.problems import Refusal
+from driftway.api.routes import Route
+from driftway.api.schemas import Input
+from driftway.model.errors import UsageError
+from driftway.model.limits import MIB
+from driftway.model.names import check_name, trim
+from driftway.model.payloads.json_text import compact
+
+_BODY_HINT = 'Send a JSON object, such as {"args": []}.'
+
+
+async def arguments_for(route: Route, segments: list[str], request: Request) -> dict[str, Any]:
+    """Return the keywords for the route's handler."""
+    found: dict[str, Any] = {
+        name: _text(unquote_to_bytes(segments[at].encode("latin-1")), f"The {name} in the path")
+        for name, at in route.parameters.items()
+    }
+    if route.query is not None:
+        found["query"] = _query(route.query, request.scope["query_string"])
+    elif request.scope["query_string"]:
+        raise UsageError(f"{route.method} {route.path} takes no query string. Remove it.")
+    if route.takes_key:
+        key = request.headers.get("idempotency-key")
+        # The header's specification puts the key in quotes, and most clients leave them out.
+        found["key"] = None if key is None else check_name(key.strip('"'), "Idempotency-Key")
+    if route.body is not None:
+        found["body"] = _body(route.body, await _read(request))
+    return found
+
+
+def _text(data: bytes, what: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{what} is not UTF-8 at byte {error.start}. Send UTF-8.") from None
+
+
+def _invalid(what: str, schema: type[Input], error: msgspec.ValidationError) -> UsageError:
+    names = ", ".join(schema.__struct_fields__)
+    return UsageError(f"{what} is not valid: {error!s:.300}. Its fields are: {names}.")
+
+
+@cache
+def _repeatable(schema: type[Input]) -> frozenset[str]:
+    fields = msgspec.structs.fields(schema)
+    return frozenset(field.name for field in fields if field.default == ())
+
+
+def _query(schema: type[Input], query_string: bytes) -> Input:
+    _text(unquote_to_bytes(query_string), "The query string")
+    fields: dict[str, object] = {}
+    for name, values in parse_qs(_text(query_string, "The query string")).items():
+        if name in _repeatable(schema):
+            fields[name] = values
+        elif len(values) > 1:
+            raise UsageError(f"The query string has {name!r:.60} more than once. Keep one.")
+        else:
+            fields[name] = values[0]
+    try:
+        return msgspec.convert(fields, schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid("The query string", schema, error) from None
+
+
+async def _read(request: Request) -> bytes:
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > BODY_BYTES:
+        raise _too_large()
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > BODY_BYTES:
+            raise _too_large()
+    return b"".join(chunks)
+
+
+def _too_large() -> Refusal:
+    detail = (
+        f"The body is over the limit of {BODY_BYTES // MIB} MiB. "
+        "Store the data elsewhere and pass a reference to it."
+    )
+    return Refusal(413, "body-too-large", detail)
+
+
+def _body(schema: type[Input], data: bytes) -> Input:
+    text = trim(_text(data, "The body")) or "{}"
+    try:
+        return msgspec.json.decode(
+            compact(text, "The body", _BODY_HINT, is_payload=False), type=schema
+        )
+    except msgspec.ValidationError as error:
+        raise _invalid("The body", schema, error) from None
