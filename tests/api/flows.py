@@ -63,6 +63,11 @@ async def ask(path: str) -> bool:
     this.complete_later()
 
 
+@activity
+async def scale(number: int, *, by: int) -> int:
+    return number * by
+
+
 class Signature(Workflow):
     async def handle(self, path: str) -> object:
         try:

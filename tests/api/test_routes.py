@@ -92,6 +92,22 @@ def test_arguments_that_no_build_accepts_are_refused_and_nothing_is_stored(api):
     problem(api.post(f"{run}/queries/nothing"), 400, "invalid-request")
 
 
+def test_an_activity_is_started_as_a_plain_task(api):
+    def start(*args, type="scale", **kwargs):
+        return api.post("/runs", json={"type": type, "id": "task", "args": args, "kwargs": kwargs})
+
+    for told, refused in {
+        "by is missing": start(2),
+        "by is not int": start(2, by="3"),
+        "no parameter 'bye'": start(2, bye=3),
+        "number is given twice": start(2, number=2, by=3),
+        "by position": start(type="Cart", owner="ada"),
+    }.items():
+        assert told in problem(refused, 422, "invalid-payload")["detail"]
+    body_of(start(number=2, by=3), 201)
+    assert result(api, "/runs/task") == 6
+
+
 def test_a_type_that_no_worker_has_loaded_waits_for_one(api):
     body_of(api.post("/runs", json={"type": "Later", "id": "later", "args": [1]}), 201)
     [reason] = body_of(api.get("/runs/later/result?timeout=0"), 202)["waiting_for"]

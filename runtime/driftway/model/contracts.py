@@ -6,7 +6,7 @@ Workers store them, so this is a stored format, and a new field needs a default.
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -55,15 +55,34 @@ class Function(Struct, frozen=True, omit_defaults=True):
                 return parameter
         return None
 
-    def misfit(self, fitter: Fitter, values: Sequence[object]) -> str | None:
+    def named(self, name: str) -> Parameter | None:
+        """Return the parameter that takes the keyword argument with this name."""
+        for parameter in self.parameters:
+            if parameter.kind == "**kwargs" or (
+                parameter.kind != "*args" and parameter.name == name
+            ):
+                return parameter
+        return None
+
+    def misfit(
+        self, fitter: Fitter, values: Sequence[object], keywords: Mapping[str, object] = {}
+    ) -> str | None:
         """Return why these parsed arguments cannot fit, or None if they could."""
         for position, value in enumerate(values):
             if (parameter := self.at(position)) is None:
                 return f"it takes at most {position} arguments, and got {len(values)}"
             if found := fitter.misfit(parameter.shape, value):
                 return f"the argument {parameter.name}{found}"
+        for name, value in keywords.items():
+            if (parameter := self.named(name)) is None:
+                return f"it has no parameter {name!r:.60}"
+            if found := fitter.misfit(parameter.shape, value):
+                return f"the argument {name:.60}{found}"
         for position, parameter in enumerate(self.parameters):
-            if parameter.required and (parameter.kind == "keyword" or position >= len(values)):
+            if parameter.kind == "positional" and position < len(values):
+                if parameter.name in keywords:
+                    return f"the argument {parameter.name} is given twice"
+            elif parameter.required and parameter.name not in keywords:
                 return f"the argument {parameter.name} is missing"
         return None
 

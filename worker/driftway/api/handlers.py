@@ -23,11 +23,13 @@ async def _check_args(client: Client, body: s.Start | s.SignalWithStart | s.NewS
     connection = connector_of(client).connection()
     await connection.database()
     type = check_name(body.type, "workflow name")
-    await connection.known_builds.check_start(type, [decode(arg) for arg in body.args])
+    given = None if isinstance(body, s.SignalWithStart) else body.kwargs
+    kwargs = {name: decode(value) for name, value in (given or {}).items()}
+    await connection.known_builds.check_start(type, [decode(arg) for arg in body.args], kwargs)
 
 
 async def start_run(client: Client, body: s.Start, key: str | None) -> s.RunRef:
-    """Start a run. It is durable once this answers. A taken id gives 409."""
+    """Start a workflow, or an activity as a plain task, durably. A taken id gives 409."""
     await _check_args(client, body)
     options = {"id": key, **body.keywords("type", "args")}
     return s.RunRef((await client.start(body.type, *body.args, message_id=key, **options)).id)

@@ -24,6 +24,7 @@ _DEFAULT_WAIT = 25.0
 
 Name = Annotated[str, Meta(min_length=1, max_length=NAME_LENGTH)]
 Args = Annotated[tuple[Raw, ...], Meta(max_length=ARGUMENTS, description="By position.")]
+Keywords = Annotated[dict[str, Raw], Meta(max_length=ARGUMENTS, description="For a plain task.")]
 Seconds = Annotated[float, Meta(ge=0, le=DURATION_SECONDS, description="In seconds.")]
 Wait = Annotated[float, Meta(gt=0, le=WAIT_SECONDS, description="The most seconds to wait.")]
 Limit = Annotated[int, Meta(ge=1, le=PAGE_ITEMS)]
@@ -62,6 +63,7 @@ class Start(_RunOptions, frozen=True, kw_only=True):
     id: Name | None = None
     reuse: Reuse | None = None
     if_open: IfOpen | None = None
+    kwargs: Keywords | None = None
 
 
 class SignalWithStart(_RunOptions, frozen=True, kw_only=True):
@@ -81,6 +83,7 @@ class NewSchedule(_Workflow, frozen=True, kw_only=True):
     overlap: Overlap | None = None
     missed: Missed | None = None
     paused: bool | None = None
+    kwargs: Keywords | None = None
 
 
 class Arguments(Input, frozen=True):

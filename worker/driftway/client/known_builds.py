@@ -2,7 +2,7 @@
 
 import difflib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Raw, Struct
@@ -84,14 +84,17 @@ class KnownBuilds:
                 raise error
         return type not in self._unknown_until
 
-    async def check_start(self, type: str, args: Sequence[object]) -> None:
+    async def check_start(
+        self, type: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> None:
         """Raise `PayloadError` if the type has known builds, and none takes these JSON values."""
         if self._unknown_until.get(type, 0) > time.monotonic():
             return
-        if type in self._contracts and _start_misfit(self._contracts[type], args) is None:
+        known = self._contracts.get(type)
+        if known and _start_misfit(type, known, args, kwargs) is None:
             return
         await self._load(type)
-        if reason := _start_misfit(self._contracts.get(type, ()), args):
+        if reason := _start_misfit(type, self._contracts.get(type, ()), args, kwargs):
             raise PayloadError(
                 f"No known build of {type} accepts these arguments: {reason}. Nothing was "
                 "started. Send arguments that fit, or deploy the build first."
@@ -171,12 +174,16 @@ def _explain(type: str, known: Sequence[Contract], call: Call) -> str:
     return f"{type} has no {kind} named {call.name!r} in any known build. {hint}"
 
 
-def _start_misfit(known: Sequence[Contract], args: Sequence[object]) -> str | None:
+def _start_misfit(
+    type: str, known: Sequence[Contract], args: Sequence[object], kwargs: Mapping[str, object]
+) -> str | None:
     """Return why the newest build refuses the arguments, or None if any build takes them."""
     newest = None
     for contract in known:
         assert contract.body is not None, "a workflow's contract has a body"
-        if (reason := contract.body.misfit(Fitter(contract.types), args)) is None:
+        if kwargs and contract.body is not contract.activities.get(type):
+            return "a workflow takes its arguments by position"
+        if (reason := contract.body.misfit(Fitter(contract.types), args, kwargs)) is None:
             return None
         newest = newest or reason
     return newest
