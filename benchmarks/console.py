@@ -190,7 +190,7 @@ def console(runs: int, open_percent: int, steps: int) -> Iterator[PageTimer]:
         dw = [sys.executable, "-m", "driftway.cli"]
         subprocess.run([*dw, "db:migrate"], env=env, check=True, stdout=subprocess.DEVNULL)
         uvloop.run(fill(servers.database_url, runs, open_percent, steps))
-        postmaster = asyncio.run(_postmaster(servers.database_url))
+        postmaster = asyncio.run(postmaster_of(servers.database_url))
         command = [*dw, "console", "--port", "0", "--log-level", "warning"]
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
             try:
@@ -203,7 +203,7 @@ def console(runs: int, open_percent: int, steps: int) -> Iterator[PageTimer]:
                 server.terminate()
 
 
-async def _postmaster(url: str) -> psutil.Process:
+async def postmaster_of(url: str) -> psutil.Process:
     postgres = await asyncpg.connect(url)
     try:
         return psutil.Process(psutil.Process(postgres.get_server_pid()).ppid())
