@@ -11,6 +11,7 @@ from functools import cached_property
 from types import MappingProxyType, ModuleType
 from typing import Any
 
+from driftway.definition.app_modules import contents
 from driftway.definition.class_statements import home_of
 from driftway.definition.contracts import activity_contract
 from driftway.definition.definition import Definition, define_with
@@ -77,8 +78,9 @@ class App:
         homes: list[Namespace] = []
         for item in items:
             if is_a(item, ModuleType):
-                homes.append(vars(item))
-                pending += filter(is_served, list(vars(item).values()))
+                for module, values in contents(item).items():
+                    homes.append(vars(module))
+                    pending += filter(is_served, values)
             elif is_served(item):
                 homes.append(_globals_of(item))
                 pending.append(item)
@@ -88,7 +90,10 @@ class App:
                     "a Workflow subclass with a handle() method, or a function marked @activity."
                 )
         if not pending:
-            names = ", ".join(home["__name__"] for home in homes) or "an empty app"
+            names = (
+                ", ".join(item.__name__ for item in items if is_a(item, ModuleType))
+                or "an empty app"
+            )
             raise DefinitionError(
                 f"There is nothing to serve in {names}. Define or import a Workflow subclass with "
                 "a handle() method, or a function marked @activity."

@@ -1,4 +1,4 @@
-"""Importing the application module that is named on a command line."""
+"""Importing the application modules that are named on a command line."""
 
 import importlib
 import os
@@ -9,6 +9,7 @@ from types import ModuleType
 
 import driftway
 from driftway.definition.app import App
+from driftway.definition.app_modules import submodule_names
 from driftway.model.errors import DriftwayError, UsageError
 
 _INTERNAL_FRAMES = (
@@ -27,14 +28,29 @@ class AppImportError(DriftwayError):
 
 
 def load_app(spec: str) -> App:
-    """Import a module from the current folder, and collect its workflows and activities.
+    """Import modules or packages from the current folder, and collect what they serve.
 
     ```python
     load_app("shop.orders")
     load_app("shop/orders.py")
+    load_app("billing,shipping.flows")
     ```
     """
+    modules = [_load_module(part) for part in split_app(spec)]
+    for module in modules:
+        for name in submodule_names(module):
+            _import(name, name)
+    return App.of(*modules)
+
+
+def split_app(spec: str) -> list[str]:
+    """Return the names and paths in a list with commas. A path that has a comma stays whole."""
     spec = spec.strip()
+    parts = [part.strip() for part in spec.split(",") if part.strip()]
+    return parts if parts and not os.access(spec, os.F_OK) else [spec]
+
+
+def _load_module(spec: str) -> ModuleType:
     root, name = _locate(spec)
     # First, so that the user's `worker.py` wins over an installed module of that name.
     for folder in (str(Path.cwd()), str(root)):
@@ -42,7 +58,7 @@ def load_app(spec: str) -> App:
             sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
     importlib.invalidate_caches()
     _refuse_if_shadowed(root, name)
-    return App.of(_import(name, spec))
+    return _import(name, spec)
 
 
 def _locate(spec: str) -> tuple[Path, str]:

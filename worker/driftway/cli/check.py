@@ -8,7 +8,7 @@ from msgspec.json import encode
 from typer import Option
 
 from driftway.cli import output, progress
-from driftway.cli.options import Accept, AppName, AsJson, LockFile, Operator, Strict
+from driftway.cli.options import Accept, AppNames, AsJson, LockFile, Operator, Strict, app_spec
 from driftway.model.errors import UsageError
 from driftway.process import app_loader, hash_seed
 
@@ -17,7 +17,7 @@ commands = typer.Typer()
 
 @commands.command("check")
 def check(
-    app: AppName,
+    app: AppNames,
     marker: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Also check this build's runs; repeatable, or '*' for all."),
@@ -75,7 +75,7 @@ def check(
     from driftway.cli.client_runner import with_client
     from driftway.release.lockfile.format import DEFAULT_PATH
 
-    served = app_loader.load(app, need)
+    served = app_loader.load(app_spec(app), need)
     if lock:
         report = release.check_lock(
             served,

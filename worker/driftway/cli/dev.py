@@ -11,7 +11,7 @@ import uvloop
 from typer import Argument
 
 from driftway.cli.db import apply_migrations
-from driftway.cli.options import LogLevel, Queues
+from driftway.cli.options import LogLevel, Queues, app_spec
 from driftway.model.config.settings import advertise_dev, load_settings
 from driftway.model.errors import UsageError
 from driftway.process import hash_seed, logs, service, terminal
@@ -25,7 +25,8 @@ _DRAIN_SECONDS = 1
 @commands.command("dev")
 def dev(
     app: Annotated[
-        str | None, Argument(metavar="APP", help="A module to serve, such as shop.orders.")
+        list[str] | None,
+        Argument(metavar="APP...", help="Modules or packages to serve, such as shop.orders."),
     ] = None,
     queue: Queues = None,
     log_level: LogLevel = logs.Level.INFO,
@@ -40,7 +41,7 @@ def dev(
     from driftway.process.reloader import Reloader
     from driftway.process.worker_spec import WorkerOptions, WorkerSpec
 
-    if queue and app is None:
+    if queue and not app:
         raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
     logs.configure(log_level)
     access = Access(or_link=True)
@@ -56,7 +57,7 @@ def dev(
         with advertise_dev(*urls), console.in_background():
             options = WorkerOptions(queues=queue or None, drain=_DRAIN_SECONDS)
             service.serve(
-                _Idle() if app is None else Reloader(WorkerSpec(app, options, log_level)),
+                Reloader(WorkerSpec(app_spec(app), options, log_level)) if app else _Idle(),
                 "Local servers are ready. Commands in this folder use them. From elsewhere, set:",
                 *(f"  export {name}={shlex.quote(os.environ[name])}" for name in _URL_VARIABLES),
                 f"The console is at {console.link}",

@@ -11,7 +11,7 @@ from msgspec.json import encode
 from typer import Option
 
 from driftway.cli import output, release_reports
-from driftway.cli.options import Accept, AppName, AsJson, LockFile, Operator
+from driftway.cli.options import Accept, AppNames, AsJson, LockFile, Operator, app_spec
 from driftway.process import app_loader, hash_seed
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ commands = typer.Typer()
 
 @commands.command("lock")
 def lock(
-    app: AppName,
+    app: AppNames,
     lock_file: LockFile = None,
     drop: Annotated[
         list[str] | None,
@@ -40,7 +40,7 @@ def lock(
     from driftway import release
     from driftway.release.lockfile.format import DEFAULT_PATH
 
-    served, path = app_loader.load(app, "offline"), lock_file or Path(DEFAULT_PATH)
+    served, path = app_loader.load(app_spec(app), "offline"), lock_file or Path(DEFAULT_PATH)
     locked = release.lock(
         served, path=path, drop=drop or (), accept=accept or (), operator=operator
     )

@@ -1,5 +1,6 @@
 """Parameters that many commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,10 +13,12 @@ Queues = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="Serve only this queue; repeat for more."),
 ]
-AppName = Annotated[
-    str,
+AppNames = Annotated[
+    list[str],
     Argument(
-        metavar="APP", envvar="DW_APP", help="A module, such as shop.orders or shop/orders.py."
+        metavar="APP...",
+        envvar="DW_APP",
+        help="Modules or packages, such as shop.orders, shop/orders.py or shop.",
     ),
 ]
 Accept = Annotated[
@@ -61,3 +64,11 @@ LogLevel = Annotated[
         help="For your code and Driftway. Libraries log from warning up.",
     ),
 ]
+
+
+def app_spec(names: list[str]) -> str:
+    """Join the APP arguments into the form that `load_app` takes."""
+    # Typer splits a variable at its spaces, even those inside a path.
+    variable = os.environ.get("DW_APP", "").strip()
+    is_one_path = names == variable.split() and os.access(variable, os.F_OK)
+    return variable if is_one_path else ",".join(names)

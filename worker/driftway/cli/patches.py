@@ -7,7 +7,7 @@ from msgspec.json import encode
 from typer import Option
 
 from driftway.cli import output, progress
-from driftway.cli.options import AppName, AsJson
+from driftway.cli.options import AppNames, AsJson, app_spec
 from driftway.process import app_loader, hash_seed
 
 commands = typer.Typer()
@@ -15,7 +15,7 @@ commands = typer.Typer()
 
 @commands.command("patches")
 def patches(
-    app: AppName,
+    app: AppNames,
     marker: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Count only this build's runs and workers; repeat for more."),
@@ -32,12 +32,12 @@ def patches(
     from driftway.cli import release_reports
     from driftway.cli.client_runner import with_client
 
-    served, markers = app_loader.load(app), ",".join(marker or "*")
+    served, markers = app_loader.load(app_spec(app)), ",".join(marker or "*")
     if apply:
         with progress.bar("Replaying") as advance:
             result = with_client(
                 lambda client: release.apply_patches(
-                    client, app, markers=markers, closed=closed, progress=advance
+                    client, app_spec(app), markers=markers, closed=closed, progress=advance
                 )
             )
         if as_json:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from driftway.cli import output, progress, release_reports
 from driftway.cli.client_runner import with_client
-from driftway.cli.options import Accept, AppName, AsJson, Operator, Strict
+from driftway.cli.options import Accept, AppNames, AsJson, Operator, Strict, app_spec
 from driftway.model.errors import UsageError
 from driftway.model.names import check_queue
 from driftway.process import app_loader, hash_seed, terminal
@@ -124,7 +124,7 @@ def clear(queue: Queues = None, operator: Operator = None, as_json: AsJson = Fal
 
 @commands.command("rollout:upgrade")
 def upgrade(
-    app: AppName,
+    app: AppNames,
     previous: Annotated[str, Option("--from", metavar="MARKER", help="The build to move from.")],
     to: Annotated[
         str | None, Option(metavar="MARKER", help="By default, DW_V2_CURRENT_COMPATIBILITY.")
@@ -141,7 +141,7 @@ def upgrade(
     hash_seed.adopt("required")  # Before importing the engine, which a restart would repeat.
     from driftway import release
 
-    served = app_loader.load(app)
+    served = app_loader.load(app_spec(app))
     with progress.bar("Upgrading") as advance:
         done = with_client(
             lambda client: release.upgrade(

@@ -14,7 +14,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 from driftway.cli import output
-from driftway.cli.options import AppName, AsJson, LogLevel
+from driftway.cli.options import AppNames, AsJson, LogLevel, app_spec
 from driftway.model.config.settings import load_settings, read_variable
 from driftway.model.errors import UsageError
 from driftway.process import hash_seed, logs, service
@@ -68,7 +68,7 @@ def _queue_slots(values: list[str] | None) -> dict[str, int]:
 
 @commands.command("worker", cls=_WithVariables)
 def worker(
-    app: AppName,
+    app: AppNames,
     queue: Annotated[
         list[str] | None,
         Option(envvar="DW_QUEUES", metavar="NAME", help="Serve only this queue; repeat for more."),
@@ -126,7 +126,7 @@ def worker(
     ] = 25,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
-    """Serve every workflow and activity in a module.
+    """Serve every workflow and activity in some modules or packages.
 
     SIGTERM or Ctrl-C drains the worker, and a second one exits at once.
     """
@@ -152,7 +152,9 @@ def worker(
         thread_slots=thread_slots,
         drain=drain,
     )
-    _serve(WorkerSpec(app, options, log_level, http is not None), processes, http, supervised)
+    _serve(
+        WorkerSpec(app_spec(app), options, log_level, http is not None), processes, http, supervised
+    )
 
 
 def _serve(spec: "WorkerSpec", processes: int, http: str | None, supervised: bool) -> None:

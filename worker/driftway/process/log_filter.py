@@ -23,9 +23,10 @@ class _LibraryFilter(logging.Filter):
 
     def set_app_name(self, spec: str) -> None:
         """Guess which code is the app's before it is imported, when only its name is known."""
+        from driftway.definition.importing import split_app
         from driftway.definition.project import Project
 
-        self._packages = {"driftway", re.split(r"[./]", spec.strip())[0]}
+        self._packages = {"driftway", *(re.split(r"[./]", part)[0] for part in split_app(spec))}
         self._projects = [Project({})]
 
     def set_app(self, app: "App") -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import anyio
 from watchfiles import Change, PythonFilter, awatch
 
+from driftway.definition.importing import split_app
 from driftway.model.config.settings import DEV_FILE
 from driftway.process import terminal
 from driftway.process.child import ChildWorker
@@ -35,8 +36,8 @@ class _SourceFilter(PythonFilter):
 
 def _folders_to_watch(app: str) -> list[Path]:
     here = Path.cwd()
-    beside = (here / app.strip()).resolve().parent
-    return [here, beside] if beside.is_dir() and not beside.is_relative_to(here) else [here]
+    beside = {(here / part).resolve().parent for part in split_app(app)}
+    return [here, *(f for f in sorted(beside) if f.is_dir() and not f.is_relative_to(here))]
 
 
 class Reloader:
