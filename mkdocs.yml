@@ -51,6 +51,7 @@ nav:
       - determinism.md
       - activities.md
       - messages.md
+      - services.md
       - cancellation.md
       - payloads.md
       - clients.md

@@ -26,6 +26,8 @@ from driftway.model.errors import DefinitionError
 from driftway.model.locations import format_location
 from driftway.model.payloads.shape_reader import ShapeReader
 from driftway.workflow import Activity, Workflow
+from driftway.workflow.declare import interface_of
+from driftway.workflow.stubs import is_undeclared_stub, placeholder_error, placeholder_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,8 @@ class App:
     """Each activity is listed under its name, and again under each of its aliases."""
     homes: Sequence[Namespace] = field(default=(), repr=False)
     """The globals of the modules in which they are defined."""
+    stubs: Sequence[Any] = field(default=(), repr=False, kw_only=True)
+    """The workflows and activities of other services that the code declares. None is served."""
     workflows_elsewhere: frozenset[str] = frozenset()
     """The names of the app's workflows, if it has been cut down to its activities."""
 
@@ -89,20 +93,24 @@ class App:
                     f"{getattr(item, '__qualname__', repr(item))} cannot be served. Pass a module, "
                     "a Workflow subclass with a handle() method, or a function marked @activity."
                 )
-        if not pending:
+        if all(map(_is_stub, pending)):
             names = (
                 ", ".join(item.__name__ for item in items if is_a(item, ModuleType))
                 or "an empty app"
             )
             raise DefinitionError(
                 f"There is nothing to serve in {names}. Define or import a Workflow subclass with "
-                "a handle() method, or a function marked @activity."
+                "a handle() method, or a function marked @activity. Stubs are never served."
             )
         workflows: dict[str, Definition] = {}
         activities: dict[str, Activity[..., Any]] = {}
         scanners: dict[object, Scanner] = {}
         for found in pending:
-            if is_a(found, Activity):
+            _refuse_undeclared_stub(found)
+            if _is_stub(found):
+                # A bad annotation fails now, not in the first call.
+                _ = found.signature if is_a(found, Activity) else interface_of(found)
+            elif is_a(found, Activity):
                 for name in (found.name, *found.aliases):
                     first = activities.setdefault(name, found)
                     if first.fn is not found.fn:
@@ -116,7 +124,31 @@ class App:
                 raise _duplicate_name_error("workflows", found.workflow_name, other, found)
         if hazards := {name: found.hazards for name, found in workflows.items() if found.hazards}:
             raise HazardsError(hazards)
-        return App(MappingProxyType(workflows), MappingProxyType(activities), homes)
+        return App(
+            MappingProxyType(workflows),
+            MappingProxyType(activities),
+            homes,
+            stubs=[*filter(_is_stub, pending)],
+        )
+
+
+def _is_stub(item: Any) -> bool:
+    return bool(item.stub if is_a(item, Activity) else item.workflow_stub)
+
+
+def _refuse_undeclared_stub(item: Any) -> None:
+    """Keep a worker from taking another service's work with a body that is only `...`."""
+    if _is_stub(item):
+        return
+    if is_a(item, Activity):
+        # The other kinds fail when they are called, so that a test can still replace them.
+        refused = item.queue is not None and placeholder_of(inspect.unwrap(item.fn)) == "result"
+    else:
+        refused = is_undeclared_stub(item.handle, item.workflow_queue)
+    if refused:
+        raise DefinitionError(
+            placeholder_error(_describe(item.fn if is_a(item, Activity) else item))
+        )
 
 
 def _globals_of(item: Any) -> Namespace:

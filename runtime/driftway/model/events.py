@@ -20,6 +20,8 @@ TASK_FINGERPRINT: Final = "task"
 """The fingerprint of every plain task, since none has workflow code."""
 
 ParentClose = Literal["cancel", "terminate", "abandon"]
+GivenAs = Literal["code", "name", "stub"]
+"""What the caller holds of an activity or a child. It helps to tell which service runs it."""
 
 
 class TaskCall(Struct, frozen=True, omit_defaults=True):
@@ -150,6 +152,11 @@ class ActivityScheduled(_Event, frozen=True):
     """The run's headers. Set only in a task: history stores them once, in `WorkflowStarted`."""
     origin: str = ""
     """Digests of the build and of the statement that made the call. Only replay reads them."""
+    stub: bool = False
+
+    @property
+    def given(self) -> GivenAs:
+        return "stub" if self.stub else "code"
 
 
 class ActivityCancelRequested(_Event, frozen=True):
@@ -176,6 +183,7 @@ class ChildStarted(_Event, frozen=True):
     on_parent_close: ParentClose
     timeout: float | None = None
     origin: str = ""
+    given: GivenAs = "code"
 
 
 class ChildCancelRequested(_Event, frozen=True):

@@ -19,7 +19,8 @@ class Retry(Struct, frozen=True, kw_only=True):
 
     ```python
     @activity(retry=Retry(max_attempts=10, initial_delay=2, non_retryable=[KeyError]))
-    async def charge(order: Order) -> Receipt: ...
+    async def charge(order: Order) -> Receipt:
+        return await gateway.charge(order)
     ```
     """
 

@@ -22,6 +22,7 @@ from driftway.model.retry import DEFAULT_POLICY, Retry
 from driftway.workflow.attempt import ATTEMPT, Attempt
 from driftway.workflow.functions import Unfinished, call_in_thread, is_async, name_of
 from driftway.workflow.runtime import Pending, refuse_in_finalizer, running
+from driftway.workflow.stubs import refusal_for, refusing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,6 +69,7 @@ class Activity(Generic[P, R]):
         name: str | None,
         options: Options,
         aliases: Collection[str] = (),
+        stub: bool = False,
     ) -> None:
         if not callable(fn):
             raise DefinitionError("@activity goes on a function. To name one: @activity(name=...).")
@@ -86,6 +88,10 @@ class Activity(Generic[P, R]):
         self._signature = functools.cache(lambda: Signature(fn, self.name))
         self._configure(options)
         self._declared_policy = self.policy
+        self.stub = stub
+        """Whether it only declares an activity that another service runs."""
+        if refusal := refusal_for(fn, self.name, stub, self.queue):
+            self.fn = refusing(fn, refusal)
 
     def _configure(self, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
@@ -179,7 +185,11 @@ def activity(fn: Callable[P, Awaitable[R]], /) -> Activity[P, R]: ...
 def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
 @overload
 def activity(
-    *, name: str | None = None, aliases: Collection[str] = (), **options: Unpack[Options]
+    *,
+    name: str | None = None,
+    aliases: Collection[str] = (),
+    stub: bool = False,
+    **options: Unpack[Options],
 ) -> _Decorator: ...
 def activity(
     fn: Any = None,
@@ -187,6 +197,7 @@ def activity(
     *,
     name: str | None = None,
     aliases: Collection[str] = (),
+    stub: bool = False,
     **options: Unpack[Options],
 ) -> Any:
     """Declare a function, async or plain, as an activity: a step that may do any I/O.
@@ -196,11 +207,14 @@ def activity(
     that histories replay and waiting tasks run. The options are `queue`, `retry`, `timeout`,
     `total_timeout`, `heartbeat_timeout`, `limit_key` and `volatile`.
 
+    With `stub=True`, the function only declares an activity that another service runs.
+
     ```python
     @activity(retry=Retry(max_attempts=5), timeout=30)
-    async def reserve_slot(submission: Submission) -> Slot: ...
+    async def reserve_slot(submission: Submission) -> Slot:
+        return await calendar.reserve(submission.title)
     ```
     """
     if fn is None:
-        return lambda fn: Activity(fn, name, options, aliases)
-    return Activity(fn, name, options, aliases)
+        return lambda fn: Activity(fn, name, options, aliases, stub)
+    return Activity(fn, name, options, aliases, stub)

@@ -176,5 +176,6 @@ def child(workflow: Any, /, *args: *Ts, **options: Any) -> Pending[Any]:
         check_timeout(options.get("timeout")),
         policy,
         check_volatile(options.get("volatile", ())),
+        "name" if signature is None else "stub" if workflow.workflow_stub else "code",
     )
     return current("child").start_child(call)

@@ -36,6 +36,7 @@ class Workflow:
 
     `__init__` must take no arguments. `name` defaults to the name of the class, and `queue` is the
     default queue. A subclass with no `handle` is a base whose handlers others can inherit.
+    With `stub=True`, the class only declares a workflow that another service runs.
 
     ```python
     class Greet(Workflow, name="greet", queue="mail"):
@@ -46,12 +47,19 @@ class Workflow:
 
     workflow_name: ClassVar[str]
     workflow_queue: ClassVar[str | None] = None
+    workflow_stub: ClassVar[bool] = False
 
     def __init_subclass__(
-        cls, *, name: str | None = None, queue: str | None = None, **keywords: Any
+        cls,
+        *,
+        name: str | None = None,
+        queue: str | None = None,
+        stub: bool = False,
+        **keywords: Any,
     ) -> None:
         super().__init_subclass__(**keywords)
         cls.workflow_name = check_name(cls.__name__ if name is None else name, "workflow name")
+        cls.workflow_stub = stub  # Not inherited: a subclass may be the implementation.
         if queue is not None:
             cls.workflow_queue = check_queue(queue)
 

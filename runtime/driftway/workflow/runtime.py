@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from driftway.model.attributes import SCHEDULE, Value
 from driftway.model.changes import ChangeKind
-from driftway.model.events import ParentClose
+from driftway.model.events import GivenAs, ParentClose
 from driftway.model.failures import Failure
 from driftway.model.ids import tick_in
 from driftway.model.payloads.signatures import Signature
@@ -94,6 +94,7 @@ class ChildCall(Struct, frozen=True):
     timeout: float | None
     on_parent_close: ParentClose
     volatile: frozenset[str]
+    given: GivenAs
 
 
 class SignalCall(Struct, frozen=True):
@@ -112,6 +113,7 @@ class Schedulable(Protocol):
     aliases: tuple[str, ...]
     queue: str | None
     policy: ActivityPolicy
+    stub: bool
     volatile: frozenset[str]
 
     @property

@@ -360,12 +360,13 @@ class Client:
         )
         extras = _start_extras(chain, options)
         attributes = None if extras is None else extras.attributes
+        own_marker = NO_MARKER if target.stub else self.settings.compatibility or NO_MARKER
         new = NewRun(
             chain,
             chain if id is None else check_name(id, "workflow id"),
             target.type,
             target.queue(options.get("queue")),
-            (self.settings.compatibility or NO_MARKER) if marker is None else check_marker(marker),
+            own_marker if marker is None else check_marker(marker),
             self.settings.envelope.write(Start(data, carried, headers, attributes, task)),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,

@@ -100,14 +100,14 @@ async def describe(
         "unread_messages": unread[max_unread:],
     }
     truncated = facts.truncated | {field for field, rest in too_long.items() if rest}
-    activities = [_pending_activity(task, run, live, database.envelope) for task in tasks[:limit]]
+    activities = [_pending_activity(task, live, database.envelope) for task in tasks[:limit]]
     timers, children = facts.timers[:limit], facts.children[:limit]
     served = not is_open or bool(capable(live, run.queue, run.marker, workflow=run.type))
     activity_unserved = any(a.state == "waiting for a compatible worker" for a in activities)
     if "pending_activities" in truncated and not activity_unserved:
         queued = await run_rows.queued_activities(database, run)
         activity_unserved = not all(
-            capable(live, queue, run.marker, activity=name) for queue, name in queued
+            capable(live, queue, marker, activity=name) for queue, marker, name in queued
         )
     all_steps = not any(field.startswith("pending") for field in truncated)
     waits = _step_waits(activities, timers, children, complete=all_steps)
@@ -255,11 +255,11 @@ def _activity_state(task: TaskRow, *, served: bool, has_failed: bool) -> Activit
 
 
 def _pending_activity(
-    task: TaskRow, run: RunRow, live: Sequence[WorkerInfo], envelope: PayloadEnvelope
+    task: TaskRow, live: Sequence[WorkerInfo], envelope: PayloadEnvelope
 ) -> PendingActivity:
     failed = None if task.failure is None else envelope.show(e.decode_delivery, task.failure)
     failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
-    served = bool(capable(live, task.queue, run.marker, activity=task.name))
+    served = bool(capable(live, task.queue, task.marker, activity=task.name))
     will_retry = failure and not (task.quarantined or task.completes_async)
     return PendingActivity(
         step=task.step,

@@ -27,6 +27,8 @@ class Target(Struct, frozen=True, gc=False):
     """None if the caller gave only a name."""
     declared_queue: str | None
     activity: Activity[..., Any] | None = None
+    stub: bool = False
+    """Another service runs it, so the client's own compatibility marker means nothing to it."""
 
     @property
     def result(self) -> Serializer:
@@ -64,8 +66,8 @@ class Target(Struct, frozen=True, gc=False):
 
 def target_of(given: object) -> Target:
     if isinstance(given, Activity):
-        return Target(given.name, given.signature, given.queue, given)
+        return Target(given.name, given.signature, given.queue, given, given.stub)
     if callable(given) and not isinstance(given, type):
         name = getattr(given, "__qualname__", repr(given))
         raise UsageError(f"{name} is not a workflow or an activity. Mark it with @activity.")
-    return Target(*workflow_of(given))
+    return Target(*workflow_of(given), stub=getattr(given, "workflow_stub", False))

@@ -171,7 +171,7 @@ class RunChecker:
                     problems.append(Problem("activity on another queue", run.type, "", cause, cure))
                 continue
             if (activity := self.app.activities.get(call.name)) is None:
-                if self.others.take(call.name, queue, run):
+                if call.stub or self.others.take(call.name, queue, run):
                     continue
                 cause = (
                     f"The activity {call.name} waits on the queue {queue}, and this build lacks it."

@@ -259,6 +259,7 @@ async def upgrade(
     named = [check_queue(queue) for queue in listed(queues)]
     mover = _Mover(checker, event, findings, named, dry_run)
     scope = RunScope(markers=[previous], queues=named, everything=not named)
+    calls = 0
     try:
         for number in range(1 if dry_run else _PASSES):
             selection = (await histories.select(database, scope)).without(mover.settled)
@@ -267,9 +268,15 @@ async def upgrade(
             async for page in stored_runs.pages(database, selection, None if number else progress):
                 async for notifications in mover.move_page(database, page):
                     connection.notify(notifications)
+        if not dry_run:
+            calls = await rollouts.upgrade_tasks_of_other_services(
+                database, event, list(app.activities), named
+            )
     finally:
-        if mover.moved and not dry_run:
+        if (mover.moved or calls) and not dry_run:
             detail = f"{mover.moved:,} runs moved from {previous}, and {mover.stayed:,} stayed"
+            if calls:
+                detail += f"; {calls:,} activity calls from other services moved"
             await rollouts.record(database, event.operator, "upgrade", None, to, detail)
             await log_accepted(database, findings.worst_first(), event.operator)
     after = await waves(database) if mover.moved and not dry_run else []

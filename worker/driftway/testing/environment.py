@@ -25,7 +25,7 @@ from driftway.routing.streams import delete_streams
 from driftway.store import schema
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
-from driftway.store.writes import clock, workers
+from driftway.store.writes import clock, rollouts, workers
 from driftway.testing.replay_check import ReplayCheck
 from driftway.testing.servers import shared_servers
 from driftway.worker import Worker
@@ -133,7 +133,9 @@ class WorkflowEnvironment:
         async with self._clock_lock:
             await self._serving.aclose()
             await self._replay_new_turns()
-            self._workers, self._activities = [], dict(app.activities)
+            # A stub is served here so that it can be replaced. Until then, calling it fails.
+            stubs = {stub.name: stub for stub in app.stubs if isinstance(stub, Activity)}
+            self._workers, self._activities = [], {**stubs, **app.activities}
             self._app = dataclasses.replace(app, activities=self._activities)
             self._compatibility = compatibility
             for activity, fake in (replace or {}).items():
@@ -249,6 +251,17 @@ class WorkflowEnvironment:
             if run is not None and run.type not in served:
                 known = ", ".join(served) or "none"
                 cause = f"No workflow named {run.type!r} is served. These are: {known}."
+                waiting.fail(key, UsageError(cause))
+        stubs = (
+            {getattr(stub, "workflow_name", "") for stub in self._app.stubs} if self._app else ()
+        )
+        if missing := set(stubs).difference(["", *served]):
+            started = {work.workflow for work in await rollouts.open_work(self._database)}
+            for key in waiting.keys() if missing & started else ():
+                cause = (
+                    f"The workflow {min(missing & started)} is a stub, so nothing here runs it. "
+                    "Also give the environment a fake Workflow with that name."
+                )
                 waiting.fail(key, UsageError(cause))
 
     async def _test_can_resume(self) -> bool:

@@ -145,6 +145,7 @@ class Steps:
                 activity.queue,
                 activity.policy,
                 origin=self._matcher.origin(),
+                stub=activity.stub,
             )
             state.events.append(command)
         return self._open(command, signature.result)
@@ -184,6 +185,7 @@ class Steps:
                 on_parent_close=call.on_parent_close,
                 timeout=call.timeout,
                 origin=self._matcher.origin(),
+                given=call.given,
             )
             state.events.append(command)
         return self._open(command, UNTYPED if signature is None else signature.result)

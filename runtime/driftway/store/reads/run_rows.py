@@ -98,6 +98,7 @@ class TaskRow(Struct, frozen=True):
     """Its function has returned, and it waits to be completed by its token."""
     times_out_at: datetime | None
     """When the wait for async completion times out."""
+    marker: str
 
 
 COLUMNS = f"""
@@ -140,11 +141,12 @@ SELECT step, name, queue, attempt, crashes,
                SELECT queue, limit_key FROM driftway.places JOIN driftway.limits USING (queue)
                GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE,
        lapses_at IS NOT NULL,
-       CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END
+       CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END,
+       marker
 FROM driftway.tasks t WHERE key > $1 AND key < $1 || '~' AND generation = $2 ORDER BY step LIMIT $3
 """
 _QUEUED_ACTIVITIES = """
-SELECT DISTINCT queue, name FROM driftway.tasks
+SELECT DISTINCT queue, marker, name FROM driftway.tasks
 WHERE key > $1 AND key < $1 || '~' AND generation = $2
   AND due_at IS NOT NULL AND fatal IS NULL AND lapses_at IS NULL
 """
@@ -212,10 +214,10 @@ async def tasks(database: Database, run: RunRow, limit: int | None = None) -> li
     return [TaskRow(*row) for row in await database.fetch(_TASKS, run.chain, run.generation, limit)]
 
 
-async def queued_activities(database: Database, run: RunRow) -> list[tuple[str, str]]:
-    """Return each distinct queue and name among the run's activities that need a worker."""
+async def queued_activities(database: Database, run: RunRow) -> list[tuple[str, str, str]]:
+    """Return each distinct queue, marker and name of the run's activities that need a worker."""
     rows = await database.fetch(_QUEUED_ACTIVITIES, run.chain, run.generation)
-    return [(queue, name) for queue, name in rows]
+    return [(queue, marker, name) for queue, marker, name in rows]
 
 
 async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 import asyncpg
 from msgspec import Struct
+from msgspec.structs import replace
 
 from driftway.model import events as e
 from driftway.model.attributes import Value
 from driftway.model.ids import new_id, new_turn_id, task_key
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
-from driftway.store.results import Notification, call_for_notifications
+from driftway.store.results import Notification, TaskReady, call, call_for_notifications
 from driftway.store.writes import queue_limits
+from driftway.store.writes.turns import route_of
 
 
 class ResetPlan(Struct, frozen=True, kw_only=True):
@@ -36,6 +38,7 @@ _LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.related_runs($1))"
 _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
 _OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
 _OUTCOMES = "SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation = $2 ORDER BY n"
+_ROUTE = "SELECT * FROM driftway.route_tasks($1, $2)"
 _ARCHIVE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _NEEDS_PLAIN_KEYS = "SELECT FROM driftway.workers WHERE plain_keys LIMIT 1"
@@ -100,6 +103,13 @@ async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Not
         [activity.policy.total_timeout for activity in activities],
         payloads=True,
     )
+    routes = [route_of(run, run.chain, keys[a.step], a) for a in activities]
+    rows, _ = await call(transaction, _ROUTE, [run.chain], e.to_text(routes))
+    routed = {key: marker for _, _, key, _, marker in rows}
+    notifications = [
+        replace(each, marker=routed.get(each.key, each.marker)) if type(each) is TaskReady else each
+        for each in notifications
+    ]
     keyed = {keys[a.step]: key for a in new.activities if (key := a.policy.limit_key)}
     if keyed:
         await queue_limits.key_tasks(transaction, keyed)

@@ -57,8 +57,22 @@ _RETIRED = "SELECT marker FROM driftway.retired WHERE marker = ANY ($1)"
 _LOCK_MARKER = "SELECT driftway.hold_markers($1)"
 _BLOCK_STARTS = "SELECT pg_advisory_xact_lock(driftway.marker_lock($1))"
 _OPEN_RUNS = """
-SELECT count(*) OVER (), workflow_id FROM driftway.runs WHERE marker = $1 AND closed_at IS NULL
+SELECT count(*) OVER (), workflow_id FROM (
+    SELECT workflow_id FROM driftway.runs WHERE marker = $1 AND closed_at IS NULL
+    UNION
+    SELECT (SELECT workflow_id FROM driftway.runs r WHERE r.id = t.run_id)
+    FROM driftway.tasks t WHERE marker = $1 AND other_service) needing
 LIMIT 3
+"""
+_UPGRADE_TASKS = """
+UPDATE driftway.tasks SET marker = $2, due_at = driftway.not_before(due_at, driftway.now())
+WHERE key = ANY (ARRAY(
+    SELECT key FROM driftway.tasks
+    WHERE marker = $1 AND other_service AND name = ANY ($3)
+      AND (cardinality($4::text[]) = 0 OR queue = ANY ($4))
+      AND driftway.hold_markers(ARRAY[$2]) = '{}'
+    FOR UPDATE SKIP LOCKED))
+RETURNING true
 """
 _RETIRE = "INSERT INTO driftway.retired VALUES ($1) ON CONFLICT DO NOTHING"
 _UNRETIRE = "DELETE FROM driftway.retired WHERE marker = $1"
@@ -137,7 +151,7 @@ async def lock_marker(transaction: Database, marker: str) -> bool:
 
 
 async def retire(transaction: Database, marker: str) -> tuple[int, list[str]]:
-    """Retire the marker unless open runs have it. Return their count and a few workflow ids."""
+    """Retire the marker unless open runs need it. Return their count and a few workflow ids."""
     await transaction.fetch(_BLOCK_STARTS, marker)
     if rows := await transaction.fetch(_OPEN_RUNS, marker):
         return rows[0][0], [id for _, id in rows]
@@ -162,3 +176,11 @@ async def upgrade(
     if has_kind(rows, "retired"):
         return MarkerRetired()
     return ChangedRuns(runs_of(rows, "accepted"), notifications)
+
+
+async def upgrade_tasks_of_other_services(
+    database: Database, event: WorkflowUpgraded, activities: Sequence[str], queues: Sequence[str]
+) -> int:
+    """Move other services' calls of these activities to the new marker, and return how many."""
+    args = event.previous, event.compatibility, activities, queues
+    return len(await database.fetch(_UPGRADE_TASKS, *args))

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from driftway.model.attributes import Value
 from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import LimitError, UnknownInputError
-from driftway.model.events import to_text
+from driftway.model.events import ActivityScheduled, ChildStarted, GivenAs, to_text
 from driftway.model.limits import MIB
 from driftway.model.status import Block, Status
 from driftway.store.database import Database
+from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import (
     ChangedRuns,
     LeaseLost,
@@ -92,6 +93,8 @@ class LoadedRun(Struct):
     """Another live worker that has this run's long history cached. No history was loaded."""
     plain_keys: bool = False
     """Workers of an earlier release are running, and new tasks need keys that they can find."""
+    other_service: bool = False
+    """It is the child of another service's run, and did not inherit its compatibility marker."""
     codec_error: SealedError | None = None
     """Why some of the row's text is still in its envelope."""
 
@@ -155,6 +158,31 @@ class NewSend(Struct, frozen=True):
     """The event with which a cancel closes a delayed run."""
 
 
+class Route(Struct, frozen=True):
+    """A step that may be another service's, and would then get that service's marker."""
+
+    run: str
+    step: str
+    """The key of a task, or the run id of a child."""
+    name: str
+    queue: str
+    given: GivenAs
+    type: str
+    """The type of the run that takes the step. `home` and `marker` are its queue and marker."""
+    home: str
+    marker: str
+    workflow_id: str
+    """Decides which side of a ramp the step is on."""
+
+
+def route_of(
+    run: LoadedRun | RunRow, chain: str, id: str, step: ActivityScheduled | ChildStarted
+) -> Route:
+    workflow_id = step.workflow_id if isinstance(step, ChildStarted) else run.workflow_id
+    target = step.name, step.queue or run.queue, step.given
+    return Route(chain, id, *target, run.type, run.queue, run.marker, workflow_id)
+
+
 class TaskCancel(Struct, frozen=True):
     run: str
     step: int
@@ -198,6 +226,8 @@ class Extras(Struct, omit_defaults=True):
     attributes: list[NewAttributes] = []
     replies: list[NewReply] = []
     children: list[NewChild] = []
+    child_routes: list[Route] = []
+    task_routes: list[Route] = []
     sends: list[NewSend] = []
     child_cancels: list[Cancel] = []
     task_cancels: list[TaskCancel] = []
@@ -257,6 +287,8 @@ class CommitResult(Struct, frozen=True):
     marker_retired: bool
     """The compatibility marker that a run was to adopt is retired."""
     notifications: list[Notification]
+    routed: dict[str, str]
+    """By key, the compatibility markers of the new tasks that are for another service."""
 
 
 class RefusalOutcome(Enum):
@@ -366,8 +398,8 @@ async def commit(
         database, "driftway.commit_turns", arguments, may_split=True
     )
     outcomes = dict.fromkeys([turn.run for turn in commits], TurnOutcome.COMMITTED)
-    withheld, marker_retired = set(), False
-    for kind, run, task_key, _, _ in rows:
+    withheld, marker_retired, routed = set(), False, {}
+    for kind, run, task_key, _, marker in rows:
         match kind:
             case "dead":
                 return LeaseLost()
@@ -379,9 +411,11 @@ async def commit(
                 outcomes[run] = TurnOutcome.UNREAD_MESSAGES
             case "withheld":
                 withheld.add(task_key)
+            case "routed":
+                routed[task_key] = marker
             case "retired":
                 marker_retired = True
-    return CommitResult(outcomes, withheld, marker_retired, notifications)
+    return CommitResult(outcomes, withheld, marker_retired, notifications, routed)
 
 
 async def refuse(

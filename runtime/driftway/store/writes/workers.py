@@ -118,6 +118,10 @@ SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, clock_timestamp() + make_interval(sec
 WHERE driftway.check_worker_codec($11)
 ON CONFLICT DO NOTHING
 """
+_RECORD_QUEUES = """
+INSERT INTO driftway.queue_markers (queue, marker) SELECT unnest($1::text[]), $2 ORDER BY 1
+ON CONFLICT (queue, marker) DO UPDATE SET joined_at = now()
+"""
 _JOIN_FIELDS = attrgetter(
     "id", "name", "code", "marker", "markers", "queues", "workflows", "fingerprints", "activities"
 )
@@ -178,6 +182,7 @@ async def join(database: Database, worker: WorkerInfo, ttl: float) -> None:
     """Take a lease. Raises `SealedError` if the namespace needs a codec and there is none."""
     has_codec = database.envelope.codec is not None
     await database.fetch(_JOIN, *_JOIN_FIELDS(worker), ttl, has_codec)
+    await database.fetch(_RECORD_QUEUES, worker.queues, worker.marker)
     if has_codec:
         await evict_without_codec(database)
 

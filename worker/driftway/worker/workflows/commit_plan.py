@@ -13,6 +13,7 @@ from driftway.model.status import status_after
 from driftway.store.batcher import BATCH_BYTES
 from driftway.store.writes import turns as t
 from driftway.store.writes.runs import closing_event, handler_label
+from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.workflows.cache import CachedRun
 from driftway.worker.workflows.run_table import LocalResult
 
@@ -35,8 +36,10 @@ _HISTORY_ONLY = frozenset(
 
 def adopt(row: t.LoadedRun, marker: str) -> bool:
     """Give the worker's compatibility marker to a new run with none. Return whether it did."""
-    # Children and continuations inherit their compatibility marker, even an empty one.
-    if row.start is None or row.marker or row.generation or row.parent_id is not None:
+    # Continuations, and children in the parent's service, inherit a marker, even an empty one.
+    if row.start is None or row.marker or row.generation:
+        return False
+    if row.parent_id is not None and not row.other_service:
         return False
     row.marker = marker
     return bool(marker)
@@ -89,6 +92,7 @@ def plan(
     finished_tasks: Sequence[str],
     adopted: bool,
     encode: Encode,
+    worker: WorkerInfo,
 ) -> tuple[t.Commit, list[tuple[t.NewTask, e.ActivityScheduled]]]:
     """Return the commit, and those of its new tasks that this worker could start at once."""
     row, execution = cached.row, cached.execution
@@ -134,14 +138,21 @@ def plan(
         if type(event) is e.ActivityScheduled:
             if not execution.closed:
                 task, _ = runnable[event.step] = _add_task(commit, cached, event, encode_call)
-                if (limit_key := event.policy.limit_key) is not None:
+                # A step that this worker could take is in its service. Postgres decides the rest.
+                if event.stub or task.queue not in worker.queues:
                     del runnable[event.step]
+                    _extras(commit).task_routes.append(t.route_of(row, row.id, task.key, event))
+                if (limit_key := event.policy.limit_key) is not None:
+                    runnable.pop(event.step, None)
                     _extras(commit).limit_keys.append(t.LimitKey(row.id, task.key, limit_key))
         elif type(event) is e.ActivityCancelRequested:
             runnable.pop(event.step, None)
             _extras(commit).task_cancels.append(t.TaskCancel(row.id, event.step))
         elif type(event) is e.ChildStarted:
             _extras(commit).children.append(_child(cached, event, encode))
+            is_own = event.queue in worker.queues and event.name in worker.workflows
+            if event.given == "stub" or not is_own:
+                _extras(commit).child_routes.append(t.route_of(row, row.id, event.run_id, event))
         elif type(event) is e.ChildCancelRequested:
             _extras(commit).child_cancels.append(t.Cancel(row.id, event.run_id))
         elif isinstance(event, e.Send):

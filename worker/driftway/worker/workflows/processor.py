@@ -303,7 +303,7 @@ class WorkflowProcessor:
                 return None
             finished = [task.key for task in done]
             commit, runnable = commit_plan.plan(
-                cached, events, finished, adopted, self._database.envelope.write
+                cached, events, finished, adopted, self._database.envelope.write, self._worker
             )
         except CancelMissed:
             run.restart(cancel_first=True)
@@ -351,6 +351,9 @@ class WorkflowProcessor:
         if self._status.ended.is_set():
             return
         for turn in batch:
+            if result.routed:
+                for new in turn.commit.tasks:
+                    new.marker = result.routed.get(new.key, new.marker)
             if result.withheld:
                 self._unreserve_withheld(turn, result.withheld)
             match outcome := result.outcomes[turn.run.id]:

@@ -59,3 +59,27 @@ CREATE TABLE driftway.deferred_deliveries (
     body text NOT NULL,
     PRIMARY KEY (run_id, id)
 );
+
+-- Set on a child or a task that another service runs. It has that service's compatibility marker.
+ALTER TABLE driftway.runs ADD other_service boolean;
+ALTER TABLE driftway.tasks ADD other_service boolean;
+
+-- The compatibility markers of the workers that each queue has had. It outlives those workers.
+CREATE TABLE driftway.queue_markers (
+    queue text COLLATE "C" NOT NULL,
+    marker text COLLATE "C" NOT NULL,
+    joined_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (queue, marker)
+);
+INSERT INTO driftway.queue_markers
+SELECT queue, marker, max(started_at) FROM driftway.workers, unnest(queues) queue GROUP BY 1, 2;
+DO $$
+DECLARE
+    _grant record;
+BEGIN
+    FOR _grant IN SELECT a.* FROM pg_class c, aclexplode(c.relacl) a
+                  WHERE c.oid = 'driftway.workers'::regclass LOOP
+        EXECUTE format('GRANT %s ON driftway.queue_markers TO %s', _grant.privilege_type,
+                       CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
+    END LOOP;
+END $$;

@@ -2,7 +2,7 @@
 -- which each entry names its run, so a turn without them pays nothing for them.
 
 -- Create child runs. If a child's workflow id is in use, its parent gets the `if_taken` outcome.
-CREATE FUNCTION driftway.start_children(_committed uuid[], _children json, _now timestamptz)
+CREATE FUNCTION driftway.start_children(_committed uuid[], _children json, _routes json, _now timestamptz)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _parents uuid[];
@@ -33,6 +33,10 @@ BEGIN
            array_agg(c.generation) FILTER (WHERE m.id IS NULL),
            array_agg(c.if_taken) FILTER (WHERE m.id IS NULL)
     INTO _created, _parents, _generations, _bodies FROM child c LEFT JOIN created m USING (id);
+
+    IF _routes IS NOT NULL THEN
+        PERFORM driftway.route_children(_committed, _routes);
+    END IF;
 
     RETURN QUERY SELECT (driftway.make_notice('wake', r.id, 'new', r.queue, r.marker)).*
     FROM driftway.runs r WHERE r.id = ANY (_created);
@@ -102,7 +106,8 @@ BEGIN
     END LOOP;
 
     IF _extras -> 'children' IS NOT NULL THEN
-        RETURN QUERY SELECT * FROM driftway.start_children(_committed, _extras -> 'children', _now);
+        RETURN QUERY SELECT * FROM driftway.start_children(
+            _committed, _extras -> 'children', _extras -> 'child_routes', _now);
     END IF;
 
     -- After the children, which may be their targets, and before anything that stops those.
@@ -115,6 +120,10 @@ BEGIN
     WHERE c.run = ANY (_committed);
     IF _ids IS NOT NULL THEN
         RETURN QUERY SELECT * FROM driftway.cancel_children(_ids, '{{CANCELLED_BY_PARENT}}');
+    END IF;
+
+    IF _extras -> 'task_routes' IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.route_tasks(_committed, _extras -> 'task_routes');
     END IF;
 
     IF _extras -> 'limit_keys' IS NOT NULL THEN

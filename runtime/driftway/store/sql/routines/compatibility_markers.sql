@@ -60,7 +60,7 @@ BEGIN
             INSERT INTO driftway.history (run_id, seq, at, events)
             VALUES (_run.id, _run.seq, _now, format('{{TURN_OF_ONE_EVENT}}', _event));
             UPDATE driftway.tasks SET marker = _to, due_at = driftway.not_before(due_at, _now)
-            WHERE key > _run.id::text AND key < _run.id::text || '~';
+            WHERE key > _run.id::text AND key < _run.id::text || '~' AND other_service IS NULL;
         END IF;
         RETURN NEXT driftway.make_notice('accepted', _run.id);
         IF _run.due THEN

@@ -39,11 +39,8 @@ BEGIN
     END IF;
     IF EXISTS (SELECT FROM driftway.rollouts WHERE queue = ANY (_queues)) THEN
         _markers := ARRAY(
-            SELECT coalesce((SELECT CASE WHEN p.ramp IS NOT NULL
-                                          AND driftway.ramp_position(s.workflow_id) < p.percent
-                                         THEN p.ramp ELSE p.current END
-                             FROM driftway.rollouts p WHERE p.queue = s.queue AND NOT s.chosen),
-                            s.marker)
+            SELECT coalesce(
+                CASE WHEN NOT s.chosen THEN driftway.policy_marker(s.queue, s.workflow_id) END, s.marker)
             FROM unnest(_queues, _markers, _chosen, _workflow_ids)
                  s (queue, marker, chosen, workflow_id));
     END IF;

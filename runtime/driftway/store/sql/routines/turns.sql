@@ -21,7 +21,8 @@ CREATE FUNCTION driftway.load_runs(
     seq integer, base_seq integer, read bigint, sent bigint, fingerprint text, parent_id text,
     start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8,
     crashes integer, weight bigint, cut boolean, continues boolean, last_turn bigint,
-    turn_ids bigint[], entry_ids bigint[], sticky_worker text, plain_keys boolean
+    turn_ids bigint[], entry_ids bigint[], sticky_worker text, plain_keys boolean,
+    other_service boolean
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -34,7 +35,7 @@ BEGIN
     plain_keys := EXISTS (SELECT FROM driftway.workers k WHERE k.plain_keys);
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
         fingerprint, parent_id, start, block, refused, inbox, entry_ids, crashes, last_turn,
-        sticky_worker, _id, _after, _seen, _is_forced IN
+        sticky_worker, _id, _after, _seen, _is_forced, other_service IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
            -- A delayed run gets no turn before its start time, whatever woke the worker.
            CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND r.started_at > _now
@@ -43,7 +44,7 @@ BEGIN
            r.start, r.block, r.refused, unread.bodies, unread.entry_ids, r.crashes, latest.turn_id,
            CASE WHEN latest.sticky AND latest.worker <> _worker AND NOT w.forced AND r.block IS NULL
                 THEN latest.worker::text END,
-           r.id, w.seq, w.turn_id, w.forced
+           r.id, w.seq, w.turn_id, w.forced, r.other_service IS TRUE
     FROM unnest(_ids, _known, _known_turns, _forced, _entries) w (id, seq, turn_id, forced, entries)
     JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
     LEFT JOIN LATERAL (
