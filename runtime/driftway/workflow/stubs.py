@@ -24,7 +24,8 @@ def placeholder_of(fn: object) -> Placeholder | None:
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return None
     body = node.body[ast.get_docstring(node) is not None :]
-    if [ast.unparse(statement) for statement in body] != ["..."]:
+    # Linters remove the `...` that follows a docstring.
+    if any(ast.unparse(statement) != "..." for statement in body):
         return None
     annotation = "None" if node.returns is None else ast.unparse(node.returns).strip("'")
     return "no result" if annotation == "None" else "result"
@@ -38,8 +39,8 @@ def is_undeclared_stub(fn: object, queue: str | None) -> bool:
 
 def placeholder_error(label: str) -> str:
     return (
-        f"{label} has only `...` for a body, so it would return None here. If another service "
-        "runs it, declare it with stub=True. If it is meant to do nothing, write `pass`."
+        f"{label} has only `...` or a docstring for a body, so it would return None here. If "
+        "another service runs it, declare it with stub=True. To do nothing, write `return`."
     )
 
 
