@@ -16,7 +16,7 @@ from driftway.definition.class_statements import home_of
 from driftway.definition.contracts import activity_contract
 from driftway.definition.definition import Definition, define_with
 from driftway.definition.hazards import HazardsError
-from driftway.definition.live_objects import attributes, is_a, is_served
+from driftway.definition.live_objects import activity_methods, attributes, is_a, is_served
 from driftway.definition.plain_tasks import define_task
 from driftway.definition.project import Project
 from driftway.definition.scanner import Scanner
@@ -25,8 +25,8 @@ from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
 from driftway.model.locations import format_location
 from driftway.model.payloads.shape_reader import ShapeReader
-from driftway.workflow import Activity, Workflow
-from driftway.workflow.declare import interface_of
+from driftway.workflow import Activity, Lifespan
+from driftway.workflow.declare import interface_of, is_workflow
 from driftway.workflow.stubs import is_undeclared_stub, placeholder_error, placeholder_of
 
 
@@ -44,6 +44,8 @@ class App:
     """Each activity is listed under its name, and again under each of its aliases."""
     homes: Sequence[Namespace] = field(default=(), repr=False)
     """The globals of the modules in which they are defined."""
+    lifespan: Lifespan[Any] | None = None
+    """Opens and closes the resources that the activities share."""
     stubs: Sequence[Any] = field(default=(), repr=False, kw_only=True)
     """The workflows and activities of other services that the code declares. None is served."""
     workflows_elsewhere: frozenset[str] = frozenset()
@@ -76,19 +78,27 @@ class App:
         }
 
     @staticmethod
-    def of(*items: ModuleType | type[Workflow] | Activity[..., Any]) -> App:
-        """Collect the items, the contents of modules, and whatever those workflows refer to."""
+    def of(*items: object) -> App:
+        """Collect the items, the contents of modules, and whatever those workflows refer to.
+
+        An item is a module, a workflow class, an activity, a lifespan, or an object whose methods
+        are activities.
+        """
         pending: list[Any] = []
         homes: list[Namespace] = []
+        given = [method for item in items for method in activity_methods(item).values()]
         for item in items:
             if is_a(item, ModuleType):
                 for module, values in contents(item).items():
                     homes.append(vars(module))
-                    pending += filter(is_served, values)
+                    pending += _served_in(values)
             elif is_served(item):
                 homes.append(_globals_of(item))
                 pending.append(item)
-            else:
+            elif methods := activity_methods(item):
+                homes += map(_globals_of, methods.values())
+                pending += methods.values()
+            elif not is_a(item, Lifespan):
                 raise DefinitionError(
                     f"{getattr(item, '__qualname__', repr(item))} cannot be served. Pass a module, "
                     "a Workflow subclass with a handle() method, or a function marked @activity."
@@ -112,9 +122,7 @@ class App:
                 _ = found.signature if is_a(found, Activity) else interface_of(found)
             elif is_a(found, Activity):
                 for name in (found.name, *found.aliases):
-                    first = activities.setdefault(name, found)
-                    if first.fn is not found.fn:
-                        raise _duplicate_name_error("activities", name, first.fn, found.fn)
+                    activities[name] = _choose(name, activities.get(name, found), found, given)
                 _ = found.signature  # A bad annotation fails now, not in the first task.
             elif found.workflow_name not in workflows:
                 definition = workflows[found.workflow_name] = define_with(found, scanners)
@@ -128,6 +136,7 @@ class App:
             MappingProxyType(workflows),
             MappingProxyType(activities),
             homes,
+            _lifespan_of(items, [*homes, *map(_globals_of, activities.values())]),
             stubs=[*filter(_is_stub, pending)],
         )
 
@@ -149,6 +158,65 @@ def _refuse_undeclared_stub(item: Any) -> None:
         raise DefinitionError(
             placeholder_error(_describe(item.fn if is_a(item, Activity) else item))
         )
+
+
+def _served_in(values: Sequence[object]) -> list[Any]:
+    # A class alone is served only if a lifespan could supply its instance.
+    has_lifespan = any(is_a(value, Lifespan) for value in values)
+    owners = [value for value in values if has_lifespan or not is_a(value, type)]
+    methods = [method for owner in owners for method in activity_methods(owner).values()]
+    return [*filter(is_served, values), *methods]
+
+
+def _choose(
+    name: str,
+    first: Activity[..., Any],
+    second: Activity[..., Any],
+    given: Sequence[Activity[..., Any]],
+) -> Activity[..., Any]:
+    """Return which of two activities with one name is served, or raise if they conflict.
+
+    For a method, an instance that was passed in wins over one that was found in a module, which
+    wins over the bare class.
+    """
+    if second.owner is not None and is_workflow(second.owner):
+        raise DefinitionError(
+            f"The activity {_describe(second.fn)} is a method of a workflow, but it may run on "
+            "another worker and cannot use the workflow's state. Move it out of the class, and "
+            "pass what it needs as arguments."
+        )
+    if first.fn == second.fn:
+        return first
+    if first.owner and second.owner:
+        related = issubclass(first.owner, second.owner) or issubclass(second.owner, first.owner)
+        ranks = [
+            (not each.needs_instance, any(each.fn == other.fn for other in given))
+            for each in (first, second)
+        ]
+        if related and ranks[0] != ranks[1]:
+            return first if ranks[0] > ranks[1] else second
+        if related and first.needs_instance:
+            return first  # The instance's own class decides which override runs.
+        if related:
+            raise DefinitionError(
+                f"The activity {_describe(first.fn)} has two instances, and a call records only "
+                f"the name {name!r}. Keep one instance, and pass what differs as an argument."
+            )
+    raise _duplicate_name_error("activities", name, first.fn, second.fn)
+
+
+def _lifespan_of(items: Sequence[object], modules: Sequence[Namespace]) -> Lifespan[Any] | None:
+    """Return the lifespan that was passed in, or else the one in the app's modules."""
+    values = (v for module in {id(m): m for m in modules}.values() for v in list(module.values()))
+    found = {item for item in items if is_a(item, Lifespan)} or {
+        value for value in values if is_a(value, Lifespan)
+    }
+    if len(found) > 1:
+        raise DefinitionError(
+            f"An app has one @lifespan, and this has {' and '.join(sorted(map(_describe, found)))}"
+            ". Merge them into one that yields all the resources."
+        )
+    return found.pop() if found else None
 
 
 def _globals_of(item: Any) -> Namespace:

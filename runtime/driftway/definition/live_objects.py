@@ -49,6 +49,19 @@ def is_served(value: object) -> bool:
     return is_a(value, Activity) or (is_a(value, type) and is_workflow(value))
 
 
+def activity_methods(value: object) -> dict[str, Activity[..., Any]]:
+    """Return the `@activity` methods of a class, or those of an instance, bound to it."""
+    cls = value if is_a(value, type) else type(value)
+    if cls.__module__ == "builtins":
+        return {}
+    members = {name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()}
+    return {
+        name: member.__get__(None if value is cls else value)
+        for name, member in members.items()
+        if is_a(member, Activity) and member.owner in cls.__mro__
+    }
+
+
 def attributes(value: object) -> dict[str, Any]:
     """Return the instance dictionary, bypassing any `__getattribute__` of the object's class."""
     try:

@@ -11,7 +11,15 @@ from types import FunctionType
 from typing import Any
 
 from driftway.definition.class_statements import home_of, statements_of
-from driftway.definition.live_objects import attributes, cells, code_in, is_a, is_served, methods
+from driftway.definition.live_objects import (
+    activity_methods,
+    attributes,
+    cells,
+    code_in,
+    is_a,
+    is_served,
+    methods,
+)
 from driftway.definition.outline import local_path, name_token
 from driftway.definition.project import Project
 from driftway.definition.resolver import MISSING, Context, Library, Resolver, Target, Variable
@@ -187,6 +195,9 @@ class Scanner:
                 path = path.rpartition(".")[0]
             return Reach(f"<library {target.path}>", served=served)
         value, rest = target.value, target.attributes
+        if rest and (method := activity_methods(value).get(rest[0])):
+            # The object's other code runs in the activity, so it is no part of the workflow.
+            value, rest = method, rest[1:]
         if is_served(value):
             return Reach(f"<served {'.'.join((_served_name(value), *rest))}>", served=[value])
         reach = self._variable(target)

@@ -37,6 +37,7 @@ from driftway.workflow.calls import (
 )
 from driftway.workflow.declare import Workflow, query, signal, update
 from driftway.workflow.logs import logger
+from driftway.workflow.resources import Lifespan, lifespan
 from driftway.workflow.runtime import Info
 from driftway.workflow.saga import Saga
 from driftway.workflow.sending import cancel_run, signal_run
@@ -50,6 +51,7 @@ __all__ = [
     "Attempt",
     "ChildError",
     "Info",
+    "Lifespan",
     "NondeterminismError",
     "Retry",
     "Saga",
@@ -64,6 +66,7 @@ __all__ = [
     "deprecate_patch",
     "get_version",
     "info",
+    "lifespan",
     "logger",
     "now",
     "patched",

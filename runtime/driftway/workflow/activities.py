@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 from collections.abc import Awaitable, Callable, Collection
+from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import asdict, replace
@@ -21,11 +22,13 @@ from driftway.model.payloads.signatures import Signature
 from driftway.model.retry import DEFAULT_POLICY, Retry
 from driftway.workflow.attempt import ATTEMPT, Attempt
 from driftway.workflow.functions import Unfinished, call_in_thread, is_async, name_of
+from driftway.workflow.methods import bound_to_deps, instance_in, takes_self
 from driftway.workflow.runtime import Pending, refuse_in_finalizer, running
 from driftway.workflow.stubs import refusal_for, refusing
 
 P = ParamSpec("P")
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 
 _TIMEOUTS = ("timeout", "total_timeout", "heartbeat_timeout")
 
@@ -83,6 +86,10 @@ class Activity(Generic[P, R]):
         self.queue: str | None = None
         self.policy = DEFAULT_POLICY
         self.volatile = frozenset[str]()
+        self.owner: type | None = None
+        """For a method, the class that defines it."""
+        self._method = fn
+        self._on_deps: Callable[..., Any] | None = None
         self._has_retry = False
         # Shared with the copies that options() makes, so annotations are resolved once.
         self._signature = functools.cache(lambda: Signature(fn, self.name))
@@ -92,6 +99,33 @@ class Activity(Generic[P, R]):
         """Whether it only declares an activity that another service runs."""
         if refusal := refusal_for(fn, self.name, stub, self.queue):
             self.fn = refusing(fn, refusal)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if self.owner is None and takes_self(self.fn):
+            method, self.owner = self.fn, owner
+            self.fn = self._on_deps = bound_to_deps(method, owner, self.name)
+            self._signature = functools.cache(lambda: Signature(method, self.name, method=True))
+        elif self.needs_instance and self.owner and self.owner.__qualname__ == owner.__qualname__:
+            # `@dataclass(slots=True)` has built the class a second time.
+            self.owner = owner
+            self.fn = self._on_deps = bound_to_deps(self._method, owner, self.name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        if not (self.needs_instance and self.owner in type(instance).__mro__):
+            return self
+        bound = copy.copy(self)
+        bound.fn = MethodType(self._method, instance)
+        return bound
+
+    @property
+    def needs_instance(self) -> bool:
+        """Whether this is a method as its class has it, which runs on an instance from `deps`."""
+        return self.fn is self._on_deps
+
+    def check_instance(self, deps: object) -> None:
+        """Raise `DefinitionError` if this needs an instance, and `deps` does not have one."""
+        if self.owner is not None and self.needs_instance:
+            instance_in(deps, self.owner, self.name)
 
     def _configure(self, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
@@ -172,13 +206,27 @@ class Activity(Generic[P, R]):
         return f"<activity {self.name}>"
 
 
+class _Method(Protocol[P, R_co]):
+    """A function whose first parameter is named `self`. Its callers do not pass that."""
+
+    def __call__(_, self: Any, *args: P.args, **keywords: P.kwargs) -> R_co: ...
+
+
 class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: _Method[P, Awaitable[R]], /) -> Activity[P, R]: ...
+    @overload
+    def __call__(self, fn: _Method[P, R], /) -> Activity[P, R]: ...
     @overload
     def __call__(self, fn: Callable[P, Awaitable[R]], /) -> Activity[P, R]: ...
     @overload
     def __call__(self, fn: Callable[P, R], /) -> Activity[P, R]: ...
 
 
+@overload
+def activity(fn: _Method[P, Awaitable[R]], /) -> Activity[P, R]: ...
+@overload
+def activity(fn: _Method[P, R], /) -> Activity[P, R]: ...
 @overload
 def activity(fn: Callable[P, Awaitable[R]], /) -> Activity[P, R]: ...
 @overload
@@ -200,7 +248,7 @@ def activity(
     stub: bool = False,
     **options: Unpack[Options],
 ) -> Any:
-    """Declare a function, async or plain, as an activity: a step that may do any I/O.
+    """Declare a function or method, async or plain, as an activity: a step that may do any I/O.
 
     An activity runs at least once, so make it idempotent. A plain function runs in a thread. `name`
     defaults to the name of the function. After a rename, list the earlier names in `aliases`, so

@@ -5,14 +5,33 @@ import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, cast
 
 from driftway.model.errors import PayloadError, UsageError
 from driftway.model.ids import new_id
 from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped
 from driftway.model.tokens import token_of
 
+if TYPE_CHECKING:
+    from driftway.client import Client, SyncClient
+
 _NO_HEADERS: Mapping[str, str] = MappingProxyType({})
+
+NO_DEPS: Any = object()
+"""Stands for the resources of an app that has no lifespan, since a lifespan may yield None."""
+
+DIRECT_DEPS: ContextVar[Any] = ContextVar("direct_deps", default=NO_DEPS)
+"""The resources of activities that are called with no worker. `Lifespan.override` sets it."""
+
+
+class Resources(Protocol):
+    """What a worker shares between its activities."""
+
+    deps: Any
+    draining: asyncio.Event
+
+    def client(self) -> "Client": ...
+    def sync_client(self) -> "SyncClient": ...
 
 
 class CompleteLater(BaseException):
@@ -33,6 +52,7 @@ class Attempt:
     """
 
     __slots__ = (
+        "_resources",
         "_token_secret",
         "attempt",
         "cancelled",
@@ -54,6 +74,7 @@ class Attempt:
         saved: bytes | None,
         headers: Mapping[str, str] | None = None,
         secret: bytes | None = None,
+        resources: Resources | None = None,
     ) -> None:
         self.name = name
         self.workflow_id = workflow_id
@@ -70,12 +91,72 @@ class Attempt:
         self.heartbeat_at = 0.0
         """The monotonic time of the latest heartbeat."""
         self._token_secret = secret
+        self._resources = resources
         self.token_issued = False
         """Whether the code has asked for its token, so that another system may complete it."""
 
     @classmethod
     def outside_a_workflow(cls, name: str) -> Self:
         return cls(name, None, new_id(), 1, None)
+
+    @property
+    def deps(self) -> Any:
+        """What the app's `@lifespan` yielded. The lifespan's `get()` returns it with its type."""
+        deps = DIRECT_DEPS.get() if self._resources is None else self._resources.deps
+        if deps is not NO_DEPS:
+            return deps
+        if self._resources is None:
+            raise UsageError(
+                f"{self.name} has no deps, as it was called directly and not by a worker. Call it "
+                "inside `with your_lifespan.override(deps):`, or test it in a WorkflowEnvironment."
+            )
+        raise UsageError(
+            f"{self.name} has no deps, as the app has no @lifespan. Define or import one in the "
+            "app's module, or pass it to Worker(...)."
+        )
+
+    @property
+    def client(self) -> "Client":
+        """A client with the worker's settings. In a plain `def` activity, this is `sync_client`.
+
+        ```python
+        await current_activity().client.start(Refund, order)
+        ```
+        """
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            # A thread cannot await, so a call on the async client would silently do nothing.
+            return cast("Client", self.sync_client)
+        return self._of_worker().client()
+
+    @property
+    def sync_client(self) -> "SyncClient":
+        """A blocking client with the worker's settings, for a plain `def` activity."""
+        return self._of_worker().sync_client()
+
+    @property
+    def draining(self) -> bool:
+        """Whether the worker is shutting down, and will cancel this code when its drain ends."""
+        return self._resources is not None and self._resources.draining.is_set()
+
+    async def wait_for_drain(self) -> None:
+        """Return when the worker starts to shut down. With no worker, this never returns.
+
+        ```python
+        stopping = asyncio.create_task(current_activity().wait_for_drain())
+        await asyncio.wait([stopping, batch_is_full], return_when=asyncio.FIRST_COMPLETED)
+        ```
+        """
+        await (asyncio.Event() if self._resources is None else self._resources.draining).wait()
+
+    def _of_worker(self) -> Resources:
+        if self._resources is None:
+            raise UsageError(
+                f"{self.name} has no client, as it was called directly and not by a worker. "
+                "Test it in a WorkflowEnvironment."
+            )
+        return self._resources
 
     def heartbeat(self, progress: object = None) -> None:
         """Report that the activity is alive, and optionally save progress for the next attempt.

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -30,7 +30,8 @@ from driftway.testing.replay_check import ReplayCheck
 from driftway.testing.servers import shared_servers
 from driftway.worker import Worker
 from driftway.worker.worker import Served, app_of
-from driftway.workflow import Activity
+from driftway.workflow import Activity, Lifespan
+from driftway.workflow.attempt import NO_DEPS
 from driftway.workflow.functions import is_async
 
 _POLL_SECONDS = 0.002
@@ -51,6 +52,8 @@ class WorkflowEnvironment:
     Time skips to the next timer, retry or deadline during `sleep`, and while the test waits for a
     result or an update. It never skips while an activity runs.
 
+    `deps` takes the place of what the app's `@lifespan` yields, and the lifespan is then not run.
+
     Each run is also replayed from its history, as after a worker restart. If the code then behaves
     differently, closing the environment raises `NondeterminismError`. `check_replay=False` turns
     that off.
@@ -64,6 +67,7 @@ class WorkflowEnvironment:
         self,
         *served: Served,
         replace: Replacements | None = None,
+        deps: object = NO_DEPS,
         servers: ServerUrls | None = None,
         payload_codec: CodecSetting = None,
         interceptors: InterceptorsSetting = None,
@@ -72,7 +76,7 @@ class WorkflowEnvironment:
         self.check_replay = check_replay
         self._payload_codec = payload_codec
         self._interceptors = interceptors
-        self._initial_code = served, replace
+        self._initial_code = served, replace, deps
         self._servers = servers
         self._app: App | None = None
         self._activities: dict[str, Activity[..., Any]] = {}
@@ -104,9 +108,9 @@ class WorkflowEnvironment:
             stack.push_async_exit(self.client)
             stack.push_async_exit(self._finish_replay_check)
             stack.push_async_exit(self._serving)
-            served, replace = self._initial_code
+            served, replace, deps = self._initial_code
             if served or replace:
-                await self.deploy(*served, replace=replace)
+                await self.deploy(*served, replace=replace, deps=deps)
             stack.push_async_callback(_cancel, asyncio.create_task(self._skip_while_awaited()))
             self._resources = stack.pop_all()
         return self
@@ -116,9 +120,15 @@ class WorkflowEnvironment:
             await self._resources.__aexit__(*exception)
 
     async def deploy(
-        self, *served: Served, replace: Replacements | None = None, compatibility: str = ""
+        self,
+        *served: Served,
+        replace: Replacements | None = None,
+        deps: object = NO_DEPS,
+        compatibility: str = "",
     ) -> None:
         """Replace the served code. Open runs continue on the new code, as in a real deploy.
+
+        `deps` defaults to the environment's own.
 
         ```python
         await env.deploy(orders_v2, compatibility="build-b")
@@ -130,13 +140,16 @@ class WorkflowEnvironment:
                 "plugin run both: with pytest-asyncio's auto mode, leave out the anyio mark."
             )
         app = app_of(served)
+        deps = self._initial_code[2] if deps is NO_DEPS else deps
         async with self._clock_lock:
             await self._serving.aclose()
             await self._replay_new_turns()
             # A stub is served here so that it can be replaced. Until then, calling it fails.
             stubs = {stub.name: stub for stub in app.stubs if isinstance(stub, Activity)}
             self._workers, self._activities = [], {**stubs, **app.activities}
-            self._app = dataclasses.replace(app, activities=self._activities)
+            self._app = dataclasses.replace(
+                app, activities=self._activities, lifespan=_shared(app.lifespan, deps)
+            )
             self._compatibility = compatibility
             for activity, fake in (replace or {}).items():
                 self.replace(activity, fake)
@@ -272,6 +285,23 @@ class WorkflowEnvironment:
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
         statuses = await run_rows.statuses(self._database, runs, messages)
         return waiting.keys() != keys or any(map(waiting.ends_a_wait, statuses))
+
+
+def _shared(real: Lifespan[Any] | None, deps: object) -> Lifespan[Any] | None:
+    """Return a lifespan that yields `deps` if given. Otherwise only its first worker runs `real`.
+
+    The environment adds a worker for each queue that it discovers, and stops the first one last.
+    """
+
+    async def shared() -> AsyncIterator[object]:
+        nonlocal deps
+        if real is None or deps is not NO_DEPS:
+            yield deps
+        else:
+            async with real.open() as deps:
+                yield deps
+
+    return None if real is None and deps is NO_DEPS else Lifespan(shared)
 
 
 async def _cancel(task: "asyncio.Task[None]") -> None:

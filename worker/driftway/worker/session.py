@@ -36,6 +36,7 @@ from driftway.worker.workflows.loader import RunLoader
 from driftway.worker.workflows.processor import WorkflowProcessor
 from driftway.worker.workflows.queries import QueryExecutor
 from driftway.worker.workflows.run_table import RunTable
+from driftway.workflow.attempt import Resources
 
 RECONCILE_SECONDS = 1.0
 _SHUTDOWN_SECONDS = 3.0
@@ -68,6 +69,7 @@ class WorkerSession:
         limits: WorkerLimits,
         meter: Meter | None,
         token_secret: bytes,
+        resources: Resources,
     ) -> None:
         self._worker = worker
         self._settings = settings
@@ -94,6 +96,7 @@ class WorkerSession:
             interceptors=settings.interceptors,
             meter=meter,
             token_secret=token_secret,
+            resources=resources,
             async_slots=limits.activity_slots,
             thread_slots=limits.thread_slots,
             queue_slots=limits.queue_slots,

@@ -32,13 +32,15 @@ from driftway.store import plaintext, schema
 from driftway.store.database import Database
 from driftway.store.writes import async_completion, contracts, workers
 from driftway.store.writes.workers import WorkerInfo
+from driftway.worker.activities.resources import WorkerResources, open_resources
 from driftway.worker.forks import default_signals_in_forks
 from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.metrics import Meter, MetricsSnapshot
 from driftway.worker.session import WorkerLimits, WorkerSession
-from driftway.workflow import Activity, Workflow
+from driftway.workflow import Activity, Lifespan, Workflow
 
-Served = App | ModuleType | type[Workflow] | Activity[..., Any]
+Served = App | ModuleType | type[Workflow] | Activity[..., Any] | Lifespan[Any] | object
+"""`object` stands for an instance whose methods are activities."""
 
 REPLY_TIMEOUT_SECONDS = 10
 """A connection to Postgres that gives no reply for this long is replaced."""
@@ -163,40 +165,45 @@ class Worker:
         try:
             await (schema.migrate if self._migrate else schema.check)(database)
             await plaintext.check(database)
-            await workers.store_definitions(database, self.app.workflows.values())
-            await contracts.store(database, self.app, self.settings.compatibility)
-            await workers.record_build(
-                database, self.app.workflows.values(), self.settings.compatibility
-            )
-            token_secret = await async_completion.secret(database)
-            while not self._stopping.is_set():
-                if self._session is not None:
-                    await self._session.retract_crash()  # Its shutdown may have run out of time.
-                    await plaintext.check(database)  # That may be why the lease was ended.
-                    log().warning("This worker's lease expired; rejoining with a new one")
-                info = self._new_info()
-                self._session = WorkerSession(
-                    self.app,
-                    info,
-                    self.settings,
-                    database,
-                    self._limits,
-                    self._meter,
-                    token_secret,
-                )
-                try:
-                    with default_signals_in_forks():
-                        await self._session.run(self._on_ready, self._stopping)
-                except ExceptionGroup as group:
-                    with anyio.move_on_after(REPLY_TIMEOUT_SECONDS):
-                        await schema.check(database)  # A schema that is too new is the real cause.
-                    raise _first_error(group) from None
+            async with open_resources(self.app, self.settings, self._stopping) as resources:
+                await self._serve(database, resources)
             log().info("Worker has stopped")
         finally:
             self._session = None
             self._ready.clear()
             self._stopping.clear()
             await database.close()
+
+    async def _serve(self, database: Database, resources: WorkerResources) -> None:
+        await workers.store_definitions(database, self.app.workflows.values())
+        await contracts.store(database, self.app, self.settings.compatibility)
+        await workers.record_build(
+            database, self.app.workflows.values(), self.settings.compatibility
+        )
+        token_secret = await async_completion.secret(database)
+        while not self._stopping.is_set():
+            if self._session is not None:
+                await self._session.retract_crash()  # Its shutdown may have run out of time.
+                await plaintext.check(database)  # That may be why the lease was ended.
+                log().warning("This worker's lease expired; rejoining with a new one")
+            info = self._new_info()
+            self._session = WorkerSession(
+                self.app,
+                info,
+                self.settings,
+                database,
+                self._limits,
+                self._meter,
+                token_secret,
+                resources,
+            )
+            try:
+                with default_signals_in_forks():
+                    await self._session.run(self._on_ready, self._stopping)
+            except ExceptionGroup as group:
+                with anyio.move_on_after(REPLY_TIMEOUT_SECONDS):
+                    await schema.check(database)  # A schema that is too new is the real cause.
+                raise _first_error(group) from None
 
     def metrics(self) -> MetricsSnapshot:
         """Return whether the worker is ready and, if it has a meter, its metrics."""

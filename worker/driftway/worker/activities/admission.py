@@ -18,7 +18,7 @@ from driftway.worker.activities.permits import Permits
 from driftway.worker.activities.slots import SlotPool
 from driftway.worker.status import SessionStatus
 from driftway.workflow import Activity
-from driftway.workflow.attempt import Attempt
+from driftway.workflow.attempt import Attempt, Resources
 
 _TASK_OVERHEAD_BYTES = 4096
 
@@ -43,6 +43,7 @@ class Admission:
         executor: ActivityExecutor,
         status: SessionStatus,
         token_secret: bytes,
+        resources: Resources,
     ) -> None:
         self._activities = activities
         self.pools = pools
@@ -51,6 +52,7 @@ class Admission:
         self._executor = executor
         self._status = status
         self._token_secret = token_secret
+        self._resources = resources
         self._pool_of = {
             (queue, name): pool for pool in pools for queue in pool.queues for name in pool.names
         }
@@ -81,6 +83,7 @@ class Admission:
             progress,
             call.headers,
             self._token_secret,
+            self._resources,
         )
         activity = self._activities[call.name]
         task = self._held[lease.key] = ActivityTask(

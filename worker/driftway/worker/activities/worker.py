@@ -25,6 +25,7 @@ from driftway.worker.memory_budget import MemoryBudget
 from driftway.worker.metrics import Meter, Slots
 from driftway.worker.status import SessionStatus
 from driftway.workflow import Activity
+from driftway.workflow.attempt import Resources
 
 
 class ActivityWorker:
@@ -50,6 +51,7 @@ class ActivityWorker:
         interceptors: InterceptorChain | None,
         meter: Meter | None,
         token_secret: bytes,
+        resources: Resources,
         async_slots: int,
         thread_slots: int,
         queue_slots: Mapping[str, int],
@@ -77,7 +79,14 @@ class ActivityWorker:
         self.reporter = OutcomeReporter(database, worker.id, dispatcher, self._held, memory.batch)
         self._executor = ActivityExecutor(self.reporter, clock, interceptors, meter)
         self.admission = Admission(
-            activities, pools, self._held, self._permits, self._executor, status, token_secret
+            activities,
+            pools,
+            self._held,
+            self._permits,
+            self._executor,
+            status,
+            token_secret,
+            resources,
         )
         self.claimer = TaskClaimer(
             database,
