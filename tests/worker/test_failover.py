@@ -100,6 +100,21 @@ async def test_a_new_call_gets_neither_the_key_nor_the_result_of_a_lost_one(spac
     assert len({key for _, key in calls}) == len(calls) == 3
 
 
+async def test_a_client_forgets_a_result_that_was_pushed_before_it_was_lost(space, client):
+    async with space.worker(Basket, pack):
+        run = await client.start(Basket)
+        await add(space, run, "kept")
+        restore = await back_up(space)
+        await add(space, run, "lost")
+        await run.signal("add", "end")
+        await until(lambda: space.sql("SELECT FROM driftway.runs WHERE status = 'completed'"))
+        await run.query("contents")  # Its answer follows the result on the client's channel.
+        await restore()
+        await asyncio.sleep(1.1)  # No real failover is quicker.
+        await run.signal("add", "end")
+        assert await run.result() == ["kept"]
+
+
 async def test_keys_are_plain_while_a_worker_of_an_earlier_release_runs(space, client):
     async with space.worker(Basket, pack):
         await space.sql("UPDATE driftway.workers SET plain_keys = DEFAULT")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import OrderedDict
 
 import anyio
@@ -23,6 +24,8 @@ The message id is None when the call waits for the run to close.
 
 _MAX_EARLY_PUSHES = 10_000
 _MAX_EARLY_BYTES = 1024
+_MAX_EARLY_SECONDS = 1.0
+"""An older push is checked in Postgres, because a failover may since have lost its commit."""
 _POLL_SECONDS = 1.0
 _NOT_FOUND = (
     "The run has closed and has since been pruned, or the transaction that started it has not "
@@ -48,8 +51,8 @@ class ResultWaiter:
         """Those of the waiters that need only the start of an update's handler."""
         self._checks: Batcher[Key] = Batcher(self._check, self.fail)
         self._watches: Batcher[Key] = Batcher(self._watch, self.fail)
-        self._early: OrderedDict[Key, tuple[int, str | None]] = OrderedDict()
-        """Pushes that arrived before anyone waited: the checkpoint of each, and a small body."""
+        self._early: OrderedDict[Key, tuple[int, str | None, float]] = OrderedDict()
+        """Pushes that arrived before anyone waited: each one's checkpoint, small body and time."""
         self._lost_through = 0
         """Pushes up to this checkpoint may have been lost or evicted."""
         self.checkpoint = 0
@@ -64,8 +67,10 @@ class ResultWaiter:
         watcher. With `until_accepted`, it returns as soon as an update's handler has started.
         """
         early = self._early.pop(key, None)
-        if checkpoint is not None and early is not None and early[1] is not None:
-            return early[1]
+        if checkpoint is not None and early is not None:
+            _, body, arrived_at = early
+            if body is not None and time.monotonic() - arrived_at < _MAX_EARLY_SECONDS:
+                return body
         future: asyncio.Future[RunStatus | str] = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(key, [])
         waiters.append(future)
@@ -93,6 +98,7 @@ class ResultWaiter:
             self._early[key] = (
                 self.checkpoint,
                 body if body and len(body) <= _MAX_EARLY_BYTES else None,
+                time.monotonic(),
             )
             if len(self._early) > _MAX_EARLY_PUSHES:
                 self._lost_through = max(self._lost_through, self._early.popitem(last=False)[1][0])
