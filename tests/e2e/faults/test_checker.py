@@ -9,7 +9,7 @@ from tests.e2e.faults import checker as rules
 from tests.e2e.faults.checker import Checker
 from tests.e2e.faults.fleet import SupervisedWorker
 from tests.e2e.faults.flows import Effect
-from tests.e2e.faults.load import Load
+from tests.e2e.faults.load import Acknowledged, Load
 from tests.e2e.faults.run import prepare
 from tests.e2e.faults.single import configure
 
@@ -72,4 +72,11 @@ async def test_each_rule_is_reported_when_it_is_broken(own_space, tmp_path_facto
         forged = [msgspec.structs.replace(effect, **changes) for effect in effects]
         (folder / log.name).write_bytes(msgspec.json.Encoder().encode_lines(forged))
         assert rule in await broken(database, folder), changes
+
+    # A missing run is excused only if its start was acknowledged while the replica was behind.
+    missing = load.acknowledged["missing"] = Acknowledged("Chain", 1, at=1.5)
+    load.losses.begin(1).end = 2
+    assert await broken(database) == set()
+    missing.at = 2.5
+    assert await broken(database) == {rules.FINISH}
     await database.close()
