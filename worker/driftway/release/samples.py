@@ -23,7 +23,7 @@ from msgspec import Raw, Struct
 
 from driftway.model.errors import DefinitionError, PayloadError
 from driftway.model.payloads.converters import converter_for
-from driftway.model.payloads.decoders import is_record, required_fields, substitute
+from driftway.model.payloads.decoders import alias_target, is_record, required_fields, substitute
 from driftway.model.payloads.pydantic_models import is_model
 from driftway.model.payloads.serializer import Serializer
 from driftway.model.payloads.signatures import NO_KEYWORDS, Signature
@@ -192,7 +192,7 @@ class _Sampler:
         if hasattr(annotation, "__supertype__"):
             return self.values(annotation.__supertype__, name, metadata)
         if hasattr(cls, "__value__"):
-            return self.values(substitute(cls.__value__, annotation), name, metadata)
+            return self.values(alias_target(annotation), name, metadata)
         if origin in (typing.Union, types.UnionType):
             # `typing` does not always preserve the order of the members.
             members = sorted(args, key=lambda arg: (arg is types.NoneType, _sort_name(arg)))

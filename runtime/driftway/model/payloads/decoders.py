@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterable
@@ -177,8 +178,17 @@ def _choice_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     return read
 
 
+def alias_target(annotation: Any) -> Any:
+    """Return the type that a named alias stands for. A recursive one may name itself in quotes."""
+    alias = get_origin(annotation) or annotation
+    module = vars(sys.modules[alias.__module__]) if alias.__module__ in sys.modules else {}
+    holder = types.SimpleNamespace(__annotations__={"value": alias.__value__})
+    hints = typing.get_type_hints(holder, module, {alias.__name__: alias}, include_extras=True)
+    return substitute(hints["value"], annotation)
+
+
 def _alias_reader(annotation: Any, stand_ins: _StandIns) -> Read:
-    target = _with_stand_ins(substitute(annotation.__value__, annotation), stand_ins)
+    target = _with_stand_ins(alias_target(annotation), stand_ins)
     return lambda parsed, decoding: decoding.convert(parsed, target)
 
 
@@ -225,8 +235,11 @@ def _record_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     elif issubclass(cls, tuple):
         options["array_like"] = True
     elif not issubclass(cls, dict):
-        if any(isinstance(hint, dataclasses.InitVar) for hint in hints.values()):
-            raise TypeError(f"{cls.__name__} has an InitVar, which is not kept. Make it a field")
+        # One with a default is left out. A value that this would change is refused when written.
+        if any(isinstance(hints[n], dataclasses.InitVar) and not hasattr(cls, n) for n in hints):
+            raise TypeError(
+                f"{cls.__name__} has an InitVar with no default, which is not kept. Make it a field"
+            )
         not_in_init = [field.name for field in dataclasses.fields(cls) if not field.init]
     struct_fields = [
         (

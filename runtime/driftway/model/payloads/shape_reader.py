@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from driftway.model.payloads import shapes as s
 from driftway.model.payloads.converters import converter_for
-from driftway.model.payloads.decoders import is_record, required_fields, substitute
+from driftway.model.payloads.decoders import alias_target, is_record, required_fields, substitute
 from driftway.model.payloads.environment import variables_in
 from driftway.model.payloads.pydantic_models import is_model
 from driftway.model.payloads.upcasts import UPCASTS
@@ -123,7 +123,7 @@ class ShapeReader:
 
     def _describe(self, annotation: Any, cls: Any) -> s.NamedType:
         if not _is_class(cls):
-            return s.Alias(self.shape(substitute(cls.__value__, annotation)))
+            return s.Alias(self.shape(alias_target(annotation)))
         if issubclass(cls, enum.Enum):
             members = {name: _as_json(member) for name, member in cls.__members__.items()}
             custom = cls._missing_.__module__ != "enum"
