@@ -1,15 +1,22 @@
 """Failures: errors that are an expected outcome of a workflow, and the form that stores them."""
 
 import traceback
+from datetime import timedelta
 from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec.structs import replace
 
-from driftway.model.errors import DriftwayError, PayloadError
+from driftway.model.errors import DriftwayError, PayloadError, UsageError
 from driftway.model.limits import ERROR_TEXT
+from driftway.model.names import Duration, check_duration
 from driftway.model.payloads.serializer import UNTYPED, encode_untyped
 
 _CAUSES_KEPT = 8
+_MOST_CAUSES_READ = 10_000
+"""Ends a chain of causes that has a cycle."""
+_STORED_TRACEBACK = "_driftway_traceback"
+"""The attribute that marks an error as rebuilt from a `Failure`, and holds its traceback."""
 _CUT = " [...] "
 
 
@@ -31,6 +38,19 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     cause: "Failure | None" = None
     retryable: bool = True
 
+    @property
+    def origin(self) -> "Failure":
+        """The innermost of this failure and its causes that has a traceback, or else this one.
+
+        For a run that failed because an activity did, this is the activity's own error.
+        """
+        found = link = self
+        while link.cause is not None:
+            link = link.cause
+            if link.traceback:
+                found = link
+        return found
+
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
@@ -40,6 +60,7 @@ class ApplicationError(DriftwayError):
 
     `details` is any JSON value, and reaches whoever awaits the activity, child or run. `type`
     defaults to the name of the class. With `retryable=False`, an activity is not retried.
+    `retry_after` sets the delay before its next attempt, in place of the retry policy's.
 
     ```python
     raise ApplicationError("Card declined", retryable=False, details={"code": 51})
@@ -48,6 +69,7 @@ class ApplicationError(DriftwayError):
 
     # For subclasses whose own __init__ does not call this one.
     retryable = True
+    retry_after: Duration | None = None
     details: Any = None
     type: str | None = None
 
@@ -56,13 +78,35 @@ class ApplicationError(DriftwayError):
         message: str = "",
         *,
         retryable: bool = True,
+        retry_after: Duration | None = None,
         details: Any = None,
         type: str | None = None,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
+        if retry_after is not None:
+            self.retry_after = _check_retry_after(retry_after)
         self.details = details
         self.type = type or self.__class__.__name__
+
+
+def _check_retry_after(delay: Duration) -> float:
+    # A delay that was computed from a date in a Retry-After header may have passed already.
+    if isinstance(delay, timedelta | int | float):
+        seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
+        if seconds < 0:
+            return 0.0
+    return check_duration(delay, "retry_after", allow_zero=True)
+
+
+def retry_delay_of(error: BaseException) -> float | None:
+    """Return the seconds after which the error asks to be retried, or None if it does not ask."""
+    if not isinstance(error, ApplicationError) or error.retry_after is None:
+        return None
+    try:
+        return _check_retry_after(error.retry_after)
+    except UsageError:  # A subclass has an attribute of this name with a meaning of its own.
+        return None
 
 
 class CausedError(DriftwayError):
@@ -163,19 +207,59 @@ def traceback_of(error: BaseException) -> str:
     return storable("".join(traceback.format_exception(error)))
 
 
-def failure_of(error: BaseException, depth: int = 0) -> Failure:
+def _stored_traceback(error: BaseException) -> str | None:
+    # Not `getattr`: some libraries' errors answer for any attribute.
+    return vars(error).get(_STORED_TRACEBACK)
+
+
+def _own_traceback(error: BaseException) -> str:
+    """Format the traceback down to the first rebuilt cause, whose `Failure` has its own."""
+    report = link = traceback.TracebackException.from_exception(error, compact=True)
+    while error.__cause__ is not None and link.__cause__ is not None:
+        if _stored_traceback(error.__cause__) is not None:
+            link.__cause__ = None
+            break
+        error, link = error.__cause__, link.__cause__
+    return storable("".join(report.format()))
+
+
+def failure_of(error: BaseException) -> Failure:
     """Convert an exception, with its chain of causes, to the stored form."""
+    chain = _chain_of(error)
+    traced = (n for n, link in enumerate(chain) if _stored_traceback(link))
+    origin = max(traced, default=0)
+    if origin > _CAUSES_KEPT:
+        # Drop the middle, and keep the error that began it all with the one that names its source.
+        chain = chain[: _CAUSES_KEPT // 2] + chain[origin - 1 :]
+    failure = None
+    for link in reversed(chain[1 : _CAUSES_KEPT + 1]):
+        failure = _one_failure(link, failure)
+    failure = _one_failure(chain[0], failure)
+    return failure if failure.traceback else replace(failure, traceback=_own_traceback(chain[0]))
+
+
+def _chain_of(error: BaseException | None) -> list[BaseException]:
+    """Return the error and its causes. The cause of a group is its first member."""
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < _MOST_CAUSES_READ:
+        error = _ungrouped(error)
+        chain.append(error)
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return chain
+
+
+def _ungrouped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
-    kind, message, cause = type(error).__name__, message_of(error), None
+    return error
+
+
+def _one_failure(error: BaseException, cause: Failure | None, depth: int = 0) -> Failure:
+    kind, message, retryable = type(error).__name__, message_of(error), True
     details: Raw | UnsetType = UNSET
-    retryable = True
-    if depth < _CAUSES_KEPT:
-        if isinstance(error, BaseExceptionGroup):
-            members = [failure_of(member, depth + 1) for member in error.exceptions]
-            message, cause = storable("; ".join(map(str, members))), members[0]
-        elif error.__cause__ is not None:
-            cause = failure_of(error.__cause__, depth + 1)
+    if isinstance(error, BaseExceptionGroup) and depth < _CAUSES_KEPT:
+        members = (_one_failure(_ungrouped(each), None, depth + 1) for each in error.exceptions)
+        message = storable("; ".join(map(str, members)))
     if isinstance(error, ApplicationError):
         kind, retryable = storable(str(error.type or kind)), bool(error.retryable)
         if error.details is not None:
@@ -183,7 +267,7 @@ def failure_of(error: BaseException, depth: int = 0) -> Failure:
                 details = Raw(encode_untyped(error.details, "Its details"))
             except PayloadError as problem:
                 message = storable(f"{message} ({problem})")
-    return Failure(kind, message, details, "" if depth else traceback_of(error), cause, retryable)
+    return Failure(kind, message, details, _stored_traceback(error) or "", cause, retryable)
 
 
 def _rebuild(failure: Failure) -> ApplicationError:
@@ -191,6 +275,9 @@ def _rebuild(failure: Failure) -> ApplicationError:
     error = ApplicationError(
         failure.message, retryable=failure.retryable, details=details, type=failure.type
     )
+    setattr(error, _STORED_TRACEBACK, failure.traceback)
+    if failure.traceback:  # Python, pytest and error trackers all print an exception's notes.
+        error.add_note(f"It was raised at:\n{failure.traceback.rstrip()}")
     if failure.cause is not None:
         error.__cause__ = _rebuild(failure.cause)
     return error

@@ -1,5 +1,6 @@
 """An activity's retry policy and timeouts, as users write them and as history stores them."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -15,7 +16,8 @@ class Retry(Struct, frozen=True, kw_only=True):
     Attempt `n + 1` starts `initial_delay * backoff ** (n - 1)` after attempt `n` failed. The delay
     is capped at `max_delay`: by default five minutes, or `initial_delay` if that is longer.
     `max_attempts=None` retries forever. An error is not retried if its class, or one of its base
-    classes, is in `non_retryable`.
+    classes, is in `non_retryable`. `jitter` is the largest share of each delay, from 0 to 1, that
+    may be cut from it, so that calls which failed together do not all retry together.
 
     ```python
     @activity(retry=Retry(max_attempts=10, initial_delay=2, non_retryable=[KeyError]))
@@ -29,6 +31,7 @@ class Retry(Struct, frozen=True, kw_only=True):
     backoff: float = 2.0
     max_delay: Duration | None = None
     non_retryable: Sequence[type[BaseException] | str] = ()
+    jitter: float = 0.0
 
     def __post_init__(self) -> None:
         attempts = self.max_attempts
@@ -36,6 +39,8 @@ class Retry(Struct, frozen=True, kw_only=True):
             raise UsageError(f"max_attempts is {attempts!r}. Use 1 or more, or None for no limit.")
         if not isinstance(self.backoff, int | float) or not 1 <= self.backoff <= 1000:
             raise UsageError(f"backoff is {self.backoff!r}. Use a factor from 1 to 1,000.")
+        if not isinstance(self.jitter, int | float) or not 0 <= self.jitter <= 1:
+            raise UsageError(f"jitter is {self.jitter!r}. Use a share of the delay, from 0 to 1.")
         kinds: object = self.non_retryable
         if isinstance(kinds, str | type) or not isinstance(kinds, Iterable):
             kinds = (kinds,)
@@ -55,6 +60,7 @@ class Retry(Struct, frozen=True, kw_only=True):
             backoff=float(self.backoff),
             max_delay=longest,
             non_retryable=tuple(map(_error_name, self.non_retryable)),
+            jitter=float(self.jitter),
         )
 
 
@@ -78,15 +84,23 @@ class ActivityPolicy(Struct, frozen=True, omit_defaults=True, gc=False):
     total_timeout: float | None = None
     heartbeat_timeout: float | None = None
     limit_key: str | None = None
+    jitter: float = 0.0
 
-    def delay_after(self, attempt: int) -> float | None:
-        """Return the seconds until the next attempt, or None if `attempt` was the last."""
+    def delay_after(self, attempt: int, seed: str = "") -> float | None:
+        """Return the seconds until the next attempt, or None if `attempt` was the last.
+
+        The jitter is a function of `seed`, which names the call, so a test can repeat its delays.
+        """
         if self.max_attempts is not None and attempt >= self.max_attempts:
             return None
         try:
-            return min(self.initial_delay * float(self.backoff) ** (attempt - 1), self.max_delay)
+            delay = min(self.initial_delay * float(self.backoff) ** (attempt - 1), self.max_delay)
         except OverflowError:
-            return self.max_delay if self.initial_delay else 0.0
+            delay = self.max_delay if self.initial_delay else 0.0
+        if self.jitter:
+            digest = hashlib.sha256(f"{seed}:{attempt}".encode()).digest()
+            delay *= 1 - self.jitter * int.from_bytes(digest[:4]) / 2**32
+        return delay
 
 
 DEFAULT_POLICY = ActivityPolicy()

@@ -13,6 +13,7 @@ from driftway.model.failures import Failure
 from driftway.process.terminal import indented
 
 _VALUE_SHOWN = 400
+_TRACEBACKS_SHOWN = 3
 _ITEMS_SHOWN = 10
 _EVENTS_SHOWN = 30
 
@@ -119,11 +120,30 @@ def field_lines(fields: Mapping[str, Sequence[str | None]]) -> list[str]:
     )
 
 
+def _tracebacks(run: Description) -> Iterator[tuple[str, str]]:
+    """Yield each traceback that explains the run's state, with a title."""
+    if run.block:
+        yield "Blocked at:", run.block.traceback
+    if run.failure:
+        if run.failure.origin is not run.failure:
+            yield "Root cause:", run.failure.origin.traceback
+        yield "Failed at:", run.failure.traceback
+    for failure in run.undo_failures[:_TRACEBACKS_SHOWN]:
+        yield "An undo step failed at:", failure.origin.traceback
+    retrying = {
+        (a.name, a.last_failure.origin.traceback): None
+        for a in run.pending_activities
+        if a.last_failure
+    }
+    for name, text in list(retrying)[:_TRACEBACKS_SHOWN]:
+        yield f"The last attempt of {name} failed at:", text
+
+
 def description_lines(run: Description) -> Iterator[str]:
     yield from field_lines(_fields(run))
-    if (error := run.block or run.failure) and error.traceback:
-        yield ""
-        yield from indented(error.traceback, "  | ")
+    for title, text in _tracebacks(run):
+        if text:
+            yield from ("", *indented(title, ""), *indented(text, "  | "))
     if run.timeline:
         yield ""
         if (earlier := len(run.timeline) - _EVENTS_SHOWN) > 0:

@@ -198,6 +198,8 @@ class WorkerSession:
             await workers.drain(self._database, self._worker.id)
             while not self._idle:
                 await anyio.sleep(0.005)
+        with anyio.move_on_after(_SHUTDOWN_SECONDS / 3):
+            await self._activities.end_drain()
         self._status.end()
 
     async def _join_and_poll(self, session_tasks: TaskGroup, on_ready: Callable[[], None]) -> None:

@@ -18,7 +18,7 @@ from driftway.model.events import (
     ActivityOutcome,
     ActivityScheduled,
 )
-from driftway.model.failures import ApplicationError, failure_of
+from driftway.model.failures import ApplicationError, failure_of, retry_delay_of
 from driftway.model.interceptors import ActivityCall, InterceptorChain
 from driftway.worker.activities.django_connections import AsyncOrmCalls, run_in_thread
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
@@ -63,6 +63,7 @@ class ActivityTask:
         "deferred",
         "deliver",
         "ended",
+        "error",
         "generation",
         "key",
         "outcome",
@@ -107,6 +108,8 @@ class ActivityTask:
         """Whether the attempt has an outcome or was abandoned. Its code may still be running."""
         self.retry_delay: float | None = None
         """Seconds until the next attempt, or None if there is no retry."""
+        self.error: BaseException | None = None
+        """What the attempt failed with, until that is logged."""
         self.uses_attempt = True
         """False if this build could not read the task, so that the failure uses up no retry."""
         self.deferred = False
@@ -141,6 +144,16 @@ class ActivityTask:
         self.pool.add_bytes(-self._reserved_bytes)
         self.pool.results.remove(self._result_bytes)
         self._reserved_bytes = self._result_bytes = 0
+
+    def policy_delay(self) -> float | None:
+        """Return the retry policy's delay if this attempt fails, or None if it is the last."""
+        seed = f"{self.attempt.workflow_id}:{self.call.step}"
+        return self.call.policy.delay_after(self.attempt.attempt, seed)
+
+    @property
+    def has_report(self) -> bool:
+        """Whether the attempt has ended with something to commit, and was not just abandoned."""
+        return self.deferred or hasattr(self, "outcome")
 
     def progress_was_stored(self, progress: bytes) -> None:
         self.stored_progress = progress
@@ -313,7 +326,9 @@ class ActivityTask:
 
     def _record_failure(self, error: BaseException, now: float) -> None:
         policy, number = self.call.policy, self.attempt.attempt
-        delay = policy.delay_after(number)
+        delay = self.policy_delay()
+        if delay is not None and (requested := retry_delay_of(error)) is not None:
+            delay = requested
         if isinstance(error, _ArgumentMismatch):
             error, delay, self.uses_attempt = error.args[0], MISMATCH_RETRY_SECONDS, False
         elif isinstance(error, UnreadableProgressError):
@@ -324,6 +339,7 @@ class ActivityTask:
             delay = None
         if delay is not None and not self.cancelled and now + delay < (self.deadline or math.inf):
             self.retry_delay = delay
+        self.error = error
         self.outcome = ActivityFailed(self.call.step, failure_of(error), number)
 
 

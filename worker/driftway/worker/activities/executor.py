@@ -79,7 +79,9 @@ class ActivityExecutor:
                 attempt=task.attempt.attempt,
                 cause=str(task.outcome.failure),
                 retry_in=task.retry_delay,
+                exc_info=task.error,
             )
+            task.error = None  # Its frames hold the activity's local variables.
         # Once a token is issued, its holder may have completed the activity already. Only the
         # task's row can tell, so that outcome must not go straight into a turn.
         if task.deliver is not None and task.retry_delay is None and not task.attempt.token_issued:

@@ -85,7 +85,7 @@ class OutcomeReporter:
             attempt=attempt.attempt,
             timeout=policy.timeout and task.started_at + policy.timeout - time.monotonic(),
             heartbeat_timeout=policy.heartbeat_timeout,
-            retry_delay=policy.delay_after(attempt.attempt),
+            retry_delay=task.policy_delay(),
             progress=progress,
         )
         self._deferred.add((task, deferred))

@@ -131,6 +131,13 @@ class ActivityWorker:
             await self._permits.reconcile(self._active_tasks())
         await self.reporter.save_progress()
 
+    async def end_drain(self) -> None:
+        """Cancel the activities that still run, and wait until the others' outcomes commit."""
+        self.admission.close()
+        self._executor.abandon_all()
+        while any(task.has_report for task in self._held.values()):
+            await asyncio.sleep(0.005)
+
     async def stop(self, grace_seconds: float) -> None:
         """Ask all activities to stop with no outcome, and wait a little for them to do so."""
         self.reporter.close()
