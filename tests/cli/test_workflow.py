@@ -11,6 +11,8 @@ def test_a_run_is_started_signalled_queried_updated_and_read(dw):
     assert dw("workflow:signal", "count", "add", "-5").out == "Sent add to count.\n"
     assert dw("workflow:query", "count", "plus", "-1", "--json").json == -6
     assert dw("workflow:update", "count", "scale", "-2").out == "10\n"
+    sent = dw("workflow:update", "count", "scale", "1", "--accepted").out
+    assert dw("workflow:result", "count", "--update", sent).out == "10\n"
     assert "Zero would lose" in dw("workflow:update", "count", "scale", "0").refused(1)
     assert "It has: plus" in dw("workflow:query", "count", "minus").refused(2)
     assert "still open" in dw("workflow:result", "count", "--timeout", "0.05").refused(1)

@@ -13,10 +13,12 @@ from driftway.workflow import (
     Saga,
     Workflow,
     activity,
+    cancel_run,
     child,
     query,
     side_effect,
     signal,
+    signal_run,
     update,
 )
 
@@ -66,6 +68,30 @@ ITEM = Item("rope")
 
 
 def text(value: str) -> None: ...
+
+
+@activity(stub=True, queue="risk")
+async def score(name: str) -> int:
+    raise NotImplementedError
+
+
+class Screen(Workflow, stub=True, queue="risk"):
+    async def handle(self, name: str) -> bool:
+        raise NotImplementedError
+
+
+async def other_services(run: Run[None], blocking: SyncRun[None]) -> None:
+    assert_type(await score("me"), int)
+    assert_type(await child(Screen, "me"), bool)
+    await signal_run(child(Cart, "me", 3), Cart.put, ITEM)
+    await signal_run("cart", "put", 1)
+    await cancel_run("cart", reason="No longer wanted")
+    assert_type(await (await run.start_update(Cart.rename, ITEM)).result(), str)
+    assert_type(await run.get_update("id", Cart.add).result(), int)
+    assert_type(blocking.start_update(Cart.add, ITEM).result(), int)
+    await signal_run("cart", Cart.put, "rope")  # wrong
+    await cancel_run(7)  # wrong
+    await run.start_update(Cart.add, "rope")  # wrong
 
 
 async def activity_calls() -> None:

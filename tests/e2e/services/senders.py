@@ -58,6 +58,11 @@ class Notifier(Workflow):
         await signal_run(target, Mailbox.put, "hello")
 
 
+class Canceller(Workflow):
+    async def handle(self, target: str) -> None:
+        await cancel_run(target, "Not needed")
+
+
 class Flood(Workflow):
     async def handle(self, target: str) -> int:
         for sent in range(100_000):

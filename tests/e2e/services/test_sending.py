@@ -3,10 +3,11 @@ import asyncio
 import pytest
 
 from driftway.client import RunFailedError
+from driftway.model.limits import UNREAD_MESSAGES
 from driftway.testing import WorkflowEnvironment
 from tests.e2e.plugins.keys import OLD, SECRET
 from tests.e2e.services import senders
-from tests.e2e.services.senders import Flood, Mailbox, Notifier, Parent, Peer
+from tests.e2e.services.senders import Canceller, Flood, Mailbox, Notifier, Parent, Peer
 
 
 async def test_a_parent_signals_and_cancels_its_children_under_encryption(space, client):
@@ -52,3 +53,23 @@ async def test_a_reset_repeats_only_the_messages_of_the_turns_that_it_drops(shar
         await run.result()
         await box.signal(Mailbox.put, "end")
         assert await box.result() == ["hello", "hello", "end"]
+
+
+async def test_a_sender_waits_for_a_closing_run_and_is_refused_by_a_full_one(space, client):
+    box = await client.start(Mailbox, 1, id="box", queue="unserved")
+    delayed = await client.start(Mailbox, 1, id="delayed", delay=3600)
+    change = "UPDATE driftway.runs SET {} WHERE workflow_id = 'box'".format
+    await space.sql(change("gated_until = now() + interval '1 hour'"))
+    async with space.worker(senders):
+        sender = await client.start(Notifier, "box")
+        await (await client.start(Canceller, "delayed")).result()
+        assert (await delayed.describe()).status == "cancelled"
+        assert not await sender.history()
+        await space.sql(change("gated_until = NULL"))
+        await sender.result()
+        assert len((await box.describe()).unread_messages) == 1
+
+        await space.sql(change(f"sent = {UNREAD_MESSAGES}"))
+        with pytest.raises(RunFailedError, match="unread messages, which is the limit"):
+            await (await client.start(Notifier, "box")).result()
+        await (await client.start(Canceller, "box")).result()

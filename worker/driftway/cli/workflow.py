@@ -21,7 +21,7 @@ from driftway.cli.options import (
     RunTimeout,
     WorkflowType,
 )
-from driftway.client import Client, DriftwayError, Run, UsageError
+from driftway.client import Client, DriftwayError, Run, UpdateHandle, UsageError
 from driftway.client.attribute_filters import parse_attributes
 from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
@@ -184,12 +184,20 @@ def export(id: Id, generation: Generation = None, as_json: AsJson = True) -> Non
 
 
 @commands.command("workflow:result")
-def result(id: Id, timeout: Timeout = None, as_json: AsJson = False) -> None:
+def result(
+    id: Id,
+    update: Annotated[
+        str | None, Option(metavar="MESSAGE_ID", help="Wait for this update's result instead.")
+    ] = None,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
     """Wait for a run to close, and print its result."""
 
     async def work(client: Client) -> object:
         run = client.run(id)
-        return await _wait(run, run.result(timeout))
+        awaited = run if update is None else run.get_update(update.strip())
+        return await _wait(run, awaited.result(timeout))
 
     _show_value(with_client(work), as_json)
 
@@ -224,6 +232,9 @@ def update(
     name: Name,
     args: Args = None,
     message_id: MessageId = None,
+    accepted: Annotated[
+        bool, Option("--accepted", help="Wait only until it is accepted, and print its message id.")
+    ] = False,
     timeout: Timeout = None,
     as_json: AsJson = False,
 ) -> None:
@@ -232,9 +243,14 @@ def update(
 
     async def work(client: Client) -> object:
         run = client.run(id)
-        return await _wait(run, run.update(name, *values, message_id=message_id, timeout=timeout))
+        send = run.start_update if accepted else run.update
+        return await _wait(run, send(name, *values, message_id=message_id, timeout=timeout))
 
-    _show_value(with_client(work), as_json)
+    answer = with_client(work)
+    if isinstance(answer, UpdateHandle):
+        output.confirm(as_json, answer.id, id=id, message_id=answer.id)
+    else:
+        _show_value(answer, as_json)
 
 
 @commands.command("workflow:cancel")
