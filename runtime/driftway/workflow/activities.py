@@ -98,12 +98,13 @@ class Activity(Generic[P, R]):
         self.stub = stub
         """Whether it only declares an activity that another service runs."""
         if refusal := refusal_for(fn, self.name, stub, self.queue):
-            self.fn = refusing(fn, refusal)
+            self.fn = self._method = refusing(fn, refusal)
 
     def __set_name__(self, owner: type, name: str) -> None:
         if self.owner is None and takes_self(self.fn):
             method, self.owner = self.fn, owner
-            self.fn = self._on_deps = bound_to_deps(method, owner, self.name)
+            if not self.stub:  # A stub never runs, so it needs no instance.
+                self.fn = self._on_deps = bound_to_deps(method, owner, self.name)
             self._signature = functools.cache(lambda: Signature(method, self.name, method=True))
         elif self.needs_instance and self.owner and self.owner.__qualname__ == owner.__qualname__:
             # `@dataclass(slots=True)` has built the class a second time.

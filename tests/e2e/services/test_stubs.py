@@ -42,6 +42,16 @@ class ByCode(Workflow, queue="shop"):
         return f"{await score('Cy')} {await child(Screen, 'Cy', id=id)}"
 
 
+class Risk:
+    @activity(queue="risk", stub=True)
+    async def limit(self, name: str) -> int: ...
+
+
+class ByMethod(Workflow):
+    async def handle(self) -> int:
+        return await Risk.limit("Di")
+
+
 async def markers_of_tasks(space):
     return [marker for (marker,) in await space.sql("SELECT marker FROM driftway.tasks")]
 
@@ -99,14 +109,16 @@ async def test_a_call_to_another_service_follows_that_services_releases(space, c
 
 
 async def test_the_test_kit_asks_for_a_fake_of_each_stub(shared_servers):
-    async with WorkflowEnvironment(Onboard, servers=shared_servers) as env:
+    async with WorkflowEnvironment(Onboard, ByMethod, servers=shared_servers) as env:
+        env.replace(Risk.limit, len)
+        assert await (await env.client.start(ByMethod)).result() == 2
         with pytest.raises(RunFailedError, match="score is a stub"):
             await (await env.client.start(Onboard, "a")).result()
         env.replace(score_stub, lambda name: (1, 2))
         run = await env.client.start(Onboard, "b")
         with pytest.raises(UsageError, match="Screen is a stub"):
             await run.result()
-        await env.deploy(Onboard, Screen)
+        await env.deploy(Onboard, ByMethod, Screen)
         assert await run.result() == "(1, 2) Ada is clear"
 
 
@@ -125,13 +137,17 @@ async def test_a_placeholder_that_is_not_declared_a_stub_is_refused():
     async def ignore() -> None:
         pass
 
+    class Ledger:
+        @activity
+        async def total(self) -> int: ...
+
     class Audit(Workflow, queue="risk"):
         async def handle(self) -> None: ...
 
     for item in rate, Audit:
         with pytest.raises(DefinitionError, match="declare it with stub=True"):
             App.of(item)
-    for call in count, notify:
+    for call in count, notify, Ledger().total:
         with pytest.raises(ApplicationError, match="declare it with stub=True"):
             await call()
     assert await ignore() is None
