@@ -15,7 +15,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 
-from driftway.definition.live_objects import attributes, is_a, is_served
+from driftway.definition.live_objects import activity_methods, attributes, is_a, is_served
 from driftway.definition.sources import Source
 from driftway.workflow import Activity
 
@@ -62,7 +62,7 @@ def _values(module: ModuleType) -> list[object]:
 
 
 def _has_served(module: ModuleType) -> bool:
-    return any(map(is_served, _values(module)))
+    return any(is_served(value) or activity_methods(value) for value in _values(module))
 
 
 def _is_from_outside(value: object, package: ModuleType) -> bool:

@@ -1,8 +1,9 @@
 """Examining a type annotation once: whether it can be stored, and what its values may contain."""
 
 import enum
+import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, get_origin
+from typing import Any, get_origin, get_type_hints
 
 import msgspec.inspect as info
 
@@ -13,6 +14,7 @@ from driftway.model.payloads.pydantic_models import (
     clock_checks_of,
     is_model,
     may_hold_sets,
+    may_pick_subclass,
 )
 
 _INVALID_KEY_TYPES = (
@@ -71,13 +73,20 @@ def examine(annotation: Any, known: type, *, validated: bool = False) -> Content
 
     Classes whose metaclass is `known` have been examined already. If the payloads are `validated`
     already, a dataclass with a clock check raises `TypeError`: msgspec would let the check reject
-    them, so the caller must use a stand-in for that class.
+    them, so the caller must use a stand-in for that class. So does a type whose validator may
+    pick a subclass, which msgspec would not call.
     """
+    if may_pick_subclass(annotation):
+        raise TypeError("it needs its validator")
     contents = Contents.NOTHING
     for part in _types(annotation):
         if isinstance(part, info.SetType | info.FrozenSetType):
             contents |= Contents.SETS
         elif isinstance(part, info.DataclassType):
+            if "pydantic.dataclasses" in sys.modules:
+                hints = get_type_hints(get_origin(part.cls) or part.cls, include_extras=True)
+                if any(map(may_pick_subclass, hints.values())):
+                    raise TypeError("a field needs its validator")
             if post_init_reads_clock(get_origin(part.cls) or part.cls):
                 contents |= Contents.CLOCK_CHECKS
                 if validated:

@@ -6,6 +6,7 @@ with mixed values or in a `Literal`, and any class that has one of these in a fi
 """
 
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -22,7 +23,7 @@ from driftway.model.limits import UNION_DEPTH
 from driftway.model.payloads.annotations import Contents, examine
 from driftway.model.payloads.clock_checks import post_init_reads_clock
 from driftway.model.payloads.converters import converter_for
-from driftway.model.payloads.pydantic_models import is_model, load_model
+from driftway.model.payloads.pydantic_models import is_model, load_model, subclass_pickers
 from driftway.model.payloads.values import RefusalError, canonical, difference, to_json
 
 Decode = Callable[[bytes | Raw], Any]
@@ -117,6 +118,8 @@ def _with_stand_ins(annotation: Any, stand_ins: _StandIns) -> Any:
     except (TypeError, RecursionError):  # A recursive `type` alias raises RecursionError.
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
+        if subclass_pickers(annotation):
+            return _subclass_stand_in(annotation, stand_ins)
         if origin in (Annotated, Required, NotRequired, typing.Final):
             inner = _with_stand_ins(args[0], stand_ins)
             return Annotated[inner, *args[1:]] if origin is Annotated else inner
@@ -151,8 +154,30 @@ def _with_stand_ins(annotation: Any, stand_ins: _StandIns) -> Any:
     return annotation
 
 
+def _subclass_stand_in(annotation: Any, stand_ins: _StandIns) -> _StandIn:
+    base, pickers = _with_stand_ins(_bare(annotation), stand_ins), subclass_pickers(annotation)
+
+    def read(parsed: Any, decoding: _DecodePass) -> Any:
+        value = decoding.convert(parsed, base)
+        for pick in pickers:
+            # Only the class is taken from it: a stored value is neither refused nor changed.
+            with contextlib.suppress(Exception):
+                picked = pick(copy.copy(value))
+                if type(picked) is not type(value) and not difference(value, picked):
+                    value = picked
+        return value
+
+    stand_in = _StandIn(_name(annotation), (), {})
+    stand_in.read = read
+    return stand_in
+
+
+def _bare(annotation: Any) -> Any:
+    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+
+
 def _name(annotation: Any) -> str:
-    return getattr(annotation, "__name__", None) or "union"
+    return getattr(_bare(annotation), "__name__", None) or "union"
 
 
 def substitute(hint: Any, generic: Any) -> Any:
@@ -274,16 +299,41 @@ def _record_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     return read
 
 
+class _Member(Struct, frozen=True):
+    """One member of a union."""
+
+    name: str
+    readable: Any
+    tags: dict[str, tuple[str, ...]]
+    """The allowed values of each field that is a `Literal` of strings."""
+
+    def may_fit(self, stored: dict[str, Any]) -> bool:
+        return all(key not in stored or stored[key] in tag for key, tag in self.tags.items())
+
+
+def _tags_of(member: Any) -> dict[str, tuple[str, ...]]:
+    cls = get_origin(_bare(member)) or _bare(member)
+    if not (isinstance(cls, type) and dataclasses.is_dataclass(cls)):
+        return {}
+    hints = typing.get_type_hints(cls)
+    return {
+        field.name: get_args(hint)
+        for field in dataclasses.fields(cls)
+        if get_origin(hint := hints[field.name]) is typing.Literal
+        and all(type(choice) is str for choice in get_args(hint))
+    }
+
+
 def _union_reader(annotation: Any, stand_ins: _StandIns) -> Read:
     members = [
-        (_name(member), _with_stand_ins(member, stand_ins))
+        _Member(_name(member), _with_stand_ins(member, stand_ins), _tags_of(member))
         for member in get_args(annotation)
         if member is not msgspec.UnsetType
     ]
     return functools.partial(_read_union, members)
 
 
-def _read_union(members: list[tuple[str, Any]], stored: Any, decoding: _DecodePass) -> Any:
+def _read_union(members: list[_Member], stored: Any, decoding: _DecodePass) -> Any:
     """Return the value of the member that fits best.
 
     The order of the members is ignored, because `typing` does not always preserve it.
@@ -292,17 +342,23 @@ def _read_union(members: list[tuple[str, Any]], stored: Any, decoding: _DecodePa
         raise RefusalError(f"has unions nested more than {UNION_DEPTH} levels deep. Flatten it.")
     fits, problems = [], []
     decoding.unions += 1
-    for name, member in members:
+    if type(stored) is dict:  # Skip the members that a discriminator rules out.
+        members = [member for member in members if member.may_fit(stored)] or members
+    for member in members:
         try:
-            fits.append((name, decoding.convert(stored, member)))
+            fits.append((member, decoding.convert(stored, member.readable)))
         except msgspec.ValidationError as error:
-            problems.append(f"{name} ({error!s:.200})")
+            problems.append(f"{member.name} ({error!s:.200})")
     decoding.unions -= 1
     if not fits:
         raise ValueError(f"It is none of {', '.join(problems)}")
     if len(fits) == 1:
         return fits[0][1]
-    ranked = sorted(((_mismatch(stored, v), name, v) for name, v in fits), key=lambda fit: fit[:2])
+    # `Any` fits everything, so it loses a tie.
+    ranked = sorted(
+        (((_mismatch(stored, v), member.readable is Any), member.name, v) for member, v in fits),
+        key=lambda fit: fit[:2],
+    )
     mismatch, name, best = ranked[0]
     for other_mismatch, other_name, other in ranked[1:]:
         if other_mismatch == mismatch and difference(best, other):

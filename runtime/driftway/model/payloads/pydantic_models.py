@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from driftway.model.payloads import pydantic_schemas as schemas
 from driftway.model.payloads.converters import converter_for
@@ -23,6 +23,26 @@ VALIDATED: ContextVar[tuple[str, ...]] = ContextVar("validated", default=())
 def is_model(cls: Any) -> bool:
     main = sys.modules.get("pydantic.main")
     return isinstance(cls, type) and issubclass(cls, getattr(main, "BaseModel", ()))
+
+
+def is_pydantic_dataclass(cls: Any) -> bool:
+    return isinstance(cls, type) and hasattr(cls, "__pydantic_fields__") and not is_model(cls)
+
+
+def subclass_pickers(annotation: Any) -> list[Callable[[Any], Any]]:
+    """Return the validators of `Annotated[PydanticDataclass, AfterValidator(...)]`.
+
+    A library uses one to turn a value into a subclass, which JSON does not record.
+    """
+    if get_origin(annotation) is not Annotated:
+        return []
+    cls, *metadata = get_args(annotation)
+    validators = [each.func for each in metadata if type(each).__name__ == "AfterValidator"]
+    return validators if is_pydantic_dataclass(cls) else []
+
+
+def may_pick_subclass(annotation: Any) -> bool:
+    return bool(subclass_pickers(annotation)) or any(map(may_pick_subclass, get_args(annotation)))
 
 
 def model_state(model: Any) -> dict[str, Any]:

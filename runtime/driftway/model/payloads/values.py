@@ -21,6 +21,7 @@ from driftway.model.payloads.pydantic_models import (
     clock_checks_of,
     dump_model,
     is_model,
+    is_pydantic_dataclass,
     model_state,
     unset_fields,
 )
@@ -299,7 +300,7 @@ def difference(value: Any, back: Any) -> tuple[str, str] | None:
         if len(value) != len(back) or (kind is deque and value.maxlen != back.maxlen):
             return "", _describe_change(value)
         step, pairs = "[{}]", zip(range(len(value)), value, back, strict=True)
-    elif kind is type(back) and (original_fields := fields_of(value)) is not None:
+    elif _keeps_class(kind, type(back)) and (original_fields := fields_of(value)) is not None:
         decoded_fields = fields_of(back) or {}
         if found := _hidden_change(value, back):
             return found
@@ -327,6 +328,11 @@ def difference(value: Any, back: Any) -> tuple[str, str] | None:
         if found := difference(member, other):
             return step.format(name) + found[0], found[1]
     return None
+
+
+def _keeps_class(was: type, now: type) -> bool:
+    # A validator may narrow a pydantic dataclass to a subclass, as pydantic itself would.
+    return was is now or (issubclass(now, was) and is_pydantic_dataclass(was))
 
 
 def _type_name(value: object) -> str:
