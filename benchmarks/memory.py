@@ -5,6 +5,8 @@ The worker is killed when its resident memory reaches the cap, as it would be in
 
 import argparse
 import asyncio
+import base64
+import os
 import time
 
 import psutil
@@ -58,8 +60,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/memory", description=__doc__)
     parser.add_argument("--only", action="append", choices=LOADS, help="all the loads by default")
     parser.add_argument("--cap", type=int, default=1024, help="in MiB; 1,024 by default")
+    parser.add_argument("--encrypt", action="store_true", help="encrypt every payload")
     options = parser.parse_args()
     clear_settings()
+    if options.encrypt:
+        os.environ["DW_PAYLOAD_CODEC"] = "driftway.extras.encryption:Encryption"
+        os.environ["DW_PAYLOAD_KEYS"] = base64.b64encode(os.urandom(32)).decode()
     verdicts = []
     for name in options.only or LOADS:
         with LocalServers() as servers:

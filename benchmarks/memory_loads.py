@@ -9,7 +9,7 @@ import asyncpg
 from benchmarks.support import expect
 from driftway.client import Client
 from driftway.model.events import ActivityCompleted
-from driftway.workflow import Workflow, activity, signal, wait_condition
+from driftway.workflow import Workflow, activity, child, signal, wait_condition
 
 LARGE = 2_000_000
 
@@ -41,6 +41,16 @@ class Download(Workflow):
 class Scatter(Workflow):
     async def handle(self, text: str, count: int) -> int:
         return sum(await asyncio.gather(*(length(text) for _ in range(count))))
+
+
+class Length(Workflow):
+    async def handle(self, text: str) -> int:
+        return len(text)
+
+
+class ScatterChildren(Workflow):
+    async def handle(self, text: str, count: int) -> int:
+        return sum(await asyncio.gather(*(child(Length, text) for _ in range(count))))
 
 
 class Keep(Workflow):
@@ -80,14 +90,19 @@ async def cached_runs(client: Client) -> None:
     expect(set(await asyncio.gather(*(run.result() for run in runs))), {1000})
 
 
-async def large_turn(client: Client) -> None:
+async def large_turn(client: Client, workflow: type[Scatter | ScatterChildren] = Scatter) -> None:
     """One turn that starts 80 activities with 1.9 MB arguments, beside small runs"""
     text = '{"id":1,"t":"0123456789abcdef"}' * 51_000
-    large = asyncio.create_task((await client.start(Scatter, text, 80)).result())
+    large = asyncio.create_task((await client.start(workflow, text, 80)).result())
     while not large.done():
         expect(await (await client.start(Scatter, "small", 3)).result(), 15)
         await asyncio.wait([large], timeout=0.1)
     expect(large.result(), 80 * len(text))
+
+
+async def large_children(client: Client) -> None:
+    """One turn that starts 80 children with 1.9 MB arguments, beside small runs"""
+    await large_turn(client, ScatterChildren)
 
 
 async def messages(client: Client) -> None:
@@ -102,5 +117,6 @@ async def messages(client: Client) -> None:
 
 
 LOADS: dict[str, Callable[[Client], Awaitable[None]]] = {
-    load.__name__: load for load in (large_results, fan_out, cached_runs, large_turn, messages)
+    load.__name__: load
+    for load in (large_results, fan_out, cached_runs, large_turn, large_children, messages)
 }

@@ -1,12 +1,13 @@
 """Large messages and many queues stay within what Redis allows."""
 
 import asyncio
+import time
 
 import pytest
 
 from driftway.client import Client, UsageError
 from driftway.routing import channels, keys
-from driftway.routing.connection import RedisConnection, RedisServer
+from driftway.routing.connection import REPLY_SECONDS, RedisConnection, RedisServer
 from driftway.routing.listener import Listener
 from driftway.routing.messages import QueryResponse, ResultPush, encode
 from driftway.routing.publisher import Publisher
@@ -91,3 +92,11 @@ def test_a_malformed_sentinel_url_is_refused_without_its_password(space, rest):
     with pytest.raises(UsageError, match="host:port/service") as refusal:
         RedisConnection(RedisServer(Client(**space.options | {"redis_url": url}).settings))
     assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.long
+async def test_a_request_survives_an_event_loop_that_is_blocked_past_its_timeout(space):
+    async with RedisConnection(RedisServer(space.client().settings)) as connection:
+        await connection.open()
+        asyncio.get_running_loop().call_soon(time.sleep, REPLY_SECONDS + 0.5)
+        assert await connection.request([("PING",)]) == [b"PONG"]

@@ -8,12 +8,13 @@ import pytest
 from driftway.model.errors import UsageError
 from driftway.model.events import ActivityCompleted, InboxPageRead
 from driftway.model.limits import MIB
+from driftway.store import staging
+from driftway.store.writes import turns
 from driftway.worker import memory_limit
 from driftway.worker.activities.result_gate import GatedCall, ResultGate
 from driftway.worker.memory_budget import DEFAULT_BYTES, MemoryBudget
 from driftway.worker.workflows import cache as run_cache
-from driftway.worker.workflows import commit_plan
-from driftway.workflow import Workflow, activity, current_activity, signal, wait_condition
+from driftway.workflow import Workflow, activity, child, current_activity, signal, wait_condition
 from tests.space import until
 from tests.worker import flows
 
@@ -157,15 +158,22 @@ class Scatter(Workflow):
         return list(await asyncio.gather(*map(echo, texts)))
 
 
+class ScatterChildren(Workflow):
+    async def handle(self, texts: list[str]) -> list[list[tuple[str, dict[str, str]]]]:
+        return list(await asyncio.gather(*(child(Scatter, [text]) for text in texts)))
+
+
 @pytest.mark.parametrize("headers", [{}, {"tenant": "é}"}])
-async def test_a_large_turn_gives_each_activity_its_own_arguments(
-    space, client, monkeypatch, headers
-):
-    monkeypatch.setattr(commit_plan, "BATCH_BYTES", 0)
+async def test_a_large_turn_gives_each_step_its_own_arguments(space, client, monkeypatch, headers):
+    monkeypatch.setattr(turns, "STAGED_TURN_BYTES", 0)
+    monkeypatch.setattr(staging, "PIECE_CHARACTERS", 7)
     texts = ["plain", "nul \0", '{"type":"ActivityScheduled","step":1}', "é😀\\"]
-    async with space.worker(Scatter, echo):
+    async with space.worker(Scatter, ScatterChildren, echo):
         run = await client.start(Scatter, texts, headers=headers)
         assert await run.result(timeout=30) == [(text, headers) for text in texts]
+        run = await client.start(ScatterChildren, texts, headers=headers)
+        assert await run.result(timeout=30) == [[(text, headers)] for text in texts]
+    assert await space.sql("SELECT FROM driftway.staged_texts") == []
 
 
 SHARED = [str(n) for n in range(50_000)]

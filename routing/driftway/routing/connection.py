@@ -27,6 +27,12 @@ REPLY_SECONDS = 2.0
 LONGEST_PAUSE = 1.0
 _SHORTEST_PAUSE = 0.1
 _QUIET_SECONDS = 5.0
+_LATE_SECONDS = 0.25
+"""A timeout that is noticed this late shows that the event loop was blocked."""
+
+
+class _LoopBlockedError(UnavailableError):
+    """A request timed out while this process was too busy to read the reply. It is no outage."""
 
 
 class RedisServer:
@@ -138,8 +144,9 @@ class RedisServer:
             self._deadlines.remove(deadline)
 
     def failed(self, error: UnavailableError) -> None:
-        self._failed_at = time.monotonic()
-        self._outage.began(error)
+        if not isinstance(error, _LoopBlockedError):
+            self._failed_at = time.monotonic()
+            self._outage.began(error)
 
     def worked(self) -> None:
         # A server that is out of memory refuses only some commands. Count that as one outage.
@@ -222,6 +229,7 @@ class RedisConnection:
         server, connection, replies = self.server, self._connection, []
         if connection is None or self._generation != server.generation:
             raise self.unavailable(ConnectionError("the connection was lost"))
+        late_at = time.monotonic() + limit + _LATE_SECONDS
         try:
             async with asyncio.timeout(limit) as deadline:
                 with server.expiring_on_move(deadline):
@@ -236,7 +244,11 @@ class RedisConnection:
                         except self._response_error as refusal:
                             replies.append(refusal)
         except self._connection_errors as error:
+            late = isinstance(error, TimeoutError) and time.monotonic() > late_at
             await self.close()
+            if late:
+                self._timed_out = False  # So `request` sends the commands again.
+                raise _LoopBlockedError(str(self.unavailable(error))) from None
             cause: Exception = error
             if self._generation != server.generation:
                 cause = ConnectionError("the primary has changed")

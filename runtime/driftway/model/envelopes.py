@@ -12,7 +12,8 @@ The `outline` is the event with the user's data redacted, for readers that have 
 
 import hashlib
 import re
-from base64 import b64decode, b64encode
+from base64 import b64encode
+from binascii import a2b_base64
 from collections.abc import Callable
 from typing import Any, Final, Protocol, TypeVar, runtime_checkable
 
@@ -136,7 +137,7 @@ class PayloadEnvelope:
         if not _ENVELOPE_START.match(text):
             return text
         before, _, sealed, after = _split(text)
-        return before + self._decode(sealed).decode() + after
+        return f"{before}{self._decode(sealed).decode()}{after}"
 
     def write_value(self, data: bytes) -> str:
         """Return the text to store for a payload outside any event, such as saved progress."""
@@ -150,10 +151,12 @@ class PayloadEnvelope:
         )
 
     def _wrap(self, value: object) -> str:
-        text, redacted = to_text(value), to_text(redact(value))
-        if text == redacted:
-            return text
-        return f"{_HEAD}{redacted}{_MIDDLE}{self._encode(text.encode())}{_TAIL}"
+        data, redacted = to_text(value).encode(), to_text(redact(value))
+        if data == redacted.encode():
+            return redacted
+        sealed = self._encode(data)
+        del data  # A turn can be hundreds of megabytes, so few copies may exist at once.
+        return f"{_HEAD}{redacted}{_MIDDLE}{sealed}{_TAIL}"
 
     def _encode(self, data: bytes) -> str:
         assert self.codec is not None
@@ -171,7 +174,7 @@ class PayloadEnvelope:
                 "Cannot decode a payload: this process has no codec. Set DW_PAYLOAD_CODEC."
             )
         try:
-            data = self.codec.decode(b64decode(sealed))
+            data = self.codec.decode(a2b_base64(sealed))  # b64decode would copy the text first.
             msgspec.json.decode(data.decode(), type=Raw)  # A wrong key may produce garbage.
         except Exception as error:
             raise SealedError(

@@ -22,6 +22,7 @@ from driftway.store.drivers import Driver, sqlstate_of
 from driftway.store.pool import ConnectionPool
 from driftway.store.routines import RoutineSet, current_routines
 from driftway.store.sessions import LOCAL_SETTINGS, ConnectError, Connection, Failure, cause_of
+from driftway.store.staging import CLEAR, STAGE, StagedTexts
 
 STATEMENT_SECONDS = 30
 """By default, a statement with no reply after this long is taken to have lost its connection."""
@@ -165,25 +166,34 @@ class Database:
         )
 
     async def _fetch_once(
-        self, statement: str, args: tuple[Any, ...], timeout: float, resent_write: bool
+        self,
+        statement: str,
+        args: tuple[Any, ...],
+        timeout: float,
+        resent_write: bool,
+        staged: StagedTexts | None,
     ) -> list[Any]:
         connections = self._connections
         session, reusable = await connections.acquire(), True
         connection = session.connection
         try:
-            if session.needs_local_settings or self._defaults_changed or resent_write:
+            if session.needs_local_settings or self._defaults_changed or resent_write or staged:
                 reusable = False
                 await connection.execute(_BEGIN, timeout=timeout)
                 if resent_write:
                     await connection.execute(self.qualify(_AWAIT_STANDBYS), timeout=timeout)
                 try:
+                    if staged:
+                        stage = self.qualify(STAGE)
+                        await connection.executemany(stage, staged.pieces(), timeout=timeout)
                     rows: list[Any] = await connection.fetch(statement, *args, timeout=timeout)
                 except asyncpg.PostgresError as error:
                     if not isinstance(error, _CONNECTION_ERRORS):
                         await connection.execute("ROLLBACK", timeout=timeout)
                         reusable = True
                     raise
-                await connection.execute("COMMIT", timeout=timeout)
+                commit = self.qualify(f"{CLEAR}; COMMIT") if staged else "COMMIT"
+                await connection.execute(commit, timeout=timeout)
                 reusable = True
             else:
                 rows = await connection.fetch(statement, *args, timeout=timeout)
@@ -206,7 +216,12 @@ class Database:
         return rows
 
     async def fetch(
-        self, statement: str, *args: Any, may_split: bool = False, payloads: bool = False
+        self,
+        statement: str,
+        *args: Any,
+        may_split: bool = False,
+        payloads: bool = False,
+        staged: StagedTexts | None = None,
     ) -> list[Any]:
         """Run one statement as its own transaction, and return its rows.
 
@@ -221,7 +236,7 @@ class Database:
         if payloads and self.envelope.codec is None:
             statement = _IF_PLAINTEXT_IS_ALLOWED.format(statement)
         try:
-            return await self._fetch(self.qualify(statement), args, may_split)
+            return await self._fetch(self.qualify(statement), args, may_split, staged)
         except Exception as error:  # In an application's transaction, any driver may raise.
             code = sqlstate_of(error)
             if code == asyncpg.UndefinedFunctionError.sqlstate and self.routines.hash in str(error):
@@ -234,12 +249,17 @@ class Database:
                 "workers. For a gradual change, run `dw db:plaintext allow`."
             ) from None
 
-    async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
+    async def _fetch(
+        self, statement: str, args: tuple[Any, ...], may_split: bool, staged: StagedTexts | None
+    ) -> list[Any]:
         deadline, pause, timeout = math.inf, _FIRST_PAUSE, self._timeout
+        extra_seconds = staged.extra_seconds if staged else 0
         resent_write = False
         while True:
             try:
-                rows = await self._fetch_once(statement, args, timeout, resent_write)
+                rows = await self._fetch_once(
+                    statement, args, timeout + extra_seconds, resent_write, staged
+                )
             except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
                 deadline = min(deadline, time.monotonic() + self.retry_seconds)
                 if may_split or time.monotonic() > deadline:
@@ -267,10 +287,12 @@ class Database:
                 deadline = min(deadline, time.monotonic() + patience)
                 if time.monotonic() >= deadline:
                     raise self._unavailable(error) from None
-                if timed_out := isinstance(error, TimeoutError):
+                if isinstance(error, TimeoutError):
+                    if not self._outage.ongoing:
+                        log().warning("Postgres did not answer in time; retrying", seconds=timeout)
                     timeout = min(timeout * 2, _MAX_STATEMENT_SECONDS)
-                # One or two stale connections are not an outage.
-                if timed_out or failures or pause > 0.05:
+                # One or two stale connections or slow statements are not an outage.
+                if failures or pause > 0.05:
                     self._outage.began(self._unavailable(error))
             else:
                 self._reached = True
@@ -343,5 +365,8 @@ class Transaction(Database):
         self.envelope = database.envelope
         self._connection = connection
 
-    async def _fetch(self, statement: str, args: tuple[Any, ...], may_split: bool) -> list[Any]:
+    async def _fetch(
+        self, statement: str, args: tuple[Any, ...], may_split: bool, staged: StagedTexts | None
+    ) -> list[Any]:
+        assert staged is None
         return await self._connection.fetch(statement, *args)

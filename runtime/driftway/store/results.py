@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from driftway.model.events import to_text
 from driftway.store.database import Database
+from driftway.store.staging import StagedTexts
 
 
 class RunReady(Struct, frozen=True, gc=False):
@@ -82,12 +83,19 @@ Row: TypeAlias = tuple[str, str, str, str, str]
 
 
 async def call(
-    database: Database, statement: str, *args: Any, may_split: bool = False, payloads: bool = False
+    database: Database,
+    statement: str,
+    *args: Any,
+    may_split: bool = False,
+    payloads: bool = False,
+    staged: StagedTexts | None = None,
 ) -> tuple[list[Row], list[Notification]]:
     """Call a routine. Return the rows that are for its caller to decode, and the notifications."""
     rows: list[Row] = []
     notifications: list[Notification] = []
-    for row in await database.fetch(statement, *args, may_split=may_split, payloads=payloads):
+    for row in await database.fetch(
+        statement, *args, may_split=may_split, payloads=payloads, staged=staged
+    ):
         kind, run, item, target, marker = row
         match kind:
             case "wake":
@@ -113,14 +121,19 @@ async def call_for_notifications(
 
 
 async def call_named(
-    database: Database, routine: str, arguments: dict[str, Any], *, may_split: bool = False
+    database: Database,
+    routine: str,
+    arguments: dict[str, Any],
+    *,
+    may_split: bool = False,
+    staged: StagedTexts | None = None,
 ) -> tuple[list[Row], list[Notification]]:
     """Like `call`, but pass each argument by the name of the routine's parameter.
 
     For a value from `array_literal`, add its type to the name: `_seqs::integer[]`.
     """
     statement = _named_statement(routine, tuple(arguments))
-    return await call(database, statement, *arguments.values(), may_split=may_split)
+    return await call(database, statement, *arguments.values(), may_split=may_split, staged=staged)
 
 
 @functools.cache

@@ -65,7 +65,7 @@ class Encryption:
             raise LookupError(f"it needs the key {id.hex()}, and this process has {self.identity}")
         try:
             return _cipher(self._keys[id], data[:_HEADER_BYTES]).decrypt(
-                _NONCE, data[_HEADER_BYTES:], None
+                _NONCE, memoryview(data)[_HEADER_BYTES:], None
             )
         except InvalidTag:
             raise ValueError("it has been altered") from None

@@ -24,8 +24,8 @@ BEGIN
             'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '
             'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_nestloop = off '
             'SET enable_mergejoin = off %s', _routine, CASE
-                -- A worker's other commits wait behind this one, so it soon gives up and is split.
-                WHEN _name IN ('commit_turns', 'start_children') THEN 'SET lock_timeout = 250'
+                -- Other runs' writes wait behind these batches, so they soon give up and are split.
+                WHEN _name IN ('commit_turns', 'start_children', 'finish_tasks') THEN 'SET lock_timeout = 250'
                 WHEN _name IN ('lock_runs', 'lock_with_related') THEN ''  -- As their caller has it.
                 ELSE 'SET lock_timeout = 2000' END);
     END LOOP;

@@ -26,9 +26,12 @@ from driftway.store.results import (
     columns,
     runs_of,
 )
+from driftway.store.staging import StagedTexts
 
 HISTORY_PAGE_BYTES = 32 * MIB
 """The history that one load returns, shared equally among its runs."""
+STAGED_TURN_BYTES = 16 * MIB
+"""A larger turn's texts are sent ahead of its commit, in pieces."""
 
 
 class LoadRequest(Struct, frozen=True, gc=False):
@@ -235,8 +238,6 @@ class Extras(Struct, omit_defaults=True):
     needs_finalize: list[str] = []
     """Closing runs that have a parent to notify, or steps that are still open."""
     continuations: list[Continuation] = []
-    calls_in_events: list[str] = []
-    """Runs whose new tasks' `call` is only the text that replaces their event's closing brace."""
 
 
 class Commit(Struct, gc=False):
@@ -353,10 +354,33 @@ def _merge(parts: list[Extras]) -> str | None:
     return to_text(Extras(**merged))
 
 
+def _stage(turn: Commit, staged: StagedTexts) -> Commit:
+    """Return a copy of a turn, with its large texts moved to `staged`."""
+    assert turn.events is not None
+    if (extras := turn.extras) is not None:
+        extras = replace(
+            extras,
+            children=[
+                replace(child, start=staged.add(f"{turn.run}/{child.step}", child.start))
+                for child in extras.children
+            ],
+            sends=[
+                replace(send, body=staged.add(f"{turn.run}/{send.step}", send.body))
+                for send in extras.sends
+            ],
+        )
+    tasks = [replace(task, call=staged.add(task.key, task.call)) for task in turn.tasks]
+    return replace(turn, events=staged.add(turn.run, turn.events), tasks=tasks, extras=extras)
+
+
 async def commit(
     database: Database, worker: str, commits: Sequence[Commit]
 ) -> CommitResult | LeaseLost:
     """Commit turns of several runs in one statement. Each turn is fenced by its own `seq`."""
+    staged = None
+    if large := {turn.run for turn in commits if len(turn.events or "") > STAGED_TURN_BYTES}:
+        staged = StagedTexts()
+        commits = [_stage(turn, staged) if turn.run in large else turn for turn in commits]
     tasks = [task for turn in commits for task in turn.tasks]
     arguments = {
         "_worker": worker,
@@ -395,7 +419,7 @@ async def commit(
         "_extras": _merge([turn.extras for turn in commits if turn.extras is not None]),
     }
     rows, notifications = await call_named(
-        database, "driftway.commit_turns", arguments, may_split=True
+        database, "driftway.commit_turns", arguments, may_split=True, staged=staged
     )
     outcomes = dict.fromkeys([turn.run for turn in commits], TurnOutcome.COMMITTED)
     withheld, marker_retired, routed = set(), False, {}

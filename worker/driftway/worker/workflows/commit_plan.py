@@ -10,7 +10,6 @@ from driftway.model.failures import Failure
 from driftway.model.ids import new_id, new_turn_id, run_id_of, task_key
 from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES, UNREAD_MESSAGES
 from driftway.model.status import status_after
-from driftway.store.batcher import BATCH_BYTES
 from driftway.store.writes import turns as t
 from driftway.store.writes.runs import closing_event, handler_label
 from driftway.store.writes.workers import WorkerInfo
@@ -127,17 +126,13 @@ def plan(
         adopted=adopted,
     )
     runnable: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
-    # Sending a statement takes several copies of it, so a large turn must not repeat its arguments.
-    # Postgres takes them from the events instead, which it can do only if there is no codec.
-    calls_in_events = text is not None and len(text) > BATCH_BYTES and encode is e.to_text
-    encode_call = _call_ending if calls_in_events else encode
     updates: set[str] = set()
     for event in events:
         if type(event) in _HISTORY_ONLY:
             continue
         if type(event) is e.ActivityScheduled:
             if not execution.closed:
-                task, _ = runnable[event.step] = _add_task(commit, cached, event, encode_call)
+                task, _ = runnable[event.step] = _add_task(commit, cached, event, encode)
                 # A step that this worker could take is in its service. Postgres decides the rest.
                 if event.stub or task.queue not in worker.queues:
                     del runnable[event.step]
@@ -172,16 +167,7 @@ def plan(
         _extras(commit).replies.append(t.NewReply(row.id, reply.id, encode(reply)))
     if execution.closed:
         _close(commit, cached, events[-1], encode)
-    if calls_in_events and commit.tasks:
-        _extras(commit).calls_in_events.append(row.id)
-        return commit, []
     return commit, list(runnable.values())
-
-
-def _call_ending(call: object) -> str:
-    """Return the text that turns a call's event, without its closing brace, into its task's."""
-    assert isinstance(call, e.ActivityScheduled)
-    return "}" if call.headers is None else f',"headers":{e.to_text(call.headers)}}}'
 
 
 def _check_length(cached: CachedRun, added: int) -> None:

@@ -73,13 +73,29 @@ CREATE TABLE driftway.queue_markers (
 );
 INSERT INTO driftway.queue_markers
 SELECT queue, marker, max(started_at) FROM driftway.workers, unnest(queues) queue GROUP BY 1, 2;
+
+-- The texts of a large commit, in pieces. The transaction that inserts them also deletes them.
+CREATE UNLOGGED TABLE driftway.staged_texts (
+    xact xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    name text COLLATE "C" NOT NULL,
+    n integer NOT NULL,
+    piece text NOT NULL,
+    PRIMARY KEY (xact, name, n)
+);
+ALTER TABLE driftway.staged_texts ALTER piece SET STORAGE EXTERNAL;
+
+-- A role that was granted the existing tables needs the new ones too.
 DO $$
 DECLARE
     _grant record;
 BEGIN
-    FOR _grant IN SELECT a.* FROM pg_class c, aclexplode(c.relacl) a
-                  WHERE c.oid = 'driftway.workers'::regclass LOOP
-        EXECUTE format('GRANT %s ON driftway.queue_markers TO %s', _grant.privilege_type,
+    FOR _grant IN
+        SELECT t.added, a.* FROM (VALUES
+            ('driftway.ended_leases', 'driftway.workers'), ('driftway.queue_markers', 'driftway.workers'),
+            ('driftway.deferred_deliveries', 'driftway.inbox'), ('driftway.staged_texts', 'driftway.inbox')
+        ) t (added, model), pg_class c, aclexplode(c.relacl) a WHERE c.oid = t.model::regclass
+    LOOP
+        EXECUTE format('GRANT %s ON %s TO %s', _grant.privilege_type, _grant.added,
                        CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
     END LOOP;
 END $$;

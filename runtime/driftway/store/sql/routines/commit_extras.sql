@@ -21,8 +21,8 @@ BEGIN
         INSERT INTO driftway.runs (
             id, workflow_id, type, queue, marker, start, started_at, due_at, deadline,
             parent, parent_generation, parent_step, parent_workflow_id, on_parent_close)
-        SELECT id, workflow_id, type, queue, marker, start, _now, _now + driftway.delivery_grace(),
-               _now + make_interval(secs => timeout),
+        SELECT id, workflow_id, type, queue, marker, driftway.unstage(start, run || '/' || step),
+               _now, _now + driftway.delivery_grace(), _now + make_interval(secs => timeout),
                run, generation, step, parent_workflow_id, on_parent_close
         FROM child ORDER BY workflow_id COLLATE "C", step
         ON CONFLICT DO NOTHING

@@ -32,7 +32,8 @@ DECLARE
 BEGIN
     SELECT array_agg(run) AS runs, array_agg(generation) AS generations, array_agg(step) AS steps,
            array_agg(workflow_id) AS workflow_ids, array_agg(target) AS targets,
-           array_agg(id) AS ids, array_agg(body) AS bodies, array_agg(most_unread) AS most_unread,
+           array_agg(id) AS ids, array_agg(most_unread) AS most_unread,
+           array_agg(driftway.unstage(body, run || '/' || step)) AS bodies,
            array_agg(handler) AS handlers, array_agg(closing) AS closings
     INTO _batch FROM (
         SELECT * FROM json_to_recordset(_sends) j (

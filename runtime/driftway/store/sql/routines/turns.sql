@@ -208,7 +208,8 @@ BEGIN
                   t.status IS NOT NULL AS closed, t.read_to > t.read_from AS consumed
     ), recorded AS (
         INSERT INTO driftway.history (run_id, seq, worker, at, events, turn_id, sticky)
-        SELECT id, seq, _worker, to_timestamp(at), events, turn_id, id = ANY (_sticky)
+        SELECT id, seq, _worker, to_timestamp(at), driftway.unstage(events, id::text), turn_id,
+               id = ANY (_sticky)
         FROM applied WHERE events IS NOT NULL
     )
     SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE more),
@@ -252,8 +253,8 @@ BEGIN
     IF _task_keys <> '{}' THEN
         INSERT INTO driftway.tasks
             (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at)
-        SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name, t.call,
-               driftway.not_before(to_timestamp(t.deadline), _now),
+        SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name,
+               driftway.unstage(t.call, t.key), driftway.not_before(to_timestamp(t.deadline), _now),
                -- A task with a limit key never asks for a lease here.
                CASE WHEN t.leased AND NOT driftway.needs_permit(t.queue, '', _limited)
                     THEN _worker END,
@@ -263,20 +264,6 @@ BEGIN
                     _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
              t (id, key, generation, step, queue, marker, name, call, deadline, leased)
         WHERE t.id <> ALL (_conflicted);
-        -- A large turn sends its tasks' arguments only once, in its events. The step is read from
-        -- the text, because the JSON operators refuse a value that contains an escaped NUL.
-        IF _extras IS NOT NULL AND _extras -> 'calls_in_events' IS NOT NULL THEN
-            FOR _ordinal IN 1 .. cardinality(_ids) LOOP
-                CONTINUE WHEN _ids[_ordinal] <> ALL (_committed)
-                    OR NOT (_extras -> 'calls_in_events')::jsonb ? _ids[_ordinal]::text;
-                UPDATE driftway.tasks t SET call = left(e.event::text, -1) || t.call
-                FROM json_array_elements(_events[_ordinal]::json) e (event)
-                JOIN unnest(_task_runs, _task_keys, _task_steps) n (id, key, step)
-                  ON n.step = substring(left(e.event::text, 64)
-                                        FROM '^."type":"ActivityScheduled","step":([0-9]+)')::integer
-                WHERE n.id = _ids[_ordinal] AND t.key = ANY (_task_keys) AND t.key = n.key;
-            END LOOP;
-        END IF;
         -- Read the leases from the rows: the limits may have changed before a commit was resent.
         IF _limited && _task_queues OR _conflicted <> '{}' THEN
             RETURN QUERY SELECT 'withheld', NULL, t.key, NULL, NULL
