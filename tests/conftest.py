@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
@@ -27,6 +28,13 @@ def _no_real_servers():
             if name.startswith("DW_") and not name.startswith("DW_TEST_"):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell's background job ignores Ctrl-C, and the processes that tests start would too."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

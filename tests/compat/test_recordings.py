@@ -30,14 +30,29 @@ def test_recorded_histories_replay_with_the_same_arguments_and_fingerprints(fold
     )
 
 
-async def restore_and_migrate(space, folder):
+async def restore(space, folder):
     dump = gzip.decompress((folder / "database.sql.gz").read_bytes()).decode()
     database = space.database()
     async with database.connection() as connection:
         await connection.execute(dump.replace(NAMESPACE, space.namespace))
         connection.terminate()  # The dump has changed its settings.
     await database.close()
+
+
+async def restore_and_migrate(space, folder):
+    await restore(space, folder)
     await space.migrate()
+
+
+async def test_a_role_that_had_every_table_gets_those_that_migrating_adds(space):
+    await restore(space, Path(__file__).with_name("schema_10"))
+    role = f"user_{space.namespace}"
+    await space.sql(f"CREATE ROLE {role}")
+    await space.sql(f"GRANT SELECT, INSERT ON ALL TABLES IN SCHEMA {space.namespace} TO {role}")
+    await space.migrate()
+    missing = """SELECT relname FROM pg_class WHERE relnamespace = $1::text::regnamespace
+                 AND relkind = 'r' AND NOT has_table_privilege($2::name, oid, 'INSERT')"""
+    assert await space.sql(missing, space.namespace, role) == []
 
 
 @every_recording

@@ -26,4 +26,5 @@ def test_ids_made_a_microsecond_apart_sort_in_order(monkeypatch):
 
 def test_ids_that_replay_derives_never_change():
     assert ordered_id(1.5, bytes(range(1, 33))) == "00000000-05dc-7010-8203-040506070809"
-    assert [run_id_of("c", 0), run_id_of("c", 2), task_key("c.2", 3)] == ["c", "c.2", "c.2:3"]
+    assert [run_id_of("c", 0), run_id_of("c", 2)] == ["c", "c.2"]
+    assert [task_key("c", 2, 3, None), task_key("c", 2, 3, 42)] == ["c.2:3", "c.0000000042:3"]

@@ -133,8 +133,8 @@ async def test_no_run_gets_a_retired_marker_and_its_streams_stay_gone(space, cli
     async with space.worker(flows, compatibility="old"), space.client(compatibility="old") as stale:
         with space.redis() as server:
             pattern = f"{space.namespace}:*:old"
-            await until(lambda: len(server.keys(pattern)) == 2)
-            assert await rollouts.retire("old") == 2
+            await until(lambda: len(server.keys(pattern)) == 3)
+            assert await rollouts.retire("old") == 3
             with pytest.raises(UsageError, match="is retired"):
                 await client.start(flows.Chain, 1, compatibility="old")
             for starter in (client, stale):

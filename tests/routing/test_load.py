@@ -86,10 +86,16 @@ async def test_a_worker_with_many_queues_holds_few_connections(space, client, ow
                 await until(lambda: connections() <= 5)
 
 
-@pytest.mark.parametrize("rest", ["", "/", "/main/one", "/main?no_such_option=1"])
-def test_a_malformed_sentinel_url_is_refused_without_its_password(space, rest):
+@pytest.mark.parametrize(
+    ("rest", "advice"),
+    [
+        *((rest, "host:port/service") for rest in ("", "/", "/main/one")),
+        ("/main?no_such_option=1", "'no_such_option'"),
+    ],
+)
+def test_a_malformed_sentinel_url_is_refused_without_its_password(space, rest, advice):
     url = f"redis+sentinel://:secret@127.0.0.1:1{rest}"
-    with pytest.raises(UsageError, match="host:port/service") as refusal:
+    with pytest.raises(UsageError, match=advice) as refusal:
         RedisConnection(RedisServer(Client(**space.options | {"redis_url": url}).settings))
     assert "secret" not in str(refusal.value)
 

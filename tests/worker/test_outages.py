@@ -15,7 +15,7 @@ import pytest
 from driftway.client import RunBlockedError
 from driftway.model.errors import SchemaError
 from driftway.model.ids import new_id
-from driftway.store import schema
+from driftway.store import pool, schema
 from driftway.store.writes import workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import worker as worker_module
@@ -71,6 +71,7 @@ async def test_connections_that_fall_silent_are_replaced_and_the_outage_is_logge
 ):
     caplog.set_level(logging.INFO, "driftway")
     monkeypatch.setattr(worker_module, "REPLY_TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(pool, "CONNECT_SECONDS", 1)
     url, socket = space.servers.database_url, ".s.PGSQL.5432"
     [host] = parse_qs(urlsplit(url).query).get("host", [""])
     if not host.startswith("/"):
@@ -83,6 +84,11 @@ async def test_connections_that_fall_silent_are_replaced_and_the_outage_is_logge
             await (await client.start(Chain, 1)).result()
             proxy.silence()
             assert await (await client.start(Chain, 3)).result(timeout=30) == 3
+            await until(lambda: "Postgres did not answer in time" in caplog.text)
+            proxy.flowing.clear()  # Now new connections get no answer either.
+            proxy.silence()
+            await until(lambda: "Postgres is unreachable" in caplog.text)
+            proxy.flowing.set()
             await until(lambda: "Postgres is reachable again" in caplog.text)
     # On a busy machine a slow reply is another outage, which must be logged once as well.
     logged = re.findall("Postgres is (unreachable|reachable again)", caplog.text)

@@ -215,7 +215,7 @@ async def test_a_run_only_meets_workers_that_serve_its_marker(space, client, dep
     await deploy(UNGUARDED, marker="build-b")
     await adopted.signal("decide")
     with space.redis() as server:  # The stream that a run came from proves nothing.
-        [stream] = server.keys(f"{space.namespace}:*:runs:build-b")
+        [stream] = await until(lambda: server.keys(f"{space.namespace}:*:runs:build-b"))
         server.xadd(stream, {"e": f'[["{adopted.id}"]]'})
     assert (await finish(await waiting(client)))[0] == NEW
 
