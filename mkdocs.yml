@@ -50,6 +50,7 @@ nav:
       - workflows.md
       - determinism.md
       - activities.md
+      - process-activities.md
       - messages.md
       - services.md
       - cancellation.md
@@ -63,6 +64,7 @@ nav:
       - flow-control.md
       - outside.md
       - transactions.md
+      - fastapi.md
       - encryption.md
       - interceptors.md
   - Operate:

@@ -62,12 +62,16 @@ def _values(module: ModuleType) -> list[object]:
 
 
 def _has_served(module: ModuleType) -> bool:
-    return any(is_served(value) or activity_methods(value) for value in _values(module))
+    return any(map(_is_or_has_served, _values(module)))
+
+
+def _is_or_has_served(value: object) -> bool:
+    return is_served(value) or bool(activity_methods(value))
 
 
 def _is_from_outside(value: object, package: ModuleType) -> bool:
     """Return whether this is a workflow or an activity that another package declares."""
-    if not is_served(value):
+    if not _is_or_has_served(value):
         return False
     name = getattr(inspect.unwrap(value.fn) if is_a(value, Activity) else value, "__module__", "")
     if name not in sys.modules or f"{name}.".startswith(f"{package.__name__}."):

@@ -5,7 +5,18 @@ import copy
 import functools
 from collections.abc import Awaitable, Callable, Collection
 from types import MethodType
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from msgspec.structs import asdict, replace
 
@@ -29,6 +40,8 @@ from driftway.workflow.stubs import refusal_for, refusing
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
+
+Executor = Literal["process"] | None
 
 _TIMEOUTS = ("timeout", "total_timeout", "heartbeat_timeout")
 
@@ -73,7 +86,10 @@ class Activity(Generic[P, R]):
         options: Options,
         aliases: Collection[str] = (),
         stub: bool = False,
+        executor: Executor = None,
     ) -> None:
+        if executor not in (None, "process"):
+            raise UsageError(f'executor is {executor!r}. Give "process", or leave it out.')
         if not callable(fn):
             raise DefinitionError("@activity goes on a function. To name one: @activity(name=...).")
         functools.update_wrapper(self, fn, updated=())
@@ -83,6 +99,7 @@ class Activity(Generic[P, R]):
         self.aliases = check_aliases(aliases, self.name, "activity name")
         """Earlier names, which histories and waiting tasks may still use."""
         self.is_async = is_async(fn)
+        self.executor = executor
         self.queue: str | None = None
         self.policy = DEFAULT_POLICY
         self.volatile = frozenset[str]()
@@ -238,6 +255,7 @@ def activity(
     name: str | None = None,
     aliases: Collection[str] = (),
     stub: bool = False,
+    executor: Executor = None,
     **options: Unpack[Options],
 ) -> _Decorator: ...
 def activity(
@@ -247,6 +265,7 @@ def activity(
     name: str | None = None,
     aliases: Collection[str] = (),
     stub: bool = False,
+    executor: Executor = None,
     **options: Unpack[Options],
 ) -> Any:
     """Declare a function or method, async or plain, as an activity: a step that may do any I/O.
@@ -258,6 +277,8 @@ def activity(
 
     With `stub=True`, the function only declares an activity that another service runs.
 
+    With `executor="process"`, it runs in a child process that is killed at a timeout or a cancel.
+
     ```python
     @activity(retry=Retry(max_attempts=5), timeout=30)
     async def reserve_slot(submission: Submission) -> Slot:
@@ -265,5 +286,5 @@ def activity(
     ```
     """
     if fn is None:
-        return lambda fn: Activity(fn, name, options, aliases, stub)
-    return Activity(fn, name, options, aliases, stub)
+        return lambda fn: Activity(fn, name, options, aliases, stub, executor)
+    return Activity(fn, name, options, aliases, stub, executor)

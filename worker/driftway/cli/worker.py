@@ -114,6 +114,15 @@ def worker(
         int,
         Option(envvar="DW_THREAD_SLOTS", min=1, metavar="N", help="Plain def activities at once."),
     ] = 64,
+    process_slots: Annotated[
+        int | None,
+        Option(
+            envvar="DW_PROCESS_SLOTS",
+            min=1,
+            metavar="N",
+            help="Activity processes at once; by default, the number of CPUs.",
+        ),
+    ] = None,
     queue_slots: Annotated[
         list[str] | None,
         Option(envvar="DW_QUEUE_SLOTS", metavar="NAME=N", help="Give a queue slots of its own."),
@@ -150,6 +159,7 @@ def worker(
         cache=cache,
         activity_slots=activity_slots,
         thread_slots=thread_slots,
+        process_slots=process_slots,
         drain=drain,
     )
     _serve(

@@ -26,6 +26,7 @@ class WorkerOptions(Struct, frozen=True, kw_only=True):
     cache: int | None = None
     activity_slots: int | None = None
     thread_slots: int | None = None
+    process_slots: int | None = None
     drain: float | None = None
 
 

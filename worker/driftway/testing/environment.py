@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -151,6 +152,11 @@ class WorkflowEnvironment:
                 app, activities=self._activities, lifespan=_shared(app.lifespan, deps)
             )
             self._compatibility = compatibility
+            if deps is not NO_DEPS:  # Another process could not see them.
+                for name, each in app.activities.items():
+                    if each.executor:
+                        self._activities[name] = copy.copy(each)
+                        self._activities[name].executor = None
             for activity, fake in (replace or {}).items():
                 self.replace(activity, fake)
             await self._serve(None)
@@ -170,6 +176,7 @@ class WorkflowEnvironment:
         self._activities |= dict.fromkeys((replacement.name, *replacement.aliases), replacement)
         replacement.fn = fake.fn if isinstance(fake, Activity) else fake
         replacement.is_async = is_async(replacement.fn)
+        replacement.executor = None  # Another process could not see the fake.
 
     async def now(self) -> datetime:
         """Return the environment's current time, which includes the time skipped."""
@@ -301,6 +308,8 @@ def _shared(real: Lifespan[Any] | None, deps: object) -> Lifespan[Any] | None:
             async with real.open() as deps:
                 yield deps
 
+    if real is not None:  # An activity process finds the real one through this.
+        functools.update_wrapper(shared, real, updated=())  # type: ignore[arg-type]
     return None if real is None and deps is NO_DEPS else Lifespan(shared)
 
 

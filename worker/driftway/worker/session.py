@@ -22,6 +22,7 @@ from driftway.store.locked_runs import skipping_locked
 from driftway.store.writes import quarantine, runs, unknown_input, workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker import lease
+from driftway.worker.activities.processes.pool import ProcessPool
 from driftway.worker.activities.worker import ActivityWorker
 from driftway.worker.clock import Clock
 from driftway.worker.dispatcher import Dispatcher
@@ -48,6 +49,7 @@ class WorkerLimits(Struct, frozen=True, kw_only=True):
     cache: int
     activity_slots: int
     thread_slots: int
+    process_slots: int
     queue_slots: dict[str, int]
     drain: float
     memory: MemoryBudget
@@ -70,6 +72,7 @@ class WorkerSession:
         meter: Meter | None,
         token_secret: bytes,
         resources: Resources,
+        processes: ProcessPool,
     ) -> None:
         self._worker = worker
         self._settings = settings
@@ -97,8 +100,10 @@ class WorkerSession:
             meter=meter,
             token_secret=token_secret,
             resources=resources,
+            processes=processes,
             async_slots=limits.activity_slots,
             thread_slots=limits.thread_slots,
+            process_slots=limits.process_slots,
             queue_slots=limits.queue_slots,
             memory=limits.memory,
         )

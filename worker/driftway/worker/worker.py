@@ -32,6 +32,8 @@ from driftway.store import plaintext, schema
 from driftway.store.database import Database
 from driftway.store.writes import async_completion, contracts, workers
 from driftway.store.writes.workers import WorkerInfo
+from driftway.worker.activities.processes import references, setup
+from driftway.worker.activities.processes.pool import ProcessPool
 from driftway.worker.activities.resources import WorkerResources, open_resources
 from driftway.worker.forks import default_signals_in_forks
 from driftway.worker.memory_budget import MemoryBudget
@@ -65,6 +67,8 @@ class Worker:
       as `"2GiB"`. By default, half of the container's limit, or 512 MiB if there is none.
     - `cache`: how many runs are kept in memory between their turns.
     - `activity_slots`, `thread_slots`: how many async and plain activities run at once.
+    - `process_slots`: how many activities with `executor="process"` run at once. By default, the
+      number of CPUs.
     - `queue_slots`: gives the named queues slots of their own.
     - `drain`: how long running activities get to finish when the worker stops.
     - `meter`: collects metrics. `dw worker` passes one when it exports them.
@@ -89,6 +93,7 @@ class Worker:
         cache: int = 10_000,
         activity_slots: int = 1000,
         thread_slots: int = 64,
+        process_slots: int | None = None,
         queue_slots: Mapping[str, int] | None = None,
         drain: Duration = 25,
         meter: Meter | None = None,
@@ -113,6 +118,11 @@ class Worker:
             cache=_count(cache, "cache", 0),
             activity_slots=_count(activity_slots, "activity_slots", 1),
             thread_slots=_count(thread_slots, "thread_slots", 1),
+            process_slots=_count(
+                (os.cpu_count() or 1) if process_slots is None else process_slots,
+                "process_slots",
+                1,
+            ),
             queue_slots=_check_queue_slots(queue_slots or {}, self.queues),
             drain=check_duration(drain, "drain", allow_zero=True),
             memory=MemoryBudget.of(memory),
@@ -135,12 +145,19 @@ class Worker:
             ready.cancel()
         if running.done():
             running.result()
+        running.add_done_callback(_log_failure)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         self.stop()
         if self._background is not None:
             await self._background
+
+    async def wait(self) -> None:
+        """Inside `async with`, return when the worker has stopped, or raise why it failed."""
+        if self._background is not None:
+            await asyncio.wait([self._background])
+            self._background.result()
 
     def stop(self) -> None:
         """Take no more work, let running activities finish or hand them back, and end `run`.
@@ -158,6 +175,7 @@ class Worker:
         asyncio.run(Worker(orders).run())
         ```
         """
+        references.refuse_worker_during_import()
         database = Database(
             self.settings, retry_seconds=math.inf, timeout=REPLY_TIMEOUT_SECONDS, primary_only=True
         )
@@ -181,6 +199,19 @@ class Worker:
             database, self.app.workflows.values(), self.settings.compatibility
         )
         token_secret = await async_completion.secret(database)
+        processes = ProcessPool(
+            setup.describe(self.app, self.settings), token_secret, self._stopping
+        )
+        async with processes.running():
+            await self._run_sessions(database, token_secret, resources, processes)
+
+    async def _run_sessions(
+        self,
+        database: Database,
+        token_secret: bytes,
+        resources: WorkerResources,
+        processes: ProcessPool,
+    ) -> None:
         while not self._stopping.is_set():
             if self._session is not None:
                 await self._session.retract_crash()  # Its shutdown may have run out of time.
@@ -196,6 +227,7 @@ class Worker:
                 self._meter,
                 token_secret,
                 resources,
+                processes,
             )
             try:
                 with default_signals_in_forks():
@@ -257,6 +289,12 @@ class Worker:
             activities=len(self.app.activities),
             memory_mib=self._limits.memory.total // MIB,
         )
+
+
+def _log_failure(running: asyncio.Task[None]) -> None:
+    """`async with` raises the error only at its end, which may be days later."""
+    if not running.cancelled() and (error := running.exception()) is not None:
+        log().error("The worker has failed", exc_info=error)
 
 
 def app_of(served: Sequence[Any]) -> App:

@@ -22,6 +22,8 @@ from driftway.model.failures import ApplicationError, failure_of, retry_delay_of
 from driftway.model.interceptors import ActivityCall, InterceptorChain
 from driftway.worker.activities.django_connections import AsyncOrmCalls, run_in_thread
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
+from driftway.worker.activities.processes.pool import ProcessPool, RaisedInProcess, StartupClock
+from driftway.worker.activities.processes.protocol import Completed, Failed
 from driftway.worker.activities.result_gate import GatedCall
 from driftway.worker.activities.slots import SlotPool
 from driftway.workflow import Activity
@@ -54,6 +56,7 @@ class ActivityTask:
         "_last_heartbeat",
         "_reserved_bytes",
         "_result_bytes",
+        "_startup",
         "_timer",
         "activity",
         "attempt",
@@ -119,6 +122,7 @@ class ActivityTask:
         self._result_bytes = 0
         self._gated = GatedCall(pool.results, call.name)
         self._credit: TimeoutCredit | None = None
+        self._startup: StartupClock | None = None
         self._last_heartbeat = 0.0, 0.0
         """The time of the last heartbeat seen, and the timeout credit that accrued before it."""
         self._cancellable: asyncio.Task[Any] | None = None
@@ -162,6 +166,7 @@ class ActivityTask:
         self,
         now: Callable[[], float],
         threads: anyio.CapacityLimiter,
+        processes: ProcessPool,
         loop_lag: LoopLag,
         on_end: Callable[["ActivityTask"], None],
         interceptors: InterceptorChain | None,
@@ -182,7 +187,11 @@ class ActivityTask:
             if attempt.cancelled:
                 raise asyncio.CancelledError
             if interceptors is not None:
-                result = self._encode(await self._call_intercepted(interceptors, threads))
+                result = self._encode(
+                    await self._call_intercepted(interceptors, threads, processes)
+                )
+            elif activity.executor == "process":
+                result = await self._call_in_process(processes, self.call.args, self.call.keywords)
             elif activity.is_async:
                 self._cancellable = asyncio.current_task()
                 args, keywords = self._arguments()
@@ -249,11 +258,14 @@ class ActivityTask:
             raise _UnstorableResult(error) from None
 
     async def _call_intercepted(
-        self, interceptors: InterceptorChain, threads: anyio.CapacityLimiter
+        self, interceptors: InterceptorChain, threads: anyio.CapacityLimiter, processes: ProcessPool
     ) -> object:
         attempt, (args, keywords) = self.attempt, self._arguments()
         proceed = partial(self.activity.fn, *args, **keywords)
-        if self.activity.is_async:
+        if self.activity.executor == "process":
+            self._cancellable = asyncio.current_task()
+            proceed = partial(self._proceed_in_process, processes, args, keywords)
+        elif self.activity.is_async:
             self._cancellable = asyncio.current_task()
         else:
             proceed = partial(self._call_from_thread, args, keywords, threads)
@@ -262,6 +274,34 @@ class ActivityTask:
         )
         code = interceptors.activity(call, proceed)
         return await self._timed(code)
+
+    async def _call_in_process(self, processes: ProcessPool, args: Raw, keywords: Raw) -> Raw:
+        self._cancellable = asyncio.current_task()
+        self._startup = self._startup or StartupClock()
+        reply = await processes.call(
+            self.activity.name, args, keywords, self.attempt, self._startup
+        )
+        if isinstance(reply, Completed):
+            return Raw(reply.result)
+        if not isinstance(reply, Failed):
+            raise CompleteLater
+        error = RaisedInProcess(reply)
+        match reply.stage:
+            case "arguments":
+                raise _ArgumentMismatch(error)
+            case "progress":
+                raise UnreadableProgressError(error.failure.message)
+            case "result":
+                raise _UnstorableResult(error)
+            case "code":
+                raise error
+
+    async def _proceed_in_process(
+        self, processes: ProcessPool, args: list[Any], keywords: dict[str, Any]
+    ) -> object:
+        signature = self.activity.signature
+        result = await self._call_in_process(processes, *signature.encode_call(args, keywords))
+        return signature.result.decode(result)
 
     async def _call_from_thread(
         self, args: list[Any], keywords: dict[str, Any], threads: anyio.CapacityLimiter
@@ -293,6 +333,7 @@ class ActivityTask:
         clock, heartbeat_at = monotonic(), max(self.started_at, self.attempt.heartbeat_at)
         credited = 0.0 if self._credit is None else self._credit.seconds()
         credited += self._gated.held_seconds()
+        credited += 0.0 if self._startup is None else self._startup.seconds()
         if heartbeat_at != self._last_heartbeat[0]:
             # Loop lag since the last check may have come before or after this heartbeat. Assume
             # after, as far as it fits in the time since the heartbeat.
@@ -340,11 +381,14 @@ class ActivityTask:
         if delay is not None and not self.cancelled and now + delay < (self.deadline or math.inf):
             self.retry_delay = delay
         self.error = error
-        self.outcome = ActivityFailed(self.call.step, failure_of(error), number)
+        failure = error.failure if isinstance(error, RaisedInProcess) else failure_of(error)
+        self.outcome = ActivityFailed(self.call.step, failure, number)
 
 
 def _is_retryable(error: BaseException, non_retryable: Iterable[str]) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, RaisedInProcess):
+        names = set(error.classes)
     if isinstance(error, ApplicationError):
         if not error.retryable:
             return False

@@ -56,6 +56,11 @@ def _with_cleanup(fn: Callable[[], T]) -> T:
         _close_old_connections()
 
 
+def run_here(fn: Callable[[], T]) -> T:
+    """Run an activity's code on this thread, as an activity process does."""
+    return _with_cleanup(fn) if _is_set_up() else fn()
+
+
 async def run_in_thread(fn: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
     """Run a plain `def` activity's code in a thread."""
     if not _is_set_up():

@@ -13,6 +13,7 @@ from driftway.model.interceptors import InterceptorChain
 from driftway.model.log import log
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.loop_lag import LoopLag
+from driftway.worker.activities.processes.pool import ProcessPool
 from driftway.worker.activities.reporter import OutcomeReporter
 from driftway.worker.clock import Clock
 from driftway.worker.metrics import Meter
@@ -30,11 +31,13 @@ class ActivityExecutor:
         clock: Clock,
         interceptors: InterceptorChain | None,
         meter: Meter | None,
+        processes: ProcessPool,
     ) -> None:
         self._reporter = reporter
         self._clock = clock
         self._interceptors = interceptors
         self._meter = meter
+        self._processes = processes
         self._loop = asyncio.get_running_loop()
         self._loop_lag = LoopLag()
         self._threads = anyio.CapacityLimiter(math.inf)  # Slots already limit the threads.
@@ -57,7 +60,12 @@ class ActivityExecutor:
     async def _run(self, task: ActivityTask, on_stopped: Callable[[ActivityTask], None]) -> None:
         try:
             await task.perform(
-                self._clock.now, self._threads, self._loop_lag, self._on_end, self._interceptors
+                self._clock.now,
+                self._threads,
+                self._processes,
+                self._loop_lag,
+                self._on_end,
+                self._interceptors,
             )
         finally:
             del self.running[task]

@@ -79,22 +79,26 @@ def create_pools(
     queues: Sequence[str],
     async_slots: int,
     thread_slots: int,
+    process_slots: int,
     queue_slots: Mapping[str, int],
     max_bytes: int,
     available: asyncio.Event,
 ) -> list[SlotPool]:
-    """Create one pool for each queue in `queue_slots`, and two that the other queues share.
+    """Create one pool for each queue in `queue_slots`, and three that the other queues share.
 
-    One shared pool is for async activities and one for threaded ones. A pool that would serve
+    The shared pools are for async, threaded and process activities. A pool that would serve
     nothing is left out. The pools divide `max_bytes` equally. `available` is set whenever any pool
     regains capacity.
     """
     shared = [queue for queue in queues if queue not in queue_slots]
-    async_names = [name for name, activity in activities.items() if activity.is_async]
-    thread_names = [name for name, activity in activities.items() if not activity.is_async]
+    process_names = [name for name, activity in activities.items() if activity.executor]
+    in_worker = {name: activity for name, activity in activities.items() if not activity.executor}
+    async_names = [name for name, activity in in_worker.items() if activity.is_async]
+    thread_names = [name for name, activity in in_worker.items() if not activity.is_async]
     candidates = [
         ("async", shared, async_names, async_slots),
         ("threads", shared, thread_names, thread_slots),
+        ("processes", shared, process_names, process_slots),
         *((_QUEUE_POOL + q, [q], list(activities), size) for q, size in queue_slots.items()),
     ]
     pools = [(label, on, names, size) for label, on, names, size in candidates if on and names]

@@ -17,6 +17,7 @@ from driftway.worker.activities.claims import TaskClaimer
 from driftway.worker.activities.executor import ActivityExecutor
 from driftway.worker.activities.held_tasks import HeldTasks
 from driftway.worker.activities.permits import Permits
+from driftway.worker.activities.processes.pool import ProcessPool
 from driftway.worker.activities.reporter import OutcomeReporter
 from driftway.worker.activities.slots import create_pools
 from driftway.worker.clock import Clock
@@ -52,8 +53,10 @@ class ActivityWorker:
         meter: Meter | None,
         token_secret: bytes,
         resources: Resources,
+        processes: ProcessPool,
         async_slots: int,
         thread_slots: int,
+        process_slots: int,
         queue_slots: Mapping[str, int],
         memory: MemoryBudget,
     ) -> None:
@@ -71,13 +74,14 @@ class ActivityWorker:
             worker.queues,
             async_slots,
             thread_slots,
+            process_slots,
             queue_slots,
             memory.activities,
             available,
         )
         self._permits = Permits(database, worker.id, dispatcher, pools)
         self.reporter = OutcomeReporter(database, worker.id, dispatcher, self._held, memory.batch)
-        self._executor = ActivityExecutor(self.reporter, clock, interceptors, meter)
+        self._executor = ActivityExecutor(self.reporter, clock, interceptors, meter, processes)
         self.admission = Admission(
             activities,
             pools,
