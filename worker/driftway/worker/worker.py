@@ -149,8 +149,9 @@ class Worker:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self.stop()
         if self._background is not None:
+            if not self._background.done():  # Or else the request would stop the next `run`.
+                self.stop()
             await self._background
 
     async def wait(self) -> None:

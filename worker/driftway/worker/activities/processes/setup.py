@@ -74,7 +74,8 @@ def rebuild_app(setup: Setup) -> App:
     for module in setup.modules:
         resolve(module)
     activities = {name: resolve(reference) for name, reference in setup.activities.items()}
-    return App({}, activities, lifespan=setup.lifespan and resolve(setup.lifespan))
+    lifespan = None if setup.lifespan is None else resolve(setup.lifespan)
+    return App({}, activities, lifespan=lifespan)
 
 
 def rebuild_settings(setup: Setup) -> tuple[Settings, list[str]]:
