@@ -49,6 +49,7 @@ async def test_one_process_serves_many_calls_and_ends_with_its_worker(space, cli
 
         missing = await failure(client, flows.look_up, False)
         assert missing.type == "KeyError" and 'raise KeyError("sku")' in missing.traceback
+        assert 'raise KeyError("sku")' in caplog.text
         assert bytes((await failure(client, flows.look_up, True)).details) == b'{"code":51}'
         assert await result(client, flows.Meter.opened_in) == (pid, pid)
         assert await result(client, flows.hand_off, 5) == 5

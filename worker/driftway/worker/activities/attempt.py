@@ -290,7 +290,7 @@ class ActivityTask:
             case "arguments":
                 raise _ArgumentMismatch(error)
             case "progress":
-                raise UnreadableProgressError(error.failure.message)
+                raise UnreadableProgressError(str(error))
             case "result":
                 raise _UnstorableResult(error)
             case "code":
@@ -381,8 +381,7 @@ class ActivityTask:
         if delay is not None and not self.cancelled and now + delay < (self.deadline or math.inf):
             self.retry_delay = delay
         self.error = error
-        failure = error.failure if isinstance(error, RaisedInProcess) else failure_of(error)
-        self.outcome = ActivityFailed(self.call.step, failure, number)
+        self.outcome = ActivityFailed(self.call.step, failure_of(error), number)
 
 
 def _is_retryable(error: BaseException, non_retryable: Iterable[str]) -> bool:

@@ -9,8 +9,7 @@ import anyio
 import msgspec
 from msgspec import Raw
 
-from driftway.model.failures import ApplicationError, Failure
-from driftway.model.payloads.serializer import UNTYPED
+from driftway.model.failures import ApplicationError, CausedError, Failure
 from driftway.model.tokens import token_of
 from driftway.worker.activities.processes.process import ActivityProcess
 from driftway.worker.activities.processes.protocol import Call, Draining, Failed, Reply, Setup
@@ -24,15 +23,13 @@ class RaisedInProcess(ApplicationError):
     """Stands in the worker, and so for interceptors, for an exception in an activity process."""
 
     def __init__(self, reply: Failed) -> None:
-        failure = self.failure = msgspec.json.decode(reply.failure, type=Failure)
+        rebuilt = CausedError("", msgspec.json.decode(reply.failure, type=Failure)).cause
+        assert rebuilt is not None
+        super().__init__(str(rebuilt))
+        vars(self).update(vars(rebuilt))  # Its type, its details and the process's traceback.
+        self.__cause__ = rebuilt.__cause__
+        self.retry_after = reply.retry_after
         self.classes = reply.classes
-        super().__init__(
-            failure.message,
-            retryable=failure.retryable,
-            details=UNTYPED.decode(failure.details) if failure.details else None,
-            type=failure.type,
-            retry_after=reply.retry_after,
-        )
 
 
 class StartupClock:
