@@ -179,7 +179,12 @@ class Checker:
 
     def _check_agreement(self, row, events):
         """Check the values that a run passed on, which a replay does not compare."""
-        name, tokens, messages = row["workflow_id"], set(), []
+        name, tokens, earlier, messages = row["workflow_id"], set(), [], []
+
+        def compare(gave, expected):
+            odd = sorted(set(gave) ^ set(expected))
+            self._require(gave == expected, AGREES, name, f"{odd} differ in {gave}")
+
         for event in events:
             match event:
                 case e.ActivityCompleted():
@@ -190,13 +195,14 @@ class Checker:
                 case _ if row["type"] not in ("Mailbox", "Ledger"):
                     pass
                 case e.WorkflowStarted():
-                    messages += msgspec.json.decode(event.args)[0]
+                    earlier = msgspec.json.decode(event.args)[0]
                 case e.SignalReceived() | e.UpdateReceived():
                     messages += msgspec.json.decode(event.args)
+                case e.UpdateCompleted():
+                    reply = msgspec.json.decode(event.result)
+                    compare(reply, messages[: len(reply)])
                 case e.WorkflowCompleted():
-                    gave = msgspec.json.decode(event.result)
-                    odd = sorted(set(gave) ^ set(messages))
-                    self._require(gave == messages, AGREES, name, f"{odd} differ in {gave}")
+                    compare(msgspec.json.decode(event.result), earlier + messages)
 
     def _check_steps(self, row, turns):
         name, marker = row["workflow_id"], None

@@ -155,9 +155,10 @@ class Recipient(Workflow):
         self.received.append(message)
 
     @update
-    def echo(self, message: str) -> str:
+    def echo(self, message: str) -> list[str]:
+        """The reply puts this worker's copy of the run's state in history, for the checker."""
         self.received.append(message)
-        return message
+        return list(self.received)
 
 
 class Mailbox(Recipient):

@@ -176,7 +176,7 @@ class Load:
                 reply = await retrying(partial(call, handler, message, message_id=message))
             except (RunClosedError, RunBlockedError, RunNotFoundError):
                 return
-            if handler == "echo" and reply != message:
+            if handler == "echo" and reply[-1] != message:
                 self.wrong_replies.append(f"{run.id}: {message} was answered with {reply!r}")
             sent[message] = time.time()
             await asyncio.sleep(rng.random() * longest_pause)
