@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -26,6 +27,7 @@ from driftway.worker import Worker
 from driftway.workflow import Workflow
 
 TARGET = 0.5
+BATCH = 50
 TOKEN = secrets.token_hex()
 ORDER = {"order": 123456, "amount": 1250, "items": 3}
 
@@ -49,18 +51,19 @@ async def by_client(client: Client, ids: Iterator[str]) -> None:
         await client.start(Checkout, ORDER, id=id)
 
 
-async def by_http(port: int, ids: Iterator[str]) -> None:
+async def by_http(port: int, batch: int, ids: Iterator[str]) -> None:
     """Use one kept-alive connection. An HTTP library would take more CPU than the server does."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    path, end = ("runs", b"}") if batch == 1 else ("batch/runs", b"]}")
     head = (
-        f"POST /api/v1/runs HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {TOKEN}\r\n"
+        f"POST /api/v1/{path} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {TOKEN}\r\n"
         "Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
     ).encode()
-    for id in ids:
-        body = encode({"type": "Checkout", "args": [ORDER], "id": id})
+    while runs := [{"type": "Checkout", "args": [ORDER], "id": id} for id in islice(ids, batch)]:
+        body = encode(runs[0] if batch == 1 else {"runs": runs})
         writer.write(head % (len(body), body))
-        answer = await reader.readuntil(b"}")
-        assert answer.startswith(b"HTTP/1.1 201"), answer
+        answer = await reader.readuntil(end)
+        assert answer.count(b'{"id":') == len(runs), answer
     writer.close()
 
 
@@ -98,6 +101,7 @@ def console(servers: LocalServers) -> Iterator[tuple[int, psutil.Process]]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("DW_")}
     env |= {"DW_DATABASE_URL": servers.database_url, "DW_REDIS_URL": servers.redis_url}
     command = [sys.executable, "-m", "driftway.cli", "console", "--port", "0"]
+    command += ["--log-level", "warning"]
     env["DW_CONSOLE_TOKEN"] = TOKEN
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -109,6 +113,19 @@ def console(servers: LocalServers) -> Iterator[tuple[int, psutil.Process]]:
             server.terminate()
 
 
+def judge(callers: int, medians: dict[str, Figures]) -> dict[str, bool]:
+    """Print the figures, and return whether each way over HTTP meets the target."""
+    direct, verdicts = medians["client"], {}
+    for name, way in medians.items():
+        print(f"{callers:7} {name:8} {way.rate:9,.0f} {'':18}", *(f"{us:6.0f}" for us in way[1:]))
+        if way is not direct:
+            by_rate = way.rate / direct.rate
+            by_cpu = (direct.caller_us + direct.postgres_us) / (way.server_us + way.postgres_us)
+            verdict = f"{by_rate:.2f} of the client's rate, and {by_cpu:.2f} by CPU time"
+            verdicts[f"{callers} callers, {name}: {verdict}"] = min(by_rate, by_cpu) >= TARGET
+    return verdicts
+
+
 async def compare(servers: LocalServers, options: argparse.Namespace) -> dict[str, bool]:
     urls = {"database_url": servers.database_url, "redis_url": servers.redis_url}
     async with Worker(Checkout, **urls):
@@ -117,25 +134,24 @@ async def compare(servers: LocalServers, options: argparse.Namespace) -> dict[st
     print(f"{'callers':>7} {'through':8} {'starts/s':>9}  CPU us per start: caller server Postgres")
     async with Client(**urls) as client:
         with console(servers) as (port, server):
-            ways = {"client": partial(by_client, client), "HTTP": partial(by_http, port)}
             for callers in options.callers or (1, 10, 100):
+                # Each way has the same number of starts in flight.
+                ways = {
+                    "client": (partial(by_client, client), callers),
+                    "HTTP": (partial(by_http, port, 1), callers),
+                }
+                if callers >= BATCH:
+                    ways["batches"] = partial(by_http, port, BATCH), callers // BATCH
                 starts = min(options.starts, 500 * callers)
                 rounds = [
-                    [await measure(way, starts, callers, server, postgres) for way in ways.values()]
+                    [await measure(way, starts, n, server, postgres) for way, n in ways.values()]
                     for _ in range(1 + options.repeat)
                 ][1:]  # The first round opens the connections.
-                direct, http = (
-                    Figures(*map(statistics.median, zip(*each, strict=True)))
-                    for each in zip(*rounds, strict=True)
-                )
-                for name, (rate, *cpu) in zip(ways, (direct, http), strict=True):
-                    print(f"{callers:7} {name:8} {rate:9,.0f} {'':18}", *(f"{c:6.0f}" for c in cpu))
-                by_rate = http.rate / direct.rate
-                by_cpu = (direct.caller_us + direct.postgres_us) / (
-                    http.server_us + http.postgres_us
-                )
-                verdict = f"{by_rate:.2f} of the client's rate, and {by_cpu:.2f} by CPU time"
-                verdicts[f"{callers} callers: {verdict}"] = min(by_rate, by_cpu) >= TARGET
+                medians = {
+                    name: Figures(*map(statistics.median, zip(*each, strict=True)))
+                    for name, each in zip(ways, zip(*rounds, strict=True), strict=True)
+                }
+                verdicts |= judge(callers, medians)
     return verdicts
 
 

@@ -64,6 +64,16 @@ def test_a_start_with_an_idempotency_key_takes_effect_once(api):
     assert len(body_of(api.get("/runs?id=once"))["runs"]) == 3
 
 
+def test_each_start_of_a_batch_succeeds_or_fails_by_itself_and_once(api):
+    cart(api, "held")
+    runs = [{"type": "Cart"}, {"type": "Echo", "id": "held"}, {"type": "Echo", "args": [5]}]
+    for _ in range(2):
+        answer = api.post("/batch/runs", json={"runs": runs}, headers=key("batch"))
+        unfit, taken, started = body_of(answer)["results"]
+        assert (unfit["status"], taken["status"], started) == (422, 409, {"id": "batch-2"})
+    assert result(api, "/runs/batch-2") == 5
+
+
 def test_a_message_with_an_idempotency_key_is_delivered_once(api):
     both = {"type": "Cart", "args": ["ada"], "signal": "add", "signal_args": [ROPE]}
     for _ in range(2):

@@ -1,11 +1,14 @@
-"""The ASGI application: authenticate a request, find its route, and write the answer."""
+"""The ASGI application: authenticate a request, find its route, and write the answer.
+
+It speaks ASGI directly. Starlette's requests and responses would cost as much as a start does.
+"""
 
 import asyncio
 from urllib.parse import quote
 
+from msgspec import Struct
 from msgspec.json import encode
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from driftway.api import openapi
@@ -18,7 +21,21 @@ from driftway.client import Client, Schedule
 from driftway.model.errors import DriftwayError
 from driftway.model.log import log
 
-_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_JSON = (b"content-type", b"application/json")
+_NO_STORE = (b"cache-control", b"no-store")
+_FIXED_ROUTES = {(r.method, r.path[1:]): r for r in ROUTES if not r.parameters}
+
+
+class _Response(Struct, frozen=True, gc=False):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes = b""
+
+    async def write(self, send: Send) -> None:
+        length = [(b"content-length", b"%d" % len(self.body))] if self.body else []
+        headers = [*self.headers, *length, _NO_STORE]
+        await send({"type": "http.response.start", "status": self.status, "headers": headers})
+        await send({"type": "http.response.body", "body": self.body})
 
 
 class Api:
@@ -52,13 +69,13 @@ class Api:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         try:
-            response = await self._answer(Request(scope, receive))
+            response = await self._answer(scope, receive)
         except ClientDisconnect:
             return None
         except asyncio.CancelledError:
             # A server that stops cancels the long polls, and would answer them with a bare 500.
             detail = "The server is stopping. Send the request again, with any Idempotency-Key."
-            await _problem_response(Refusal(503, "unavailable", detail))(scope, receive, send)
+            await _problem_response(Refusal(503, "unavailable", detail)).write(send)
             raise
         except DriftwayError as error:
             response = _problem_response(error)
@@ -66,7 +83,7 @@ class Api:
             log().exception("An HTTP API request failed", method=scope["method"])
             detail = "The server had an internal error. Its log has the traceback."
             response = _problem_response(Refusal(500, "internal-error", detail))
-        return await response(scope, receive, send)
+        return await response.write(send)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         """Close the client at shutdown. A server sends this only to its outermost application."""
@@ -76,27 +93,31 @@ class Api:
         await self._client.close()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def _answer(self, request: Request) -> Response:
-        scope, method = request.scope, "GET" if request.method == "HEAD" else request.method
+    async def _answer(self, scope: Scope, receive: Receive) -> _Response:
+        method, headers = scope["method"], dict(scope["headers"])
+        method = "GET" if method == "HEAD" else method
         # Only the raw path tells a slash in an id from a slash between segments.
         path = (scope.get("raw_path") or quote(scope["path"]).encode()).decode("latin-1")
-        segments = path.partition(f"{PREFIX}/")[2].split("/")
-        if segments == ["openapi.json"] and method == "GET":
-            return _json_response(openapi.document(_mount(scope)), 200, _HEADERS)
-        granted = self._tokens.permissions(request.headers.get("authorization", ""))
-        route = _route_for(method, segments)
+        path = path.partition(f"{PREFIX}/")[2]
+        if path == "openapi.json" and method == "GET":
+            return _Response(200, [_JSON], encode(openapi.document(_mount(scope))))
+        granted = self._tokens.permissions(headers.get(b"authorization", b"").decode("latin-1"))
+        segments = path.split("/")
+        route = _FIXED_ROUTES.get((method, path)) or _route_for(method, segments)
         if route.permission not in granted:
             detail = f"This token can only start, message and read. Use {TOKEN_VARIABLE}."
             raise Refusal(403, "forbidden", detail)
         if self._read_only and method != "GET":
             raise Refusal(403, "forbidden", "This server is read-only. Use `dw` to make changes.")
-        answer = await route.handler(self._client, **await arguments_for(route, segments, request))
-        status, headers = route.statuses[type(answer)], _HEADERS
+        arguments = await arguments_for(route, segments, scope["query_string"], headers, receive)
+        answer = await route.handler(self._client, **arguments)
+        status = route.statuses[type(answer)]
         if answer is None:
-            return Response(None, status, headers)
+            return _Response(status, [])
         if status == 201:
-            headers = {**headers, "location": _mount(scope) + _path_of(answer)}
-        return _json_response(answer, status, headers)
+            location = (_mount(scope) + _path_of(answer)).encode()
+            return _Response(status, [_JSON, (b"location", location)], encode(answer))
+        return _Response(status, [_JSON], encode(answer))
 
 
 def _route_for(method: str, segments: list[str]) -> Route:
@@ -124,11 +145,8 @@ def _path_of(created: object) -> str:
     return f"{PREFIX}/{kind}/{quote(f'{name} ' if name in ('.', '..') else name, safe='')}"
 
 
-def _json_response(value: object, status: int, headers: dict[str, str]) -> Response:
-    return Response(encode(value), status, headers, "application/json")
-
-
-def _problem_response(error: DriftwayError) -> Response:
-    problem = problem_of(error)
-    headers = {**_HEADERS, **(error.headers or {})} if isinstance(error, Refusal) else _HEADERS
-    return Response(encode(problem), problem.status, headers, PROBLEM_JSON)
+def _problem_response(error: DriftwayError) -> _Response:
+    problem, extra = problem_of(error), error.headers if isinstance(error, Refusal) else None
+    headers = {"content-type": PROBLEM_JSON, **(extra or {})}
+    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+    return _Response(problem.status, pairs, encode(problem))

@@ -3,14 +3,20 @@
 `Route` reads a handler's signature, and the OpenAPI file has its docstring.
 """
 
+import asyncio
+from contextlib import suppress
+from itertools import starmap
+
 import anyio
 from msgspec.json import decode
 
 from driftway.api import schemas as s
 from driftway.api.limits import WAIT_SECONDS
+from driftway.api.problems import Problem, problem_of
 from driftway.client import Client, Description, Run, RunPage, Schedule, ScheduleDescription
 from driftway.client.attribute_filters import parse_attribute_filter
 from driftway.client.client import connector_of
+from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.failures import ApplicationError
 from driftway.model.ids import new_id
 from driftway.model.names import check_name
@@ -33,6 +39,22 @@ async def start_run(client: Client, body: s.Start, key: str | None) -> s.RunRef:
     await _check_args(client, body)
     options = {"id": key, **body.keywords("type", "args")}
     return s.RunRef((await client.start(body.type, *body.args, message_id=key, **options)).id)
+
+
+async def start_runs(client: Client, body: s.Starts, key: str | None) -> s.StartResults:
+    """Start many runs, each of which succeeds or fails by itself."""
+
+    async def start(position: int, run: s.Start) -> s.RunRef | Problem:
+        try:
+            return await start_run(client, run, key and f"{key}-{position}")
+        except DriftwayError as error:
+            return problem_of(error)
+
+    # Read each type's contracts once, or all the starts would read them at the same time.
+    for run in {run.type: run for run in body.runs}.values():
+        with suppress(UsageError):
+            await _check_args(client, run)
+    return s.StartResults(await asyncio.gather(*starmap(start, enumerate(body.runs))))
 
 
 async def list_runs(client: Client, query: s.RunFilters) -> RunPage:

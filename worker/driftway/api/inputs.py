@@ -1,11 +1,13 @@
 """Read and validate a request's path parameters, query string, Idempotency-Key and body."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 from urllib.parse import parse_qs, unquote_to_bytes
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
 from driftway.api.limits import BODY_BYTES
 from driftway.api.problems import Refusal
@@ -19,22 +21,32 @@ from driftway.model.payloads.json_text import compact
 _BODY_HINT = 'Send a JSON object, such as {"args": []}.'
 
 
-async def arguments_for(route: Route, segments: list[str], request: Request) -> dict[str, Any]:
+async def arguments_for(
+    route: Route,
+    segments: list[str],
+    query_string: bytes,
+    headers: Mapping[bytes, bytes],
+    receive: Receive,
+) -> dict[str, Any]:
     """Return the keywords for the route's handler."""
     found: dict[str, Any] = {
         name: _text(unquote_to_bytes(segments[at].encode("latin-1")), f"The {name} in the path")
         for name, at in route.parameters.items()
     }
     if route.query is not None:
-        found["query"] = _query(route.query, request.scope["query_string"])
-    elif request.scope["query_string"]:
+        found["query"] = _query(route.query, query_string)
+    elif query_string:
         raise UsageError(f"{route.method} {route.path} takes no query string. Remove it.")
     if route.takes_key:
-        key = request.headers.get("idempotency-key")
+        key = headers.get(b"idempotency-key")
         # The header's specification puts the key in quotes, and most clients leave them out.
-        found["key"] = None if key is None else check_name(key.strip('"'), "Idempotency-Key")
+        found["key"] = (
+            None
+            if key is None
+            else check_name(_text(key.strip(b'"'), "The Idempotency-Key"), "Idempotency-Key")
+        )
     if route.body is not None:
-        found["body"] = _body(route.body, await _read(request))
+        found["body"] = _body(route.body, await _read(headers.get(b"content-length", b""), receive))
     return found
 
 
@@ -72,12 +84,15 @@ def _query(schema: type[Input], query_string: bytes) -> Input:
         raise _invalid("The query string", schema, error) from None
 
 
-async def _read(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > BODY_BYTES:
+async def _read(declared: bytes, receive: Receive) -> bytes:
+    if declared.isdigit() and int(declared) > BODY_BYTES:
         raise _too_large()
-    chunks, size = [], 0
-    async for chunk in request.stream():
+    chunks, size, more = [], 0, True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunk, more = message.get("body", b""), message.get("more_body", False)
         chunks.append(chunk)
         if (size := size + len(chunk)) > BODY_BYTES:
             raise _too_large()

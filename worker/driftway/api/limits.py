@@ -10,6 +10,9 @@ BODY_BYTES: Final = 2 * PAYLOAD_BYTES
 ARGUMENTS: Final = 1000
 """The arguments of one call."""
 
+BATCH_STARTS: Final = 1000
+"""The starts in one batch."""
+
 WAIT_SECONDS: Final = 60
 """How long one request may wait for a result, an update or a query."""
 

@@ -50,6 +50,7 @@ class Route:
 
 ROUTES: Final = (
     Route("POST", "/runs", h.start_run, Permission.START, 201),
+    Route("POST", "/batch/runs", h.start_runs, Permission.START),
     Route("GET", "/runs", h.list_runs, Permission.READ),
     Route("GET", "/runs/{id}", h.describe_run, Permission.READ),
     Route("GET", "/runs/{id}/result", h.get_result, Permission.READ),

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from driftway.api.limits import ARGUMENTS, PAGE_ITEMS, WAIT_SECONDS
+from driftway.api.limits import ARGUMENTS, BATCH_STARTS, PAGE_ITEMS, WAIT_SECONDS
 from driftway.client import Schedule
 from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
@@ -18,6 +18,8 @@ from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH
 from driftway.model.status import Reuse, Status
 from driftway.model.ticks import Missed, Overlap
 
+# msgspec has no union of untagged structs, and a problem's form is fixed by its RFC.
+_START_RESULT = {"anyOf": [{"$ref": f"#/components/schemas/{n}"} for n in ("RunRef", "Problem")]}
 _INT32 = 2**31 - 1
 _DEFAULT_WAIT = 25.0
 """Under the 30 s after which many proxies and HTTP clients give up."""
@@ -64,6 +66,12 @@ class Start(_RunOptions, frozen=True, kw_only=True):
     reuse: Reuse | None = None
     if_open: IfOpen | None = None
     kwargs: Keywords | None = None
+
+
+class Starts(Input, frozen=True):
+    """Runs to start."""
+
+    runs: Annotated[list[Start], Meta(max_length=BATCH_STARTS)]
 
 
 class SignalWithStart(_RunOptions, frozen=True, kw_only=True):
@@ -167,6 +175,12 @@ class RunRef(Struct, frozen=True):
     """The workflow id of the run that was started, or that was sent the request."""
 
     id: str
+
+
+class StartResults(Struct, frozen=True):
+    """For each start, in order: the run's `id`, or else the problem."""
+
+    results: Annotated[list[Any], Meta(extra_json_schema={"items": _START_RESULT})]
 
 
 class Completed(Struct, frozen=True, tag="completed", tag_field="status"):

@@ -132,6 +132,8 @@ class Fitter:
 
 
 def _is_scalar(scalar: s.Scalar, data: Any, lax: bool) -> bool:
+    if type(data) is _CLASSES[scalar]:
+        return True
     if lax and scalar not in ("any", "none"):
         return not isinstance(data, dict | list | None)
     try:

@@ -13,7 +13,20 @@ from driftway.model.payloads.serializer import check_size
 
 def compact(text: str, what: str, hint: str, *, is_payload: bool = True) -> Raw:
     """Validate the JSON and remove its white space. Numbers stay exactly as they were written."""
+    data = _if_plainly_valid(text) or _validated(text, what, hint)
+    return Raw(check_size(data, what) if is_payload else data)
 
+
+def _if_plainly_valid(text: str) -> bytes | None:
+    """A quick test: JSON that survives a round trip has no repeated key and no infinite number."""
+    try:
+        data = msgspec.json.format(text.encode(), indent=-1)
+        return data if msgspec.json.encode(msgspec.json.decode(data)) == data else None
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+
+
+def _validated(text: str, what: str, hint: str) -> bytes:
     def finite(number: str) -> None:
         if not math.isfinite(float(number)):
             raise UsageError(
@@ -31,8 +44,7 @@ def compact(text: str, what: str, hint: str, *, is_payload: bool = True) -> Raw:
     try:
         # The standard parser only checks: it can name a line and a column, which msgspec cannot.
         json.loads(text, parse_float=finite, parse_constant=finite, object_pairs_hook=distinct)
-        data = msgspec.json.format(text.encode(), indent=-1)
-        return Raw(check_size(data, what) if is_payload else data)
+        return msgspec.json.format(text.encode(), indent=-1)
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
         raise UsageError(f"{what} is not JSON: {cause}. {hint}") from None
