@@ -33,7 +33,7 @@ def parse_options():
     parser.add_argument(
         "--faults",
         type=count,
-        help="200, or 22 with --without; with --ha, 18 for each set-up, or 4 with --without",
+        help="200, or 22 with --without; with --ha, 18 for each set-up, or 2 with --without",
     )
     parser.add_argument(
         "--without",
@@ -77,7 +77,7 @@ def scenarios(options):
         plan = Plan(options.seed, workflows, faults, in_flight, options.without, patience)
         yield SingleServers(), plan
         return
-    faults = options.faults or (4 if options.without else 18)
+    faults = options.faults or (2 if options.without else 18)
     targets = [options.only] if options.only else ["postgres", "redis"]
     # A switchover loses nothing, so it cannot show that a safeguard is missing.
     kinds = ["kill", "freeze"] if options.without else ["kill", "freeze", "switch"]

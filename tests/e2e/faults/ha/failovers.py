@@ -113,7 +113,8 @@ class Failovers:
                     self.violations[RESUMES].append(outcome)
                 if position == (plan.faults + 1) // 2:
                     await self._postgres.healthy_leader()  # A lost promotion would not be retried.
-                    await run.roll_out()
+                    # An upgrade would refuse the runs that a missing safeguard has corrupted.
+                    await (run.load.approve() if plan.without else run.roll_out())
             stop.set()
 
     async def _start_runs(self, group, limit, stop):
