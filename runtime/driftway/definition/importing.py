@@ -10,6 +10,7 @@ from types import ModuleType
 import driftway
 from driftway.definition.app import App
 from driftway.definition.app_modules import submodule_names
+from driftway.model.config.plugins import set_up_app
 from driftway.model.errors import DriftwayError, UsageError
 
 _INTERNAL_FRAMES = (
@@ -106,6 +107,7 @@ def _refuse_if_shadowed(root: Path, name: str) -> None:
 
 
 def _import(name: str, spec: str) -> ModuleType:
+    set_up_app()
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:

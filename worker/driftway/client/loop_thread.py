@@ -22,8 +22,8 @@ class CallerThread(Executor):
     A blocking database connection may be used only by the thread that owns it.
     """
 
-    resident: ClassVar[dict[int, "CallerThread"]] = {}
-    """By thread id, those that are served during every call. The Django test kit adds one."""
+    while_waiting: ClassVar[dict[int, "CallerThread"]] = {}
+    """By thread id, what to serve in `LoopThread.wait`. The Django test kit adds its thread."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
@@ -90,12 +90,16 @@ class LoopThread:
         """Wait for the work's result. Meanwhile, run whatever is submitted to `caller`."""
         future = self.submit(work)
         try:
-            if (caller := caller or CallerThread.resident.get(threading.get_ident())) is not None:
+            if caller is not None:
                 caller.serve_until(future)
             return future.result()
         except KeyboardInterrupt:
             future.cancel()
             raise
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Like `call`, for work that waits for a run to make progress."""
+        return self.call(work, CallerThread.while_waiting.get(threading.get_ident()))
 
 
 _current: LoopThread | None = None

@@ -86,7 +86,7 @@ class SyncUpdateHandle(Generic[R]):
         self._client = client
 
     def result(self, timeout: Duration | None = None) -> R:
-        return loop_thread().call(self._inner.result(timeout))
+        return loop_thread().wait(self._inner.result(timeout))
 
 
 class SyncRun(Generic[R]):
@@ -101,7 +101,7 @@ class SyncRun(Generic[R]):
         return f"<SyncRun {self.id}>"
 
     def result(self, timeout: Duration | None = None) -> R:
-        return loop_thread().call(self._inner.result(timeout))
+        return loop_thread().wait(self._inner.result(timeout))
 
     @overload
     def signal(
@@ -152,7 +152,7 @@ class SyncRun(Generic[R]):
         timeout: Duration | None = None,
     ) -> Any: ...
     def update(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
-        return loop_thread().call(self._inner.update(*args, **options))
+        return loop_thread().wait(self._inner.update(*args, **options))
 
     @overload
     def start_update(

@@ -5,6 +5,7 @@ import os
 from base64 import b64decode
 from collections.abc import Iterable
 
+from driftway.model.config.settings import read_variable
 from driftway.model.errors import UsageError
 from driftway.model.names import trim
 
@@ -40,7 +41,7 @@ class Encryption:
 
     def __init__(self, keys: Iterable[str] | str | None = None) -> None:
         if keys is None:
-            keys = os.environ.get("DW_PAYLOAD_KEYS", "")
+            keys = read_variable("DW_PAYLOAD_KEYS") or ""
         texts = keys.replace(",", " ").split() if isinstance(keys, str) else keys
         found = [_parse_key(text, number) for number, text in enumerate(texts, 1)]
         if not found:

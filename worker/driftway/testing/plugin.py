@@ -1,11 +1,11 @@
-"""The pytest plugin, with the fixtures `workflow_env` and `workflow_servers`.
+"""The pytest plugin, with the fixtures `workflow_env`, `workflow_servers` and `django_workflows`.
 
 pytest loads it in every project once Driftway is installed, so the engine is imported only when a
 test uses one of the fixtures.
 """
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -15,6 +15,16 @@ from driftway import testing
 if TYPE_CHECKING:
     from driftway.devserver import ServerUrls
     from driftway.testing import WorkflowEnvironment
+    from driftway.testing.django import DjangoWorkflows
+
+
+@pytest.fixture
+def django_workflows(db: None, workflow_servers: "ServerUrls") -> Iterator["DjangoWorkflows"]:
+    """An empty namespace that serves the installed Django apps. It needs pytest-django."""
+    from driftway.testing.django import DjangoWorkflows
+
+    with DjangoWorkflows(servers=workflow_servers) as workflows:
+        yield workflows
 
 
 class _ServersFixture:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import Awaitable, Callable, Iterable
@@ -18,6 +19,17 @@ InterceptorsSetting = Iterable[Interceptor | str] | Interceptor | str | None
 PasswordSetting = Callable[[], str | Awaitable[str]] | str | None
 
 
+_set_up: set[str] = set()
+
+
+def set_up_app() -> None:
+    """Call the function that `DW_APP_SETUP` names, once. Do so before importing the user's code."""
+    name = trim(os.environ.get("DW_APP_SETUP", ""))
+    if name and name not in _set_up:
+        _set_up.add(name)
+        _load_object(name, "The app's set-up function (DW_APP_SETUP)")
+
+
 def _load_object(given: object, what: str, call: bool = True) -> object:
     """Resolve a `module:name` string, and call a class or a function to get the object."""
     found = given
@@ -28,6 +40,7 @@ def _load_object(given: object, what: str, call: bool = True) -> object:
                 raise ValueError("it must be written as module:name")
             if (here := str(Path.cwd())) not in sys.path:
                 sys.path.append(here)  # Last, so that it shadows nothing.
+            set_up_app()
             found = pkgutil.resolve_name(f"{module}:{name}")
         is_factory = inspect.isclass(found) or inspect.isroutine(found)
         return found() if call and is_factory else found  # type: ignore[operator]

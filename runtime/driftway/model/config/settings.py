@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
@@ -98,8 +98,24 @@ def _unquote(text: str | None) -> str | None:
     return text or None
 
 
-def read_variable(name: str) -> str | None:
+_default_variables: Callable[[], Mapping[str, str]] = dict
+
+
+def set_default_variables(source: Callable[[], Mapping[str, str]]) -> None:
+    """Take the variables that the environment lacks from a framework's settings.
+
+    They stay out of `os.environ`, which error reports show, because they may hold passwords.
+    """
+    global _default_variables
+    _default_variables = source
+
+
+def read_environment(name: str) -> str | None:
     return _unquote(os.environ.get(name))
+
+
+def read_variable(name: str) -> str | None:
+    return read_environment(name) or _unquote(_default_variables().get(name))
 
 
 def _url(value: str | None, variable: str, schemes: Mapping[str, str]) -> str:
@@ -173,7 +189,7 @@ def load_markers(
     An argument that is None is read from its environment variable.
     """
     if compatibility is None:
-        compatibility = os.environ.get("DW_V2_CURRENT_COMPATIBILITY")
+        compatibility = read_variable("DW_V2_CURRENT_COMPATIBILITY")
     if supported is None:
         supported = read_variable("DW_V2_SUPPORTED_COMPATIBILITIES") or ()
     compatibility = _unquote(compatibility)

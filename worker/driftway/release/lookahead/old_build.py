@@ -13,6 +13,7 @@ from types import ModuleType
 import msgspec
 
 from driftway.definition import App, Definition
+from driftway.model.config.plugins import set_up_app
 from driftway.model.exports import Export
 from driftway.release.lookahead.explorer import Explorer
 from driftway.release.lookahead.futures import Future, Futures, Request
@@ -30,6 +31,7 @@ def _import(folders: list[str], names: list[str]) -> list[ModuleType]:
     ]
     if not present:
         sys.exit(f"It has no module {names[0]}. Name the folder from which that is imported.")
+    set_up_app()
     return [importlib.import_module(name) for name in present]
 
 

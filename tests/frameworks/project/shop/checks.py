@@ -1,0 +1,50 @@
+"""The project's own tests, for `manage.py test` and for pytest-django."""
+
+from django.db import connection, connections, transaction
+from django.test import TestCase, TransactionTestCase
+
+from driftway.client import AlreadyStartedError, UsageError
+from driftway.testing.django import WorkflowTestMixin
+from shop.models import Order
+from shop.views import workflows
+from shop.workflows import Fulfil, ship
+
+
+class Checks:
+    def test_a_view_starts_a_run_whose_activities_see_its_row(self):
+        self.client.post("/orders/refused?refuse")
+        self.client.post("/orders/a?wait=86400")
+        self.assertEqual([run.id for run in self.workflows.list()], ["a"])
+        self.assertEqual(Order.objects.get().state, "new")
+        self.workflows.sleep(3600)
+        self.assertEqual(Order.objects.get().state, "packed")
+        self.assertEqual(self.workflows.run("a").result(), [1, 1, "kept"])
+        self.assertEqual(Order.objects.get().state, "shipped")
+
+
+class InATransaction(Checks, WorkflowTestMixin, TestCase):
+    def test_calls_are_refused_as_in_production(self):
+        with self.assertRaisesRegex(UsageError, "transaction.atomic"):
+            workflows.start(Fulfil, "a", connection=connection)
+        with transaction.atomic():
+            workflows.start(Fulfil, "a", id="a", connection=connections["default"])
+            with self.assertRaises(AlreadyStartedError):
+                workflows.start(Fulfil, "a", id="a", connection=connection)
+        self.workflows.replace(ship, lambda name: 7)
+        self.assertEqual(workflows.run("a").result(), [0, 7])
+
+    def test_a_run_may_be_left_with_an_activity_pending(self):
+        self.client.post("/orders/a")
+        while not self.workflows.run("a").describe().pending_activities:
+            pass
+        self.assertEqual(Order.objects.get().state, "new")
+
+
+class WithRealCommits(Checks, WorkflowTestMixin, TransactionTestCase):
+    pass
+
+
+def test_the_fixture(client, django_workflows):
+    client.post("/orders/a")
+    assert django_workflows.run("a").result() == [1, 1, "kept"]
+    assert Order.objects.get().state == "shipped"

@@ -1,0 +1,83 @@
+"""A real Django project on Postgres: its web server, its workers, its commands and its tests."""
+
+import httpx
+import pytest
+
+from tests.frameworks.support import DjangoProject, gunicorn
+from tests.space import until
+
+pytestmark = pytest.mark.long
+
+IN_THE_SHELL = """
+import io, os
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError, call_command
+from django.db import connection, connections, transaction
+from django.test import SimpleTestCase, override_settings
+from shop.views import workflows
+
+raises = SimpleTestCase().assertRaisesMessage
+with raises(Exception, "transaction.atomic(using='default')"), transaction.atomic("reports"):
+    workflows.start("Fulfil", "x", connection=connection)
+with raises(Exception, "is to sqlite"), transaction.atomic("reports"):
+    workflows.start("Fulfil", "x", connection=connections["reports"])
+with override_settings(DRIFTWAY={"redis_url": ""}), raises(ImproperlyConfigured, "'REDIS_URL'?"):
+    workflows.list()
+with override_settings(DRIFTWAY={"DATABASE": "x"}), raises(ImproperlyConfigured, "reports"):
+    workflows.list()
+with raises(CommandError, "missing"):
+    call_command("dw", "workflow:result", "missing")
+assert "DW_DATABASE_URL" not in os.environ
+print([workflows.run(id).result(20) for id in ("first", "after")])
+"""
+
+
+@pytest.fixture
+def project(space):
+    with DjangoProject(space) as project:
+        yield project
+
+
+async def test_under_gunicorn_a_row_and_its_run_commit_together(space, project):
+    project.run("manage.py", "migrate")
+    worker = await project.worker("--settings=settings")
+
+    def shipped(count):
+        return project.sql("SELECT state FROM shop_order") == [("shipped",)] * count
+
+    with gunicorn(space.folder, project.env, "wsgi") as web:
+        assert web.post("/orders/first").status_code == 201
+        await until(lambda: shipped(1))
+        assert web.post("/orders/refused?refuse").status_code == 201
+        with pytest.raises(httpx.TransportError):
+            web.post("/orders/killed?die")
+        # The activities get one attempt each, and their persistent connections are now broken.
+        assert project.sql(
+            "SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND query LIKE 'UPDATE \"shop_order\"%'"
+        ) == [(True,), (True,)]
+        assert web.post("/orders/after").status_code == 201
+        await until(lambda: shipped(2))
+
+    both = [("after",), ("first",)]
+    assert project.sql("SELECT name FROM shop_order ORDER BY 1") == both
+    assert project.sql(f"SELECT workflow_id FROM {space.namespace}.runs ORDER BY 1") == both
+    assert str([[1, 1, "kept"]] * 2) in project.run("manage.py", "shell", "-c", IN_THE_SHELL)
+    await worker.stop()
+
+
+def test_a_release_is_checked_against_an_old_build(project):
+    project.run("manage.py", "dw", "db:migrate")
+    project.run(
+        "manage.py", "shell", "-c", "from shop.views import *; workflows.start(Fulfil, 'a')"
+    )
+    project.run("manage.py", "dw", "check", "--against", ".")
+
+
+def test_djangos_test_runner(project):
+    assert "Ran 4 tests" in project.run("manage.py", "test", "shop.checks")
+
+
+def test_pytest_django(project):
+    options = ["--ds=settings", "-p", "no:schemathesis", "-k", "fixture or pending"]
+    assert "2 passed" in project.run("-m", "pytest", "shop/checks.py", *options)
