@@ -65,6 +65,8 @@ nav:
       - outside.md
       - transactions.md
       - fastapi.md
+      - django.md
+      - sqlalchemy.md
       - encryption.md
       - interceptors.md
   - Operate:

@@ -20,10 +20,10 @@ from django.utils.module_loading import import_string
 from driftway.client import Description, RunNotFoundError, SyncClient, UsageError
 from driftway.extras.django import conf
 from driftway.model.events import ActivityFailed
-from driftway.model.payloads.serializer import decode_shown
 from driftway.model.failures import Failure
 from driftway.model.ids import new_id
 from driftway.model.names import DEFAULT_QUEUE
+from driftway.model.payloads.serializer import decode_shown
 from driftway.store.drivers import Driver
 from driftway.workflow import Activity, ApplicationError, Retry, activity, current_activity
 from driftway.workflow.attempt import UnreadableProgressError
@@ -97,8 +97,8 @@ class DriftwayBackend(BaseTaskBackend):
             path=task.module_path,
             backend=self.alias,
             queue=task.queue_name,
-            args=normalize_json(args),
-            kwargs=normalize_json(kwargs),
+            args=[normalize_json(arg) for arg in args],
+            kwargs={name: normalize_json(value) for name, value in kwargs.items()},
             enqueued_at=timezone.now().isoformat(),
             run_after=None if task.run_after is None else task.run_after.isoformat(),
         )
@@ -184,7 +184,9 @@ def _error(failure: Failure) -> TaskError:
     return TaskError(exception_class_path=path, traceback=failure.traceback or str(failure))
 
 
-def _described(result: "TaskResult[Any, Any]", run: Description, attempts: int) -> "TaskResult[Any, Any]":
+def _described(
+    result: "TaskResult[Any, Any]", run: Description, attempts: int
+) -> "TaskResult[Any, Any]":
     """Fill in the result from its run. `attempts` is what the run's history has recorded."""
     _update(result, finished_at=run.closed_at, worker_ids=_worker_ids(attempts))
     if run.status == "completed":
@@ -212,7 +214,7 @@ def _run(call: _Call) -> _Finished:
     running = TaskResultStatus.RUNNING
     _update(result, status=running, started_at=now, last_attempted_at=now, worker_ids=workers)
     task_started.send(sender, task_result=result)
-    context = [TaskContext(task_result=result)] if task.takes_context else []
+    context: list[Any] = [TaskContext(task_result=result)] if task.takes_context else []
     try:
         value = normalize_json(task.call(*context, *result.args, **result.kwargs))
     except Exception as error:
