@@ -25,6 +25,7 @@ from tests.space import PATIENCE, Space, WorkerProcess
 RUN = ("python", "console", "diff")
 SHOWN = ("text", "sh", "json", "sql", "toml", "yaml", "ini", "dockerfile", "mermaid")
 PAGES = [page for page in MANUAL if any(block.language in RUN for block in blocks(page))]
+SLOW = ("django", "sqlalchemy")
 PROGRAMS = {"dw": ["-m", "driftway.cli"], "pytest": ["-m", "pytest"], "python": []}
 STATUS = "echo $?"
 SERVERS = ("DW_DATABASE_URL", "DW_REDIS_URL")
@@ -129,7 +130,11 @@ def reader(space, monkeypatch, capsys):
         sys.modules.pop(file.stem, None)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=title)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=pytest.mark.long) if page.stem in SLOW else page for page in PAGES],
+    ids=title,
+)
 def test_every_example_runs_and_prints_what_the_page_shows(page, reader):
     for block in blocks(page):
         if block.language in RUN:

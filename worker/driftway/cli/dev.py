@@ -26,7 +26,11 @@ _DRAIN_SECONDS = 1
 def dev(
     app: Annotated[
         list[str] | None,
-        Argument(metavar="APP...", envvar="DW_APP", help="Modules or packages to serve, such as shop.orders."),
+        Argument(
+            metavar="APP...",
+            envvar="DW_APP",
+            help="Modules or packages to serve, such as shop.orders.",
+        ),
     ] = None,
     queue: Queues = None,
     log_level: LogLevel = logs.Level.INFO,
