@@ -44,6 +44,13 @@ def crash_then_resume() -> int:
     return attempt.progress(int) + 1
 
 
+@activity(executor="process", retry=Retry(max_attempts=2, initial_delay=3600))
+def throttled() -> int:
+    if current_activity().attempt == 1:
+        raise ApplicationError("Too many requests", retry_after=0)
+    return current_activity().attempt
+
+
 @activity(executor="process", retry=ONCE)
 def segfault() -> None:
     ctypes.string_at(0)

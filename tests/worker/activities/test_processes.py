@@ -51,6 +51,7 @@ async def test_one_process_serves_many_calls_and_ends_with_its_worker(space, cli
         assert missing.type == "KeyError" and 'raise KeyError("sku")' in missing.traceback
         assert 'raise KeyError("sku")' in caplog.text
         assert bytes((await failure(client, flows.look_up, True)).details) == b'{"code":51}'
+        assert await result(client, flows.throttled) == 2
         assert await result(client, flows.Meter.opened_in) == (pid, pid)
         assert await result(client, flows.hand_off, 5) == 5
     assert gone([pid])
@@ -91,7 +92,7 @@ async def test_a_timeout_kills_and_leaves_out_the_start_of_the_process(space, cl
 @pytest.mark.long
 async def test_nothing_outlives_a_killed_worker(space, client, tmp_path):
     space.write("spinning", Path(flows.__file__).read_text())
-    worker = await space.spawn("spinning")
+    worker = await space.spawn(space.write("other", ""), "spinning", "--process-slots", "1")
     await client.start("spin", str(tmp_path / "pids"))
     pids = await pids_in(tmp_path / "pids")
     worker.kill()
