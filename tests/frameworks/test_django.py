@@ -9,17 +9,18 @@ from tests.space import until
 pytestmark = pytest.mark.long
 
 IN_THE_SHELL = """
-import io, os
+import os, time
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, call_command
-from django.db import connection, connections, transaction
+from django.db import OperationalError, connection, connections, transaction
 from django.test import SimpleTestCase, override_settings
+from driftway.client import UsageError
 from shop.views import workflows
 
 raises = SimpleTestCase().assertRaisesMessage
-with raises(Exception, "transaction.atomic(using='default')"), transaction.atomic("reports"):
+with raises(UsageError, "transaction.atomic(using='default')"), transaction.atomic("reports"):
     workflows.start("Fulfil", "x", connection=connection)
-with raises(Exception, "is to sqlite"), transaction.atomic("reports"):
+with raises(UsageError, "is to sqlite"), transaction.atomic("reports"):
     workflows.start("Fulfil", "x", connection=connections["reports"])
 with override_settings(DRIFTWAY={"redis_url": ""}), raises(ImproperlyConfigured, "'REDIS_URL'?"):
     workflows.list()
@@ -29,6 +30,15 @@ with raises(CommandError, "missing"):
     call_command("dw", "workflow:result", "missing")
 assert "DW_DATABASE_URL" not in os.environ
 print([workflows.run(id).result(20) for id in ("first", "after")])
+assert workflows.start("count_orders").result(60) == 2
+
+with transaction.atomic():
+    connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    waiting = workflows.start("Fulfil", "waiting", 86400)
+    with raises(OperationalError, "could not serialize"):
+        workflows.start("Fulfil", "waiting", id=waiting.id, connection=connection)
+while not waiting.describe().pending_timers:
+    time.sleep(0.01)
 """
 
 
@@ -64,13 +74,7 @@ async def test_under_gunicorn_a_row_and_its_run_commit_together(space, project):
     assert project.sql(f"SELECT workflow_id FROM {space.namespace}.runs ORDER BY 1") == both
     assert str([[1, 1, "kept"]] * 2) in project.run("manage.py", "shell", "-c", IN_THE_SHELL)
     await worker.stop()
-
-
-def test_a_release_is_checked_against_an_old_build(project):
-    project.run("manage.py", "dw", "db:migrate")
-    project.run(
-        "manage.py", "shell", "-c", "from shop.views import *; workflows.start(Fulfil, 'a')"
-    )
+    # The old build is imported in a process of its own, which must set Django up too.
     project.run("manage.py", "dw", "check", "--against", ".")
 
 

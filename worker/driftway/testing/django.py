@@ -22,7 +22,7 @@ from driftway.store.drivers import Driver
 from driftway.testing.django_transactions import MirroredTransaction
 from driftway.testing.environment import WorkflowEnvironment
 from driftway.worker.activities.django_connections import TestThread
-from driftway.worker.worker import Served
+from driftway.worker.worker import Served, app_of
 from driftway.workflow import Activity
 
 
@@ -40,8 +40,11 @@ class DjangoWorkflows:
     """
 
     def __init__(self, *served: Served, servers: ServerUrls | None = None, **options: Any) -> None:
-        served = served or (load_app(",".join(conf.served_modules())),)
-        self._environment = WorkflowEnvironment(*served, servers=servers, **options)
+        app = app_of(served) if served else load_app(",".join(conf.served_modules()))
+        # Another process could not see the test's rows. A replacement always runs in this one.
+        in_this_process = {name: each for name, each in app.activities.items() if each.executor}
+        options["replace"] = {**in_this_process, **(options.get("replace") or {})}
+        self._environment = WorkflowEnvironment(app, servers=servers, **options)
         self._thread = CallerThread()
 
     def __enter__(self) -> Self:

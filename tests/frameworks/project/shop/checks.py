@@ -1,5 +1,7 @@
 """The project's own tests, for `manage.py test` and for pytest-django."""
 
+import time
+
 from django.db import connection, connections, transaction
 from django.test import TestCase, TransactionTestCase
 
@@ -7,7 +9,7 @@ from driftway.client import AlreadyStartedError, UsageError
 from driftway.testing.django import WorkflowTestMixin
 from shop.models import Order
 from shop.views import workflows
-from shop.workflows import Fulfil, ship
+from shop.workflows import Fulfil, count_orders, ship
 
 
 class Checks:
@@ -20,6 +22,7 @@ class Checks:
         self.assertEqual(Order.objects.get().state, "packed")
         self.assertEqual(self.workflows.run("a").result(), [1, 1, "kept"])
         self.assertEqual(Order.objects.get().state, "shipped")
+        self.assertEqual(workflows.start(count_orders).result(), 1)
 
 
 class InATransaction(Checks, WorkflowTestMixin, TestCase):
@@ -36,7 +39,7 @@ class InATransaction(Checks, WorkflowTestMixin, TestCase):
     def test_a_run_may_be_left_with_an_activity_pending(self):
         self.client.post("/orders/a")
         while not self.workflows.run("a").describe().pending_activities:
-            pass
+            time.sleep(0.01)
         self.assertEqual(Order.objects.get().state, "new")
 
 

@@ -16,6 +16,11 @@ async def ship(name: str) -> int:
     return await Order.objects.filter(name=name, state="packed").aupdate(state="shipped")
 
 
+@activity(retry=ONCE, executor="process")
+def count_orders() -> int:
+    return Order.objects.count()
+
+
 class Fulfil(Workflow):
     def __init__(self) -> None:
         self.notes: list[str] = []

@@ -1,10 +1,13 @@
 """`manage.py dw`: the `dw` command, with the project's settings and modules."""
 
 import os
+import site
 import subprocess
 import sys
+import sysconfig
 from argparse import REMAINDER
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -26,8 +29,20 @@ def _environment() -> dict[str, str]:
         "DW_APP_SETUP": "django:setup",
     }
     missing = {name: value for name, value in defaults.items() if not read_environment(name)}
-    # `manage.py` and `--pythonpath` add folders, from which the project is imported.
-    return {**os.environ, **missing, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return {**os.environ, **missing, "PYTHONPATH": os.pathsep.join(_project_folders())}
+
+
+def _project_folders() -> list[str]:
+    """Return what `manage.py` and `--pythonpath` have added to the import path.
+
+    This Python's own folders are left out. They would break another that an activity starts.
+    """
+    own = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return [
+        entry
+        for entry in sys.path
+        if Path(entry).exists() and not any(map(Path(entry).is_relative_to, own))
+    ]
 
 
 def _without_django_options(args: Sequence[str]) -> list[str]:
