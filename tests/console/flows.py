@@ -56,6 +56,11 @@ class Failing(Workflow):
         await refuse(text)
 
 
+class Retrying(Workflow):
+    async def handle(self, text: str) -> None:
+        await refuse.options(retry=Retry(initial_delay=3600))(text)
+
+
 class Buggy(Workflow):
     async def handle(self, text: str) -> None:
         raise KeyError(text)

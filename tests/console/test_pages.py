@@ -51,6 +51,15 @@ async def test_markup_in_ids_payloads_names_and_errors_shows_as_text(web, client
     assert not Page(web.get(run_link(f"{MARKUP}?")), 404).all("b", id="planted")
 
 
+async def test_a_failed_or_retrying_activity_shows_its_own_traceback_as_text(web, client):
+    await settled(client, "Failing", MARKUP, id="traced-failed")
+    await client.start("Retrying", MARKUP, id="traced-retrying")
+    for id in ("traced-failed", "traced-retrying"):
+        page = await until(lambda i=id: "in refuse" in (p := Page(web.get(run_link(i)))).text and p)
+        assert page.all("b", id="planted") == []
+    await client.run("traced-retrying").terminate()
+
+
 async def test_an_open_run_shows_what_it_waits_for_and_its_rejected_messages(web, client):
     run = await waiting(client, "open", [{}, {"type": "TimerFired", "step": 2}])
     await signal_unchecked(client, run.id, "misspelt", 1)

@@ -25,7 +25,7 @@ from driftway.model.contracts import Contract
 from driftway.model.errors import DefinitionError
 from driftway.model.locations import format_location
 from driftway.model.payloads.shape_reader import ShapeReader
-from driftway.workflow import Activity, Lifespan
+from driftway.workflow import Activity, Lifespan, Workflow
 from driftway.workflow.declare import interface_of, is_workflow
 from driftway.workflow.stubs import is_undeclared_stub, placeholder_error, placeholder_of
 
@@ -78,15 +78,11 @@ class App:
         }
 
     @staticmethod
-    def of(*items: object) -> App:
-        """Collect the items, the contents of modules, and whatever those workflows refer to.
-
-        An item is a module, a workflow class, an activity, a lifespan, or an object whose methods
-        are activities.
-        """
+    def of(*items: ModuleType | type[Workflow] | Activity[..., Any] | Lifespan[Any]) -> App:
+        """Collect the items, the contents of modules, and whatever those workflows refer to."""
         pending: list[Any] = []
         homes: list[Namespace] = []
-        given = [method for item in items for method in activity_methods(item).values()]
+        given = [item for item in items if is_a(item, Activity)]
         for item in items:
             if is_a(item, ModuleType):
                 for module, values in contents(item).items():
@@ -96,8 +92,10 @@ class App:
                 homes.append(_globals_of(item))
                 pending.append(item)
             elif methods := activity_methods(item):
-                homes += map(_globals_of, methods.values())
-                pending += methods.values()
+                raise DefinitionError(
+                    "Pass an object's activities and not the object itself, as in "
+                    f"Worker(..., instance.{min(methods)})."
+                )
             elif not is_a(item, Lifespan):
                 raise DefinitionError(
                     f"{getattr(item, '__qualname__', repr(item))} cannot be served. Pass a module, "

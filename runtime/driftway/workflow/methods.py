@@ -28,7 +28,7 @@ def instance_in(deps: object, owner: type, activity: str) -> object:
         raise DefinitionError(
             f"The activity {activity} is a method of {owner.__name__}, so the worker needs one "
             f"instance of that class, and it has {len(found) or 'none'}. Create one in the app's "
-            "module, pass one to Worker(...), or yield one from the app's @lifespan."
+            "module, pass its method to Worker(...), or yield one from the app's @lifespan."
         )
     return found.popitem()[1]
 

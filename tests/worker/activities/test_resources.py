@@ -93,7 +93,7 @@ async def test_activities_share_resources_that_open_once_and_that_a_test_can_rep
         assert result == ["eu", "eu", "3 EUR", "shop to ann", "running", "running"]
         assert EVENTS == ["opened"]
 
-        await env.deploy(Order, Mailer("test"), deps=Deps("us", Ledger("USD")))
+        await env.deploy(Order, Mailer("test").send, deps=Deps("us", Ledger("USD")))
         result = await (await env.client.start(Order)).result()
         assert result[:4] == ["us", "us", "3 USD", "test to ann"]
 
@@ -131,8 +131,12 @@ def test_an_ambiguous_app_is_refused():
     with pytest.raises(DefinitionError, match="one @lifespan"):
         App.of(module)
     assert App.of(module, other).lifespan is other
+    passed_in = Mailer("test").send
+    assert App.of(Order, passed_in).activities["send"] is passed_in
     with pytest.raises(DefinitionError, match="two instances"):
-        App.of(Mailer("a"), Mailer("b"))
+        App.of(Mailer("a").send, Mailer("b").send)
+    with pytest.raises(DefinitionError, match=r"instance\.send"):
+        App.of(Mailer("a"))
 
 
 def test_a_lifespan_must_be_an_async_generator_with_no_parameters():

@@ -41,8 +41,7 @@ from driftway.worker.metrics import Meter, MetricsSnapshot
 from driftway.worker.session import WorkerLimits, WorkerSession
 from driftway.workflow import Activity, Lifespan, Workflow
 
-Served = App | ModuleType | type[Workflow] | Activity[..., Any] | Lifespan[Any] | object
-"""`object` stands for an instance whose methods are activities."""
+Served = App | ModuleType | type[Workflow] | Activity[..., Any] | Lifespan[Any]
 
 REPLY_TIMEOUT_SECONDS = 10
 """A connection to Postgres that gives no reply for this long is replaced."""
