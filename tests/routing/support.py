@@ -54,7 +54,14 @@ class Node:
         stack.callback(self.process.kill)
         retry = Retry(NoBackoff(), 3)  # Sentinel disconnects the clients of a server it promotes.
         self.client = stack.enter_context(
-            redis.Redis("127.0.0.1", self.port, password=password, protocol=2, retry=retry)
+            redis.Redis(
+                "127.0.0.1",
+                self.port,
+                password=password,
+                protocol=2,
+                retry=retry,
+                retry_on_error=[redis.ConnectionError],
+            )
         )
 
     def ask(self, *words):

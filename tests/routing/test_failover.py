@@ -112,9 +112,9 @@ async def test_a_cluster_is_followed_through_resharding_and_failovers(space, sta
         second.process.kill()  # The only node that the client's URL names.
         third.ask("CLUSTER", "FAILOVER", "TAKEOVER")
         await until_redis_carries_work(client, third)
-        await until(lambda: len(list(third.client.scan_iter(_type="stream"))) == 4)
+        await until(lambda: len(list(third.client.scan_iter(_type="stream"))) == 6)
     settings = Client(**space.options | {"redis_url": f"redis://127.0.0.1:{first.port}"}).settings
-    assert await delete_streams(RedisServer(settings)) == 4
+    assert await delete_streams(RedisServer(settings)) == 6
 
 
 async def test_a_demoted_primary_is_named_as_the_cause_and_used_once_promoted(space, start_node):

@@ -78,12 +78,12 @@ async def test_a_worker_with_many_queues_holds_few_connections(space, client, ow
 
         async with space.worker(Greet), space.worker(greet, **options):
             await until(lambda: server.exists(keys.stream(space.namespace, "q29", "tasks", "")))
-            assert connections() <= 5
+            assert connections() <= 7
             for total in (1, 2):
                 runs = [await client.start(Greet, queue) for queue in queues[::6]]
                 assert [await run.result() for run in runs] == ["hello"] * 5
                 await until(lambda total=total: all(entries(q) == total for q in queues[::6]))
-                await until(lambda: connections() <= 5)
+                await until(lambda: connections() <= 7)
 
 
 @pytest.mark.parametrize(

@@ -239,9 +239,9 @@ class RedisConnection:
                     for _ in range(count):
                         try:
                             replies.append(await connection.read_response())
-                        except self._not_primary:
-                            raise
                         except self._response_error as refusal:
+                            if self._is_not_primary(refusal):
+                                raise
                             replies.append(refusal)
         except self._connection_errors as error:
             late = isinstance(error, TimeoutError) and time.monotonic() > late_at
@@ -252,7 +252,7 @@ class RedisConnection:
             cause: Exception = error
             if self._generation != server.generation:
                 cause = ConnectionError("the primary has changed")
-            elif isinstance(error, self._not_primary):
+            elif self._is_not_primary(error):
                 cause = ConnectionError(f"it is not the primary ({str(error).rstrip('.')})")
                 server.moved()
             else:
@@ -265,6 +265,12 @@ class RedisConnection:
             raise
         server.worked()
         return replies
+
+    def _is_not_primary(self, error: Exception) -> bool:
+        # Older releases of redis-py give a cluster's errors no class on a plain connection.
+        return isinstance(error, self._not_primary) or str(error).startswith(
+            ("MOVED ", "CLUSTERDOWN ")
+        )
 
     def unavailable(self, error: BaseException) -> UnavailableError:
         cause = str(error).partition("\n")[0].rstrip(".") or "no answer in time"

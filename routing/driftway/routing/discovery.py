@@ -3,16 +3,17 @@
 Import this lazily: redis-py would double the start-up of commands that only read Postgres.
 """
 
+import asyncio
 import inspect
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import anyio
 from redis import exceptions
-from redis.asyncio import Connection, ConnectionPool, RedisCluster, Sentinel, SSLConnection
-from redis.asyncio.cluster import ClusterNode
+from redis.asyncio import Connection, ConnectionPool, Redis, Sentinel, SSLConnection
 from redis.asyncio.connection import parse_url
 from redis.asyncio.sentinel import MasterNotFoundError
+from redis.crc import key_slot
 
 from driftway.model.errors import UsageError
 
@@ -20,10 +21,14 @@ Address = tuple[str, int]
 
 _LOOKUP_SECONDS = 1.0
 """How long one sentinel or cluster node has to answer before the next is asked."""
-_REQUIRED = {"protocol": 2, "decode_responses": False, "socket_timeout": None, "driver_info": None}
+_REQUIRED = {"protocol": 2, "decode_responses": False, "socket_timeout": None}
 """These override the URL's options, which would change the shape of replies or cut reads short."""
 _LOGIN = ["username", "password"]
-_CLUSTER_OPTIONS = inspect.signature(RedisCluster.__init__).parameters.keys()
+_CLIENT_OPTIONS = inspect.signature(Redis.__init__).parameters.keys()
+_NO_SETINFO = dict.fromkeys(
+    ["driver_info"] if "driver_info" in _CLIENT_OPTIONS else ["lib_name", "lib_version"]
+)
+"""Saves a round trip on each new connection. redis-py has renamed the option."""
 
 
 class Discovery:
@@ -60,7 +65,7 @@ class Discovery:
                 raise ValueError
             self.service, path = unquote(service), f"/{int(database or 0)}"
         first = f"{scheme}://{login}{at}{hosts.partition(',')[0]}{path}?{parts.query}"
-        options: dict[str, Any] = {**parse_url(first), **_REQUIRED}
+        options: dict[str, Any] = {**parse_url(first), **_REQUIRED, **_NO_SETINFO}
         own_login = {
             name: options.pop(f"sentinel_{name}")
             for name in _LOGIN
@@ -80,7 +85,7 @@ class Discovery:
         options = {
             name: value
             for name, value in self._options.items()
-            if name in _CLUSTER_OPTIONS and name not in ("host", "port", "db")
+            if name in _CLIENT_OPTIONS and name not in ("host", "port", "db")
         }
         return options | {
             "ssl": self._options.get("connection_class") is SSLConnection,
@@ -99,18 +104,12 @@ class Discovery:
             return False
         if len(self.seeds) > 1:
             return True
-        connection = self.connection(None)
         try:
-            await connection.connect()  # type: ignore[no-untyped-call]
             # Unlike INFO and CLUSTER, HELLO needs no permission.
-            await connection.send_command("HELLO", 2)
-            try:
-                reply = await connection.read_response()
-            except exceptions.ResponseError:
-                return False  # A proxy that does not know the command.
-            return bool(dict(zip(reply[::2], reply[1::2], strict=True)).get(b"mode") == b"cluster")
-        finally:
-            await connection.disconnect(nowait=True)
+            reply = await self._ask(None, "HELLO", 2)
+        except exceptions.ResponseError:
+            return False  # A proxy that does not know the command.
+        return bool(dict(zip(reply[::2], reply[1::2], strict=True)).get(b"mode") == b"cluster")
 
     async def ask_sentinels(self) -> Address:
         refused = False
@@ -131,32 +130,41 @@ class Discovery:
 
     async def ask_cluster(self, key: str, suspect: Address | None) -> Address:
         """Return the primary that owns `key`. The `suspect`, which may be frozen, is asked last."""
-        nodes = [ClusterNode(*address) for address in dict.fromkeys([*self._nodes, *self.seeds])]
-        cluster = RedisCluster(
-            startup_nodes=nodes, require_full_coverage=False, **self._lookup_options()
-        )
+        # redis-py's cluster client is not used: it may begin with the frozen node, and its older
+        # releases have no way to prevent that.
+        slot, failure = key_slot(key.encode()), "the cluster's slots are not assigned"
+        for node in sorted(dict.fromkeys([*self._nodes, *self.seeds]), key=lambda n: n == suspect):
+            try:
+                async with asyncio.timeout(_LOOKUP_SECONDS):
+                    ranges = await self._ask(node, "CLUSTER", "SLOTS")
+            except (exceptions.RedisError, OSError) as error:
+                failure = f"no node of the cluster answered ({str(error) or 'timed out'})"
+                continue
+            owner, members = None, []
+            for first, last, *servers in ranges:
+                # An empty host means that of the node which answered. The primary comes first.
+                found = [(host.decode() if host else node[0], port) for host, port, *_ in servers]
+                members += found
+                if first <= slot <= last:
+                    owner = found[0]
+            if owner is not None:
+                self._nodes = members
+                return owner
+            failure = "the cluster's slots are not assigned"
+        raise exceptions.ConnectionError(failure)
+
+    async def _ask(self, address: Address | None, *command: str | int) -> Any:
+        connection = self.connection(address)
         try:
-            # The client's own `initialize` would also fetch the table of commands, from a node
-            # that may be the frozen one.
-            await cluster.nodes_manager.initialize(
-                last_failed_node_name=suspect and ClusterNode(*suspect).name
-            )
-            self._nodes = [(node.host, int(node.port)) for node in cluster.get_nodes()]
-            owner = cluster.get_node_from_key(key)
-        except exceptions.RedisClusterException as error:
-            raise exceptions.ConnectionError(str(error)) from None
-        except IndexError:  # What redis-py raises for a cluster with no primaries.
-            owner = None
+            await connection.connect()  # type: ignore[no-untyped-call]
+            await connection.send_command(*command)
+            return await connection.read_response()
         finally:
             with anyio.CancelScope(shield=True):
-                for node in cluster.nodes_manager.startup_nodes.values():
-                    await node.disconnect()
-                await cluster.aclose()
-        if owner is None:
-            raise exceptions.ConnectionError("the cluster's slots are not assigned")
-        return owner.host, int(owner.port)
+                await connection.disconnect(nowait=True)
 
     async def close(self) -> None:
         """Close the connections to sentinels. They reopen when needed."""
         for sentinel in self._sentinels:
-            await sentinel.aclose()
+            for client in sentinel.sentinels:
+                await client.aclose()
