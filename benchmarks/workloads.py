@@ -36,8 +36,8 @@ def _cpu_seconds(pid: int) -> float:
     return total
 
 
-def _cpu_by_part(engine: Engine) -> Figures:
-    parts = {part: _cpu_seconds(pid) for part, pid in engine.pids.items()}
+def cpu_by_part(pids: dict[str, int]) -> Figures:
+    parts = {part: _cpu_seconds(pid) for part, pid in pids.items()}
     return {"client": time.process_time(), **parts}
 
 
@@ -58,10 +58,10 @@ async def keep_busy(engine: Engine, in_flight: int, seconds: float) -> int:
 async def throughput(engine: Engine, scale: float) -> AsyncIterator[Figures]:
     """Measure runs per second. The details are each process's milliseconds of CPU per run."""
     while True:
-        before, began = _cpu_by_part(engine), time.perf_counter()
+        before, began = cpu_by_part(engine.pids), time.perf_counter()
         runs = await keep_busy(engine, min(IN_FLIGHT, scaled(IN_FLIGHT, scale)), 4 * scale)
         rate = runs / (time.perf_counter() - began)
-        after = _cpu_by_part(engine)
+        after = cpu_by_part(engine.pids)
         yield {"value": rate} | {part: 1000 * (after[part] - before[part]) / runs for part in after}
 
 

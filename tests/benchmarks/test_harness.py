@@ -45,6 +45,13 @@ def test_every_workload_runs_and_is_reported(tmp_path):
         assert Row(workload).title in drawn
 
 
+def test_plain_tasks_are_timed_and_reported():
+    command = [sys.executable, "-m", "benchmarks.tasks", "--only=Driftway", "--repeat=1"]
+    done = subprocess.run([*command, "--scale=0.01"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("| Driftway, ") == 4
+
+
 class InProcessEnvironment(CaseEnvironment):
     @asynccontextmanager
     async def worker(self, app=flows.__name__, queues=()):

@@ -1,0 +1,1 @@
+"""Plain tasks with results: Driftway beside Celery on Redis."""
