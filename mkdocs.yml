@@ -46,11 +46,13 @@ nav:
       - getting-started.md
       - glossary.md
       - porting.md
+      - celery.md
   - Guides:
       - workflows.md
       - determinism.md
       - activities.md
       - process-activities.md
+      - tasks.md
       - messages.md
       - services.md
       - cancellation.md

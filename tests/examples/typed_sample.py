@@ -196,6 +196,17 @@ def blocking_calls(client: SyncClient) -> None:
     text(run.update(Cart.add, ITEM))  # wrong
 
 
+async def plain_tasks(client: Client, sync: SyncClient) -> None:
+    assert_type(await client.start(price, ITEM), Run[int])
+    assert_type(await client.start(price.options(timeout=5), ITEM, 2, delay=60), Run[int])
+    assert_type(client.run("priced", price), Run[int])
+    assert_type(sync.start(label, ITEM), SyncRun[str])
+    await client.schedules.create("labels", label, ITEM, every=60)
+    await client.start(price, "rope")  # wrong
+    sync.start(label)  # wrong
+    sync.schedules.create("labels", label, 7, every=60)  # wrong
+
+
 async def serving() -> None:
     async with Worker(Cart, price), WorkflowEnvironment(Cart, replace={price: len}) as env:
         assert_type(env.client, Client)

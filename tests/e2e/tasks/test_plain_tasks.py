@@ -1,4 +1,5 @@
 import asyncio
+import json
 import threading
 from dataclasses import dataclass
 from datetime import date
@@ -83,6 +84,21 @@ async def test_an_activity_runs_as_an_ordinary_run(space, client, cache):
         await hung.cancel("No longer needed")
         with pytest.raises(RunFailedError, match="No longer needed"):
             await hung.result()
+
+
+async def test_a_waiting_task_asks_for_a_worker_that_has_activities(space, client, dw_in):
+    async with space.worker(bill):
+        made = await asyncio.to_thread(
+            dw_in, space, "schedule:create", "s", "bill", "1", "--every=1d"
+        )
+        assert (made.status, made.err) == (0, "")
+        done = await asyncio.to_thread(
+            dw_in, space, "workflow:start", "bill", "4", "--wait", "--json"
+        )
+        assert json.loads(done.out) == {"number": 4, "due": "2030-01-01"}
+    await client.start(bill, 1)
+    demand = await space.sql("SELECT kind, name, ready FROM driftway.demand()")
+    assert demand == [("activity", "bill", 1)]
 
 
 async def test_a_bad_start_is_refused_at_once(client):

@@ -82,7 +82,8 @@ def create(
     async def work(client: Client) -> None:
         created = await client.schedules.create(name, type, *values, **options)
         _report("Created", created, as_json)
-        if not await client.admin.definitions(created.type):
+        is_task = any(created.type in worker.activities for worker in await client.admin.workers())
+        if not is_task and not await client.admin.definitions(created.type):
             terminal.note(f"No worker has loaded {created.type} yet. Its runs will wait for one.")
 
     with_client(work)

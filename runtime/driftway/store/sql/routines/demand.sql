@@ -1,5 +1,12 @@
 -- The measure of waiting work that autoscalers read. Users call it through public_functions.sql.
 
+-- Whether runs of this type are plain tasks: workers have had an activity of the name, and no workflow.
+CREATE FUNCTION driftway.is_plain_task(_type text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM driftway.definitions WHERE type = _type)
+       AND EXISTS (SELECT FROM driftway.contracts WHERE kind = 'activity' AND name = _type);
+END $$;
+
 -- Count the work that needs a worker, for each workflow type and activity that has open work.
 -- _queue limits it to one queue. _marker limits it to what a worker with that compatibility marker
 -- serves: its own work and unmarked work.
@@ -92,8 +99,17 @@ BEGIN
         FROM driftway.runs WHERE block IS NOT NULL AND status = 'blocked'
     )
     SELECT queue COLLATE "default", marker COLLATE "default", kind, name COLLATE "default",
-           sum(ready)::bigint, sum(running), sum(soon)::bigint, sum(ready + running + soon)::bigint,
-           sum(blocked), greatest(extract(epoch FROM _now - min(oldest)), 0)::float8
-    FROM parts WHERE queue = coalesce(_queue, queue) AND marker IN (coalesce(_marker, marker), '')
+           sum(ready)::bigint, sum(running)::bigint, sum(soon)::bigint, sum(ready + running + soon)::bigint,
+           sum(blocked)::bigint, greatest(extract(epoch FROM _now - min(oldest)), 0)::float8
+    FROM (
+        -- Only a worker that has the activity can start a plain task.
+        SELECT queue, marker, name, ready, soon, oldest, running, blocked,
+               CASE WHEN kind = 'workflow' AND driftway.is_plain_task(name COLLATE "default")
+                    THEN 'activity' ELSE kind END AS kind
+        FROM (SELECT queue, marker, kind, name, sum(ready) AS ready, sum(soon) AS soon,
+                     min(oldest) AS oldest, sum(running)::bigint AS running,
+                     sum(blocked)::bigint AS blocked
+              FROM parts GROUP BY queue, marker, kind, name) by_name
+    ) named WHERE queue = coalesce(_queue, queue) AND marker IN (coalesce(_marker, marker), '')
     GROUP BY queue, marker, kind, name;
 END $$;
