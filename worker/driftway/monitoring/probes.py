@@ -14,7 +14,6 @@ from contextlib import contextmanager
 import anyio
 import asyncpg
 import uvloop
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.core import Metric
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -136,7 +135,7 @@ class Probes:
         own = metrics.process_metrics(self._settings.compatibility or NO_MARKER, snapshots)
         return Response(
             metrics.as_text(self._settings.namespace, *self._server_metrics, *own),
-            media_type=CONTENT_TYPE_PLAIN_0_0_4,
+            media_type="text/plain; version=0.0.4; charset=utf-8",
         )
 
     async def _postgres_metrics(self) -> list[Metric]:
