@@ -26,4 +26,4 @@ async def test_tasks_run_on_a_worker_and_in_a_test_case(space, tmp_path_factory)
         script = "from shop.task_checks import enqueue_and_wait; enqueue_and_wait()"
         project.run("manage.py", "shell", "-c", script)
         await worker.stop()
-        assert "Ran 1 test" in project.run("manage.py", "test", "shop.task_checks")
+        assert "Ran 2 tests" in project.run("manage.py", "test", "shop.task_checks")

@@ -2,14 +2,17 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from unittest.mock import patch
 
+from django.conf import settings
 from django.db import transaction
 from django.tasks import default_task_backend
 from django.tasks.exceptions import TaskResultDoesNotExist
-from django.test import TestCase
+from django.test import TestCase, override_settings
 from django.utils import timezone
 
 from driftway.client import RunFailedError
+from driftway.extras.django.conf import database_url
 from driftway.testing.django import WorkflowTestMixin
 from shop import jobs
 from shop.models import Order
@@ -51,8 +54,27 @@ def enqueue_and_wait():
     check.assertEqual((retried.return_value, retried.attempts), (retried.id, 3))
     check.assertEqual(len(workflows.list(attributes={"task": "shop.jobs.flaky"})), 1)
 
+    # Under another URL, the database is not known to be Django's, so the task waits for the commit.
+    elsewhere = settings.DRIFTWAY | {"DATABASE_URL": f"{database_url()}&application_name=other"}
+    with override_settings(DRIFTWAY=elsewhere):
+        with transaction.atomic():
+            Order.objects.create(name="b")
+            counted = jobs.count.enqueue()
+            check.assertRaises(TaskResultDoesNotExist, counted.refresh)
+        check.assertEqual(finished(counted).return_value, 2)
+
 
 class Tasks(WorkflowTestMixin, TestCase):
+    def test_a_task_waits_for_a_build_that_has_it(self):
+        result = jobs.count.enqueue()
+        with patch.object(jobs, "count", None):
+            self.workflows.sleep(12)
+        result.refresh()
+        self.assertEqual(result.status, "READY")
+        self.workflows.sleep(12)
+        result.refresh()
+        self.assertEqual((result.return_value, result.attempts), (0, 1))
+
     def test_a_deferred_task_runs_when_its_time_comes(self):
         Order.objects.create(name="a")
         later = jobs.find.using(run_after=timezone.now() + timedelta(days=1))
