@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 WAIT_SECONDS = 0.08
 """How long a page waits for a count before it shows the previous result."""
+_RETRY_WAIT_SECONDS = 3.0
+"""The wait after a count has failed. It is longer, so that a mended fault is not shown again."""
 # After a count, pause for this many times its duration. That bounds the load on Postgres, however
 # often pages are loaded.
 _PAUSE_FACTOR = 20
@@ -47,7 +49,8 @@ class CachedCount(Generic[T]):
         if self._task is None and (self._stale or time.monotonic() >= self._next_count_at):
             self._task = asyncio.create_task(self._refresh())
         if self._task is not None and self._last_duration < WAIT_SECONDS:
-            await asyncio.wait([self._task], timeout=WAIT_SECONDS)
+            patience = WAIT_SECONDS if self._error is None else _RETRY_WAIT_SECONDS
+            await asyncio.wait([self._task], timeout=patience)
         if self._error is not None:
             raise self._error.with_traceback(None)
         return CountResult(self._value, self._at, self._task is not None)
