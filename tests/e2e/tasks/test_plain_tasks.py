@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 from datetime import date
 
+import asyncpg
 import pytest
 
 from driftway.client import AlreadyStartedError, RunBlockedError, RunFailedError, SyncClient
@@ -160,3 +161,23 @@ async def test_a_workflow_and_an_activity_with_one_name_never_run_in_each_others
         for run in runs:
             with pytest.raises(RunBlockedError, match="only an activity of that name"):
                 await run.result(timeout=30)
+
+
+class Reversed:
+    def encode(self, data):
+        return data[::-1]
+
+    decode = encode
+
+
+async def test_a_task_started_in_a_transaction_is_encoded_and_can_be_reset(space):
+    codec = Reversed()
+    async with space.worker(bill, payload_codec=codec), space.client(payload_codec=codec) as client:
+        connection = await asyncpg.connect(space.servers.database_url)
+        async with connection.transaction():
+            run = await client.start(bill, 1, id="b", kwargs={"year": 2077}, connection=connection)
+        await connection.close()
+        assert (await run.result(timeout=30)).due.year == 2077
+        assert await space.sql("""SELECT FROM driftway.history WHERE events ~ '"year"'""") == []
+        await run.reset(0)
+        assert (await client.run("b", bill).result(timeout=30)).due.year == 2077
