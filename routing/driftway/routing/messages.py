@@ -63,6 +63,12 @@ class ResultPush(_Message, frozen=True, tag="Told"):
     """The outcome or the reply, if it is small. Otherwise it must be read from Postgres."""
 
 
+class NewItems(_Message, frozen=True, tag="Emitted"):
+    """A run's stream has new items, which its reader must fetch from Postgres."""
+
+    run: str
+
+
 class QueryResponse(_Message, frozen=True, tag="Answer"):
     id: str
     kind: Literal["result", "misuse", "failed", "blocked", "sealed"]
@@ -83,7 +89,7 @@ class QueryResponse(_Message, frozen=True, tag="Answer"):
         )
 
 
-Message = RecheckTasks | Handoff | QueryRequest | ResultPush | QueryResponse
+Message = RecheckTasks | Handoff | QueryRequest | ResultPush | NewItems | QueryResponse
 
 encode = msgspec.json.Encoder().encode
 decode_entry = msgspec.json.Decoder(StreamEntry).decode

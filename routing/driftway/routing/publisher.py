@@ -20,6 +20,7 @@ from driftway.routing.connection import (
 from driftway.routing.messages import (
     Handoff,
     Message,
+    NewItems,
     QueryResponse,
     RecheckTasks,
     ResultPush,
@@ -27,6 +28,7 @@ from driftway.routing.messages import (
     encode,
 )
 from driftway.store.results import (
+    ItemsEmitted,
     Notification,
     ResultReady,
     RunHandedOff,
@@ -106,6 +108,8 @@ class Publisher:
                 self.post(worker, RecheckTasks())
             case RunHandedOff(worker, run):
                 self.post(worker, Handoff(StreamEntry([run])))
+            case ItemsEmitted(client, run):
+                self.post(client, NewItems(run))
             case _:
                 assert_never(notification)
 

@@ -64,3 +64,12 @@ SELECTED_RUNS: Final = 100_000
 
 SCHEDULE_NAME_LENGTH: Final = 200
 """The characters in a schedule's name, so that the ids of its runs fit `NAME_LENGTH`."""
+
+STREAM_ITEM_BYTES: Final = MIB
+"""The size of one emitted value, as JSON."""
+
+STREAM_BYTES: Final = 1024 * MIB
+"""The size of a run's stream at which its activities can emit no more."""
+
+UNSTORED_ITEM_BYTES: Final = 64 * MIB
+"""What one turn, or an async activity that does not pause, can emit before any of it is stored."""

@@ -117,6 +117,11 @@ class Execution:
         """The replies to updates in the latest live turn."""
         return self._state.replies
 
+    def take_emitted(self) -> list[bytes] | None:
+        """Return the stream items of the latest live turn, and free them."""
+        emitted, self._state.emitted = self._state.emitted, None
+        return emitted
+
     @property
     def running_updates(self) -> list[str]:
         """The ids of the updates that have been accepted, and have no reply yet."""

@@ -153,6 +153,9 @@ class WorkflowRuntime:
         self.state.require_writable("set_attributes()")
         self.ensure_attributes().set(changes)
 
+    def emit(self, value: object) -> None:
+        self.state.emit(value)
+
     def condition(self, predicate: Callable[[], object]) -> Future:
         if not callable(predicate):
             raise TypeError("wait_condition takes a function: wait_condition(lambda: self.done).")

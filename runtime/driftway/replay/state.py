@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from driftway.definition import Definition
-from driftway.model.errors import DefinitionError
+from driftway.model.errors import DefinitionError, DriftwayError, LimitError
 from driftway.model.events import (
     SCHEDULING,
     Ending,
@@ -25,9 +25,11 @@ from driftway.model.events import (
     WorkflowStarted,
     WorkflowUpgraded,
 )
+from driftway.model.limits import MIB, UNSTORED_ITEM_BYTES
 from driftway.model.payloads.signatures import Signature
 from driftway.model.payloads.unknown_fields import Path, without_fields
 from driftway.model.status import Block
+from driftway.model.stream_items import encode_item
 from driftway.replay.blocks import block_for
 from driftway.replay.versions import Deployment, Versions
 
@@ -84,6 +86,9 @@ class ExecutionState:
         """The events of the latest live turn."""
         self.replies: list[Reply] = []
         """The replies to updates in the latest live turn."""
+        self.emitted: list[bytes] | None = None
+        """The stream items of the latest live turn."""
+        self.emitted_bytes = 0
         self.skipped: list[Skipped] | None = None
         """The input that the latest live turn went without."""
         self.on_replayed_result: ResultListener | None = None
@@ -109,7 +114,7 @@ class ExecutionState:
 
     def begin_live_turn(self) -> None:
         self.replaying, self.events, self.replies, self.skipped = False, [], [], None
-        self.draws = ""
+        self.draws, self.emitted = "", None
 
     def begin_replay(self, on_result: ResultListener | None) -> None:
         self.replaying, self.on_replayed_result = True, on_result
@@ -198,6 +203,29 @@ class ExecutionState:
         finally:
             self.decoding_message = False
             self.library_random.pop("message", None)
+
+    def emit(self, value: object) -> None:
+        """Add an item to a live turn. Replay skips this, so the code must see no effect of it."""
+        self.require_writable("emit()")
+        if not self.live:
+            return
+        if self.emitted is None:
+            self.emitted, self.emitted_bytes = [], 0
+        self.decoding_message = True  # Encoding a model reads it back, which may draw numbers.
+        try:
+            item = self.call_read_only("a value's serializer", encode_item, value)
+            self.emitted_bytes += len(item)
+            if self.emitted_bytes > UNSTORED_ITEM_BYTES:
+                raise LimitError(
+                    f"One turn emitted over {UNSTORED_ITEM_BYTES // MIB} MiB, which is the limit. "
+                    "Emit less between two steps, or emit from an activity."
+                )
+        except DriftwayError as error:
+            raise self.fail(error) from None
+        finally:
+            self.decoding_message = False
+            self.library_random.pop("message", None)
+        self.emitted.append(item)
 
     def require_writable(self, call: str) -> None:
         if self.read_only is not None:

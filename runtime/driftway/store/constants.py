@@ -5,6 +5,8 @@ The values are part of the routines' hash, so changing one installs a new set of
 
 from typing import Final
 
+from driftway.model import limits
+
 CRASH_THRESHOLD: Final = 2
 """After this many worker crashes, a run or task is a poison candidate and is tried in isolation.
 Migration 0003 indexes the rows with `crashes >= 2`, so a lower value needs new indexes."""
@@ -35,6 +37,11 @@ LOAD_TURNS: Final = 2000
 
 MAX_WATCHERS: Final = 32
 """The most clients that are notified when a run closes. Any others poll."""
+
+STREAM_BYTES: Final = limits.STREAM_BYTES
+
+STREAM_PAGE_BATCHES: Final = 500
+"""The most batches of one run's stream that one read returns."""
 
 MAINTENANCE_SECONDS: Final = 1
 """How often each worker looks for expired leases, timeouts and due schedules."""

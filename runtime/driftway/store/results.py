@@ -59,7 +59,16 @@ class RunHandedOff(Struct, frozen=True, gc=False):
     run: str
 
 
-Notification: TypeAlias = RunReady | TaskReady | ResultReady | TasksChanged | RunHandedOff
+class ItemsEmitted(Struct, frozen=True, gc=False):
+    """A run's stream has new items, and a client is reading it."""
+
+    client: str
+    run: str
+
+
+Notification: TypeAlias = (
+    RunReady | TaskReady | ResultReady | TasksChanged | RunHandedOff | ItemsEmitted
+)
 """A hint for another process. Losing one only delays the work until a sweep or a poll finds it."""
 
 
@@ -108,6 +117,8 @@ async def call(
                 notifications.append(TasksChanged(worker=target))
             case "hand":
                 notifications.append(RunHandedOff(worker=target, run=run))
+            case "emitted":
+                notifications.append(ItemsEmitted(client=target, run=run))
             case _:
                 rows.append(row)
     return rows, notifications

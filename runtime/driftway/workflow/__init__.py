@@ -26,6 +26,7 @@ from driftway.workflow.attempt import Attempt, current_activity
 from driftway.workflow.calls import (
     child,
     continue_as_new,
+    emit,
     info,
     now,
     random,
@@ -64,6 +65,7 @@ __all__ = [
     "continue_as_new",
     "current_activity",
     "deprecate_patch",
+    "emit",
     "get_version",
     "info",
     "lifespan",

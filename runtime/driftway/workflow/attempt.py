@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Generator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, cast
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, cast
 from driftway.model.errors import PayloadError, UsageError
 from driftway.model.ids import new_id
 from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped
+from driftway.model.stream_items import encode_item
 from driftway.model.tokens import token_of
 
 if TYPE_CHECKING:
@@ -34,6 +35,21 @@ class Resources(Protocol):
     def sync_client(self) -> "SyncClient": ...
 
 
+class ItemSink(Protocol):
+    """Where a worker's activities send their stream items."""
+
+    def emit(self, attempt: "Attempt", item: bytes) -> Awaitable[None]: ...
+
+
+class _NoWait:
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
+NO_WAIT: Awaitable[None] = _NoWait()
+"""Finishes at once. Unlike a coroutine, it need not be awaited."""
+
+
 class CompleteLater(BaseException):
     """Raised by `complete_later()` to leave the activity. `except Exception` does not catch it."""
 
@@ -52,6 +68,7 @@ class Attempt:
     """
 
     __slots__ = (
+        "_items",
         "_resources",
         "_token_secret",
         "attempt",
@@ -75,6 +92,7 @@ class Attempt:
         headers: Mapping[str, str] | None = None,
         secret: bytes | None = None,
         resources: Resources | None = None,
+        items: ItemSink | None = None,
     ) -> None:
         self.name = name
         self.workflow_id = workflow_id
@@ -92,6 +110,7 @@ class Attempt:
         """The monotonic time of the latest heartbeat."""
         self._token_secret = secret
         self._resources = resources
+        self._items = items
         self.token_issued = False
         """Whether the code has asked for its token, so that another system may complete it."""
 
@@ -175,6 +194,24 @@ class Attempt:
         self.heartbeat_at = time.monotonic()
         if self.cancelled:
             raise asyncio.CancelledError
+
+    def emit(self, value: object) -> Awaitable[None]:
+        """Append a value to the run's stream, which clients read with `Run.stream`.
+
+        Items are stored in the background, in order, and before the activity's outcome. If they
+        come faster than that, a plain `def` activity waits here, and an async one at its next
+        `await`. Awaiting this call is optional: do so in a loop that awaits nothing else, or in an
+        asyncio task of your own. With no worker, the value is checked and then dropped.
+
+        ```python
+        async for token in model.stream(prompt):
+            current_activity().emit(token)
+        ```
+        """
+        return self.emit_encoded(encode_item(value))
+
+    def emit_encoded(self, item: bytes) -> Awaitable[None]:
+        return NO_WAIT if self._items is None else self._items.emit(self, item)
 
     def token(self) -> str:
         """Return the token with which another system can complete this call.

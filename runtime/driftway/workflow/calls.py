@@ -107,6 +107,19 @@ def side_effect(fn: Callable[[], R], annotation: Any = None) -> R:
     return result
 
 
+def emit(value: object) -> None:
+    """Append a value to the run's stream, which clients read with `Run.stream`.
+
+    The item is stored with the current turn, so it appears once. It is no part of history, and you
+    can add or remove a call while runs are open. In an activity, use `current_activity().emit`.
+
+    ```python
+    emit({"stage": "paid"})
+    ```
+    """
+    current("emit").emit(value)
+
+
 def set_attributes(attributes: Mapping[str, Given | None] = {}, /, **named: Given | None) -> None:
     """Set search attributes on the run. A value of None removes the attribute.
 

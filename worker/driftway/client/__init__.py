@@ -50,6 +50,7 @@ from driftway.model.errors import (
     UsageError,
 )
 from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
+from driftway.model.stream_items import StreamItem
 from driftway.routing.queue_status import QueueStatus
 
 __all__ = [
@@ -95,6 +96,7 @@ __all__ = [
     "SealedError",
     "Selection",
     "SignalRefusedError",
+    "StreamItem",
     "SyncClient",
     "SyncRun",
     "SyncUpdateHandle",

@@ -13,6 +13,7 @@ from driftway.client.external_transaction import ExternalTransactions
 from driftway.client.known_builds import KnownBuilds, Outgoing
 from driftway.client.queries import QuerySender
 from driftway.client.results import ResultWaiter
+from driftway.client.run_streams import StreamReader
 from driftway.model.config.settings import Settings
 from driftway.model.envelopes import SealedError
 from driftway.model.errors import DriftwayError, UsageError
@@ -20,7 +21,7 @@ from driftway.model.ids import new_id
 from driftway.routing.connection import LONGEST_PAUSE, RedisServer
 from driftway.routing.fleet import FleetView
 from driftway.routing.listener import Listener
-from driftway.routing.messages import Message, QueryResponse, ResultPush
+from driftway.routing.messages import Message, NewItems, QueryResponse, ResultPush
 from driftway.routing.publisher import Publisher
 from driftway.store import schema
 from driftway.store.batcher import Batcher
@@ -67,6 +68,7 @@ class Connection:
         self.known_builds = KnownBuilds(self._database)
         self.fleet = FleetView(self._database)
         self.results = ResultWaiter(self._database, self.id)
+        self.streams = StreamReader(self._database, self.id)
         self._starts: Batcher[_Start] = Batcher(
             self._start_batch, _fail, lambda call: len(call[0].start), RETRY_SECONDS
         )
@@ -105,7 +107,7 @@ class Connection:
         """Subscribe to this client's Redis channel. While Redis is down, results are polled."""
         await self.database()
         if self._listener is None:
-            self._listener = Listener(self._redis, self.id, self._on_message, self.results.on_gap)
+            self._listener = Listener(self._redis, self.id, self._on_message, self._on_gap)
             for work in (self._listener.run(), self.results.poll()):
                 self._background.append(self.loop.create_task(work, context=Context()))
         await self._listener.first_attempt.wait()
@@ -123,9 +125,16 @@ class Connection:
             self._queries = QuerySender(self._redis, self.fleet, self.id, self._database.envelope)
         return self._queries
 
+    def _on_gap(self) -> None:
+        self.results.on_gap()
+        self.streams.wake_all()
+
     def _on_message(self, message: Message) -> None:
         if type(message) is ResultPush:
             self.results.on_push(message)
+            self.streams.wake(message.run)
+        elif type(message) is NewItems:
+            self.streams.wake(message.run)
         elif type(message) is QueryResponse and self._queries is not None:
             self._queries.on_response(message)
 
@@ -204,6 +213,7 @@ class Connection:
                 batcher.abandon(DriftwayError("The client was closed before this call was sent."))
             await self.external_transactions.close()
             self.results.close()
+            self.streams.close()
             for task in self._background:
                 task.cancel()
             await asyncio.gather(*self._background, return_exceptions=True)

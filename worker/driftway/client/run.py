@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import (
     Any,
@@ -12,12 +12,15 @@ from typing import (
     overload,
 )
 
+from msgspec import Raw
+
 from driftway.client import errors, reset
 from driftway.client.connection import Connection
 from driftway.client.connector import Connector
 from driftway.client.describe import describe
 from driftway.client.history import export_of, history_of
 from driftway.client.messages import encode_args, message_id_of, send_message
+from driftway.client.run_streams import cursor_of, decoder_of, items_of
 from driftway.client.timeouts import with_timeout
 from driftway.client.updates import UpdateHandle, send_update
 from driftway.client.views import Description, HistoryEvent
@@ -30,11 +33,13 @@ from driftway.model.names import Duration, check_name
 from driftway.model.payloads.serializer import UNTYPED, Serializer
 from driftway.model.payloads.signatures import Signature
 from driftway.model.status import OPEN, decode_block
+from driftway.model.stream_items import StreamItem
 from driftway.routing.fleet import capable
 from driftway.store.drivers import ExternalConnection
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
+from driftway.store.reads.run_streams import cursor_before_last
 from driftway.store.writes import runs
 from driftway.workflow.declare import handler_of
 
@@ -363,6 +368,34 @@ class Run(Generic[R]):
             await with_timeout(timeout, lambda: queries.ask(run, name, data), on_timeout)
         )
 
+    @overload
+    def stream(
+        self, annotation: type[T], /, *, after: int | str | None = None, follow: bool = True
+    ) -> AsyncGenerator[StreamItem[T]]: ...
+    @overload
+    def stream(
+        self, annotation: object = Any, /, *, after: int | str | None = None, follow: bool = True
+    ) -> AsyncGenerator[StreamItem[Any]]: ...
+    async def stream(
+        self, annotation: object = Any, /, *, after: int | str | None = None, follow: bool = True
+    ) -> AsyncGenerator[StreamItem[Any]]:
+        """Yield what the run and its activities emit, in order, until the run has closed.
+
+        It starts at the first item, or `after` the `cursor` of one. With `follow=False`, it ends at
+        the items that are stored so far. Values are decoded as `annotation`.
+
+        ```python
+        async for item in run.stream(after=cursor):
+            print(item.value)
+            cursor = item.cursor
+        ```
+        """
+        pages = stream_pages(self, decoder_of(annotation), after, follow)
+        async with contextlib.aclosing(pages):
+            async for page in pages:
+                for item in page:
+                    yield item
+
     async def cancel(self, reason: str = "") -> None:
         """Ask the run to stop. Its code sees `asyncio.CancelledError`, and may clean up.
 
@@ -500,3 +533,29 @@ class Run(Generic[R]):
         if archived is None:
             raise errors.not_found(self.id)
         return archived
+
+
+async def stream_pages(
+    run: Run[Any],
+    decode: Callable[[Raw], T],
+    after: int | str | None,
+    follow: bool,
+    *,
+    last: int | None = None,
+    redact: bool = False,
+) -> AsyncGenerator[Iterator[StreamItem[T]]]:
+    """Yield a run's items as they are read from Postgres, a page at a time.
+
+    The first page is empty, and shows that the run exists. With no cursor, `last` skips all but
+    that many of the stored items. With `redact`, items that need a missing key are placeholders.
+    """
+    cursor, connection = cursor_of(after), run._connector.connection()
+    chain, database = run._chain or (await run._find()).chain, await connection.database()
+    if follow:
+        await connection.listen()
+    if last is not None and not cursor:
+        cursor = await cursor_before_last(database, chain, last)
+    yield iter(())
+    async with contextlib.aclosing(connection.streams.pages(chain, cursor, follow)) as pages:
+        async for page in pages:
+            yield items_of(page, cursor, database.envelope, decode, redact)

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Container, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Coroutine, Generator, Iterator, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -24,7 +24,8 @@ from driftway.client.connector import Connector
 from driftway.client.errors import AlreadyStartedError
 from driftway.client.filters import Filters
 from driftway.client.loop_thread import CallerThread, LoopThread, leave_to_parent, loop_thread
-from driftway.client.run import QUERY_SECONDS, Run
+from driftway.client.run import QUERY_SECONDS, Run, stream_pages
+from driftway.client.run_streams import decoder_of
 from driftway.client.schedules import Schedule, ScheduleOptions, Schedules
 from driftway.client.selection import Selection
 from driftway.client.snapshot import RunSnapshot
@@ -32,6 +33,7 @@ from driftway.client.updates import UpdateHandle
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
 from driftway.model.config.settings import Settings, read_variable
 from driftway.model.names import Duration
+from driftway.model.stream_items import StreamItem
 from driftway.store.drivers import ExternalConnection, blocking_driver
 from driftway.workflow.activities import Activity
 from driftway.workflow.declare import Handles
@@ -204,6 +206,26 @@ class SyncRun(Generic[R]):
     def query(self, handler: str, /, *args: object, timeout: Duration = QUERY_SECONDS) -> Any: ...
     def query(self, *args: Any, **options: Any) -> Any:  # type: ignore[misc]
         return loop_thread().call(self._inner.query(*args, **options))
+
+    @overload
+    def stream(
+        self, annotation: type[T], /, *, after: int | str | None = None, follow: bool = True
+    ) -> Generator[StreamItem[T]]: ...
+    @overload
+    def stream(
+        self, annotation: object = Any, /, *, after: int | str | None = None, follow: bool = True
+    ) -> Generator[StreamItem[Any]]: ...
+    def stream(
+        self, annotation: object = Any, /, *, after: int | str | None = None, follow: bool = True
+    ) -> Generator[StreamItem[Any]]:
+        # If the caller stops early, the event loop closes `pages` once it is garbage collected.
+        pages = stream_pages(self._inner, decoder_of(annotation), after, follow)
+
+        async def next_page() -> Iterator[StreamItem[Any]] | None:
+            return await anext(pages, None)
+
+        while (page := loop_thread().wait(next_page())) is not None:
+            yield from page
 
     def reset(self, turn: int, reason: str = "") -> None:
         with _sync_handle_in_error(self._client):

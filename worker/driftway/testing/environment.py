@@ -25,7 +25,7 @@ from driftway.routing.connection import RedisServer
 from driftway.routing.streams import delete_streams
 from driftway.store import schema
 from driftway.store.database import Database
-from driftway.store.reads import run_rows
+from driftway.store.reads import run_rows, run_streams
 from driftway.store.writes import clock, rollouts, workers
 from driftway.testing.replay_check import ReplayCheck
 from driftway.testing.servers import shared_servers
@@ -51,7 +51,7 @@ class WorkflowEnvironment:
     ```
 
     Time skips to the next timer, retry or deadline during `sleep`, and while the test waits for a
-    result or an update. It never skips while an activity runs.
+    result, an update or a stream's item. It never skips while an activity runs.
 
     `deps` takes the place of what the app's `@lifespan` yields, and the lifespan is then not run.
 
@@ -225,7 +225,8 @@ class WorkflowEnvironment:
     async def _skip_while_awaited(self) -> None:
         while True:
             await anyio.sleep(_POLL_SECONDS)
-            if connector_of(self.client).connection().results.keys():
+            connection = connector_of(self.client).connection()
+            if connection.results.keys() or connection.streams.waiting():
                 await self._advance(None)
             elif self._app is not None and not self._clock_lock.locked():
                 async with self._clock_lock:
@@ -286,9 +287,20 @@ class WorkflowEnvironment:
 
     async def _test_can_resume(self) -> bool:
         """Return whether the test is about to resume, in which case a skip would go too far."""
-        waiting = connector_of(self.client).connection().results
-        if not (keys := waiting.keys()):
-            return True
+        connection = connector_of(self.client).connection()
+        waiting, keys, readers = (
+            connection.results,
+            connection.results.keys(),
+            connection.streams.waiting(),
+        )
+        if readers:
+            pages = await run_streams.read(self._database, *zip(*readers, strict=True))
+            if readers != connection.streams.waiting() or any(
+                page.batches or page.closed for page in pages.values()
+            ):
+                return True
+        if not keys:
+            return not readers or bool(waiting.keys())
         runs, messages = [run for run, _ in keys], [message for _, message in keys]
         statuses = await run_rows.statuses(self._database, runs, messages)
         return waiting.keys() != keys or any(map(waiting.ends_a_wait, statuses))

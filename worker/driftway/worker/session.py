@@ -287,7 +287,7 @@ class WorkerSession:
                 self._reconcile_now()
             case messages.Handoff():
                 self._on_handoff(message)
-            case messages.ResultPush() | messages.QueryResponse():
+            case messages.ResultPush() | messages.NewItems() | messages.QueryResponse():
                 pass  # These are only ever sent to clients.
             case _:
                 assert_never(message)

@@ -18,14 +18,14 @@ BEGIN
               -- These are called only by other routines, whose settings they inherit.
               'free_key_permits', 'grant_permits', 'lock_due_tasks', 'lock_limited_tasks',
               'lock_queues_with_limited_tasks', 'next_open_key', 'reserved_permits',
-              'entries_read', 'run_backlogs', 'scan_report', 'task_backlogs')
+              'append_to_stream', 'prune_stream', 'entries_read', 'run_backlogs', 'scan_report', 'task_backlogs')
     LOOP
         EXECUTE format(
             'ALTER FUNCTION %s SET plan_cache_mode = force_generic_plan SET jit = off '
             'SET enable_seqscan = off SET enable_bitmapscan = off SET enable_nestloop = off '
             'SET enable_mergejoin = off %s', _routine, CASE
                 -- Other runs' writes wait behind these batches, so they soon give up and are split.
-                WHEN _name IN ('commit_turns', 'start_children', 'finish_tasks') THEN 'SET lock_timeout = 250'
+                WHEN _name IN ('commit_turns', 'start_children', 'finish_tasks', 'emit_from_tasks') THEN 'SET lock_timeout = 250'
                 WHEN _name IN ('lock_runs', 'lock_with_related') THEN ''  -- As their caller has it.
                 ELSE 'SET lock_timeout = 2000' END);
     END LOOP;

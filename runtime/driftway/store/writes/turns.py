@@ -214,6 +214,15 @@ class NewReply(Struct, frozen=True):
     """None if the update's handler has only started."""
 
 
+class NewItems(Struct, frozen=True):
+    """A batch of what workflow code has emitted."""
+
+    run: str
+    generation: int
+    count: int
+    items: str
+
+
 class Continuation(Struct, frozen=True):
     run: str
     archived: str
@@ -228,6 +237,7 @@ class Extras(Struct, omit_defaults=True):
     versions: list[NewVersions] = []
     attributes: list[NewAttributes] = []
     replies: list[NewReply] = []
+    emitted: list[NewItems] = []
     children: list[NewChild] = []
     child_routes: list[Route] = []
     task_routes: list[Route] = []

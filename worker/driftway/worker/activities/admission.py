@@ -84,6 +84,7 @@ class Admission:
             call.headers,
             self._token_secret,
             self._resources,
+            self._executor.items,
         )
         activity = self._activities[call.name]
         task = self._held[lease.key] = ActivityTask(

@@ -226,6 +226,16 @@ class ActivityTask:
         self.ended = True
         on_end(self)
 
+    def pause_for(self, room: Awaitable[None]) -> None:
+        """Do not resume async code from its next `await` until its emitted items have room."""
+        self._gated.paused_for = room
+
+    def fail_after_return(self, error: Exception, now: float) -> None:
+        """Replace a success with a failure, because items that the code emitted were not stored."""
+        if self.deferred or type(self.outcome) is ActivityCompleted:
+            self.deferred = False
+            self._record_failure(error, now)
+
     def cancel(self) -> None:
         """Ask the code to stop. The attempt ends when the code stops or times out."""
         self.cancelled = True

@@ -12,6 +12,7 @@ from driftway.model.events import ActivityCompleted, ActivityFailed
 from driftway.model.interceptors import InterceptorChain
 from driftway.model.log import log
 from driftway.worker.activities.attempt import ActivityTask
+from driftway.worker.activities.emitted_items import ItemWriter
 from driftway.worker.activities.loop_lag import LoopLag
 from driftway.worker.activities.processes.pool import ProcessPool
 from driftway.worker.activities.reporter import OutcomeReporter
@@ -32,7 +33,9 @@ class ActivityExecutor:
         interceptors: InterceptorChain | None,
         meter: Meter | None,
         processes: ProcessPool,
+        items: ItemWriter,
     ) -> None:
+        self.items = items
         self._reporter = reporter
         self._clock = clock
         self._interceptors = interceptors
@@ -69,9 +72,14 @@ class ActivityExecutor:
             )
         finally:
             del self.running[task]
+            if task in self.items.buffers:
+                self.items.discard(task)
             on_stopped(task)
 
     def _on_end(self, task: ActivityTask) -> None:
+        if task in self.items.buffers:
+            self.items.finish(task, self._on_end)
+            return
         if task.deferred:
             self._reporter.defer(task)
             return

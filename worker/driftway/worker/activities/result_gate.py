@@ -3,7 +3,7 @@
 import asyncio
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
 _LARGE_RESULT_BYTES = 16_384
@@ -41,13 +41,15 @@ class ResultGate:
 class GatedCall:
     """Runs one attempt's async code, and does not resume it while the gate is closed for it."""
 
-    __slots__ = ("_activity", "_gate", "_held_seconds", "_held_since")
+    __slots__ = ("_activity", "_gate", "_held_seconds", "_held_since", "paused_for")
 
     def __init__(self, gate: ResultGate, activity: str) -> None:
         self._gate = gate
         self._activity = activity
         self._held_seconds = 0.0
         self._held_since: float | None = None
+        self.paused_for: Awaitable[None] | None = None
+        """Something else that the code must wait for, once, before it is resumed."""
 
     def held_seconds(self) -> float:
         """Return how long the code has been held back. That time extends its timeouts."""
@@ -61,7 +63,7 @@ class GatedCall:
         error: BaseException | None = None
         while True:
             step: Callable[[Any], Any] = code.send
-            if error is None and self._gate.closed_for(self._activity):
+            if error is None and (self.paused_for or self._gate.closed_for(self._activity)):
                 try:
                     yield from self._wait().__await__()
                 except BaseException as interruption:
@@ -81,7 +83,10 @@ class GatedCall:
 
     async def _wait(self) -> None:
         self._held_since = time.monotonic()
+        paused_for, self.paused_for = self.paused_for, None
         try:
+            if paused_for is not None:
+                await paused_for
             while self._gate.closed_for(self._activity):
                 await self._gate.opened.wait()
         finally:

@@ -14,6 +14,7 @@ from driftway.worker.activities import hung
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.claims import TaskClaimer
+from driftway.worker.activities.emitted_items import ItemWriter
 from driftway.worker.activities.executor import ActivityExecutor
 from driftway.worker.activities.held_tasks import HeldTasks
 from driftway.worker.activities.permits import Permits
@@ -36,7 +37,7 @@ class ActivityWorker:
 
     1. `TaskClaimer` leases it in Postgres, unless the commit that scheduled it already has.
     2. `Admission` counts it against a `SlotPool` and starts it.
-    3. `ActivityExecutor` runs its code.
+    3. `ActivityExecutor` runs its code, and `ItemWriter` stores what that emits.
     4. `OutcomeReporter` commits its outcome, unless that goes into the run's next turn.
     """
 
@@ -81,7 +82,12 @@ class ActivityWorker:
         )
         self._permits = Permits(database, worker.id, dispatcher, pools)
         self.reporter = OutcomeReporter(database, worker.id, dispatcher, self._held, memory.batch)
-        self._executor = ActivityExecutor(self.reporter, clock, interceptors, meter, processes)
+        self._items = ItemWriter(
+            database, worker.id, dispatcher, self._held, memory.batch, clock.now
+        )
+        self._executor = ActivityExecutor(
+            self.reporter, clock, interceptors, meter, processes, self._items
+        )
         self.admission = Admission(
             activities,
             pools,
@@ -144,6 +150,7 @@ class ActivityWorker:
 
     async def stop(self, grace_seconds: float) -> None:
         """Ask all activities to stop with no outcome, and wait a little for them to do so."""
+        self._items.close()
         self.reporter.close()
         self.admission.close()
         if running := self._executor.abandon_all():

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from driftway.model import events as e
+from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.errors import LimitError
 from driftway.model.failures import Failure
 from driftway.model.ids import new_id, new_turn_id, run_id_of, task_key
 from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES, UNREAD_MESSAGES
 from driftway.model.status import status_after
 from driftway.store.writes import turns as t
+from driftway.store.writes.run_streams import batches_of
 from driftway.store.writes.runs import closing_event, handler_label
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.workflows.cache import CachedRun
@@ -168,6 +170,15 @@ def plan(
     if execution.closed:
         _close(commit, cached, events[-1], encode)
     return commit, list(runnable.values())
+
+
+def add_items(
+    commit: t.Commit, row: t.LoadedRun, items: Sequence[bytes], envelope: PayloadEnvelope
+) -> int:
+    """Add what the turn emitted to its commit, and return the bytes that this adds."""
+    batches = [t.NewItems(row.id, row.generation, *each) for each in batches_of(envelope, items)]
+    _extras(commit).emitted = batches
+    return sum(len(batch.items) for batch in batches)
 
 
 def _check_length(cached: CachedRun, added: int) -> None:

@@ -317,6 +317,8 @@ class WorkflowProcessor:
             run.took_turn(len(results))
             size = len(commit.events or "")
             commit.sticky = self._table.caching and cached.costly_with(len(events), size)
+            if emitted := cached.execution.take_emitted():
+                size += commit_plan.add_items(commit, row, emitted, self._database.envelope)
             if size > self._table.memory.batch:
                 runnable = []  # They would fill the slots for as long as this commit takes.
             reserved = []

@@ -84,6 +84,32 @@ CREATE UNLOGGED TABLE driftway.staged_texts (
 );
 ALTER TABLE driftway.staged_texts ALTER piece SET STORAGE EXTERNAL;
 
+-- One row for each chain of runs that has emitted items, or whose stream has had a reader.
+CREATE TABLE driftway.run_streams (
+    run_id uuid PRIMARY KEY,
+    last_cursor bigint NOT NULL DEFAULT 0,
+    bytes bigint NOT NULL DEFAULT 0,       -- The size of the items of `generation`.
+    generation integer NOT NULL DEFAULT 0,
+    readers text[]                         -- Clients to notify of new items.
+) WITH (fillfactor = 50);
+
+-- Items with one source, whose cursors are the `count` numbers up to `last_cursor`.
+CREATE TABLE driftway.stream_batches (
+    run_id uuid NOT NULL,
+    last_cursor bigint NOT NULL,
+    generation integer NOT NULL,
+    count integer NOT NULL,
+    step integer,                          -- These three are NULL for a workflow's items.
+    attempt integer,
+    activity text,
+    items text NOT NULL,                   -- A JSON array, through the payload codec.
+    PRIMARY KEY (run_id, last_cursor)
+);
+ALTER TABLE driftway.stream_batches ALTER items SET STORAGE EXTERNAL;  -- pglz would slow each append.
+
+-- The latest batch that a task's code has emitted, and the attempt that its items carry.
+ALTER TABLE driftway.tasks ADD stream_writer bigint, ADD stream_batch integer, ADD stream_attempt integer;
+
 -- A role that was granted the existing tables needs the new ones too.
 DO $$
 DECLARE
@@ -92,6 +118,7 @@ BEGIN
     FOR _grant IN
         SELECT t.added, a.* FROM (VALUES
             ('driftway.ended_leases', 'driftway.workers'), ('driftway.queue_markers', 'driftway.workers'),
+            ('driftway.run_streams', 'driftway.runs'), ('driftway.stream_batches', 'driftway.history'),
             ('driftway.deferred_deliveries', 'driftway.inbox'), ('driftway.staged_texts', 'driftway.inbox')
         ) t (added, model), pg_class c, aclexplode(c.relacl) a WHERE c.oid = t.model::regclass
     LOOP

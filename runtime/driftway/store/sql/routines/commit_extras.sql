@@ -105,6 +105,15 @@ BEGIN
         RETURNING 'tell', run_id::text, _each.id, watcher, NULL;
     END LOOP;
 
+    IF _extras -> 'emitted' IS NOT NULL THEN
+        FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'emitted')
+                         e (run uuid, generation integer, count integer, items text)
+                     WHERE e.run = ANY (_committed) LOOP
+            RETURN QUERY SELECT * FROM
+                driftway.append_to_stream(_each.run, _each.generation, _each.count, _each.items);
+        END LOOP;
+    END IF;
+
     IF _extras -> 'children' IS NOT NULL THEN
         RETURN QUERY SELECT * FROM driftway.start_children(
             _committed, _extras -> 'children', _extras -> 'child_routes', _now);

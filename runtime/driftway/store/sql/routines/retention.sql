@@ -33,7 +33,7 @@ DECLARE
 BEGIN
     deleted := 0;
     FOR _run IN
-        SELECT id, chain, workflow_id, closed_at, base_seq, seq, sent, parent, parent_generation
+        SELECT id, chain, generation, workflow_id, closed_at, base_seq, seq, sent, parent, parent_generation
         FROM driftway.runs
         WHERE closed_at >= _from AND closed_at < _before AND (closed_at, id) > (_from, _after)
         ORDER BY closed_at, id LIMIT {{PRUNE_RUNS}}
@@ -63,6 +63,8 @@ BEGIN
         DELETE FROM driftway.receipts WHERE run_id = _run.id;
         DELETE FROM driftway.attributes WHERE run_id = _run.id;
         DELETE FROM driftway.unknown_input WHERE run_id = _run.id;
+        _rows := _rows + driftway.prune_stream(
+            coalesce(_run.chain, _run.id), CASE WHEN _run.chain IS NOT NULL THEN _run.generation END);
         deleted := deleted + 1;
         _rows := _rows + _run.seq - _run.base_seq + _run.sent;
         EXIT WHEN _rows > {{PRUNE_ROWS}};

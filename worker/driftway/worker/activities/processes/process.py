@@ -23,6 +23,7 @@ from driftway.worker.activities.processes.protocol import (
     Completed,
     Deferred,
     Draining,
+    Emitted,
     Failed,
     Heartbeat,
     Log,
@@ -139,8 +140,23 @@ class ActivityProcess:
                 (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
                 if size > MAX_MESSAGE_BYTES:
                     raise ValueError(f"Its length is {size:,} bytes.")
-                self._handle(TO_WORKER.decode(await reader.readexactly(size)))
+                message = TO_WORKER.decode(await reader.readexactly(size))
+                if isinstance(message, Emitted):
+                    await self._emit(message.item)
+                else:
+                    self._handle(message)
             await asyncio.sleep(0)  # A process that logs in a loop must not starve the worker.
+
+    async def _emit(self, item: bytes) -> None:
+        attempt, reply = self._attempt, self._reply
+        if attempt is None or attempt.cancelled or reply is None or reply.done():
+            return
+        try:
+            room = attempt.emit_encoded(item)
+        except Exception as error:
+            reply.set_exception(error)  # `request` then kills the process.
+        else:
+            await room
 
     def _handle(self, message: Reply | Heartbeat | TokenIssued | Log) -> None:
         attempt = self._attempt

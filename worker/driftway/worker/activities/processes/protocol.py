@@ -71,6 +71,10 @@ class TokenIssued(_Message, frozen=True):
     pass
 
 
+class Emitted(_Message, frozen=True):
+    item: bytes
+
+
 class Log(_Message, frozen=True):
     record: str
     """The attributes of a `logging.LogRecord`, as JSON."""
@@ -99,8 +103,8 @@ class Failed(_Message, frozen=True):
 Reply = Ready | Completed | Deferred | Failed
 
 TO_PROCESS: msgpack.Decoder[Setup | Call | Draining] = msgpack.Decoder(Setup | Call | Draining)
-TO_WORKER: msgpack.Decoder[Reply | Heartbeat | TokenIssued | Log] = msgpack.Decoder(
-    Reply | Heartbeat | TokenIssued | Log
+TO_WORKER: msgpack.Decoder[Reply | Heartbeat | TokenIssued | Emitted | Log] = msgpack.Decoder(
+    Reply | Heartbeat | TokenIssued | Emitted | Log
 )
 _ENCODER = msgpack.Encoder()
 

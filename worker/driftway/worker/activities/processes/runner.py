@@ -28,6 +28,7 @@ from driftway.worker.activities.processes.protocol import (
     Call,
     Completed,
     Deferred,
+    Emitted,
     Failed,
     Ready,
     Reply,
@@ -41,6 +42,7 @@ from driftway.worker.forks import default_signals_in_forks
 from driftway.workflow import Activity
 from driftway.workflow.attempt import (
     ATTEMPT,
+    NO_WAIT,
     Attempt,
     CompleteLater,
     Resources,
@@ -66,6 +68,15 @@ class _ProcessAttempt(Attempt):
         super().heartbeat(progress)
         if not self.ended:
             self._channel.heartbeat(None if progress is None else self.saved_progress)
+
+    def emit_encoded(self, item: bytes) -> Awaitable[None]:
+        # This blocks once the socket is full, as the worker stops reading while it has no room.
+        if not (self.ended or self._channel.send(Emitted(item))):
+            raise UsageError(
+                f"emit() was called in a fork of the process of {self.name}. Return the value to "
+                "the activity, and emit it there."
+            )
+        return NO_WAIT
 
     def token(self) -> str:
         if not (self.token_issued or self.ended):
