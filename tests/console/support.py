@@ -37,7 +37,7 @@ class Page(HTMLParser):
 def serving(space, **access):
     """An HTTP client that sends what the console's own pages would."""
     settings = load_settings(**space.options)
-    console = Console(settings, Access(**access), port=0)
+    console = Console(settings, Access(**{"or_link": False} | access), port=0)
     with console.in_background() as url:
         # Loading the certificates, which plain HTTP has no use for, is slow.
         options = {"headers": {"origin": url}, "trust_env": False, "verify": False}

@@ -113,6 +113,7 @@ async def test_counts_that_come_late_fill_the_page_in(page, served_space, monkey
 async def test_signing_in_leads_to_the_page_that_was_asked_for(page, served_space):
     with serving(served_space, token=TOKEN) as web:
         await page.goto(str(web.base_url.join("/runs?status=failed")))
+        await page.get_by_label("Your name").fill("On call")
         await page.get_by_label("Token").fill(TOKEN)
         await press(page, "Sign in", "button")
         await expect(page).to_have_url(re.compile(r"/runs\?status=failed$"))

@@ -57,12 +57,44 @@ async def test_a_session_hides_the_token_and_leads_only_to_this_site(unchanged):
 def test_a_session_ends_with_time_or_with_the_token(monkeypatch):
     access = Access(token=TOKEN)
     session = access.new_session()
-    assert access.is_session(session)
-    assert not access.is_session(f"9{session}")
-    assert not Access(token=TOKEN[::-1]).is_session(session)
+    assert access.session(session)
+    assert not access.session(f"9{session}")
+    assert not Access(token=TOKEN[::-1]).session(session)
     later = time.time() + 13 * 3600
     monkeypatch.setattr(time, "time", lambda: later)
-    assert not access.is_session(session)
+    assert not access.session(session)
+
+
+async def test_actions_are_signed_with_the_name_and_signing_out_ends_the_session(space):
+    await space.migrate()
+    with serving(space, token=TOKEN) as web:
+        too_long = web.post("/sign-in", data={"token": TOKEN, "name": "x" * 201})
+        assert "The limit is 200" in Page(too_long, 401).text
+        web.post("/sign-in", data={"token": TOKEN, "name": " Дежурный <b>. "})
+        web.post(**PROMOTE, headers={"x-forwarded-user": "not trusted"})
+        assert "Дежурный <b>. (console)" in Page(web.get("/rollouts")).text
+        copy = dict(web.cookies)
+        web.post("/sign-out")
+        assert not web.cookies
+        web.cookies.update(copy)
+        assert "your form was not sent" in Page(web.post(**PROMOTE), 401).text
+
+
+async def test_signing_out_of_a_link_prints_a_new_one(unchanged, capsys):
+    console = Console(load_settings(**unchanged.options), port=0)
+    with (
+        console.in_background() as url,
+        httpx.Client(base_url=url, headers={"origin": url}, trust_env=False) as web,
+    ):
+        first = console.link
+        web.post("/sign-out")  # Someone who is not signed in cannot replace the link.
+        web.get(first)
+        assert web.get("/runs").status_code == 200
+        web.post("/sign-out")
+        web.get(first)
+        assert web.get("/runs").status_code == 401
+        web.get(capsys.readouterr().out.split()[-1])
+        assert web.get("/runs").status_code == 200
 
 
 async def test_a_foreign_host_or_origin_is_refused(unchanged):

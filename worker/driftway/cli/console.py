@@ -25,6 +25,10 @@ def console(
         Option(metavar="NAME", help="A host name that browsers may use; repeat for more."),
     ] = None,
     read_only: Annotated[bool, Option("--read-only", help="Refuse every action.")] = False,
+    user_header: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The header in which a trusted proxy names the user."),
+    ] = None,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Serve the web console, and the HTTP API under /api/v1.
@@ -35,7 +39,7 @@ def console(
     from driftway.console import DEFAULT_PORT, Access, Console
 
     logs.configure(log_level)
-    access = Access(hosts=allow_host or (), read_only=read_only, or_link=True)
+    access = Access(hosts=allow_host or (), read_only=read_only, user_header=user_header)
     server = Console(
         load_settings(), access, host=host, port=DEFAULT_PORT if port is None else port
     )

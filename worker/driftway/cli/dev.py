@@ -48,7 +48,7 @@ def dev(
     if queue and not app:
         raise UsageError("--queue is for a worker. Name the module to serve: dw dev APP.")
     logs.configure(log_level)
-    access = Access(or_link=True)
+    access = Access()
     if taken := [name for name in _URL_VARIABLES if os.environ.get(name, "").strip()]:
         terminal.note(f"Unset {' and '.join(taken)}, or other commands will not use these servers.")
     with LocalServers(keep=Path.cwd(), on_progress=terminal.note) as servers:

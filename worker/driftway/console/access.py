@@ -5,8 +5,9 @@ import ipaddress
 import re
 import secrets
 import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, NamedTuple
 
 from driftway.api import Api
 from driftway.api.tokens import TOKEN_VARIABLE, load_token, token_advice
@@ -19,6 +20,16 @@ _LINKED_SESSION_SECONDS = 365 * 24 * 3600
 """A sign-in link works only once, so its session must last as long as the console runs."""
 
 _HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::[0-9]{1,5})?", re.ASCII)
+_HEADER_NAME = re.compile(r"[\w-]+", re.ASCII)
+
+
+class Session(NamedTuple):
+    """A signed-in browser."""
+
+    id: str
+    expires: int
+    name: str
+    """The name that was given at sign-in. It may be empty."""
 
 
 def name_in(host: str) -> str | None:
@@ -40,8 +51,10 @@ class Access:
     `token` defaults to DW_CONSOLE_TOKEN. `hosts` are the names to answer to besides loopback.
     `service_token` is the HTTP API's narrower token, and opens no page.
 
-    With `or_link` and no token, only the first browser that presents `link_code` is let in. Without
-    that, any user of the machine could read payloads over loopback.
+    With no token, only the first browser that presents `link_code` is let in. `or_link=False` lets
+    in everyone, so any user of the machine could then read payloads over loopback.
+
+    `user_header` is the header in which a trusted proxy names the user. It opens no page either.
 
     ```python
     Console(load_settings(), Access(hosts=["ops.example.com"], read_only=True))
@@ -55,7 +68,8 @@ class Access:
         service_token: str | None = None,
         hosts: Iterable[str] = (),
         read_only: bool = False,
-        or_link: bool = False,
+        or_link: bool = True,
+        user_header: str | None = None,
     ) -> None:
         secret = load_token(token, TOKEN_VARIABLE)
         self._api_tokens = secret, service_token
@@ -65,6 +79,11 @@ class Access:
         self.session_seconds = _LINKED_SESSION_SECONDS if self.by_link else SESSION_SECONDS
         self._token = secrets.token_bytes() if self.by_link else secret.encode()
         self.read_only = read_only
+        self.user_header = None if user_header is None else trim(user_header)
+        if self.user_header is not None and not _HEADER_NAME.fullmatch(self.user_header):
+            raise UsageError("The user header must be a header's name, such as X-Forwarded-User.")
+        self._signed_out: dict[str, int] = {}
+        """When each session that was signed out would have expired, by its id."""
         self.hosts: set[str] = set()
         for host in hosts:
             if (name := name_in(trim(host))) is None:
@@ -103,15 +122,31 @@ class Access:
         self.link_code = None
         return True
 
-    def new_session(self) -> str:
+    def new_session(self, name: str = "") -> str:
         """Return a signed cookie value to use instead of the token. A new token invalidates it."""
-        expires = str(int(time.time()) + self.session_seconds)
-        return f"{expires}.{self._sign(expires)}"
+        expires = int(time.time()) + self.session_seconds
+        encoded = urlsafe_b64encode(name.encode()).decode().rstrip("=")
+        text = f"{expires}.{secrets.token_hex(8)}.{encoded}"
+        return f"{text}.{self._sign(text)}"
 
-    def is_session(self, given: str) -> bool:
-        expires, _, signature = given.partition(".")
-        genuine = hmac.compare_digest(signature.encode(), self._sign(expires).encode())
-        return genuine and expires.isdigit() and int(expires) > time.time()
+    def session(self, cookie: str) -> Session | None:
+        """Return the cookie's session, unless it is forged, has expired or was signed out."""
+        text, _, signature = cookie.rpartition(".")
+        genuine = hmac.compare_digest(signature.encode(), self._sign(text).encode())
+        if not (self.needs_token and genuine and text.count(".") == 2):
+            return None
+        expires, id, name = text.split(".")
+        if int(expires) <= time.time() or id in self._signed_out:
+            return None
+        return Session(id, int(expires), urlsafe_b64decode(f"{name}==").decode())
+
+    def sign_out(self, session: Session) -> None:
+        """Refuse copies of the session's cookie. Without a token, make a new sign-in code."""
+        now = time.time()
+        self._signed_out = {id: at for id, at in self._signed_out.items() if at > now}
+        self._signed_out[session.id] = session.expires
+        if self.by_link:
+            self.link_code = secrets.token_urlsafe()
 
     def _sign(self, text: str) -> str:
         return hmac.new(self._token, text.encode(), "sha256").hexdigest()

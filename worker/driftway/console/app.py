@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from driftway.console.middleware import SIGN_IN, Guard, sign_in
+from driftway.console.middleware import SIGN_IN, SIGN_OUT, Guard, sign_in, sign_out
 from driftway.console.pages import PAGES
 from driftway.console.pages.actions import status_of
 from driftway.console.rendering import STATIC, templates
@@ -42,6 +42,7 @@ def application(site: Site) -> ASGIApp:
     templates()
     routes = [Route(p.path, partial(p.show, site), methods=p.methods, name=p.path) for p in PAGES]
     routes.append(Route(SIGN_IN, sign_in, methods=("GET", "POST")))
+    routes.append(Route(SIGN_OUT, sign_out, methods=("POST",)))
     for file in STATIC.iterdir():
         serve = partial(_static, file.read_bytes(), _TYPES[file.suffix])
         routes.append(Route(f"/static/{file.name}", serve, name=file.name))

@@ -1,4 +1,4 @@
-"""Check each request's host, origin and credentials, and sign browsers in."""
+"""Check each request's host, origin and credentials, and sign browsers in and out."""
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -10,9 +10,14 @@ from driftway.console.access import Access, is_loopback, name_in
 from driftway.console.forms import read_form
 from driftway.console.links import here
 from driftway.console.rendering import render
+from driftway.console.visitor import VISITOR, Visitor
+from driftway.model.errors import UsageError
+from driftway.model.names import check_name, trim
 
 SIGN_IN = "/sign-in"
+SIGN_OUT = "/sign-out"
 
+_NAME_LENGTH = 200
 _SIGN_IN_BYTES = 32_000
 _HEADERS = {
     "content-security-policy": (
@@ -64,18 +69,48 @@ class Guard:
                 "its Host. A proxy must pass on the Host header unchanged.",
                 403,
             )
-        if path == SIGN_IN or (path.startswith("/static/") and not writes):
+        if path in (SIGN_IN, SIGN_OUT) or (path.startswith("/static/") and not writes):
             return None
-        signed_in = has_token or access.is_session(request.cookies.get(access.cookie, ""))
-        if access.needs_token and not signed_in:
-            return _ask_for_token(access, "/" if writes else here(request), wrong=False)
+        session = access.session(request.cookies.get(access.cookie, ""))
+        if access.needs_token and not (has_token or session):
+            return _ask_for_token(access, here(request), unsent=writes)
+        name = session.name if session else ""
+        if access.user_header:
+            try:
+                name = _name_from_proxy(request, access.user_header, required=writes)
+            except UsageError as error:
+                return PlainTextResponse(str(error), 403)
+        VISITOR.set(Visitor(name, session))
         if access.read_only and (writes or path.startswith("/actions/")):
             return PlainTextResponse("This console is read-only. Use `dw` to make changes.", 403)
         return None
 
 
-def _ask_for_token(access: Access, then: str, *, wrong: bool) -> Response:
-    response = render("sign_in.html", 401, then=then, wrong=wrong, by_link=access.by_link)
+def _check_user_name(given: str) -> str:
+    if len(name := trim(given)) > _NAME_LENGTH:
+        raise UsageError(f"The name has {len(name):,} characters. The limit is {_NAME_LENGTH}.")
+    return name and check_name(name, "name")
+
+
+def _name_from_proxy(request: Request, header: str, *, required: bool) -> str:
+    # The last, because a proxy that adds the header puts it after any that the browser sent.
+    given = ["", *request.headers.getlist(header)][-1]
+    name = _check_user_name(given.encode("latin-1").decode(errors="replace"))
+    if required and not name:
+        raise UsageError(
+            f"The request has no {header} header to sign the action with, so nothing was done. "
+            "Reach the console through its proxy."
+        )
+    return name
+
+
+def _ask_for_token(
+    access: Access, then: str, *, problem: str = "", unsent: bool = False, name: str = ""
+) -> Response:
+    """Show the sign-in form. `unsent` says that it takes the place of a form that was posted."""
+    response = render(
+        "sign_in.html", 401, access=access, then=then, problem=problem, unsent=unsent, name=name
+    )
     response.headers["www-authenticate"] = "Bearer"
     return response
 
@@ -90,16 +125,32 @@ async def sign_in(request: Request) -> Response:
     then = form.get("then", "")
     if not then.startswith("/") or then[1:2] in ("/", "\\"):  # Those redirect to another host.
         then = "/"
+    name = form.get("name", "")
     if not access.is_token(form.get("token", "")):
-        return _ask_for_token(access, then, wrong=True)
-    return _start_session(request, access, then)
+        return _ask_for_token(access, then, problem="That is not the token.", name=name)
+    try:
+        return _start_session(request, access, then, _check_user_name(name))
+    except UsageError as error:
+        return _ask_for_token(access, then, problem=str(error), name=name)
 
 
-def _start_session(request: Request, access: Access, then: str) -> Response:
+async def sign_out(request: Request) -> Response:
+    site = request.app.state.site
+    access: Access = site.access
+    if session := access.session(request.cookies.get(access.cookie, "")):
+        access.sign_out(session)
+        if access.by_link:
+            site.announce_link()
+    response = RedirectResponse("/", 303)
+    response.delete_cookie(access.cookie)
+    return response
+
+
+def _start_session(request: Request, access: Access, then: str, name: str = "") -> Response:
     response = RedirectResponse(then, 303)
     response.set_cookie(
         access.cookie,
-        access.new_session(),
+        access.new_session(name),
         max_age=access.session_seconds,
         secure=request.headers.get("origin", "").startswith("https:"),
         httponly=True,

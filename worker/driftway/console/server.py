@@ -61,13 +61,21 @@ class Console:
         if not host:
             raise UsageError("The host is empty. Give an address, such as 127.0.0.1.")
         access.serve_on(host)
-        self._site = Site(settings, access, PAGES)
+        self._site = Site(settings, access, PAGES, self._announce_link)
         self._server = http_server.HttpServer(application(self._site))
         self._socket = _listen(host, port, or_any_port)
         name = _LOCAL_NAMES.get(host) or (f"[{host}]" if ":" in host else host)
         self.url = f"http://{name}:{self._socket.getsockname()[1]}"
-        self.link = f"{self.url}{SIGN_IN}?code={access.link_code}" if access.by_link else self.url
+
+    @property
+    def link(self) -> str:
         """The URL to print for the user. It has the one-time sign-in code, if there is one."""
+        code = self._site.access.link_code
+        return f"{self.url}{SIGN_IN}?code={code}" if code else self.url
+
+    def _announce_link(self) -> None:
+        with suppress(OSError):  # Signing out must work even if nothing reads the output any more.
+            print(f"Signed out. To sign in again, open {self.link}", flush=True)
 
     async def run(self) -> None:
         """Serve until `stop`. Raises `UnavailableError` if Postgres is unreachable at the start."""

@@ -11,6 +11,7 @@ from driftway.client import Client, WorkerStatus
 from driftway.console.access import Access
 from driftway.console.cached_counts import CachedCount, CountResult
 from driftway.console.rendering import render
+from driftway.console.visitor import VISITOR
 from driftway.model.config.settings import Settings
 
 T = TypeVar("T")
@@ -31,8 +32,15 @@ class Page(NamedTuple):
 class Site:
     """Owns the console's clients and cached counts. `Console` creates and closes it."""
 
-    def __init__(self, settings: Settings, access: Access, pages: Sequence[Page]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        access: Access,
+        pages: Sequence[Page],
+        announce_link: Callable[[], None],
+    ) -> None:
         self.access = access
+        self.announce_link = announce_link
         self.namespace = settings.namespace
         self.menu = [page for page in pages if page.title]
         self.client = Client(**settings.keywords(), compatibility=settings.compatibility)
@@ -40,6 +48,11 @@ class Site:
         self._counting_client = Client(**settings.keywords(), compatibility=settings.compatibility)
         self._one_count_at_a_time = asyncio.Lock()
         self._counts: dict[Hashable, CachedCount[Any]] = {}
+
+    @property
+    def operator(self) -> str:
+        """The name under which to log an action of the current request."""
+        return VISITOR.get().operator
 
     async def cached(self, count: Callable[..., Awaitable[T]], *args: Hashable) -> CountResult[T]:
         """Return the latest result of `count(client, *args)`, without waiting for a slow count.
@@ -62,7 +75,7 @@ class Site:
             count.invalidate()
 
     def render(self, template: str, status: int = 200, /, **context: Any) -> Response:
-        return render(template, status, site=self, **context)
+        return render(template, status, site=self, visitor=VISITOR.get(None), **context)
 
     async def close(self) -> None:
         for count in self._counts.values():

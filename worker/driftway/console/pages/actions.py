@@ -14,7 +14,6 @@ from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id
 from driftway.release import Rollouts
-from driftway.release.rollouts import operator_of
 
 
 def status_of(error: DriftwayError) -> int:
@@ -68,7 +67,7 @@ async def show(site: Site, request: Request) -> Response:
         stays = schedule is not None and name != "delete"
         then = f"{back}&done={name}" if stays else link("/schedules", done=name)
     else:
-        target, run = Rollouts(site.client, operator=f"{operator_of(None)} (console)"), None
+        target, run = Rollouts(site.client, operator=site.operator), None
         back, then, address = "/rollouts", link("/rollouts", done=name), here(request)
 
     values: forms.Values = query

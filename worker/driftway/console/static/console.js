@@ -48,6 +48,32 @@ async function finishSearch() {
   }
 }
 
+// If the sign-in has ended, a posted form leads to the sign-in page and then back to the form.
+// What was typed is kept only for that trip.
+function keepForm(form) {
+  const typed = [...form.querySelectorAll("[name]:not([type=hidden])")];
+  const fields = typed.map((field) => [field.name, field.value, field.checked]);
+  try {
+    sessionStorage.setItem("form", JSON.stringify({ action: form.action, fields }));
+  } catch {
+    // It is over the storage quota. The sign-in page still says that it was not sent.
+  }
+}
+
+function restoreForm() {
+  const kept = JSON.parse(sessionStorage.getItem("form"));
+  if (!kept) return;
+  if (document.querySelector(".gate")) {
+    return sessionStorage.setItem("form", JSON.stringify({ ...kept, unsent: true }));
+  }
+  sessionStorage.removeItem("form");
+  const form = document.querySelector("main form[method=post]");
+  if (!kept.unsent || form?.action !== kept.action) return;
+  for (const [name, value, checked] of kept.fields) {
+    Object.assign(form.elements.namedItem(name) ?? {}, { value, checked });
+  }
+}
+
 function openLinkedEvent() {
   document.getElementById(location.hash.slice(1))?.closest("details")?.setAttribute("open", "");
 }
@@ -55,6 +81,7 @@ function openLinkedEvent() {
 addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme")?.addEventListener("click", switchTheme);
   openLinkedEvent();
+  restoreForm();
   awaitCounts();
   finishSearch();
 });
@@ -69,7 +96,9 @@ addEventListener("keydown", (event) => {
 
 // Disable the button, so that a double click does not perform an action twice.
 addEventListener("submit", (event) => {
-  if (event.target.method === "post") event.target.querySelector("button").disabled = true;
+  if (event.target.method !== "post") return;
+  event.target.querySelector("button").disabled = true;
+  if (event.target.closest("#main")) keepForm(event.target);
 });
 addEventListener("pageshow", () => {
   for (const button of document.querySelectorAll("button:disabled")) button.disabled = false;
