@@ -288,6 +288,8 @@ class TurnOutcome(Enum):
     """Nothing was written, because another writer changed the run after it was loaded."""
     UNREAD_MESSAGES = auto()
     """Nothing was written, because the turn would close the run with messages still unread."""
+    TARGET_CLOSING = auto()
+    """Nothing was written, because a run that the turn sends to is holding messages back."""
 
 
 class CommitResult(Struct, frozen=True):
@@ -441,6 +443,8 @@ async def commit(
                 outcomes[run] = TurnOutcome.COMMITTED_WITH_MORE_INPUT
             case "lost":
                 outcomes[run] = TurnOutcome.CONFLICT
+            case "gated":
+                outcomes[run] = TurnOutcome.TARGET_CLOSING
             case "unread":
                 outcomes[run] = TurnOutcome.UNREAD_MESSAGES
             case "withheld":

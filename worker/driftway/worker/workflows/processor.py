@@ -5,6 +5,7 @@ turn's inputs, and loads the run again. A run that is costly to replay sticks to
 took its last turn, so that workers seldom race for it.
 """
 
+import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -64,6 +65,10 @@ have extra fields, and asking the other builds about every message would be slow
 
 class TurnFailedError(DriftwayError):
     """The worker could not prepare a turn, or Postgres rejected its commit. The run blocks."""
+
+
+_TARGET_CLOSING_PAUSE = 0.1
+"""Seconds before a sender replays and tries again. Its target may take ten seconds to close."""
 
 
 class _PendingTurn(Struct, gc=False):
@@ -373,8 +378,17 @@ class WorkflowProcessor:
                     self._admission.unreserve(turn.reserved)
                     turn.run.restart(whole_inbox=outcome is TurnOutcome.UNREAD_MESSAGES)
                     self._reload(turn.run)
+                case TurnOutcome.TARGET_CLOSING:
+                    self._admission.unreserve(turn.reserved)
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(_TARGET_CLOSING_PAUSE, self._retake_turn, turn.run)
                 case _:
                     assert_never(outcome)
+
+    def _retake_turn(self, run: InFlightRun) -> None:
+        if not self._status.ended.is_set():
+            run.restart()
+            self._reload(run)
 
     def _unreserve_withheld(self, turn: _PendingTurn, keys: set[str]) -> None:
         """Give up the tasks that the commit did not lease, so that they are published as usual."""

@@ -233,7 +233,8 @@ BEGIN
             WHERE id = _ids[_ordinal] AND seq = _seqs[_ordinal] AND read = _reads_from[_ordinal]
               AND _statuses[_ordinal] IS NOT NULL AND sent > _reads_to[_ordinal];
             RETURN NEXT driftway.make_notice(
-                CASE WHEN FOUND THEN 'unread' ELSE 'lost' END, _ids[_ordinal]);
+                CASE WHEN FOUND THEN 'unread' WHEN _ids[_ordinal] = ANY (_gated_senders) THEN 'gated'
+                     ELSE 'lost' END, _ids[_ordinal]);
         END LOOP;
     END IF;
 
