@@ -119,6 +119,7 @@ class App:
                 # A bad annotation fails now, not in the first call.
                 _ = found.signature if is_a(found, Activity) else interface_of(found)
             elif is_a(found, Activity):
+                found.note_loaded()
                 for name in (found.name, *found.aliases):
                     activities[name] = _choose(name, activities.get(name, found), found, given)
                 _ = found.signature  # A bad annotation fails now, not in the first task.

@@ -107,6 +107,9 @@ class Activity(Generic[P, R]):
         """For a method, the class that defines it."""
         self._method = fn
         self._on_deps: Callable[..., Any] | None = None
+        self._known_instances: dict[int, object] = {}
+        """By id, the instances that apps were loaded with. Every copy shares this."""
+        self._instance: object = None
         self._has_retry = False
         # Shared with the copies that options() makes, so annotations are resolved once.
         self._signature = functools.cache(lambda: Signature(fn, self.name))
@@ -132,8 +135,24 @@ class Activity(Generic[P, R]):
         if not (self.needs_instance and self.owner in type(instance).__mro__):
             return self
         bound = copy.copy(self)
-        bound.fn = MethodType(self._method, instance)
+        bound.fn, bound._instance = MethodType(self._method, instance), instance
         return bound
+
+    def note_loaded(self) -> None:
+        """Record that an app has this activity, so that workflows may call it on its instance."""
+        if self._instance is not None:
+            self._known_instances[id(self._instance)] = self._instance
+
+    def instance_error(self) -> DefinitionError | None:
+        """Refuse a call on an instance that no app has, because another would silently run it."""
+        if self._instance is None or id(self._instance) in self._known_instances:
+            return None
+        owner, method = type(self._instance).__name__, self._method.__name__
+        return DefinitionError(
+            f"The activity {self.name} was called on an instance of {owner} that the worker does "
+            f"not serve. A call records only its arguments, so call {owner}.{method}(...), which "
+            "runs on the worker's instance, and pass what differs as an argument."
+        )
 
     @property
     def needs_instance(self) -> bool:

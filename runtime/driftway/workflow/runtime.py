@@ -121,6 +121,8 @@ class Schedulable(Protocol):
 
     def as_undo_step(self) -> Self: ...
 
+    def instance_error(self) -> Exception | None: ...
+
 
 class Runtime(Protocol):
     """The engine, as one run's code calls it."""

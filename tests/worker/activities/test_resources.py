@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from driftway.client import UsageError
+from driftway.client import RunBlockedError, UsageError
 from driftway.definition import App
 from driftway.model.errors import DefinitionError
 from driftway.testing import WorkflowEnvironment
@@ -84,6 +84,11 @@ class Order(Workflow):
         ]
 
 
+class SendsFromItsOwnMailer(Workflow):
+    async def handle(self) -> str:
+        return await type(mailer)("mine").send("ann")
+
+
 async def test_activities_share_resources_that_open_once_and_that_a_test_can_replace(
     shared_servers,
 ):
@@ -96,6 +101,10 @@ async def test_activities_share_resources_that_open_once_and_that_a_test_can_rep
         await env.deploy(Order, Mailer("test").send, deps=Deps("us", Ledger("USD")))
         result = await (await env.client.start(Order)).result()
         assert result[:4] == ["us", "us", "3 USD", "test to ann"]
+
+        await env.deploy(SendsFromItsOwnMailer, mailer.send, deps=None)
+        with pytest.raises(RunBlockedError, match=r"does not serve.*Mailer\.send"):
+            await (await env.client.start(SendsFromItsOwnMailer)).result()
 
         with pytest.raises(DefinitionError, match=r"book is a method of Ledger.*has none"):
             await env.deploy(Order, deps=None)

@@ -135,6 +135,8 @@ class Steps:
                 call = Call(name, signature, args, keywords, activity.volatile)
                 self._matcher.check_call(command, call)
         else:
+            if (error := activity.instance_error()) is not None:
+                raise state.fail(error)
             call = Call(name, signature, args, keywords, activity.volatile)
             positional, named = self._encode(number, call)
             command = ActivityScheduled(
