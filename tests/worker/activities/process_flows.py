@@ -74,6 +74,19 @@ def spin(file: str) -> None:
 
 
 @activity(executor="process")
+async def current_span() -> int:
+    from opentelemetry import trace
+
+    return trace.get_current_span().get_span_context().span_id
+
+
+@activity(executor="process", retry=ONCE, heartbeat_timeout=0.2)
+def falls_silent() -> None:
+    current_activity().heartbeat()
+    time.sleep(600)
+
+
+@activity(executor="process")
 def hand_off(value: int) -> int:
     attempt = current_activity()
     attempt.sync_client.complete_activity(attempt.token(), value)

@@ -5,8 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from driftway.client import RunFailedError
+from driftway.extras.tracing import Tracing
 from driftway.model.errors import DefinitionError, UsageError
 from driftway.model.interceptors import Interceptor
 from driftway.testing import WorkflowEnvironment
@@ -65,6 +69,19 @@ async def test_an_activity_that_no_process_could_import_is_refused(space):
         await space.worker(nested).run()
     with pytest.raises(UsageError, match="executor"):
         activity(executor="fork")(print)
+
+
+@pytest.mark.long
+async def test_a_process_joins_the_trace_takes_large_values_and_must_send_heartbeats(space, client):
+    spans, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    async with space.worker(flows, interceptors=[Tracing(provider)]):
+        parent = await result(client, flows.current_span)
+        names = {span.context.span_id: span.name for span in spans.get_finished_spans()}
+        assert names[parent] == "activity current_span"
+        word = "é" * 400_000
+        assert (await result(client, flows.report, word, kwargs={"times": 2}))[0] == word * 2
+        assert "heartbeat_timeout" in (await failure(client, flows.falls_silent)).message
 
 
 @pytest.mark.long

@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from driftway.model.failures import ApplicationError, CausedError, Failure
 from driftway.model.tokens import token_of
+from driftway.worker.activities.processes import trace_context
 from driftway.worker.activities.processes.process import ActivityProcess
 from driftway.worker.activities.processes.protocol import Call, Draining, Failed, Reply, Setup
 from driftway.workflow import Attempt
@@ -94,6 +95,7 @@ class ProcessPool:
             progress=attempt.saved_progress,
             headers=dict(attempt.headers),
             token=token_of(self._token_secret, key),
+            trace=trace_context.current(),
         )
         if self._draining.is_set():
             process.send(Draining())

@@ -52,6 +52,7 @@ class Call(_Message, frozen=True):
     progress: bytes | None
     headers: dict[str, str]
     token: str
+    trace: dict[str, str]
 
 
 class Draining(_Message, frozen=True):

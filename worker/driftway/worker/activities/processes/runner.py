@@ -22,7 +22,7 @@ from driftway.client import Client, SyncClient
 from driftway.model.errors import PayloadError, UsageError
 from driftway.model.failures import failure_of, retry_delay_of
 from driftway.worker.activities.django_connections import AsyncOrmCalls, run_here
-from driftway.worker.activities.processes import logs
+from driftway.worker.activities.processes import logs, trace_context
 from driftway.worker.activities.processes.channel import Channel
 from driftway.worker.activities.processes.protocol import (
     Call,
@@ -160,6 +160,7 @@ def _perform(
     activity: Activity[..., Any], call: Call, attempt: Attempt, portal: BlockingPortal
 ) -> Reply:
     ATTEMPT.set(attempt)
+    trace_context.attach(call.trace)
     stage: Stage = "arguments"
     try:
         args, keywords = activity.signature.decode_call(Raw(call.args), Raw(call.keywords))
