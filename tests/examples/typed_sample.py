@@ -7,7 +7,7 @@ from typing import assert_type
 
 from driftway.client import Client, Run, SyncClient, SyncRun
 from driftway.testing import WorkflowEnvironment, replay
-from driftway.worker import Worker
+from driftway.worker import Worker, worker_lifespan
 from driftway.workflow import (
     Retry,
     Saga,
@@ -212,3 +212,5 @@ async def serving() -> None:
         assert_type(env.client, Client)
     assert_type(replay("histories", Cart), int)
     Worker(Item)  # wrong
+    worker_lifespan(Cart, drain=10)
+    worker_lifespan(Cart, drian=10)  # wrong

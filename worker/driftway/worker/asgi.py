@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import anyio
 
@@ -13,7 +13,17 @@ from driftway.worker.worker import Served, Worker
 
 RESTART_SECONDS = 2
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
+
+def _taking_the_arguments_of(
+    _: Callable[P, object],
+) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    return lambda function: function
+
+
+@_taking_the_arguments_of(Worker)
 def worker_lifespan(
     *served: Served, **options: Any
 ) -> Callable[[object], AbstractAsyncContextManager[dict[str, Any]]]:
