@@ -70,5 +70,5 @@ async def test_an_internal_error_is_logged_and_no_token_is(space, caplog):
     ],
 )
 def test_every_option_of_the_client_is_offered(options, schema):
-    elsewhere = {"connection", "message_id", "id", "attributes"}
+    elsewhere = {"connection", "message_id", "id", "attributes", "check_args"}
     assert set(options.__annotations__) - elsewhere <= set(schema.__struct_fields__)

@@ -106,6 +106,13 @@ def test_a_wait_that_times_out_leaves_the_run_open(dw):
     assert "--run-timeout" in dw("workflow:start", "Counter", "--timeout", "5").refused(2)
 
 
+def test_arguments_that_no_build_accepts_start_nothing(dw):
+    for command in ("workflow:start", "--id", "unfit"), ("schedule:create", "--every=1d", "unfit"):
+        assert "No known build of Price" in dw(*command, "Price", "[]").refused(2)
+    dw("workflow:describe", "unfit").refused(1)
+    dw("schedule:describe", "unfit").refused(1)
+
+
 def test_numbers_reach_the_workflow_and_its_history_as_written(dw):
     amount = "-0.100000000000000000000000010"
     assert dw("workflow:start", "Price", amount, "--id", "price", "--wait").json == amount

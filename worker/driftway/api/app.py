@@ -4,6 +4,7 @@ It speaks ASGI directly. Starlette's requests and responses would cost as much a
 """
 
 import asyncio
+import re
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from driftway.api.inputs import arguments_for
 from driftway.api.problems import PROBLEM_JSON, Refusal, problem_of
 from driftway.api.routes import PREFIX, ROUTES, Route
 from driftway.api.schemas import RunRef
+from driftway.api.start_groups import StartGroups
 from driftway.api.tokens import TOKEN_VARIABLE, Tokens
 from driftway.client import Client, Schedule
 from driftway.model.errors import DriftwayError
@@ -23,7 +25,9 @@ from driftway.model.log import log
 
 _JSON = (b"content-type", b"application/json")
 _NO_STORE = (b"cache-control", b"no-store")
+_is_plain = re.compile(r"[A-Za-z0-9_.-]+").fullmatch  # Ten times as fast as `quote`.
 _FIXED_ROUTES = {(r.method, r.path[1:]): r for r in ROUTES if not r.parameters}
+_START = _FIXED_ROUTES["POST", "runs"]
 
 
 class _Response(Struct, frozen=True, gc=False):
@@ -62,6 +66,7 @@ class Api:
         self._client = client
         self._tokens = Tokens(token, service_token)
         self._read_only = read_only
+        self._start_groups = StartGroups()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -110,7 +115,15 @@ class Api:
         if self._read_only and method != "GET":
             raise Refusal(403, "forbidden", "This server is read-only. Use `dw` to make changes.")
         arguments = await arguments_for(route, segments, scope["query_string"], headers, receive)
-        answer = await route.handler(self._client, **arguments)
+        if route is _START:
+            try:
+                if (released := self._start_groups.enter()) is not None:
+                    await released
+                answer = await route.handler(self._client, **arguments)
+            finally:
+                self._start_groups.leave()
+        else:
+            answer = await route.handler(self._client, **arguments)
         status = route.statuses[type(answer)]
         if answer is None:
             return _Response(status, [])
@@ -133,16 +146,20 @@ def _route_for(method: str, segments: list[str]) -> Route:
 
 def _mount(scope: Scope) -> str:
     """Return the part of the path that comes before /api/v1."""
-    return quote(scope.get("root_path", "").removesuffix(PREFIX))
+    root: str = scope.get("root_path", "")
+    return root and quote(root.removesuffix(PREFIX))
 
 
 def _path_of(created: object) -> str:
-    assert isinstance(created, RunRef | Schedule)
-    kind, name = (
-        ("runs", created.id) if isinstance(created, RunRef) else ("schedules", created.name)
-    )
+    if isinstance(created, RunRef):
+        kind, name = "runs", created.id
+    else:
+        assert isinstance(created, Schedule)
+        kind, name = "schedules", created.name
     # HTTP clients remove these two segments from a path. Names are trimmed when they are read.
-    return f"{PREFIX}/{kind}/{quote(f'{name} ' if name in ('.', '..') else name, safe='')}"
+    if name in (".", ".."):
+        name += " "
+    return f"{PREFIX}/{kind}/{name if _is_plain(name) else quote(name, safe='')}"
 
 
 def _problem_response(error: DriftwayError) -> _Response:

@@ -4,41 +4,27 @@
 """
 
 import asyncio
-from contextlib import suppress
 from itertools import starmap
 
 import anyio
-from msgspec.json import decode
 
 from driftway.api import schemas as s
 from driftway.api.limits import WAIT_SECONDS
 from driftway.api.problems import Problem, problem_of
 from driftway.client import Client, Description, Run, RunPage, Schedule, ScheduleDescription
 from driftway.client.attribute_filters import parse_attribute_filter
-from driftway.client.client import connector_of
-from driftway.model.errors import DriftwayError, UsageError
+from driftway.model.errors import DriftwayError
 from driftway.model.failures import ApplicationError
 from driftway.model.ids import new_id
-from driftway.model.names import check_name
 
 _EXPLAIN_WAIT_ITEMS = 100
 
 
-async def _check_args(client: Client, body: s.Start | s.SignalWithStart | s.NewSchedule) -> None:
-    """Refuse arguments with which the run would block. The caller has no class to check them."""
-    connection = connector_of(client).connection()
-    await connection.database()
-    type = check_name(body.type, "workflow name")
-    given = None if isinstance(body, s.SignalWithStart) else body.kwargs
-    kwargs = {name: decode(value) for name, value in (given or {}).items()}
-    await connection.known_builds.check_start(type, [decode(arg) for arg in body.args], kwargs)
-
-
 async def start_run(client: Client, body: s.Start, key: str | None) -> s.RunRef:
     """Start a workflow, or an activity as a plain task, durably. A taken id gives 409."""
-    await _check_args(client, body)
     options = {"id": key, **body.keywords("type", "args")}
-    return s.RunRef((await client.start(body.type, *body.args, message_id=key, **options)).id)
+    run = await client.start(body.type, *body.args, message_id=key, check_args=True, **options)
+    return s.RunRef(run.id)
 
 
 async def start_runs(client: Client, body: s.Starts, key: str | None) -> s.StartResults:
@@ -50,10 +36,6 @@ async def start_runs(client: Client, body: s.Starts, key: str | None) -> s.Start
         except DriftwayError as error:
             return problem_of(error)
 
-    # Read each type's contracts once, or all the starts would read them at the same time.
-    for run in {run.type: run for run in body.runs}.values():
-        with suppress(UsageError):
-            await _check_args(client, run)
     return s.StartResults(await asyncio.gather(*starmap(start, enumerate(body.runs))))
 
 
@@ -96,10 +78,9 @@ async def signal_with_start(
     client: Client, id: str, body: s.SignalWithStart, key: str | None
 ) -> s.RunRef:
     """Signal the open run that has the id, or start a run that receives the signal first."""
-    await _check_args(client, body)
     options = body.keywords("type", "args")
     run: Run[object] = await client.signal_with_start(
-        body.type, *body.args, id=id, message_id=key, **options
+        body.type, *body.args, id=id, message_id=key, check_args=True, **options
     )
     return s.RunRef(run.id)
 
@@ -162,10 +143,9 @@ async def heartbeat_activity(client: Client, body: s.Heartbeat) -> None:
 
 async def create_schedule(client: Client, body: s.NewSchedule, key: str | None) -> Schedule:
     """Create a schedule. A taken name gives 409."""
-    await _check_args(client, body)
     options = body.keywords("name", "type", "args")
     return await client.schedules.create(
-        body.name, body.type, *body.args, message_id=key, **options
+        body.name, body.type, *body.args, message_id=key, check_args=True, **options
     )
 
 

@@ -29,10 +29,10 @@ async def arguments_for(
     receive: Receive,
 ) -> dict[str, Any]:
     """Return the keywords for the route's handler."""
-    found: dict[str, Any] = {
-        name: _text(unquote_to_bytes(segments[at].encode("latin-1")), f"The {name} in the path")
-        for name, at in route.parameters.items()
-    }
+    found: dict[str, Any] = {}
+    for name, at in route.parameters.items():
+        decoded = unquote_to_bytes(segments[at].encode("latin-1"))
+        found[name] = _text(decoded, f"The {name} in the path")
     if route.query is not None:
         found["query"] = _query(route.query, query_string)
     elif query_string:

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+from msgspec.structs import asdict
 
 from driftway.api.limits import ARGUMENTS, BATCH_STARTS, PAGE_ITEMS, WAIT_SECONDS
 from driftway.client import Schedule
@@ -39,8 +40,8 @@ class Input(Struct, frozen=True, forbid_unknown_fields=True):
         """Return the fields that have a value, as keywords for the client."""
         return {
             name: value
-            for name in self.__struct_fields__
-            if (value := getattr(self, name)) is not None and name not in without
+            for name, value in asdict(self).items()
+            if value is not None and name not in without
         }
 
 

@@ -74,6 +74,7 @@ def create(
         "overlap": overlap,
         "missed": missed,
         "paused": paused,
+        "check_args": True,
         "queue": queue,
         "timeout": run_timeout,
         "attributes": parse_attributes(attribute or ()),

@@ -117,6 +117,7 @@ def start(
             id=id,
             reuse=cast(Reuse, reuse),
             if_open=cast(IfOpen, if_open),
+            check_args=True,
             queue=queue,
             compatibility=compatibility,
             timeout=run_timeout,

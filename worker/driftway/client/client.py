@@ -95,6 +95,8 @@ class RunOptions(TypedDict, total=False):
     """Text that reaches the run's activities, its children and its continuations."""
     connection: "ExternalConnection | None"
     """Your own connection or session, in a transaction. The run exists only if that commits."""
+    check_args: bool
+    """Raise `PayloadError` if the type has known builds, and none accepts the arguments."""
 
 
 class StartOptions(RunOptions, total=False):
@@ -318,7 +320,7 @@ class Client:
         name, data = encode_signal(signal, signal_args)
         by_name = isinstance(signal, str) and not class_accepts(workflow, name, data)
         message = SignalReceived(message_id, name, data, checked=True)
-        new, codec = self._prepare(workflow, args, options, message)
+        new, codec = await self._prepare(workflow, args, options, message)
         transaction = options.get("connection")
         while True:
             try:
@@ -336,11 +338,12 @@ class Client:
                 pass
             known_builds = self._connector.connection().known_builds
             if by_name and not await known_builds.check(new.type, message):
-                new, _ = self._prepare(workflow, args, options, replace(message, checked=False))
+                unchecked = replace(message, checked=False)
+                new, _ = await self._prepare(workflow, args, options, unchecked)
             if isinstance(started := await self._try_start(new, codec, transaction), Run):
                 return started
 
-    def _prepare(
+    async def _prepare(
         self, workflow: object, args: Sequence[Any], options: Any, *carried: SignalReceived
     ) -> tuple[NewRun, Any]:
         """Validate a start. Return the row to insert and the codec for the run's result."""
@@ -361,13 +364,14 @@ class Client:
         extras = _start_extras(chain, options)
         attributes = None if extras is None else extras.attributes
         own_marker = NO_MARKER if target.stub else self.settings.compatibility or NO_MARKER
+        start = Start(data, carried, headers, attributes, task)
         new = NewRun(
             chain,
             chain if id is None else check_name(id, "workflow id"),
             target.type,
             target.queue(options.get("queue")),
             own_marker if marker is None else check_marker(marker),
-            self.settings.envelope.write(Start(data, carried, headers, attributes, task)),
+            self.settings.envelope.write(start),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
             marker is not None,
@@ -375,10 +379,15 @@ class Client:
             handler_label(carried[0]) if carried else None,
             extras,
         )
+        if options.get("check_args"):
+            connection = self._connector.connection()
+            if not connection.listening:  # Otherwise the schema has been checked.
+                await connection.database()
+            await connection.known_builds.check_start(target.type, start)
         return new, target.result
 
     async def _start(self, workflow: object, args: Sequence[Any], options: Any) -> Run[Any]:
-        new, codec = self._prepare(workflow, args, options)
+        new, codec = await self._prepare(workflow, args, options)
         if (message_id := options.get("message_id")) is not None:
             new = repeated_starts.with_receipt(new, message_id)
         join = (

@@ -1,5 +1,6 @@
 """Refuses a start, a message or an activity's result that no stored contract accepts."""
 
+import asyncio
 import difflib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from driftway.client.errors import SignalRefusedError, UpdateRefusedError
 from driftway.model.contracts import Contract, misfit
 from driftway.model.errors import DriftwayError, PayloadError
-from driftway.model.events import SignalReceived, UpdateReceived
+from driftway.model.events import SignalReceived, Start, UpdateReceived
 from driftway.model.failures import Failure
 from driftway.model.payloads.fitting import Fitter
 from driftway.model.payloads.serializer import decode_shown
@@ -47,6 +48,7 @@ class KnownBuilds:
         """By workflow type, the newest first."""
         self._unknown_until: dict[str, float] = {}
         """The types that no worker has loaded, or that a live worker serves with no contract."""
+        self._reads: dict[str, asyncio.Task[None]] = {}
 
     async def send(
         self, messages: Sequence[Outgoing], write: Write
@@ -84,16 +86,16 @@ class KnownBuilds:
                 raise error
         return type not in self._unknown_until
 
-    async def check_start(
-        self, type: str, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> None:
-        """Raise `PayloadError` if the type has known builds, and none takes these JSON values."""
+    async def check_start(self, type: str, start: Start) -> None:
+        """Raise `PayloadError` if the type has known builds, and none takes these arguments."""
         if self._unknown_until.get(type, 0) > time.monotonic():
             return
+        args, task = decode_shown(start.args), start.task
+        kwargs = decode_shown(task.keywords) if task is not None and task.keywords else {}
         known = self._contracts.get(type)
         if known and _start_misfit(type, known, args, kwargs) is None:
             return
-        await self._load(type)
+        await self._load_once(type)
         if reason := _start_misfit(type, self._contracts.get(type, ()), args, kwargs):
             raise PayloadError(
                 f"No known build of {type} accepts these arguments: {reason}. Nothing was "
@@ -110,6 +112,13 @@ class KnownBuilds:
                 f"No known build of {type} can read this result of {activity}: the result{reason}. "
                 "Nothing was recorded. Send a result that fits, or deploy the build first."
             )
+
+    async def _load_once(self, type: str) -> None:
+        """Let concurrent starts share one read."""
+        if (read := self._reads.get(type)) is None:
+            read = self._reads[type] = asyncio.create_task(self._load(type))
+            read.add_done_callback(lambda _: self._reads.pop(type))
+        await asyncio.shield(read)
 
     async def _load(self, type: str) -> None:
         if found := await contracts.of_every_build(self._database, type):

@@ -67,6 +67,8 @@ class ScheduleOptions(TypedDict, total=False):
     """Keyword arguments, for an activity that is started as a plain task."""
     message_id: str | None
     """Identifies this call. A repeat with the same name returns the schedule that it created."""
+    check_args: bool
+    """Raise `PayloadError` if the type has known builds, and none accepts the arguments."""
 
 
 class Schedule(Struct, frozen=True, kw_only=True):
@@ -208,6 +210,8 @@ class Schedules:
         data, task = target.encode(args, options.get("kwargs"))
         start = Start(data, attributes=attributes, task=task)
         database = await self._connector.database()
+        if options.get("check_args"):
+            await self._connector.connection().known_builds.check_start(target.type, start)
         now = utc_time(await workers.now(database))
         timing = timing_of(options.get("cron"), options.get("time_zone"), options.get("every"), now)
         first = timing.after(now)

@@ -45,6 +45,9 @@ class Fitter:
         `lax` is true inside a pydantic model, which converts between scalar types.
         """
         match shape:
+            case str():
+                if _is_scalar(shape, data, lax):
+                    return None
             case s.OneOf(members):
                 misfits = [self.misfit(member, data, lax) for member in members if member != "none"]
                 if None in misfits or (data is None and "none" in members):
@@ -56,13 +59,19 @@ class Fitter:
                     return None
             case s.ListOf(item):
                 if isinstance(data, list):
-                    return self._first(((f"[{n}]", item, v) for n, v in enumerate(data)), lax)
+                    for n, part in enumerate(data):
+                        if found := self.misfit(item, part, lax):
+                            return f"[{n}]{found}"
+                    return None
             case s.TupleOf(items):
                 if isinstance(data, list) and len(data) == len(items):
                     return self._first(((f"[{n}]", items[n], v) for n, v in enumerate(data)), lax)
             case s.DictOf(_, value):
                 if isinstance(data, dict):
-                    return self._first((("[...]", value, v) for v in data.values()), lax)
+                    for part in data.values():
+                        if found := self.misfit(value, part, lax):
+                            return f"[...]{found}"
+                    return None
             case s.Named(name):
                 key = name, id(data), lax
                 if key not in self._known:
@@ -72,9 +81,6 @@ class Fitter:
                         None if custom else self.declared_misfit(name, data, lax),
                     )
                 return self._known[key][1]
-            case str():
-                if _is_scalar(shape, data, lax):
-                    return None
             case _:
                 assert_never(shape)
         return f" is not {s.show(shape)}"

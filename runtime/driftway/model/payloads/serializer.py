@@ -12,7 +12,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.limits import PAYLOAD_BYTES
+from driftway.model.limits import PAYLOAD_BYTES, PAYLOAD_DEPTH
 from driftway.model.payloads.annotations import Contents, UnstorableError
 from driftway.model.payloads.clock_checks import POST_INIT
 from driftway.model.payloads.clock_exemptions import (
@@ -147,8 +147,21 @@ def _records_pass_checks(value: object, what: str) -> bool:
     return True
 
 
+def _is_shallow_json(data: bytes) -> bool:
+    """Quickly test that JSON text needs no survey. False does not prove that it is refused."""
+    if len(data) > PAYLOAD_BYTES or data.count(b"[") + data.count(b"{") >= PAYLOAD_DEPTH:
+        return False
+    try:
+        _parse(data)
+    except (msgspec.DecodeError, ValueError):
+        return False
+    return True
+
+
 def encode_untyped(value: object, what: str) -> bytes:
     """Encode a value for a receiver whose annotation the sender does not know."""
+    if type(value) is Raw and _is_shallow_json(data := bytes(value)):
+        return check_size(attach(NO_NOTES, data), what)
     data, flags = _to_json(value, what, untyped=True)
     try:
         _parse(data)

@@ -27,14 +27,18 @@ CREATE FUNCTION driftway.create_runs(
 DECLARE
     _now timestamptz := driftway.now();
     _watchers text[] := array_remove(ARRAY[_watcher], NULL);
+    _declared jsonb;
     _retired text[];
     _created uuid[];
     _rejected uuid[];
     _lock_timeout text := set_config('lock_timeout', driftway.insert_lock_timeout(), true);
 BEGIN
     IF array_position(_queues, NULL) IS NOT NULL THEN
+        -- Look each type up once, however many of the batch's runs have it.
+        SELECT jsonb_object_agg(t.type, driftway.declared_queue(t.type)) INTO _declared
+        FROM (SELECT DISTINCT unnest(_types) AS type) t;
         _queues := ARRAY(
-            SELECT coalesce(s.queue, driftway.declared_queue(s.type))
+            SELECT coalesce(s.queue, _declared ->> s.type)
             FROM unnest(_queues, _types) s (queue, type));
     END IF;
     IF EXISTS (SELECT FROM driftway.rollouts WHERE queue = ANY (_queues)) THEN
