@@ -50,6 +50,10 @@ class QueueLimits(Struct, frozen=True):
     """How many activities hold a permit."""
     full_keys: int
     """How many limit keys have reached `per_key`."""
+    held: int
+    """How many activities are due, and wait only for a permit."""
+    rate_used: int | None
+    """How many attempts have started in the last `period`."""
 
 
 class TrafficInterval(Struct, frozen=True):

@@ -14,6 +14,7 @@ from driftway.api.limits import ARGUMENTS, BATCH_STARTS, PAGE_ITEMS, WAIT_SECOND
 from driftway.client import Schedule
 from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
+from driftway.client.views import ActivityState
 from driftway.model.attributes import Value
 from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH
 from driftway.model.status import Reuse, Status
@@ -140,6 +141,14 @@ class RunFilters(Input, frozen=True):
     change: Name | None = None
     version: Annotated[int, Meta(ge=-1, le=_INT32)] | None = None
     attribute: Annotated[tuple[str, ...], Meta(description="Such as `amount>=100`.")] = ()
+    open: bool = False
+    fingerprint: Name | None = None
+    started_after: Annotated[datetime, Meta(tz=True)] | None = None
+    activity: Name | None = None
+    activity_queue: Name | None = None
+    activity_state: ActivityState | None = None
+    backlog: bool = False
+    unserved: bool = False
     limit: Limit = 100
     before: Annotated[str, Meta(description="The `next` of the previous page.")] | None = None
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from driftway.client.attribute_filters import parse_attribute_filter
+from driftway.client.filters import ACTIVITY_STATES
+from driftway.model.durations import moment_in
 from driftway.model.status import STATUSES
 
 
@@ -17,7 +19,7 @@ def _options(
     type: Annotated[str | None, Option(metavar="NAME", help="Runs of this workflow.")] = None,
     queue: Annotated[str | None, Option(metavar="NAME", help="Runs on this queue.")] = None,
     compatibility: Annotated[
-        str | None, Option(metavar="MARKER", help="Runs of this build.")
+        str | None, Option(metavar="MARKER", help="Runs of this build; - for none.")
     ] = None,
     id: Annotated[str | None, Option("--id", metavar="ID", help="Runs that had this id.")] = None,
     id_prefix: Annotated[
@@ -34,6 +36,28 @@ def _options(
         list[str] | None,
         Option(metavar="NAME=VALUE", help="A search attribute; also <, <=, > or >=. Repeatable."),
     ] = None,
+    open: Annotated[bool, Option("--open", help="Runs that have not closed.")] = False,
+    fingerprint: Annotated[
+        str | None, Option(metavar="HASH", help="Runs of this definition; - for no turn yet.")
+    ] = None,
+    started_after: Annotated[
+        str | None, Option(metavar="TIME", help="Such as 2031-05-01T07:00Z.")
+    ] = None,
+    activity: Annotated[
+        str | None, Option(metavar="NAME", help="Runs in which this activity is unfinished.")
+    ] = None,
+    activity_queue: Annotated[
+        str | None, Option(metavar="NAME", help="Runs with an unfinished activity on this queue.")
+    ] = None,
+    activity_state: Annotated[
+        str | None, Option(metavar="STATE", help=f"{', '.join(ACTIVITY_STATES)}.")
+    ] = None,
+    backlog: Annotated[
+        bool, Option("--backlog", help="Runs with a due turn or activity that no worker has taken.")
+    ] = False,
+    unserved: Annotated[
+        bool, Option("--unserved", help="Runs with work that no live worker can take.")
+    ] = False,
 ) -> None: ...
 
 
@@ -46,6 +70,8 @@ def filtered(command: Callable[..., None]) -> Callable[..., None]:
     def call(**given: Any) -> None:
         criteria = {name: given.pop(name) for name in shared}
         criteria["attributes"] = parse_attribute_filter(criteria.pop("attribute") or ())
+        if (after := criteria["started_after"]) is not None:
+            criteria["started_after"] = moment_in(after)
         command(criteria, **given)
 
     parameters = [*shared.values(), *(p.replace(kind=p.KEYWORD_ONLY) for p in own)]

@@ -58,11 +58,13 @@ def _limits_row(limits: QueueLimits) -> tuple[str, ...]:
         "-" if limits.concurrency is None else f"{limits.concurrency:,}",
         "-" if limits.period is None else f"{limits.rate:,} in {in_words(limits.period)}",
         *(f"{count:,}" for count in (limits.per_key, limits.running, limits.full_keys)),
+        f"{limits.held:,}",
+        "-" if limits.rate_used is None else f"{limits.rate_used:,}",
     )
 
 
 def _say_limits(found: Sequence[QueueLimits]) -> None:
-    head = ("QUEUE", "CONCURRENCY", "RATE", "PER KEY", "RUNNING", "FULL KEYS")
+    head = ("QUEUE", "CONCURRENCY", "RATE", "PER KEY", "RUNNING", "FULL KEYS", "HELD", "RATE USED")
     output.say_all(output.table([head, *map(_limits_row, found)]))
 
 

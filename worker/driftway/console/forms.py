@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Final
 from urllib.parse import parse_qsl
 
@@ -11,6 +12,7 @@ from msgspec import Raw
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from driftway.model.durations import moment_in
 from driftway.model.errors import UsageError
 from driftway.model.limits import MIB, PAYLOAD_BYTES
 from driftway.model.names import trim
@@ -54,6 +56,17 @@ def integer(values: Values, name: str) -> int | None:
         return int(given)
     except ValueError:
         raise UsageError(f"The {name} is {given!r:.60}. Give a whole number.") from None
+
+
+def flag(values: Values, name: str) -> bool:
+    given = (text(values, name) or "no").lower()
+    if given not in ("yes", "no", "true", "false"):
+        raise UsageError(f"The filter {name} is {given!r:.60}. Give yes, or leave it out.")
+    return given in ("yes", "true")
+
+
+def moment(values: Values, name: str) -> datetime | None:
+    return None if (given := text(values, name)) is None else moment_in(given)
 
 
 def percentage(values: Values, name: str) -> float:

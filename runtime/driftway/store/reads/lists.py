@@ -5,10 +5,13 @@ Most filters have no index, because each index on `runs` would slow every start 
 
 import math
 import time
+from datetime import datetime
 
 from msgspec import Struct
 
+from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
+from driftway.store.reads import task_states
 from driftway.store.reads.attributes import AttributeCondition
 from driftway.store.reads.run_rows import COLUMNS, RunRow
 
@@ -16,6 +19,8 @@ MAX_CANDIDATES = 10_000
 """If an index narrows a search to this many runs or fewer, they are all read and sorted."""
 SCAN_BATCH = 20_000
 """Otherwise the table is scanned from newest to oldest, this many runs at a time."""
+_TASK_SCAN_DIVISOR = 4
+"""A batch is this many times smaller if the tasks of each of its runs must be looked up."""
 
 _FIRST_KEY = "00000000-0000-0000-0000-000000000000"
 _LAST_KEY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
@@ -29,8 +34,29 @@ _CONDITIONS = {
     "queue": "queue = ${0}",
     "marker": "marker = ${0}",
     "workflow_id": "workflow_id = ${0}",
+    "fingerprint": "coalesce(fingerprint, '') = ${0}",
+    "started_after": "started_at >= ${0}",
     # A range, because LIKE uses the index only when the plan is made for one specific prefix.
     "id_prefix": "workflow_id BETWEEN ${0} AND ${0} || repeat(chr(1114111), 255)",
+}
+_TASK_CONDITIONS = {
+    "activity": "t.name = ${0}",
+    "activity_queue": "t.queue = ${0}",
+    "activity_state": task_states.STATE + " = ${0}",
+}
+_HAS_TASK = """(r.closed_at IS NULL AND EXISTS (
+    SELECT FROM driftway.tasks t
+    WHERE t.key > r.id::text AND t.key < r.id::text || '~' AND {} OFFSET 0))"""
+# As in driftway.demand: new work is due only after its delivery grace.
+_DUE = "due_at <= (SELECT driftway.now() + driftway.delivery_grace())"
+_RUN_IS_SERVED = task_states.served("r", "type", "workflows || activities")
+# For each state of a task, a condition that it implies and that has a partial index.
+_LEASED, _WAITING = "worker IS NOT NULL", "worker IS NULL"
+_IMPLIED_BY_STATE = {
+    "running": _LEASED,
+    "cancelling": _LEASED,
+    "set aside": f"crashes >= {CRASH_THRESHOLD}",
+    "to be completed from outside": "lapses_at IS NOT NULL",
 }
 # Redundant conditions, implied by the status, that let Postgres use a partial index.
 _IMPLIED = {"running": "closed_at IS NULL", "blocked": "block IS NOT NULL"}
@@ -50,6 +76,24 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     version: int | None = None
     attributes: tuple[AttributeCondition, ...] = ()
     open: bool = False
+    fingerprint: str | None = None
+    """Empty for the runs that have had no turn."""
+    started_after: datetime | None = None
+    activity: str | None = None
+    activity_queue: str | None = None
+    activity_state: str | None = None
+    backlog: bool = False
+    unserved: bool = False
+
+    @property
+    def by_activity(self) -> bool:
+        """Whether a run must have a matching task. `marker` then applies to that task."""
+        return any(getattr(self, field) is not None for field in _TASK_CONDITIONS)
+
+    @property
+    def by_waiting_work(self) -> bool:
+        """Whether a run or one of its tasks must wait. `queue` and `marker` then apply to that."""
+        return self.backlog or self.unserved
 
 
 class SearchResult(Struct, frozen=True):
@@ -89,7 +133,7 @@ class _QueryBuilder:
         elif by.status == "blocked":
             where, order = [_IMPLIED["blocked"], "status = 'blocked'"], "id"
         elif by.status == "running" or by.open:
-            routing = self.matching(by, "queue", "marker") if by.queue else []
+            routing = self.matching(by, "queue", "marker", "type")
             where, order = [_IMPLIED["running"], *routing], "queue, marker, type"
         elif by.status is not None:
             where, order = ["closed_at IS NOT NULL"], "closed_at"
@@ -99,10 +143,54 @@ class _QueryBuilder:
         limit = MAX_CANDIDATES + 1
         return f"(SELECT * FROM driftway.runs WHERE {where_all} ORDER BY {order} LIMIT {limit})"
 
+    def candidate_ids(self, by: RunFilter) -> str | None:
+        """Return an indexed subquery for up to `MAX_CANDIDATES + 1` run ids, if tasks matter."""
+        if by.workflow_id or not (by.by_activity or by.by_waiting_work):
+            return None
+        task, run = self.matching(by, "marker"), None
+        if by.by_waiting_work:
+            task += [*self.matching(by, "queue"), *([_DUE] if by.backlog else [])]
+            run = " AND ".join([_IMPLIED["running"], *task])
+        task += self._matching_task(by, "activity", "activity_queue")
+        if by.activity_state is None:
+            indexes = [_WAITING, _LEASED]
+        else:
+            indexes = [_IMPLIED_BY_STATE.get(by.activity_state, _WAITING)]
+        ids = [
+            f"SELECT run_id FROM driftway.tasks t WHERE {' AND '.join([index, *task])}"
+            for index in indexes
+        ]
+        if run:
+            ids.append(f"SELECT id FROM driftway.runs WHERE {run}")
+        return f"({' UNION ALL '.join(ids)} LIMIT {MAX_CANDIDATES + 1})"
+
+    def _matching_task(self, by: RunFilter, *fields: str) -> list[str]:
+        given = [field for field in fields if getattr(by, field) is not None]
+        return [self.bind(_TASK_CONDITIONS[field], getattr(by, field)) for field in given]
+
+    def _conditions(self, by: RunFilter) -> list[str]:
+        """Return the conditions on a run's own columns and on its tasks."""
+        where, of_work = [], set[str]()
+        if by.by_activity:
+            of_work.add("marker")
+            task = self._matching_task(by, *_TASK_CONDITIONS) + self.matching(by, "marker")
+            where.append(_HAS_TASK.format(" AND ".join(task)))
+        if by.by_waiting_work:
+            of_work |= {"queue", "marker"}
+            either = self.matching(by, "queue", "marker") + ([_DUE] if by.backlog else [])
+            run, task = ["closed_at IS NULL", *either], list(either)
+            if by.backlog:
+                task += [_WAITING, f"NOT {task_states.HELD}"]
+            if by.unserved:
+                run.append(f"NOT {_RUN_IS_SERVED}")
+                task.append(f"NOT {task_states.SERVED}")
+            where.append(f"({' AND '.join(run)} OR {_HAS_TASK.format(' AND '.join(task))})")
+        return where + self.matching(by, *(name for name in _CONDITIONS if name not in of_work))
+
     async def runs(
         self, database: Database, source: str, by: RunFilter, before: str | None, limit: int
     ) -> list[RunRow]:
-        where = [_IMPLIED.get(by.status or "", "true"), *self.matching(by, *_CONDITIONS)]
+        where = [_IMPLIED.get(by.status or "", "true"), *self._conditions(by)]
         where += [
             self.bind(condition.matches_run_sql, condition.key, condition.values)
             for condition in by.attributes
@@ -124,7 +212,7 @@ class _QueryBuilder:
 
 async def page(database: Database, by: RunFilter, before: str | None, limit: int) -> list[RunRow]:
     """Return a full page of runs, however much of the table must be scanned for it."""
-    if by.attributes or by.id_prefix:
+    if by.attributes or by.id_prefix or by.by_activity or by.by_waiting_work:
         return (await search(database, by, before, limit, math.inf)).runs
     return await _QueryBuilder().runs(database, "driftway.runs", by, before, limit)
 
@@ -136,22 +224,21 @@ async def search(
     deadline = time.monotonic() + seconds
     runs: list[RunRow] = []
     resume_at: str | None = before or _LAST_KEY
+    by_tasks = by.by_activity or by.by_waiting_work
     for condition in (*by.attributes, None):
         statement = _QueryBuilder()
-        if not (
-            source := statement.candidates_with(condition)
-            if condition
-            else statement.candidates(by)
-        ):
+        ids = statement.candidates_with(condition) if condition else statement.candidate_ids(by)
+        if not (source := ids or statement.candidates(by)):
             continue
         [(count,)] = await database.fetch(f"SELECT count(*) FROM {source} r", *statement.args)
         if count <= MAX_CANDIDATES:
-            if condition:
+            if ids:
                 source = f"(SELECT * FROM driftway.runs WHERE id = ANY (ARRAY{source}) OFFSET 0)"
             runs, resume_at = await statement.runs(database, source, by, before, limit + 1), None
             break
+    batch = math.ceil(SCAN_BATCH / _TASK_SCAN_DIVISOR) if by_tasks else SCAN_BATCH
     while resume_at is not None and len(runs) <= limit:
-        ends = await database.fetch(_SCAN_BATCH_END, resume_at, SCAN_BATCH - 1)
+        ends = await database.fetch(_SCAN_BATCH_END, resume_at, batch - 1)
         end, statement = ends[0][0] if ends else None, _QueryBuilder()
         source = statement.bind(
             "(SELECT * FROM driftway.runs WHERE id >= ${} AND id < ${} ORDER BY id DESC OFFSET 0)",

@@ -10,6 +10,7 @@ from driftway.model.ids import run_id_of
 from driftway.model.status import Status
 from driftway.store.database import Database
 from driftway.store.reads.attributes import ATTRIBUTES_OF_RUN
+from driftway.store.reads.task_states import HELD
 
 
 class RunRow(Struct, frozen=True):
@@ -130,16 +131,11 @@ _HISTORY = """
 SELECT driftway.epoch_seconds(at), events FROM driftway.history
 WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
 """
-_TASKS = """
+_TASKS = f"""
 SELECT step, name, queue, attempt, crashes,
        (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
        fatal IS NOT NULL, nullif(limit_key, ''),
-       (due_at <= driftway.now() AND (
-           queue IN (SELECT queue FROM driftway.limits
-                     WHERE (driftway.free_permits(queue, driftway.now())).free = 0)
-           OR (limit_key <> '' AND (queue, limit_key) IN (
-               SELECT queue, limit_key FROM driftway.places JOIN driftway.limits USING (queue)
-               GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE,
+       {HELD},
        lapses_at IS NOT NULL,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END,
        marker

@@ -4,15 +4,23 @@ from collections.abc import Sequence
 
 from driftway.model.admin import QueueLimits
 from driftway.store.database import Database
+from driftway.store.reads.task_states import STATE
 from driftway.store.results import Notification, call_for_notifications
 
 _SET = "SELECT * FROM driftway.set_limits($1, $2, $3, $4, $5)"
-_LIMITS = """
-SELECT queue, concurrency, per_key, rate, extract(epoch FROM period)::float8, taken.*
+_LIMITS = f"""
+SELECT queue, concurrency, per_key, rate, extract(epoch FROM period)::float8, taken.*,
+       CASE WHEN taken.full_keys > 0 OR (driftway.free_permits(l.queue, driftway.now())).free = 0
+            THEN (SELECT count(*) FROM driftway.tasks t
+                  WHERE t.queue = l.queue AND t.worker IS NULL AND {STATE} = 'held by a limit')
+            ELSE 0 END,
+       CASE WHEN rate IS NOT NULL
+            THEN (SELECT coalesce(sum(count), 0) FROM driftway.admissions
+                  WHERE queue = l.queue AND at > (SELECT driftway.now()) - l.period) END
 FROM driftway.limits l, LATERAL (
     SELECT coalesce(sum(n), 0)::bigint, count(*) FILTER (WHERE limit_key <> '' AND n >= l.per_key)
     FROM (SELECT limit_key, count(*) FROM driftway.places WHERE queue = l.queue
-          GROUP BY limit_key) k (limit_key, n)) taken
+          GROUP BY limit_key) k (limit_key, n)) taken (running, full_keys)
 WHERE queue = coalesce($1, queue) ORDER BY queue
 """
 _SET_KEYS = "SELECT driftway.set_limit_keys($1, $2)"

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from driftway.client import RunPage
 from driftway.client.attribute_filters import parse_attribute_filter
+from driftway.client.filters import ACTIVITY_STATES
 from driftway.console import forms
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
@@ -23,6 +24,8 @@ class FilterField(NamedTuple):
     label: str
     read: Callable[[forms.Values, str], Any] = forms.text
     choices: Sequence[str] = ()
+    rare: bool = False
+    """Whether the form hides it under "More filters" while none of those is in use."""
 
 
 FILTERS: Final = (
@@ -36,6 +39,14 @@ FILTERS: Final = (
     FilterField(
         "attributes", "Attributes", lambda *field: parse_attribute_filter(forms.listed(*field))
     ),
+    FilterField("open", "Only open", forms.flag, ("yes",)),
+    FilterField("fingerprint", "Fingerprint", rare=True),
+    FilterField("started_after", "Started after", forms.moment, rare=True),
+    FilterField("activity", "Unfinished activity", rare=True),
+    FilterField("activity_queue", "Activity's queue", rare=True),
+    FilterField("activity_state", "Activity's state", choices=ACTIVITY_STATES, rare=True),
+    FilterField("backlog", "In a backlog", forms.flag, ("yes",), rare=True),
+    FilterField("unserved", "With no worker", forms.flag, ("yes",), rare=True),
 )
 
 
