@@ -12,7 +12,7 @@ from driftway.model import events as e
 from driftway.model.ids import task_key
 from driftway.replay import Blocked, Deployment, Execution
 from tests.e2e.faults.fleet import ROLES, app_of
-from tests.e2e.faults.flows import TOKEN_LENGTH, Effect
+from tests.e2e.faults.flows import EMITTING, TOKEN_LENGTH, Effect
 
 FINISH = "every acknowledged start finishes, once, with the answer that its caller heard"
 MESSAGES = "every acknowledged message is handled once and in order"
@@ -23,7 +23,8 @@ REPLAY = "every history replays"
 AGREES = "every run's calls and result agree with its history"
 UNDO = "a saga is undone if, and only if, it did not complete"
 NO_LEFTOVERS = "no task or unread entry is left behind"
-RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, AGREES, UNDO, NO_LEFTOVERS)
+STREAM = "a stream has each item once and in order, and its reader sees them all"
+RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, AGREES, UNDO, STREAM, NO_LEFTOVERS)
 
 POSTGRES_SETTINGS = {
     "track_commit_timestamp": "on",
@@ -41,7 +42,10 @@ RECORD_WORKERS = (
 _PAGE = """
 SELECT r.id::text, coalesce(r.chain, r.id)::text AS chain, r.generation, r.workflow_id, r.type,
        r.marker, r.status, r.outcome, r.block, r.parent::text, r.seq, r.base_seq,
-       extract(epoch FROM r.closed_at)::float8 AS closed_at, t.*
+       extract(epoch FROM r.closed_at)::float8 AS closed_at, t.*,
+       ARRAY(SELECT (b.last_cursor, b.generation, b.step, b.attempt, b.items)
+             FROM driftway.stream_batches b WHERE b.run_id = coalesce(r.chain, r.id)
+             ORDER BY b.last_cursor) AS batches
 FROM (SELECT * FROM driftway.runs WHERE id > $1 ORDER BY id LIMIT 2000) r, LATERAL (
     SELECT array_agg(h.seq ORDER BY h.seq) AS seqs, array_agg(h.events ORDER BY h.seq) AS turns,
            array_agg(extract(epoch FROM h.at)::float8 ORDER BY h.seq) AS times,
@@ -125,6 +129,7 @@ class Checker:
         self._check_steps(row, turns)
         self._check_replay(row, turns)
         self._check_agreement(row, events)
+        self._check_stream(row, events)
         self.counts["large payloads"] += row["type"] == "Bulk"
         if row["type"] == "Booking" and row["outcome"]:
             called = {event.name for event in events if type(event) is e.ActivityScheduled}
@@ -203,6 +208,39 @@ class Checker:
                     compare(reply, messages[: len(reply)])
                 case e.WorkflowCompleted():
                     compare(msgspec.json.decode(event.result), earlier + messages)
+
+    def _check_stream(self, row, events):
+        name, cursors, emitted = row["workflow_id"], [], defaultdict(lambda: defaultdict(list))
+        for last, generation, step, attempt, text in row["batches"]:
+            values = msgspec.json.decode(text)
+            cursors += range(last - len(values) + 1, last + 1)
+            if generation == row["generation"]:
+                emitted[step][attempt] += values
+                self.counts["stream items"] += len(values)
+        if not row["outcome"]:
+            return
+        if row["type"] in ("Mailbox", "Ledger"):
+            messages = (e.SignalReceived, e.UpdateReceived)
+            taken = [msgspec.json.decode(m.args)[0] for m in events if isinstance(m, messages)]
+            items = emitted[None][None]
+            # A run that continues as new passes its last messages on, and does not handle them.
+            expected = taken[: len(items)] if row["status"] == "continued" else taken
+            self._require(items == expected, STREAM, name, f"it emitted {items} for {taken}")
+        # An activity or a reader can outlast the primary that held its items.
+        if self._load.losses.overlap(row["times"][0], row["closed_at"]):
+            return
+        calls = {event.step: event.name for event in events if type(event) is e.ActivityScheduled}
+        for event in events:
+            if type(event) is e.ActivityCompleted and calls.get(event.step) in EMITTING:
+                attempts, token = emitted[event.step], msgspec.json.decode(event.result)
+                last = "".join(attempts[max(attempts, default=0)])
+                self._require(last == token, STREAM, name, f"{token} came with {dict(attempts)}")
+        start = self._load.acknowledged.get(name)
+        if start and start.streamed is not None and row["status"] != "continued":
+            self.counts["streams followed"] += 1
+            lost = self._load.losses.overlap(start.at, max(start.received_at, row["closed_at"]))
+            saw = start.streamed
+            self._require(saw == cursors or lost, STREAM, name, f"{saw} was read of {cursors}")
 
     def _check_steps(self, row, turns):
         name, marker = row["workflow_id"], None

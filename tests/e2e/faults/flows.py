@@ -19,6 +19,7 @@ from driftway.workflow import (
     child,
     continue_as_new,
     current_activity,
+    emit,
     query,
     signal,
     update,
@@ -27,6 +28,8 @@ from driftway.workflow import (
 
 FAR = "far"
 TOKEN_LENGTH = 12
+EMITTING = ("slow", "plain", "flaky", "reserve")
+"""These activities emit their token, one character at a time."""
 
 
 class Effect(msgspec.Struct, array_like=True, gc=False):
@@ -50,6 +53,9 @@ def _take_effect(given):
     worker = os.environ["WORKER"]
     effect = Effect(attempt.idempotency_key, attempt.name, given, token, time.time(), worker)
     _log().write(msgspec.json.encode(effect) + b"\n")
+    if attempt.name in EMITTING:
+        for character in token:
+            attempt.emit(character)
     return token
 
 
@@ -153,11 +159,13 @@ class Recipient(Workflow):
     @signal
     def put(self, message: str) -> None:
         self.received.append(message)
+        emit(message)
 
     @update
     def echo(self, message: str) -> list[str]:
         """The reply puts this worker's copy of the run's state in history, for the checker."""
         self.received.append(message)
+        emit(message)
         return list(self.received)
 
 

@@ -41,6 +41,8 @@ class Acknowledged:
     received: object = None
     """The result, or the error."""
     received_at: float = 0
+    streamed: list[int] | None = None
+    """The cursors that a live reader of its stream saw, if it had one."""
 
 
 async def retrying(call):
@@ -91,6 +93,16 @@ class Load:
         start = self.acknowledged[run.id]
         start.received, start.received_at = received, time.time()
         self.finished += 1
+
+    async def _follow(self, run):
+        seen = self.acknowledged[run.id].streamed = []
+
+        async def read():
+            async for item in run.stream(after=seen[-1] if seen else None):
+                seen.append(item.cursor)
+
+        with suppress(RunNotFoundError):
+            await retrying(read)
 
     async def start_approvals(self, count):
         """Runs that stay open on build a until `approve`, so that an upgrade has some to move."""
@@ -159,7 +171,10 @@ class Load:
         name = f"run-{number}"
         run = await self._start_until_acknowledged(name, start, *args, compatibility=chosen)
         if type == "Mailbox":
-            await asyncio.gather(*(self._send(run, start, name, rng.random()) for name in "xy"))
+            senders = (self._send(run, start, name, rng.random()) for name in "xy")
+            await asyncio.gather(*senders, self._follow(run))
+        elif type == "Fan":
+            await self._follow(run)
         elif intended_end == "cancelled":
             await asyncio.sleep(rng.random() * 0.3)
             with suppress(RunClosedError, RunNotFoundError):

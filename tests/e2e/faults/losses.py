@@ -22,3 +22,6 @@ class Losses:
 
     def cover(self, at):
         return any(window.start <= at <= window.end for window in self.windows)
+
+    def overlap(self, start, end):
+        return any(window.start <= end and start <= window.end for window in self.windows)

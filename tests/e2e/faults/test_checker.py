@@ -24,6 +24,9 @@ IN_THE_DATABASE = [
     (rules.AGREES, _SWAP.format('"args":["x0"]', '"args":["x1"]')),
     (rules.AGREES, _SWAP.format('"args":[""]', '"args":["0123456789ab"]')),
     (rules.UNDO, _SWAP.format('"name":"release"', '"name":"other"')),
+    (rules.STREAM, "DELETE FROM driftway.stream_batches WHERE activity = 'reserve'"),
+    (rules.STREAM, "UPDATE driftway.stream_batches SET items = replace(items, 'x0', 'x1')"),
+    (rules.STREAM, "UPDATE driftway.stream_batches SET last_cursor = last_cursor + 1e9"),
     (
         rules.NO_LEFTOVERS,
         "INSERT INTO driftway.inbox (run_id, n, body) VALUES (gen_random_uuid(), 1, '')",
