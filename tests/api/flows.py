@@ -9,6 +9,7 @@ from driftway.workflow import (
     Workflow,
     activity,
     current_activity,
+    emit,
     query,
     signal,
     update,
@@ -84,3 +85,15 @@ class Echo(Workflow):
 class Buggy(Workflow):
     async def handle(self) -> None:
         raise KeyError("a bug")
+
+
+class Radio(Workflow):
+    off = False
+
+    @signal
+    def say(self, text: str) -> None:
+        emit({"text": text})
+        self.off = text == "off"
+
+    async def handle(self) -> None:
+        await wait_condition(lambda: self.off)

@@ -1,5 +1,6 @@
 """The API as `dw console` serves it, with a real worker."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, urlsplit
@@ -284,3 +285,39 @@ def test_the_service_token_can_only_start_message_and_read(url):
         }
     with http_client(url, headers=bearer(SERVICE_TOKEN)) as service:
         assert service.get("/runs").status_code == 401
+
+
+def events_in(response):
+    """Yield the fields of each server-sent event."""
+    assert response.headers["content-type"] == "text/event-stream"
+    fields = {}
+    for line in response.iter_lines():
+        if line and not line.startswith(":"):
+            name, _, fields[name] = line.partition(": ")
+        elif fields:
+            yield fields
+            fields = {}
+
+
+def test_a_stream_is_sent_as_events_and_resumes_from_the_last_event_id(api):
+    def say(text):
+        body_of(api.post("/runs/radio/signals/say", json={"args": [text]}), 202)
+
+    def texts(query="", **headers):
+        found = events_in(api.get(f"/runs/radio/stream{query}", headers=headers))
+        return [e.get("event") or json.loads(e["data"])["value"]["text"] for e in found]
+
+    body_of(api.post("/runs", json={"type": "Radio", "id": "radio"}), 201)
+    assert texts("?timeout=0.01") == []
+    assert api.head("/runs/radio/stream").status_code == 200
+    with api.stream("GET", "/runs/radio/stream") as live:
+        say(forged := "one\n\nevent: end")
+        first = next(events_in(live))
+    item = json.loads(first["data"])
+    assert (item["value"], item["source"]) == ({"text": forged}, "workflow")
+    assert texts("?follow=false") == [forged, "end"]
+    say("off")
+    assert texts(f"?after={item['cursor']}") == ["off", "end"]
+    assert texts("?after=1", **{"Last-Event-ID": first["id"]}) == ["off", "end"]
+    problem(api.get("/runs/radio/stream?after=x"), 400, "invalid-request")
+    problem(api.get("/runs/nobody/stream"), 404, "run-not-found")

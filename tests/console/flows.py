@@ -9,6 +9,8 @@ from driftway.workflow import (
     activity,
     child,
     continue_as_new,
+    current_activity,
+    emit,
     get_version,
     query,
     signal,
@@ -79,3 +81,27 @@ class Steps(Workflow):
         for number in range(in_turn):
             await echo(number)
         await asyncio.gather(*map(echo, range(at_once)))
+
+
+@activity(retry=Retry(initial_delay=0.01))
+async def dictate(text: str) -> None:
+    attempt = current_activity()
+    for word in text.split():
+        attempt.emit(f"{word} ")
+        if attempt.attempt == 1:
+            raise ConnectionError
+
+
+class Dictation(Workflow):
+    text = ""
+
+    @signal
+    def say(self, text: str) -> None:
+        self.text = text
+
+    async def handle(self, earlier: int) -> None:
+        for n in range(earlier):
+            emit({"n": n})
+        await wait_condition(lambda: self.text)
+        await dictate(self.text)
+        emit("Done")

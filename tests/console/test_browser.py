@@ -118,3 +118,18 @@ async def test_signing_in_leads_to_the_page_that_was_asked_for(page, served_spac
         await press(page, "Sign in", "button")
         await expect(page).to_have_url(re.compile(r"/runs\?status=failed$"))
         await expect(page.locator("h1")).to_have_text("Runs")
+
+
+async def test_a_run_page_shows_the_latest_items_of_its_stream_as_they_come(page, client):
+    run = await client.start("Dictation", 1200, id="dictation")
+    await anext(run.stream())
+    await page.set_viewport_size({"width": 1280, "height": 1200})
+    await page.goto("/runs/dictation")
+    await expect(page.locator("#stream code")).to_have_count(1000)
+    await expect(page.locator("#stream .age")).to_have_text("Live · the latest 1,000 items")
+    await run.signal("say", f"Hello {MARKUP}")
+    await expect(page.locator("#stream .age")).to_contain_text("The run has closed")
+    await expect(page.locator("#stream .superseded .items")).to_have_text("Hello")
+    await expect(page.locator("#stream [data-attempt='2'] .items")).to_have_text(f"Hello {MARKUP}")
+    await expect(page.locator("#stream .items > *")).to_have_count(1000)
+    await expect(page.locator("#stream .items").last).to_be_in_viewport()

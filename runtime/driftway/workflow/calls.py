@@ -18,8 +18,9 @@ from driftway.model.names import (
     check_volatile,
     to_seconds,
 )
+from driftway.workflow.attempt import ATTEMPT
 from driftway.workflow.declare import Handles, workflow_of
-from driftway.workflow.runtime import ChildCall, Info, Pending, current
+from driftway.workflow.runtime import ChildCall, Info, Pending, current, running
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -117,6 +118,8 @@ def emit(value: object) -> None:
     emit({"stage": "paid"})
     ```
     """
+    if ATTEMPT.get() is not None and running() is None:
+        raise RuntimeError("emit() belongs in workflow code. Use current_activity().emit() here.")
     current("emit").emit(value)
 
 

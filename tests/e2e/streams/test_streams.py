@@ -21,6 +21,7 @@ from driftway.store.writes import retention, run_streams
 from driftway.store.writes.run_streams import BatchRefused, TaskBatch
 from driftway.testing import WorkflowEnvironment
 from driftway.workflow import Workflow, emit, signal, wait_condition
+from tests.cli.support import CONTROLS, HOSTILE
 from tests.e2e.streams import emitters
 from tests.e2e.streams.emitters import Call, Daily, Echo, Many, Swallows, Token
 from tests.space import until
@@ -196,6 +197,20 @@ async def test_the_blocking_client_reads_encrypted_items(space, client):
     assert all(text.startswith("sealed ") for (text,) in stored)
     with pytest.raises(SealedError):
         await read(client.run("secret"))
+
+
+async def test_dw_prints_each_item_on_one_safe_line(space, client, dw_in):
+    async with space.worker(emitters):
+        run = await client.start(Echo, id="echo")
+        await run.signal(Echo.say, HOSTILE)
+        first = await anext(run.stream())
+        so_far = await asyncio.to_thread(dw_in, space, "workflow:stream", "echo", "--no-follow")
+        await run.signal(Echo.say, "bye")
+        after = "--after", str(first.cursor)
+        rest = await asyncio.to_thread(dw_in, space, "workflow:stream", "echo", *after, "--json")
+    [line] = so_far.out.splitlines()
+    assert line.startswith(f'{first.cursor}  workflow  {{"text":') and not set(line) & set(CONTROLS)
+    assert rest.json["value"] == {"text": "bye"}
 
 
 async def test_closing_the_client_ends_its_readers(space, client):

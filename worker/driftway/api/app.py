@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from driftway.api import openapi
+from driftway.api.event_stream import EventStream
 from driftway.api.inputs import arguments_for
 from driftway.api.problems import PROBLEM_JSON, Refusal, problem_of
 from driftway.api.routes import PREFIX, ROUTES, Route
@@ -88,6 +89,8 @@ class Api:
             log().exception("An HTTP API request failed", method=scope["method"])
             detail = "The server had an internal error. Its log has the traceback."
             response = _problem_response(Refusal(500, "internal-error", detail))
+        if isinstance(response, EventStream):
+            return await response(scope, receive, send)
         return await response.write(send)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
@@ -98,7 +101,7 @@ class Api:
         await self._client.close()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def _answer(self, scope: Scope, receive: Receive) -> _Response:
+    async def _answer(self, scope: Scope, receive: Receive) -> _Response | EventStream:
         method, headers = scope["method"], dict(scope["headers"])
         method = "GET" if method == "HEAD" else method
         # Only the raw path tells a slash in an id from a slash between segments.
@@ -124,6 +127,8 @@ class Api:
                 self._start_groups.leave()
         else:
             answer = await route.handler(self._client, **arguments)
+        if isinstance(answer, EventStream):
+            return answer
         status = route.statuses[type(answer)]
         if answer is None:
             return _Response(status, [])

@@ -9,13 +9,16 @@ from itertools import starmap
 import anyio
 
 from driftway.api import schemas as s
+from driftway.api.event_stream import EventStream, after_seconds
 from driftway.api.limits import WAIT_SECONDS
 from driftway.api.problems import Problem, problem_of
 from driftway.client import Client, Description, Run, RunPage, Schedule, ScheduleDescription
 from driftway.client.attribute_filters import parse_attribute_filter
+from driftway.client.run import stream_pages
 from driftway.model.errors import DriftwayError
 from driftway.model.failures import ApplicationError
 from driftway.model.ids import new_id
+from driftway.model.payloads.notes import without_notes
 
 _EXPLAIN_WAIT_ITEMS = 100
 
@@ -63,6 +66,17 @@ async def get_result(client: Client, id: str, query: s.LongPoll) -> s.Completed 
         with anyio.move_on_after(WAIT_SECONDS):
             return s.Completed(await run.result())
     return s.Running(found.waiting_for)
+
+
+async def stream_run(
+    client: Client, id: str, query: s.StreamOptions, last_event_id: str | None
+) -> EventStream:
+    """Follow a run's stream as server-sent events. The data of each is one item, as JSON.
+
+    An event named `end` follows the last item. After `timeout`, the response ends without one.
+    """
+    pages = stream_pages(client.run(id), without_notes, last_event_id or query.after, query.follow)
+    return await EventStream.open(pages, after_seconds(query.timeout))
 
 
 async def signal_run(

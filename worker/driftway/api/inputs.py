@@ -45,6 +45,8 @@ async def arguments_for(
             if key is None
             else check_name(_text(key.strip(b'"'), "The Idempotency-Key"), "Idempotency-Key")
         )
+    if route.resumes:
+        found["last_event_id"] = _text(headers.get(b"last-event-id", b""), "The Last-Event-ID")
     if route.body is not None:
         found["body"] = _body(route.body, await _read(headers.get(b"content-length", b""), receive))
     return found

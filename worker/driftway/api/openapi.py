@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from driftway.api import limits
+from driftway.api.event_stream import EVENT_STREAM, EventStream
 from driftway.api.problems import PROBLEM_JSON, Problem
 from driftway.api.routes import PREFIX, ROUTES, Route
 from driftway.api.tokens import SERVICE_PERMISSIONS
@@ -23,6 +24,12 @@ _KEY = {
     "in": "header",
     "description": "A repeat of the request with the same key takes effect once.",
     "schema": _NAME,
+}
+_LAST_EVENT_ID: Json = {
+    "name": "Last-Event-ID",
+    "in": "header",
+    "description": "The id of the last event seen. It overrides `after`.",
+    "schema": {"type": "string"},
 }
 _ABOUT = (
     "Start, message and read durable workflow runs. Percent-encode ids and names in paths. "
@@ -39,7 +46,7 @@ def document(mount: str) -> Json:
 @cache
 def _document() -> Json:
     used = [Problem, *(cls for r in ROUTES for cls in (r.body, *r.statuses))]
-    classes = [cls for cls in dict.fromkeys(used) if cls not in (None, NoneType)]
+    classes = [cls for cls in dict.fromkeys(used) if cls not in (None, NoneType, EventStream)]
     references, components = msgspec.json.schema_components(
         classes, ref_template="#/components/schemas/{name}"
     )
@@ -72,7 +79,10 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
         "default": {"description": "An error", **_content(schemas[Problem], PROBLEM_JSON)}
     }
     for answer, status in route.statuses.items():
-        content = {} if answer is NoneType else _content(schemas[answer])
+        if answer is EventStream:
+            content = _content({"type": "string"}, EVENT_STREAM)
+        else:
+            content = {} if answer is NoneType else _content(schemas[answer])
         responses[str(status)] = {"description": HTTPStatus(status).phrase, **content}
     operation: Json = {
         "operationId": first + "".join(map(str.title, rest)),
@@ -93,11 +103,15 @@ def _content(schema: Json, media_type: str = "application/json") -> Json:
 
 
 def _parameters(route: Route) -> list[Json]:
-    found = [{"name": n, "in": "path", "required": True, "schema": _NAME} for n in route.parameters]
+    found: list[Json] = [
+        {"name": n, "in": "path", "required": True, "schema": _NAME} for n in route.parameters
+    ]
     if route.query is not None:
         [query] = msgspec.json.schema_components([route.query])[1].values()
         for name, schema in query["properties"].items():
             # A query string has no null. The parameter is left out instead.
             [schema] = [each for each in schema.get("anyOf", [schema]) if each != {"type": "null"}]
             found.append({"name": name, "in": "query", "schema": schema})
+    if route.resumes:
+        found.append(_LAST_EVENT_ID)
     return [*found, _KEY] if route.takes_key else found

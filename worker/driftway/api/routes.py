@@ -15,8 +15,8 @@ _UNFINISHED = (s.Running, s.PendingUpdate)
 class Route:
     """One operation. The names and annotations of its handler's parameters say what it takes.
 
-    `body` is the JSON body, `query` the query string and `key` the Idempotency-Key. Each `{name}`
-    in the path is a parameter too. The return annotation lists the answers.
+    `body` is the JSON body, `query` the query string, and `key` and `last_event_id` are headers.
+    Each `{name}` in the path is a parameter too. The return annotation lists the answers.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Route:
         self.body: type[s.Input] | None = hints.get("body")
         self.query: type[s.Input] | None = hints.get("query")
         self.takes_key = "key" in hints
+        self.resumes = "last_event_id" in hints
         self.statuses: dict[Any, int] = {
             answer: 202 if answer in _UNFINISHED else status
             for answer in get_args(hints["return"]) or (hints["return"],)
@@ -54,6 +55,7 @@ ROUTES: Final = (
     Route("GET", "/runs", h.list_runs, Permission.READ),
     Route("GET", "/runs/{id}", h.describe_run, Permission.READ),
     Route("GET", "/runs/{id}/result", h.get_result, Permission.READ),
+    Route("GET", "/runs/{id}/stream", h.stream_run, Permission.READ),
     Route("POST", "/runs/{id}/signals/{name}", h.signal_run, Permission.MESSAGE, 202),
     Route("POST", "/runs/{id}/signal-with-start", h.signal_with_start, Permission.START, 202),
     Route("POST", "/runs/{id}/updates/{name}", h.update_run, Permission.MESSAGE),

@@ -164,6 +164,12 @@ class LongPoll(Input, frozen=True):
     ] = _DEFAULT_WAIT
 
 
+class StreamOptions(Input, frozen=True):
+    after: Annotated[str, Meta(description="The `cursor` of the last item seen.")] | None = None
+    follow: Annotated[bool, Meta(description="If false, end at the items stored so far.")] = True
+    timeout: Seconds | None = None
+
+
 class UpdateWait(Input, frozen=True):
     timeout: Wait = _DEFAULT_WAIT
 

@@ -38,9 +38,9 @@ def say_all(lines: Iterable[str]) -> None:
     write_lines(sys.stdout, lines)
 
 
-def say_json(data: bytes) -> None:
-    """Print compact JSON as one line, in UTF-8 whatever the locale."""
-    write(sys.stdout, f"{printable(data.decode())}\n".encode())
+def say_json(*values: bytes) -> None:
+    """Print each value's compact JSON as one line, in UTF-8 whatever the locale."""
+    write(sys.stdout, "".join([f"{printable(data.decode())}\n" for data in values]).encode())
 
 
 def confirm(as_json: bool, sentence: str, **facts: object) -> None:

@@ -10,6 +10,7 @@ from driftway.cli.output import table
 from driftway.client import Description, RunSummary
 from driftway.client.views import MessageView, PendingActivity, TimelineEntry
 from driftway.model.failures import Failure
+from driftway.model.stream_items import StreamItem
 from driftway.process.terminal import indented
 
 _VALUE_SHOWN = 400
@@ -30,6 +31,11 @@ def brief(value: object) -> str:
 
 def value_lines(value: object) -> list[str]:
     return msgspec.json.format(msgspec.json.encode(value)).decode().split("\n")
+
+
+def item_line(item: StreamItem[msgspec.Raw]) -> str:
+    source = f"{item.activity} (step {item.step}, attempt {item.attempt})"
+    return f"{item.cursor}  {source if item.activity else 'workflow'}  {str(item.value, 'utf-8')}"
 
 
 def run_table(runs: Sequence[RunSummary]) -> list[str]:

@@ -24,10 +24,11 @@ from driftway.cli.options import (
 from driftway.client import Client, DriftwayError, Run, UpdateHandle, UsageError
 from driftway.client.attribute_filters import parse_attributes
 from driftway.client.client import IfOpen
-from driftway.client.run import QUERY_SECONDS
+from driftway.client.run import QUERY_SECONDS, stream_pages
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
 from driftway.model.names import check_timeout
+from driftway.model.payloads.notes import without_notes
 from driftway.model.status import Reuse
 from driftway.process import terminal
 
@@ -201,6 +202,29 @@ def result(
         return await _wait(run, awaited.result(timeout))
 
     _show_value(with_client(work), as_json)
+
+
+@commands.command("workflow:stream")
+def stream(
+    id: Id,
+    after: Annotated[
+        str | None, Option(metavar="CURSOR", help="Start after the item that has this cursor.")
+    ] = None,
+    no_follow: Annotated[
+        bool, Option("--no-follow", help="Print the items so far, and do not wait for more.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a run emits, one item on each line, until it closes."""
+
+    async def work(client: Client) -> None:
+        async for page in stream_pages(client.run(id), without_notes, after, not no_follow):
+            if as_json:
+                output.say_json(*map(encode, page))
+            else:
+                output.say_all(map(reports.item_line, page))
+
+    with_client(work)
 
 
 @commands.command("workflow:signal")

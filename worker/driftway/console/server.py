@@ -88,7 +88,7 @@ class Console:
             await self._site.close()
 
     def stop(self) -> None:
-        self._server.should_exit = True
+        self._site.stopping = self._server.should_exit = True
 
     @contextmanager
     def in_background(self) -> Iterator[str]:

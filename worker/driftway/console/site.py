@@ -46,6 +46,8 @@ class Site:
         self.client = Client(**settings.keywords(), compatibility=settings.compatibility)
         # A second client has its own connections, so slow counts never delay a page.
         self._counting_client = Client(**settings.keywords(), compatibility=settings.compatibility)
+        self.stopping = False
+        """Set from any thread. The server waits for open responses, so live ones must end."""
         self._one_count_at_a_time = asyncio.Lock()
         self._counts: dict[Hashable, CachedCount[Any]] = {}
 
@@ -68,6 +70,10 @@ class Site:
         """Return the workers that take work, the newest first."""
         live = [worker for worker in await self.client.admin.workers() if worker.state == "live"]
         return sorted(live, key=lambda worker: worker.started_at, reverse=True)
+
+    async def wait_for_stop(self) -> None:
+        while not self.stopping:
+            await asyncio.sleep(0.2)
 
     def invalidate_counts(self) -> None:
         """Have every count taken again, after an action has changed something."""

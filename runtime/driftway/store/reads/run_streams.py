@@ -14,11 +14,13 @@ _READ_BYTES = 16 * MIB
 _READ = "SELECT * FROM driftway.read_streams($1, $2, $3)"
 # A batch has at least one item, so the last $2 batches are enough.
 _BEFORE_LAST = """
-SELECT last_cursor - ($2 - later) FROM (
-    SELECT last_cursor, count, sum(count) OVER (ORDER BY last_cursor DESC) - count AS later
-    FROM (SELECT last_cursor, count FROM driftway.stream_batches WHERE run_id = $1
-          ORDER BY last_cursor DESC LIMIT $2::bigint) newest
-) b WHERE later < $2 AND later + count >= $2
+SELECT min(last_cursor - least(count, $2 - later_items)) FROM (
+    SELECT last_cursor, count, sum(count) OVER newer - count AS later_items,
+           sum(bytes) OVER newer - bytes AS later_bytes
+    FROM (SELECT last_cursor, count, octet_length(items) AS bytes FROM driftway.stream_batches
+          WHERE run_id = $1 ORDER BY last_cursor DESC LIMIT $2::bigint) newest
+    WINDOW newer AS (ORDER BY last_cursor DESC)
+) b WHERE later_items < $2 AND later_bytes < $3
 """
 
 
@@ -61,6 +63,6 @@ async def read(
 
 
 async def cursor_before_last(database: Database, run: str, count: int) -> int:
-    """Return the cursor that the stream's last `count` items follow, or 0 if it has fewer."""
-    rows = await database.fetch(_BEFORE_LAST, run, count)
-    return int(rows[0][0]) if rows else 0
+    """Return the cursor that the last `count` items follow, or fewer if they are large."""
+    [(cursor,)] = await database.fetch(_BEFORE_LAST, run, count, _READ_BYTES)
+    return int(cursor or 0)

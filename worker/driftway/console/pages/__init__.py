@@ -27,6 +27,7 @@ PAGES: Final = (
     Page("/runs/{id:path}", run.show),
     Page("/schedule", schedules.show_one),
     Page("/actions/batch/{name}", batches.show, methods=("GET", "POST")),
+    Page("/stream", run.show_stream),
     Page("/event", run.show_event),
     Page("/actions/{name}", actions.show, methods=("GET", "POST")),
 )

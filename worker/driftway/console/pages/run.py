@@ -1,23 +1,29 @@
-"""The page of one run: its state, and one page of its history."""
+"""The page of one run: its state, its stream, and one page of its history."""
 
 import asyncio
 from typing import Final, get_args
 
+from msgspec import Raw
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from driftway.api.event_stream import EventStream
 from driftway.client import EventPosition, RunSnapshot
+from driftway.client.run import stream_pages
 from driftway.client.views import TimelineEntry
 from driftway.console import forms
 from driftway.console.drawing import timeline_of
 from driftway.console.pages.actions import confirmation
+from driftway.console.rendering import payload
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
 from driftway.model.events import Event
+from driftway.model.payloads.notes import without_notes
 
 PAGE_SIZE: Final = 100
 
+_STREAM_ITEMS_SHOWN = 1000
 _ITEMS_SHOWN = 25
 """The most activities, timers, children and messages to show, of each."""
 _VERSION_MARKERS_SHOWN = 300
@@ -74,6 +80,7 @@ async def show(site: Site, request: Request) -> Response:
         version_markers=version_markers,
         children=children,
         shown=_ITEMS_SHOWN,
+        stream_items=_STREAM_ITEMS_SHOWN,
         pinned=run_id,
         page=page,
         events=list(zip(page.events, page.timeline(), strict=True)),
@@ -94,3 +101,16 @@ async def show_event(site: Site, request: Request) -> Response:
     if not page.events or page.events[0].position != position:
         raise HTTPException(404, f"The run has no event at {position}.")
     return Response(bytes(page.events[0].json), media_type="application/json")
+
+
+async def show_stream(site: Site, request: Request) -> Response:
+    """Send the stream's latest items, and then new ones, as server-sent events."""
+
+    def shown(value: Raw) -> str:
+        return payload(without_notes(value))
+
+    query = request.query_params
+    snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
+    after = request.headers.get("last-event-id") or query.get("after")
+    pages = stream_pages(snapshot.handle, shown, after, True, last=_STREAM_ITEMS_SHOWN, redact=True)
+    return await EventStream.open(pages, site.wait_for_stop)

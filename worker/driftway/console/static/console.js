@@ -1,4 +1,4 @@
-// Conveniences only: every page works without this script.
+// Conveniences, and the live view of a run's stream. Everything else works without this script.
 "use strict";
 
 const root = document.documentElement;
@@ -74,6 +74,82 @@ function restoreForm() {
   }
 }
 
+function element(tag, className, text) {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+// Consecutive items from one source share a row, so that a model's tokens read as text.
+function addStreamItem(list, item) {
+  const call = `${item.generation}.${item.step}`;
+  let row = list.lastElementChild;
+  if (row?.dataset.call !== call || row.dataset.attempt !== String(item.attempt)) {
+    for (const earlier of list.querySelectorAll(`[data-call="${call}"]`)) {
+      if (Number(earlier.dataset.attempt) < item.attempt) earlier.classList.add("superseded");
+    }
+    row = list.appendChild(element("li"));
+    Object.assign(row.dataset, { call, attempt: item.attempt });
+    const body = element("div");
+    if (item.activity) {
+      const about = ` step ${item.step} · attempt ${item.attempt}`;
+      body.append(element("strong", "", item.activity), element("span", "quiet", about));
+    }
+    body.append(element("p", "items"));
+    row.append(element("span", "kind", item.source), body);
+  }
+  const isText = /^".*"$/s.test(item.value); // A long value is cut short, and is no longer JSON.
+  const shown = isText ? element("span", "", JSON.parse(item.value)) : element("code", "", item.value);
+  row.querySelector(".items").append(shown);
+}
+
+function followStream(card) {
+  const list = card.querySelector("ul");
+  const note = card.querySelector(".age");
+  const most = Number(card.dataset.most);
+  let events, ended, cursor = "", count = 0, state = "", pending = [];
+
+  function draw() {
+    const atEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 40;
+    for (const item of pending.splice(0).slice(-most)) {
+      addStreamItem(list, item);
+      if (++count <= most) continue;
+      const oldest = list.querySelector(".items");
+      oldest.firstChild.remove();
+      if (!oldest.firstChild) list.firstChild.remove();
+    }
+    card.hidden = !count;
+    const all = count < most ? "" : ` · the latest ${most.toLocaleString("en")} items`;
+    note.textContent = state + all;
+    if (atEnd) list.scrollTop = list.scrollHeight;
+  }
+
+  function setState(text) {
+    state = text;
+    draw();
+  }
+
+  // A browser has six connections to a host, so a hidden tab gives its own back.
+  function connect() {
+    events?.close();
+    if (document.hidden || ended) return;
+    events = new EventSource(`${card.dataset.source}&after=${cursor}`);
+    events.onopen = () => setState("Live");
+    events.onerror = () =>
+      setState(events.readyState === EventSource.CLOSED ? "Disconnected. Reload" : "Reconnecting");
+    events.onmessage = (event) => {
+      cursor = event.lastEventId;
+      if (pending.push(JSON.parse(event.data)) === 1) requestAnimationFrame(draw);
+    };
+    events.addEventListener("end", () => {
+      ended = true;
+      events.close();
+      setState("The run has closed");
+    });
+  }
+
+  document.addEventListener("visibilitychange", connect);
+  connect();
+}
+
 function openLinkedEvent() {
   document.getElementById(location.hash.slice(1))?.closest("details")?.setAttribute("open", "");
 }
@@ -84,6 +160,7 @@ addEventListener("DOMContentLoaded", () => {
   restoreForm();
   awaitCounts();
   finishSearch();
+  document.querySelectorAll("#stream").forEach(followStream);
 });
 addEventListener("hashchange", openLinkedEvent);
 
