@@ -54,6 +54,7 @@ nav:
       - process-activities.md
       - tasks.md
       - messages.md
+      - streams.md
       - services.md
       - cancellation.md
       - payloads.md
