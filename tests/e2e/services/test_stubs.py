@@ -3,9 +3,9 @@ import pytest
 from driftway.client import RunFailedError, UsageError
 from driftway.definition import App
 from driftway.model.errors import DefinitionError
-from driftway.release import RefusedError, Rollouts, upgrade
+from driftway.release import RefusedError, Rollouts, check, upgrade
 from driftway.testing import WorkflowEnvironment
-from driftway.workflow import ApplicationError, Workflow, activity, child
+from driftway.workflow import ApplicationError, Workflow, activity, child, signal
 from tests.space import until
 
 
@@ -71,6 +71,34 @@ async def test_steps_in_another_service_get_its_marker(space, client):
             async with space.client(compatibility="shop-1") as marked:
                 assert await (await marked.start(ScreenStub, "Di")).result() == "Di is clear"
                 assert await (await marked.start(score_stub, "Di")).result() == (2, 10)
+
+
+@activity(name="score", queue="risk", stub=True)
+async def outdated_score(name: str) -> int: ...
+
+
+class OutdatedScreen(Workflow, name="Screen", queue="risk", stub=True):
+    @signal
+    def override(self) -> None: ...
+
+    async def handle(self, customer: int) -> str: ...
+
+
+async def test_check_compares_stubs_with_what_their_service_has_loaded(space, client):
+    async def causes(*served):
+        report = await check(client, *served, allow_empty=True)
+        assert report.ok
+        return "\n".join(finding.cause for finding in report.findings)
+
+    outdated = ByName, outdated_score, OutdatedScreen
+    assert await causes(*outdated) == ""
+    async with space.worker(Screen, score):
+        pass
+    assert await causes(Onboard) == ""
+    found = await causes(*outdated)
+    assert "what score returns: the result is not int" in found
+    assert "the argument name is not str" in found
+    assert "the signal override of Screen, which its service does not have" in found
 
 
 async def test_a_queue_of_the_same_build_keeps_the_marker_while_scaled_to_zero(space, client):

@@ -17,6 +17,7 @@ from driftway.model.names import NO_MARKER, check_name, listed
 from driftway.release import stored_runs
 from driftway.release.acceptance import log_accepted, parse_ids
 from driftway.release.contracts.checker import ContractChecker
+from driftway.release.contracts.stubs import stub_problems
 from driftway.release.findings import Findings, Problem, Report
 from driftway.release.lineage import Lineage
 from driftway.release.lookahead.futures import OldBuild
@@ -73,7 +74,7 @@ class ReportBuilder:
                         ahead.exclude(run)
 
     def add_problems(self, workflow_id: str | None, problems: list[Problem]) -> None:
-        """Add the problems of a run, or with no id those of a schedule."""
+        """Add the problems of a run, or with no id those of a schedule or a stub."""
         if self._findings.add(workflow_id, problems):
             self._failed.add(workflow_id)
 
@@ -220,6 +221,7 @@ async def check(
     marker = settings.compatibility or NO_MARKER
     async for problems in schedule_problems(database, checker, scope.only, marker):
         builder.add_problems(None, problems)
+    builder.add_problems(None, [problem async for problem in stub_problems(database, app)])
     if ahead is not None:
         await _add_closed_runs(ahead, database, lineage, served_markers)
     report = builder.report(allow_empty, await histories.excluded_by_marker(database, scope))

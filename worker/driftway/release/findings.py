@@ -26,6 +26,7 @@ Kind = Literal[
     "changed past",
     "breaks senders",
     "may break callers",
+    "stub differs",
     "unused default",
     "changed arguments",
     "changed timer",
@@ -52,6 +53,7 @@ Severity = Literal["error", "warning", "note"]
 
 _SEVERITIES: Final[dict[Kind, Severity]] = {
     "may break callers": "warning",
+    "stub differs": "warning",
     "unused default": "warning",
     "changed arguments": "warning",
     "changed timer": "warning",
