@@ -26,6 +26,9 @@ with override_settings(DRIFTWAY={"redis_url": ""}), raises(ImproperlyConfigured,
     workflows.list()
 with override_settings(DRIFTWAY={"DATABASE": "x"}), raises(ImproperlyConfigured, "reports"):
     workflows.list()
+keys = {"PAYLOAD_KEYS": ["a2tr" * 10 + "a2s="], "REDIS_URL": "redis://localhost"}
+with override_settings(DRIFTWAY=keys):
+    assert workflows.settings.envelope.codec is not None
 with raises(CommandError, "missing"):
     call_command("dw", "workflow:result", "missing")
 assert "DW_DATABASE_URL" not in os.environ

@@ -10,6 +10,8 @@ from driftway.model import events as e
 from driftway.model.config.plugins import load_envelope, load_interceptors
 from driftway.model.envelopes import NO_CODEC, PayloadEnvelope
 from driftway.routing.messages import QueryRequest
+from driftway.worker import Worker
+from driftway.workflow import activity
 from tests.e2e.plugins.keys import BOTH, NEW, NEW_KEY, OLD, OLD_KEY, SECRET
 
 PIECES = st.sampled_from(['{"outline":', ',"sealed":"', '"}', "sealed ", "outline", "é\0"])
@@ -69,6 +71,15 @@ def test_keys_are_read_as_people_save_them_and_never_shown():
     assert OLD_KEY[4:] not in str(caught.value)
     with pytest.raises(UsageError, match="Set DW_PAYLOAD_KEYS"):
         Encryption()
+
+
+def test_a_worker_does_not_store_plaintext_because_only_the_keys_were_set(monkeypatch):
+    monkeypatch.setenv("DW_PAYLOAD_KEYS", NEW_KEY)
+    urls = {"database_url": "postgresql://localhost/shop", "redis_url": "redis://localhost"}
+    served = activity(name="noop")(lambda: None)
+    with pytest.raises(UsageError, match="nothing would be encrypted"):
+        Worker(served, **urls)
+    assert Worker(served, payload_codec="", **urls).settings.envelope.codec is None
 
 
 class Lossy:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from driftway.definition import App
 from driftway.model.config.plugins import CodecSetting, InterceptorsSetting, PasswordSetting
-from driftway.model.config.settings import load_settings
+from driftway.model.config.settings import load_settings, read_variable
 from driftway.model.errors import UsageError
 from driftway.model.events import SCHEDULING
 from driftway.model.ids import new_id
@@ -45,6 +45,14 @@ Served = App | ModuleType | type[Workflow] | Activity[..., Any] | Lifespan[Any]
 
 REPLY_TIMEOUT_SECONDS = 10
 """A connection to Postgres that gives no reply for this long is replaced."""
+
+
+def _refuse_unused_keys() -> None:
+    if read_variable("DW_PAYLOAD_KEYS"):
+        raise UsageError(
+            "DW_PAYLOAD_KEYS is set, but no codec is, so nothing would be encrypted. Set "
+            "DW_PAYLOAD_CODEC=driftway.extras.encryption:Encryption, or remove the keys."
+        )
 
 
 class Worker:
@@ -108,6 +116,8 @@ class Worker:
             payload_codec=payload_codec,
             interceptors=interceptors,
         )
+        if payload_codec is None and self.settings.envelope.codec is None:
+            _refuse_unused_keys()
         app = app_of(served)
         self.app = _part_of(app, only)
         self.queues = queues_of(app, queues)

@@ -104,6 +104,8 @@ def variables() -> dict[str, str]:
     """Return the `DW_` variables that the settings stand for. The environment overrides them."""
     options = _options()
     found = {name: options[key] for key, name in _VARIABLES.items() if key in options}
+    if "PAYLOAD_KEYS" in options:
+        found.setdefault("DW_PAYLOAD_CODEC", "driftway.extras.encryption:Encryption")
     url = database_url()
     # With no Redis, leave out the database too, so that the servers of `dw dev` are found.
     if url is not None and ("REDIS_URL" in options or read_environment("DW_REDIS_URL")):
