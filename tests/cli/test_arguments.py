@@ -64,3 +64,7 @@ def test_a_bad_file_is_named_with_its_fault(bare_dw, tmp_path, content, cause):
 
 def test_standard_input_is_one_argument(bare_dw):
     assert "Standard input" in bare_dw("workflow:start", "Echo", "-", "-").refused(2)
+
+
+def test_kwargs_must_be_an_object(bare_dw):
+    assert "JSON object" in bare_dw("workflow:start", "Echo", "--kwargs", "[1]").refused(2)

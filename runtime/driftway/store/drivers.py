@@ -224,7 +224,8 @@ def _check_postgres(vendor: str) -> None:
 
 def _name(connection: object) -> str:
     kind = type(connection)
-    return f"{kind.__module__.partition('.')[0]}'s {kind.__name__}"
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ if package == "builtins" else f"{package}'s {kind.__name__}"
 
 
 def _unknown(connection: object) -> UsageError:

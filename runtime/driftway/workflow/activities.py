@@ -6,6 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Collection
 from types import MethodType
 from typing import (
+    TYPE_CHECKING,
     Any,
     Generic,
     Literal,
@@ -211,6 +212,16 @@ class Activity(Generic[P, R]):
     def as_undo_step(self) -> Self:
         """Return the form that a saga uses to undo: with no `retry` option, it retries for ever."""
         return self if self._has_retry else self.options(retry=Retry(max_attempts=None))
+
+    if not TYPE_CHECKING:  # A type checker should go on reporting these calls of Celery's.
+
+        @property
+        def delay(self):
+            raise AttributeError(
+                f"An activity has no delay() or apply_async(). Use client.start({self.name}, ...)."
+            )
+
+        apply_async = delay
 
     def __call__(self, *args: P.args, **keywords: P.kwargs) -> Pending[R]:
         runtime = running()

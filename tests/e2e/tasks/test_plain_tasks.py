@@ -56,6 +56,8 @@ async def test_an_activity_runs_as_an_ordinary_run(space, client, cache):
         run = await client.start(bill, 7, id="b", kwargs={"year": 2031}, attributes={"to": "ada"})
         assert await run.result() == Invoice(7, date(2031, 1, 1))
         assert await client.run("b", bill).result() == Invoice(7, date(2031, 1, 1))
+        described = await run.describe()
+        assert (described.args, described.kwargs) == ([7], {"year": 2031})
         [listed] = await client.list(type="bill", attributes={"to": "ada"})
         assert (listed.id, listed.status) == ("b", "completed")
         with pytest.raises(AlreadyStartedError):
@@ -94,9 +96,9 @@ async def test_a_waiting_task_asks_for_a_worker_that_has_activities(space, clien
         )
         assert (made.status, made.err) == (0, "")
         done = await asyncio.to_thread(
-            dw_in, space, "workflow:start", "bill", "4", "--wait", "--json"
+            dw_in, space, "workflow:start", "bill", "4", '--kwargs={"year": 2033}', "--wait"
         )
-        assert json.loads(done.out) == {"number": 4, "due": "2030-01-01"}
+        assert json.loads(done.out) == {"number": 4, "due": "2033-01-01"}
     await client.start(bill, 1)
     demand = await space.sql("SELECT kind, name, ready FROM driftway.demand()")
     assert demand == [("activity", "bill", 1)]
@@ -112,6 +114,11 @@ async def test_a_bad_start_is_refused_at_once(client):
     with pytest.raises(UsageError, match="Mark it with @activity"):
         await client.start(bill.fn, 1)
     assert await client.list() == []
+
+
+def test_a_call_in_the_style_of_celery_is_told_what_replaces_it():
+    with pytest.raises(AttributeError, match=r"client\.start\(bill"):
+        bill.delay(1)
 
 
 async def test_workers_that_split_an_app_run_its_tasks_and_its_workflows(space, client):
@@ -131,6 +138,7 @@ async def test_delays_schedules_and_fakes_work_in_the_test_kit(shared_servers):
         assert (await env.now() - before).days == 1
 
         await env.client.schedules.create("bills", bill, 3, kwargs={"year": 2050}, every=3600)
+        assert (await env.client.schedules.describe("bills")).kwargs == {"year": 2050}
         await env.sleep(2.5 * 3600)
         ticks = await env.client.list(type="bill")
         results = [await env.client.run(tick.id, bill).result() for tick in ticks]

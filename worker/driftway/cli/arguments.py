@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Final
 
+import msgspec
 from msgspec import Raw
 
 from driftway.model.errors import UsageError
@@ -25,6 +26,16 @@ def read_all(words: Sequence[str] | None) -> list[Raw]:
     if words.count(_STDIN) > 1:
         raise UsageError("Standard input holds one argument. Give the others inline or as @path.")
     return [_read(word, f"Argument {number}") for number, word in enumerate(words, 1)]
+
+
+def read_keywords(word: str | None) -> dict[str, Raw] | None:
+    """Return the members of the object that `--kwargs` gives."""
+    if word is None:
+        return None
+    try:
+        return msgspec.json.decode(_read(word, "--kwargs"), type=dict[str, Raw])
+    except msgspec.ValidationError:
+        raise UsageError("""--kwargs takes a JSON object, such as '{"year": 2031}'.""") from None
 
 
 def _read(word: str, what: str) -> Raw:

@@ -41,6 +41,9 @@ Args = Annotated[
     list[str] | None,
     Argument(metavar="JSON", help="One for each argument: JSON, @path, or - for standard input."),
 ]
+Kwargs = Annotated[
+    str | None, Option(metavar="JSON", help="An object of keyword arguments, for a plain task.")
+]
 RunQueue = Annotated[
     str | None, Option(metavar="NAME", help="By default, the one that the workflow declares.")
 ]

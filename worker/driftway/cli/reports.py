@@ -103,6 +103,7 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         ),
         "Attributes": attribute_lines(run.attributes),
         "Arguments": [brief(run.args)],
+        "Keywords": [brief(run.kwargs)] if run.kwargs else [],
         "Result": [brief(run.result)] if run.status == "completed" else [],
         "Failure": _causes(run.failure),
         "Undo failed": _truncated([str(failure) for failure in run.undo_failures]),

@@ -10,7 +10,15 @@ from typer import Argument, Option
 
 from driftway.cli import arguments, output, reports
 from driftway.cli.client_runner import with_client
-from driftway.cli.options import Args, AsJson, NewAttributes, RunQueue, RunTimeout, WorkflowType
+from driftway.cli.options import (
+    Args,
+    AsJson,
+    Kwargs,
+    NewAttributes,
+    RunQueue,
+    RunTimeout,
+    WorkflowType,
+)
 from driftway.client import Client, Schedule, UsageError
 from driftway.client.attribute_filters import parse_attributes
 from driftway.model.durations import seconds_in
@@ -61,6 +69,7 @@ def create(
     queue: RunQueue = None,
     run_timeout: RunTimeout = None,
     attribute: NewAttributes = None,
+    kwargs: Kwargs = None,
     as_json: AsJson = False,
 ) -> None:
     """Start a run at each tick of a cron expression or an interval."""
@@ -74,6 +83,7 @@ def create(
         "overlap": overlap,
         "missed": missed,
         "paused": paused,
+        "kwargs": arguments.read_keywords(kwargs),
         "check_args": True,
         "queue": queue,
         "timeout": run_timeout,
@@ -130,6 +140,7 @@ def describe(name: Name, as_json: AsJson = False) -> None:
                 "Name": [schedule.name],
                 "Type": [schedule.type],
                 "Arguments": [reports.brief(schedule.args)],
+                "Keywords": [reports.brief(schedule.kwargs)] if schedule.kwargs else [],
                 "Queue": [schedule.queue],
                 "Attributes": reports.attribute_lines(schedule.attributes),
                 "Run timeout": [f"{schedule.timeout:.15g} s"] if schedule.timeout else [],

@@ -14,6 +14,7 @@ from driftway.cli.client_runner import with_client
 from driftway.cli.options import (
     Args,
     AsJson,
+    Kwargs,
     MessageId,
     NewAttributes,
     Reason,
@@ -102,6 +103,7 @@ def start(
         str | None, Option(metavar="TIME", help="Start time, such as 2031-05-01T09:00+02:00.")
     ] = None,
     attribute: NewAttributes = None,
+    kwargs: Kwargs = None,
     wait: Annotated[bool, Option("--wait", help="Wait, and print the result.")] = False,
     timeout: Timeout = None,
     as_json: AsJson = False,
@@ -109,7 +111,7 @@ def start(
     """Start a run and print its id."""
     if check_timeout(timeout) is not None and not wait:
         raise UsageError("--timeout limits --wait. Add that, or limit the run with --run-timeout.")
-    values = arguments.read_all(args)
+    values, keywords = arguments.read_all(args), arguments.read_keywords(kwargs)
 
     async def work(client: Client) -> None:
         run = await client.start(
@@ -118,6 +120,7 @@ def start(
             id=id,
             reuse=cast(Reuse, reuse),
             if_open=cast(IfOpen, if_open),
+            kwargs=keywords,
             check_args=True,
             queue=queue,
             compatibility=compatibility,

@@ -111,6 +111,7 @@ async def describe(
         )
     all_steps = not any(field.startswith("pending") for field in truncated)
     waits = _step_waits(activities, timers, children, complete=all_steps)
+    task = None if started is None else started.task
     return Description(
         **asdict(summary_of(run)),
         workflow_definition_current_fingerprint=current,
@@ -121,6 +122,7 @@ async def describe(
         waiting_for=_waiting_for(run, served, waits, facts) if is_open else [],
         deadline=run.deadline,
         args=None if started is None else decode(started.args),
+        kwargs=decode(task.keywords) if task and task.keywords else {},
         result=decode(outcome.result) if isinstance(outcome, e.WorkflowCompleted) else None,
         failure=failure_in(outcome) if failed and outcome is not None else None,
         undo_failures=list(getattr(outcome, "undo_failures", ())),

@@ -106,6 +106,8 @@ class ScheduleDescription(Schedule, frozen=True, kw_only=True):
     """A schedule, with its workflow's arguments and its next ticks."""
 
     args: Any
+    kwargs: dict[str, Any]
+    """The keyword arguments of a plain task."""
     upcoming: list[datetime]
     """The next five ticks."""
 
@@ -241,8 +243,13 @@ class Schedules:
         upcoming = [] if row.due_at is None else [row.due_at]
         while 0 < len(upcoming) < _UPCOMING:
             upcoming.append(row.timing.after(upcoming[-1]))
-        decoded = decode_shown(database.envelope.show(decode_start, start).args)
-        return ScheduleDescription(**asdict(_view(row)), args=decoded, upcoming=upcoming)
+        call = database.envelope.show(decode_start, start)
+        return ScheduleDescription(
+            **asdict(_view(row)),
+            args=decode_shown(call.args),
+            kwargs=decode_shown(call.task.keywords) if call.task and call.task.keywords else {},
+            upcoming=upcoming,
+        )
 
     async def pause(self, name: str) -> Schedule:
         """Stop starting runs. Open runs are not affected."""

@@ -130,6 +130,8 @@ class Description(RunSummary, frozen=True, kw_only=True):
     """What the run is waiting for, as text to show."""
     deadline: datetime | None
     args: Any
+    kwargs: dict[str, Any]
+    """The keyword arguments of a plain task."""
     result: Any
     failure: Failure | None
     undo_failures: list[Failure]
