@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 from driftway.workflow import (
@@ -78,6 +79,18 @@ def flood_in_thread(count: int) -> None:
     for n in range(count):
         current_activity().emit("x" * 100_000)
         EMITTED.append(n)
+
+
+@activity(timeout=0.05, retry=Retry(max_attempts=1))
+async def overstays() -> None:
+    current_activity().emit("in time")
+    with suppress(asyncio.CancelledError):
+        await asyncio.Event().wait()
+    await asyncio.to_thread(FLOOD.wait, 30)
+    try:
+        current_activity().emit("late")
+    except asyncio.CancelledError:
+        EMITTED.append(0)
 
 
 ACTIVITIES = {

@@ -168,6 +168,15 @@ async def test_an_activity_waits_while_its_items_cannot_be_stored(space, client,
     await database.close()
 
 
+async def test_a_plain_task_that_has_timed_out_can_emit_no_more(space, client):
+    async with space.worker(emitters):
+        run = await client.start(emitters.overstays)
+        assert await values(run) == ["in time"]
+        emitters.FLOOD.set()
+        await until(lambda: emitters.EMITTED)
+    assert await values(run) == ["in time"]
+
+
 async def test_limits_and_bad_values_are_refused(space, client):
     async with space.worker(emitters):
         for size, cause in ((STREAM_ITEM_BYTES, "Emit it in parts"), (0, "cannot be encoded")):
@@ -250,6 +259,8 @@ async def test_the_test_kit_skips_time_for_a_reader_and_emits_may_change(shared_
         await env.deploy(emitters, new)
         await run.signal("resume")
         assert await values(run) == ["old", "last"]
+        with pytest.raises(UsageError, match="No workflow named 'Misspelt'"):
+            await read(await env.client.start("Misspelt"))
 
 
 @pytest.mark.long

@@ -31,6 +31,12 @@ _LAST_EVENT_ID: Json = {
     "description": "The id of the last event seen. It overrides `after`.",
     "schema": {"type": "string"},
 }
+_EVENT = {
+    "description": "One server-sent event.",
+    "type": "object",
+    "required": ["data"],
+    "properties": {name: {"type": "string"} for name in ("id", "event", "data")},
+}
 _ABOUT = (
     "Start, message and read durable workflow runs. Percent-encode ids and names in paths. "
     f"A body may have {limits.BODY_BYTES // MIB} MiB, and the arguments of one call "
@@ -80,7 +86,7 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
     }
     for answer, status in route.statuses.items():
         if answer is EventStream:
-            content = _content({"type": "string"}, EVENT_STREAM)
+            content = _content(_EVENT, EVENT_STREAM)
         else:
             content = {} if answer is NoneType else _content(schemas[answer])
         responses[str(status)] = {"description": HTTPStatus(status).phrase, **content}

@@ -80,6 +80,7 @@ class StreamReader:
         self._client = client
         self._wakeups: dict[str, set[asyncio.Event]] = {}
         self._idle: dict[asyncio.Event, tuple[str, int]] = {}
+        self._errors: dict[asyncio.Event, Exception] = {}
         self._reads: Batcher[_Read] = Batcher(self._read, _fail)
         self._watches: Batcher[str] = Batcher(self._watch, lambda run, error: None)
         self._closed = False
@@ -122,6 +123,13 @@ class StreamReader:
         for wakeup in self._wakeups.get(run, ()):
             wakeup.set()
 
+    def fail(self, run: str, error: Exception) -> None:
+        """Raise `error` in the readers that are waiting for this run."""
+        for wakeup, (awaited, _) in self._idle.items():
+            if awaited == run:
+                self._errors[wakeup] = error
+                wakeup.set()
+
     def wake_all(self) -> None:
         for run in self._wakeups:
             self.wake(run)
@@ -139,8 +147,11 @@ class StreamReader:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     await wakeup.wait()
+            if wakeup in self._errors:
+                raise self._errors[wakeup]
             return not wakeup.is_set()
         finally:
+            self._errors.pop(wakeup, None)
             del self._idle[wakeup]
 
     async def _watch(self, runs: list[str]) -> None:

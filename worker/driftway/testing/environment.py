@@ -265,25 +265,28 @@ class WorkflowEnvironment:
 
     async def _fail_unserved_waits(self) -> None:
         """Fail each wait for a workflow that was never deployed, so that the test does not hang."""
-        waiting = connector_of(self.client).connection().results
+        connection = connector_of(self.client).connection()
+        results, streams = connection.results, connection.streams
+        waits = [(key[0], functools.partial(results.fail, key)) for key in results.keys()]  # noqa: SIM118
+        waits += [(run, functools.partial(streams.fail, run)) for run, _ in streams.waiting()]
         served = [] if self._app is None else sorted(self._app.definitions)
-        for key in waiting.keys():  # noqa: SIM118
-            run = await run_rows.find(self._database, "", key[0])
+        for chain, fail in waits:
+            run = await run_rows.find(self._database, "", chain)
             if run is not None and run.type not in served:
                 known = ", ".join(served) or "none"
                 cause = f"No workflow named {run.type!r} is served. These are: {known}."
-                waiting.fail(key, UsageError(cause))
+                fail(UsageError(cause))
         stubs = (
             {getattr(stub, "workflow_name", "") for stub in self._app.stubs} if self._app else ()
         )
         if missing := set(stubs).difference(["", *served]):
             started = {work.workflow for work in await rollouts.open_work(self._database)}
-            for key in waiting.keys() if missing & started else ():
+            for _, fail in waits if missing & started else ():
                 cause = (
                     f"The workflow {min(missing & started)} is a stub, so nothing here runs it. "
                     "Also give the environment a fake Workflow with that name."
                 )
-                waiting.fail(key, UsageError(cause))
+                fail(UsageError(cause))
 
     async def _test_can_resume(self) -> bool:
         """Return whether the test is about to resume, in which case a skip would go too far."""
