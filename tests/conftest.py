@@ -102,3 +102,12 @@ def dw_in(capsys, monkeypatch):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def small_payloads(monkeypatch):
+    """Lower the limit on a payload's size, so that reaching it is quick. Returns the new limit."""
+    limit = 2 * 1024 * 1024
+    for module in ("serializer", "values"):
+        monkeypatch.setattr(f"driftway.model.payloads.{module}.PAYLOAD_BYTES", limit)
+    return limit

@@ -8,7 +8,6 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 from driftway.api.limits import BODY_BYTES
-from driftway.model.limits import PAYLOAD_BYTES
 from tests.api.support import SERVICE_TOKEN, TOKEN, bearer, body_of, http_client, problem
 from tests.space import until
 
@@ -237,12 +236,11 @@ def test_a_body_as_an_editor_saves_it_is_read_exactly(api):
     assert result(api, "/runs/saved") == [2**64 + 1, "é"]
 
 
-def test_the_limits_on_a_body_and_on_a_payload(api):
+def test_the_limit_on_a_body(api):
     def start(size):
         return api.post("/runs", json={"type": "Unserved", "args": ["x" * (size - len('[""]'))]})
 
-    body_of(start(PAYLOAD_BYTES), 201)
-    problem(start(PAYLOAD_BYTES + 1), 422, "invalid-payload")
+    body_of(start(BODY_BYTES - 100), 201)
     problem(start(BODY_BYTES), 413, "body-too-large")
     problem(api.post("/runs", content=iter([b" " * BODY_BYTES, b"{}"])), 413, "body-too-large")
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from driftway.cli.arguments import FILE_BYTES, read_all
-from driftway.model.limits import PAYLOAD_BYTES
+from driftway.cli.arguments import read_all
+from driftway.model.limits import MIB
 
 CLEAN = '{"title":"Café  au lait","price":1.10,"big":1E+2}'.encode()
 SAVED = '\ufeff{\r\n\t"title": "Café  au lait",\r\n\t"price": 1.10, "big": 1E+2\r\n}\r\n\r\n'
@@ -18,9 +18,9 @@ def test_json_as_people_save_it_equals_clean_json(tmp_path, monkeypatch):
     assert [bytes(value) for value in read_all([SAVED, f"@{path}", "-"])] == [CLEAN] * 3
 
 
-def test_indentation_does_not_count_towards_the_limit(tmp_path):
+def test_indentation_does_not_count_towards_the_limit(tmp_path, small_payloads):
     path, value = tmp_path / "long.json", [0] * 300_000
-    assert path.write_text(json.dumps(value, indent=8)) > PAYLOAD_BYTES
+    assert path.write_text(json.dumps(value, indent=8)) > small_payloads
     assert json.loads(bytes(*read_all([f"@{path}"]))) == value
 
 
@@ -52,11 +52,14 @@ def test_bad_json_is_refused_before_any_server_is_needed(bare_dw, word, cause):
     [
         (lambda: '"é"'.encode("utf-16"), "Save it as UTF-8"),
         (lambda: b"{}\n{}\n", "line 2, column 1. Save one JSON value"),
-        (lambda: b'"%b"' % (b"x" * PAYLOAD_BYTES), "over the limit of 2 MiB"),
-        (lambda: b" " * (FILE_BYTES + 1), "is over 32 MiB"),
+        (lambda: b'"%b"' % (b"x" * 2 * MIB), "over the limit of 256 MiB"),
+        (lambda: b" " * (4 * MIB + 1), "is over 4 MiB"),
     ],
 )
-def test_a_bad_file_is_named_with_its_fault(bare_dw, tmp_path, content, cause):
+def test_a_bad_file_is_named_with_its_fault(
+    bare_dw, tmp_path, content, cause, small_payloads, monkeypatch
+):
+    monkeypatch.setattr("driftway.cli.arguments.FILE_BYTES", 2 * small_payloads)
     (tmp_path / "order.json").write_bytes(content())
     line = bare_dw("workflow:signal", "id", "add", "@order.json").refused(2)
     assert "(order.json)" in line and cause in line

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from driftway.model.errors import DriftwayError, PayloadError, UsageError
 from driftway.model.limits import ERROR_TEXT
 from driftway.model.names import Duration, check_duration
-from driftway.model.payloads.serializer import UNTYPED, encode_untyped
+from driftway.model.payloads.serializer import UNTYPED, encode_inline
 
 _CAUSES_KEPT = 8
 _MOST_CAUSES_READ = 10_000
@@ -264,7 +264,7 @@ def _one_failure(error: BaseException, cause: Failure | None, depth: int = 0) ->
         kind, retryable = storable(str(error.type or kind)), bool(error.retryable)
         if error.details is not None:
             try:
-                details = Raw(encode_untyped(error.details, "Its details"))
+                details = Raw(encode_inline(error.details, "Its details"))
             except PayloadError as problem:
                 message = storable(f"{message} ({problem})")
     return Failure(kind, message, details, _stored_traceback(error) or "", cause, retryable)

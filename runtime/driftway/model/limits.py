@@ -4,8 +4,15 @@ from typing import Final
 
 MIB: Final = 1024 * 1024
 
-PAYLOAD_BYTES: Final = 2 * MIB
+PAYLOAD_BYTES: Final = 256 * MIB
 """The size of one result, or of all the arguments of one call, as JSON."""
+
+INLINE_BYTES: Final = 2 * MIB
+"""The largest payload that is stored inside a row. It also limits what can never be a blob: saved
+heartbeat progress, and an error's details."""
+
+BLOB_BYTES: Final = 64 * 1024
+"""A larger payload is kept out of history rows, unless it is a result that a client awaits."""
 
 PAYLOAD_DEPTH: Final = 128
 """The nesting depth of a payload.
@@ -19,6 +26,9 @@ UNION_DEPTH: Final = 50
 
 TURN_BYTES: Final = 256 * MIB
 """The size of all the events of one turn. Postgres refuses a statement of over 1 GiB."""
+
+TURN_BLOB_BYTES: Final = 1024 * MIB
+"""The size of all the payloads of one turn that are stored as blobs."""
 
 NAME_LENGTH: Final = 255
 """The characters in an id, or in the name of a type, queue, compatibility marker or handler."""

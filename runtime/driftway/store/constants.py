@@ -6,6 +6,7 @@ The values are part of the routines' hash, so changing one installs a new set of
 from typing import Final
 
 from driftway.model import limits
+from driftway.model.envelopes import SQL_PATTERNS
 
 CRASH_THRESHOLD: Final = 2
 """After this many worker crashes, a run or task is a poison candidate and is tried in isolation.
@@ -75,6 +76,14 @@ ROUTINE_RETENTION_DAYS: Final = 30
 
 NOWAIT_SETTING: Final = "dw.nowait"
 """The Postgres setting that makes a statement fail on a locked run instead of waiting."""
+
+BLOB_GRACE_SECONDS: Final = 86_400
+"""How long an uploaded blob is kept while nothing refers to it yet."""
+COLLECT_BLOBS: Final = 50
+"""The blobs that one transaction checks. It holds an advisory lock on each."""
+BLOB_GONE: Final = "DW020"
+"""The SQLSTATE raised for a reference to a blob that has been collected."""
+ENVELOPE_START, ENVELOPE_MIDDLE, ENVELOPE_BLOBS = SQL_PATTERNS
 
 PLAINTEXT_REFUSED: Final = "DW001"
 """The SQLSTATE raised when a process with no payload codec may not write payloads."""

@@ -13,11 +13,17 @@ from typing import Any
 import anyio
 import asyncpg
 
+from driftway.model.blob_references import BlobError
 from driftway.model.config.settings import Settings, address_of
 from driftway.model.envelopes import SealedError
 from driftway.model.errors import SchemaError, UnavailableError, UsageError
 from driftway.model.log import Outage, log
-from driftway.store.constants import NOWAIT_SETTING, PLAINTEXT_REFUSED, ROUTINE_RENEWAL_SECONDS
+from driftway.store.constants import (
+    BLOB_GONE,
+    NOWAIT_SETTING,
+    PLAINTEXT_REFUSED,
+    ROUTINE_RENEWAL_SECONDS,
+)
 from driftway.store.drivers import Driver, sqlstate_of
 from driftway.store.pool import ConnectionPool
 from driftway.store.routines import RoutineSet, current_routines
@@ -100,6 +106,9 @@ class Database:
         self.routines = routines or current_routines()
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.envelope = settings.envelope
+        self.objects = settings.objects
+        self.blob_statements = asyncio.Semaphore(max(connections // 2, 1))
+        """Keeps blobs from taking every connection."""
         self.retry_seconds = retry_seconds
         """How long to retry in an outage. With 0, not even a waking server is waited for."""
         self._url = settings.database_url
@@ -241,6 +250,11 @@ class Database:
             code = sqlstate_of(error)
             if code == asyncpg.UndefinedFunctionError.sqlstate and self.routines.hash in str(error):
                 raise MissingRoutinesError.of(self.namespace) from error
+            if code == BLOB_GONE:
+                raise BlobError(
+                    "A large value was pruned or lost between its upload and its use, so nothing "
+                    "was stored. Send it again."
+                ) from None
             if code != PLAINTEXT_REFUSED:
                 raise
             raise SealedError(
@@ -363,6 +377,8 @@ class Transaction(Database):
         self.interruptions = database.interruptions
         self.routines = database.routines
         self.envelope = database.envelope
+        self.objects = database.objects
+        self.blob_statements = asyncio.Semaphore(1)
         self._connection = connection
 
     async def _fetch(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, cast
 
 from driftway.model.errors import PayloadError, UsageError
 from driftway.model.ids import new_id
-from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_untyped
+from driftway.model.payloads.serializer import UNTYPED, Serializer, encode_inline
 from driftway.model.stream_items import encode_item
 from driftway.model.tokens import token_of
 
@@ -190,7 +190,7 @@ class Attempt:
         ```
         """
         if progress is not None:
-            self.saved_progress = encode_untyped(progress, f"The progress of {self.name}")
+            self.saved_progress = encode_inline(progress, f"The progress of {self.name}")
         self.heartbeat_at = time.monotonic()
         if self.cancelled:
             raise asyncio.CancelledError

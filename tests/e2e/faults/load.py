@@ -17,7 +17,7 @@ from driftway.client import (
     RunNotFoundError,
     UnavailableError,
 )
-from driftway.model.limits import PAYLOAD_BYTES
+from driftway.model.limits import INLINE_BYTES
 from tests.e2e.faults.losses import Losses
 
 _STEPS = {"quick": 10, "far": 3, "timer": 2, "slow": 2, "plain": 1, "flaky": 1}
@@ -136,7 +136,7 @@ class Load:
     async def one_large(self, number):
         """Like `one`, with a payload of up to the limit, which does not compress."""
         rng = random.Random(f"{self._seed}:{number}")
-        size = rng.randrange(PAYLOAD_BYTES // 20, PAYLOAD_BYTES - 100)
+        size = rng.randrange(INLINE_BYTES // 20, 2 * INLINE_BYTES)
         payload = base64.b64encode(rng.randbytes(size))[:size].decode()
         start = Acknowledged("Bulk", payload)
         await self._finish(await self._start_until_acknowledged(f"run-{number}", start, payload))

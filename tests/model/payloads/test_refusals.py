@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.limits import PAYLOAD_BYTES, PAYLOAD_DEPTH, UNION_DEPTH
+from driftway.model.limits import PAYLOAD_DEPTH, UNION_DEPTH
 from driftway.model.payloads.serializer import (
     UNTYPED,
     Serializer,
@@ -242,33 +242,31 @@ def test_a_type_that_could_never_be_read_is_refused_before_any_value():
         Serializer(list[Seeded], "It")
 
 
-def test_the_size_limit_is_exact_and_counts_bytes():
-    assert len(through(str, "a" * (PAYLOAD_BYTES - 2))) == PAYLOAD_BYTES - 2
-    assert "2,097,153 bytes of JSON is over the limit of 2 MiB" in refusal(
-        str, "a" * (PAYLOAD_BYTES - 1)
-    )
-    assert "over the limit" in refusal(str, "é" * (PAYLOAD_BYTES // 2))
+def test_the_size_limit_is_exact_and_counts_bytes(small_payloads):
+    assert len(through(str, "a" * (small_payloads - 2))) == small_payloads - 2
+    assert "2,097,153 bytes of JSON is over the limit" in refusal(str, "a" * (small_payloads - 1))
+    assert "over the limit" in refusal(str, "é" * (small_payloads // 2))
 
 
-def test_the_size_limit_is_for_all_arguments_together():
+def test_the_size_limit_is_for_all_arguments_together(small_payloads):
     with pytest.raises(PayloadError, match=r"^The arguments of Pay.*over the limit"):
-        encode_untyped_args(["a" * (PAYLOAD_BYTES // 2)] * 2, "Pay")
+        encode_untyped_args(["a" * (small_payloads // 2)] * 2, "Pay")
 
 
 @pytest.mark.parametrize("part", ["a" * 100_000, b"a" * 100_000], ids=["str", "bytes"])
-def test_a_huge_value_is_refused_without_being_encoded(part):
+def test_a_huge_value_is_refused_without_being_encoded(part, small_payloads):
     value = [part] * 1000
     tracemalloc.start()
     try:
         assert "over the limit" in refusal(Any, value)
-        assert tracemalloc.get_traced_memory()[1] < PAYLOAD_BYTES
+        assert tracemalloc.get_traced_memory()[1] < small_payloads
     finally:
         tracemalloc.stop()
 
 
 def test_a_small_value_that_would_unfold_to_gigabytes_is_refused():
     with pytest.raises(PayloadError, match="over the limit"):
-        encode_untyped([[[0] * 2000] * 2000] * 20, "It")
+        encode_untyped([[[0] * 2000] * 2000] * 200, "It")
 
 
 def nested(depth, wrap=lambda inner: [inner], value=0):

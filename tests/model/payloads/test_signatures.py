@@ -6,7 +6,6 @@ import pytest
 from msgspec import Raw
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.limits import PAYLOAD_BYTES
 from driftway.model.payloads.signatures import NO_KEYWORDS, Signature
 from tests.model import postponed
 from tests.model.samples import Point, User
@@ -82,8 +81,8 @@ def test_stored_arguments_that_do_not_fit_are_a_payload_error(stored):
         Signature(move, "f").decode(Raw(stored))
 
 
-def test_positions_and_keywords_share_one_size_limit():
-    half = "a" * (PAYLOAD_BYTES // 2)
+def test_positions_and_keywords_share_one_size_limit(small_payloads):
+    half = "a" * (small_payloads // 2)
     with pytest.raises(PayloadError, match=r"^The arguments of f.*over the limit"):
         call(lambda a, *, b: None, half, b=half)
 

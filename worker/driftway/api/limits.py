@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from driftway.model.limits import PAYLOAD_BYTES
+from driftway.model.limits import INLINE_BYTES
 
-BODY_BYTES: Final = 2 * PAYLOAD_BYTES
+BODY_BYTES: Final = 2 * INLINE_BYTES
 """A request's body. It has room for a whole payload with indentation, or for two compact ones."""
 
 ARGUMENTS: Final = 1000

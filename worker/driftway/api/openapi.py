@@ -14,7 +14,7 @@ from driftway.api.event_stream import EVENT_STREAM, EventStream
 from driftway.api.problems import PROBLEM_JSON, Problem
 from driftway.api.routes import PREFIX, ROUTES, Route
 from driftway.api.tokens import SERVICE_PERMISSIONS
-from driftway.model.limits import MIB, NAME_LENGTH, PAYLOAD_BYTES
+from driftway.model.limits import MIB, NAME_LENGTH
 
 Json = dict[str, Any]
 
@@ -39,8 +39,7 @@ _EVENT = {
 }
 _ABOUT = (
     "Start, message and read durable workflow runs. Percent-encode ids and names in paths. "
-    f"A body may have {limits.BODY_BYTES // MIB} MiB, and the arguments of one call "
-    f"{PAYLOAD_BYTES // MIB} MiB of compact JSON."
+    f"A body may have {limits.BODY_BYTES // MIB} MiB."
 )
 
 

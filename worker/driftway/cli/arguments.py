@@ -13,7 +13,7 @@ from driftway.model.errors import UsageError
 from driftway.model.limits import MIB, PAYLOAD_BYTES
 from driftway.model.payloads.json_text import compact
 
-FILE_BYTES: Final = 16 * PAYLOAD_BYTES
+FILE_BYTES: Final = 2 * PAYLOAD_BYTES
 """Larger than the payload limit, because a file's indentation is removed before it is sent."""
 
 _STDIN = "-"

@@ -40,6 +40,7 @@ from driftway.model.admin import (
     TrafficInterval,
     WorkerStatus,
 )
+from driftway.model.blob_references import BlobError
 from driftway.model.envelopes import PayloadCodec, SealedError
 from driftway.model.errors import (
     DefinitionError,
@@ -58,6 +59,7 @@ __all__ = [
     "ActivityClosedError",
     "Admin",
     "AlreadyStartedError",
+    "BlobError",
     "Client",
     "ClientCall",
     "ClosedRun",

@@ -7,7 +7,7 @@ from driftway.client.errors import ActivityClosedError
 from driftway.model.errors import UsageError
 from driftway.model.events import ActivityCompleted, ActivityFailed
 from driftway.model.failures import ApplicationError, failure_of
-from driftway.model.payloads.serializer import encode_untyped
+from driftway.model.payloads.serializer import encode_inline, encode_untyped
 from driftway.model.tokens import key_of
 from driftway.store.writes import async_completion
 
@@ -33,7 +33,7 @@ async def fail(connection: Connection, token: str, error: Exception | str, messa
 async def heartbeat(connection: Connection, token: str, progress: object) -> None:
     database, saved = await connection.database(), None
     if progress is not None:
-        saved = database.envelope.write_value(encode_untyped(progress, "The activity's progress"))
+        saved = database.envelope.write_value(encode_inline(progress, "The activity's progress"))
     if not await async_completion.beat(
         database, key_of(await connection.token_secret(), token), saved
     ):
@@ -56,7 +56,7 @@ async def _record_outcome(
 ) -> None:
     database = await connection.database()
     notifications = await async_completion.settle(
-        database, key, message_id, database.envelope.write(outcome)
+        database, key, message_id, await connection.write(outcome)
     )
     if notifications is None:
         raise _closed()

@@ -371,7 +371,7 @@ class Client:
             target.type,
             target.queue(options.get("queue")),
             own_marker if marker is None else check_marker(marker),
-            self.settings.envelope.write(start),
+            await self._connector.connection().write(start),
             check_timeout(options.get("timeout")),
             carried[0].id if carried else None,
             marker is not None,

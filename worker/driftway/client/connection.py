@@ -1,10 +1,10 @@
 """A client's connections to Postgres and Redis, and the batching of its writes."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -25,11 +25,14 @@ from driftway.routing.messages import Message, NewItems, QueryResponse, ResultPu
 from driftway.routing.publisher import Publisher
 from driftway.store import schema
 from driftway.store.batcher import Batcher
+from driftway.store.blobs import loading, writing
 from driftway.store.database import Database
 from driftway.store.drivers import ExternalConnection
 from driftway.store.results import MarkerRetired, Notification, RunReady
 from driftway.store.writes import async_completion, runs
 from driftway.store.writes.runs import IdTaken, MessageRefused, NewMessage, NewRun, SendResult
+
+T = TypeVar("T")
 
 RETRY_SECONDS = 10.0
 """How long a call keeps retrying while Postgres is unreachable."""
@@ -85,6 +88,16 @@ class Connection:
             await asyncio.shield(self._schema_check)
             self._schema_checked = True
         return self._database
+
+    async def write(self, value: object) -> str:
+        """Return the text to store for a start or an event. Its large payloads become blobs."""
+        if writing.large_payloads(value):
+            return await writing.write(await self.database(), value)
+        return self._database.envelope.write(value)
+
+    async def read(self, decoder: Callable[[str], T], text: str) -> T:
+        """Decode stored text, with the payloads that it keeps in blobs."""
+        return await loading.read(self._database, decoder, text)
 
     async def migrate(self) -> list[str]:
         """Apply missing migrations. This is the one call that skips the schema check."""

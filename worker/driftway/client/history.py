@@ -4,6 +4,7 @@ from driftway.client.views import HistoryEvent, utc_time
 from driftway.model import events as e
 from driftway.model.contracts import contracts_in_force
 from driftway.model.exports import FORMAT, Export
+from driftway.store.blobs import loading
 from driftway.store.database import Database
 from driftway.store.reads import builds, run_rows
 from driftway.store.reads.run_rows import RunRow
@@ -20,7 +21,6 @@ async def history_of(database: Database, run: RunRow) -> list[HistoryEvent]:
 
 async def export_of(database: Database, run: RunRow) -> Export:
     start = (await run_rows.bodies(database, run)).start if run.seq == run.base_seq else None
-    read = database.envelope.read
     turns = await run_rows.history(database, run)
     stored = await contracts.read(database, [run.type])
     in_force = contracts_in_force(stored, run.fingerprint, run.marker, [t.at for t in turns])
@@ -37,10 +37,10 @@ async def export_of(database: Database, run: RunRow) -> Export:
         build_change_points=builds.points_of_build(
             await builds.definitions(database, [run.type]) if run.marker else (), run.marker
         ),
-        start=None if start is None else read(e.decode_start, start),
-        unread=[
-            read(e.decode_delivery, body) for body in await run_rows.unread(database, run, None)
-        ],
+        start=None if start is None else await loading.read(database, e.decode_start, start),
+        unread=await loading.read_all(
+            database, e.decode_delivery, await run_rows.unread(database, run, None)
+        ),
         turns=turns,
         contracts=tuple(found for found in stored if found in in_force),
     )

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from driftway.client.errors import SignalRefusedError, UpdateRefusedError
 from driftway.model.contracts import Contract, misfit
+from driftway.model.envelopes import blobs_of
 from driftway.model.errors import DriftwayError, PayloadError
 from driftway.model.events import SignalReceived, Start, UpdateReceived
 from driftway.model.failures import Failure
@@ -143,7 +144,9 @@ class KnownBuilds:
     def _for_types(self, message: Outgoing, types: list[str], checked: bool) -> NewMessage:
         call, body = message.by_name, message.new.body
         if isinstance(call, SignalReceived) and call.checked != checked and types:
-            body = self._database.envelope.write(replace(call, checked=checked))
+            blob = next(iter(blobs_of(body)), None)  # A signal has one payload.
+            changed = replace(call, checked=checked)
+            body = self._database.envelope.write_with_blobs(changed, lambda _: blob)
         return replace(message.new, body=body, types="\n".join(types))
 
     def _refusal(self, type: str, call: Call) -> DriftwayError | None:

@@ -75,7 +75,7 @@ async def send_message(
     """
     id = new_id() if isinstance(message, e.CancelRequested) else message.id
     inbox_limit = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
-    body = connector.settings.envelope.write(message)
+    body = await connector.connection().write(message)
     handler = runs.handler_label(message)
     has_payload = type(message) is not e.CancelRequested or bool(message.reason)
     new = runs.NewMessage(

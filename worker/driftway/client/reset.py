@@ -60,7 +60,7 @@ async def _send_outcomes(
         return []
     later = [event for turn in turns[keep:] for event in turn.events]
     for body in await resets.unread_outcomes(database, run):
-        later.append(database.envelope.read(e.decode_delivery, body))
+        later.append(database.envelope.show(e.decode_delivery, body))
     return [x for x in later if isinstance(x, e.SendOutcome) and x.step in waiting]
 
 

@@ -111,7 +111,7 @@ class Run(Generic[R]):
         since = checkpoint[1] if checkpoint is not None and checkpoint[0] is connection else None
         answer = await connection.results.wait((chain, None), since)
         outcome = answer if isinstance(answer, str) else self._outcome(answer)
-        closing = self._connector.settings.envelope.read(e.decode_closing, outcome)
+        closing = await connection.read(e.decode_closing, outcome)
         if type(closing) is not e.WorkflowCompleted:
             raise errors.run_failed(self.id, closing)
         result: R = self._codec.decode(closing.result)

@@ -27,6 +27,7 @@ from driftway.model.names import (
 )
 from driftway.model.payloads.serializer import UNTYPED, decode_shown
 from driftway.model.ticks import Missed, Overlap, timing_of
+from driftway.store.blobs import writing
 from driftway.store.writes import schedules, workers
 from driftway.store.writes.schedules import NewSchedule, ScheduleRow
 from driftway.workflow.declare import Handles
@@ -229,7 +230,7 @@ class Schedules:
             missed=check_policy(options.get("missed", "all"), "missed-tick", Missed),
             due_at=None if options.get("paused") else first,
         )
-        if not await schedules.create(database, new, database.envelope.write(start)):
+        if not await schedules.create(database, new, await writing.write(database, start)):
             raise ScheduleExistsError(
                 f"A schedule is already named {new.name!r}. Use another name, or delete that one."
             )

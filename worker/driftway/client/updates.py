@@ -72,7 +72,7 @@ class UpdateHandle(Generic[R]):
             )
         reply = found.reply or await _reply(connector, self.workflow_id, (found.run, self.id), None)
         assert reply is not None
-        return _result_in(connector, reply, found.name or self.id)
+        return await _result_in(connector, reply, found.name or self.id)
 
 
 async def send_update(
@@ -97,7 +97,7 @@ async def send_update(
     if reply is None:
         return sent.run, None
     try:
-        return sent.run, _result_in(connector, reply, message.name)
+        return sent.run, await _result_in(connector, reply, message.name)
     except errors.UpdateFailedError:
         if not until_accepted:
             raise
@@ -124,8 +124,8 @@ async def _reply(
     raise errors.run_blocked(workflow_id, block)
 
 
-def _result_in(connector: Connector, text: str, name: str) -> Raw:
-    reply = connector.settings.envelope.read(e.decode_reply, text)
+async def _result_in(connector: Connector, text: str, name: str) -> Raw:
+    reply = await connector.connection().read(e.decode_reply, text)
     if isinstance(reply, e.UpdateCompleted):
         return reply.result
     failure, what = reply.failure, f"The update {name!r}"

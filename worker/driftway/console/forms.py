@@ -14,11 +14,11 @@ from starlette.requests import Request
 
 from driftway.model.durations import moment_in
 from driftway.model.errors import UsageError
-from driftway.model.limits import MIB, PAYLOAD_BYTES
+from driftway.model.limits import INLINE_BYTES, MIB
 from driftway.model.names import trim
 from driftway.model.payloads.json_text import compact
 
-FORM_BYTES: Final = 8 * PAYLOAD_BYTES
+FORM_BYTES: Final = 8 * INLINE_BYTES
 """The limit on a form. Percent-encoding can triple a payload, and indentation adds more."""
 
 _MAX_FIELDS = 50

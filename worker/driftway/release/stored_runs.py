@@ -5,15 +5,17 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from driftway.definition import App
-from driftway.model.envelopes import PayloadEnvelope, SealedError
+from driftway.model.envelopes import PayloadEnvelope, SealedError, blobs_of
 from driftway.model.errors import SchemaError
 from driftway.model.events import Turn, decode_delivery, decode_events, decode_start
 from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of
 from driftway.release.contracts.checker import ContractChecker
 from driftway.release.lineage import Lineage
+from driftway.store.blobs import loading
 from driftway.store.database import Database
 from driftway.store.reads import builds, histories
 from driftway.store.reads.histories import RunSelection, StoredRun
@@ -54,10 +56,14 @@ def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Ex
             fingerprint=row.fingerprint,
             change_points=lineage.points(row.type, row.fingerprint),
             build_change_points=lineage.build_points(row.type, row.marker),
-            start=None if row.start is None else envelope.read(decode_start, row.start),
-            unread=[envelope.read(decode_delivery, body) for body in row.unread],
+            start=None if row.start is None else envelope.read(decode_start, row.start, row.values),
+            unread=[envelope.read(decode_delivery, body, row.values) for body in row.unread],
             turns=list(
-                map(Turn, row.times, [envelope.read(decode_events, text) for text in row.turns])
+                map(
+                    Turn,
+                    row.times,
+                    [envelope.read(decode_events, text, row.values) for text in row.turns],
+                )
             ),
         )
     except SealedError as error:
@@ -66,6 +72,11 @@ def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Ex
         raise SchemaError(
             f"This release cannot read the run {row.workflow_id}: {error}. Upgrade Driftway."
         ) from None
+
+
+async def _with_blobs(database: Database, row: StoredRun) -> StoredRun:
+    ids = [id for text in (row.start or "", *row.turns, *row.unread) for id in blobs_of(text)]
+    return replace(row, values=await loading.load(database, ids)) if ids else row
 
 
 async def pages(
@@ -84,7 +95,7 @@ async def pages(
             return [], 0
         rows, taken = await histories.read(database, pending)
         del pending[:taken]
-        return rows, taken
+        return [await _with_blobs(database, row) for row in rows], taken
 
     prefetch = asyncio.create_task(read())
     try:

@@ -5,15 +5,18 @@ leader: each job is safe for several workers to do at once.
 """
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVarTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
+from driftway.model.errors import UnavailableError
 from driftway.model.events import WorkflowTimedOut
 from driftway.model.log import log
 from driftway.store import schema
+from driftway.store.blobs import rows as blobs
 from driftway.store.constants import MAINTENANCE_SECONDS
 from driftway.store.database import Database
 from driftway.store.locked_runs import skipping_locked
@@ -100,6 +103,7 @@ class Maintenance:
             self._start(group, self._isolation.run_candidates)
         if overdue.retention is not None:
             self._start(group, self._prune, overdue.retention)
+        self._start(group, self._collect_blobs)
         if overdue.next_tick is not None:
             if overdue.next_tick > 0:
                 self._wakeup.expect(overdue.next_tick)
@@ -176,6 +180,21 @@ class Maintenance:
     async def _prune(self, retention_seconds: float) -> None:
         # Prune for a bounded time, so that a changed or removed retention policy soon takes effect.
         with anyio.move_on_after(_PRUNE_SECONDS):
-            if count := await retention.prune(self._database, retention_seconds):
-                log().info("Pruned closed runs", runs=count)
+            with _object_store_may_fail():
+                if count := await retention.prune(self._database, retention_seconds):
+                    log().info("Pruned closed runs", runs=count)
             await anyio.sleep(_PRUNE_SECONDS)
+
+    async def _collect_blobs(self) -> None:
+        """Delete what crashes have left behind, even if the namespace keeps its runs for ever."""
+        await anyio.sleep(_PRUNE_SECONDS)
+        with _object_store_may_fail():
+            await blobs.collect(self._database)
+
+
+@contextmanager
+def _object_store_may_fail() -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError as error:
+        log().warning("Unused blobs could not be deleted; retrying later", cause=str(error))

@@ -71,11 +71,21 @@ class MemoryBudget(Struct, frozen=True):
         return self.total // 4
 
     @property
+    def blob_loads(self) -> int:
+        """For the large payloads of the turns that are being replayed or taken."""
+        return self.total // 16
+
+    @property
+    def blob_cache(self) -> int:
+        """For activities' last large arguments, since the next ones are often deltas to them."""
+        return self.total // 16
+
+    @property
     def batch(self) -> int:
         """The JSON in one load or one commit, and the results or messages in one turn.
 
         It is small because the text is copied on its way to or from Postgres, and can be twenty
-        times larger as objects. These batches together use the remaining quarter of the budget.
+        times larger as objects. These batches together use the rest of the budget.
         """
         return min(self.total // 64, BATCH_BYTES)
 

@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, quote
 import msgspec
 from msgspec import Struct
 
+from driftway.model.blobs.stores import ObjectStore
 from driftway.model.config.plugins import (
     CodecSetting,
     InterceptorsSetting,
@@ -69,6 +70,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     heartbeat_ttl: float = 30.0
     envelope: PayloadEnvelope = NO_CODEC
     interceptors: InterceptorChain | None = None
+    objects: ObjectStore | None = None
+    """Where the bytes of blobs go. None means Postgres."""
 
     def keywords(self) -> dict[str, Any]:
         """Return the keywords that give another client or worker the same servers and plugins."""

@@ -12,7 +12,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from driftway.model.errors import DefinitionError, PayloadError
-from driftway.model.limits import PAYLOAD_BYTES, PAYLOAD_DEPTH
+from driftway.model.limits import INLINE_BYTES, MIB, PAYLOAD_BYTES, PAYLOAD_DEPTH
 from driftway.model.payloads.annotations import Contents, UnstorableError
 from driftway.model.payloads.clock_checks import POST_INIT
 from driftway.model.payloads.clock_exemptions import (
@@ -77,6 +77,16 @@ def brief(data: Raw, most: int) -> str:
 def check_size(data: bytes, what: str) -> bytes:
     if len(data) > PAYLOAD_BYTES:
         raise PayloadError(f"{what}: {len(data):,} bytes of JSON is {TOO_BIG}")
+    return data
+
+
+def encode_inline(value: object, what: str) -> bytes:
+    """Like `encode_untyped`, for a value that is never stored as a blob."""
+    if len(data := encode_untyped(value, what)) > INLINE_BYTES:
+        raise PayloadError(
+            f"{what}: {len(data):,} bytes of JSON is over the limit of {INLINE_BYTES // MIB} MiB. "
+            "Put the data in a Blob, and give that instead."
+        )
     return data
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any, Final
@@ -28,9 +28,10 @@ from driftway.model.payloads.pydantic_models import (
 from driftway.model.payloads.zones import has_unstorable_zone, zone_of
 
 TOO_BIG: Final = (
-    f"over the limit of {PAYLOAD_BYTES // MIB} MiB. "
-    "Store the data elsewhere and pass a reference to it."
+    f"over the limit of {PAYLOAD_BYTES // MIB} MiB. Split the data, and pass a Blob for each part."
 )
+
+_WIDE_LEVEL: Final = 1_000_000
 
 # The flags that `survey` returns.
 NOT_CANONICAL: Final = 1
@@ -158,7 +159,7 @@ def survey(root: object, *, untyped: bool = False) -> int:
     """
     level: list[Any] = [root]
     kind: Any
-    bytes_left, flags = PAYLOAD_BYTES, 0
+    bytes_left, flags, widest = PAYLOAD_BYTES, 0, _WIDE_LEVEL
     for _ in range(PAYLOAD_DEPTH + 1):
         next_level: list[Any] = []
         for value in level:
@@ -215,8 +216,11 @@ def survey(root: object, *, untyped: bool = False) -> int:
             elif converter := converter_for(kind):
                 next_level.append(converter.encode(value))
                 flags |= HAS_OWN_EQUALITY
-            if len(next_level) > bytes_left:
-                break
+            if len(next_level) > widest:
+                if len(next_level) > bytes_left:
+                    break
+                _refuse_unfolding(root)
+                widest = bytes_left
         bytes_left -= len(next_level)
         if bytes_left < 0:
             raise RefusalError(f"is {TOO_BIG}")
@@ -226,6 +230,34 @@ def survey(root: object, *, untyped: bool = False) -> int:
     raise RefusalError(
         f"is nested more than {PAYLOAD_DEPTH} levels deep, or contains itself. Flatten it."
     )
+
+
+def _refuse_unfolding(root: object) -> None:
+    """Count a value's items, visiting an object once on each level however often it occurs there.
+
+    `survey` would take gigabytes to find out that such a value is too large.
+    """
+    level: dict[int, tuple[Any, int]] = {id(root): (root, 1)}
+    items = 0
+    for _ in range(PAYLOAD_DEPTH + 1):
+        next_level: dict[int, tuple[object, int]] = {}
+        for value, times in level.values():
+            parts: Collection[object] = ()
+            if isinstance(value, dict):
+                parts = value.values()
+            elif isinstance(value, _COLLECTIONS):
+                parts = value
+            elif layout := _layout(value.__class__):
+                parts = [getattr(value, name, None) for name in layout[0]]
+            elif is_model(value.__class__):
+                parts = model_state(value).values()
+            items += times * len(parts)
+            for part in parts:
+                if type(part) not in SCALARS:
+                    next_level[id(part)] = part, times + next_level.get(id(part), (part, 0))[1]
+        if 2 * items > PAYLOAD_BYTES:  # An item takes a comma too.
+            raise RefusalError(f"is {TOO_BIG}")
+        level = next_level
 
 
 def _survey_zone(value: datetime | time, root: object, untyped: bool) -> int:

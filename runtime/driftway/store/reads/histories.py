@@ -1,11 +1,12 @@
 """Read whole runs in bulk, for the release tools that replay them."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from uuid import UUID
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from driftway.model.blob_references import Value
 from driftway.model.limits import MIB
 from driftway.model.status import Status
 from driftway.store.database import Database
@@ -66,6 +67,8 @@ class StoredRun(Struct, frozen=True, gc=False):
     times: list[float]
     turns: list[str]
     unread: list[str]
+    values: Mapping[str, Value] = {}
+    """The payloads that those texts keep in blobs, once they are loaded."""
 
 
 _IN_SCOPE = """

@@ -8,6 +8,7 @@ from msgspec import Struct
 from driftway.model.events import Turn, decode_events
 from driftway.model.ids import run_id_of
 from driftway.model.status import Status
+from driftway.store.blobs import loading
 from driftway.store.database import Database
 from driftway.store.reads.attributes import ATTRIBUTES_OF_RUN
 from driftway.store.reads.task_states import HELD
@@ -200,10 +201,12 @@ async def find_update(
 
 
 async def history(database: Database, run: RunRow, *, redact: bool = False) -> list[Turn]:
-    """Return the run's turns. With `redact`, payloads that cannot be decoded are redacted."""
-    read = database.envelope.show if redact else database.envelope.read
+    """Return the run's turns. With `redact`, payloads that cannot be read are placeholders."""
     rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
-    return [Turn(at, read(decode_events, events)) for at, events in rows]
+    if redact:
+        return [Turn(at, database.envelope.show(decode_events, events)) for at, events in rows]
+    events = await loading.read_all(database, decode_events, [text for _, text in rows])
+    return list(map(Turn, [at for at, _ in rows], events))
 
 
 async def tasks(database: Database, run: RunRow, limit: int | None = None) -> list[TaskRow]:

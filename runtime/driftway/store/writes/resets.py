@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from driftway.model import events as e
 from driftway.model.attributes import Value
+from driftway.model.blobs.recent import RecentValues
 from driftway.model.ids import new_id, new_turn_id, task_key
+from driftway.store.blobs.writing import BlobWriter, large_payloads
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import Notification, TaskReady, call, call_for_notifications
@@ -74,7 +76,9 @@ async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Noti
 
 
 async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification]:
-    write = transaction.envelope.write
+    writer = BlobWriter(transaction, RecentValues())
+    await writer.store(large_payloads([new.start, new.messages, new.activities]))
+    write = writer.write
     archived = new_id()
     await transaction.fetch(_ARCHIVE_ATTRIBUTES, run.chain, archived)
     await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))

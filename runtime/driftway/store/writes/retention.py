@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import anyio
 
+from driftway.store.blobs import rows as blobs
 from driftway.store.database import Database
 from driftway.store.writes.workers import FIRST_ID
 
@@ -15,12 +16,13 @@ _SET_POLICY = "UPDATE driftway.retention SET seconds = $1"
 
 
 async def prune(database: Database, older_than: float) -> int:
-    """Delete the runs that closed more than this many seconds ago. Return how many."""
+    """Delete the runs that closed over this many seconds ago, with their blobs. Count the runs."""
     [(before,)] = await database.fetch(_CUTOFF, older_than)
     total, cursor = 0, [datetime(1970, 1, 1, tzinfo=UTC), FIRST_ID]
     while True:
         began = time.monotonic()
         if not (rows := await database.fetch(_PRUNE, before, *cursor)):
+            await blobs.collect(database)
             return total
         deleted, *cursor = rows[0]
         total += deleted

@@ -84,7 +84,8 @@ _CREATE = """
 INSERT INTO driftway.schedules AS s (id, name, type, queue, timeout, attributes, cron, time_zone,
                                      every, created_at, overlap, missed, due_at, start)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
-ON CONFLICT (name) DO UPDATE SET id = s.id WHERE s.id = $1 RETURNING true
+ON CONFLICT (name) DO UPDATE SET id = s.id WHERE s.id = $1
+RETURNING driftway.refer_from_text(id, 0, start)
 """
 _CREATE_FIELDS = attrgetter(
     "id",
@@ -104,7 +105,7 @@ _CREATE_FIELDS = attrgetter(
 _START = "SELECT start FROM driftway.schedules WHERE id = $1"
 _PAUSE = "UPDATE driftway.schedules SET due_at = NULL WHERE id = $1"
 _RESUME = "UPDATE driftway.schedules SET due_at = $2 WHERE id = $1 AND due_at IS NULL"
-_DELETE = "DELETE FROM driftway.schedules WHERE id = $1"
+_DELETE = "DELETE FROM driftway.schedules WHERE id = $1 RETURNING driftway.release_blobs(id, NULL)"
 _TRIGGER = "SELECT * FROM driftway.start_scheduled($1, $2, $3, 'never')"
 _FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
 

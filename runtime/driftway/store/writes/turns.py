@@ -231,6 +231,14 @@ class Continuation(Struct, frozen=True):
     start: str
 
 
+class HeldBlobs(Struct, frozen=True):
+    """A turn whose events refer to blobs."""
+
+    run: str
+    children: list[str]
+    """The run ids of the children that it starts."""
+
+
 class Extras(Struct, omit_defaults=True):
     """The writes that most turns do not need. They travel as one JSON parameter."""
 
@@ -248,6 +256,7 @@ class Extras(Struct, omit_defaults=True):
     needs_finalize: list[str] = []
     """Closing runs that have a parent to notify, or steps that are still open."""
     continuations: list[Continuation] = []
+    blobs: list[HeldBlobs] = []
 
 
 class Commit(Struct, gc=False):
@@ -332,7 +341,7 @@ async def load(
     budget: int | None = None,
     worker: str | None = None,
 ) -> list[LoadedRun]:
-    """Load runs, stopping after `budget` bytes. Their text comes back as plain JSON.
+    """Load runs, stopping after `budget` bytes. Their text comes back as if there were no codec.
 
     Only a load that names its `worker` can find a `sticky_worker`.
     """
@@ -349,9 +358,9 @@ async def load(
 def _open_payloads(run: LoadedRun, envelope: PayloadEnvelope) -> None:
     """Replace each envelope by its content, so that the codec never runs as part of a replay."""
     try:
-        run.turns = run.turns and list(map(envelope.open, run.turns))
-        run.start = run.start and envelope.open(run.start)
-        run.inbox = run.inbox and [body and envelope.open(body) for body in run.inbox]
+        run.turns = run.turns and list(map(envelope.unseal, run.turns))
+        run.start = run.start and envelope.unseal(run.start)
+        run.inbox = run.inbox and [body and envelope.unseal(body) for body in run.inbox]
     except SealedError as error:
         run.codec_error = error  # It blocks this run when the text is needed, and no other run.
 

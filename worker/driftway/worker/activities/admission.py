@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from driftway.model.envelopes import blobs_of
 from driftway.model.events import ActivityScheduled
 from driftway.store.writes.tasks import LeasedTask
 from driftway.store.writes.turns import NewTask
@@ -91,7 +92,9 @@ class Admission:
             activity, call, attempt, lease.run, lease.deadline, pool, generation, deliver
         )
         pool.capacity.take()
-        task.reserve_bytes(len(lease.call) + _TASK_OVERHEAD_BYTES)
+        task.reserve_bytes(
+            len(lease.call) + sum(blobs_of(lease.call).values()) + _TASK_OVERHEAD_BYTES
+        )
         return task
 
     def start(self, task: ActivityTask) -> None:

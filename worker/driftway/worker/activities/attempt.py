@@ -10,7 +10,9 @@ from typing import Any
 import anyio
 from msgspec import Raw
 
-from driftway.model.errors import PayloadError
+from driftway.model.blob_references import BlobError, with_values
+from driftway.model.envelopes import SealedError
+from driftway.model.errors import PayloadError, UnavailableError
 from driftway.model.events import (
     ActivityCancelled,
     ActivityCompleted,
@@ -20,6 +22,7 @@ from driftway.model.events import (
 )
 from driftway.model.failures import ApplicationError, failure_of, retry_delay_of
 from driftway.model.interceptors import ActivityCall, InterceptorChain
+from driftway.worker.activities.blobs import ActivityBlobs, AttemptBlobs
 from driftway.worker.activities.django_connections import AsyncOrmCalls, run_in_thread
 from driftway.worker.activities.loop_lag import LoopLag, TimeoutCredit
 from driftway.worker.activities.processes.pool import ProcessPool, RaisedInProcess, StartupClock
@@ -60,6 +63,7 @@ class ActivityTask:
         "_timer",
         "activity",
         "attempt",
+        "blobs",
         "call",
         "cancelled",
         "deadline",
@@ -75,6 +79,7 @@ class ActivityTask:
         "run",
         "started_at",
         "stored_progress",
+        "unloaded",
         "uses_attempt",
     )
     outcome: ActivityOutcome
@@ -93,6 +98,9 @@ class ActivityTask:
     ) -> None:
         self.activity = activity
         self.call = call
+        self.unloaded: dict[str, int] | None = None
+        """The size of each blob that `call` still has a placeholder for."""
+        self.blobs: AttemptBlobs | None = None
         self.attempt = attempt
         self.key = attempt.idempotency_key
         self.run = run
@@ -170,6 +178,7 @@ class ActivityTask:
         loop_lag: LoopLag,
         on_end: Callable[["ActivityTask"], None],
         interceptors: InterceptorChain | None,
+        blobs: ActivityBlobs,
     ) -> None:
         """Run the activity, and return when its code has stopped.
 
@@ -181,6 +190,8 @@ class ActivityTask:
         ATTEMPT.set(attempt)
         orm_calls = AsyncOrmCalls.for_current_task()
         try:
+            if self.unloaded and not attempt.cancelled:
+                await self._load_arguments(blobs, self.unloaded)
             if self._nearest_timeout(now)[0] < math.inf:
                 self._credit = TimeoutCredit(loop_lag)
                 self._enforce_timeouts(now, on_end)
@@ -217,6 +228,8 @@ class ActivityTask:
             self.outcome = ActivityCompleted(step, result, attempt.attempt)
         finally:
             self._cancellable = None
+            if self.blobs is not None:
+                self.blobs.close()
             if orm_calls is not None:
                 orm_calls.end()
             if self._timer is not None:
@@ -235,6 +248,16 @@ class ActivityTask:
         if self.deferred or type(self.outcome) is ActivityCompleted:
             self.deferred = False
             self._record_failure(error, now)
+
+    async def _load_arguments(self, blobs: ActivityBlobs, sizes: dict[str, int]) -> None:
+        self.blobs, self._cancellable = AttemptBlobs(blobs, self.pool), asyncio.current_task()
+        try:
+            self.call = with_values(self.call, await self.blobs.load_arguments(sizes))
+        except (BlobError, SealedError, UnavailableError) as error:
+            raise _ArgumentMismatch(error) from None
+        finally:
+            self._cancellable = None
+        self.started_at = monotonic()  # The wait for memory is no part of its timeout.
 
     def cancel(self) -> None:
         """Ask the code to stop. The attempt ends when the code stops or times out."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import assert_never
 
-from driftway.model.envelopes import SealedError
+from driftway.model.envelopes import SealedError, blobs_of
 from driftway.model.events import decode_scheduled
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost
@@ -160,12 +160,14 @@ class TaskClaimer:
             if self._admission.runs_locally(lease.key):
                 continue  # Its commit was sent twice, and the second found this very lease.
             try:
-                call = envelope.read(decode_scheduled, lease.call)
+                call = decode_scheduled(envelope.open(lease.call))
                 progress = None if lease.progress is None else envelope.read_value(lease.progress)
             except SealedError as error:
                 undecodable.append((lease, error))
             else:
-                admitted.append(self._admission.admit(pool, lease, call, progress))
+                task = self._admission.admit(pool, lease, call, progress)
+                task.unloaded = blobs_of(lease.call)
+                admitted.append(task)
         if undecodable:
             await self._reporter.return_undecodable(undecodable)
         return admitted

@@ -12,6 +12,7 @@ from driftway.model.events import ActivityCompleted, ActivityFailed
 from driftway.model.interceptors import InterceptorChain
 from driftway.model.log import log
 from driftway.worker.activities.attempt import ActivityTask
+from driftway.worker.activities.blobs import ActivityBlobs
 from driftway.worker.activities.emitted_items import ItemWriter
 from driftway.worker.activities.loop_lag import LoopLag
 from driftway.worker.activities.processes.pool import ProcessPool
@@ -33,6 +34,7 @@ class ActivityExecutor:
         interceptors: InterceptorChain | None,
         meter: Meter | None,
         processes: ProcessPool,
+        blobs: ActivityBlobs,
         items: ItemWriter,
     ) -> None:
         self.items = items
@@ -41,6 +43,7 @@ class ActivityExecutor:
         self._interceptors = interceptors
         self._meter = meter
         self._processes = processes
+        self._blobs = blobs
         self._loop = asyncio.get_running_loop()
         self._loop_lag = LoopLag()
         self._threads = anyio.CapacityLimiter(math.inf)  # Slots already limit the threads.
@@ -69,6 +72,7 @@ class ActivityExecutor:
                 self._loop_lag,
                 self._on_end,
                 self._interceptors,
+                self._blobs,
             )
         finally:
             del self.running[task]

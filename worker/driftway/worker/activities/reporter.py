@@ -5,8 +5,10 @@ import time
 from driftway.model.envelopes import SealedError
 from driftway.model.events import ActivityFailed, decode_scheduled, to_text
 from driftway.model.failures import Failure
+from driftway.model.limits import INLINE_BYTES
 from driftway.model.log import log
 from driftway.store.batcher import Batcher
+from driftway.store.blobs import writing
 from driftway.store.database import Database
 from driftway.store.writes import async_completion, tasks
 from driftway.store.writes.async_completion import DeferredAttempt
@@ -44,15 +46,34 @@ class OutcomeReporter:
             lambda report: len(report[1].outcome),
             max_bytes=batch_bytes,
         )
+        self._large: Batcher[ActivityTask] = Batcher(
+            self._store_large, self._give_up, lambda task: task.result_bytes, max_bytes=batch_bytes
+        )
         self._deferred: Batcher[tuple[ActivityTask, DeferredAttempt]] = Batcher(
             self._send_deferred, lambda report, error: self._give_up(report[0], error)
         )
 
     def report(self, task: ActivityTask) -> None:
         """Schedule the task's retry, or put its outcome in its run's inbox."""
+        if task.result_bytes > INLINE_BYTES:
+            self._large.add(task)
+        else:
+            self._report(task, None)
+
+    async def _store_large(self, batch: list[ActivityTask]) -> None:
+        texts = [
+            await writing.write(
+                self._database, task.outcome, task.blobs.arguments if task.blobs else ()
+            )
+            for task in batch
+        ]
+        for task, text in zip(batch, texts, strict=True):
+            self._report(task, text)
+
+    def _report(self, task: ActivityTask, outcome: str | None) -> None:
         attempt = task.attempt
         try:
-            outcome = self._envelope.write(task.outcome)
+            outcome = outcome or self._envelope.write(task.outcome)
             progress = self._encode_progress(attempt.saved_progress)
         except SealedError as error:
             self._give_up(task, error)
@@ -134,6 +155,7 @@ class OutcomeReporter:
         """Discard the reports that are not yet committed. Their tasks will run again."""
         self._finished.abandon()
         self._deferred.abandon()
+        self._large.abandon()
 
     def _encode_progress(self, progress: bytes | None) -> str | None:
         return None if progress is None else self._envelope.write_value(progress)

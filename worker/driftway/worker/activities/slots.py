@@ -37,6 +37,8 @@ class SlotPool:
         self._free_bytes = max_bytes
         """What is left of the pool's share of memory, for arguments and uncommitted results."""
         self.results = ResultGate(max_bytes // 2)
+        self.blob_bytes = Capacity(max_bytes)
+        """For the blobs that running activities have loaded. Others wait to load theirs."""
         self._hung = 0
         self._spare = 0
         self._memory_pause = contextlib.ExitStack()

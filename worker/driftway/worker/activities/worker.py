@@ -13,6 +13,7 @@ from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities import hung
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
+from driftway.worker.activities.blobs import ActivityBlobs
 from driftway.worker.activities.claims import TaskClaimer
 from driftway.worker.activities.emitted_items import ItemWriter
 from driftway.worker.activities.executor import ActivityExecutor
@@ -86,7 +87,13 @@ class ActivityWorker:
             database, worker.id, dispatcher, self._held, memory.batch, clock.now
         )
         self._executor = ActivityExecutor(
-            self.reporter, clock, interceptors, meter, processes, self._items
+            self.reporter,
+            clock,
+            interceptors,
+            meter,
+            processes,
+            ActivityBlobs(database, memory.blob_cache),
+            self._items,
         )
         self.admission = Admission(
             activities,

@@ -13,7 +13,8 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from driftway.model.envelopes import NO_CODEC, SealedError
+from driftway.model.blob_references import BlobError
+from driftway.model.envelopes import NO_CODEC, SealedError, blobs_of
 from driftway.model.errors import DefinitionError
 from driftway.model.events import Turn, decode_events
 from driftway.model.interceptors import ClosedRun
@@ -23,6 +24,7 @@ from driftway.replay import Blocked, Execution
 from driftway.store.writes.turns import Commit, LoadedRun, LoadRequest
 from driftway.worker.memory_limit import resident_bytes
 from driftway.worker.workflows.footprint import Footprint, FootprintMeter
+from driftway.worker.workflows.large_values import GROWING_BYTES, LargeValues, first_that_fit
 from driftway.worker.workflows.watchdog import WATCHDOG, Overrun
 
 T = TypeVar("T")
@@ -55,6 +57,7 @@ class CachedRun:
         "_turn_ids",
         "events",
         "execution",
+        "large",
         "outdated",
         "row",
         "seq",
@@ -72,9 +75,10 @@ class CachedRun:
         self.outdated = False
         """A load has shown that history has later turns."""
         self._shared_until = 0
+        self.large: LargeValues | None = None
         self.events = 0
         self.size = 0
-        """The length of its history's text."""
+        """The length of its history's text, including the payloads that are in blobs."""
         self.weight = _RUN_BYTES
         """An estimate of its memory: the last measurement, plus the history since then."""
         self._stale_at_seq = self._stale_at_size = 0
@@ -84,7 +88,7 @@ class CachedRun:
         return self.seq > self._stale_at_seq or self.size > self._stale_at_size
 
     def measured(self, footprint: Footprint) -> None:
-        self.weight = footprint.bytes
+        self.weight = footprint.bytes + (0 if self.large is None else self.large.recent.size)
         self._stale_at_seq = self.seq + footprint.objects // _OBJECTS_PER_TURN
         self._stale_at_size = self.size + min(self.size // 4, footprint.bytes)
 
@@ -116,11 +120,14 @@ class CachedRun:
         """Replay the page of history that came with the row. Return False if there is more.
 
         At the monotonic time `until`, this stops and leaves the rest of the page in `row.turns`.
+        It also stops before a turn whose blobs are not loaded.
         """
         self.row, self.outdated, count = row, False, 1
         # In chunks, because the real clock cannot be read during a replay.
         while row.turns and time.monotonic() < until:
             assert row.times is not None and row.turn_ids is not None
+            if not (count := self._readable(row.turns[:count])):
+                break
             chunk = zip(row.times[:count], row.turns[:count], row.turn_ids[:count], strict=True)
             del row.times[:count], row.turns[:count], row.turn_ids[:count]
             self._shared_until = row.seq + _SHARED_TURNS
@@ -128,11 +135,41 @@ class CachedRun:
             count = min(count * 4, _MAX_CHUNK_TURNS)
         return self.seq >= row.seq
 
+    def large_values(self) -> LargeValues:
+        if self.large is None:
+            self.large = LargeValues()
+        return self.large
+
+    def _readable(self, texts: list[str]) -> int:
+        """Return how many of the first texts can be decoded with the blobs that are loaded."""
+        for count, text in enumerate(texts):
+            if text[0] == "{" and not self.large_values().has(text):
+                return count
+        return len(texts)
+
+    def blobs_to_replay(self, max_bytes: int) -> dict[str, int]:
+        """Return the sizes of the blobs to load, if the replay cannot go on without them."""
+        turns = self.row.turns
+        if not turns or self._readable(turns[:1]):
+            return {}
+        return first_that_fit(turns, max_bytes)[1]
+
+    def blobs_of_inputs(self, max_bytes: int) -> dict[str, int]:
+        """Return the sizes of the blobs that the next turn lacks. Cut its inbox to what fits."""
+        row = self.row
+        count, sizes = first_that_fit([row.start, *(row.inbox or ())], max_bytes)
+        if not sizes:
+            return sizes
+        row.inbox = row.inbox and row.inbox[: count - 1]
+        large = self.large_values()
+        return {} if large.error or large.loaded.keys() >= sizes.keys() else sizes
+
     def _turns(self, chunk: Iterable[tuple[float, str, int]]) -> Iterator[Turn]:
         for at, text, turn_id in chunk:
             WATCHDOG.watch(self.execution)  # The time limit applies to each turn separately.
             events = self.decode(decode_events, text)
-            self._count_turn(len(events), text, turn_id)
+            if self._count_turn(len(events), text, turn_id) >= GROWING_BYTES:
+                self.large_values().to_store(events)
             yield Turn(at, events)
 
     def apply(self, commit: Commit, event_count: int) -> None:
@@ -143,12 +180,14 @@ class CachedRun:
             self._count_turn(event_count, commit.events, commit.turn_id)
             row.seq, row.last_turn = self.seq, commit.turn_id
 
-    def _count_turn(self, events: int, text: str, turn_id: int) -> None:
+    def _count_turn(self, events: int, text: str, turn_id: int) -> int:
+        size = len(text) + sum(blobs_of(text).values()) if text[0] == "{" else len(text)
         self.seq += 1
         self._turn_ids.append(turn_id)
         self.events += events
-        self.size += len(text)
-        self.weight += len(text)
+        self.size += size
+        self.weight += size
+        return size
 
     def call(self, code: Callable[..., T], *args: Any, **keywords: Any) -> T:
         """Call into workflow code, for no longer than a turn may take."""
@@ -163,7 +202,10 @@ class CachedRun:
     def decode(self, decoder: Callable[[str], T], text: str) -> T:
         """Parse text from the row, or raise `Blocked` with the reason why that is impossible."""
         try:
-            return NO_CODEC.read(decoder, text)  # The load has opened every envelope that it could.
+            # The load has opened every envelope that it could.
+            return NO_CODEC.read(decoder, text, {} if self.large is None else self.large.loaded)
+        except BlobError as error:
+            raise self.blocked(self.large_values().error or error) from None
         except SealedError as error:
             raise self.blocked(self.row.codec_error or error) from None
         except msgspec.DecodeError as error:
@@ -238,6 +280,8 @@ class RunCache:
         if (other := self.take(id)) is not None:
             other.discard()
         runs[id] = cached
+        if cached.large is not None:
+            cached.large.unload()
         self._free_bytes -= cached.weight
         if cached.measurement_is_stale:
             self._unmeasured[id] = now

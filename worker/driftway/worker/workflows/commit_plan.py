@@ -2,24 +2,34 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from driftway.model import events as e
-from driftway.model.envelopes import PayloadEnvelope
+from driftway.model.envelopes import PayloadEnvelope, has_blobs
 from driftway.model.errors import LimitError
 from driftway.model.failures import Failure
 from driftway.model.ids import new_id, new_turn_id, run_id_of, task_key
-from driftway.model.limits import HISTORY_EVENTS, MIB, TURN_BYTES, UNREAD_MESSAGES
+from driftway.model.limits import (
+    BLOB_BYTES,
+    HISTORY_EVENTS,
+    INLINE_BYTES,
+    MIB,
+    TURN_BLOB_BYTES,
+    TURN_BYTES,
+    UNREAD_MESSAGES,
+)
 from driftway.model.status import status_after
 from driftway.store.writes import turns as t
 from driftway.store.writes.run_streams import batches_of
 from driftway.store.writes.runs import closing_event, handler_label
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.workflows.cache import CachedRun
+from driftway.worker.workflows.large_values import all_small
 from driftway.worker.workflows.run_table import LocalResult
 
 Encode = Callable[[object], str]
-"""Turns events into the text to store. This is `PayloadEnvelope.write`."""
+"""Turns events into the text to store. This is `write` of `PayloadEnvelope` or `BlobWriter`."""
 
 _HISTORY_ONLY = frozenset(
     (
@@ -85,6 +95,24 @@ def results_that_fit(results: list[LocalResult], max_bytes: int) -> list[LocalRe
         if max_bytes <= 0:
             return results[:count]
     return results.copy()
+
+
+def payloads_to_store(cached: CachedRun, events: Sequence[e.Event]) -> list[Raw]:
+    """Return the payloads of a turn that must be stored as blobs before it is planned."""
+    if not (cached.execution.closed and cached.execution.carried) and all_small(events):
+        return []
+    # Workers of an earlier release cannot read blobs, but no more can they read larger payloads.
+    smallest = INLINE_BYTES if cached.row.plain_keys else BLOB_BYTES
+    carried = cached.execution.carried if cached.execution.closed else ()
+    payloads = cached.large_values().to_store([*events, *carried], smallest)
+    if (size := sum({id(each): len(each) for each in payloads}.values())) > TURN_BLOB_BYTES:
+        raise cached.blocked(
+            LimitError(
+                f"One turn's large values came to {size // MIB} MiB, and the limit is "
+                f"{TURN_BLOB_BYTES // MIB}. Start fewer steps at once, or pass them a Blob."
+            )
+        )
+    return payloads
 
 
 def plan(
@@ -169,6 +197,9 @@ def plan(
         _extras(commit).replies.append(t.NewReply(row.id, reply.id, encode(reply)))
     if execution.closed:
         _close(commit, cached, events[-1], encode)
+    if text is not None and text[0] == "{" and has_blobs(text):
+        extras = _extras(commit)
+        extras.blobs.append(t.HeldBlobs(row.id, [child.id for child in extras.children]))
     return commit, list(runnable.values())
 
 

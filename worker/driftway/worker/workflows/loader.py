@@ -1,9 +1,11 @@
 """Loading runs from Postgres, together with everything else that their replay needs."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from driftway.definition import Definition
+from driftway.model.blob_references import BlobError
+from driftway.model.envelopes import SealedError
 from driftway.replay import Execution
 from driftway.store.database import Database
 from driftway.store.writes import turns
@@ -50,6 +52,14 @@ class RunLoader:
             self._clock.observe(rows[0].now, asked_at)
         await self.changes.learn(rows)
         return rows
+
+    async def load_blobs(self, cached: CachedRun, ids: Iterable[str]) -> None:
+        """Load blobs for a run's next turns. One that cannot be read blocks the run's replay."""
+        large = cached.large_values()
+        try:
+            await large.load(self._database, ids)
+        except (BlobError, SealedError) as error:
+            large.error = error
 
     def cached_run_for(self, row: LoadedRun, known: CachedRun | None) -> CachedRun:
         """Return `known` if the row's page of history continues it, or else a new execution."""

@@ -12,10 +12,12 @@ from functools import partial
 from typing import assert_never
 
 import anyio
-from msgspec import Struct
+from anyio.abc import TaskGroup
+from msgspec import Raw, Struct
 
+from driftway.model.blob_references import BlobError
 from driftway.model.envelopes import SealedError
-from driftway.model.errors import DriftwayError, LimitError, UnknownInputError
+from driftway.model.errors import DriftwayError, LimitError, UnavailableError, UnknownInputError
 from driftway.model.events import CancelRequested, Event, Input
 from driftway.model.interceptors import InterceptorChain
 from driftway.model.limits import HANDLER_WAIT_SECONDS, HISTORY_EVENTS, HISTORY_WARNING, MIB
@@ -27,6 +29,7 @@ from driftway.routing.fleet import FleetView
 from driftway.routing.messages import Handoff, StreamEntry
 from driftway.routing.publisher import Publisher
 from driftway.store.batcher import Batcher, BatchSender
+from driftway.store.blobs.writing import BlobWriter
 from driftway.store.constants import CRASH_THRESHOLD
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost, ResultReady
@@ -55,6 +58,7 @@ _BATCH_SECONDS = 0.05
 """A batch takes no more turns after this long, so that slow turns are committed as they go."""
 _REPLAY_SECONDS = 0.02
 """How long replays may keep the event loop from other work."""
+_STORE_RETRY_SECONDS = 1.0
 _LARGE_TURN_BYTES = MIB
 """A turn of this size is committed apart from the others."""
 
@@ -82,6 +86,23 @@ class _PendingTurn(Struct, gc=False):
     """New tasks that start on this worker if the commit leases them."""
     started_at: float
     size: int
+
+
+class _TakenTurn(Struct, gc=False):
+    """What workflow code did in a turn. Its commit can be planned once its blobs are stored."""
+
+    run: InFlightRun
+    cached: CachedRun
+    events: list[Event]
+    finished: list[str]
+    adopted: bool
+    started_at: float
+    payloads: list[Raw]
+    """Those that become blobs."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.payloads)) if self.payloads else 0
 
 
 class _Refusal(Struct, frozen=True):
@@ -134,7 +155,8 @@ class WorkflowProcessor:
         self._unknown_fields_until = 0.0
         self._loads: BatchSender[InFlightRun] = BatchSender(self._load, self._on_error)
         self._commits: BatchSender[_PendingTurn] = BatchSender(self._commit, self._on_commit_error)
-        self._large_commits = LargeCommits(self._commits.send, table.memory.batch)
+        self._large_commits = LargeCommits(self._commit_large, table.memory.batch)
+        self._group: TaskGroup | None = None
         self._refusals: Batcher[_Refusal] = Batcher(
             self._write_refusals, lambda refusal, error: self._on_error(refusal.run, error)
         )
@@ -143,6 +165,7 @@ class WorkflowProcessor:
         """Process runs until cancelled."""
         try:
             async with anyio.create_task_group() as group:
+                self._group = group
                 group.start_soon(self._table.to_load.serve, self._load_next_batch)
                 group.start_soon(self._table.to_replay.serve, self._replay_next_batch)
                 group.start_soon(self._large_commits.run)
@@ -245,13 +268,37 @@ class WorkflowProcessor:
             self._refuse(run, row, blocked.block)
             return
         if row.turns:
-            self._table.replay_later(run, row.size)
+            if blobs := cached.blobs_to_replay(self._table.memory.batch):
+                self._load_blobs_later(run, cached, blobs)
+            else:
+                self._table.replay_later(run, row.size)
         elif not caught_up:
             self._table.load_next_page(run)
         elif delayed and cached.costly:
             self._table.load_again(run)  # A turn on a row this old would probably lose a race.
+        elif blobs := cached.blobs_of_inputs(self._table.memory.batch):
+            self._load_blobs_later(run, cached, blobs)
         else:
             self._table.mark_ready(run, row.size, row.inbox_complete)
+
+    def _load_blobs_later(self, run: InFlightRun, cached: CachedRun, sizes: dict[str, int]) -> None:
+        """Load blobs in the background, so that other runs do not wait for them."""
+
+        async def load() -> None:
+            row = cached.row
+            await self._table.reserve_blobs(run, sum(sizes.values()))
+            try:
+                await self._loader.load_blobs(cached, sizes)
+            except Exception as error:
+                self._on_error(run, error)
+            else:
+                if row.turns:
+                    self._table.replay_later(run, row.size)
+                else:
+                    self._table.mark_ready(run, row.size, row.inbox_complete)
+
+        assert self._group is not None
+        self._group.start_soon(load)
 
     # READY
 
@@ -262,7 +309,7 @@ class WorkflowProcessor:
         results that have arrived by then as it may hold.
         """
         batch: list[_PendingTurn] = []
-        large: list[_PendingTurn] = []
+        large: list[_PendingTurn | _TakenTurn] = []
         size, until = 0, time.monotonic() + _BATCH_SECONDS
         with WATCHDOG:
             for run in self._table.to_advance.take():
@@ -273,7 +320,10 @@ class WorkflowProcessor:
                     turn = None
                 if turn is not None:
                     size += turn.size
-                    (batch if turn.size < _LARGE_TURN_BYTES else large).append(turn)
+                    if type(turn) is _PendingTurn and turn.size < _LARGE_TURN_BYTES:
+                        batch.append(turn)
+                    else:
+                        large.append(turn)
                 if size >= self._table.memory.batch or time.monotonic() >= until:
                     break
         if large:
@@ -283,7 +333,7 @@ class WorkflowProcessor:
         if large:
             await self._large_commits.wait_for_room()
 
-    def _take_turn(self, run: InFlightRun) -> _PendingTurn | None:
+    def _take_turn(self, run: InFlightRun) -> _PendingTurn | _TakenTurn | None:
         """Run workflow code until it waits. Return None if the turn must not be committed."""
         cached = run.cached
         assert cached is not None
@@ -307,9 +357,9 @@ class WorkflowProcessor:
                 self._refuse_unknown_input(run, cached, inputs)
                 return None
             finished = [task.key for task in done]
-            commit, runnable = commit_plan.plan(
-                cached, events, finished, adopted, self._database.envelope.write, self._worker
-            )
+            payloads = commit_plan.payloads_to_store(cached, events)
+            taken = _TakenTurn(run, cached, events, finished, adopted, started_at, payloads)
+            turn = taken if payloads else self._plan(taken, self._database.envelope.write)
         except CancelMissed:
             run.restart(cancel_first=True)
         except Blocked as blocked:
@@ -320,26 +370,57 @@ class WorkflowProcessor:
             run.restart(whole_inbox=True)  # The inbox may hold a cancel, which raises the limit.
         else:
             run.took_turn(len(results))
-            size = len(commit.events or "")
-            commit.sticky = self._table.caching and cached.costly_with(len(events), size)
-            if emitted := cached.execution.take_emitted():
-                size += commit_plan.add_items(commit, row, emitted, self._database.envelope)
-            if size > self._table.memory.batch:
-                runnable = []  # They would fill the slots for as long as this commit takes.
-            reserved = []
-            deliver = partial(self._table.deliver, commit.seq + 1, commit.turn_id)
-            for new, call in runnable:
-                task = self._admission.reserve(new, call, row.workflow_id, deliver)
-                if task is not None:
-                    new.leased = True
-                    reserved.append(task)
-            return _PendingTurn(run, cached, commit, len(events), reserved, started_at, size)
+            return turn
         # This unwinds workflow code. In an `except` block, that code would see our exception as
         # the `__context__` of its own.
         self._reload(run)
         return None
 
+    def _plan(self, turn: _TakenTurn, encode: commit_plan.Encode) -> _PendingTurn:
+        """Build a turn's commit, and reserve slots for the tasks that can start on this worker."""
+        cached, events, row = turn.cached, turn.events, turn.cached.row
+        commit, runnable = commit_plan.plan(
+            cached, events, turn.finished, turn.adopted, encode, self._worker
+        )
+        size = len(commit.events or "")
+        commit.sticky = self._table.caching and cached.costly_with(len(events), size + turn.size)
+        if emitted := cached.execution.take_emitted():
+            size += commit_plan.add_items(commit, row, emitted, self._database.envelope)
+        if size > self._table.memory.batch:
+            runnable = []  # They would fill the slots for as long as this commit takes.
+        reserved = []
+        deliver = partial(self._table.deliver, commit.seq + 1, commit.turn_id)
+        for new, call in runnable:
+            task = self._admission.reserve(new, call, row.workflow_id, deliver)
+            if task is not None:
+                new.leased = True
+                reserved.append(task)
+        return _PendingTurn(turn.run, cached, commit, len(events), reserved, turn.started_at, size)
+
     # COMMITTING
+
+    async def _commit_large(self, batch: list[_PendingTurn | _TakenTurn]) -> None:
+        ready = [turn for turn in batch if isinstance(turn, _PendingTurn)]
+
+        async def store(turn: _TakenTurn) -> None:
+            large = turn.cached.large_values()
+            writer = BlobWriter(self._database, large.recent, large.loaded.values())
+            try:
+                await writer.store(turn.payloads)
+                ready.append(self._plan(turn, writer.write))
+            except Blocked as blocked:
+                self._refuse(turn.run, turn.cached.row, blocked.block)
+            except Exception as error:
+                if isinstance(error, UnavailableError):
+                    await anyio.sleep(_STORE_RETRY_SECONDS)
+                self._fail_commit(turn.run, "A large value could not be stored", error)
+
+        async with anyio.create_task_group() as group:
+            for turn in batch:
+                if isinstance(turn, _TakenTurn):
+                    group.start_soon(store, turn)
+        if ready:
+            await self._commits.send(ready)
 
     async def _commit(self, batch: list[_PendingTurn]) -> None:
         commits = {turn.run.id: turn.commit for turn in batch}
@@ -428,7 +509,15 @@ class WorkflowProcessor:
 
     def _on_commit_error(self, turn: _PendingTurn, error: Exception) -> None:
         self._admission.unreserve(turn.reserved)
-        self._fail_turn(turn.run, "Postgres refused the turn", error)
+        self._fail_commit(turn.run, "Postgres refused the turn", error)
+
+    def _fail_commit(self, run: InFlightRun, what: str, error: Exception) -> None:
+        if isinstance(error, BlobError | UnavailableError):  # Taking the turn again may well work.
+            log().warning(f"{what}; retrying", run=run.id, cause=str(error))
+            run.restart()
+            self._reload(run)
+        else:
+            self._fail_turn(run, what, error)
 
     # REFUSING
 

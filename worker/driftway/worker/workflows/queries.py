@@ -98,22 +98,36 @@ class QueryExecutor:
                 if rows and rows[-1].truncated:
                     missing = queries.keys() - {row.id for row in rows}
                     remaining = {run: queries[run] for run in missing}
-                with WATCHDOG:
-                    for row in rows:
-                        if not self._answer_run(row, cached, queries[row.id]):
-                            remaining[row.id] = queries[row.id]
-                        elif (answered := cached.pop(row.id)) is not None:
-                            self._cache.keep(answered)  # Now, so that the cache's limit applies.
+                for row in rows:
+                    if not await self._replay_and_answer(row, cached, queries[row.id]):
+                        remaining[row.id] = queries[row.id]
+                    elif (answered := cached.pop(row.id)) is not None:
+                        self._cache.keep(answered)  # Now, so that the cache's limit applies.
         finally:
             for each in cached.values():
                 if each is not None:
                     self._cache.keep(each)
 
-    def _answer_run(
+    async def _replay_and_answer(
         self, row: LoadedRun, cached: dict[str, CachedRun | None], queries: list[_PendingQuery]
     ) -> bool:
         """Answer one run's queries. Return False if more history must be loaded first."""
         run = cached[row.id] = self._loader.cached_run_for(row, cached[row.id])
+        while True:
+            with WATCHDOG:
+                if self._answer_run(run, row, cached, queries):
+                    return True
+            if not (blobs := run.blobs_to_replay(self._load_bytes)):
+                return False
+            await self._loader.load_blobs(run, blobs)
+
+    def _answer_run(
+        self,
+        run: CachedRun,
+        row: LoadedRun,
+        cached: dict[str, CachedRun | None],
+        queries: list[_PendingQuery],
+    ) -> bool:
         unanswered = queries[::-1]
         try:
             if row.block is not None and row.crashes > CRASH_THRESHOLD:

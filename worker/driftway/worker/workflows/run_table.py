@@ -83,6 +83,8 @@ class RunTable:
         self.capacity = Capacity(MAX_RUNS_IN_FLIGHT)
         self.load_budget = Capacity(memory.batch)
         """For data that has been loaded and whose turn is not yet committed."""
+        self._blob_budget = Capacity(memory.blob_loads)
+        self._blob_charges: dict[InFlightRun, int] = {}
         self._max_charge = memory.batch // 2
         self.total_added = 0
         """How many times a run has entered the table."""
@@ -155,12 +157,15 @@ class RunTable:
             self._charge(run, 0)
             self._replaying.discard(run)
             self._resume_replays()
+        if self._blob_charges:
+            self._release_blobs(run)
         run.is_new = False
         paused = self._postponed is not None and not run.isolated
         self._enqueue(run, accepting=not (paused or self._status.draining))
 
     def load_next_page(self, run: InFlightRun) -> None:
         """Continue a replay that needs more history, now or when a replay slot is free."""
+        self._release_blobs(run)
         self._charge(run, 0)
         if len(self._replaying) < MAX_LONG_REPLAYS:
             self._replaying.add(run)
@@ -176,12 +181,27 @@ class RunTable:
             run.discard_cached()  # A thousand half-replayed runs could use any amount of memory.
             self._waiting_to_replay.append(run)
 
+    async def reserve_blobs(self, run: InFlightRun, size: int) -> None:
+        """Wait for memory for the blobs of a run's next turns, in place of those that it had."""
+        self._release_blobs(run)
+        await self._blob_budget.wait()
+        # Less than all of the budget, so that one large value does not stop every other load.
+        self._blob_charges[run] = charge = min(size, self.memory.blob_loads * 3 // 4)
+        self._blob_budget.take(charge)
+
+    def _release_blobs(self, run: InFlightRun) -> None:
+        if (charge := self._blob_charges.pop(run, None)) is not None:
+            self._blob_budget.give_back(charge)
+            if run.cached is not None and run.cached.large is not None:
+                run.cached.large.unload()
+
     def replay_later(self, run: InFlightRun, loaded_bytes: int) -> None:
         self._charge(run, loaded_bytes)
         self.to_replay.add(run)
 
     def load_again(self, run: InFlightRun) -> None:
         """Fetch the turns that other workers have committed during a long replay."""
+        self._release_blobs(run)
         self._charge(run, 0)
         run.found_more_history(has_replay_slot=True)
         self.to_load.add(run)

@@ -110,6 +110,35 @@ ALTER TABLE driftway.stream_batches ALTER items SET STORAGE EXTERNAL;  -- pglz w
 -- The latest batch that a task's code has emitted, and the attempt that its items carry.
 ALTER TABLE driftway.tasks ADD stream_writer bigint, ADD stream_batch integer, ADD stream_attempt integer;
 
+-- Large values. See model/blobs/format.py.
+CREATE TABLE driftway.blobs (
+    id uuid PRIMARY KEY,                   -- The hash of its bytes.
+    uploaded_at timestamptz,               -- NULL once a run that used the last upload is pruned.
+    check_at timestamptz NOT NULL,         -- When to look whether anything still refers to it.
+    base uuid,                             -- The blob that it is a delta to.
+    object text,                           -- Its key in the object store,
+    data bytea                             -- or else its bytes.
+);
+ALTER TABLE driftway.blobs ALTER data SET STORAGE EXTERNAL;  -- It is already compressed.
+CREATE INDEX blobs_check ON driftway.blobs (check_at);
+
+CREATE TABLE driftway.blob_references (
+    holder uuid NOT NULL,                  -- A chain of runs, a schedule or another blob.
+    blob uuid NOT NULL,
+    held_at timestamptz NOT NULL,
+    generation integer,                    -- The last run of the chain to need it. NULL for a blob.
+    PRIMARY KEY (holder, blob)
+);
+CREATE INDEX blob_references_blob ON driftway.blob_references (blob);
+
+-- Objects that no blob names: they are being uploaded, or their blob has been deleted.
+CREATE TABLE driftway.unused_objects (
+    key text COLLATE "C" PRIMARY KEY,
+    delete_at timestamptz NOT NULL,
+    claimed boolean NOT NULL DEFAULT false
+);
+CREATE INDEX unused_objects_due ON driftway.unused_objects (delete_at);
+
 -- A role that was granted the existing tables needs the new ones too.
 DO $$
 DECLARE
@@ -117,6 +146,8 @@ DECLARE
 BEGIN
     FOR _grant IN
         SELECT t.added, a.* FROM (VALUES
+            ('driftway.blobs', 'driftway.runs'), ('driftway.blob_references', 'driftway.runs'),
+            ('driftway.unused_objects', 'driftway.runs'),
             ('driftway.ended_leases', 'driftway.workers'), ('driftway.queue_markers', 'driftway.workers'),
             ('driftway.run_streams', 'driftway.runs'), ('driftway.stream_batches', 'driftway.history'),
             ('driftway.deferred_deliveries', 'driftway.inbox'), ('driftway.staged_texts', 'driftway.inbox')

@@ -73,6 +73,9 @@ BEGIN
     SET generation = generation + 1, base_seq = seq, start = _start, started_at = _now,
         fingerprint = NULL, versions = NULL, due_at = _now + driftway.delivery_grace()
     WHERE id = _id;
+    IF driftway.may_have_blobs(ARRAY[_start]) THEN
+        PERFORM driftway.hold_blobs(ARRAY[_id], ARRAY[_start]);
+    END IF;
     RETURN NEXT driftway.make_notice('more', _id);
 END $$;
 
@@ -118,6 +121,11 @@ BEGIN
         RETURN QUERY SELECT * FROM driftway.start_children(
             _committed, _extras -> 'children', _extras -> 'child_routes', _now);
     END IF;
+
+    FOR _each IN SELECT * FROM json_to_recordset(_extras -> 'blobs') b (run uuid, children uuid[])
+                 WHERE b.run = ANY (_committed) LOOP
+        PERFORM driftway.hold_turn_blobs(_each.run, _each.children);
+    END LOOP;
 
     -- After the children, which may be their targets, and before anything that stops those.
     IF _extras -> 'sends' IS NOT NULL THEN

@@ -91,6 +91,9 @@ BEGIN
     IF _runs IS NULL THEN
         RETURN;
     END IF;
+    IF driftway.may_have_blobs(_bodies) THEN
+        PERFORM driftway.hold_blobs(_runs, _bodies);
+    END IF;
     _soon := driftway.now() + driftway.delivery_grace();
     RETURN QUERY
     WITH entry AS (

@@ -42,6 +42,11 @@ BEGIN
         _old.versions, _old.seq, _old.base_seq, _old.started_at, coalesce(_old.closed_at, _now),
         coalesce(_old.outcome, _ending), _old.parent_workflow_id);
 
+    UPDATE driftway.blob_references SET generation = _old.generation + 1
+    WHERE holder = _id AND generation = _old.generation;
+    PERFORM driftway.refer_from_text(_id, _old.generation + 1, body)
+    FROM unnest(_messages || _calls || _start) body;
+
     IF _turns > 0 THEN
         INSERT INTO driftway.history (run_id, seq, at, events)
         SELECT _id, seq - _old.base_seq + _old.seq, at, events FROM driftway.history

@@ -65,6 +65,7 @@ BEGIN
         DELETE FROM driftway.unknown_input WHERE run_id = _run.id;
         _rows := _rows + driftway.prune_stream(
             coalesce(_run.chain, _run.id), CASE WHEN _run.chain IS NOT NULL THEN _run.generation END);
+        PERFORM driftway.release_run_blobs(_run.id, _run.chain, _run.generation);
         deleted := deleted + 1;
         _rows := _rows + _run.seq - _run.base_seq + _run.sent;
         EXIT WHEN _rows > {{PRUNE_ROWS}};

@@ -96,6 +96,9 @@ BEGIN
         _created := ARRAY(SELECT unnest(_created) EXCEPT SELECT unnest(_rejected));
     END IF;
 
+    IF driftway.may_have_blobs(_starts) THEN
+        PERFORM driftway.hold_blobs(_ids, _starts);
+    END IF;
     IF _extras IS NOT NULL THEN
         PERFORM driftway.apply_start_options(_created, _extras, _now);
     END IF;

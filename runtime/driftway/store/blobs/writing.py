@@ -1,0 +1,118 @@
+"""Storing the large payloads of events as blobs, and writing the text that refers to them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from anyio.to_thread import run_sync
+from msgspec import Raw
+
+from driftway.model.blob_references import MENTION_BYTES, Value, mentions, payloads_in
+from driftway.model.blobs.recent import MAX_BASE_BYTES, RecentValues, most_similar
+from driftway.model.limits import INLINE_BYTES
+from driftway.store.blobs import rows
+from driftway.store.database import Database
+
+if TYPE_CHECKING:
+    from driftway.model.blobs.format import StoredBlob
+
+
+def large_payloads(value: object) -> list[Raw]:
+    """Return the payloads that must be blobs, wherever they are stored."""
+    return [payload for _, payload in payloads_in(value) if len(payload) > INLINE_BYTES]
+
+
+async def write(database: Database, value: object, earlier: Iterable[Value] = ()) -> str:
+    """Return the text to store for an event or a start, after storing its large payloads."""
+    if not (large := large_payloads(value)):
+        return database.envelope.write(value)
+    writer = BlobWriter(database, RecentValues(), earlier)
+    await writer.store(large)
+    return writer.write(value)
+
+
+class BlobWriter:
+    """Stores payloads as blobs, and then writes any number of texts that refer to them.
+
+    A payload that equals one of the `recent` or `loaded` values is not stored again, and one that
+    resembles one is stored as a delta. They must all belong to the run that the texts are for.
+    """
+
+    def __init__(
+        self, database: Database, recent: RecentValues, loaded: Iterable[Value] = ()
+    ) -> None:
+        self._database = database
+        self._recent = recent
+        self._known = [(Raw(value.data), value.id) for value in (*recent.values.values(), *loaded)]
+        for value in loaded:
+            recent.add(value)
+        self._stored: dict[int, tuple[Raw, str]] = {}
+        """By `id()` of the payload, which is kept so that no other object can get that `id()`."""
+        self._unsent: list[StoredBlob] = []
+        self._seen: set[str] = set()
+        self._mentions: dict[str, set[str]] = {}
+
+    def write(self, value: object) -> str:
+        """Like `PayloadEnvelope.write`, with a reference in place of each stored payload."""
+        return self._database.envelope.write_with_blobs(value, self.blob_of)
+
+    def blob_of(self, payload: Raw) -> str | None:
+        stored = self._stored.get(id(payload))
+        return None if stored is None else stored[1]
+
+    async def store(self, payloads: Sequence[Raw]) -> None:
+        for payload in payloads:
+            blob = self.blob_of(payload) or next(
+                (blob for known, blob in reversed(self._known) if known == payload), None
+            )
+            if blob is None:
+                blob = await self._store(payload)
+                self._known.append((payload, blob))
+            self._stored[id(payload)] = payload, blob
+        await self._send()
+
+    async def _store(self, payload: Raw) -> str:
+        from driftway.model.blobs import format  # Most processes never need zstd.
+
+        envelope, view = self._database.envelope, memoryview(payload)
+        data, blob = None, None
+        if len(view) <= MAX_BASE_BYTES:
+            data = bytes(view)
+            if earlier := list(self._recent.values.values()):
+                blob = await run_sync(self._delta, data, earlier)
+        if blob is None and len(view) <= format.PART_BYTES:
+            blob = await run_sync(format.whole, view, envelope)
+        found: set[str] = set()
+        parts: list[str] = []
+        for start in range(0, len(view), format.PART_BYTES):
+            end = start + format.PART_BYTES
+            found |= await run_sync(mentions, view[start : end + MENTION_BYTES])
+            if blob is None:
+                part = await run_sync(format.whole, view[start:end], envelope)
+                parts.append(part.id)
+                await self._add(part)
+        blob = blob or format.of_parts(parts)
+        self._mentions[blob.id] = found
+        await self._add(blob)
+        if data is not None:
+            self._recent.add(Value(blob.id, data, blob.header.depth, blob.header.base))
+        return blob.id
+
+    def _delta(self, data: bytes, earlier: list[Value]) -> "StoredBlob | None":
+        from driftway.model.blobs import format
+
+        base = most_similar(data, earlier)
+        if base is None or base.depth >= format.MAX_DEPTH:
+            return None
+        return format.delta(memoryview(data), base, self._database.envelope)
+
+    async def _add(self, blob: "StoredBlob") -> None:
+        if blob.id not in self._seen:
+            self._seen.add(blob.id)
+            self._unsent.append(blob)
+            if sum(len(each.data) for each in self._unsent) >= INLINE_BYTES:
+                await self._send()
+
+    async def _send(self) -> None:
+        if blobs := self._unsent:
+            self._unsent = []
+            await rows.put(self._database, blobs, self._mentions)
