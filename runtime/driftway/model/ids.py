@@ -4,8 +4,13 @@ The caller generates a run's id, so that it can safely resend a request whose re
 """
 
 import os
+import random
 import time
 from datetime import datetime
+
+# A generator of our own, because os.urandom would cost every turn a system call.
+_turn_ids = random.Random()
+os.register_at_fork(after_in_child=_turn_ids.seed)
 
 
 def ordered_id(at: float, entropy: bytes) -> str:
@@ -28,7 +33,7 @@ def run_id_of(chain: str, generation: int) -> str:
 
 def new_turn_id() -> int:
     """Return a random id for a turn. Its number is given out again if a failover loses the turn."""
-    return int.from_bytes(os.urandom(8)) >> 1
+    return _turn_ids.getrandbits(63)
 
 
 def task_key(chain: str, generation: int, step: int, turn_id: int | None) -> str:

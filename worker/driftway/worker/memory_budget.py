@@ -1,6 +1,7 @@
 """A worker's memory budget: its default, and its division among the things that a worker holds."""
 
 import re
+from functools import cached_property
 from typing import Self
 
 from msgspec import Struct
@@ -18,7 +19,7 @@ MIN_BYTES = 8 * MIB
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-class MemoryBudget(Struct, frozen=True):
+class MemoryBudget(Struct, frozen=True, dict=True):
     """The bytes that one worker process may hold, and each part's share of them.
 
     The shares are fixed, so that no part waits for memory that only its own progress could free.
@@ -80,7 +81,7 @@ class MemoryBudget(Struct, frozen=True):
         """For activities' last large arguments, since the next ones are often deltas to them."""
         return self.total // 16
 
-    @property
+    @cached_property
     def batch(self) -> int:
         """The JSON in one load or one commit, and the results or messages in one turn.
 
