@@ -82,7 +82,7 @@ async def test_under_gunicorn_a_row_and_its_run_commit_together(space, project):
 
 
 def test_djangos_test_runner(project):
-    assert "Ran 4 tests" in project.run("manage.py", "test", "shop.checks")
+    assert "Ran 5 tests" in project.run("manage.py", "test", "shop.checks")
 
 
 def test_pytest_django(project):

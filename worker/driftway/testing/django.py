@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from django.db import connections
 
-from driftway.client import RunSummary, SyncClient, SyncRun
+from driftway.client import RunSummary, SyncClient, SyncRun, UsageError
 from driftway.client.loop_thread import CallerThread, loop_thread
 from driftway.definition import load_app
 from driftway.devserver import ServerUrls
@@ -88,6 +88,11 @@ class DjangoWorkflows:
 
     def sleep(self, duration: Duration = 0) -> None:
         """Skip this much time, and run all that comes due. By default, finish the current work."""
+        if CallerThread.while_waiting.get(threading.get_ident()) is not self._thread:
+            raise UsageError(
+                "sleep() must be called on the test's thread, where it runs the activities. In an "
+                "async test, use `await sync_to_async(workflows.sleep)(...)`."
+            )
         loop_thread().wait(self._environment.sleep(duration))
 
     def now(self) -> datetime:

@@ -2,6 +2,7 @@
 
 import time
 
+from asgiref.sync import sync_to_async
 from django.db import connection, connections, transaction
 from django.test import TestCase, TransactionTestCase
 
@@ -35,6 +36,14 @@ class InATransaction(Checks, WorkflowTestMixin, TestCase):
                 workflows.start(Fulfil, "a", id="a", connection=connection)
         self.workflows.replace(ship, lambda name: 7)
         self.assertEqual(workflows.run("a").result(), [0, 7])
+
+    async def test_an_async_test_waits_on_its_own_thread(self):
+        await self.async_client.post("/orders/a?wait=86400")
+        with self.assertRaisesRegex(UsageError, "sync_to_async"):
+            self.workflows.sleep()
+        await sync_to_async(self.workflows.sleep)(3600)
+        self.assertEqual((await Order.objects.aget()).state, "packed")
+        self.assertEqual(await sync_to_async(self.workflows.run("a").result)(), [1, 1, "kept"])
 
     def test_a_run_may_be_left_with_an_activity_pending(self):
         self.client.post("/orders/a")

@@ -48,6 +48,7 @@ def enqueue_and_wait():
     failed = finished(jobs.find.enqueue("missing"))
     check.assertEqual((failed.status, failed.attempts), ("FAILED", 1))
     check.assertEqual(failed.errors[0].exception_class_path, "shop.models.Order.DoesNotExist")
+    check.assertLessEqual(failed.enqueued_at, failed.started_at)
     check.assertIn("in find", failed.errors[0].traceback)
 
     retried = finished(jobs.flaky.enqueue())

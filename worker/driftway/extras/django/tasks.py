@@ -30,6 +30,7 @@ from driftway.workflow.attempt import UnreadableProgressError
 
 _NAME = "django_task"
 _CLASS_PATH = "exception_class_path"
+_STARTED_AT = "started_at"
 _NO_RETRY = {"max_attempts": 1}  # As on Django's other backends. A task may not be safe to repeat.
 
 
@@ -173,15 +174,19 @@ def _worker_ids(attempts: int, last: str | None = None) -> list[str]:
     return [""] * (attempts - 1) + [last or ""] if attempts else []
 
 
-def _error(failure: Failure) -> TaskError:
+def _after_failure(failure: Failure) -> dict[str, Any]:
+    """Return the fields of a task's result that its latest failure gives."""
     details = decode_shown(failure.details) if failure.details else None
-    if isinstance(details, dict) and _CLASS_PATH in details:
+    began = None
+    if isinstance(details, dict) and {_CLASS_PATH, _STARTED_AT} <= details.keys():
+        began = datetime.fromisoformat(details[_STARTED_AT])
         path = details[_CLASS_PATH]
     elif failure.type == "TimeoutError":
         path = "builtins.TimeoutError"
     else:
         path = "driftway.workflow.ApplicationError"
-    return TaskError(exception_class_path=path, traceback=failure.traceback or str(failure))
+    error = TaskError(exception_class_path=path, traceback=failure.traceback or str(failure))
+    return {"errors": [error], "started_at": began, "last_attempted_at": began}
 
 
 def _described(
@@ -195,14 +200,14 @@ def _described(
         _update(result, started_at=began, last_attempted_at=began, worker_ids=run.result["workers"])
     elif run.closed_at is not None:
         failure = run.failure or Failure("ApplicationError", f"The run was {run.status}.")
-        _update(result, status=TaskResultStatus.FAILED, errors=[_error(failure)])
+        _update(result, status=TaskResultStatus.FAILED, **_after_failure(failure))
     for pending in run.pending_activities:
         running = pending.state in ("running", "cancelling")
         _update(
             result,
             status=TaskResultStatus.RUNNING if running else TaskResultStatus.READY,
-            errors=[] if pending.last_failure is None else [_error(pending.last_failure)],
             worker_ids=_worker_ids(pending.attempt - (not running), pending.worker),
+            **({} if pending.last_failure is None else _after_failure(pending.last_failure)),
         )
     return result
 
@@ -231,7 +236,7 @@ def _run(call: _Call) -> _Finished:
             str(error),
             type=kind.__name__,
             retryable={base.__name__ for base in kind.__mro__}.isdisjoint(policy.non_retryable),
-            details={_CLASS_PATH: path},
+            details={_CLASS_PATH: path, _STARTED_AT: now.isoformat()},
         ) from error
     successful = TaskResultStatus.SUCCESSFUL
     _update(result, status=successful, finished_at=timezone.now(), _return_value=value)
