@@ -102,7 +102,7 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"Passed: replayed {runs(report.replayed)}, and this build can take them over."
     elif report.ok:
         yield "Passed, though nothing was replayed."
-    elif report.findings:
+    elif report.replayed or any(found.severity == "error" for found in report.findings):
         replayed = (
             f"replayed {runs(report.replayed)}" if report.replayed else "nothing was replayed"
         )
