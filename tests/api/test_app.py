@@ -2,6 +2,9 @@
 
 import httpx
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -10,6 +13,7 @@ from driftway.client import Client, Interceptor, UsageError
 from driftway.client.client import RunOptions, StartOptions
 from driftway.client.filters import Filters
 from driftway.client.schedules import ScheduleOptions
+from driftway.extras.tracing import Tracing
 from tests.api.support import TOKEN, bearer, body_of, problem
 
 
@@ -31,6 +35,19 @@ async def test_it_serves_under_wherever_it_is_mounted(client):
     async with calling(Api(client, token=TOKEN, read_only=True)) as http:
         problem(await http.post("/api/v1/runs", json={"type": "Echo"}), 403, "forbidden")
         assert len(body_of(await http.get("/api/v1/runs"))["runs"]) == 2
+
+
+async def test_a_start_joins_the_trace_of_its_caller(space, client):
+    spans, provider, trace = InMemorySpanExporter(), TracerProvider(), "4b" * 16
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    traced = space.client(interceptors=[Tracing(provider)])
+    async with traced, calling(Api(traced, token=TOKEN)) as http:
+        for parent in f"00-{trace}-{'a7' * 8}-01", "not a trace":
+            headers = {"traceparent": parent}
+            started = await http.post("/api/v1/runs", json={"type": "Echo"}, headers=headers)
+            assert started.status_code == 201
+    joined = [span.context.trace_id == int(trace, 16) for span in spans.get_finished_spans()]
+    assert joined == [True, False]
 
 
 async def test_with_no_token_it_refuses_everyone():

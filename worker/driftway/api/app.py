@@ -21,6 +21,7 @@ from driftway.api.schemas import RunRef
 from driftway.api.start_groups import StartGroups
 from driftway.api.tokens import TOKEN_VARIABLE, Tokens
 from driftway.client import Client, Schedule
+from driftway.model import trace_context
 from driftway.model.errors import DriftwayError
 from driftway.model.log import log
 
@@ -74,8 +75,13 @@ class Api:
             return await self._lifespan(receive, send)
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
+        headers = dict(scope["headers"])
         try:
-            response = await self._answer(scope, receive)
+            if b"traceparent" in headers and trace_context.awaits_parent():
+                with trace_context.under(_trace_headers(headers)):
+                    response = await self._answer(scope, headers, receive)
+            else:
+                response = await self._answer(scope, headers, receive)
         except ClientDisconnect:
             return None
         except asyncio.CancelledError:
@@ -101,9 +107,10 @@ class Api:
         await self._client.close()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def _answer(self, scope: Scope, receive: Receive) -> _Response | EventStream:
-        method, headers = scope["method"], dict(scope["headers"])
-        method = "GET" if method == "HEAD" else method
+    async def _answer(
+        self, scope: Scope, headers: dict[bytes, bytes], receive: Receive
+    ) -> _Response | EventStream:
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
         # Only the raw path tells a slash in an id from a slash between segments.
         path = (scope.get("raw_path") or quote(scope["path"]).encode()).decode("latin-1")
         path = path.partition(f"{PREFIX}/")[2]
@@ -136,6 +143,11 @@ class Api:
             location = (_mount(scope) + _path_of(answer)).encode()
             return _Response(status, [_JSON, (b"location", location)], encode(answer))
         return _Response(status, [_JSON], encode(answer))
+
+
+def _trace_headers(headers: dict[bytes, bytes]) -> dict[str, str]:
+    names = b"traceparent", b"tracestate"
+    return {name.decode(): headers[name].decode("latin-1") for name in names if name in headers}
 
 
 def _route_for(method: str, segments: list[str]) -> Route:

@@ -9,9 +9,9 @@ import anyio
 import msgspec
 from msgspec import Raw
 
+from driftway.model import trace_context
 from driftway.model.failures import ApplicationError, CausedError, Failure
 from driftway.model.tokens import token_of
-from driftway.worker.activities.processes import trace_context
 from driftway.worker.activities.processes.process import ActivityProcess
 from driftway.worker.activities.processes.protocol import Call, Draining, Failed, Reply, Setup
 from driftway.workflow import Attempt

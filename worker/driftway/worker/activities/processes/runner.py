@@ -19,10 +19,11 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from msgspec import Raw
 
 from driftway.client import Client, SyncClient
+from driftway.model import trace_context
 from driftway.model.errors import PayloadError, UsageError
 from driftway.model.failures import failure_of, retry_delay_of
 from driftway.worker.activities.django_connections import AsyncOrmCalls, run_here
-from driftway.worker.activities.processes import logs, trace_context
+from driftway.worker.activities.processes import logs
 from driftway.worker.activities.processes.channel import Channel
 from driftway.worker.activities.processes.protocol import (
     Call,
@@ -134,7 +135,8 @@ def serve(descriptor: int) -> NoReturn:
         channel.send(Ready())
         while (call := calls.get()) is not None:
             attempt, activity = _ProcessAttempt(call, channel, resources), app.activities[call.name]
-            reply = contextvars.copy_context().run(_perform, activity, call, attempt, portal)
+            with trace_context.under(call.trace):
+                reply = contextvars.copy_context().run(_perform, activity, call, attempt, portal)
             attempt.ended = True
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
@@ -160,7 +162,6 @@ def _perform(
     activity: Activity[..., Any], call: Call, attempt: Attempt, portal: BlockingPortal
 ) -> Reply:
     ATTEMPT.set(attempt)
-    trace_context.attach(call.trace)
     stage: Stage = "arguments"
     try:
         args, keywords = activity.signature.decode_call(Raw(call.args), Raw(call.keywords))
