@@ -81,6 +81,7 @@ nav:
       - deploy.md
       - connections.md
       - operations.md
+      - debugging.md
       - console.md
   - Reference:
       - cli.md

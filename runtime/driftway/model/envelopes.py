@@ -199,6 +199,13 @@ class PayloadEnvelope:
             else text.encode()
         )
 
+    def show_value(self, text: str) -> Raw:
+        """Like `read_value`, for display. A value that cannot be decoded comes back redacted."""
+        try:
+            return Raw(self.read_value(text))
+        except SealedError:
+            return _REDACTED_VALUE
+
     def _wrap(self, value: object, sizes: Mapping[str, int] = {}) -> str:
         data, redacted = to_text(value).encode(), to_text(redact(value))
         if data == redacted.encode():

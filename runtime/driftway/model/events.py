@@ -20,6 +20,8 @@ TASK_FINGERPRINT: Final = "task"
 """The fingerprint of every plain task, since none has workflow code."""
 
 ParentClose = Literal["cancel", "terminate", "abandon"]
+TimerPurpose = Literal["timer", "timeout", "condition"]
+"""A sleep, the timeout of a wait, or the timeout of `wait_condition`. Only readers use it."""
 GivenAs = Literal["code", "name", "stub"]
 """What the caller holds of an activity or a child. It helps to tell which service runs it."""
 
@@ -153,6 +155,8 @@ class ActivityScheduled(_Event, frozen=True):
     origin: str = ""
     """Digests of the build and of the statement that made the call. Only replay reads them."""
     stub: bool = False
+    undo: bool = False
+    """Whether a saga scheduled it to undo an earlier step."""
 
     @property
     def given(self) -> GivenAs:
@@ -167,6 +171,7 @@ class TimerStarted(_Event, frozen=True):
     step: int
     seconds: float
     origin: str = ""
+    purpose: TimerPurpose = "timer"
 
 
 class TimerCancelled(_Event, frozen=True):
@@ -184,6 +189,7 @@ class ChildStarted(_Event, frozen=True):
     timeout: float | None = None
     origin: str = ""
     given: GivenAs = "code"
+    undo: bool = False
 
 
 class ChildCancelRequested(_Event, frozen=True):

@@ -11,7 +11,14 @@ from msgspec import Struct
 from driftway.model.changes import ChangePoint
 from driftway.model.contracts import StoredContract
 from driftway.model.errors import UsageError
-from driftway.model.events import TASK_FINGERPRINT, Delivery, Start, Turn
+from driftway.model.events import (
+    SCHEDULING,
+    TASK_FINGERPRINT,
+    Delivery,
+    Start,
+    Turn,
+    WorkflowStarted,
+)
 from driftway.model.status import Status
 
 FORMAT: Final = 1
@@ -43,6 +50,22 @@ class Export(Struct, frozen=True, kw_only=True):
     def is_task(self) -> bool:
         """Whether it is a plain task or, if it was started by name and has had no turn, may be."""
         return self.fingerprint == TASK_FINGERPRINT or bool(self.start and self.start.task)
+
+    def first_event(self, start: Start, fingerprint: str, is_activity: bool) -> WorkflowStarted:
+        """Return the event with which code of this fingerprint would begin the run."""
+        return WorkflowStarted(
+            self.workflow_id,
+            self.run_id,
+            self.type,
+            self.queue,
+            start.args,
+            self.compatibility,
+            self.fingerprint or fingerprint,
+            SCHEDULING,
+            headers=start.headers,
+            attributes=start.attributes,
+            task=start.task_for(is_activity),
+        )
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)

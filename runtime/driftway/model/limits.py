@@ -83,3 +83,6 @@ STREAM_BYTES: Final = 1024 * MIB
 
 UNSTORED_ITEM_BYTES: Final = 64 * MIB
 """What one turn, or an async activity that does not pause, can emit before any of it is stored."""
+
+STACK_TASKS: Final = 200
+"""The most tasks that a run's stack lists."""

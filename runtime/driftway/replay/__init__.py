@@ -4,6 +4,7 @@ This package does no I/O and reads no clock. Workers, queries and release checks
 `Execution`. Each module below imports only those that are listed after it.
 
     execution        the turn function, and the package's interface
+    task_stacks      where each task waits, for operators
     closing          when a run whose body has ended may close
     handlers         delivery of signals and updates
     runtime          the calls that workflow code makes

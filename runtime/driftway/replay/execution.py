@@ -29,10 +29,12 @@ from driftway.model.events import (
     Turn,
     VersionMarkerRecorded,
     WorkflowContinuedAsNew,
+    WorkflowFailed,
     WorkflowReset,
     WorkflowStarted,
     WorkflowUpgraded,
 )
+from driftway.model.stacks import Stack
 from driftway.model.status import Block
 from driftway.replay.blocks import Blocked
 from driftway.replay.closing import Closer
@@ -49,6 +51,7 @@ from driftway.replay.process import patch_process
 from driftway.replay.runtime import WorkflowRuntime
 from driftway.replay.stack import entry_point, waiting_frames
 from driftway.replay.state import ExecutionState, ResultListener, Skipped
+from driftway.replay.task_stacks import TaskStacks
 from driftway.replay.versions import Deployment
 
 _INPUTS = frozenset(get_args(Input))
@@ -192,6 +195,12 @@ class Execution:
         return self._state.error
 
     @property
+    def failure(self) -> BaseException | None:
+        """The error with which the code fails the run, if it has raised one."""
+        exit = self._runtime.lifecycle.exit
+        return exit.value if exit is not None and exit.kind is WorkflowFailed else None
+
+    @property
     def changed_by_query(self) -> bool:
         """Whether a query made a change that cannot be undone. If so, discard the execution."""
         return self._runtime.irreversible_change is not None
@@ -201,6 +210,14 @@ class Execution:
         tasks = (self._state.main, *self._runtime.loop.tasks.values())
         stacks = (waiting_frames(task.get_coro(), self.definition) for task in tasks if task)
         return [stack for stack in stacks if stack]
+
+    def stack(self) -> Stack:
+        """Report where each task waits. After `Blocked`, that includes where the error arose."""
+        return TaskStacks(self._runtime, self._handlers.running if self._handlers else {}).stack()
+
+    def watch_steps(self, on_step: Callable[[int], None]) -> None:
+        """Have `on_step` called with each step's number, from the code that asks for the step."""
+        self._state.watch_steps(on_step)
 
     def take_decisions(self) -> Sequence[tuple[str, int]]:
         """Return the change ids and versions that live turns have decided since the last call."""

@@ -15,6 +15,7 @@ from driftway.model.changes import ChangeKind
 from driftway.model.errors import DriftwayError
 from driftway.model.events import WorkflowReset, WorkflowUpgraded
 from driftway.model.failures import Failure, is_failure
+from driftway.replay.asyncio_compat.timeouts import ConditionTimeout
 from driftway.replay.commands.attributes import SearchAttributes
 from driftway.replay.commands.journal import Journal
 from driftway.replay.commands.matching import CallMatcher, Difference
@@ -119,13 +120,13 @@ class WorkflowRuntime:
         if self.state.halted:
             return self.loop.create_future()
         if self.sagas_undoing and UNDOING.get():
-            activity = activity.as_undo_step()
+            return self.steps.schedule(activity.as_undo_step(), args, keywords, undo=True)
         return self.steps.schedule(activity, args, keywords)
 
     def start_child(self, call: ChildCall) -> Any:
         if self.state.halted:
             return self.loop.create_future()
-        return self.steps.start_child(call)
+        return self.steps.start_child(call, undo=bool(self.sagas_undoing and UNDOING.get()))
 
     def send_signal(self, target: Target, call: SignalCall) -> Any:
         if self.state.halted:
@@ -166,6 +167,9 @@ class WorkflowRuntime:
             run = partial(self._run_predicate, context) if context else context.run
             loop.add_condition(future, partial(run, predicate))
         return future
+
+    def condition_timeout(self, seconds: float) -> asyncio.Timeout:
+        return ConditionTimeout(self.state.now + seconds)
 
     def _run_predicate(self, context: Context, predicate: Callable[[], object]) -> object:
         # Under scheduling 1, a predicate did not see its waiter's context variables.

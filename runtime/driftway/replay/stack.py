@@ -59,7 +59,7 @@ def locate(error: BaseException | None, definition: Definition, body: object) ->
     the coroutine `body` is waiting, and the first line of `handle`.
     """
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
-    for frame, line in (*raised, *stack_in_turn(), *_suspended_frames(body)):
+    for frame, line in (*raised, *stack_in_turn(), *suspended_frames(body)):
         if is_user_frame(frame, definition):
             return format_location(frame.f_code.co_filename, line)
     code = definition.interface.body.__code__
@@ -68,12 +68,13 @@ def locate(error: BaseException | None, definition: Definition, body: object) ->
 
 def waiting_frames(coroutine: object, definition: Definition) -> list[FrameType]:
     """Return the frames of the user's code in which a coroutine waits, outermost first."""
-    return [frame for frame, _ in _suspended_frames(coroutine) if is_user_frame(frame, definition)][
+    return [frame for frame, _ in suspended_frames(coroutine) if is_user_frame(frame, definition)][
         ::-1
     ]
 
 
-def _suspended_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+def suspended_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    """Return every frame in which a coroutine waits, innermost first, with their lines."""
     frames: list[tuple[FrameType, int]] = []
     # Python 3.11 can crash on `cr_await` of a running coroutine. Those are on the stack anyway.
     while (frame := getattr(coroutine, "cr_frame", None)) and not coroutine.cr_running:

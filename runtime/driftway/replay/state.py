@@ -238,6 +238,16 @@ class ExecutionState:
         self.steps += 1
         return self.steps
 
+    def watch_steps(self, on_step: Callable[[int], None]) -> None:
+        """Have `on_step` called with each new step's number. Other runs pay nothing for this."""
+        plain = self.next_step
+
+        def watched(call: str) -> int:
+            on_step(step := plain(call))
+            return step
+
+        self.next_step = watched  # type: ignore[method-assign]
+
     def set_scheduling(self, scheduling: int) -> None:
         if scheduling > SCHEDULING:
             raise DefinitionError("A newer release of Driftway wrote this run. Upgrade the worker.")

@@ -35,10 +35,11 @@ async def wait_condition(predicate: Callable[[], object], timeout: Duration | No
     await wait_condition(lambda: self.decision is not None, timeout=timedelta(days=7))
     ```
     """
-    met = current("wait_condition").condition(predicate)
+    runtime = current("wait_condition")
+    met = runtime.condition(predicate)
     if timeout is None or met.done():
         return await met
-    async with asyncio.timeout(to_seconds(timeout)):
+    async with runtime.condition_timeout(to_seconds(timeout)):
         return await met
 
 

@@ -19,6 +19,7 @@ from driftway.model.errors import DriftwayError
 from driftway.model.failures import ApplicationError
 from driftway.model.ids import new_id
 from driftway.model.payloads.notes import without_notes
+from driftway.model.stacks import Stack
 
 _EXPLAIN_WAIT_ITEMS = 100
 
@@ -53,6 +54,11 @@ async def list_runs(client: Client, query: s.RunFilters) -> RunPage:
 async def describe_run(client: Client, id: str, query: s.DescribeOptions) -> Description:
     """Return a run's status, its outcome, what it waits for and its latest events."""
     return await client.run(id).describe(**query.keywords())
+
+
+async def get_stack(client: Client, id: str, query: s.QueryWait) -> Stack:
+    """Return where each of a run's tasks is waiting, with source lines. It needs a live worker."""
+    return await client.run(id).stack(timeout=query.timeout)
 
 
 async def get_result(client: Client, id: str, query: s.LongPoll) -> s.Completed | s.Running:

@@ -54,6 +54,7 @@ ROUTES: Final = (
     Route("POST", "/batch/runs", h.start_runs, Permission.START),
     Route("GET", "/runs", h.list_runs, Permission.READ),
     Route("GET", "/runs/{id}", h.describe_run, Permission.READ),
+    Route("GET", "/runs/{id}/stack", h.get_stack, Permission.READ),
     Route("GET", "/runs/{id}/result", h.get_result, Permission.READ),
     Route("GET", "/runs/{id}/stream", h.stream_run, Permission.READ),
     Route("POST", "/runs/{id}/signals/{name}", h.signal_run, Permission.MESSAGE, 202),

@@ -10,6 +10,7 @@ from driftway.cli.output import table
 from driftway.client import Description, RunSummary
 from driftway.client.views import MessageView, PendingActivity, TimelineEntry
 from driftway.model.failures import Failure
+from driftway.model.stacks import Stack
 from driftway.model.stream_items import StreamItem
 from driftway.process.terminal import indented
 
@@ -110,6 +111,14 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         "Blocked by": [str(run.block)] if run.block else [],
         "Waiting for": run.waiting_for,
         "Retrying": _truncated([_retrying(a) for a in run.pending_activities if a.last_failure]),
+        "Progress": _truncated(
+            [
+                f"{a.name} (step {a.step}): {brief(a.progress)}"
+                for a in run.pending_activities
+                if a.progress is not None
+            ]
+        ),
+        "Takes": [f"{handler.kind} {handler.signature}" for handler in run.handlers],
         "Unread": _truncated([_message(message) for message in run.unread_messages]),
         "Rejected": _truncated([_message(message) for message in run.rejected_messages]),
     }
@@ -144,6 +153,25 @@ def _tracebacks(run: Description) -> Iterator[tuple[str, str]]:
     }
     for name, text in list(retrying)[:_TRACEBACKS_SHOWN]:
         yield f"The last attempt of {name} failed at:", text
+
+
+def stack_lines(stack: Stack) -> Iterator[str]:
+    """Format each task as a traceback, followed by the error that blocks the run."""
+    for index, task in enumerate(stack.tasks):
+        yield from [""] * bool(index)
+        waits = f"waits for {task.waiting_for}" if task.waiting_for else "raised the error"
+        until = f", until {_time(task.times_out_at)} UTC" if task.times_out_at else ""
+        yield f"{task.name} {waits}{until}:"
+        for frame in task.frames:
+            yield f"  {frame.location} in {frame.function}"
+            yield from indented(frame.source, "    ")
+    if stack.omitted:
+        yield from ("", f"And {stack.omitted:,} more tasks.")
+    if stack.block:
+        yield from [""] * bool(stack.tasks)
+        title = "The next turn is blocked by" if stack.replayed else "Replay stopped with"
+        yield from indented(f"{title} {stack.block}", "")
+        yield from indented(stack.block.traceback, "  | ") if stack.block.traceback else ()
 
 
 def description_lines(run: Description) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """`dw workflow:*`: start runs, read them, and send them messages."""
 
 import asyncio
+import os
 from collections.abc import Awaitable
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
@@ -12,6 +14,7 @@ from typer import Argument, Option
 from driftway.cli import arguments, filters, output, reports
 from driftway.cli.client_runner import with_client
 from driftway.cli.options import (
+    AppNames,
     Args,
     AsJson,
     Kwargs,
@@ -21,6 +24,7 @@ from driftway.cli.options import (
     RunQueue,
     RunTimeout,
     WorkflowType,
+    app_spec,
 )
 from driftway.client import Client, DriftwayError, Run, UpdateHandle, UsageError
 from driftway.client.attribute_filters import parse_attributes
@@ -28,10 +32,11 @@ from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS, stream_pages
 from driftway.client.timeline import timeline
 from driftway.model.durations import moment_in, seconds_in
+from driftway.model.exports import read_export
 from driftway.model.names import check_timeout
 from driftway.model.payloads.notes import without_notes
 from driftway.model.status import Reuse
-from driftway.process import terminal
+from driftway.process import app_loader, terminal
 
 commands = typer.Typer()
 
@@ -169,6 +174,56 @@ def describe(id: Id, generation: Generation = None, as_json: AsJson = False) -> 
         output.say_json(encode(found))
     else:
         output.say_all(reports.description_lines(found))
+
+
+@commands.command("workflow:stack")
+def stack(id: Id, timeout: Timeout = QUERY_SECONDS, as_json: AsJson = False) -> None:
+    """Show where each of a run's tasks is waiting, with source lines."""
+    assert timeout is not None
+    found = with_client(lambda client: client.run(id).stack(timeout=timeout))
+    if as_json:
+        output.say_json(encode(found))
+    elif found.tasks or found.block:
+        output.say_all(reports.stack_lines(found))
+    else:
+        output.say(f"Run {id} has no tasks: it has closed, or its code has not started.")
+
+
+@commands.command("workflow:replay")
+def replay(
+    id: Annotated[
+        str, Argument(metavar="ID", help="The workflow id, or a file from workflow:export.")
+    ],
+    app: AppNames,
+    pdb: Annotated[
+        bool, Option("--pdb", help="Open the debugger at the fault, or at --step.")
+    ] = False,
+    step: Annotated[
+        int | None, Option(min=1, metavar="N", help="Stop where the code asks for this step.")
+    ] = None,
+    side_effects: Annotated[
+        bool, Option("--side-effects", help="Let the next turn call side_effect() functions.")
+    ] = False,
+    generation: Generation = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a run with local code, and try its next turn in memory.
+
+    No activity runs, and nothing is written.
+    """
+    if step is not None and not pdb:
+        raise UsageError("--step says where the debugger stops. Add --pdb.")
+    is_file = (id.lower().endswith(".json") or os.sep in id) and os.access(id, os.F_OK)
+    if is_file and generation is not None:
+        raise UsageError("A file holds one generation. Give --generation to workflow:export.")
+    served = app_loader.load(app_spec(app), "optional" if is_file else "required")
+    from driftway.cli import local_replay  # It imports the engine, which other commands do without.
+
+    if is_file:
+        run = read_export(Path(id))
+    else:
+        run = with_client(lambda client: client.run(id).export(generation=generation))
+    raise typer.Exit(local_replay.run_command(run, served, pdb, step, side_effects, as_json))
 
 
 @commands.command("workflow:history")

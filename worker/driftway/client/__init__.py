@@ -51,6 +51,7 @@ from driftway.model.errors import (
     UsageError,
 )
 from driftway.model.interceptors import ActivityCall, ClientCall, ClosedRun, Interceptor
+from driftway.model.stacks import Stack
 from driftway.model.stream_items import StreamItem
 from driftway.routing.queue_status import QueueStatus
 
@@ -98,6 +99,7 @@ __all__ = [
     "SealedError",
     "Selection",
     "SignalRefusedError",
+    "Stack",
     "StreamItem",
     "SyncClient",
     "SyncRun",

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import asdict
 
+from driftway.client.handlers import contract_of, handlers_in
 from driftway.client.history import history_of
 from driftway.client.history_pages import FIRST, LAST, json_prefix, read_events, with_step_starts
 from driftway.client.timeline import timeline
@@ -100,7 +101,9 @@ async def describe(
         "unread_messages": unread[max_unread:],
     }
     truncated = facts.truncated | {field for field, rest in too_long.items() if rest}
-    activities = [_pending_activity(task, live, database.envelope) for task in tasks[:limit]]
+    activities = [
+        _pending_activity(task, live, database.envelope, decode) for task in tasks[:limit]
+    ]
     timers, children = facts.timers[:limit], facts.children[:limit]
     served = not is_open or bool(capable(live, run.queue, run.marker, workflow=run.type))
     activity_unserved = any(a.state == "waiting for a compatible worker" for a in activities)
@@ -135,6 +138,7 @@ async def describe(
         timeline=facts.timeline,
         truncated=sorted(truncated),
         timers_searched_from=facts.timers_searched_from,
+        handlers=handlers_in(await contract_of(database, run, live), is_open),
     )
 
 
@@ -142,7 +146,7 @@ async def _read_whole_history(
     database: Database, run: RunRow, with_timeline: bool
 ) -> _HistoryFacts:
     history = await history_of(database, run)
-    timers: dict[int, float] = {}
+    timers: dict[int, PendingTimer] = {}
     children: dict[int, PendingChild] = {}
     for item in history if run.status in OPEN else ():
         match item.event:
@@ -156,7 +160,7 @@ async def _read_whole_history(
     rejected = [x.event for x in reversed(history) if isinstance(x.event, e.MessageRejected)]
     return _HistoryFacts(
         first_event=history[0].event if history else None,
-        timers=[PendingTimer(step, utc_time(due)) for step, due in timers.items()],
+        timers=list(timers.values()),
         children=list(children.values()),
         rejected=[event for event in rejected if event.id not in delivered],
         timeline=timeline(history) if with_timeline else [],
@@ -210,21 +214,22 @@ async def _search_timers(
         return [], None
     text = json_prefix("Timer")
     batch = await reader.read(LAST.turn, _TIMER_TURNS, backwards=True, containing=text)
-    timers: dict[int, float] = {}
+    timers: dict[int, PendingTimer] = {}
     for turn in reversed(batch.turns):
         _track_timers(timers, turn.at.timestamp(), e.decode_events(turn.events))
-    soonest = heapq.nsmallest(limit, timers, key=timers.__getitem__)
-    pending = [PendingTimer(step, utc_time(timers[step])) for step in soonest]
+    pending = heapq.nsmallest(limit, timers.values(), key=lambda timer: timer.fires_at)
     return pending, batch.turns[-1].number if batch.truncated else None
 
 
-def _track_timers(due: dict[int, float], at: float, events: Iterable[e.Event]) -> None:
-    """Apply one turn's events to `due`, which maps each open timer's step to its due time."""
+def _track_timers(timers: dict[int, PendingTimer], at: float, events: Iterable[e.Event]) -> None:
+    """Apply one turn's events to the open timers, which are keyed by step."""
     for event in events:
         if type(event) is e.TimerStarted:
-            due[event.step] = at + event.seconds
+            timers[event.step] = PendingTimer(
+                event.step, utc_time(at + event.seconds), event.purpose
+            )
         elif type(event) is e.TimerFired or type(event) is e.TimerCancelled:
-            due.pop(event.step, None)
+            timers.pop(event.step, None)
 
 
 async def _current_fingerprint(
@@ -257,7 +262,10 @@ def _activity_state(task: TaskRow, *, served: bool, has_failed: bool) -> Activit
 
 
 def _pending_activity(
-    task: TaskRow, live: Sequence[WorkerInfo], envelope: PayloadEnvelope
+    task: TaskRow,
+    live: Sequence[WorkerInfo],
+    envelope: PayloadEnvelope,
+    decode: Callable[[Raw], Any],
 ) -> PendingActivity:
     failed = None if task.failure is None else envelope.show(e.decode_delivery, task.failure)
     failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
@@ -274,6 +282,7 @@ def _pending_activity(
         last_failure=failure,
         limit_key=task.limit_key,
         times_out_at=task.times_out_at,
+        progress=None if task.progress is None else decode(envelope.show_value(task.progress)),
     )
 
 
@@ -299,7 +308,9 @@ def _step_waits(
     """Name the first few pending steps. `complete` says that the lists were not truncated."""
     waits = [f"the activity {a.name} on queue {a.queue}: {a.state}" for a in activities]
     waits += [f"the child {child.id}" for child in children]
-    waits += [f"a timer, due {timer.fires_at:%Y-%m-%d %H:%M:%S} UTC" for timer in timers]
+    if not waits and {timer.purpose for timer in timers} == {"timeout"}:
+        waits.append("a message")  # Nothing else could end the wait before its timeout.
+    waits += [f"{timer.label} {timer.fires_at:%Y-%m-%d %H:%M:%S} UTC" for timer in timers]
     if not complete:
         waits[_MAX_WAITS:] = ["more"]
     elif len(waits) > _MAX_WAITS:

@@ -10,6 +10,7 @@ from driftway.client.errors import NoWorkerError, QueryFailedError, no_worker_ad
 from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.errors import UsageError
 from driftway.model.ids import new_id
+from driftway.model.stacks import STACK_QUERY
 from driftway.routing import channels
 from driftway.routing.connection import RedisConnection, RedisServer
 from driftway.routing.fleet import FleetView, capable
@@ -68,7 +69,10 @@ class QuerySender:
                 elif not outstanding:
                     if unsubscribed and self._server.settling:
                         return None
-                    raise _error_for(run, name, list(unable_by_digest.values()))
+                    unable = list(unable_by_digest.values())
+                    if name == STACK_QUERY and unable:
+                        return _partial_stack(run, unable)
+                    raise _error_for(run, name, unable)
                 try:
                     worker, response = await asyncio.wait_for(
                         responses.get(), _TRY_NEXT_WORKER_SECONDS
@@ -108,6 +112,19 @@ class QuerySender:
 
     async def close(self) -> None:
         await self._link.close()
+
+
+def _partial_stack(run: RunRow, responses: list[QueryResponse]) -> Raw:
+    """No worker replayed the whole history, so return the stack where one of them stopped."""
+    for response in responses:
+        if response.result != Raw(b"null"):
+            return response.result
+    if any(r.failure and r.failure.type == "UsageError" for r in responses):
+        raise NoWorkerError(
+            f"The workers of run {run.workflow_id} have an older Driftway, which cannot report a "
+            "stack. Upgrade them, or use `dw workflow:replay`."
+        )
+    raise _error_for(run, STACK_QUERY, responses)
 
 
 def _error_for(run: RunRow, name: str, responses: list[QueryResponse]) -> Exception:

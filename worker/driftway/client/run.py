@@ -13,6 +13,7 @@ from typing import (
 )
 
 from msgspec import Raw
+from msgspec.json import decode
 
 from driftway.client import errors, reset
 from driftway.client.connection import Connection
@@ -32,6 +33,7 @@ from driftway.model.interceptors import CallKind, ClientCall
 from driftway.model.names import Duration, check_name
 from driftway.model.payloads.serializer import UNTYPED, Serializer
 from driftway.model.payloads.signatures import Signature
+from driftway.model.stacks import STACK_QUERY, Stack
 from driftway.model.status import OPEN, decode_block
 from driftway.model.stream_items import StreamItem
 from driftway.routing.fleet import capable
@@ -474,6 +476,27 @@ class Run(Generic[R]):
         run = await self._find_generation(generation)
         reader = HistoryReader(await self._connector.database(), run)
         return await describe(reader, self._connector.settings.compatibility, limit)
+
+    async def stack(self, *, timeout: Duration = QUERY_SECONDS) -> Stack:
+        """Ask a worker where each of the run's tasks is waiting, with the source lines.
+
+        For a blocked run, these are the waits after its last turn or, if no worker can replay that
+        far, the waits at the point where replay stopped.
+
+        ```python
+        for task in (await run.stack()).tasks:
+            print(task.name, "waits for", task.waiting_for)
+        ```
+        """
+        run = await self._find(to_query=True)
+        if run.status not in OPEN or run.delayed:
+            return Stack()
+        queries, args = await self._connector.connection().queries(), encode_args("", None, ())
+        on_timeout = errors.NoWorkerError(
+            f"No worker sent the stack of {self.id} in time. Check the workers, or wait longer."
+        )
+        data = await with_timeout(timeout, lambda: queries.ask(run, STACK_QUERY, args), on_timeout)
+        return decode(data, type=Stack)
 
     async def history(self, *, generation: int | None = None) -> list[HistoryEvent]:
         """Return all the run's events in order. `generation` is as for `describe`.

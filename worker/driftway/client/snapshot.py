@@ -3,6 +3,7 @@
 from typing import Any
 
 from driftway.client.describe import describe
+from driftway.client.handlers import contract_of
 from driftway.client.history_pages import (
     FIRST,
     LAST,
@@ -13,9 +14,11 @@ from driftway.client.history_pages import (
 )
 from driftway.client.run import Run
 from driftway.client.views import Description, RunSummary, check_limit, summary_of
+from driftway.model.contracts import Contract
 from driftway.model.ids import run_id_of
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
+from driftway.store.writes import workers
 
 
 class RunSnapshot:
@@ -63,6 +66,11 @@ class RunSnapshot:
         return await describe(
             self._reader, self._own_marker, limit, with_timeline=timeline, raw_payloads=raw_payloads
         )
+
+    async def contract(self) -> Contract | None:
+        """Return the contract of the code that serves the run, or None if none is stored."""
+        database = self._reader.database
+        return await contract_of(database, self._reader.run, await workers.live(database))
 
     async def history_page(
         self,

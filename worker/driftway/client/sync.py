@@ -235,6 +235,7 @@ class SyncRun(Generic[R]):
     terminate = _blocking(Run.terminate)
     repair = _blocking(Run.repair)
     describe = _blocking(Run.describe)
+    stack = _blocking(Run.stack)
     history = _blocking(Run.history)
     export = _blocking(Run.export)
 
@@ -312,6 +313,7 @@ class SyncRunSnapshot:
 
     describe = _blocking(RunSnapshot.describe)
     history_page = _blocking(RunSnapshot.history_page)
+    contract = _blocking(RunSnapshot.contract)
     children = _blocking(RunSnapshot.children)
 
 

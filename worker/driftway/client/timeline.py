@@ -9,29 +9,41 @@ from driftway.client.views import HistoryEvent, TimelineEntry
 from driftway.model import events as e
 from driftway.model.payloads.notes import without_notes
 from driftway.model.payloads.serializer import brief
+from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.model.status import explain
 
 _SHOWN_BYTES = 120
+_TIMER_PREFIXES = {"timer": "", "timeout": "a timeout of ", "condition": "a condition, for up to "}
 
 
 def _brief(data: Raw) -> str:
     return brief(data, _SHOWN_BYTES)
 
 
-def _call(name: str, args: Raw) -> str:
+def _undo(event: e.ActivityScheduled | e.ChildStarted) -> str:
+    return "undo: " if event.undo else ""
+
+
+def _call(name: str, args: Raw, keywords: Raw = NO_KEYWORDS) -> str:
     args = without_notes(args)
     text = _brief(args)[1:]
-    return f"{name}({text if len(args) > _SHOWN_BYTES else text[:-1]})"
+    parts = [text if len(args) > _SHOWN_BYTES else text[:-1]]
+    parts += [f"**{_brief(keywords)}"] if keywords else []
+    return f"{name}({', '.join(filter(None, parts))})"
 
 
 def _summary(event: e.Event, names: Mapping[int, str]) -> str:
     match event:
+        case e.WorkflowStarted(task=e.TaskCall(keywords=keywords)):
+            return _call(event.workflow_type, event.args, keywords)
         case e.WorkflowStarted():
             return _call(event.workflow_type, event.args)
-        case e.SignalReceived() | e.UpdateReceived() | e.ActivityScheduled():
+        case e.SignalReceived() | e.UpdateReceived():
             return _call(event.name, event.args)
+        case e.ActivityScheduled():
+            return _undo(event) + _call(event.name, event.args, event.keywords)
         case e.ChildStarted():
-            return f"{_call(event.name, event.args)} as {event.workflow_id}"
+            return f"{_undo(event)}{_call(event.name, event.args)} as {event.workflow_id}"
         case e.SignalSent():
             return f"{_call(event.name, event.args)} to {event.workflow_id}"
         case e.CancelSent():
@@ -51,7 +63,7 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
         case e.ChildClosed():
             return f"{names[event.step]} {explain(event.outcome)}"
         case e.TimerStarted():
-            return f"{event.seconds:.15g} s"
+            return f"{_TIMER_PREFIXES[event.purpose]}{event.seconds:.15g} s"
         case e.TimerFired() | e.TimerCancelled() | e.WorkflowTimedOut():
             return ""
         case e.SideEffectRecorded() | e.WorkflowCompleted() | e.UpdateCompleted():

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from driftway.model.attributes import Value
 from driftway.model.errors import UsageError
-from driftway.model.events import Event, to_text
+from driftway.model.events import Event, TimerPurpose, to_text
 from driftway.model.failures import Failure
 from driftway.model.payloads.notes import without_notes
 from driftway.model.status import Block, Status
@@ -75,6 +75,8 @@ class PendingActivity(Struct, frozen=True, kw_only=True):
     limit_key: str | None = None
     times_out_at: datetime | None = None
     """When the wait for async completion times out."""
+    progress: Any = None
+    """What it last passed to `heartbeat`."""
 
 
 class PendingTimer(Struct, frozen=True):
@@ -82,6 +84,17 @@ class PendingTimer(Struct, frozen=True):
 
     step: int
     fires_at: datetime
+    purpose: TimerPurpose = "timer"
+    """`condition` for the timeout of `wait_condition`, and `timeout` for any other timeout."""
+
+    @property
+    def label(self) -> str:
+        """What the run waits for, in words that are followed by the time."""
+        return {
+            "timer": "a timer, due",
+            "timeout": "a timeout, due",
+            "condition": "a condition, which times out",
+        }[self.purpose]
 
 
 class PendingChild(Struct, frozen=True):
@@ -102,6 +115,15 @@ class MessageView(Struct, frozen=True):
     """Why it was rejected."""
     set_aside: bool = False
     """Whether it is a signal that the open run still delivers once a build accepts it."""
+
+
+class HandlerView(Struct, frozen=True):
+    """A signal, an update or a query that a run takes."""
+
+    kind: Literal["signal", "update", "query"]
+    name: str
+    signature: str
+    """As in `approve(by: str, note: str = "")`."""
 
 
 class TimelineEntry(Struct, frozen=True, omit_defaults=True):
@@ -148,6 +170,8 @@ class Description(RunSummary, frozen=True, kw_only=True):
     """The names of the lists above that were cut short."""
     timers_searched_from: int | None = None
     """If a limit ended the search for timers, those set before this turn are not listed."""
+    handlers: list[HandlerView] = []
+    """What the run takes, by its workflow's contract. A closed run takes only queries."""
 
 
 class HistoryEvent(Struct, frozen=True):

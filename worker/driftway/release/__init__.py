@@ -12,6 +12,7 @@ if report.ok:
 from driftway.model.admin import Change, Policy
 from driftway.release.checking import check, check_histories
 from driftway.release.findings import Coverage, Finding, Report
+from driftway.release.local_replay import LocalReplay, replay_locally
 from driftway.release.lockfile.generating import Wait
 from driftway.release.lockfile.locking import Locked, check_lock, lock
 from driftway.release.patch_applying import AppliedPatches, ManualEdit, apply_patches
@@ -25,6 +26,7 @@ __all__ = [
     "Change",
     "Coverage",
     "Finding",
+    "LocalReplay",
     "Locked",
     "ManualEdit",
     "Patch",
@@ -41,5 +43,6 @@ __all__ = [
     "check_lock",
     "lock",
     "patches",
+    "replay_locally",
     "upgrade",
 ]

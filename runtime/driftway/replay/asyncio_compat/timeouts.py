@@ -9,13 +9,14 @@ from collections.abc import Awaitable
 from types import TracebackType
 from typing import Any, Self
 
+from driftway.replay.commands.timers import timer_purpose
 from driftway.replay.loop.event_loop import Callback, running_loop
 
 
 class Timeout(asyncio.Timeout):  # type: ignore[misc]
     def __init__(self, when: float | None) -> None:
         self._deadline = when
-        self._owner: asyncio.Task[Any] | None = None
+        self.owner: asyncio.Task[Any] | None = None
         self._timer: Callback | None = None
         self._inside = self._expired = False
 
@@ -45,17 +46,18 @@ class Timeout(asyncio.Timeout):  # type: ignore[misc]
             self._timer.cancel()
             self._timer = None
 
+    @timer_purpose("timeout")
     def _expire(self) -> None:
-        assert self._owner is not None
+        assert self.owner is not None
         self._expired, self._timer = True, None
-        self._owner.cancel()
+        self.owner.cancel()
 
     async def __aenter__(self) -> Self:
-        if self._owner is not None:
+        if self.owner is not None:
             raise RuntimeError("This timeout has already been entered.")
-        self._owner, self._inside = asyncio.current_task(), True
-        assert self._owner is not None
-        self._cancels_before = self._owner.cancelling()
+        self.owner, self._inside = asyncio.current_task(), True
+        assert self.owner is not None
+        self._cancels_before = self.owner.cancelling()
         self.reschedule(self._deadline)
         return self
 
@@ -65,12 +67,20 @@ class Timeout(asyncio.Timeout):  # type: ignore[misc]
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._owner is not None
+        assert self.owner is not None
         self._inside = False
         self._stop_timer()
-        only_timed_out = self._expired and self._owner.uncancel() <= self._cancels_before
+        only_timed_out = self._expired and self.owner.uncancel() <= self._cancels_before
         if only_timed_out and isinstance(error, asyncio.CancelledError):
             raise TimeoutError from error
+
+
+class ConditionTimeout(Timeout):  # type: ignore[misc]
+    """The timeout of `wait_condition`."""
+
+    @timer_purpose("condition")
+    def _expire(self) -> None:
+        super()._expire()
 
 
 async def wait_for(fut: Awaitable[Any], timeout: float | None) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Coroutine, Iterable, Iterator
 from contextvars import Context
 from typing import Any, Self
 
+from driftway.replay.commands.timers import timer_purpose
 from driftway.replay.loop.event_loop import Future, running_loop
 
 AnyFuture = asyncio.Future[Any]
@@ -25,12 +26,13 @@ def _error_of(future: AnyFuture) -> BaseException | None:
     return asyncio.CancelledError() if future.cancelled() else future.exception()
 
 
+@timer_purpose("timeout")
 def wake(waiter: AnyFuture) -> None:
     if not waiter.done():
         waiter.set_result(None)
 
 
-class _Gathering(Future):
+class Gathering(Future):
     """The future that `gather` returns."""
 
     __slots__ = ("cancelling", "left", "members", "return_exceptions", "waits_for_all")
@@ -76,7 +78,7 @@ def gather(*awaitables: Awaitable[Any], return_exceptions: bool = False) -> AnyF
     running_loop().note_wait()
     futures = _futures(awaitables)
     members = [futures[id(given)] for given in awaitables]
-    outer = _Gathering(members, len(futures), return_exceptions)
+    outer = Gathering(members, len(futures), return_exceptions)
     member_done, context = outer.member_done, Context()
     for future in futures.values():
         future.add_done_callback(member_done, context=context)
@@ -189,6 +191,7 @@ class AsCompleted:
             if not self._unfinished and self._timer is not None:
                 self._timer.cancel()
 
+    @timer_purpose("timeout")
     def _expire(self) -> None:
         for _ in range(self._unfinished):
             self._finished.put_nowait(None)

@@ -125,7 +125,11 @@ class Steps:
         return step
 
     def schedule(
-        self, activity: Schedulable, args: Sequence[Any], keywords: Mapping[str, Any]
+        self,
+        activity: Schedulable,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        undo: bool = False,
     ) -> Step:
         state, signature, name = self._state, activity.signature, activity.name
         number = state.next_step("An activity")
@@ -148,6 +152,7 @@ class Steps:
                 activity.policy,
                 origin=self._matcher.origin(),
                 stub=activity.stub,
+                undo=undo,
             )
             state.events.append(command)
         return self._open(command, signature.result)
@@ -166,7 +171,7 @@ class Steps:
             self._matcher.check_new(number, call, encoded)
         return encoded
 
-    def start_child(self, call: ChildCall) -> Step:
+    def start_child(self, call: ChildCall, undo: bool) -> Step:
         state, signature, parent = self._state, call.signature, self._state.started
         number = state.next_step("A child workflow")
         arguments = Call(call.name, signature, call.args, {}, call.volatile)
@@ -188,6 +193,7 @@ class Steps:
                 timeout=call.timeout,
                 origin=self._matcher.origin(),
                 given=call.given,
+                undo=undo,
             )
             state.events.append(command)
         return self._open(command, UNTYPED if signature is None else signature.result)

@@ -4,15 +4,31 @@ import math
 from collections.abc import Callable
 from contextvars import Context
 from heapq import heapify, heappop, heappush
-from typing import Any
+from typing import Any, TypeVar
 
 from driftway.model.errors import UsageError
-from driftway.model.events import TimerCancelled, TimerStarted
+from driftway.model.events import TimerCancelled, TimerPurpose, TimerStarted
 from driftway.model.limits import DURATION_SECONDS
 from driftway.replay.commands.journal import Journal
 from driftway.replay.commands.matching import CallMatcher
 from driftway.replay.loop.event_loop import Callback, Loop
 from driftway.replay.state import ExecutionState
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def timer_purpose(purpose: TimerPurpose) -> Callable[[F], F]:
+    """Mark a timer's callback, so that history tells a timeout from a sleep."""
+
+    def mark(callback: F) -> F:
+        vars(callback)["timer_purpose"] = purpose
+        return callback
+
+    return mark
+
+
+def _purpose_of(callback: object) -> TimerPurpose:
+    return getattr(callback, "timer_purpose", "timer")
 
 
 class Timer(Callback):
@@ -31,6 +47,10 @@ class Timer(Callback):
         self.step = step
         self.due = due
         self._on_cancel = on_cancel
+
+    @property
+    def purpose(self) -> TimerPurpose:
+        return _purpose_of(self.fn)
 
     def when(self) -> float:
         return self.due
@@ -72,7 +92,7 @@ class Timers:
             if started.seconds != delay and started.seconds != _length(delay):
                 self._matcher.check_timer(started, _length(delay))
         else:
-            started = TimerStarted(step, _length(delay), self._matcher.origin())
+            started = TimerStarted(step, _length(delay), self._matcher.origin(), _purpose_of(fn))
             state.events.append(started)
         timer = self.open[step] = Timer(callback, step, state.now + started.seconds, self._cancel)
         heappush(self._heap, (timer.due, timer.step))

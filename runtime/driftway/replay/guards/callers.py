@@ -24,7 +24,8 @@ _TRUSTED: Final = tuple(
         *("zoneinfo", "pytz", "dateutil.tz", "dateutil.zoneinfo", "mimetypes", "sysconfig"),
         *("gettext", "locale", "babel.core", "babel.localedata", "pycountry"),
         *("logging", "structlog", "loguru", "warnings", "_py_warnings", "traceback", "linecache"),
-        *("bdb", "pdb", "_pydevd_bundle", "coverage", "weakref"),
+        *("bdb", "pdb", "ipdb", "pudb", "debugpy", "pydevd", "_pydevd_bundle"),
+        *("_pydevd_frame_eval", "_pydevd_sys_monitoring", "coverage", "weakref"),
     )
 )
 _GUARDS: Final = ("driftway.replay.guards.", "driftway.replay.patching.")

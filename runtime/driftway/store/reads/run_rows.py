@@ -101,6 +101,8 @@ class TaskRow(Struct, frozen=True):
     times_out_at: datetime | None
     """When the wait for async completion times out."""
     marker: str
+    progress: str | None
+    """Its last stored heartbeat progress."""
 
 
 COLUMNS = f"""
@@ -139,7 +141,7 @@ SELECT step, name, queue, attempt, crashes,
        {HELD},
        lapses_at IS NOT NULL,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END,
-       marker
+       marker, progress
 FROM driftway.tasks t WHERE key > $1 AND key < $1 || '~' AND generation = $2 ORDER BY step LIMIT $3
 """
 _QUEUED_ACTIVITIES = """

@@ -35,6 +35,10 @@ SELECT contract FROM driftway.contracts WHERE kind = 'workflow' AND name = $1 AN
         WHERE c.kind = 'workflow' AND c.name = $1 AND c.fingerprint = d.fingerprint))
 GROUP BY contract ORDER BY max(loaded_at) DESC
 """
+_IN_USE = """
+SELECT contract FROM driftway.contracts WHERE kind = 'workflow' AND name = $1
+ORDER BY marker = $2 DESC, fingerprint = ANY ($3) DESC, loaded_at DESC LIMIT 1
+"""
 _OF_TASK = """
 SELECT contract FROM driftway.contracts WHERE kind = 'activity' AND name = $1
   AND NOT EXISTS (SELECT FROM driftway.definitions WHERE type = $1)
@@ -73,6 +77,14 @@ async def read(
         )
         for kind, name, fingerprint, marker, first, last, text in rows
     ]
+
+
+async def in_use(
+    database: Database, workflow: str, marker: str, live_fingerprints: Sequence[str]
+) -> Contract | None:
+    """Return the contract that a run with this marker most likely gets, preferring live code."""
+    rows = await database.fetch(_IN_USE, workflow, marker, live_fingerprints)
+    return msgspec.json.decode(rows[0][0], type=Contract) if rows else None
 
 
 async def of_every_build(database: Database, workflow: str) -> list[Contract]:

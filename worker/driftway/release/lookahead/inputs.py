@@ -150,19 +150,8 @@ class Inputs:
         return result, None, doubt
 
     def _started(self, run: Export, start: e.Start) -> e.WorkflowStarted:
-        return e.WorkflowStarted(
-            run.workflow_id,
-            run.run_id,
-            run.type,
-            run.queue,
-            start.args,
-            run.compatibility,
-            run.fingerprint or self._definition.fingerprint,
-            e.SCHEDULING,
-            headers=start.headers,
-            attributes=start.attributes,
-            task=start.task_for(self._definition.activity is not None),
-        )
+        definition = self._definition
+        return run.first_event(start, definition.fingerprint, definition.activity is not None)
 
     def _outcomes(self, execution: Execution) -> Iterator[Move]:
         by_name: dict[tuple[type, str], list[Any]] = {}

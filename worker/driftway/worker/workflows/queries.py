@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import Raw
+from msgspec.json import encode
+from msgspec.structs import replace
 
 from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import UsageError
 from driftway.model.failures import Failure, failure_of
+from driftway.model.stacks import STACK_QUERY
 from driftway.model.status import decode_block
 from driftway.replay import Blocked
 from driftway.routing.messages import QueryRequest, QueryResponse
@@ -24,6 +27,8 @@ from driftway.worker.workflows.watchdog import WATCHDOG
 _MAX_CACHED_RUNS = 200
 _LONGEST_PAUSE = 0.05
 _MAX_RETRIES = 1200
+_MAX_STACK_RETRIES = 45
+"""About a second. A run that is not reading its inbox is just the kind whose stack is wanted."""
 
 
 @dataclass(slots=True)
@@ -144,10 +149,14 @@ class QueryExecutor:
                     while unanswered:
                         self._add(unanswered.pop())
         except Blocked as blocked:
+            for query in unanswered:
+                response = QueryResponse(query.request.id, "blocked", block=blocked.block)
+                if query.request.name == STACK_QUERY:
+                    stack = replace(run.execution.stack(), block=blocked.block, replayed=False)
+                    response = replace(response, result=Raw(encode(stack)))
+                self._reply(query, response)
             run.discard()
             cached[row.id] = None
-            for query in unanswered:
-                self._reply(query, QueryResponse(query.request.id, "blocked", block=blocked.block))
         return True
 
     def _answer(self, run: CachedRun, query: _PendingQuery) -> None:
@@ -155,7 +164,15 @@ class QueryExecutor:
         if query.sent is None:
             query.sent = row.sent
         behind = row.read < query.sent or row.start is not None
-        if behind and row.status == "running":
+        will_catch_up = behind and row.status == "running"
+        if request.name == STACK_QUERY and not (
+            will_catch_up and query.retries < _MAX_STACK_RETRIES
+        ):
+            stack = run.execution.stack()
+            if row.status == "blocked" and row.block is not None:
+                stack = replace(stack, block=self._envelope.show(decode_block, row.block))
+            self._reply(query, QueryResponse(request.id, "result", Raw(encode(stack))))
+        elif will_catch_up:
             self._wake(row.id)
             query.retries += 1
             if query.retries < _MAX_RETRIES:

@@ -5,6 +5,7 @@ holds the GIL.
 """
 
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -20,6 +21,15 @@ _TICKS = 10
 
 class Overrun(BaseException):
     """Raised inside workflow code at the limit. `except Exception` does not catch it."""
+
+
+def _is_debugging() -> bool:
+    """Whether a debugger is attached, and so may hold the code at a breakpoint for any time."""
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID):
+        return True
+    # pdb, ipdb and pudb are built on bdb, and the debuggers of VS Code and PyCharm on pydevd.
+    bdb, tracer = sys.modules.get("bdb"), getattr(sys.gettrace(), "__self__", None)
+    return "pydevd" in sys.modules or (bdb is not None and isinstance(tracer, bdb.Bdb))
 
 
 class _Watchdog(threading.local):
@@ -59,7 +69,7 @@ class _Watchdog(threading.local):
             yield turn
 
     def tick(self, may_raise: bool = True) -> None:
-        self._ticks += 1
+        self._ticks = 0 if _is_debugging() else self._ticks + 1
         if self._watched is not None and self._ticks > _TICKS and may_raise:
             # Fail first, so that the turn is discarded even if the code swallows the exception.
             self._watched.fail(
