@@ -83,6 +83,7 @@ nav:
       - operations.md
       - debugging.md
       - console.md
+      - runbook.md
   - Reference:
       - cli.md
       - reference.md
