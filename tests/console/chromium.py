@@ -74,3 +74,8 @@ def launch_options():
         if not (root / "fonts.conf").exists():
             unpack_debian(root)
     return options_for(root)
+
+
+async def press(page, name, role="link"):
+    async with page.expect_navigation():
+        await page.get_by_role(role, name=name, exact=True).press("Enter")

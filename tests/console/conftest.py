@@ -3,9 +3,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from playwright.async_api import async_playwright, expect
 
+from tests.console.chromium import launch_options
 from tests.console.support import serving
 from tests.space import Space
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
 @pytest.fixture(scope="module")
@@ -27,3 +31,23 @@ def web(served_space):
 async def client(served_space):
     async with served_space.client() as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+async def browser(served_space):
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(args=QUIET, **launch_options())
+
+
+@pytest.fixture
+async def page(browser, web):
+    """A script's error, a dialog or a breach of the content security policy fails the test."""
+    page = await browser.new_page(base_url=str(web.base_url))
+    expect.set_options(timeout=20_000)
+    trouble = []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("dialog", lambda dialog: trouble.append(dialog))
+    page.on("console", lambda line: "Security Policy" in line.text and trouble.append(line.text))
+    yield page
+    await page.close()
+    assert trouble == []

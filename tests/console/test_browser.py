@@ -1,43 +1,17 @@
 import re
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from driftway.release import Rollouts
 from driftway.store.reads import lists
-from tests.console.chromium import launch_options
+from tests.console.chromium import press
 from tests.console.support import MARKUP, TOKEN, serving
 
 pytestmark = pytest.mark.timeout(600)  # The first may have to fetch Chromium.
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 IDS = ["a/b//c/", "/lead", "two words", ".", "..", "../x", "a/./b", "100%", "%2F", "a?b=c#d+e"]
 IDS += ["back\\slash", "заказ/注文/طلب 🌊", MARKUP]
-
-
-@pytest.fixture(scope="module")
-async def browser(served_space):
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(args=QUIET, **launch_options())
-
-
-@pytest.fixture
-async def page(browser, web):
-    """A script's error, a dialog or a breach of the content security policy fails the test."""
-    page = await browser.new_page(base_url=str(web.base_url))
-    expect.set_options(timeout=20_000)
-    trouble = []
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("dialog", lambda dialog: trouble.append(dialog))
-    page.on("console", lambda line: "Security Policy" in line.text and trouble.append(line.text))
-    yield page
-    await page.close()
-    assert trouble == []
-
-
-async def press(page, name, role="link"):
-    async with page.expect_navigation():
-        await page.get_by_role(role, name=name, exact=True).press("Enter")
 
 
 async def test_an_operator_finds_a_run_sees_its_drift_signals_it_and_promotes(

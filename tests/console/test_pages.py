@@ -187,7 +187,7 @@ async def test_overview_versions_and_waves_count_what_is_there(space):
             async def shows(address, *texts):
                 await until(lambda: all(t in Page(web.get(address)).text for t in texts), texts)
 
-            await shows("/", "4 runs and activities waiting", "the oldest for 10 min", "4 started")
+            await shows("/", "No live worker can take Approval", runs[0].id, "4 started")
             await shows("/versions", "-1 or no marker: 3 runs", "Version 2: 1 run", "fraud-check")
             assert "No live worker" in Page(act(web, "promote", marker="new"), 409).text
             act(web, "ramp", marker="new", percent=" 12.5% ", force="on")

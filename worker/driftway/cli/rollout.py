@@ -83,6 +83,9 @@ def ramp(
     percent: Annotated[str, Argument(metavar="PERCENT", help="From 0 to 100.")],
     queue: Queues = None,
     force: Force = False,
+    replace_ramp: Annotated[
+        bool, Option("--replace-ramp", help="End another build's ramp, if there is one.")
+    ] = False,
     operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
@@ -91,7 +94,10 @@ def ramp(
         share = float(percent.strip().removesuffix("%"))
     except ValueError:
         raise UsageError(f"The share is {percent!r}. Give a percentage from 0 to 100.") from None
-    changed = _with_rollouts(operator, lambda r: r.ramp(marker, share, queues=queue, force=force))
+    changed = _with_rollouts(
+        operator,
+        lambda r: r.ramp(marker, share, queues=queue, force=force, replace_ramp=replace_ramp),
+    )
     _show(changed, as_json)
 
 

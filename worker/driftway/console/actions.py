@@ -72,7 +72,10 @@ async def _promote(rollouts: Rollouts, form: Values) -> None:
 
 async def _ramp(rollouts: Rollouts, form: Values) -> None:
     await rollouts.ramp(
-        form.get("marker", ""), forms.percentage(form, "percent"), **_rollout_options(form)
+        form.get("marker", ""),
+        forms.percentage(form, "percent"),
+        replace_ramp=form.get("replace_ramp") == "on",
+        **_rollout_options(form),
     )
 
 
@@ -156,7 +159,13 @@ ON_ROLLOUTS: Final = {
     "ramp": Action(
         "Ramp",
         "Give a share of new runs this marker. Open runs keep theirs.",
-        (_MARKER, FormField("percent", "Percent", "From 0 to 100.", required=True), _QUEUE, _FORCE),
+        (
+            _MARKER,
+            FormField("percent", "Percent", "From 0 to 100.", required=True),
+            _QUEUE,
+            _FORCE,
+            FormField("replace_ramp", "Replace another marker's ramp", kind="checkbox"),
+        ),
         _ramp,
         "The share was changed.",
     ),

@@ -12,11 +12,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from driftway.console.live import TAB_HEADER
 from driftway.console.middleware import SIGN_IN, SIGN_OUT, Guard, sign_in, sign_out
 from driftway.console.pages import PAGES
 from driftway.console.pages.actions import status_of
 from driftway.console.rendering import STATIC, templates
-from driftway.console.site import Site
+from driftway.console.site import Page, Site
 from driftway.model.errors import DriftwayError
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -28,6 +29,13 @@ async def _static(body: bytes, type: str, request: Request) -> Response:
     return Response(body, media_type=type, headers=_FOR_A_YEAR)
 
 
+async def _show(site: Site, page: Page, request: Request) -> Response:
+    if request.method != "GET" or (tab := request.headers.get(TAB_HEADER)) is None:
+        return await page.show(site, request)
+    state = await page.state(site, request) if page.state else None
+    return await site.live_pages.refresh(tab, state, partial(page.show, site, request))
+
+
 def application(site: Site) -> ASGIApp:
     async def error_page(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -37,10 +45,11 @@ def application(site: Site) -> ASGIApp:
         else:
             status, message = 500, "The console had an internal error. Its log has the traceback."
         title = HTTPStatus(status).phrase.capitalize()
-        return site.render("error.html", status, title=title, message=message)
+        live = status == 503 and request.method == "GET"  # It gives way to the page by itself.
+        return site.render("error.html", status, title=title, message=message, live=live)
 
     templates()
-    routes = [Route(p.path, partial(p.show, site), methods=p.methods, name=p.path) for p in PAGES]
+    routes = [Route(p.path, partial(_show, site, p), methods=p.methods, name=p.path) for p in PAGES]
     routes.append(Route(SIGN_IN, sign_in, methods=("GET", "POST")))
     routes.append(Route(SIGN_OUT, sign_out, methods=("POST",)))
     for file in STATIC.iterdir():

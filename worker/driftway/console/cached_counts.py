@@ -14,9 +14,9 @@ WAIT_SECONDS = 0.08
 """How long a page waits for a count before it shows the previous result."""
 _RETRY_WAIT_SECONDS = 3.0
 """The wait after a count has failed. It is longer, so that a mended fault is not shown again."""
-# After a count, pause for this many times its duration. That bounds the load on Postgres, however
-# often pages are loaded.
-_PAUSE_FACTOR = 20
+PAUSE_FACTOR = 20
+"""After a count, pause for this many times its duration. That bounds the load on Postgres, however
+often pages are loaded."""
 
 
 class CountResult(Struct, Generic[T], frozen=True):
@@ -41,12 +41,14 @@ class CachedCount(Generic[T]):
         self._at: datetime | None = None
         self._error: Exception | None = None
         self._last_duration = 0.0
-        self._next_count_at = 0.0
+        self._usual_duration = 0.0
+        self._ended_at = 0.0
         self._stale = False
         self._task: asyncio.Task[None] | None = None
 
-    async def read(self) -> CountResult[T]:
-        if self._task is None and (self._stale or time.monotonic() >= self._next_count_at):
+    async def read(self, pause_factor: float = PAUSE_FACTOR) -> CountResult[T]:
+        due_at = self._ended_at + self._usual_duration * pause_factor
+        if self._task is None and (self._stale or time.monotonic() >= due_at):
             self._task = asyncio.create_task(self._refresh())
         if self._task is not None and self._last_duration < WAIT_SECONDS:
             patience = WAIT_SECONDS if self._error is None else _RETRY_WAIT_SECONDS
@@ -72,9 +74,11 @@ class CachedCount(Generic[T]):
                     self._stale = False
                     at, started = datetime.now(UTC), time.monotonic()
                     self._value, self._at, self._error = await self._count(), at, None
-                    self._last_duration = time.monotonic() - started
-                self._next_count_at = time.monotonic() + self._last_duration * _PAUSE_FACTOR
+                    self._ended_at = time.monotonic()
+                    # The quicker of two, so that one stall does not freeze the count for minutes.
+                    self._usual_duration = min(self._last_duration, self._ended_at - started)
+                    self._last_duration = self._ended_at - started
         except Exception as error:
-            self._error, self._last_duration = error, 0.0
+            self._error, self._last_duration, self._usual_duration = error, 0.0, 0.0
         finally:
             self._task = None

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -39,12 +40,16 @@ def relative(moment: datetime) -> str:
     seconds = (moment - datetime.now(UTC)).total_seconds()
     if abs(seconds) < 1:
         return "just now"
-    span = " ".join(duration(round(abs(seconds))).split()[:2])
+    span = duration(round(abs(seconds)))
     return f"in {span}" if seconds > 0 else f"{span} ago"
 
 
 def stamp(moment: datetime, precision: str = "seconds") -> str:
     return moment.isoformat(" ", precision).removesuffix("+00:00")
+
+
+def local_stamp(moment: datetime, zone: str) -> str:
+    return f"{moment.astimezone(ZoneInfo(zone)):%a %Y-%m-%d %H:%M:%S %Z}"
 
 
 def payload(value: object, *, whole: bool = False) -> str:
@@ -78,6 +83,7 @@ def templates() -> Environment:
         duration=duration,
         relative=relative,
         stamp=stamp,
+        local_stamp=local_stamp,
         payload=payload,
         plural=plural,
         number="{:,}".format,

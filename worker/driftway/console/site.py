@@ -9,12 +9,17 @@ from starlette.responses import Response
 
 from driftway.client import Client, WorkerStatus
 from driftway.console.access import Access
-from driftway.console.cached_counts import CachedCount, CountResult
+from driftway.console.cached_counts import PAUSE_FACTOR, CachedCount, CountResult
+from driftway.console.live import REFRESHING, LivePages
 from driftway.console.rendering import render
 from driftway.console.visitor import VISITOR
 from driftway.model.config.settings import Settings
+from driftway.monitoring.doctor import Diagnosis, examine_redis
 
 T = TypeVar("T")
+
+LIVE_PAUSE_FACTOR = 60
+"""For pages that refresh themselves, all counts together take one part in this many of the time."""
 
 
 class Page(NamedTuple):
@@ -27,6 +32,8 @@ class Page(NamedTuple):
     icon: str = ""
     """The SVG path of a 24 by 24 line icon."""
     methods: Sequence[str] = ("GET",)
+    state: Callable[["Site", Request], Awaitable[Hashable]] | None = None
+    """A cheap read. When its result changes, a live page is refreshed without the usual pause."""
 
 
 class Site:
@@ -50,6 +57,9 @@ class Site:
         """Set from any thread. The server waits for open responses, so live ones must end."""
         self._one_count_at_a_time = asyncio.Lock()
         self._counts: dict[Hashable, CachedCount[Any]] = {}
+        # It has its own lock, so that a Redis that does not answer delays no count.
+        self._redis = CachedCount(lambda: examine_redis(settings), asyncio.Lock())
+        self.live_pages = LivePages()
 
     @property
     def operator(self) -> str:
@@ -64,7 +74,12 @@ class Site:
         if (key := (count, *args)) not in self._counts:
             lock = self._one_count_at_a_time
             self._counts[key] = CachedCount(lambda: count(self._counting_client, *args), lock)
-        return await self._counts[key].read()
+        factor = LIVE_PAUSE_FACTOR * len(self._counts) if REFRESHING.get() else PAUSE_FACTOR
+        return await self._counts[key].read(factor)
+
+    async def redis_findings(self) -> CountResult[list[Diagnosis]]:
+        """Return what `dw doctor` finds about Redis, without waiting for one that is silent."""
+        return await self._redis.read(pause_factor=1)
 
     async def live_workers(self) -> list[WorkerStatus]:
         """Return the workers that take work, the newest first."""
@@ -84,7 +99,7 @@ class Site:
         return render(template, status, site=self, visitor=VISITOR.get(None), **context)
 
     async def close(self) -> None:
-        for count in self._counts.values():
+        for count in (*self._counts.values(), self._redis):
             await count.close()
         await self._counting_client.close()
         await self.client.close()

@@ -5,6 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from driftway.client import Client
+from driftway.client.client import connector_of
+from driftway.client.filters import NONE, Filters
 from driftway.model.config.settings import Settings, address_of
 from driftway.model.errors import SchemaError, UnavailableError
 from driftway.routing.connection import RedisConnection, RedisServer
@@ -12,12 +15,15 @@ from driftway.routing.queue_status import QueueStatus, queue_statuses
 from driftway.store import schema
 from driftway.store.database import Database
 from driftway.store.reads import demand, health
+from driftway.store.writes import rollouts, schedules, workers
+from driftway.store.writes.workers import WorkerInfo
 
 Verdict = Literal["ok", "warning", "problem", "unreachable"]
 
 _USAGE_WARNING_RATIO = 0.8
 _LONG_TRANSACTION_SECONDS = 600
 _OLD_BACKLOG_SECONDS = 60
+_SCHEDULES_NAMED = 5
 _RISKS_IF_OFF = {
     "fsync": "A power cut can corrupt the database.",
     "synchronous_commit": "A crash can lose turns and messages that were acknowledged.",
@@ -33,6 +39,10 @@ class Diagnosis(Struct, frozen=True):
     status: Verdict
     detail: str
     cure: str | None = None
+    runs: Filters | None = None
+    """The filters that list the runs which it concerns."""
+    schedules: list[str] = []
+    """The names of the schedules which it concerns, or of the first few."""
 
 
 def _diagnose(
@@ -43,52 +53,69 @@ def _diagnose(
 
 async def examine(settings: Settings) -> list[Diagnosis]:
     """Check Postgres, the schema, the workers, the queues and Redis."""
+    database = Database(settings, retry_seconds=0, connections=1)
+    try:
+        findings = await _collect("postgres", _check_postgres(database, settings))
+    finally:
+        await database.close()
+    return findings + await examine_redis(settings)
+
+
+async def examine_postgres(client: Client) -> list[Diagnosis]:
+    """Make the checks that need Postgres, on connections that stay open for the next time."""
+    database = await connector_of(client).database()
+    return [finding async for finding in _check_postgres(database, client.settings)]
+
+
+async def examine_redis(settings: Settings) -> list[Diagnosis]:
+    return await _collect("redis", _check_redis(settings))
+
+
+async def _collect(server: str, checks: AsyncIterator[Diagnosis]) -> list[Diagnosis]:
     findings = []
-    for name, checks in (("postgres", _check_postgres), ("redis", _check_redis)):
-        try:
-            async for finding in checks(settings):
-                findings.append(finding)
-        except UnavailableError as error:
-            detail, _, cure = str(error).rpartition(". ")
-            findings.append(Diagnosis(name, "unreachable", f"{detail}.", cure))
+    try:
+        async for finding in checks:
+            findings.append(finding)
+    except UnavailableError as error:
+        detail, _, cure = str(error).rpartition(". ")
+        findings.append(Diagnosis(server, "unreachable", f"{detail}.", cure))
     return findings
 
 
-async def _check_postgres(settings: Settings) -> AsyncIterator[Diagnosis]:
-    database = Database(settings, retry_seconds=0, connections=1)
+async def _check_postgres(database: Database, settings: Settings) -> AsyncIterator[Diagnosis]:
+    server = await health.server(database)
+    for finding in _check_server(server, address_of(settings.database_url)):
+        yield finding
+    if names := await health.unsuitable_defaults(database):
+        yield Diagnosis(
+            "defaults",
+            "warning",
+            f"Behind this pooler, each statement must override {', '.join(names)}. That is "
+            "slower, and a timeout can still stop a migration's index build.",
+            "With ALTER ROLE, give Driftway's role Postgres's own defaults for these.",
+        )
+    if server.read_only and not server.standby:
+        cure = "Turn off default_transaction_read_only, and check that the disk is not full."
+        yield Diagnosis("writes", "problem", "The database is read-only.", cure)
+        return
     try:
-        server = await health.server(database)
-        for finding in _check_server(server, address_of(settings.database_url)):
+        await schema.check(database)
+    except SchemaError as error:
+        detail, _, cure = str(error).rpartition(". ")
+        yield Diagnosis("schema", "problem", f"{detail}.", cure)
+        return
+    version = await schema.stored_version(database)
+    yield Diagnosis("schema", "ok", f"{settings.namespace} is at version {version}.")
+    live = await workers.live(database)
+    detail = f"{len(live):,} live." if live else "No worker is live."
+    yield _diagnose("workers", bool(live), detail, "Run `dw worker APP`.", "warning")
+    async for finding in _check_new_runs(database, live):
+        yield finding
+    async for finding in _check_activities(database):
+        yield finding
+    for status in await queue_statuses(database, demand.COUNT_LIMIT):
+        for finding in _check_queue(status):
             yield finding
-        if names := await health.unsuitable_defaults(database):
-            yield Diagnosis(
-                "defaults",
-                "warning",
-                f"Behind this pooler, each statement must override {', '.join(names)}. That is "
-                "slower, and a timeout can still stop a migration's index build.",
-                "With ALTER ROLE, give Driftway's role Postgres's own defaults for these.",
-            )
-        if server.read_only and not server.standby:
-            cure = "Turn off default_transaction_read_only, and check that the disk is not full."
-            yield Diagnosis("writes", "problem", "The database is read-only.", cure)
-            return
-        try:
-            await schema.check(database)
-        except SchemaError as error:
-            detail, _, cure = str(error).rpartition(". ")
-            yield Diagnosis("schema", "problem", f"{detail}.", cure)
-            return
-        version = await schema.stored_version(database)
-        yield Diagnosis("schema", "ok", f"{settings.namespace} is at version {version}.")
-        live = sum(worker.state == "live" for worker in await health.workers(database))
-        yield _diagnose("workers", live > 0, f"{live:,} live.", "Run `dw worker APP`.", "warning")
-        async for finding in _check_activities(database):
-            yield finding
-        for status in await queue_statuses(database, demand.COUNT_LIMIT):
-            for finding in _check_queue(status):
-                yield finding
-    finally:
-        await database.close()
 
 
 def _check_server(server: health.ServerInfo, address: str) -> Iterator[Diagnosis]:
@@ -120,6 +147,30 @@ def _check_server(server: health.ServerInfo, address: str) -> Iterator[Diagnosis
     )
 
 
+async def _check_new_runs(database: Database, live: list[WorkerInfo]) -> AsyncIterator[Diagnosis]:
+    """Find what keeps runs from starting, before any open run shows it."""
+    for policy in await rollouts.policies(database):
+        for marker in (policy.current if policy.percent < 100 else None, policy.ramp):
+            if marker and not any(worker.serves(policy.queue, marker) for worker in live):
+                yield Diagnosis(
+                    "rollouts",
+                    "warning",
+                    f"New runs on the queue {policy.queue} get the marker {marker}, which no live "
+                    "worker serves there.",
+                    "Start that build's workers, or run `dw rollout:rollback`.",
+                )
+    patience = _OLD_BACKLOG_SECONDS if live else 0
+    late = [
+        row.name
+        for row in await schedules.due(database, ())
+        if row.due_at and (row.now - row.due_at).total_seconds() >= patience
+    ][:_SCHEDULES_NAMED]
+    if late:
+        detail = f"Ticks are overdue, as for {', '.join(late)}."
+        cure = "Start a worker. Any worker starts the runs of schedules."
+        yield Diagnosis("schedules", "warning", detail, cure, schedules=late)
+
+
 async def _check_activities(database: Database) -> AsyncIterator[Diagnosis]:
     for worker, names in await health.hung_activities(database):
         yield Diagnosis(
@@ -134,6 +185,7 @@ async def _check_activities(database: Database) -> AsyncIterator[Diagnosis]:
             "problem",
             f"Tasks of {name} that keep crashing workers: {count:,}, as in the run {workflow_id}.",
             "Deploy a fix, or try again with `dw workflow:repair`.",
+            {"activity": name, "activity_state": "set aside"},
         )
 
 
@@ -141,6 +193,7 @@ def _check_queue(status: QueueStatus) -> Iterator[Diagnosis]:
     where = f"the queue {status.queue}, " + (
         f"marker {status.marker}" if status.marker else "no marker"
     )
+    here = Filters(queue=status.queue, compatibility=status.marker or NONE)
     if status.unserved_names:
         marker_setting = (
             f" and DW_V2_CURRENT_COMPATIBILITY={status.marker}" if status.marker else ""
@@ -155,10 +208,12 @@ def _check_queue(status: QueueStatus) -> Iterator[Diagnosis]:
             f"No live worker can take {', '.join(status.unserved_names)} on {where}. {waiting}",
             f"Start a worker that has this code, with --queue {status.queue}"
             f"{marker_setting}.{upgrade_hint}",
+            {**here, "unserved": True, "backlog": bool(status.unserved)},
         )
     elif status.age >= _OLD_BACKLOG_SECONDS:
         detail = f"Work has waited for {status.age:,.0f} s on {where}."
-        yield Diagnosis("backlog", "warning", detail, "Add workers or slots for this queue.")
+        cure = "Add workers or slots for this queue."
+        yield Diagnosis("backlog", "warning", detail, cure, {**here, "backlog": True})
     else:
         yield Diagnosis("markers", "ok", f"Workers on {where}: {status.workers:,}.")
     if status.blocked:
@@ -167,6 +222,7 @@ def _check_queue(status: QueueStatus) -> Iterator[Diagnosis]:
             "problem",
             f"{status.blocked:,} on {where}.",
             "Find them with `dw workflow:list --status blocked`; `dw workflow:describe` says why.",
+            {**here, "status": "blocked"},
         )
 
 

@@ -103,12 +103,19 @@ class Rollouts:
         return await self._change("promote", promoted, queues, _queues_serving(marker), force)
 
     async def ramp(
-        self, marker: str, percent: float, *, queues: Queues = None, force: bool = False
+        self,
+        marker: str,
+        percent: float,
+        *,
+        queues: Queues = None,
+        force: bool = False,
+        replace_ramp: bool = False,
     ) -> list[Policy]:
         """Send a percentage of new runs to this build.
 
         The choice depends on the workflow id, so an id that is chosen at 10% is also chosen at 20%.
         On a queue with no policy yet, the rest go to the one other build that is live there.
+        A queue has one ramp at a time, so another build's is ended only with `replace_ramp`.
         """
         marker = check_marker(marker)
         if not 0 <= percent <= 100:
@@ -119,6 +126,11 @@ class Rollouts:
                 raise RefusedError(
                     f"{marker} already gets all new runs on the queue {old.queue}. "
                     "To give it fewer, roll back first."
+                )
+            if old.ramp not in (None, marker) and not replace_ramp:
+                raise RefusedError(
+                    f"On the queue {old.queue}, {describe_policy(old)}. Ramping {marker} would end "
+                    "that ramp. Roll it back first, or ask to replace the ramp."
                 )
             return replace(old, ramp=marker if percent else None, percent=float(percent))
 

@@ -32,6 +32,8 @@ class Wave(Struct, frozen=True, kw_only=True):
     workers: int
     """The number of live workers that serve it, as their own build or as one that they support."""
     open: int
+    activities: int
+    """The number of unfinished activities on this queue, whichever queue their runs are on."""
     blocked: int
     unserved: int
     """The number of open runs and activities that no live worker can take."""
@@ -100,6 +102,7 @@ async def waves(database: Database) -> list[Wave]:
                 share=_share(policies.get(queue), marker),
                 workers=len(serving),
                 open=sum(load.open for load in here if load.workflow),
+                activities=sum(load.open for load in here if load.activity),
                 blocked=sum(load.blocked for load in here),
                 unserved=sum(
                     load.open

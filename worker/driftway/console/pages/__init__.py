@@ -24,7 +24,7 @@ PAGES: Final = (
     Page("/versions", versions.show, "Versions", "M7 3v18M7 16c0-5 10-2 10-8V4M14 7l3-3 3 3"),
     Page("/rollouts", rollouts.show, "Rollouts", "M3 9c6-8 12 8 18 0M3 16c6-8 12 8 18 0"),
     Page("/workers", workers.show, "Workers", "M4 4h16v6H4zM4 14h16v6H4zM8 7h.5M8 17h.5"),
-    Page("/runs/{id:path}", run.show),
+    Page("/runs/{id:path}", run.show, state=run.status),
     Page("/schedule", schedules.show_one),
     Page("/actions/batch/{name}", batches.show, methods=("GET", "POST")),
     Page("/stream", run.show_stream),

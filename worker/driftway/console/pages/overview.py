@@ -1,20 +1,25 @@
 """The overview page: what needs attention, and how many runs start and close."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from driftway.client import Client
+from driftway.client import Client, RunSummary
 from driftway.console import forms
 from driftway.console.drawing import Chart, chart_of
+from driftway.console.links import link
 from driftway.console.pages.rollouts import count_rollouts
+from driftway.console.pages.runs import SEARCH_SECONDS
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
+from driftway.monitoring.doctor import Diagnosis, examine_postgres
 
-_OLD_BACKLOG_SECONDS = 60
-_BLOCKED_SHOWN = 5
+_RUNS_NAMED = 5
+_FINDINGS_WITH_RUNS = 10
+"""Later findings only link to their runs, because each search may take as long as a page."""
 _LATEST_SHOWN = 8
 
 
@@ -32,6 +37,34 @@ _PERIODS = {
 }
 
 
+class Finding(NamedTuple):
+    """Something that `dw doctor` reports, with a link to its runs and the newest few of them."""
+
+    diagnosis: Diagnosis
+    address: str | None = None
+    runs: Sequence[RunSummary] = ()
+    more: bool = False
+
+
+async def _examine(client: Client) -> list[Finding]:
+    faults = [each for each in await examine_postgres(client) if each.status != "ok"]
+    findings = []
+    for n, fault in enumerate(sorted(faults, key=lambda each: each.status == "warning")):
+        finding = Finding(fault)
+        if fault.runs:
+            query = {name: "yes" if v is True else v for name, v in fault.runs.items() if v}
+            finding = Finding(fault, link("/runs", **query))
+            if n < _FINDINGS_WITH_RUNS:
+                found = await client.admin.search(
+                    limit=_RUNS_NAMED, within=SEARCH_SECONDS, **fault.runs
+                )
+                # Only ticks may be waiting, and then there is no run to lead to.
+                address = finding.address if found.runs or found.next else None
+                finding = Finding(fault, address, found.runs, found.next is not None)
+        findings.append(finding)
+    return findings
+
+
 async def _count_traffic(client: Client, period: Period) -> Chart:
     return chart_of(await client.admin.traffic(period.step, period.intervals))
 
@@ -40,21 +73,24 @@ async def show(site: Site, request: Request) -> Response:
     chosen = (forms.text(request.query_params, "period") or "24h").lower()
     if chosen not in _PERIODS:
         raise UsageError(f"There is no period {chosen!r:.60}. Use one of: {', '.join(_PERIODS)}.")
-    rollout_rows, traffic, live, blocked, latest = await asyncio.gather(
+    examined, redis, rollout_rows, traffic, live, latest = await asyncio.gather(
+        site.cached(_examine),
+        site.redis_findings(),
         site.cached(count_rollouts),
         site.cached(_count_traffic, _PERIODS[chosen]),
         site.live_workers(),
-        site.client.admin.search(status="blocked", limit=_BLOCKED_SHOWN, within=0),
         site.client.list(limit=_LATEST_SHOWN),
     )
     return site.render(
         "overview.html",
         rollout_rows=rollout_rows,
-        overdue=[s for s in rollout_rows.value or () if s.waited >= _OLD_BACKLOG_SECONDS],
+        findings=[Finding(each) for each in redis.value or () if each.status != "ok"]
+        + (examined.value or []),
+        examined=examined,
+        checked=all(result.value is not None for result in (examined, redis, rollout_rows)),
         traffic=traffic,
         periods=_PERIODS,
         chosen=chosen,
         workers=len(live),
-        blocked=blocked.runs,
         latest=latest,
     )

@@ -49,6 +49,7 @@ async def show(site: Site, request: Request) -> Response:
         rollout_rows=rollout_rows,
         policies={policy.queue: describe_policy(policy) for policy in policies},
         last_changes={policy.queue: policy.change for policy in policies},
+        promoted={(policy.queue, policy.current) for policy in policies},
         log=log,
         done=confirmation(request),
     )

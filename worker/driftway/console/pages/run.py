@@ -92,6 +92,13 @@ async def show(site: Site, request: Request) -> Response:
     )
 
 
+async def status(site: Site, request: Request) -> tuple[str, str]:
+    """Return which run the page shows, and its status."""
+    run_id = forms.text(request.query_params, "run")
+    run = (await site.client.admin.snapshot(request.path_params["id"], run_id)).summary
+    return run.run_id, run.status
+
+
 async def show_event(site: Site, request: Request) -> Response:
     """Return the whole stored JSON of one event."""
     query = request.query_params

@@ -31,6 +31,7 @@ class FilterField(NamedTuple):
 FILTERS: Final = (
     FilterField("id_prefix", "Id begins with"),
     FilterField("status", "Status", choices=STATUSES),
+    FilterField("open", "Only open", forms.flag, ("yes",)),
     FilterField("type", "Type"),
     FilterField("queue", "Queue"),
     FilterField("compatibility", "Marker"),
@@ -39,7 +40,6 @@ FILTERS: Final = (
     FilterField(
         "attributes", "Attributes", lambda *field: parse_attribute_filter(forms.listed(*field))
     ),
-    FilterField("open", "Only open", forms.flag, ("yes",)),
     FilterField("fingerprint", "Fingerprint", rare=True),
     FilterField("started_after", "Started after", forms.moment, rare=True),
     FilterField("activity", "Unfinished activity", rare=True),

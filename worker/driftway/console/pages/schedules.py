@@ -30,7 +30,10 @@ async def show(site: Site, request: Request) -> Response:
 async def show_one(site: Site, request: Request) -> Response:
     schedule = await site.client.schedules.describe(request.query_params.get("name", ""))
     found = await site.client.admin.search(
-        attributes={SCHEDULE: schedule.name}, limit=_RUNS_SHOWN, within=SEARCH_SECONDS
+        attributes={SCHEDULE: schedule.name},
+        started_after=schedule.created_at,  # A deleted schedule may have had the same name.
+        limit=_RUNS_SHOWN,
+        within=SEARCH_SECONDS,
     )
     return site.render(
         "schedule.html",

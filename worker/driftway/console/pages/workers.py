@@ -6,13 +6,16 @@ from collections import Counter
 from starlette.requests import Request
 from starlette.responses import Response
 
+from driftway.client import Client
 from driftway.console.pages.rollouts import RolloutRow, count_rollouts
 from driftway.console.site import Site
 from driftway.model.names import in_words
 
 
 async def show(site: Site, request: Request) -> Response:
-    rollout_rows, live = await asyncio.gather(site.cached(count_rollouts), site.live_workers())
+    rollout_rows, limits, live = await asyncio.gather(
+        site.cached(count_rollouts), site.cached(Client.limits), site.live_workers()
+    )
     serving = Counter(queue for worker in live for queue in worker.queues)
     queues: dict[str, list[RolloutRow]] = {queue: [] for queue in serving}
     for row in rollout_rows.value or ():
@@ -23,6 +26,7 @@ async def show(site: Site, request: Request) -> Response:
         queues=sorted(queues.items()),
         serving=serving,
         workers=live,
-        limits=await site.client.limits(),
+        counted_limits=limits,
+        limits=limits.value or [],
         in_words=in_words,
     )

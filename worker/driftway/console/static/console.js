@@ -17,15 +17,68 @@ async function load(address, selector) {
   return page.querySelector(selector);
 }
 
-// Slow counts finish after the page has loaded. Refresh the content until they have.
-async function awaitCounts() {
-  while (document.querySelector("[data-counting]")) {
-    await new Promise((wake) => setTimeout(wake, 700));
-    const fresh = await load(location.href, "main");
-    if (!fresh) return location.reload();
-    const focused = document.activeElement.getAttribute("href");
-    document.querySelector("main").replaceWith(fresh);
-    if (focused) fresh.querySelector(`[href="${CSS.escape(focused)}"]`)?.focus();
+// Make `old` look like `fresh` with the fewest changes, so that focus, scroll positions, opened
+// details and what has been typed all stay as they are.
+function morph(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (!(old instanceof Element)) return void (old.nodeValue = fresh.nodeValue);
+  if (old.matches("input, textarea, select")) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  // A link's address is part of its key, so that a focused button never becomes another action.
+  const key = (node) => [node.nodeName, node.id, node.getAttribute?.("href"), node.classList?.[0]].join();
+  const unused = [...old.childNodes];
+  const wanted = [...fresh.childNodes].map((node) => {
+    const at = unused.findIndex((each) => key(each) === key(node));
+    if (at < 0) return node;
+    const [kept] = unused.splice(at, 1);
+    morph(kept, node);
+    return kept;
+  });
+  for (const node of unused) node.remove();
+  // Moving an element would take its focus, so the other nodes move around the one that has it.
+  const focused = wanted.findIndex((node) => node.contains(document.activeElement));
+  if (focused >= 0) {
+    const inOrder = wanted.filter((node) => node.parentNode === old).every((node, at) => node === old.childNodes[at]);
+    if (!inOrder) {
+      wanted[focused].before(...wanted.slice(0, focused));
+      return wanted[focused].after(...wanted.slice(focused + 1));
+    }
+  }
+  wanted.forEach((node, at) => node === old.childNodes[at] || old.insertBefore(node, old.childNodes[at] ?? null));
+}
+
+// Refresh the page if the server says that it is due. Return why that failed, if it did.
+async function refresh(tab) {
+  const options = { headers: { "driftway-tab": tab }, signal: AbortSignal.timeout(15_000) };
+  try {
+    const response = await fetch(location.href, options);
+    if (response.status === 204) return "";
+    if (response.status === 401) return "Your sign-in has ended. Reload to sign in.";
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (!response.ok) return page.querySelector("main [role=alert]").textContent;
+    morph(document.getElementById("main"), page.getElementById("main"));
+    document.title = page.title;
+    return "";
+  } catch {
+    return "The console does not answer.";
+  }
+}
+
+async function stayLive() {
+  const tab = Math.random().toString(36).slice(2);
+  const stale = document.getElementById("stale");
+  while (document.querySelector("[data-live]")) {
+    const soon = document.querySelector("[data-counting]");
+    await new Promise((wake) => setTimeout(wake, soon ? 700 : 2000));
+    if (document.hidden) continue;
+    const problem = await refresh(tab);
+    stale.hidden = !problem;
+    stale.textContent = problem && `This page is not updating. ${problem}`;
   }
 }
 
@@ -158,7 +211,7 @@ addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme")?.addEventListener("click", switchTheme);
   openLinkedEvent();
   restoreForm();
-  awaitCounts();
+  stayLive();
   finishSearch();
   document.querySelectorAll("#stream").forEach(followStream);
 });
