@@ -35,7 +35,7 @@ def fetched(spec):
     return prefix / "bin"
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -75,7 +75,7 @@ class Site:
         await admin.execute(f"CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'")
         await admin.execute("GRANT CREATE ON DATABASE postgres TO app")
         await admin.close()
-        self.database_port, redis_port = _free_port(), _free_port()
+        self.database_port, redis_port = free_port(), free_port()
         servers.postgres.settings = {
             "listen_addresses": "127.0.0.1",
             "port": str(self.database_port),
@@ -108,7 +108,7 @@ class Site:
         """Put PgBouncer in transaction mode in front, with fewer connections than callers."""
         program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
         assert program, "PgBouncer is not installed. On Debian: apt-get install pgbouncer"
-        port, log = _free_port(), self.keeper.scratch / "pgbouncer.log"
+        port, log = free_port(), self.keeper.scratch / "pgbouncer.log"
         users = self.write("users", f'"app" "{PASSWORD}"\n')
         lines = [
             "[databases]",
