@@ -5,6 +5,7 @@ import asyncio
 import html
 import os
 import re
+import secrets
 import statistics
 import subprocess
 import sys
@@ -20,11 +21,14 @@ import uvloop
 from msgspec import Raw
 
 from benchmarks.worker_setup import check_targets
+from driftway.console.live import TAB_HEADER
 from driftway.devserver import LocalServers
 from driftway.model import events as e
 from driftway.model.ids import new_id, task_key
 
 TARGET_MS = 200
+LIVE_PAGES = 20
+TARGET_LIVE_PERCENT = 5
 MIXES = {"mixed": 30, "sleeping": 100}
 """The percentage of runs that are open."""
 
@@ -55,13 +59,25 @@ _FLEET = """
 INSERT INTO driftway.workers
     (id, expires_at, name, code, marker, markers, queues, workflows, fingerprints, activities)
 SELECT gen_random_uuid(), now() + '1 day', 'worker-' || n, '', 'build-2', '{"",build-1,build-2}',
-       ARRAY['queue-' || n % 3], '{Type0,Type1}', '{a,b}', '{step}' FROM generate_series(1, 100) n;
+       ARRAY['queue-' || n % 3, 'paused'], '{Type0,Type1}', '{a,b}', '{step}'
+FROM generate_series(1, 100) n;
 INSERT INTO driftway.rollouts
 SELECT 'queue-' || n, 'build-2', NULL, 0, '{build-1}', now() - interval '3 days'
 FROM generate_series(0, 2) n;
 INSERT INTO driftway.definitions (type, fingerprint, change_points)
 SELECT 'Type' || t, 'sha256:' || repeat(md5(n::text), 2), '{}'
 FROM generate_series(0, 6) t, generate_series(0, 99) n
+"""
+# A tenth of the open runs wait for an activity. A few of those are held, or have failed.
+_TASKS = """
+INSERT INTO driftway.tasks
+    (run_id, due_at, generation, step, key, queue, marker, name, call, failure)
+SELECT id, now() + CASE WHEN n % 1000 = 0 THEN interval '0' ELSE '1 day' END, 0, 1, id || '.1',
+       CASE WHEN n % 1000 = 0 THEN 'paused' ELSE queue END, marker, 'step', '',
+       CASE WHEN n % 997 = 0 THEN '' END
+FROM (SELECT *, row_number() OVER () / 10 AS n, row_number() OVER () % 10 AS tenth
+      FROM driftway.runs WHERE closed_at IS NULL) r WHERE tenth = 0;
+INSERT INTO driftway.limits (queue, concurrency) VALUES ('paused', 0)
 """
 _LONG_RUN = """
 INSERT INTO driftway.runs (id, workflow_id, type, queue, marker, started_at, seq, versions)
@@ -107,6 +123,7 @@ async def fill(url: str, runs: int, open_percent: int, steps: int) -> None:
     postgres = await asyncpg.connect(url)
     await postgres.execute(_RUNS, runs, open_percent)
     await postgres.execute(_FLEET)
+    await postgres.execute(_TASKS)
     for name, turns in _histories(steps).items():
         id, now = new_id(), datetime.now(UTC)
         await postgres.execute(_LONG_RUN, id, name, len(turns))
@@ -122,7 +139,10 @@ async def fill(url: str, runs: int, open_percent: int, steps: int) -> None:
             "tasks",
             schema_name="driftway",
             columns=_TASK_COLUMNS,
-            records=[(id, now, 0, n, task_key(id, n), "queue-0", "", "step", "") for n in waiting],
+            records=[
+                (id, now, 0, n, task_key(id, 0, n, None), "queue-0", "", "step", "")
+                for n in waiting
+            ],
         )
     await postgres.execute("VACUUM ANALYZE")
     await postgres.execute("CHECKPOINT")
@@ -136,6 +156,11 @@ def addresses(steps: int) -> Iterator[str]:
         *("status=terminated", "type=Legacy", "queue=none", "compatibility=build-0"),
         *("id_prefix=order-", "id_prefix=legacy-", "id_prefix=order-9999"),
         *("change=change-1&version=-1", "change=change-1&version=2"),
+        *("open=yes", "open=yes&type=Legacy", "open=yes&queue=queue-1&compatibility=build-0"),
+        *("open=yes&type=Type1&fingerprint=-", "activity_queue=queue-1", "activity_queue=paused"),
+        *("activity_state=retrying", "activity_state=set+aside", "backlog=yes", "unserved=yes"),
+        "activity_queue=paused&activity_state=held+by+a+limit",
+        "unserved=yes&queue=queue-1&compatibility=build-0",
     ):
         yield f"/runs?{query}"
     yield from ("/runs/legacy-1", "/actions/signal?id=sequence", "/event?id=fan-out&at=1.1")
@@ -146,14 +171,17 @@ def addresses(steps: int) -> Iterator[str]:
 
 
 class PageTimer:
-    def __init__(self, url: str, processes: list[psutil.Process]) -> None:
-        self._http = httpx.Client(base_url=url, timeout=60, trust_env=False)
-        self._processes = processes
+    def __init__(
+        self, url: str, token: str, console: psutil.Process, postgres: psutil.Process
+    ) -> None:
+        headers = {"authorization": f"Bearer {token}"}
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False)
+        self._console, self._postgres = console, postgres
 
-    def _cpu(self) -> float:
-        """Return the CPU seconds of the console and Postgres, including exited backends."""
+    def _cpu(self, *roots: psutil.Process) -> float:
+        """Return the CPU seconds of process trees: by default, the console's and Postgres's."""
         total = 0.0
-        for root in self._processes:
+        for root in roots or (self._console, self._postgres):
             for process in (root, *root.children()):
                 try:
                     total += sum(process.cpu_times()[:4])
@@ -181,12 +209,30 @@ class PageTimer:
         cpu = 1000 * (self._cpu() - before) / repeat
         return first, statistics.median(again), max(times + again), cpu, complete
 
+    def live_load(self, seconds: float) -> float:
+        """Keep pages open as console.js does, and return Postgres's use of a core, in percent."""
+        pages = ["/", "/?period=7d", "/versions", "/rollouts", "/workers"] * 2
+        pages += [f"/runs/{name}" for name in ("sequence", "timers", "fan-out", "children")]
+        pages += [f"/runs/legacy-{n + 1}" for n in range(LIVE_PAGES - len(pages))]
+
+        def keep_open(until: float) -> None:
+            while (began := time.monotonic()) < until:
+                for tab, address in enumerate(pages):
+                    self._http.get(address, headers={TAB_HEADER: str(tab)}).raise_for_status()
+                time.sleep(max(0, began + 2 - time.monotonic()))
+
+        keep_open(time.monotonic() + min(seconds, 6))  # Opening them is not part of the cost.
+        began, before = time.monotonic(), self._cpu(self._postgres)
+        keep_open(began + seconds)
+        return 100 * (self._cpu(self._postgres) - before) / (time.monotonic() - began)
+
 
 @contextmanager
 def console(runs: int, open_percent: int, steps: int) -> Iterator[PageTimer]:
     with LocalServers() as servers:
         env = {name: value for name, value in os.environ.items() if not name.startswith("DW_")}
         env |= {"DW_DATABASE_URL": servers.database_url, "DW_REDIS_URL": servers.redis_url}
+        env["DW_CONSOLE_TOKEN"] = token = secrets.token_hex()
         dw = [sys.executable, "-m", "driftway.cli"]
         subprocess.run([*dw, "db:migrate"], env=env, check=True, stdout=subprocess.DEVNULL)
         uvloop.run(fill(servers.database_url, runs, open_percent, steps))
@@ -196,7 +242,7 @@ def console(runs: int, open_percent: int, steps: int) -> Iterator[PageTimer]:
             try:
                 assert server.stdout is not None
                 url = server.stdout.readline().split()[-1]
-                timer = PageTimer(url, [psutil.Process(server.pid), postmaster])
+                timer = PageTimer(url, token, psutil.Process(server.pid), postmaster)
                 timer.get("/static/icon.svg")
                 yield timer
             finally:
@@ -216,6 +262,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=1_000_000, help="1,000,000 by default")
     parser.add_argument("--steps", type=int, default=50_000, help="50,000 by default")
     parser.add_argument("--repeat", type=int, default=10, help="loads of each page")
+    parser.add_argument("--live", type=float, default=180, help="seconds of live pages; 0 for none")
     parser.add_argument("--mix", choices=MIXES, action="append", help="by default, both")
     options = parser.parse_args()
     if min(options.runs, options.steps) < 100 or options.repeat < 1:
@@ -230,6 +277,10 @@ def main() -> None:
                 figures = timer.measure(address, options.repeat)
                 print(f"{address:44}", *(f"{ms:7.0f}" for ms in figures), flush=True)
                 worst = max(worst, figures[2])
+            if options.live > 0:
+                load = timer.live_load(options.live)
+                target = f"{LIVE_PAGES} live pages under {TARGET_LIVE_PERCENT}% of a core"
+                verdicts[f"{mix}: {target}: {load:.1f}"] = load < TARGET_LIVE_PERCENT
         verdicts[f"{mix}: every answer under {TARGET_MS} ms: {worst:.0f}"] = worst < TARGET_MS
     check_targets(verdicts)
 
