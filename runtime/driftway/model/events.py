@@ -289,6 +289,8 @@ class MessageRejected(_Event, frozen=True):
     reason: str
     set_aside: bool = False
     """The signal is still to be delivered, by the first build that accepts it."""
+    withdrawn: bool = False
+    """An operator has ended that wait, for a signal that an earlier turn set aside."""
 
 
 class UpdateCompleted(_Event, frozen=True):
@@ -317,6 +319,11 @@ class WorkflowUpgraded(_Event, frozen=True):
     operator: str
 
 
+class FinishedStep(Struct, frozen=True):
+    command: "StepCommand"
+    outcome: "Outcome"
+
+
 class WorkflowReset(_Event, frozen=True):
     """The turns before this one were copied from the run `previous_run_id`."""
 
@@ -324,6 +331,8 @@ class WorkflowReset(_Event, frozen=True):
     previous_run_id: str
     compatibility: str | None
     reason: str = ""
+    finished: tuple[FinishedStep, ...] = ()
+    """For a retry: steps that succeeded in the turns which were not copied. They are not run again."""
 
 
 # Events that close a run without running its code.

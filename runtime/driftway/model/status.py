@@ -23,6 +23,7 @@ Reuse = Literal["never", "if_failed", "always"]
 """Whether a workflow id whose last run has closed may start another run."""
 STATUSES: tuple[Status, ...] = get_args(Status)
 OPEN: tuple[Status, ...] = ("running", "blocked")
+RETRYABLE: tuple[Status, ...] = ("failed", "timed_out")
 
 
 class Block(Struct, frozen=True):
@@ -36,6 +37,8 @@ class Block(Struct, frozen=True):
     fingerprint: str
     """The fingerprint of the definition that raised the error."""
     traceback: str = ""
+    message_id: str = ""
+    """The unread signal or update that caused the error, if that is known."""
 
     def __str__(self) -> str:
         return f"{self.error} at {self.location}: {self.message}"

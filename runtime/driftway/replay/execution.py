@@ -35,6 +35,7 @@ from driftway.model.events import (
     WorkflowUpgraded,
 )
 from driftway.model.stacks import Stack
+from driftway.model.reuse import FinishedSteps
 from driftway.model.status import Block
 from driftway.replay.blocks import Blocked
 from driftway.replay.closing import Closer
@@ -90,6 +91,8 @@ class Execution:
         self.closed = False
         self.reading_inbox = False
         """Whether the run is waiting for the last `InboxPageRead`."""
+        self.finished: FinishedSteps | None = None
+        """In a retried run: the steps that need not run again. Give it each live turn's events."""
         self._state = ExecutionState(definition, deployment)
         self._runtime = WorkflowRuntime(self._state, on_difference)
         self._handlers: Handlers | None = None
@@ -346,6 +349,8 @@ class Execution:
                     state.ensure_versions().expect(event)
                 elif isinstance(event, WorkflowUpgraded | WorkflowReset):
                     runtime.apply_operator_change(event)
+                    if isinstance(event, WorkflowReset):
+                        self.finished = FinishedSteps(event.finished) if event.finished else None
                 elif type(event) is AttributesSet:
                     attributes = event
                 elif type(event) is GeneratorClosed:
@@ -354,6 +359,10 @@ class Execution:
                     state.set_scheduling(event.scheduling)
                 elif type(event) is MessageRejected and event.set_aside:
                     state.set_signal_aside(event)
+                elif type(event) is MessageRejected and event.withdrawn and state.set_aside:
+                    state.set_aside.pop(event.id, None)
+            if self.finished is not None:
+                self.finished.take(turn.events)
             if not inputs and state.main is None:
                 expected.clear()  # The run was cancelled during its start delay, so no code ran.
             self._apply(turn.at, inputs, False)

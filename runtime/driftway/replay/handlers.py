@@ -7,6 +7,7 @@ from contextvars import Context
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from driftway.model.errors import NondeterminismError, PayloadError, UsageError
 from driftway.model.events import (
@@ -168,6 +169,8 @@ class Handlers:
             self._reply(UpdateFailed(message.id, _UNFINISHED))
         if not isinstance(error, asyncio.CancelledError):
             self._runtime.lifecycle.raised(error)
+            if (block := self._state.block) is not None and self._state.error is error:
+                self._state.block = replace(block, message_id=message.id)
 
     def _reply(self, reply: UpdateCompleted | UpdateFailed) -> None:
         state = self._state

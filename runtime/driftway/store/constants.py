@@ -74,6 +74,9 @@ ROUTINE_RENEWAL_SECONDS: Final = 3600
 ROUTINE_RETENTION_DAYS: Final = 30
 """A set of routines is dropped once no process has used it for this long."""
 
+PAUSED_PREFIX: Final = "{paused}"
+"""Put before the queue of a paused run and of its tasks. No real queue has braces in its name."""
+
 NOWAIT_SETTING: Final = "dw.nowait"
 """The Postgres setting that makes a statement fail on a locked run instead of waiting."""
 

@@ -1,8 +1,10 @@
 """Start runs, send them messages and read their results. A client needs no workflow code."""
 
+from driftway.client.actions.performing import ActionResult
 from driftway.client.admin import Admin
 from driftway.client.client import Client
 from driftway.client.errors import (
+    ActionRefusedError,
     ActivityClosedError,
     AlreadyStartedError,
     InboxFullError,
@@ -27,11 +29,11 @@ from driftway.client.schedules import (
     ScheduleExistsError,
     ScheduleNotFoundError,
 )
-from driftway.client.selection import Selection, Tally
+from driftway.client.selection import PartlyDoneError, Selection, Tally
 from driftway.client.snapshot import RunSnapshot
 from driftway.client.sync import SyncClient, SyncRun, SyncUpdateHandle
 from driftway.client.updates import UpdateHandle
-from driftway.client.views import Description, HistoryEvent, RunPage, RunSummary
+from driftway.client.views import Description, HistoryEvent, LoggedAction, RunPage, RunSummary
 from driftway.model.admin import (
     LoadedDefinition,
     OpenRunCount,
@@ -56,6 +58,8 @@ from driftway.model.stream_items import StreamItem
 from driftway.routing.queue_status import QueueStatus
 
 __all__ = [
+    "ActionRefusedError",
+    "ActionResult",
     "ActivityCall",
     "ActivityClosedError",
     "Admin",
@@ -73,9 +77,11 @@ __all__ = [
     "InboxFullError",
     "Interceptor",
     "LoadedDefinition",
+    "LoggedAction",
     "MessageIdConflictError",
     "NoWorkerError",
     "OpenRunCount",
+    "PartlyDoneError",
     "PayloadCodec",
     "PayloadError",
     "PlaintextPolicy",

@@ -6,8 +6,8 @@ from driftway.client.connection import Connection
 from driftway.client.errors import ActivityClosedError
 from driftway.model.errors import UsageError
 from driftway.model.events import ActivityCompleted, ActivityFailed
-from driftway.model.failures import ApplicationError, failure_of
 from driftway.model.payloads.serializer import encode_inline, encode_untyped
+from driftway.model.failures import ApplicationError, Failure, failure_of
 from driftway.model.tokens import key_of
 from driftway.store.writes import async_completion
 
@@ -20,12 +20,16 @@ async def complete(connection: Connection, token: str, result: object, message_i
     )
 
 
-async def fail(connection: Connection, token: str, error: Exception | str, message_id: str) -> None:
+def failure_from(error: Exception | str) -> Failure:
     if not isinstance(error, Exception | str):
         raise UsageError(
             f"An activity cannot fail with {type(error).__name__}. Give an exception or a message."
         )
-    failure = failure_of(ApplicationError(error) if isinstance(error, str) else error)
+    return failure_of(ApplicationError(error) if isinstance(error, str) else error)
+
+
+async def fail(connection: Connection, token: str, error: Exception | str, message_id: str) -> None:
+    failure = failure_from(error)
     key, step, attempt = await _resolve_token(connection, token)
     await _record_outcome(connection, key, message_id, ActivityFailed(step, failure, attempt))
 

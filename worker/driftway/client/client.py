@@ -508,7 +508,9 @@ class Client:
         return await queue_limits.limits(await self._connector.connection().database())
 
     async def select(self, **filters: Unpack[Filters]) -> Selection:
-        """Select the open runs that match, to count them and then cancel, signal or repair them.
+        """Select the runs that match, to count them and then act on them all.
+
+        These are open runs, unless `status` is `failed` or `timed_out`.
 
         ```python
         blocked = await client.select(status="blocked", type="Order")

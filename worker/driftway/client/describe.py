@@ -15,6 +15,7 @@ from driftway.client.timeline import timeline
 from driftway.client.views import (
     ActivityState,
     Description,
+    LoggedAction,
     MessageView,
     PendingActivity,
     PendingChild,
@@ -34,7 +35,7 @@ from driftway.store.database import Database
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, TaskRow
-from driftway.store.writes import rollouts, workers
+from driftway.store.writes import action_log, actions, rollouts, workers
 from driftway.store.writes.workers import WorkerInfo
 
 _MAX_UNREAD = 1000
@@ -79,6 +80,8 @@ async def describe(
     facts, tasks = await asyncio.gather(reading, run_rows.tasks(database, run, task_limit))
     inbox = await run_rows.unread(database, run, max_unread + 1)
     bodies = await run_rows.bodies(database, run)
+    logged = await action_log.of_run(database, run.chain, max_unread + 1)
+    kept = await actions.kept_signals(database, run.key, max_unread + 1, redact=True)
     live = await workers.live(database)
     current = await _current_fingerprint(database, run, live, own_marker)
 
@@ -99,6 +102,8 @@ async def describe(
         "pending_children": limit and facts.children[limit:],
         "rejected_messages": limit and facts.rejected[limit:],
         "unread_messages": unread[max_unread:],
+        "set_aside_messages": kept[max_unread:],
+        "actions": logged[max_unread:],
     }
     truncated = facts.truncated | {field for field, rest in too_long.items() if rest}
     activities = [
@@ -135,6 +140,8 @@ async def describe(
         pending_children=children,
         unread_messages=[_message(event, decode) for event in unread[:max_unread]],
         rejected_messages=[_message(event, decode) for event in reversed(facts.rejected[:limit])],
+        set_aside_messages=[_message(signal, decode) for signal in kept[:max_unread]],
+        actions=[_logged_action(entry) for entry in logged[:max_unread]],
         timeline=facts.timeline,
         truncated=sorted(truncated),
         timers_searched_from=facts.timers_searched_from,
@@ -158,6 +165,8 @@ async def _read_whole_history(
                 _track_timers(timers, item.at.timestamp(), (event,))
     delivered = {x.event.id for x in history if isinstance(x.event, e.SignalReceived)}
     rejected = [x.event for x in reversed(history) if isinstance(x.event, e.MessageRejected)]
+    withdrawn = {event.id for event in rejected if event.withdrawn}
+    rejected = [x for x in rejected if not (x.set_aside and x.id in withdrawn)]
     return _HistoryFacts(
         first_event=history[0].event if history else None,
         timers=list(timers.values()),
@@ -199,11 +208,16 @@ async def _search_history(reader: HistoryReader, limit: int, with_timeline: bool
 
 
 async def _was_delivered(reader: HistoryReader, message: e.MessageRejected, turn: int) -> bool:
-    """Whether a later build has handled a signal that this turn set aside."""
+    """Whether a later build has handled, or an operator withdrawn, a signal set aside here."""
     if not message.set_aside:
         return False
-    text = f'{json_prefix("SignalReceived")}","id":{e.to_text(message.id)}'
-    return bool((await reader.read(turn, 1, backwards=False, containing=text)).turns)
+    id = f'"id":{e.to_text(message.id)}'
+    received = f'{json_prefix("SignalReceived")}",{id}'
+    withdrawn = f'{json_prefix("MessageRejected")}","kind":"signal",{id}'
+    for since, text in ((turn, received), (turn + 1, withdrawn)):
+        if (await reader.read(since, 1, backwards=False, containing=text)).turns:
+            return True
+    return False
 
 
 async def _search_timers(
@@ -286,15 +300,27 @@ def _pending_activity(
     )
 
 
+def _logged_action(entry: action_log.Entry) -> LoggedAction:
+    return LoggedAction(
+        at=entry.at,
+        generation=entry.generation,
+        operator=entry.operator,
+        action=entry.action,
+        summary=entry.summary,
+        reason=entry.note.reason,
+        given=entry.note.message,
+    )
+
+
 def _message(event: e.Delivery | e.MessageRejected, decode: Callable[[Raw], Any]) -> MessageView:
     if isinstance(event, e.MessageRejected):
         return MessageView(
-            event.kind, event.name, decode(event.args), event.reason, event.set_aside
+            event.kind, event.name, decode(event.args), event.reason, event.set_aside, event.id
         )
     if isinstance(event, e.SignalReceived):
-        return MessageView("signal", event.name, decode(event.args))
+        return MessageView("signal", event.name, decode(event.args), id=event.id)
     if isinstance(event, e.UpdateReceived):
-        return MessageView("update", event.name, decode(event.args))
+        return MessageView("update", event.name, decode(event.args), id=event.id)
     return MessageView("cancel", "", [getattr(event, "reason", "")])
 
 
@@ -321,7 +347,7 @@ def _step_waits(
 def _waiting_for(
     run: RunRow, served: bool, step_waits: list[str], facts: _HistoryFacts
 ) -> list[str]:
-    waits = []
+    waits = ["an operator to resume it"] if run.paused else []
     if not served:
         marker = f", marker {run.marker}" if run.marker else ""
         waits.append(f"a compatible worker: type {run.type}, queue {run.queue}{marker}")

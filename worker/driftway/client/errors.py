@@ -75,6 +75,19 @@ class ResetRefusedError(DriftwayError):
     """
 
 
+class ActionRefusedError(DriftwayError):
+    """An operator's action does not apply to the run as it is now. Nothing was changed.
+
+    ```python
+    with contextlib.suppress(ActionRefusedError):
+        await run.pause()  # It may be paused already.
+    ```
+    """
+
+    why: str
+    """The cause, without the run's id."""
+
+
 class SignalRefusedError(UsageError):
     """No known build of the workflow accepts the signal's name or arguments. Nothing was sent.
 

@@ -27,6 +27,7 @@ class Filters(TypedDict, total=False):
     queue: str | None
     compatibility: str | None
     """`-` for none. With a filter on activities, it is the activity's compatibility marker."""
+    paused: bool | None
     id: str | None
     id_prefix: str | None
     change: str | None
@@ -104,6 +105,7 @@ def filter_of(**given: Unpack[Filters]) -> RunFilter:
         type=None if type is None else check_name(type, "workflow name"),
         queue=None if queue is None else check_queue(queue),
         marker=_or_none(marker, check_marker),
+        paused=given.get("paused"),
         workflow_id=None if id is None else check_name(id, "workflow id"),
         id_prefix=None if prefix is None else check_name(prefix, "id prefix"),
         change_id=None if change is None else check_name(change, "change id"),

@@ -13,7 +13,7 @@ from driftway.client.errors import SignalRefusedError, UpdateRefusedError
 from driftway.model.contracts import Contract, misfit
 from driftway.model.envelopes import blobs_of
 from driftway.model.errors import DriftwayError, PayloadError
-from driftway.model.events import SignalReceived, Start, UpdateReceived
+from driftway.model.events import ActivityScheduled, SignalReceived, Start, UpdateReceived
 from driftway.model.failures import Failure
 from driftway.model.payloads.fitting import Fitter
 from driftway.model.payloads.serializer import decode_shown
@@ -120,6 +120,22 @@ class KnownBuilds:
             read = self._reads[type] = asyncio.create_task(self._load(type))
             read.add_done_callback(lambda _: self._reads.pop(type))
         await asyncio.shield(read)
+
+    async def check_call(self, type: str, call: ActivityScheduled) -> None:
+        """Raise `PayloadError` if no build of this workflow type could make the activity call."""
+        await self._load(type)
+        args = decode_shown(call.args)
+        keywords = decode_shown(call.keywords) if call.keywords else {}
+        reasons = [
+            contract.activities[call.name].misfit(Fitter(contract.types), args, keywords)
+            for contract in self._contracts.get(type, ())
+            if call.name in contract.activities
+        ]
+        if reasons and None not in reasons:
+            raise PayloadError(
+                f"No known build of {call.name} accepts these arguments: {reasons[0]}. "
+                "Nothing was changed."
+            )
 
     async def _load(self, type: str) -> None:
         if found := await contracts.of_every_build(self._database, type):

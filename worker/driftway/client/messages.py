@@ -6,6 +6,7 @@ from typing import (
 )
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from driftway.client import errors
 from driftway.client.connector import Connector
@@ -19,6 +20,7 @@ from driftway.model.payloads.serializer import encode_untyped_args
 from driftway.model.payloads.signatures import Signature
 from driftway.store.drivers import ExternalConnection
 from driftway.store.writes import runs
+from driftway.store.writes.action_log import NewEntry
 from driftway.store.writes.runs import (
     MessageAccepted,
     MessageIdConflict,
@@ -66,14 +68,19 @@ async def send_message(
     transaction: "ExternalConnection | None" = None,
     may_start: bool = False,
     by_name: bool = False,
+    entry: NewEntry | None = None,
 ) -> MessageAccepted:
     """Add the message to the inbox of `chain`, or of the workflow id's latest run.
 
     `watcher` is the client to which the reply is pushed. With `transaction`, the message is sent
     only if the caller commits. `may_start` is set by signal-with-start. `by_name` says that
     the sender does not hold the handler, so the message is checked against the known builds.
+    `entry` is logged if the message is accepted.
     """
-    id = new_id() if isinstance(message, e.CancelRequested) else message.id
+    if isinstance(message, e.CancelRequested):
+        id = new_id() if entry is None else f"cancel\n{entry.request_id}"
+    else:
+        id = message.id
     inbox_limit = None if type(message) is e.CancelRequested else UNREAD_MESSAGES
     body = await connector.connection().write(message)
     handler = runs.handler_label(message)
@@ -81,6 +88,8 @@ async def send_message(
     new = runs.NewMessage(
         workflow_id, chain, id, body, watcher, inbox_limit, handler, may_start, has_payload
     )
+    if entry is not None:
+        new = replace(new, log_entry=entry.to_json(connector.settings.envelope))
     to_check = message if by_name and not isinstance(message, e.CancelRequested) else None
     result = await connector.connection().send(Outgoing(new, to_check), transaction)
     match result:

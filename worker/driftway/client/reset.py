@@ -8,7 +8,7 @@ from driftway.client import errors
 from driftway.model import events as e
 from driftway.model.attributes import changed
 from driftway.model.changes import DEFAULT_VERSION, Points
-from driftway.model.errors import UsageError
+from driftway.model.errors import DriftwayError, UsageError
 from driftway.model.histories import open_steps
 from driftway.model.ids import run_id_of
 from driftway.model.status import OPEN
@@ -16,36 +16,90 @@ from driftway.store.database import Database
 from driftway.store.reads import builds, run_rows
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import Notification
-from driftway.store.writes import resets, rollouts, workers
+from driftway.store.writes import actions, resets, rollouts, workers
 
 
-async def reset(
-    database: Database, found: RunRow, turn: int, reason: str
-) -> list[Notification] | None:
-    """Reset the run in one transaction. Return None if a later run has its workflow id."""
-    async with database.transaction() as transaction:
-        await resets.lock(transaction, found.chain)
-        run = await run_rows.find(transaction, found.workflow_id, None)
-        if run is None or run.chain != found.chain:
-            return None
-        if not await rollouts.lock_marker(transaction, run.marker):
-            raise errors.retired(run.marker)
-        turns = await run_rows.history(transaction, run)
-        restart = _plan_restart(run, turns, turn, reason)
-        restart = replace(restart, sent=await _send_outcomes(transaction, run, turns, turn))
-        await _require_supported_versions(transaction, run, turns[:turn])
-        present = await resets.existing_children(transaction, run, restart.children)
-        if len(present) < len(restart.children):
-            raise UsageError(
-                f"At turn {turn}, {run.workflow_id} waits for a child that never began or has been "
-                "pruned. Choose a turn before the child, or after its outcome."
-            )
-        if taken := await resets.one_open(transaction, _conflicting_children(turns, turn)):
-            raise UsageError(
-                f"The child {taken} began after turn {turn} and is still open, so the new run "
-                "could not start it again. Cancel it and let it close, or choose a later turn."
-            )
-        return await resets.reset(transaction, run, restart)
+class IdTakenError(DriftwayError):
+    """A later run has the workflow id, so this one cannot be opened again."""
+
+    id: str
+
+
+def _id_taken(run: RunRow) -> IdTakenError:
+    error = IdTakenError(
+        f"A later run has the id {run.workflow_id!r}. Only the latest can be reset or retried."
+    )
+    error.id = run.workflow_id
+    return error
+
+
+async def require_latest(database: Database, run: RunRow) -> None:
+    latest = await run_rows.find(database, run.workflow_id, None)
+    if latest is None or latest.chain != run.chain:
+        raise _id_taken(run)
+
+
+async def plan(
+    database: Database,
+    run: RunRow,
+    turns: Sequence[e.Turn],
+    turn: int,
+    reason: str,
+    outcomes: Sequence[e.Outcome] | None = None,
+) -> resets.ResetPlan:
+    """Plan a reset to `turn`, or refuse it. Steps that have one of `outcomes` do not run again."""
+    if not await rollouts.lock_marker(database, run.marker):
+        raise errors.retired(run.marker)
+    if turn == 0 and outcomes is not None:  # A retried run may have closed before its first turn.
+        turns = await _with_start(database, run, turns)
+    if outcomes is None:
+        outcomes = await _send_outcomes(database, run, turns, turn)
+    restart = _plan_restart(run, turns, turn, reason, outcomes)
+    await _require_supported_versions(database, run, turns[:turn])
+    present = await resets.existing_children(database, run, restart.children)
+    if len(present) < len(restart.children):
+        raise UsageError(
+            f"At turn {turn}, {run.workflow_id} waits for a child that never began or has been "
+            "pruned. Reset it to a turn before the child, or after its outcome."
+        )
+    if taken := await resets.one_open(database, _conflicting_children(turns, turn)):
+        raise UsageError(
+            f"The child {taken} began after turn {turn} and is still open, so the new run "
+            "could not start it again. Cancel it and let it close, or choose a later turn."
+        )
+    return restart
+
+
+async def apply(transaction: Database, run: RunRow, new: resets.ResetPlan) -> list[Notification]:
+    """Reset a locked run. One that was paused stays paused."""
+    await actions.resume(transaction, run.chain)
+    notifications = await resets.reset(transaction, run, new)
+    if notifications is None:
+        raise _id_taken(run)
+    if run.paused:
+        await actions.pause(transaction, run.chain)
+    return notifications
+
+
+async def _with_start(database: Database, run: RunRow, turns: Sequence[e.Turn]) -> Sequence[e.Turn]:
+    """If the run never had a turn, return a history with the first turn that it would have had."""
+    if (text := (await run_rows.bodies(database, run)).start) is None:
+        return turns
+    start = database.envelope.read(e.decode_start, text)
+    started = e.WorkflowStarted(
+        run.workflow_id,
+        run.run_id,
+        run.type,
+        run.queue,
+        start.args,
+        run.marker or None,
+        None,
+        e.SCHEDULING,
+        headers=start.headers,
+        attributes=start.attributes,
+        task=start.task,
+    )
+    return [e.Turn(0, [started, *start.carried])]
 
 
 async def _send_outcomes(
@@ -120,7 +174,9 @@ def _conflicting_children(turns: Sequence[e.Turn], keep: int) -> list[str]:
     ]
 
 
-def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) -> resets.ResetPlan:
+def _plan_restart(
+    run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str, outcomes: Sequence[e.Outcome]
+) -> resets.ResetPlan:
     started = turns[0].events[0] if turns else None
     if not isinstance(started, e.WorkflowStarted):
         raise UsageError(f"Run {run.workflow_id} has had no turn, so there is none to go back to.")
@@ -132,7 +188,8 @@ def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) 
         )
     kept = [event for turn in turns[:keep] for event in turn.events]
     stopping = {event.step for event in kept if isinstance(event, e.ActivityCancelRequested)}
-    steps = open_steps(turns[:keep])
+    settled = {outcome.step for outcome in outcomes}
+    steps = [step for step in open_steps(turns[:keep]) if step.step not in settled]
     activities = [step for step in steps if isinstance(step, e.ActivityScheduled)]
     run_id = run_id_of(run.chain, run.generation + 1)
     attributes = started.attributes or {}
@@ -148,6 +205,7 @@ def _plan_restart(run: RunRow, turns: Sequence[e.Turn], keep: int, reason: str) 
         else e.Start(started.args, (), started.headers, started.attributes, started.task),
         versions={m.change_id: m.version for m in kept if isinstance(m, e.VersionMarkerRecorded)},
         attributes=attributes,
+        outcomes=outcomes,
         messages=_messages_to_redeliver(turns, keep),
         children=[step.run_id for step in steps if isinstance(step, e.ChildStarted)],
         cancelled=[step.step for step in activities if step.step in stopping],
@@ -164,11 +222,19 @@ def _messages_to_redeliver(turns: Sequence[e.Turn], keep: int) -> list[e.Message
 
     A signal that a kept turn set aside is left out, because replay sets it aside again.
     """
+    withdrawn = {
+        event.id
+        for turn in turns
+        for event in turn.events
+        if isinstance(event, e.MessageRejected) and event.withdrawn
+    }
     seen: set[str] = set()
     messages: list[e.Message] = []
     for number, turn in enumerate(turns):
         for event in turn.events:
             if isinstance(event, e.MessageRejected) and event.kind == "signal":
+                if event.id in withdrawn:
+                    continue
                 if event.set_aside:
                     seen.add(event.id)
                 event = e.SignalReceived(event.id, event.name, event.args)

@@ -15,12 +15,23 @@ from typing import (
 from msgspec import Raw
 from msgspec.json import decode
 
-from driftway.client import errors, reset
+from driftway.client import errors
+from driftway.client.actions import retry
+from driftway.client.actions.methods import Actions, repair_action, step_name
+from driftway.client.actions.performing import (
+    Action,
+    ActionResult,
+    Actor,
+    Target,
+    for_one_call,
+    perform,
+)
 from driftway.client.connection import Connection
 from driftway.client.connector import Connector
 from driftway.client.describe import describe
 from driftway.client.history import export_of, history_of
 from driftway.client.messages import encode_args, message_id_of, send_message
+from driftway.client.reset import IdTakenError
 from driftway.client.run_streams import cursor_of, decoder_of, items_of
 from driftway.client.timeouts import with_timeout
 from driftway.client.updates import UpdateHandle, send_update
@@ -42,7 +53,7 @@ from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.reads.run_streams import cursor_before_last
-from driftway.store.writes import runs
+from driftway.store.writes import actions
 from driftway.workflow.declare import handler_of
 
 R = TypeVar("R", covariant=True)
@@ -54,7 +65,7 @@ EXPLAIN_SECONDS = 0.25
 """After `result` times out, how long to spend checking whether any worker serves it."""
 
 
-class Run(Generic[R]):
+class Run(Actions[ActionResult], Generic[R]):
     """A handle on a run. It follows continue-as-new.
 
     A handle from `Client.start` stays with the run that it started. One from `Client.run` refers to
@@ -67,7 +78,7 @@ class Run(Generic[R]):
     ```
     """
 
-    __slots__ = ("_chain", "_checkpoint", "_codec", "_connector", "id")
+    __slots__ = ("_actor", "_chain", "_checkpoint", "_codec", "_connector", "id")
 
     def __init__(
         self,
@@ -76,6 +87,7 @@ class Run(Generic[R]):
         codec: Serializer,
         chain: str | None = None,
         checkpoint: tuple[Connection, int] | None = None,
+        actor: Actor | None = None,
     ) -> None:
         self.id = id
         """The workflow id."""
@@ -83,9 +95,23 @@ class Run(Generic[R]):
         self._codec = codec
         self._chain = chain
         self._checkpoint = checkpoint
+        self._actor = actor
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
+
+    def acting_as(self, operator: str | None, *, request_id: str | None = None) -> "Run[R]":
+        """Return a handle whose actions, and also its signals, are logged under this name.
+
+        The default name is DW_OPERATOR, or else user@host. An action that is repeated with the same
+        `request_id` is done only once.
+
+        ```python
+        await client.run("order-7").acting_as("ada").pause()
+        ```
+        """
+        actor = Actor.of(operator, request_id)
+        return Run(self._connector, self.id, self._codec, self._chain, actor=actor)
 
     async def result(self, timeout: Duration | None = None) -> R:
         """Wait for the run to close, and return its result. A `TimeoutError` does not stop the run.
@@ -176,7 +202,8 @@ class Run(Generic[R]):
         ```
         """
         name, signature = handler_of(handler, "signal")
-        id = message_id_of(message_id)
+        entry = self._actor and self._actor.entry("signal", f"Sent the signal {name}.")
+        id = message_id_of(entry.request_id if entry and message_id is None else message_id)
         await self._intercepted(
             "signal",
             name,
@@ -188,6 +215,7 @@ class Run(Generic[R]):
                 e.SignalReceived(id, name, encode_args(name, signature, args), checked=True),
                 transaction=connection,
                 by_name=signature is None,
+                entry=entry,
             ),
         )
 
@@ -409,7 +437,8 @@ class Run(Generic[R]):
 
     async def _cancel(self, reason: str) -> None:
         message = e.CancelRequested(storable(reason))
-        await send_message(self._connector, self.id, self._chain, message)
+        entry = for_one_call(self._actor).entry("cancel", "Asked the run to cancel.", reason)
+        await send_message(self._connector, self.id, self._chain, message, entry=entry)
 
     async def terminate(self, reason: str = "") -> None:
         """Close the run immediately. None of its code runs, so nothing is undone.
@@ -423,7 +452,8 @@ class Run(Generic[R]):
     async def _terminate(self, reason: str) -> None:
         connection, run = self._connector.connection(), await self._find_open()
         database, event = await connection.database(), e.WorkflowTerminated(storable(reason))
-        ended = await runs.end(database, [run.chain], event)
+        entry = for_one_call(self._actor).entry("terminate", "Terminated the run.", reason)
+        ended = await actions.terminate(database, run.chain, event, entry)
         connection.notify(ended.notifications)
         # Nothing changed: either the run closed by itself, or this is a retry after a lost reply.
         if not ended.runs and (await self._find(run.chain)).status != "terminated":
@@ -431,33 +461,35 @@ class Run(Generic[R]):
 
     async def repair(self) -> bool:
         """Have the workers retry a blocked run. Return False if there was nothing to retry."""
-        connection, run = self._connector.connection(), await self._find_open()
-        retried = await runs.retry(await connection.database(), [run.chain])
-        connection.notify(retried.notifications)
-        return bool(retried.runs)
+        try:
+            await self._perform(repair_action())
+        except errors.ActionRefusedError:
+            return False
+        return True
 
-    async def reset(self, turn: int, reason: str = "") -> None:
-        """Start a new run from this one's history, up to and including `turn`.
-
-        Later signals and updates are delivered again. The old run, open or closed, is kept as the
-        previous generation, and is terminated if it was open.
+    async def preview_retry(self, *, step: int | str | None = None) -> ActionResult:
+        """Return what `retry` would do, and change nothing.
 
         ```python
-        await run.reset(3, "Replay the payment with the fixed code")
+        if not (await run.preview_retry()).undone:
+            await run.retry()
         ```
         """
         connection, run = self._connector.connection(), await self._find()
-        database = await connection.database()
-        notifications = await reset.reset(database, run, turn, storable(reason))
-        if notifications is None:
-            later = await Run(self._connector, self.id, UNTYPED)._find()
-            raise errors.already_started(
-                f"A later run has the id {self.id!r}. Only the latest can be reset.",
-                Run(self._connector, self.id, UNTYPED, later.chain),
-                later.status,
-            )
-        connection.notify(notifications)
-        self._checkpoint = None
+        target = Target(run, await connection.database(), connection)
+        return await retry.preview(None if step is None else step_name(step), target)
+
+    async def _perform(self, action: Action) -> ActionResult:
+        connection, chain = self._connector.connection(), (await self._find()).chain
+        result = (await perform(connection, for_one_call(self._actor), action, [chain]))[chain]
+        if isinstance(result, IdTakenError):
+            later = await Run(self._connector, result.id, UNTYPED)._find()
+            handle: Run[Any] = Run(self._connector, result.id, UNTYPED, later.chain)
+            raise errors.already_started(str(result), handle, later.status)
+        if isinstance(result, DriftwayError):
+            raise result
+        self._checkpoint = None  # A result that was pushed earlier may be outdated now.
+        return result
 
     async def describe(
         self, *, generation: int | None = None, limit: int | None = None

@@ -1,40 +1,82 @@
-"""Cancel, signal or repair all the open runs that match a filter."""
+"""Act on all the runs that match a filter."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from driftway.client.actions.methods import Actions, repair_action
+from driftway.client.actions.performing import (
+    Action,
+    ActionResult,
+    Actor,
+    for_one_call,
+    perform,
+)
 from driftway.client.connector import Connector
-from driftway.client.errors import InboxFullError, RunClosedError, RunNotFoundError
+from driftway.client.errors import (
+    ActionRefusedError,
+    InboxFullError,
+    RunClosedError,
+    RunNotFoundError,
+)
 from driftway.client.messages import encode_signal
 from driftway.client.run import Run
 from driftway.client.views import RunSummary, summary_of
-from driftway.model.errors import UsageError
+from driftway.model.errors import UnavailableError, UsageError
 from driftway.model.events import SignalReceived
 from driftway.model.limits import SELECTED_RUNS
 from driftway.model.payloads.serializer import UNTYPED
-from driftway.model.status import OPEN
+from driftway.model.status import OPEN, RETRYABLE
 from driftway.store.batcher import BATCH_MEMBERS
 from driftway.store.reads import lists
 from driftway.store.reads.lists import RunFilter
-from driftway.store.writes import runs
+from driftway.store.writes import action_log
+
+_SKIPS_A_MESSAGE = (RunClosedError, RunNotFoundError, InboxFullError)
+
+_Outcome = ActionResult | BaseException | None
+_Act = Callable[[Actor, Sequence[RunSummary]], Awaitable[Sequence[_Outcome]]]
 
 
-class Tally(Struct, frozen=True):
+@dataclass(frozen=True)
+class Tally:
     """The outcome of an action on a `Selection`."""
 
     done: int
+    """How many runs it was done to, counting earlier calls with the same `request_id`."""
     skipped: int
-    """How many runs had closed since they were selected or, for a repair, were not blocked."""
-    full: list[str] = []
+    """How many runs it did not apply to."""
+    full: list[str] = field(default_factory=list)
     """The ids of the runs that refused the signal because their inbox was full."""
+    reasons: dict[str, list[str]] = field(default_factory=dict, compare=False, repr=False)
+    """The ids of the skipped runs, by the reason for skipping them."""
+    undone: list[str] = field(default_factory=list, compare=False, repr=False)
+    """The ids of the retried runs in which undo or clean-up steps had already run."""
 
 
-class Selection:
-    """The open runs that matched a filter at one moment. Runs that match later are not affected.
+class PartlyDoneError(UnavailableError):
+    """Postgres failed during an action on a `Selection`. Each run was changed wholly or not at all.
+
+    ```python
+    try:
+        await chosen.retry()
+    except PartlyDoneError as error:
+        await chosen.acting_as(None, request_id=error.request_id).retry()
+    ```
+    """
+
+    done: int
+    """How many runs it is known to have been done to."""
+    request_id: str
+    """Repeat the action with this id to finish it. No run is then acted on twice."""
+
+
+class Selection(Actions[Tally]):
+    """The runs that matched a filter at one moment. Runs that match later are not affected.
 
     ```python
     late = await client.select(type="Order", attributes={"tenant": "acme"})
@@ -43,7 +85,10 @@ class Selection:
     ```
     """
 
-    def __init__(self, connector: Connector, runs: list[RunSummary]) -> None:
+    def __init__(
+        self, connector: Connector, runs: list[RunSummary], actor: Actor | None = None
+    ) -> None:
+        self._actor = actor
         self._connector = connector
         self.runs = runs
         """The newest first."""
@@ -54,11 +99,20 @@ class Selection:
 
     def only(self, cursors: Container[str]) -> "Selection":
         """Narrow the selection to the runs whose `cursor` is among these, with no I/O."""
-        return Selection(self._connector, [run for run in self.runs if run.cursor in cursors])
+        runs = [run for run in self.runs if run.cursor in cursors]
+        return Selection(self._connector, runs, self._actor)
+
+    def acting_as(self, operator: str | None, *, request_id: str | None = None) -> "Selection":
+        """Return the same runs, with actions logged under this name. See `Run.acting_as`."""
+        return Selection(self._connector, self.runs, Actor.of(operator, request_id))
 
     async def cancel(self, reason: str = "") -> Tally:
         """Ask each run to stop, as `Run.cancel` does."""
-        return await self._each(lambda run: run.cancel(reason))
+        return await self._send("cancel", lambda run: run.cancel(reason))
+
+    async def terminate(self, reason: str = "") -> Tally:
+        """Close each run immediately, as `Run.terminate` does."""
+        return await self._send("terminate", lambda run: run.terminate(reason), at_once=4)
 
     async def signal(self, handler: Any, /, *args: object, message_id: str | None = None) -> Tally:
         """Signal each run. With a `message_id`, repeating the call signals no run twice."""
@@ -67,34 +121,74 @@ class Selection:
             known_builds = self._connector.connection().known_builds
             for type in sorted({run.type for run in self.runs}):
                 await known_builds.check(type, SignalReceived("", name, data))
-        return await self._each(lambda run: run.signal(handler, *args, message_id=message_id))
+        return await self._send(
+            "signal", lambda run: run.signal(handler, *args, message_id=message_id)
+        )
 
     async def repair(self) -> Tally:
         """Have the workers retry each run that is blocked."""
-        connection, done = self._connector.connection(), 0
-        for batch in self._batches():
-            retried = await runs.retry(await connection.database(), [run.cursor for run in batch])
-            connection.notify(retried.notifications)
-            done += len(retried.runs)
-        return Tally(done, self.count - done)
+        return await self._perform(repair_action())
 
-    def _batches(self) -> Iterator[Sequence[RunSummary]]:
-        return (self.runs[n : n + BATCH_MEMBERS] for n in range(0, self.count, BATCH_MEMBERS))
+    async def _perform(self, action: Action) -> Tally:
+        async def act(actor: Actor, batch: Sequence[RunSummary]) -> list[_Outcome]:
+            chains = [run.cursor for run in batch]
+            results = await perform(self._connector.connection(), actor, action, chains)
+            return [results[chain] for chain in chains]
 
-    async def _each(self, send: Callable[[Run[Any]], Awaitable[None]]) -> Tally:
-        skipped, full = 0, []
-        for batch in self._batches():
-            # An open run's cursor is its chain, so a later run that reuses the id is safe.
-            sends = [send(Run(self._connector, run.id, UNTYPED, run.cursor)) for run in batch]
-            errors = await asyncio.gather(*sends, return_exceptions=True)
-            for run, error in zip(batch, errors, strict=True):
-                if isinstance(error, RunClosedError | RunNotFoundError):
-                    skipped += 1
-                elif isinstance(error, InboxFullError):
+        return await self._tally(action.name, act, action.runs_per_transaction)
+
+    async def _send(
+        self, name: str, send: Callable[[Run[Any]], Awaitable[None]], at_once: int = BATCH_MEMBERS
+    ) -> Tally:
+        async def act(actor: Actor, batch: Sequence[RunSummary]) -> Sequence[_Outcome]:
+            # A selected run's cursor is its chain, so a later run that reuses the id is safe.
+            handle = partial(Run, self._connector, codec=UNTYPED, actor=actor)
+            sends = [send(handle(id=run.id, chain=run.cursor)) for run in batch]
+            outcomes = await asyncio.gather(*sends, return_exceptions=True)
+            for outcome in outcomes:
+                if outcome is not None and not isinstance(outcome, _SKIPS_A_MESSAGE):
+                    raise outcome
+            return outcomes
+
+        return await self._tally(name, act, at_once)
+
+    async def _tally(self, name: str, act: _Act, size: int) -> Tally:
+        actor = for_one_call(self._actor)
+        assert actor.request_id is not None
+        database = await self._connector.database()
+        earlier = await action_log.of_request(database, actor.request_id, name)
+        runs = [run for run in self.runs if run.cursor not in earlier]
+        done, full, undone = len(earlier), [], []
+        reasons: dict[str, list[str]] = {}
+        for batch in (runs[n : n + size] for n in range(0, len(runs), size)):
+            try:
+                outcomes = await act(actor, batch)
+            except UnavailableError as error:
+                raise _partly_done(error, done, self.count, actor.request_id) from error
+            for run, outcome in zip(batch, outcomes, strict=True):
+                if isinstance(outcome, InboxFullError):
                     full.append(run.id)
-                elif error is not None:
-                    raise error
-        return Tally(self.count - skipped - len(full), skipped, full)
+                elif isinstance(outcome, BaseException):
+                    reasons.setdefault(_why_skipped(outcome), []).append(run.id)
+                else:
+                    done += 1
+                    undone += [run.id] if outcome and outcome.undone else []
+        return Tally(done, sum(map(len, reasons.values())), full, reasons, undone)
+
+
+def _why_skipped(error: BaseException) -> str:
+    if isinstance(error, RunClosedError | RunNotFoundError):
+        return "It has closed."
+    return error.why if isinstance(error, ActionRefusedError) else str(error)
+
+
+def _partly_done(cause: Exception, done: int, count: int, request_id: str) -> PartlyDoneError:
+    error = PartlyDoneError(
+        f"Stopped after at least {done:,} of {count:,} runs. {cause} To finish without acting on "
+        f"any run twice, repeat this with the request id {request_id}."
+    )
+    error.done, error.request_id = done, request_id
+    return error
 
 
 async def select(connector: Connector, by: RunFilter) -> Selection:
@@ -102,12 +196,17 @@ async def select(connector: Connector, by: RunFilter) -> Selection:
         raise UsageError(
             "Give at least one filter. For every running run, give the status running."
         )
-    if by.status not in (None, *OPEN):
-        raise UsageError(f"Only open runs can be selected. Drop the status {by.status}.")
+    if by.status not in (None, *OPEN, *RETRYABLE):
+        raise UsageError(
+            "Only open runs can be selected, or those that failed or timed out. "
+            f"Drop the status {by.status}."
+        )
     database = await connector.database()
-    rows = await lists.page(database, replace(by, open=True), None, SELECTED_RUNS + 1)
+    by = by if by.status in RETRYABLE else replace(by, open=True)
+    rows = await lists.page(database, by, None, SELECTED_RUNS + 1)
     if len(rows) > SELECTED_RUNS:
         raise UsageError(
-            f"More than {SELECTED_RUNS:,} open runs match, which is the limit. Narrow the filter."
+            f"More than {SELECTED_RUNS:,} runs match, which is the limit. Narrow the filter."
         )
-    return Selection(connector, [summary_of(row) for row in rows])
+    # A run that has been retried leaves an archived copy, which still has the status `failed`.
+    return Selection(connector, [summary_of(row) for row in rows if row.key == row.chain])

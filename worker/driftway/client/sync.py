@@ -18,6 +18,7 @@ from typing import (
     overload,
 )
 
+from driftway.client.actions.performing import ActionResult
 from driftway.client.admin import Admin
 from driftway.client.client import Client, RunOptions, StartOptions, connector_of
 from driftway.client.connector import Connector
@@ -227,13 +228,29 @@ class SyncRun(Generic[R]):
         while (page := loop_thread().wait(next_page())) is not None:
             yield from page
 
-    def reset(self, turn: int, reason: str = "") -> None:
+    def acting_as(self, operator: str | None, *, request_id: str | None = None) -> "SyncRun[R]":
+        return SyncRun(self._inner.acting_as(operator, request_id=request_id), self._client)
+
+    def reset(self, turn: int, reason: str = "") -> ActionResult:
         with _sync_handle_in_error(self._client):
-            loop_thread().call(self._inner.reset(turn, reason))
+            return loop_thread().call(self._inner.reset(turn, reason))
+
+    def retry(self, reason: str = "", *, step: int | str | None = None) -> ActionResult:
+        with _sync_handle_in_error(self._client):
+            return loop_thread().call(self._inner.retry(reason, step=step))
 
     cancel = _blocking(Run.cancel)
     terminate = _blocking(Run.terminate)
     repair = _blocking(Run.repair)
+    preview_retry = _blocking(Run.preview_retry)
+    pause = _blocking(Run[Any].pause)
+    resume = _blocking(Run[Any].resume)
+    retry_step = _blocking(Run[Any].retry_step)
+    complete_step = _blocking(Run[Any].complete_step)
+    fail_step = _blocking(Run[Any].fail_step)
+    set_aside_message = _blocking(Run[Any].set_aside_message)
+    restore_message = _blocking(Run[Any].restore_message)
+    discard_message = _blocking(Run[Any].discard_message)
     describe = _blocking(Run.describe)
     stack = _blocking(Run.stack)
     history = _blocking(Run.history)
@@ -251,7 +268,21 @@ class SyncSelection:
     def only(self, cursors: Container[str]) -> "SyncSelection":
         return SyncSelection(self._inner.only(cursors), self._client)
 
+    def acting_as(self, operator: str | None, *, request_id: str | None = None) -> "SyncSelection":
+        return SyncSelection(self._inner.acting_as(operator, request_id=request_id), self._client)
+
     cancel = _blocking(Selection.cancel)
+    terminate = _blocking(Selection.terminate)
+    reset = _blocking(Selection.reset)
+    retry = _blocking(Selection.retry)
+    pause = _blocking(Selection.pause)
+    resume = _blocking(Selection.resume)
+    retry_step = _blocking(Selection.retry_step)
+    complete_step = _blocking(Selection.complete_step)
+    fail_step = _blocking(Selection.fail_step)
+    set_aside_message = _blocking(Selection.set_aside_message)
+    restore_message = _blocking(Selection.restore_message)
+    discard_message = _blocking(Selection.discard_message)
     signal = _blocking(Selection.signal)
     repair = _blocking(Selection.repair)
 

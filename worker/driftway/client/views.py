@@ -36,6 +36,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     versions: dict[str, int]
     """Recorded versions, by change id. A fallback to `DEFAULT_VERSION` is not recorded."""
     workflow_definition_fingerprint: str | None
+    paused: bool = False
+    """Whether an operator is holding this open run."""
     cursor: str
     """Pass the cursor of a page's last run as `before` to get the next page."""
 
@@ -115,6 +117,23 @@ class MessageView(Struct, frozen=True):
     """Why it was rejected."""
     set_aside: bool = False
     """Whether it is a signal that the open run still delivers once a build accepts it."""
+    id: str = ""
+    """The message id. A cancel has none."""
+
+
+class LoggedAction(Struct, frozen=True, kw_only=True):
+    """An entry in a run's action log: what an operator did."""
+
+    at: datetime
+    generation: int
+    """The run's generation just after the action."""
+    operator: str
+    action: str
+    """The name of the method, such as `retry_step`."""
+    summary: str
+    reason: str
+    given: str
+    """The arguments, result or error that the operator gave for a step."""
 
 
 class HandlerView(Struct, frozen=True):
@@ -166,6 +185,10 @@ class Description(RunSummary, frozen=True, kw_only=True):
     rejected_messages: list[MessageView]
     timeline: list[TimelineEntry]
     """Every event or, with a limit, the latest ones."""
+    set_aside_messages: list[MessageView] = []
+    """The signals that operators have set aside, and not yet restored or discarded."""
+    actions: list[LoggedAction] = []
+    """The action log of every generation, the newest first, up to 1,000 entries."""
     truncated: list[str] = []
     """The names of the lists above that were cut short."""
     timers_searched_from: int | None = None
@@ -232,5 +255,6 @@ def summary_of(run: RunRow) -> RunSummary:
         attributes=msgspec.json.decode(run.attributes) if run.attributes else {},
         versions=msgspec.json.decode(run.versions) if run.versions else {},
         workflow_definition_fingerprint=run.fingerprint,
+        paused=run.paused,
         cursor=run.key,
     )

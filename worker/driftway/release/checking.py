@@ -14,6 +14,7 @@ from driftway.model.envelopes import SealedError
 from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
+from driftway.model.operators import operator_of
 from driftway.release import stored_runs
 from driftway.release.acceptance import log_accepted, parse_ids
 from driftway.release.contracts.checker import ContractChecker
@@ -23,7 +24,6 @@ from driftway.release.lineage import Lineage
 from driftway.release.lookahead.futures import OldBuild
 from driftway.release.lookahead.search import Expected, LookAhead
 from driftway.release.outside_runs import schedule_problems, task_problems
-from driftway.release.rollouts import operator_of
 from driftway.release.run_checker import RunChecker
 from driftway.release.services import other_services
 from driftway.release.stored_runs import Progress

@@ -1,8 +1,5 @@
 """Rollouts: choose the compatibility marker that each queue's new runs get, and retire old ones."""
 
-import getpass
-import os
-import socket
 from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
@@ -11,7 +8,8 @@ from driftway.client import Client
 from driftway.client.client import connector_of
 from driftway.model.admin import Change, Policy
 from driftway.model.errors import DriftwayError, UsageError
-from driftway.model.names import DEFAULT_QUEUE, check_marker, check_name, check_queue, listed
+from driftway.model.names import DEFAULT_QUEUE, check_marker, check_queue, listed
+from driftway.model.operators import operator_of
 from driftway.release.readiness import previous_build, why_unready
 from driftway.release.waves import Wave, waves
 from driftway.routing.connection import RedisServer
@@ -38,17 +36,6 @@ class RefusedError(DriftwayError):
         print(error)  # names the open runs that still need build-a
     ```
     """
-
-
-def operator_of(given: str | None) -> str:
-    """Return the name to log a change under: `given`, else DW_OPERATOR, else user@host."""
-    if name := (given or os.environ.get("DW_OPERATOR", "")).strip():
-        return check_name(name, "operator")
-    try:
-        user = getpass.getuser()
-    except (OSError, KeyError):  # A container's user may have no name.
-        user = str(os.getuid())
-    return f"{user}@{socket.gethostname()}"
 
 
 def describe_policy(policy: Policy) -> str:

@@ -11,11 +11,12 @@ from driftway.client.errors import retired
 from driftway.model.errors import UsageError
 from driftway.model.events import WorkflowUpgraded
 from driftway.model.names import check_marker, check_queue, listed
+from driftway.model.operators import operator_of
 from driftway.model.status import OPEN
 from driftway.release import stored_runs
 from driftway.release.acceptance import log_accepted, parse_ids
 from driftway.release.findings import Finding, Findings, Problem
-from driftway.release.rollouts import RefusedError, operator_of
+from driftway.release.rollouts import RefusedError
 from driftway.release.run_checker import RunChecker
 from driftway.release.services import other_services
 from driftway.release.stored_runs import Progress

@@ -31,8 +31,9 @@ FROM (SELECT id FROM driftway.runs WHERE id < $1 ORDER BY id DESC OFFSET $2 LIMI
 _CONDITIONS = {
     "status": "status = ${0}",
     "type": "type = ${0}",
-    "queue": "queue = ${0}",
+    "queue": "queue IN (${0}, driftway.paused_queue(${0}))",
     "marker": "marker = ${0}",
+    "paused": "(driftway.is_paused(queue) AND closed_at IS NULL) = ${0}",
     "workflow_id": "workflow_id = ${0}",
     "fingerprint": "coalesce(fingerprint, '') = ${0}",
     "started_after": "started_at >= ${0}",
@@ -70,6 +71,7 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     type: str | None = None
     queue: str | None = None
     marker: str | None = None
+    paused: bool | None = None
     workflow_id: str | None = None
     id_prefix: str | None = None
     change_id: str | None = None
@@ -130,6 +132,8 @@ class _QueryBuilder:
         """Return an indexed subquery for up to `MAX_CANDIDATES + 1` runs, if an index applies."""
         if where := self.matching(by, "workflow_id", "id_prefix"):
             order = "workflow_id"
+        elif by.paused:
+            where, order = [_IMPLIED["running"], "driftway.is_paused(queue)"], "queue, marker, type"
         elif by.status == "blocked":
             where, order = [_IMPLIED["blocked"], "status = 'blocked'"], "id"
         elif by.status == "running" or by.open:

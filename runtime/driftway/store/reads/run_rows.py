@@ -44,6 +44,7 @@ class RunRow(Struct, frozen=True):
     parent_step: int | None
     delayed: bool
     attributes: str | None
+    paused: bool = False
 
     @property
     def run_id(self) -> str:
@@ -106,11 +107,13 @@ class TaskRow(Struct, frozen=True):
 
 
 COLUMNS = f"""
-SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type, queue, marker,
-       status, fingerprint, parent_workflow_id, started_at, closed_at, deadline, base_seq, seq,
-       sent, versions::text, parent::text, parent_generation, parent_step,
+SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type,
+       driftway.own_queue(queue), marker, status, fingerprint, parent_workflow_id, started_at,
+       closed_at, deadline, base_seq, seq, sent, versions::text, parent::text,
+       parent_generation, parent_step,
        CASE WHEN start IS NULL OR closed_at IS NOT NULL THEN false
-            ELSE started_at > driftway.now() END, {ATTRIBUTES_OF_RUN}
+            ELSE started_at > driftway.now() END, {ATTRIBUTES_OF_RUN},
+       driftway.is_paused(queue) AND closed_at IS NULL
 """
 _RUN = COLUMNS + "FROM driftway.runs r "
 _FIND = _RUN + "WHERE r.id = (SELECT coalesce($2, driftway.latest_run($1)))"
@@ -135,7 +138,7 @@ SELECT driftway.epoch_seconds(at), events FROM driftway.history
 WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
 """
 _TASKS = f"""
-SELECT step, name, queue, attempt, crashes,
+SELECT step, name, driftway.own_queue(queue), attempt, crashes,
        (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
        fatal IS NOT NULL, nullif(limit_key, ''),
        {HELD},
@@ -145,7 +148,7 @@ SELECT step, name, queue, attempt, crashes,
 FROM driftway.tasks t WHERE key > $1 AND key < $1 || '~' AND generation = $2 ORDER BY step LIMIT $3
 """
 _QUEUED_ACTIVITIES = """
-SELECT DISTINCT queue, marker, name FROM driftway.tasks
+SELECT DISTINCT driftway.own_queue(queue), marker, name FROM driftway.tasks
 WHERE key > $1 AND key < $1 || '~' AND generation = $2
   AND due_at IS NOT NULL AND fatal IS NULL AND lapses_at IS NULL
 """

@@ -19,7 +19,7 @@ _HORIZON = """
 WITH work (queue, due) AS (
     SELECT queue, CASE WHEN start IS NOT NULL OR sent > read THEN started_at ELSE due_at END
     FROM driftway.runs
-    WHERE status = 'running' AND type = ANY ($1)
+    WHERE status = 'running' AND type = ANY ($1) AND NOT driftway.is_paused(queue)
     UNION ALL
     SELECT queue, CASE WHEN worker IS NOT NULL THEN 'epoch'
                        WHEN lapses_at IS NOT NULL THEN lapses_at
@@ -28,7 +28,7 @@ WITH work (queue, due) AS (
     FROM driftway.tasks LEFT JOIN (
         SELECT queue, opens_at FROM driftway.limits, driftway.free_permits(queue, driftway.now())
     ) rates USING (queue)
-    WHERE name = ANY ($2)
+    WHERE name = ANY ($2) AND (worker IS NOT NULL OR NOT driftway.is_paused(queue))
 )
 SELECT driftway.epoch_seconds(driftway.now()) AS now,
        driftway.epoch_seconds(least(
@@ -37,7 +37,7 @@ SELECT driftway.epoch_seconds(driftway.now()) AS now,
             WHERE type = ANY ($1) AND NOT (overlap = 'wait' AND driftway.any_open(runs))),
            (SELECT min(deadline) FROM driftway.runs WHERE closed_at IS NULL),
            (SELECT min(deadline) FROM driftway.tasks))) AS due,
-       ARRAY(SELECT DISTINCT queue FROM work) AS queues
+       ARRAY(SELECT DISTINCT driftway.own_queue(queue) FROM work) AS queues
 """
 _SKIP_TO = """
 UPDATE driftway.clock SET skew = greatest(skew, make_interval(

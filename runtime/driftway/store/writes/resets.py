@@ -32,11 +32,10 @@ class ResetPlan(Struct, frozen=True, kw_only=True):
     children: Sequence[str]
     cancelled: Sequence[int]
     activities: Sequence[e.ActivityScheduled]
-    sent: Sequence[e.SendOutcome] = ()
-    """The outcomes of messages that the kept turns have already sent."""
+    outcomes: Sequence[e.Outcome] = ()
+    """The outcomes of steps that the kept turns leave open, and that must not run again."""
 
 
-_LOCK = "SELECT driftway.lock_runs($1::uuid[] || driftway.related_runs($1))"
 _EXISTING = "SELECT id::text FROM driftway.runs WHERE id = ANY ($1) AND parent = $2"
 _OPEN = "SELECT workflow_id FROM driftway.runs WHERE id = ANY ($1) AND closed_at IS NULL LIMIT 1"
 _OUTCOMES = "SELECT body FROM driftway.inbox WHERE run_id = $1 AND generation = $2 ORDER BY n"
@@ -45,11 +44,6 @@ _ARCHIVE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id =
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _NEEDS_PLAIN_KEYS = "SELECT FROM driftway.workers WHERE plain_keys LIMIT 1"
 _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 18))})"
-
-
-async def lock(transaction: Database, chain: str) -> None:
-    """Lock a run and its open descendants until the transaction ends."""
-    await transaction.fetch(_LOCK, [chain])
 
 
 async def existing_children(transaction: Database, run: RunRow, ids: Sequence[str]) -> set[str]:
@@ -98,7 +92,7 @@ async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Not
         list(map(write, new.messages)),
         new.children,
         new.cancelled,
-        list(map(write, new.sent)),
+        list(map(write, new.outcomes)),
         list(keys.values()),
         [activity.step for activity in activities],
         [activity.queue or run.queue for activity in activities],

@@ -69,7 +69,7 @@ UPDATE driftway.tasks SET marker = $2, due_at = driftway.not_before(due_at, drif
 WHERE key = ANY (ARRAY(
     SELECT key FROM driftway.tasks
     WHERE marker = $1 AND other_service AND name = ANY ($3)
-      AND (cardinality($4::text[]) = 0 OR queue = ANY ($4))
+      AND (cardinality($4::text[]) = 0 OR driftway.own_queue(queue) = ANY ($4))
       AND driftway.hold_markers(ARRAY[$2]) = '{}'
     FOR UPDATE SKIP LOCKED))
 RETURNING true
@@ -79,13 +79,14 @@ _UNRETIRE = "DELETE FROM driftway.retired WHERE marker = $1"
 _UPGRADE = "SELECT * FROM driftway.upgrade_runs($1, $2, $3, $4, $5)"
 # One statement, so that a run that starts a child or continues as new is always counted.
 _OPEN_WORK = """
-SELECT queue, marker, type AS workflow, '' AS activity, count(*) AS open, 0 AS blocked
+SELECT driftway.own_queue(queue) AS queue, marker, type AS workflow, '' AS activity,
+       count(*) AS open, 0 AS blocked
 FROM driftway.runs WHERE closed_at IS NULL GROUP BY queue, marker, type
 UNION ALL
-SELECT queue, marker, type, '', 0, count(*)
+SELECT driftway.own_queue(queue), marker, type, '', 0, count(*)
 FROM driftway.runs WHERE block IS NOT NULL AND status = 'blocked' GROUP BY queue, marker, type
 UNION ALL
-SELECT queue, marker, '', name, count(*), 0
+SELECT driftway.own_queue(queue), marker, '', name, count(*), 0
 FROM driftway.tasks GROUP BY queue, marker, name
 """
 

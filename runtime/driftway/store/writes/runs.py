@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from functools import partial
 from typing import TypeAlias, cast
 
 from msgspec import DecodeError, Struct
@@ -19,7 +18,7 @@ from driftway.model.events import (
     to_text,
 )
 from driftway.model.status import Reuse, Status, status_after
-from driftway.store.database import Database, LockTimeoutError
+from driftway.store.database import Database
 from driftway.store.results import (
     ChangedRuns,
     MarkerRetired,
@@ -76,6 +75,8 @@ class NewMessage(Struct, frozen=True, gc=False):
     has_payload: bool = True
     types: str | None = None
     """The workflow types that it was checked against, one on a line. None if it needs no check."""
+    log_entry: str | None = None
+    """What to add to the run's action log, if the message is accepted."""
 
 
 class IdTaken(Struct, frozen=True):
@@ -128,9 +129,11 @@ SELECT s.run_id::text, coalesce(r.handler, $3)
 FROM driftway.start_receipts s LEFT JOIN driftway.receipts r USING (run_id, message_id)
 WHERE s.workflow_id = $1 AND s.message_id = $2
 """
-_SEND = "SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+_SEND = """
+SELECT * FROM driftway.accept_messages($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, _log_entries => $11)
+"""
 _WATCH = "SELECT driftway.watch_runs($1, $2, $3)"
-_END = "SELECT * FROM driftway.end_runs($1, $2, $3, $4)"
+_END = "SELECT * FROM driftway.end_runs($1, $2, $3, false)"
 _DELIVER_DEFERRED = "SELECT * FROM driftway.deliver_deferred()"
 _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
@@ -201,8 +204,10 @@ async def send(
     closings = [closing_event(m.body) if m.most_unread is None else None for m in messages]
     types = [message.types for message in messages]
     checks = None if types.count(None) == len(types) else types
+    entries = [message.log_entry for message in messages]
+    logged = entries if any(entries) else None
     rows, notifications = await call(
-        database, _SEND, *batch, closings, checks, may_split=True, payloads=payloads
+        database, _SEND, *batch, closings, checks, logged, may_split=True, payloads=payloads
     )
     results: dict[int, SendResult | TypeNotChecked] = {}
     for kind, run, position, handler, _ in rows:
@@ -247,16 +252,11 @@ async def watch(database: Database, keys: Sequence[tuple[str, str | None]], watc
 async def end(
     database: Database, runs: Sequence[str], event: WorkflowTerminated | WorkflowTimedOut
 ) -> ChangedRuns:
-    """Terminate or time out those of the runs that are open."""
-    ending, timed_out = database.envelope.write(event), isinstance(event, WorkflowTimedOut)
-    has_reason = isinstance(event, WorkflowTerminated) and bool(event.reason)
-    send = partial(call, database, _END, runs, status_after(event), ending, payloads=has_reason)
-    try:
-        rows, notifications = await send(False, may_split=True)
-    except LockTimeoutError:
-        if timed_out:
-            raise
-        rows, notifications = await send(True)  # It may be only a parent or a child that is held.
+    """Close those of the runs that are open. An operator's termination is in `actions`."""
+    ending = database.envelope.write(event)
+    rows, notifications = await call(
+        database, _END, runs, status_after(event), ending, may_split=True
+    )
     return ChangedRuns(runs_of(rows, "accepted"), notifications)
 
 

@@ -13,6 +13,7 @@ from driftway.model.errors import LimitError, UnknownInputError
 from driftway.model.events import ActivityScheduled, ChildStarted, GivenAs, to_text
 from driftway.model.limits import MIB
 from driftway.model.status import Block, Status
+from driftway.store.constants import PAUSED_PREFIX
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import (
@@ -100,6 +101,10 @@ class LoadedRun(Struct):
     """It is the child of another service's run, and did not inherit its compatibility marker."""
     codec_error: SealedError | None = None
     """Why some of the row's text is still in its envelope."""
+
+    @property
+    def paused(self) -> bool:
+        return self.queue.startswith(PAUSED_PREFIX)
 
     @property
     def inbox_complete(self) -> bool:
@@ -239,6 +244,14 @@ class HeldBlobs(Struct, frozen=True):
     """The run ids of the children that it starts."""
 
 
+class NewOutcome(Struct, frozen=True):
+    """The outcome of a step that had finished before its run was retried."""
+
+    run: str
+    generation: int
+    body: str
+
+
 class Extras(Struct, omit_defaults=True):
     """The writes that most turns do not need. They travel as one JSON parameter."""
 
@@ -250,6 +263,7 @@ class Extras(Struct, omit_defaults=True):
     child_routes: list[Route] = []
     task_routes: list[Route] = []
     sends: list[NewSend] = []
+    outcomes: list[NewOutcome] = []
     child_cancels: list[Cancel] = []
     task_cancels: list[TaskCancel] = []
     limit_keys: list[LimitKey] = []

@@ -19,6 +19,7 @@ from driftway.model.limits import (
     TURN_BYTES,
     UNREAD_MESSAGES,
 )
+from driftway.model.reuse import FinishedSteps
 from driftway.model.status import status_after
 from driftway.store.writes import turns as t
 from driftway.store.writes.run_streams import batches_of
@@ -157,7 +158,8 @@ def plan(
     )
     runnable: dict[int, tuple[t.NewTask, e.ActivityScheduled]] = {}
     updates: set[str] = set()
-    for event in events:
+    finished = execution.finished
+    for event in events if finished is None else _reuse(commit, row, finished, events, encode):
         if type(event) in _HISTORY_ONLY:
             continue
         if type(event) is e.ActivityScheduled:
@@ -210,6 +212,20 @@ def add_items(
     batches = [t.NewItems(row.id, row.generation, *each) for each in batches_of(envelope, items)]
     _extras(commit).emitted = batches
     return sum(len(batch.items) for batch in batches)
+
+
+def _reuse(
+    commit: t.Commit,
+    row: t.LoadedRun,
+    finished: FinishedSteps,
+    events: Sequence[e.Event],
+    encode: Encode,
+) -> list[e.Event]:
+    """Give a retried run the outcomes of steps that had finished. Return the other events."""
+    outcomes = finished.take(events)
+    for outcome in outcomes.values():
+        _extras(commit).outcomes.append(t.NewOutcome(row.id, row.generation, encode(outcome)))
+    return [x for x in events if not (isinstance(x, e.StepCommand) and x.step in outcomes)]
 
 
 def _check_length(cached: CachedRun, added: int) -> None:

@@ -163,8 +163,9 @@ class QueryExecutor:
         row, request = run.row, query.request
         if query.sent is None:
             query.sent = row.sent
-        behind = row.read < query.sent or row.start is not None
-        will_catch_up = behind and row.status == "running"
+        # A paused run reads no messages, so it answers from the state that it was paused in.
+        behind = (row.read < query.sent and not row.paused) or row.start is not None
+        will_catch_up = behind and row.status == "running" and not row.paused
         if request.name == STACK_QUERY and not (
             will_catch_up and query.retries < _MAX_STACK_RETRIES
         ):
@@ -183,6 +184,7 @@ class QueryExecutor:
             self._reply(query, QueryResponse(request.id, "blocked", block=block))
         elif row.start is not None:
             state = "is delayed" if row.status == "delayed" else "closed before its code ran"
+            state = "was paused before its code ran" if row.paused else state
             cause = f"Run {row.workflow_id} {state}, so it has no state to query."
             failure = Failure("UsageError", cause)
             self._reply(query, QueryResponse(request.id, "misuse", failure=failure))

@@ -157,3 +157,38 @@ BEGIN
                        CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
     END LOOP;
 END $$;
+
+-- Who did what to a run. `request_id` lets a repeated request be recognised.
+CREATE TABLE driftway.action_log (
+    run_id uuid NOT NULL,
+    at timestamptz NOT NULL,
+    generation integer NOT NULL,
+    request_id text COLLATE "C" NOT NULL,
+    operator text NOT NULL,
+    action text NOT NULL,
+    summary text NOT NULL,
+    note text NOT NULL,                    -- The reason and any values given. A codec encodes it.
+    PRIMARY KEY (request_id, action, run_id)
+);
+CREATE INDEX action_log_run ON driftway.action_log (run_id, at);
+
+-- Signals that an operator took out of a run's inbox, until they are restored or discarded.
+CREATE TABLE driftway.set_aside_messages (
+    run_id uuid NOT NULL,
+    message_id text COLLATE "C" NOT NULL,
+    at timestamptz NOT NULL,
+    body text NOT NULL,
+    PRIMARY KEY (run_id, message_id)
+);
+
+DO $$
+DECLARE
+    _grant record;
+BEGIN
+    FOR _grant IN SELECT a.* FROM pg_class c, aclexplode(c.relacl) a
+                  WHERE c.oid = 'driftway.inbox'::regclass LOOP
+        EXECUTE format('GRANT %s ON driftway.action_log, driftway.set_aside_messages TO %s',
+                       _grant.privilege_type,
+                       CASE WHEN _grant.grantee = 0 THEN 'PUBLIC' ELSE _grant.grantee::regrole::text END);
+    END LOOP;
+END $$;

@@ -27,6 +27,7 @@ BEGIN
         UPDATE driftway.runs
         SET status = _status, outcome = _event, closed_at = _now, seq = seq + 1,
             started_at = least(started_at, _now),  -- It may have been delayed.
+            queue = driftway.own_queue(queue),       -- It may have been paused.
             due_at = NULL, block = NULL, refused = NULL, crashes = 0
         WHERE id = ANY (_ids)
         RETURNING id, seq, watchers

@@ -117,6 +117,13 @@ BEGIN
         END LOOP;
     END IF;
 
+    IF _extras -> 'outcomes' IS NOT NULL THEN
+        SELECT array_agg(o.run) AS runs, array_agg(o.generation) AS generations, array_agg(o.body) AS bodies
+        INTO _each FROM json_to_recordset(_extras -> 'outcomes') o (run uuid, generation integer, body text)
+        WHERE o.run = ANY (_committed);
+        RETURN QUERY SELECT * FROM driftway.append_to_inbox(_each.runs, _each.generations, _each.bodies);
+    END IF;
+
     IF _extras -> 'children' IS NOT NULL THEN
         RETURN QUERY SELECT * FROM driftway.start_children(
             _committed, _extras -> 'children', _extras -> 'child_routes', _now);

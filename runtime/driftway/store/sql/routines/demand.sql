@@ -74,7 +74,7 @@ BEGIN
             WHERE lapses_at <= _horizon ORDER BY lapses_at LIMIT _most) t
         UNION ALL
         -- This includes a dead worker's tasks, which need a live worker to release them.
-        SELECT queue, marker, 'activity', name, 0, 0, NULL, 1, 0
+        SELECT driftway.own_queue(queue), marker, 'activity', name, 0, 0, NULL, 1, 0
         FROM driftway.tasks WHERE worker IS NOT NULL
         UNION ALL
         -- A due schedule needs a worker. It counts for the queue's promoted marker, because unmarked
@@ -86,7 +86,7 @@ BEGIN
               WHERE due_at <= _horizon AND NOT (overlap = 'wait' AND driftway.any_open(runs))) s
         UNION ALL
         -- A run's timeout is a timer like any other.
-        SELECT queue, marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM (
+        SELECT driftway.own_queue(queue), marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM (
             SELECT queue, marker, type, due_at FROM driftway.runs
             WHERE deadline <= _horizon AND closed_at IS NULL ORDER BY deadline LIMIT _most) r
         WHERE (due_at <= _horizon) IS NOT TRUE
@@ -111,5 +111,6 @@ BEGIN
                      sum(blocked)::bigint AS blocked
               FROM parts GROUP BY queue, marker, kind, name) by_name
     ) named WHERE queue = coalesce(_queue, queue) AND marker IN (coalesce(_marker, marker), '')
+      AND NOT driftway.is_paused(queue)
     GROUP BY queue, marker, kind, name;
 END $$;

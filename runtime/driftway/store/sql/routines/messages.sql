@@ -4,11 +4,12 @@
 -- each message, with the message's position in the batch as `item`.
 -- _types has the workflow types, one on a line, against which the sender checked each message, or
 -- NULL if it needs no check. For a run of another type, the result is 'unchecked', with that type.
+-- _log_entries has the entry for each message that an operator sends, and NULL for any other.
 -- _past_gate is for a caller that has already dealt with runs that are holding messages back.
 CREATE FUNCTION driftway.accept_messages(
     _workflow_ids text[], _runs uuid[], _message_ids text[], _bodies text[], _watchers text[],
     _most_unread bigint[], _handlers text[], _may_start boolean[], _closings text[], _types text[],
-    _past_gate boolean = false
+    _past_gate boolean = false, _log_entries text[] = NULL
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
@@ -76,6 +77,12 @@ BEGIN
            -- Only a cancel has no limit.
            array_agg(most_unread IS NULL ORDER BY ordinal) FILTER (WHERE verdict = 'accepted')
     INTO _verdicts, _earlier_handlers, _accepted, _accepted_bodies, _are_cancels FROM checked;
+
+    IF _log_entries IS NOT NULL THEN
+        PERFORM driftway.log_action(m.id, m.entry::json)
+        FROM unnest(_runs, _log_entries, _verdicts) m (id, entry, verdict)
+        WHERE m.entry IS NOT NULL AND m.verdict = 'accepted';
+    END IF;
 
     IF true = ANY (_may_start) THEN
         INSERT INTO driftway.start_receipts (run_id, workflow_id, message_id)

@@ -5,7 +5,7 @@
 -- no redirecting.
 CREATE FUNCTION driftway.reset_run(
     _id uuid, _archived uuid, _turns integer, _ending text, _reset text, _start text, _versions jsonb,
-    _messages text[], _children uuid[], _cancelled integer[], _sent text[],
+    _messages text[], _children uuid[], _cancelled integer[], _settled text[],
     _keys text[], _steps integer[], _queues text[], _names text[], _calls text[], _timeouts float8[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -57,7 +57,7 @@ BEGIN
     INSERT INTO driftway.inbox (run_id, n, body)
     SELECT _id, _old.read - _count + m.n, m.body FROM unnest(_messages) WITH ORDINALITY m (body, n);
 
-    _outcomes := _sent || ARRAY(
+    _outcomes := _settled || ARRAY(
         SELECT format('{{CHILD_CLOSED}}', parent_step, outcome)
         FROM driftway.runs WHERE id = ANY (_children) AND outcome IS NOT NULL
         UNION ALL SELECT format('{{ACTIVITY_CANCELLED}}', unnest(_cancelled)));

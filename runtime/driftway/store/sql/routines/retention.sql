@@ -66,6 +66,10 @@ BEGIN
         _rows := _rows + driftway.prune_stream(
             coalesce(_run.chain, _run.id), CASE WHEN _run.chain IS NOT NULL THEN _run.generation END);
         PERFORM driftway.release_run_blobs(_run.id, _run.chain, _run.generation);
+        DELETE FROM driftway.set_aside_messages WHERE run_id = _run.id;
+        DELETE FROM driftway.action_log
+        WHERE run_id = coalesce(_run.chain, _run.id)
+          AND at <= CASE WHEN _run.chain IS NULL THEN 'infinity' ELSE _run.closed_at END;
         deleted := deleted + 1;
         _rows := _rows + _run.seq - _run.base_seq + _run.sent;
         EXIT WHEN _rows > {{PRUNE_ROWS}};

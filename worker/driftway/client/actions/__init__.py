@@ -1,0 +1,1 @@
+"""Operators' actions on runs. Each is written once, for `Run` and `Selection` alike."""

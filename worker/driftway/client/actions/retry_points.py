@@ -1,0 +1,146 @@
+"""Work out from a history, without the workflow's code, where a retry takes the run on."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from driftway.model import events as e
+from driftway.model.failures import Failure
+from driftway.model.reuse import FinishedSteps
+from driftway.model.status import failure_in
+
+
+class Step(Struct):
+    """An activity, a child or a sent message, with the turns that started and ended it."""
+
+    command: e.StepCommand
+    started: int
+    outcome: e.Outcome | None = None
+    ended: int = 0
+
+    @property
+    def succeeded(self) -> bool:
+        if isinstance(self.outcome, e.ChildClosed):
+            return isinstance(self.outcome.outcome, e.WorkflowCompleted)
+        return isinstance(self.outcome, e.ActivityCompleted | e.SendCompleted)
+
+    @property
+    def failure(self) -> Failure | None:
+        if isinstance(self.outcome, e.ChildClosed) and not self.succeeded:
+            return failure_in(self.outcome.outcome)
+        return self.outcome.failure if isinstance(self.outcome, e.ActivityFailed) else None
+
+    @property
+    def is_undo(self) -> bool:
+        return getattr(self.command, "undo", False)
+
+    def __str__(self) -> str:
+        return f"step {self.command.step} ({self.command.name})"
+
+
+class History:
+    """One run's turns, numbered from 1, and its steps.
+
+    `unread` are the outcomes that no turn has taken. They count as arriving after the last turn.
+    """
+
+    def __init__(self, turns: Sequence[e.Turn], unread: Sequence[e.Delivery]) -> None:
+        self.turns = turns
+        self.steps: dict[int, Step] = {}
+        for number, events in enumerate([*(turn.events for turn in turns), unread], 1):
+            for event in events:
+                if isinstance(event, e.StepCommand):
+                    self.steps[event.step] = Step(event, number)
+                elif isinstance(event, e.Outcome):
+                    step = self.steps.get(event.step)
+                    if step is not None and step.outcome is None:
+                        step.outcome, step.ended = event, number
+
+    def failed_steps(self) -> list[Step]:
+        """Return the steps whose failure the code saw, the last to fail first."""
+        failed = [s for s in self.steps.values() if s.failure and s.ended <= len(self.turns)]
+        return sorted((s for s in failed if not s.is_undo), key=lambda s: -s.ended)
+
+    def cause_of(self, failure: Failure) -> Step | None:
+        """Return the step whose failure made the run fail with this one, if there is one."""
+        chain = {(link.type, link.message) for link in _links(failure)}
+        failed = self.failed_steps()
+        causes = [s for s in failed if s.failure and (s.failure.type, s.failure.message) in chain]
+        # An error that is raised in an `except` block, with no `from`, has it only in its traceback.
+        causes = causes or [s for s in failed if f": {s.failure}\n" in failure.traceback]
+        if not causes:
+            return None
+        # A fan-out that collects its errors may raise just one of them, so take the first to fail.
+        siblings = [
+            s for s in failed if s.started == causes[0].started and s.ended < causes[0].ended
+        ]
+        ignored = [s for s in siblings if not self._led_to_steps(s.ended)]
+        return ignored[-1] if ignored else causes[0]
+
+    def _led_to_steps(self, turn: int) -> bool:
+        return any(step.started == turn for step in self.steps.values())
+
+    def expired_timer(self, failure: Failure) -> int | None:
+        """If a timeout in workflow code made the run fail, return the turn that set its timer."""
+        if all(link.type != "TimeoutError" for link in _links(failure)):
+            return None
+        started: dict[int, int] = {}
+        last = None
+        for number, turn in enumerate(self.turns, 1):
+            for event in turn.events:
+                if isinstance(event, e.TimerStarted):
+                    started[event.step] = number
+                elif isinstance(event, e.TimerFired):
+                    last = started[event.step]
+        return last
+
+    def first_turn_with(self, kind: type) -> int | None:
+        turns = enumerate(self.turns, 1)
+        return next((n for n, turn in turns if any(type(x) is kind for x in turn.events)), None)
+
+    def clean_up(self, keep: int) -> list[Step]:
+        """Return the steps that the code started, after turn `keep`, in reaction to a failure.
+
+        Those are a saga's undo steps, and the steps of any turn that only a failure, a cancel or
+        another such step woke. A turn that also had other input may hold unrelated steps.
+        """
+        found: dict[int, Step] = {}
+        for turn in self.turns[keep:]:
+            inputs = [event for event in turn.events if isinstance(event, e.Input)]
+            reacts = bool(inputs) and all(
+                isinstance(event, e.CancelRequested)
+                or (
+                    isinstance(event, e.Outcome)
+                    and (event.step in found or not self.steps[event.step].succeeded)
+                )
+                for event in inputs
+            )
+            for event in turn.events:
+                if isinstance(event, e.StepCommand) and (reacts or self.steps[event.step].is_undo):
+                    found[event.step] = self.steps[event.step]
+        return list(found.values())
+
+    def finished_after(self, keep: int) -> list[e.FinishedStep]:
+        """Return the steps that began after turn `keep` and succeeded, other than clean-up."""
+        clean_up = {step.command.step for step in self.clean_up(keep)}
+        finished = [
+            e.FinishedStep(step.command, step.outcome)
+            for number, step in self.steps.items()
+            if step.started > keep and step.outcome and step.succeeded and number not in clean_up
+        ]
+        return finished + self._unused_from_earlier_retry()
+
+    def _unused_from_earlier_retry(self) -> list[e.FinishedStep]:
+        earlier = None
+        for turn in self.turns:
+            if turn.events and isinstance(reset := turn.events[0], e.WorkflowReset):
+                earlier = FinishedSteps(reset.finished)
+            elif earlier is not None:
+                earlier.take(turn.events)
+        return [] if earlier is None else earlier.unused()
+
+
+def _links(failure: Failure | None) -> Iterator[Failure]:
+    while failure is not None:
+        yield failure
+        failure = failure.cause
