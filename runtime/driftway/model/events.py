@@ -332,7 +332,7 @@ class WorkflowReset(_Event, frozen=True):
     compatibility: str | None
     reason: str = ""
     finished: tuple[FinishedStep, ...] = ()
-    """For a retry: steps that succeeded in the turns which were not copied. They are not run again."""
+    """For a retry: the steps that succeeded in turns that were not copied. None runs again."""
 
 
 # Events that close a run without running its code.

@@ -86,10 +86,12 @@ async def stream_run(
 
 
 async def signal_run(
-    client: Client, id: str, name: str, body: s.Arguments, key: str | None
+    client: Client, id: str, name: str, body: s.SignalArguments, key: str | None
 ) -> s.RunRef:
     """Send a signal. Once this answers, it will reach its handler once and in order."""
     run = client.run(id)
+    if body.operator is not None:
+        run = run.acting_as(body.logged_as)
     await run.signal(name, *body.args, message_id=key)
     return s.RunRef(run.id)
 
@@ -136,13 +138,13 @@ async def query_run(
 async def cancel_run(client: Client, id: str, body: s.Reason) -> s.RunRef:
     """Ask a run to stop. Its code may clean up first."""
     run = client.run(id)
-    await run.cancel(body.reason)
+    await run.acting_as(body.logged_as).cancel(body.reason)
     return s.RunRef(run.id)
 
 
 async def terminate_run(client: Client, id: str, body: s.Reason) -> None:
     """Close a run immediately. None of its code runs, so nothing is undone."""
-    await client.run(id).terminate(body.reason)
+    await client.run(id).acting_as(body.logged_as).terminate(body.reason)
 
 
 async def complete_activity(client: Client, body: s.Completion, key: str | None) -> None:

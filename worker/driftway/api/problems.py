@@ -52,6 +52,7 @@ ERRORS: Final[Mapping[type[DriftwayError], tuple[int, str]]] = {
     client.QueryFailedError: (409, "query-failed"),
     client.ActivityClosedError: (409, "activity-closed"),
     client.NoWorkerError: (409, "no-worker"),
+    client.ActionRefusedError: (409, "action-refused"),
     DriftwayError: (409, "refused"),
     client.PayloadError: (422, "invalid-payload"),
     client.SignalRefusedError: (422, "signal-refused"),

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, get_args, get_type_hints
 
+from driftway.api import actions
 from driftway.api import handlers as h
 from driftway.api import schemas as s
 from driftway.api.tokens import Permission
@@ -64,6 +65,14 @@ ROUTES: Final = (
     Route("POST", "/runs/{id}/queries/{name}", h.query_run, Permission.READ),
     Route("POST", "/runs/{id}/cancel", h.cancel_run, Permission.OPERATE, 202),
     Route("POST", "/runs/{id}/terminate", h.terminate_run, Permission.OPERATE, 204),
+    *(
+        Route("POST", f"/runs/{{id}}/{name}", actions.on_one_run(name, body), Permission.OPERATE)
+        for name, body in actions.ON_ONE_RUN.items()
+    ),
+    *(
+        Route("POST", f"/batch/{name}", actions.by_filter(name, body), Permission.OPERATE)
+        for name, body in actions.BY_FILTER.items()
+    ),
     # An activity's token is a secret, so it goes in the body. Proxies log paths.
     Route("POST", "/activities/complete", h.complete_activity, Permission.MESSAGE, 204),
     Route("POST", "/activities/fail", h.fail_activity, Permission.MESSAGE, 204),

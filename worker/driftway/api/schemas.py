@@ -97,12 +97,26 @@ class NewSchedule(_Workflow, frozen=True, kw_only=True):
 
 
 class Arguments(Input, frozen=True):
-    """The arguments of a signal, an update or a query."""
+    """The arguments of an update or a query."""
 
     args: Args = ()
 
 
-class Reason(Input, frozen=True):
+class Signed(Input, frozen=True, kw_only=True):
+    operator: Annotated[Name, Meta(description="Who to name in the run's log.")] | None = None
+
+    @property
+    def logged_as(self) -> str:
+        return f"{self.operator or 'unnamed'} (api)"
+
+
+class SignalArguments(Signed, frozen=True, kw_only=True):
+    """The arguments of a signal. It is logged only if it has an `operator`."""
+
+    args: Args = ()
+
+
+class Reason(Signed, frozen=True, kw_only=True):
     """Why the run is being stopped. Its history records this."""
 
     reason: str = ""
@@ -131,7 +145,7 @@ class Heartbeat(Input, frozen=True):
     progress: Any = None
 
 
-class RunFilters(Input, frozen=True):
+class RunSelection(Input, frozen=True):
     status: Status | None = None
     type: Name | None = None
     queue: Name | None = None
@@ -149,6 +163,10 @@ class RunFilters(Input, frozen=True):
     activity_state: ActivityState | None = None
     backlog: bool = False
     unserved: bool = False
+    paused: bool = False
+
+
+class RunFilters(RunSelection, frozen=True):
     limit: Limit = 100
     before: Annotated[str, Meta(description="The `next` of the previous page.")] | None = None
 

@@ -1,16 +1,16 @@
-"""`dw batch:*`: cancel, signal or repair all the open runs that match a filter."""
+"""`dw batch:*`: act on all the runs that match a filter."""
 
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
-from msgspec.structs import asdict
 from typer import Argument, Option
 
-from driftway.cli import arguments, filters, output, reports
+from driftway.cli import actions, arguments, filters, output, reports
 from driftway.cli.client_runner import with_client
-from driftway.cli.options import Args, AsJson, MessageId, Reason
+from driftway.cli.options import Args, AsJson, MessageId, Operator, Reason, RequestId
 from driftway.client import Client, DriftwayError, Selection, Tally, UsageError
 from driftway.model.names import check_name
 from driftway.process import terminal
@@ -21,6 +21,7 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only count the runs.")]
 
 _RUNS_SHOWN = 10
+_REASONS_SHOWN = 5
 
 
 def _runs(count: int) -> str:
@@ -37,10 +38,22 @@ def _confirm_with_user(verb: str, found: Selection) -> None:
         raise DriftwayError("That was not a yes, so nothing was done.")
 
 
+def _explain(tally: Tally) -> None:
+    for why, ids in list(tally.reasons.items())[:_REASONS_SHOWN]:
+        terminal.note(f"Skipped {_runs(len(ids))}, such as {ids[0]}: {why}")
+    if tally.undone:
+        terminal.note(
+            f"In {_runs(len(tally.undone))}, such as {tally.undone[0]}, undo or clean-up steps had "
+            "already run. `dw workflow:describe` names them."
+        )
+
+
 def _apply(
     verb: str,
     act: Callable[[Selection], Awaitable[Tally]],
     criteria: dict[str, Any],
+    operator: str | None,
+    request_id: str | None,
     yes: bool,
     dry_run: bool,
     as_json: bool,
@@ -54,11 +67,14 @@ def _apply(
             return
         if found.count and not yes:
             _confirm_with_user(verb, found)
-        counts = await act(found)
+        counts = await act(found.acting_as(operator, request_id=request_id))
         sentence = (
             f"Matched {_runs(found.count)}: {counts.done:,} done, {counts.skipped:,} skipped."
         )
-        output.confirm(as_json, sentence, matched=found.count, **asdict(counts))
+        facts = {"done": counts.done, "skipped": counts.skipped, "full": counts.full}
+        undone = {"undone": counts.undone} if counts.undone else {}
+        output.confirm(as_json, sentence, matched=found.count, **facts, **undone)
+        _explain(counts)
         if counts.full:
             raise DriftwayError(
                 f"{_runs(len(counts.full))}, such as {counts.full[0]}, rejected the signal: "
@@ -73,12 +89,23 @@ def _apply(
 def cancel(
     criteria: dict[str, Any],
     reason: Reason = "",
+    operator: Operator = None,
+    request_id: RequestId = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Request cancellation of each open run that matches."""
-    _apply("cancel", lambda found: found.cancel(reason.strip()), criteria, yes, dry_run, as_json)
+    _apply(
+        "cancel",
+        lambda found: found.cancel(reason.strip()),
+        criteria,
+        operator,
+        request_id,
+        yes,
+        dry_run,
+        as_json,
+    )
 
 
 @commands.command("batch:signal")
@@ -88,6 +115,8 @@ def signal(
     name: Annotated[str, Argument(metavar="NAME", help="The handler's name.")],
     args: Args = None,
     message_id: MessageId = None,
+    operator: Operator = None,
+    request_id: RequestId = None,
     yes: Yes = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -98,14 +127,58 @@ def signal(
     def act(found: Selection) -> Awaitable[Tally]:
         return found.signal(name, *values, message_id=message_id)
 
-    _apply("signal", act, criteria, yes, dry_run, as_json)
+    _apply("signal", act, criteria, operator, request_id, yes, dry_run, as_json)
 
 
 @commands.command("batch:repair")
 @filters.filtered
 def repair(
-    criteria: dict[str, Any], yes: Yes = False, dry_run: DryRun = False, as_json: AsJson = False
+    criteria: dict[str, Any],
+    operator: Operator = None,
+    request_id: RequestId = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
 ) -> None:
     """Retry each blocked run that matches."""
     criteria["status"] = criteria["status"] or "blocked"
-    _apply("repair", Selection.repair, criteria, yes, dry_run, as_json)
+    _apply("repair", Selection.repair, criteria, operator, request_id, yes, dry_run, as_json)
+
+
+@commands.command("batch:terminate")
+@filters.filtered
+def terminate(
+    criteria: dict[str, Any],
+    reason: Reason = "",
+    operator: Operator = None,
+    request_id: RequestId = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Close each open run that matches now, with no clean-up."""
+    act = partial(Selection.terminate, reason=reason.strip())
+    _apply("terminate", act, criteria, operator, request_id, yes, dry_run, as_json)
+
+
+def _by_filter(command: actions.Command) -> Callable[..., None]:
+    def run(
+        criteria: dict[str, Any],
+        operator: Operator = None,
+        request_id: RequestId = None,
+        yes: Yes = False,
+        dry_run: DryRun = False,
+        as_json: AsJson = False,
+        **own: Any,
+    ) -> None:
+        for name, default in command.default_filter.items():
+            criteria[name] = criteria[name] or default
+        act = command.prepare(**own)
+        _apply(command.verb, act, criteria, operator, request_id, yes, dry_run, as_json)
+
+    run.__doc__ = f"Do `dw {command.group}:{command.name}` for each run that matches."
+    return filters.filtered(actions.with_own_parameters(command, run))
+
+
+for _command in actions.COMMANDS:
+    commands.command(_command.batch_name)(_by_filter(_command))

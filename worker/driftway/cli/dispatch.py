@@ -20,6 +20,8 @@ GROUPS: Final = (
     "worker",
     "queue",
     "workflow",
+    "step",
+    "message",
     "activity",
     "batch",
     "schedule",

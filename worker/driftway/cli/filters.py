@@ -37,6 +37,7 @@ def _options(
         Option(metavar="NAME=VALUE", help="A search attribute; also <, <=, > or >=. Repeatable."),
     ] = None,
     open: Annotated[bool, Option("--open", help="Runs that have not closed.")] = False,
+    paused: Annotated[bool, Option("--paused", help="Runs that are paused.")] = False,
     fingerprint: Annotated[
         str | None, Option(metavar="HASH", help="Runs of this definition; - for no turn yet.")
     ] = None,

@@ -56,9 +56,10 @@ NewAttributes = Annotated[
 MessageId = Annotated[
     str | None, Option(metavar="ID", help="A second message with this id is not delivered.")
 ]
-Reason = Annotated[
-    str, Option(metavar="TEXT", help="Recorded in the run's history.", show_default=False)
+RequestId = Annotated[
+    str | None, Option(metavar="ID", help="A repeat with the same id acts on no run twice.")
 ]
+Reason = Annotated[str, Option(metavar="TEXT", help="Recorded with the run.", show_default=False)]
 LogLevel = Annotated[
     Level,
     Option(

@@ -8,7 +8,7 @@ import msgspec
 
 from driftway.cli.output import table
 from driftway.client import Description, RunSummary
-from driftway.client.views import MessageView, PendingActivity, TimelineEntry
+from driftway.client.views import LoggedAction, MessageView, PendingActivity, TimelineEntry
 from driftway.model.failures import Failure
 from driftway.model.stacks import Stack
 from driftway.model.stream_items import StreamItem
@@ -57,6 +57,17 @@ def event_table(entries: Sequence[TimelineEntry]) -> list[str]:
     return table([head, *rows])
 
 
+def _status(run: RunSummary) -> str:
+    return f"{run.status}, paused" if run.paused else run.status
+
+
+def _action(entry: LoggedAction) -> str:
+    notes = (entry.given and f" Given: {entry.given}") + (
+        entry.reason and f" Reason: {entry.reason}"
+    )
+    return f"{_time(entry.at)} UTC, {entry.operator}: {entry.summary}{notes}"
+
+
 def _retrying(activity: PendingActivity) -> str:
     due = f", again at {_time(activity.retry_at)} UTC" if activity.retry_at else ""
     return f"{activity.name}, attempt {activity.attempt}{due}, after {activity.last_failure}"
@@ -65,7 +76,8 @@ def _retrying(activity: PendingActivity) -> str:
 def _message(message: MessageView) -> str:
     why = f": {message.reason}" if message.reason else ""
     why = f", set aside{why}" if message.set_aside else why
-    return f"{message.kind} {message.name}".rstrip() + f" {brief(message.args)}{why}"
+    id = f" (id {message.id})" if message.id else ""
+    return f"{message.kind} {message.name}".rstrip() + f" {brief(message.args)}{why}{id}"
 
 
 def _causes(failure: Failure | None) -> list[str]:
@@ -88,7 +100,7 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
     matches = {True: "yes", False: "no", None: "unknown"}[run.workflow_definition_matches_current]
     return {
         "Id": [run.id],
-        "Status": [run.status],
+        "Status": [_status(run)],
         "Type": [run.type],
         "Queue": [run.queue],
         "Compatibility": [run.compatibility or "none"],
@@ -121,6 +133,8 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         "Takes": [f"{handler.kind} {handler.signature}" for handler in run.handlers],
         "Unread": _truncated([_message(message) for message in run.unread_messages]),
         "Rejected": _truncated([_message(message) for message in run.rejected_messages]),
+        "Set aside": _truncated([_message(message) for message in run.set_aside_messages]),
+        "Actions": _truncated([_action(entry) for entry in run.actions]),
     }
 
 

@@ -11,7 +11,7 @@ import typer
 from msgspec.json import encode
 from typer import Argument, Option
 
-from driftway.cli import arguments, filters, output, reports
+from driftway.cli import actions, arguments, filters, output, reports
 from driftway.cli.client_runner import with_client
 from driftway.cli.options import (
     AppNames,
@@ -20,6 +20,7 @@ from driftway.cli.options import (
     Kwargs,
     MessageId,
     NewAttributes,
+    Operator,
     Reason,
     RunQueue,
     RunTimeout,
@@ -287,14 +288,23 @@ def stream(
 
 @commands.command("workflow:signal")
 def signal(
-    id: Id, name: Name, args: Args = None, message_id: MessageId = None, as_json: AsJson = False
+    id: Id,
+    name: Name,
+    args: Args = None,
+    message_id: MessageId = None,
+    operator: Operator = None,
+    as_json: AsJson = False,
 ) -> None:
     """Send a signal to a run.
 
     To signal all the runs that match a filter, use `dw batch:signal`.
     """
     values = arguments.read_all(args)
-    with_client(lambda client: client.run(id).signal(name, *values, message_id=message_id))
+    with_client(
+        lambda client: (
+            client.run(id).acting_as(operator).signal(name, *values, message_id=message_id)
+        )
+    )
     output.confirm(as_json, f"Sent {name} to {id}.", id=id, signal=name)
 
 
@@ -337,40 +347,33 @@ def update(
 
 
 @commands.command("workflow:cancel")
-def cancel(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
+def cancel(id: Id, reason: Reason = "", operator: Operator = None, as_json: AsJson = False) -> None:
     """Request cancellation of a run. Its code may clean up first.
 
     To cancel all the runs that match a filter, use `dw batch:cancel`.
     """
-    with_client(lambda client: client.run(id).cancel(reason.strip()))
+    with_client(lambda client: client.run(id).acting_as(operator).cancel(reason.strip()))
     output.confirm(as_json, f"Asked {id} to cancel.", id=id, cancel_requested=True)
 
 
 @commands.command("workflow:terminate")
-def terminate(id: Id, reason: Reason = "", as_json: AsJson = False) -> None:
+def terminate(
+    id: Id, reason: Reason = "", operator: Operator = None, as_json: AsJson = False
+) -> None:
     """Close a run now, with no clean-up."""
-    with_client(lambda client: client.run(id).terminate(reason.strip()))
+    with_client(lambda client: client.run(id).acting_as(operator).terminate(reason.strip()))
     output.confirm(as_json, f"Terminated {id}.", id=id, status="terminated")
 
 
-@commands.command("workflow:reset")
-def reset(
-    id: Id,
-    turn: Annotated[int, Option(metavar="N", help="The last turn to keep, or 0 to begin again.")],
-    reason: Reason = "",
-    as_json: AsJson = False,
-) -> None:
-    """Start a new run from an earlier turn, and deliver the later signals again."""
-    with_client(lambda client: client.run(id).reset(turn, reason.strip()))
-    output.confirm(as_json, f"Reset {id} to turn {turn}.", id=id, turn=turn)
-
-
 @commands.command("workflow:repair")
-def repair(id: Id, as_json: AsJson = False) -> None:
+def repair(id: Id, operator: Operator = None, as_json: AsJson = False) -> None:
     """Retry a blocked run.
 
     To retry all the runs that match a filter, use `dw batch:repair`.
     """
-    retried = with_client(lambda client: client.run(id).repair())
+    retried = with_client(lambda client: client.run(id).acting_as(operator).repair())
     sentence = f"The workers will try {id} again." if retried else f"Run {id} is not blocked."
     output.confirm(as_json, sentence, id=id, retried=retried)
+
+
+actions.add_group(commands, "workflow")

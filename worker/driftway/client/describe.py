@@ -268,6 +268,8 @@ def _activity_state(task: TaskRow, *, served: bool, has_failed: bool) -> Activit
         return "set aside"
     if task.completes_async:
         return "to be completed from outside"
+    if task.paused:
+        return "paused"
     if not served:
         return "waiting for a compatible worker"
     if task.limited:
@@ -284,7 +286,7 @@ def _pending_activity(
     failed = None if task.failure is None else envelope.show(e.decode_delivery, task.failure)
     failure = failed.failure if isinstance(failed, e.ActivityFailed) else None
     served = bool(capable(live, task.queue, task.marker, activity=task.name))
-    will_retry = failure and not (task.quarantined or task.completes_async)
+    will_retry = failure and not (task.quarantined or task.completes_async or task.paused)
     return PendingActivity(
         step=task.step,
         name=task.name,

@@ -27,7 +27,8 @@ class Filters(TypedDict, total=False):
     queue: str | None
     compatibility: str | None
     """`-` for none. With a filter on activities, it is the activity's compatibility marker."""
-    paused: bool | None
+    paused: bool
+    """Only the runs that an operator has paused."""
     id: str | None
     id_prefix: str | None
     change: str | None
@@ -105,7 +106,7 @@ def filter_of(**given: Unpack[Filters]) -> RunFilter:
         type=None if type is None else check_name(type, "workflow name"),
         queue=None if queue is None else check_queue(queue),
         marker=_or_none(marker, check_marker),
-        paused=given.get("paused"),
+        paused=_flag(given, "paused") or None,
         workflow_id=None if id is None else check_name(id, "workflow id"),
         id_prefix=None if prefix is None else check_name(prefix, "id prefix"),
         change_id=None if change is None else check_name(change, "change id"),

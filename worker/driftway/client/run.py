@@ -202,7 +202,8 @@ class Run(Actions[ActionResult], Generic[R]):
         ```
         """
         name, signature = handler_of(handler, "signal")
-        entry = self._actor and self._actor.entry("signal", f"Sent the signal {name}.")
+        actor = self._actor
+        entry = None if actor is None else actor.entry("signal", f"Sent the signal {name}.")
         id = message_id_of(entry.request_id if entry and message_id is None else message_id)
         await self._intercepted(
             "signal",

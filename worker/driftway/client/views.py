@@ -58,6 +58,7 @@ ActivityState = Literal[
     "held by a limit",
     "to be completed from outside",
     "set aside",
+    "paused",
     "waiting for a compatible worker",
 ]
 

@@ -85,3 +85,14 @@ def arguments(values: Values, name: str) -> list[Raw]:
     hint = 'Give one JSON value for each, with commas between them, as in: "text", {"a": true}'
     listed = compact(f"[{text(values, name) or ''}]", "The list of arguments", hint)
     return msgspec.json.decode(listed, type=list[Raw])
+
+
+def keywords(values: Values, name: str) -> dict[str, Raw] | None:
+    """Parse one JSON object. Return None if the field is blank."""
+    if (given := text(values, name)) is None:
+        return None
+    hint = 'Give one JSON object, as in: {"copies": 2}'
+    try:
+        return msgspec.json.decode(compact(given, "The keywords", hint), type=dict[str, Raw])
+    except msgspec.ValidationError:
+        raise UsageError(f"The keywords are not an object. {hint}") from None

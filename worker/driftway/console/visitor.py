@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from driftway.console.access import Session
-from driftway.release.rollouts import operator_of
+from driftway.model.operators import operator_of
 
 
 class Visitor(NamedTuple):

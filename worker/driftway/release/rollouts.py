@@ -132,15 +132,19 @@ class Rollouts:
         applies to that change's queues, and is refused if one of them has changed again, even with
         `force`. So a repeated call cannot undo a second change.
         """
+        return await self._change("rollback", _undone, queues, _queues_last_changed, force, change)
 
-        def undone(old: Policy) -> Policy:
-            if old.ramp is not None:
-                return replace(old, ramp=None, percent=0.0)
-            if not old.earlier:
-                raise RefusedError(f"The queue {old.queue} has no promotion or ramp to roll back.")
-            return Policy(old.queue, old.earlier[-1] or None, earlier=old.earlier[:-1])
-
-        return await self._change("rollback", undone, queues, _queues_last_changed, force, change)
+    async def preview_rollback(
+        self, *, change: int | None = None, queues: Queues = None
+    ) -> list[tuple[Policy, Policy]]:
+        """Return each policy that `rollback` would change, with what it would become."""
+        database, named = await self._database(), [check_queue(q) for q in listed(queues)]
+        stored = await rollouts.policies(database)
+        if change is not None:
+            named = await _queues_of_last_change(database, change, named, stored)
+        by_queue = {policy.queue: policy for policy in stored}
+        old = [by_queue.get(q, Policy(q)) for q in named or _queues_last_changed([], stored)]
+        return [(policy, _undone(policy)) for policy in old]
 
     async def clear(self, *, queues: Queues = None) -> list[Policy]:
         """Remove the policies, so that DW_V2_CURRENT_COMPATIBILITY alone decides again.
@@ -217,6 +221,14 @@ class Rollouts:
                     transaction, self._operator, action, queue, target, describe_policy(new)
                 )
             return [p for p in await rollouts.policies(transaction) if p.queue in chosen]
+
+
+def _undone(old: Policy) -> Policy:
+    if old.ramp is not None:
+        return replace(old, ramp=None, percent=0.0)
+    if not old.earlier:
+        raise RefusedError(f"The queue {old.queue} has no promotion or ramp to roll back.")
+    return Policy(old.queue, old.earlier[-1] or None, earlier=old.earlier[:-1])
 
 
 def _refuse_if_unready(

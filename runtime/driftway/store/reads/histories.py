@@ -74,9 +74,11 @@ class StoredRun(Struct, frozen=True, gc=False):
 _IN_SCOPE = """
 FROM driftway.runs
 WHERE {state} AND {served} driftway.serves_marker($1, marker)
-  AND ($6 OR type = ANY ($2) OR ($4 AND driftway.own_queue(queue) = ANY ($3) AND closed_at IS NULL)
+  AND ($6 OR type = ANY ($2)
+       OR ($4 AND driftway.own_queue(queue) = ANY ($3) AND closed_at IS NULL)
        OR ($5 AND start IS NOT NULL AND driftway.own_queue(queue) = ANY ($3) AND closed_at IS NULL)
-       OR ($5 AND id IN (SELECT run_id FROM driftway.tasks WHERE driftway.own_queue(queue) = ANY ($3))))
+       OR ($5 AND id IN (SELECT run_id FROM driftway.tasks
+                            WHERE driftway.own_queue(queue) = ANY ($3))))
   AND (cardinality($7::text[]) = 0 OR type = ANY ($7))
 """
 _SELECT = """

@@ -42,7 +42,7 @@ _CONDITIONS = {
 }
 _TASK_CONDITIONS = {
     "activity": "t.name = ${0}",
-    "activity_queue": "t.queue = ${0}",
+    "activity_queue": "t.queue IN (${0}, driftway.paused_queue(${0}))",
     "activity_state": task_states.STATE + " = ${0}",
 }
 _HAS_TASK = """(r.closed_at IS NULL AND EXISTS (
@@ -182,6 +182,7 @@ class _QueryBuilder:
         if by.by_waiting_work:
             of_work |= {"queue", "marker"}
             either = self.matching(by, "queue", "marker") + ([_DUE] if by.backlog else [])
+            either.append("NOT driftway.is_paused(queue)")
             run, task = ["closed_at IS NULL", *either], list(either)
             if by.backlog:
                 task += [_WAITING, f"NOT {task_states.HELD}"]

@@ -41,7 +41,8 @@ _BEGUN_TASKS = f"""
 SELECT t.key, r.workflow_id, r.type, t.name, t.marker, driftway.epoch_seconds(r.started_at),
        t.worker IS NOT NULL OR t.lapses_at IS NOT NULL, t.progress
 FROM driftway.tasks t JOIN driftway.runs r ON r.id = t.run_id
-WHERE t.key > $1 AND t.name = ANY ($2) AND (driftway.own_queue(t.queue) = ANY ($3) OR r.type = ANY ($5))
+WHERE t.key > $1 AND t.name = ANY ($2)
+  AND (driftway.own_queue(t.queue) = ANY ($3) OR r.type = ANY ($5))
   AND driftway.serves_marker($4, t.marker) AND r.closed_at IS NULL
   AND (t.worker IS NOT NULL OR t.lapses_at IS NOT NULL OR t.progress IS NOT NULL)
 ORDER BY t.key LIMIT {_PAGE}

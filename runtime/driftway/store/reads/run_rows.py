@@ -104,6 +104,7 @@ class TaskRow(Struct, frozen=True):
     marker: str
     progress: str | None
     """Its last stored heartbeat progress."""
+    paused: bool
 
 
 COLUMNS = f"""
@@ -144,7 +145,7 @@ SELECT step, name, driftway.own_queue(queue), attempt, crashes,
        {HELD},
        lapses_at IS NOT NULL,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END,
-       marker, progress
+       marker, progress, driftway.is_paused(queue)
 FROM driftway.tasks t WHERE key > $1 AND key < $1 || '~' AND generation = $2 ORDER BY step LIMIT $3
 """
 _QUEUED_ACTIVITIES = """

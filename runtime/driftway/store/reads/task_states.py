@@ -33,6 +33,7 @@ STATE: Final = f"""CASE
     WHEN t.worker IS NOT NULL THEN CASE WHEN t.cancelled THEN 'cancelling' ELSE 'running' END
     WHEN t.fatal IS NOT NULL THEN 'set aside'
     WHEN t.lapses_at IS NOT NULL THEN 'to be completed from outside'
+    WHEN driftway.is_paused(t.queue) THEN 'paused'
     WHEN NOT {SERVED} THEN 'waiting for a compatible worker'
     WHEN {HELD} THEN 'held by a limit'
     WHEN t.failure IS NOT NULL THEN 'retrying' ELSE 'queued' END"""

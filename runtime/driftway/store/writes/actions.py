@@ -36,7 +36,8 @@ _FENCE = "SELECT driftway.fence_out_turn($1)"
 _SET_START = "UPDATE driftway.runs SET start = $2 WHERE id = $1"
 _ADD_TURN = "SELECT driftway.add_operator_turn($1, $2)"
 _REPLY = """
-UPDATE driftway.receipts SET reply = $3 WHERE run_id = $1 AND message_id = $2 AND watcher IS NOT NULL
+UPDATE driftway.receipts SET reply = $3
+WHERE run_id = $1 AND message_id = $2 AND watcher IS NOT NULL
 RETURNING 'tell', run_id::text, message_id, watcher, NULL
 """
 _KEEP = """

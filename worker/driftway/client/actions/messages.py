@@ -1,8 +1,8 @@
 """Take a message out of a run's way, and later restore or discard it.
 
-A worker sets aside a signal that no build accepts. That one stays in history, and is offered to each
-new build. A signal that an operator sets aside must not be, since its handler exists and raises. So
-it is kept in a table until an operator restores or discards it.
+A worker sets aside a signal that no build accepts. That one stays in history, and is offered to
+each new build. A signal that an operator sets aside must not be, since its handler exists and
+raises. So it is kept in a table until an operator restores or discards it.
 """
 
 from collections.abc import Sequence

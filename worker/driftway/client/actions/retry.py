@@ -1,9 +1,9 @@
 """Take a failed run on from the step that failed.
 
 A retry is a reset to the turn before the failure arrived, with three differences. Steps that were
-open then and have since succeeded get their outcomes again. Steps that began later and succeeded are
-listed in `WorkflowReset.finished`. And children that failed, or that the failure stopped, are retried
-in the same way, in the same transaction.
+open then and have since succeeded get their outcomes again. Steps that began later and succeeded
+are listed in `WorkflowReset.finished`. And children that failed, or that the failure stopped, are
+retried in the same way, in the same transaction.
 """
 
 from msgspec import Struct

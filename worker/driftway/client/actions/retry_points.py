@@ -66,7 +66,7 @@ class History:
         chain = {(link.type, link.message) for link in _links(failure)}
         failed = self.failed_steps()
         causes = [s for s in failed if s.failure and (s.failure.type, s.failure.message) in chain]
-        # An error that is raised in an `except` block, with no `from`, has it only in its traceback.
+        # An error raised in an `except` block, with no `from`, has it only in its traceback.
         causes = causes or [s for s in failed if f": {s.failure}\n" in failure.traceback]
         if not causes:
             return None

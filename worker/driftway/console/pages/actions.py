@@ -1,19 +1,31 @@
 """Show an action's confirmation form, and perform the action when the form is posted."""
 
+import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from driftway.client import RunNotFoundError, ScheduleNotFoundError
+from driftway.client import (
+    ActionResult,
+    RunNotFoundError,
+    RunSummary,
+    Schedule,
+    ScheduleNotFoundError,
+)
 from driftway.console import forms
-from driftway.console.actions import ACTIONS, ON_RUNS, ON_SCHEDULES, Action
-from driftway.console.links import here, link, run_link
+from driftway.console.actions import ACTIONS, ON_RUNS, ON_SCHEDULES, Action, ScheduleTarget
+from driftway.console.links import link, run_link
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id
 from driftway.release import Rollouts
+
+_START_A_GENERATION = ("retry", "reset")
+_REPEATED = "repeated"
 
 
 def status_of(error: DriftwayError) -> int:
@@ -30,7 +42,9 @@ def confirmation(request: Request) -> str | None:
 
     The URL carries only the action's name, so that a crafted link cannot put text on the page.
     """
-    action = ACTIONS.get(request.query_params.get("done", ""))
+    if (name := request.query_params.get("done", "")) == _REPEATED:
+        return "This form had already been sent, so nothing was done again."
+    action = ACTIONS.get(name)
     return None if action is None else action.done
 
 
@@ -41,57 +55,101 @@ def action_in(actions: Mapping[str, Action], request: Request) -> Action:
 
 
 def nonce_of(request: Request, values: forms.Values) -> str:
-    """Return the form's nonce, by which a form that is submitted twice is recognized."""
-    return (request.method == "POST" and values.get("nonce")) or new_id()
+    """Return the form's nonce, by which a form that is submitted twice is recognized.
+
+    The page's script puts it in the address, so that going back to the form keeps it.
+    """
+    return values.get("nonce") or request.query_params.get("nonce") or new_id()
+
+
+def request_id_of(action: Action, values: forms.Values) -> str | None:
+    """Derive an id from the form, so that submitting it twice unchanged acts once."""
+    fields = [values.get(field.name) for field in action.fields if field.name != "reason"]
+    submitted = repr([values.get("nonce"), fields])
+    return hashlib.sha256(submitted.encode()).hexdigest()[:32] if values.get("nonce") else None
+
+
+class _Subject(NamedTuple):
+    """What a form acts on, and where it leads."""
+
+    target: Any
+    back: str
+    then: str
+    pinned: dict[str, Any]
+    """The query of the form's own address. It fixes the state that the operator was shown."""
+    run: RunSummary | None = None
+    schedule: Schedule | None = None
+
+
+async def _run_in(site: Site, name: str, query: forms.Values, request_id: str | None) -> _Subject:
+    snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
+    run, handle = snapshot.summary, snapshot.handle.acting_as(site.operator, request_id=request_id)
+    after = run.run_id
+    if name in _START_A_GENERATION:
+        after = snapshot.run_id_of(run.generation + 1)
+    back, then = run_link(run.id, run=run.run_id), run_link(run.id, run=after, done=name)
+    return _Subject(handle, back, then, {**query, "run": run.run_id}, run=run)
+
+
+async def _schedule_in(site: Site, name: str, query: forms.Values) -> _Subject:
+    listed = link("/schedules", done=name)
+    if name == "create-schedule":
+        return _Subject(ScheduleTarget(site.client, ""), "/schedules", listed, dict(query))
+    schedule = await site.client.schedules.describe(query.get("schedule", ""))
+    back = link("/schedule", name=schedule.name)
+    then = listed if name == "delete" else f"{back}&done={name}"
+    seen = f"{schedule.created_at.timestamp()}-{schedule.runs_started}"
+    target = ScheduleTarget(site.client, schedule.name)
+    return _Subject(target, back, then, {"seen": seen, **query}, schedule=schedule)
+
+
+async def _rollouts_in(site: Site, name: str, query: forms.Values) -> _Subject:
+    rollouts, pinned = Rollouts(site.client, operator=site.operator), dict(query)
+    if name == "rollback" and not forms.text(query, "change"):
+        with suppress(DriftwayError):  # The form's preview shows it.
+            pairs = await rollouts.preview_rollback(queues=forms.text(query, "queue"))
+            pinned["change"] = str(pairs[0][0].change)
+    return _Subject(rollouts, "/rollouts", link("/rollouts", done=name), pinned)
 
 
 async def show(site: Site, request: Request) -> Response:
     name, query = request.path_params["name"], request.query_params
-    action, schedule = action_in(ACTIONS, request), None
-    target: object
+    action, posted = action_in(ACTIONS, request), request.method == "POST"
+    values: forms.Values = await forms.read_form(request) if posted else {}
     if name in ON_RUNS:
-        snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
-        target, run = snapshot.handle, snapshot.summary
-        back = run_link(run.id, run=run.run_id)
-        then = run_link(run.id, run=run.run_id, done=name)
-        address = link(f"/actions/{name}", id=run.id, run=run.run_id)
+        subject = await _run_in(site, name, query, request_id_of(action, values))
     elif name in ON_SCHEDULES:
-        if name != "create-schedule":
-            schedule = await site.client.schedules.describe(query.get("schedule", ""))
-        target, run, address = (
-            (site.client.schedules, schedule and schedule.name),
-            None,
-            here(request),
-        )
-        back = link("/schedule", name=schedule.name) if schedule else "/schedules"
-        stays = schedule is not None and name != "delete"
-        then = f"{back}&done={name}" if stays else link("/schedules", done=name)
+        subject = await _schedule_in(site, name, query)
     else:
-        target, run = Rollouts(site.client, operator=site.operator), None
-        back, then, address = "/rollouts", link("/rollouts", done=name), here(request)
+        subject = await _rollouts_in(site, name, query)
 
-    values: forms.Values = query
-    status, problem, answers = 200, None, []
-    if request.method == "POST":
-        values = await forms.read_form(request)
-        try:
-            answers.append(await action.perform(target, values))
-        except DriftwayError as error:
-            status, problem = status_of(error), str(error)
+    status, problem, answers, preview = 200, None, [], []
+    try:
+        if posted:
+            answers.append(await action.perform(subject.target, values))
         else:
-            if action.done is not None:
-                site.invalidate_counts()
-                return RedirectResponse(then, 303)
+            values = subject.pinned
+            preview = await action.preview(subject.target, values) if action.preview else []
+    except DriftwayError as error:
+        status, problem = status_of(error) if posted else 200, str(error)
+    else:
+        if posted and action.done is not None:
+            site.invalidate_counts()
+            repeated = isinstance(answers[0], ActionResult) and answers[0].repeated
+            again = subject.back + "&done=" + _REPEATED
+            return RedirectResponse(again if repeated else subject.then, 303)
+    nonce = nonce_of(request, values)
     return site.render(
         "action.html",
         status,
         action=action,
-        run=run,
-        address=address,
-        back=back,
+        run=subject.run,
+        address=link(f"/actions/{name}", **subject.pinned | {"nonce": nonce}),
+        back=subject.back,
         values=values,
-        schedule=schedule,
-        nonce=nonce_of(request, values),
+        schedule=subject.schedule,
+        nonce=nonce,
         problem=problem,
         answers=answers,
+        preview=preview,
     )

@@ -40,6 +40,7 @@ FILTERS: Final = (
     FilterField(
         "attributes", "Attributes", lambda *field: parse_attribute_filter(forms.listed(*field))
     ),
+    FilterField("paused", "Only paused", forms.flag, ("yes",), rare=True),
     FilterField("fingerprint", "Fingerprint", rare=True),
     FilterField("started_after", "Started after", forms.moment, rare=True),
     FilterField("activity", "Unfinished activity", rare=True),

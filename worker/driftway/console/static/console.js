@@ -17,6 +17,13 @@ async function load(address, selector) {
   return page.querySelector(selector);
 }
 
+// Going back to a form loads it again. With its own address it is then the same form, which the
+// server does not act on twice.
+function pinForm() {
+  const form = document.querySelector("form[data-pinned]");
+  if (form) history.replaceState(null, "", form.getAttribute("action"));
+}
+
 // Make `old` look like `fresh` with the fewest changes, so that focus, scroll positions, opened
 // details and what has been typed all stay as they are.
 function morph(old, fresh) {
@@ -212,6 +219,7 @@ addEventListener("DOMContentLoaded", () => {
   openLinkedEvent();
   restoreForm();
   stayLive();
+  pinForm();
   finishSearch();
   document.querySelectorAll("#stream").forEach(followStream);
 });

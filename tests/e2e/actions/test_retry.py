@@ -1,0 +1,94 @@
+import pytest
+
+from driftway.client import ActionRefusedError, RunFailedError, Tally
+from tests.e2e.actions.flows import (
+    BROKEN,
+    CALLS,
+    HELD,
+    Booking,
+    Branches,
+    Grandparent,
+    Steps,
+    work,
+)
+from tests.e2e.actions.support import assert_replays, described, failed
+from tests.space import until
+
+
+async def test_a_retry_goes_on_from_the_failed_step_as_often_as_it_fails(client):
+    BROKEN.update("bc")
+    run = await failed(client, Steps, ["a", "b", "c"])
+    assert (await run.preview_retry()).summary == "The run goes on from step 2 (work)."
+    assert (await run.describe()).status == "failed"
+    BROKEN.remove("b")
+    await run.acting_as("ada").retry("b is back")
+    with pytest.raises(RunFailedError, match="c is broken"):
+        await run.result(30)
+    BROKEN.clear()
+    assert (await run.retry()).undone == []
+    assert await run.result(30) == ["a", "b", "c"]
+    assert CALLS == ["a", "b", "b", "c", "c"]
+    first = (await run.describe()).actions[-1]
+    assert (first.operator, first.action, first.reason) == ("ada", "retry", "b is back")
+    await assert_replays(run, Steps)
+    with pytest.raises(ActionRefusedError, match="Its status is completed"):
+        await run.retry()
+
+
+async def test_steps_that_other_branches_began_after_the_failure_are_not_repeated(client):
+    BROKEN.update({"a1", "c1"})
+    HELD.update({"b1", "c1"})
+    branches = [["a1", "a2"], ["b1", "b2", "b2", "b3"], ["c1", "c2"]]
+    run = await client.start(Branches, branches)
+    await described(run, lambda found: "ActivityFailed" in [x.type for x in found.timeline])
+    HELD.clear()
+    await described(run, lambda found: found.status == "failed")
+    BROKEN.remove("a1")
+    await run.retry()
+    with pytest.raises(RunFailedError, match="c1 is broken"):
+        await run.result(30)
+    BROKEN.clear()
+    await run.retry()
+    assert await run.result(30) == branches
+    assert sorted(CALLS) == ["a1", "a1", "a2", "b1", "b2", "b2", "b3", "c1", "c1", "c1", "c2"]
+    await assert_replays(run, Branches)
+
+
+async def test_failed_children_and_those_that_the_failure_stopped_go_on_too(client):
+    BROKEN.add("a2")
+    HELD.update({"a2", "b2"})
+    branches = [["a1", "a2"], ["b1", "b2"], ["c1"]]
+    run = await client.start(Grandparent, branches)
+    await until(lambda: {"a2", "b2", "c1"} <= set(CALLS))
+    HELD.remove("a2")
+    await described(run, lambda found: found.status == "failed")
+    BROKEN.clear()
+    assert "child runs" in (await run.retry()).summary
+    HELD.clear()
+    assert await run.result(30) == branches
+    assert [CALLS.count(name) for name in ("a1", "a2", "b1", "c1")] == [1, 2, 1, 1]
+    await assert_replays(run, Grandparent)
+
+
+async def test_a_retry_names_the_undo_steps_that_ran_and_passes_over_a_handled_failure(client):
+    BROKEN.update({"optional", "charge"})
+    run = await failed(client, Booking)
+    BROKEN.clear()
+    CALLS.clear()
+    result = await run.retry()
+    assert result.undone == ["step 5 (work)", "step 6 (work)"]
+    assert "from step 4 (work). Undo or clean-up steps had already run" in result.summary
+    assert await run.result(30) == "charge"
+    assert CALLS == ["charge", "tidy"]
+
+
+async def test_plain_tasks_are_retried_by_filter_and_a_repeated_request_does_nothing(client):
+    BROKEN.add("x")
+    runs = [await failed(client, work, "x", id=f"task-{n}") for n in range(2)]
+    for _ in range(2):
+        chosen = await client.select(status="failed", id_prefix="task-")
+        assert await chosen.acting_as("ada", request_id="once").retry() == Tally(done=2, skipped=0)
+        for run in runs:
+            await described(run, lambda found: found.status == "failed")
+    assert (await runs[0].acting_as("ada", request_id="once").retry()).repeated
+    assert CALLS == ["x"] * 4
