@@ -82,6 +82,7 @@ nav:
       - connections.md
       - operations.md
       - debugging.md
+      - fixing.md
       - console.md
       - runbook.md
   - Reference:

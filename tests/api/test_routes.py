@@ -277,8 +277,13 @@ def test_the_service_token_can_only_start_message_and_read(url):
             for method, operation in methods.items()
             if service.request(method, url + path).status_code == 403
         }
+        on_runs = ("cancel", "terminate", "pause", "resume", "retry", "reset", "repair")
+        on_parts = [f"{verb}Step" for verb in ("retry", "complete", "fail")]
+        on_parts += [f"{verb}Message" for verb in ("setAside", "restore", "discard")]
         assert refused == {
-            *("cancelRun", "terminateRun"),
+            *(f"{verb}Run" for verb in on_runs),
+            *on_parts,
+            *(f"batch{name[0].upper()}{name[1:]}" for name in (*on_runs, *on_parts, "signal")),
             *(f"{verb}Schedule" for verb in ("create", "delete", "pause", "resume", "trigger")),
         }
     with http_client(url, headers=bearer(SERVICE_TOKEN)) as service:

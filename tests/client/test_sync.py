@@ -30,7 +30,7 @@ async def worker(space):
 
 
 def public(kind):
-    return {name for name in vars(kind) if not name.startswith("_")}
+    return {name for name in dir(kind) if not name.startswith("_")}
 
 
 def test_it_has_every_call_of_the_async_client():

@@ -49,7 +49,7 @@ SEALED: Final = "(sealed)"
 
 _REDACTED_VALUE = Raw(to_text(SEALED))
 _REDACTED_ARGS = Raw(to_text([SEALED]))
-_USER_TEXT_FIELDS = frozenset(("reason", "message", "traceback"))
+_USER_TEXT_FIELDS = frozenset(("reason", "message", "traceback", "call"))
 _HEAD, _MIDDLE, _TAIL = '{"outline":', ',"sealed":"', '"}'
 _BLOBS = "blobs "
 # An envelope can be nested: SQL wraps one event as a turn, and a child's outcome as `ChildClosed`.

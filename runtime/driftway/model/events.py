@@ -320,7 +320,8 @@ class WorkflowUpgraded(_Event, frozen=True):
 
 
 class FinishedStep(Struct, frozen=True):
-    command: "StepCommand"
+    call: str
+    """A digest of the call, and of the statements that made it."""
     outcome: "Outcome"
 
 

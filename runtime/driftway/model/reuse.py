@@ -1,5 +1,6 @@
 """The outcomes that a retried run reuses, so that it repeats no step that had finished."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable
 
@@ -7,7 +8,6 @@ from msgspec.structs import replace
 
 from driftway.model import events as e
 
-_Call = tuple[object, ...]
 
 
 class FinishedSteps:
@@ -18,15 +18,15 @@ class FinishedSteps:
     """
 
     def __init__(self, steps: Iterable[e.FinishedStep]) -> None:
-        self._by_call: dict[_Call, deque[e.FinishedStep]] = {}
+        self._by_call: dict[str, deque[e.FinishedStep]] = {}
         for step in steps:
-            self._by_call.setdefault(_call_of(step.command), deque()).append(step)
+            self._by_call.setdefault(step.call, deque()).append(step)
 
     def take(self, events: Iterable[e.Event]) -> dict[int, e.Outcome]:
         """Use up and return, by step number, the outcomes for the steps that a turn starts."""
         outcomes: dict[int, e.Outcome] = {}
         for event in events:
-            if isinstance(event, e.StepCommand) and (same := self._by_call.get(_call_of(event))):
+            if isinstance(event, e.StepCommand) and (same := self._by_call.get(digest_of(event))):
                 outcomes[event.step] = replace(same.popleft().outcome, step=event.step, draws="")
         return outcomes
 
@@ -34,15 +34,14 @@ class FinishedSteps:
         return [step for same in self._by_call.values() for step in same]
 
 
-def _call_of(command: e.StepCommand) -> _Call:
+def digest_of(command: e.StepCommand) -> str:
+    """Return `FinishedStep.call` for a command. Histories store it, so it may never change."""
     # An origin begins with the build's revision, which changes if the fault was fixed in the code.
-    common = type(command), command.name, command.origin.partition(" ")[2]
-    match command:
-        case e.ActivityScheduled():
-            return *common, bytes(command.args), bytes(command.keywords)
-        case e.ChildStarted():
-            return *common, bytes(command.args)
-        case e.SignalSent():
-            return *common, bytes(command.args), command.workflow_id
-        case e.CancelSent():
-            return *common, command.workflow_id
+    call: list[object] = [type(command).__name__, command.name, command.origin.partition(" ")[2]]
+    if not isinstance(command, e.CancelSent):
+        call.append(command.args)
+    if isinstance(command, e.ActivityScheduled) and command.keywords:
+        call.append(command.keywords)
+    if isinstance(command, e.Send):
+        call.append(command.workflow_id)
+    return hashlib.sha256(e.to_text(call).encode()).hexdigest()[:32]

@@ -190,7 +190,7 @@ async def test_a_selection_reaches_only_the_runs_that_it_counted(space, client, 
     for filters, cause in [
         ({"attributes": {}}, "at least one filter"),
         ({"tenant": "acme"}, "no filter 'tenant'"),
-        ({"status": "failed"}, "Only open runs"),
+        ({"status": "completed"}, "Only open runs"),
         ({"attributes": acme}, "Narrow the filter"),
     ]:
         with pytest.raises(UsageError, match=cause):

@@ -17,6 +17,8 @@ def href(page, start):
 
 async def test_a_schedule_is_made_and_operated_and_its_name_stays_text(web, client):
     form = {"name": MARKUP, "type": "Job", "args": "5", "cron": "61 * * * *", "overlap": "Skip"}
+    assert "No worker has loaded" in Page(web.post("/actions/create-schedule", data=form), 400).text
+    form["force"] = "on"
     assert "bad minute" in Page(web.post("/actions/create-schedule", data=form), 400).text
     listed = Page(web.post("/actions/create-schedule", data=form | {"cron": "0 6 * * *"}))
     assert f"{MARKUP} Job 0 6 * * * (UTC)" in listed.text

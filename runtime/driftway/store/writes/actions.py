@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from driftway.model import events as e
+from driftway.store.blobs import loading, writing
 from driftway.store.database import Database, LockTimeoutError
 from driftway.store.reads.run_rows import COLUMNS, RunRow
 from driftway.store.results import ChangedRuns, Notification, call, call_for_notifications, runs_of
@@ -46,6 +47,7 @@ VALUES ($1, $2, driftway.now(), $3) ON CONFLICT DO NOTHING
 """
 _KEPT = "SELECT body FROM driftway.set_aside_messages WHERE run_id = $1 ORDER BY at LIMIT $2"
 _FORGET = "DELETE FROM driftway.set_aside_messages WHERE run_id = $1 AND message_id = $2"
+_HOLD_BLOBS = "SELECT driftway.hold_blobs(ARRAY[$1::uuid], ARRAY[$2::text])"
 _DELIVER = "SELECT * FROM driftway.append_to_inbox(ARRAY[$1::uuid], NULL, ARRAY[$2::text])"
 
 
@@ -87,13 +89,13 @@ async def lock_tasks(transaction: Database, chain: str, step: str) -> list[Locke
 
 async def call_of(transaction: Database, task: LockedTask) -> e.ActivityScheduled:
     [(text,)] = await transaction.fetch(_CALL, task.key)
-    return transaction.envelope.read(e.decode_scheduled, text)
+    return await loading.read(transaction, e.decode_scheduled, text)
 
 
 async def retry_task(
-    transaction: Database, task: LockedTask, new: e.ActivityScheduled | None
+    transaction: Database, chain: str, task: LockedTask, new: e.ActivityScheduled | None
 ) -> list[Notification]:
-    text = None if new is None else transaction.envelope.write(new)
+    text = None if new is None else await _text_for(transaction, chain, new)
     return await call_for_notifications(
         transaction, _RETRY_TASK, task.key, text, payloads=new is not None
     )
@@ -101,8 +103,9 @@ async def retry_task(
 
 async def unread_messages(transaction: Database, chain: str) -> dict[int, e.Delivery]:
     """Return the messages in the run's inbox, by their numbers."""
-    read = transaction.envelope.read
-    return {n: read(e.decode_delivery, body) for n, body in await transaction.fetch(_UNREAD, chain)}
+    bodies = dict(await transaction.fetch(_UNREAD, chain))
+    messages = await loading.read_all(transaction, e.decode_delivery, list(bodies.values()))
+    return dict(zip(bodies, messages, strict=True))
 
 
 async def withdraw(transaction: Database, chain: str, number: int) -> None:
@@ -115,11 +118,11 @@ async def fence_out_turn(transaction: Database, chain: str) -> None:
 
 
 async def set_start(transaction: Database, chain: str, start: e.Start) -> None:
-    await transaction.fetch(_SET_START, chain, transaction.envelope.write(start))
+    await transaction.fetch(_SET_START, chain, await _text_for(transaction, chain, start))
 
 
 async def add_turn(transaction: Database, chain: str, event: e.Event) -> None:
-    await transaction.fetch(_ADD_TURN, chain, transaction.envelope.write(event))
+    await transaction.fetch(_ADD_TURN, chain, await _text_for(transaction, chain, event))
 
 
 async def reply(transaction: Database, chain: str, answer: e.Reply) -> list[Notification]:
@@ -128,15 +131,18 @@ async def reply(transaction: Database, chain: str, answer: e.Reply) -> list[Noti
 
 
 async def keep_signal(transaction: Database, chain: str, signal: e.SignalReceived) -> None:
-    await transaction.fetch(_KEEP, chain, signal.id, transaction.envelope.write(signal))
+    await transaction.fetch(_KEEP, chain, signal.id, await _text_for(transaction, chain, signal))
 
 
 async def kept_signals(
     database: Database, chain: str, limit: int | None = None, *, redact: bool = False
 ) -> list[e.SignalReceived]:
     """Return the signals that operators have set aside, the oldest first."""
-    read = database.envelope.show if redact else database.envelope.read
-    kept = [read(e.decode_delivery, body) for (body,) in await database.fetch(_KEPT, chain, limit)]
+    bodies = [body for (body,) in await database.fetch(_KEPT, chain, limit)]
+    if redact:
+        kept = [database.envelope.show(e.decode_delivery, body) for body in bodies]
+    else:
+        kept = await loading.read_all(database, e.decode_delivery, bodies)
     return [signal for signal in kept if isinstance(signal, e.SignalReceived)]
 
 
@@ -147,5 +153,12 @@ async def forget_signal(transaction: Database, chain: str, id: str) -> None:
 async def deliver(
     transaction: Database, chain: str, signal: e.SignalReceived
 ) -> list[Notification]:
-    body = transaction.envelope.write(signal)
+    body = await writing.write(transaction, signal)
     return await call_for_notifications(transaction, _DELIVER, chain, body)
+
+
+async def _text_for(transaction: Database, chain: str, value: object) -> str:
+    """Return the text to store for a value, and keep its blobs for as long as the run."""
+    text = await writing.write(transaction, value)
+    await transaction.fetch(_HOLD_BLOBS, chain, text)
+    return text

@@ -14,6 +14,7 @@ from driftway.client.actions.performing import ActionResult, Effect, Target
 from driftway.client.actions.retry_points import History, Step
 from driftway.model import events as e
 from driftway.model.status import OPEN, RETRYABLE
+from driftway.store.blobs import loading
 from driftway.store.reads import run_rows
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import Notification
@@ -65,10 +66,9 @@ class _Planner:
         return summary
 
     async def _history(self, run: RunRow) -> History:
-        read = self._database.envelope.read
         unread = await resets.unread_outcomes(self._database, run)
         turns = await run_rows.history(self._database, run)
-        return History(turns, [read(e.decode_delivery, body) for body in unread])
+        return History(turns, await loading.read_all(self._database, e.decode_delivery, unread))
 
     def _chosen(self, history: History, step: str) -> tuple[int, str]:
         failed = history.failed_steps()

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from driftway.model import events as e
 from driftway.model.failures import Failure
-from driftway.model.reuse import FinishedSteps
+from driftway.model.reuse import FinishedSteps, digest_of
 from driftway.model.status import failure_in
 
 
@@ -32,7 +32,7 @@ class Step(Struct):
 
     @property
     def is_undo(self) -> bool:
-        return getattr(self.command, "undo", False)
+        return isinstance(self.command, e.ActivityScheduled | e.ChildStarted) and self.command.undo
 
     def __str__(self) -> str:
         return f"step {self.command.step} ({self.command.name})"
@@ -124,7 +124,7 @@ class History:
         """Return the steps that began after turn `keep` and succeeded, other than clean-up."""
         clean_up = {step.command.step for step in self.clean_up(keep)}
         finished = [
-            e.FinishedStep(step.command, step.outcome)
+            e.FinishedStep(digest_of(step.command), step.outcome)
             for number, step in self.steps.items()
             if step.started > keep and step.outcome and step.succeeded and number not in clean_up
         ]

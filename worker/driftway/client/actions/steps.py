@@ -10,6 +10,7 @@ from driftway.model.events import ActivityCompleted, ActivityFailed
 from driftway.model.failures import Failure
 from driftway.model.ids import new_id
 from driftway.model.payloads.serializer import brief
+from driftway.store.blobs import writing
 from driftway.store.reads import run_rows
 from driftway.store.results import Notification
 from driftway.store.writes import actions, async_completion
@@ -30,7 +31,7 @@ async def retry(step: str, args: Raw | None, keywords: Raw | None, target: Targe
         given = " ".join(brief(part, _LOGGED_BYTES) for part in (args, keywords) if part)
     notifications: list[Notification] = []
     for task in tasks:
-        notifications += await actions.retry_task(target.transaction, task, call)
+        notifications += await actions.retry_task(target.transaction, target.run.chain, task, call)
     how = ", with other arguments" if changed else ""
     when = "when the run is resumed" if target.run.paused else "now"
     return Effect(f"Made {_named(tasks)} due {when}{how}.", notifications, given)
@@ -83,7 +84,7 @@ async def _settle(
     transaction = target.transaction
     notifications: list[Notification] = []
     for task in tasks:
-        body = transaction.envelope.write(outcome_of(task))
+        body = await writing.write(transaction, outcome_of(task))
         notifications += await async_completion.settle(transaction, task.key, new_id(), body) or ()
     return notifications
 

@@ -10,6 +10,7 @@ from driftway.console.pages.actions import action_in, nonce_of, request_id_of, s
 from driftway.console.pages.runs import FILTERS, filter_texts_in, filters_in
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError
+from driftway.model.status import RETRYABLE
 
 _DEFAULT_FILTERS: dict[str, dict[str, object]] = {
     "repair": {"status": "blocked"},
@@ -48,6 +49,7 @@ async def show(site: Site, request: Request) -> Response:
         chosen=chosen,
         filters=[(each.label, text) for each in FILTERS if (text := forms.text(query, each.name))],
         tally=tally,
+        retrying=filters["status"] in RETRYABLE,
         confirmed=len(counted),
         address=link(f"/actions/batch/{name}", **dict(query) | {"nonce": nonce}),
         preview=(),

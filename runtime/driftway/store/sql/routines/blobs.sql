@@ -101,7 +101,8 @@ BEGIN
         -- The current run has inherited the inbox, and may not have read it or its start yet.
         PERFORM driftway.refer_from_text(r.id, r.generation, body)
         FROM driftway.runs r, unnest(
-            r.start || ARRAY(SELECT i.body FROM driftway.inbox i WHERE i.run_id = _chain)) body
+            r.start || ARRAY(SELECT i.body FROM driftway.inbox i WHERE i.run_id = _chain)
+            || ARRAY(SELECT m.body FROM driftway.set_aside_messages m WHERE m.run_id = _chain)) body
         WHERE r.id = _chain;
         PERFORM driftway.release_blobs(_chain, _generation);
     END IF;

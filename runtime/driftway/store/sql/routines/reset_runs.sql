@@ -45,7 +45,7 @@ BEGIN
     UPDATE driftway.blob_references SET generation = _old.generation + 1
     WHERE holder = _id AND generation = _old.generation;
     PERFORM driftway.refer_from_text(_id, _old.generation + 1, body)
-    FROM unnest(_messages || _calls || _start) body;
+    FROM unnest(_messages || _calls || _start || _reset) body;
 
     IF _turns > 0 THEN
         INSERT INTO driftway.history (run_id, seq, at, events)
