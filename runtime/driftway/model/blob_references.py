@@ -70,7 +70,9 @@ def _payload_fields(kind: type[Struct]) -> list[str]:
     return _FIELDS[kind]
 
 
-_PAYLOAD_FIELDS = frozenset(("args", "keywords", "result", "carried", "task", "outcome", "finished"))
+_PAYLOAD_FIELDS = frozenset(
+    ("args", "keywords", "result", "carried", "task", "outcome", "finished")
+)
 """The fields of events that are a payload, or that lead to one."""
 _FIELDS: dict[type, list[str]] = {}
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from driftway.model import events as e
 
 
-
 class FinishedSteps:
     """Matches the steps of a retried run with those that finished in the turns it went back over.
 

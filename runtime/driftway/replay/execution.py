@@ -34,8 +34,8 @@ from driftway.model.events import (
     WorkflowStarted,
     WorkflowUpgraded,
 )
-from driftway.model.stacks import Stack
 from driftway.model.reuse import FinishedSteps
+from driftway.model.stacks import Stack
 from driftway.model.status import Block
 from driftway.replay.blocks import Blocked
 from driftway.replay.closing import Closer

@@ -166,7 +166,11 @@ ON_ONE_RUN: Final[dict[str, type[ActionBody]]] = {
     "discard-message": DiscardMessage,
 }
 """By the last segment of the path. The other actions on one run are in `handlers`."""
-BY_FILTER: Final[dict[str, type[ActionBody]]] = ON_ONE_RUN | {"cancel": Cancel, "terminate": Terminate, "signal": Signal}
+BY_FILTER: Final[dict[str, type[ActionBody]]] = ON_ONE_RUN | {
+    "cancel": Cancel,
+    "terminate": Terminate,
+    "signal": Signal,
+}
 
 
 def on_one_run(name: str, body_type: type[ActionBody]) -> Handler:

@@ -6,8 +6,8 @@ from driftway.client.connection import Connection
 from driftway.client.errors import ActivityClosedError
 from driftway.model.errors import UsageError
 from driftway.model.events import ActivityCompleted, ActivityFailed
-from driftway.model.payloads.serializer import encode_inline, encode_untyped
 from driftway.model.failures import ApplicationError, Failure, failure_of
+from driftway.model.payloads.serializer import encode_inline, encode_untyped
 from driftway.model.tokens import key_of
 from driftway.store.writes import async_completion
 

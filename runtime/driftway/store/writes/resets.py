@@ -71,7 +71,9 @@ async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Noti
 
 async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification]:
     writer = BlobWriter(transaction, RecentValues())
-    await writer.store(large_payloads([new.start, new.messages, new.activities, new.outcomes, new.event]))
+    await writer.store(
+        large_payloads([new.start, new.messages, new.activities, new.outcomes, new.event])
+    )
     write = writer.write
     archived = new_id()
     await transaction.fetch(_ARCHIVE_ATTRIBUTES, run.chain, archived)

@@ -32,10 +32,16 @@ async def set_aside(which: str | None, target: Target) -> Effect:
     bodies = await run_rows.bodies(transaction, target.run)
     if bodies.block is None and not target.run.paused:
         raise target.refusal("It is neither blocked nor paused, so it reads its messages itself.")
-    start = None if bodies.start is None else await target.connection.read(e.decode_start, bodies.start)
+    start = (
+        None if bodies.start is None else await target.connection.read(e.decode_start, bodies.start)
+    )
     inbox = await actions.unread_messages(transaction, chain)
     in_history = await _awaiting_a_build(target)
-    culprit = "" if bodies.block is None else transaction.envelope.read(decode_block, bodies.block).message_id
+    culprit = (
+        ""
+        if bodies.block is None
+        else transaction.envelope.read(decode_block, bodies.block).message_id
+    )
     unread = [*in_history, *(start.carried if start else ()), *inbox.values()]
     messages = [message for message in unread if isinstance(message, Received)]
     blamed = [m for m in messages if m.id == culprit and which in (None, m.name)]
