@@ -58,6 +58,7 @@ nav:
       - services.md
       - cancellation.md
       - payloads.md
+      - large-payloads.md
       - clients.md
       - http-api.md
       - versioning.md

@@ -23,7 +23,7 @@ from driftway.workflow.activities import Options
 from tests.docs.manual import table
 
 REFERENCE = "docs/reference.md"
-UNITS = {"MiB": limits.MIB, "minutes": 60, "years": 366 * 86400}
+UNITS = {"KiB": 1024, "MiB": limits.MIB, "minutes": 60, "years": 366 * 86400}
 
 
 def amount(text):

@@ -123,6 +123,13 @@ class InboxPageRead(_Input, frozen=True):
     last: bool = False
 
 
+class HistoryGrewLarge(_Input, frozen=True):
+    """The run's payloads add up to so much that `history_is_long` is true from here on.
+
+    Their size depends on how they were stored, so replay cannot work this out for itself.
+    """
+
+
 class ChildClosed(_Input, frozen=True):
     step: int
     outcome: "Closing"
@@ -356,7 +363,7 @@ StepCommand = ActivityScheduled | ChildStarted | Send
 """A command whose step stays open until its `Outcome` arrives."""
 Delivery = Message | Outcome
 """An entry in a run's inbox."""
-Input = WorkflowStarted | Delivery | TimerFired | InboxPageRead
+Input = WorkflowStarted | Delivery | TimerFired | InboxPageRead | HistoryGrewLarge
 Ending = WorkflowCompleted | WorkflowFailed | WorkflowCancelled | WorkflowContinuedAsNew
 """An event with which workflow code closes its own run."""
 Closing = Ending | WorkflowTerminated | WorkflowTimedOut

@@ -49,6 +49,11 @@ def task_key(chain: str, generation: int, step: int, turn_id: int | None) -> str
     return f"{chain}.{turn_id % 10**10:010}:{step}"
 
 
+def chain_of_task(key: str) -> str:
+    """Return the id of the row of the run that a task belongs to."""
+    return key.partition(":")[0].partition(".")[0]
+
+
 def tick_id(schedule: str, tick: datetime) -> str:
     """Return the workflow id of the run that a schedule starts at `tick`, a time in UTC."""
     precision = "milliseconds" if tick.microsecond else "seconds"

@@ -57,6 +57,9 @@ HANDLER_WAIT_SECONDS: Final = 600
 HISTORY_EVENTS: Final = 200_000
 """The events in one run's history, enough for 100,000 activities. A cancelled run may exceed it."""
 
+LONG_HISTORY_BYTES: Final = 32 * MIB
+"""The size of a run's history after its first turn, at which `history_is_long` becomes true."""
+
 HISTORY_WARNING: Final = 20_000
 """Workers warn each time a run's history has grown by this many events."""
 

@@ -17,6 +17,7 @@ from driftway.model.events import (
     Command,
     Event,
     GeneratorClosed,
+    HistoryGrewLarge,
     InboxPageRead,
     Input,
     Message,
@@ -187,6 +188,11 @@ class Execution:
         frame = getattr(None if main is None else main.get_coro(), "cr_frame", None)
         is_body = frame is not None and frame.f_code is self.definition.interface.body.__code__
         return frame.f_lineno if frame is not None and is_body else None
+
+    @property
+    def history_is_large(self) -> bool:
+        """Whether the run has had its `HistoryGrewLarge`."""
+        return self._state.history_is_large
 
     @property
     def block(self) -> Block | None:
@@ -398,6 +404,9 @@ class Execution:
                     start_task(runtime, event)
             elif kind is TimerFired:
                 fired.append(event.step)
+            elif kind is HistoryGrewLarge:
+                state.record(event)
+                state.history_is_large = woken = True
             elif kind is InboxPageRead:
                 state.record(event)
                 self.reading_inbox, woken = not event.last, True
@@ -481,6 +490,6 @@ class Execution:
 def _delivery_order(event: Input, cancel_first: bool) -> int:
     if isinstance(event, CancelRequested):
         return 2 if cancel_first else 4
-    if isinstance(event, WorkflowStarted | InboxPageRead):
+    if isinstance(event, WorkflowStarted | InboxPageRead | HistoryGrewLarge):
         return 0
     return 3 if type(event) in _OUTCOMES else 1

@@ -81,6 +81,7 @@ class WorkflowRuntime:
             steps=state.steps,
             attributes=dict(started.attributes or {}),
             messages=state.messages,
+            history_is_large=state.history_is_large,
         )
 
     def time(self) -> float:

@@ -74,6 +74,7 @@ class ExecutionState:
         self.steps = 0
         """Activities, timers, children and side effects so far."""
         self.messages = 0
+        self.history_is_large = False
         """Signals and updates handled so far."""
         self.set_aside: dict[str, SignalReceived] | None = None
         """Signals that no build has accepted yet, by id, oldest first."""

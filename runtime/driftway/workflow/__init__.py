@@ -23,6 +23,7 @@ from driftway.model.payloads.upcasts import upcast
 from driftway.model.retry import Retry
 from driftway.workflow.activities import Activity, activity
 from driftway.workflow.attempt import Attempt, current_activity
+from driftway.workflow.blobs import Blob
 from driftway.workflow.calls import (
     child,
     continue_as_new,
@@ -50,6 +51,7 @@ __all__ = [
     "ActivityError",
     "ApplicationError",
     "Attempt",
+    "Blob",
     "ChildError",
     "Info",
     "Lifespan",

@@ -74,12 +74,14 @@ class Info(Struct, frozen=True):
 
     messages: int
     """Signals and updates handled so far."""
+    history_is_large: bool = False
+    """Whether history has passed 32 MiB since the first turn, counting each payload in full."""
 
     @property
     def history_is_long(self) -> bool:
-        """Whether it is time to continue as new: history is at about a tenth of its limit."""
+        """Whether it is time to continue as new: history is large, or has many events."""
         # Workflows branch on this, so the sum and its bound can never change.
-        return 2 * self.steps + self.messages >= 20_000
+        return self.history_is_large or 2 * self.steps + self.messages >= 20_000
 
 
 class ChildCall(Struct, frozen=True):

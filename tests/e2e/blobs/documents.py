@@ -9,6 +9,7 @@ from driftway.workflow import (
     activity,
     child,
     continue_as_new,
+    info,
     query,
     signal,
     update,
@@ -92,3 +93,23 @@ class Chat(Workflow):
     @query
     def length(self) -> int:
         return sum(map(len, self.transcript))
+
+
+@activity
+async def filler(size: int) -> str:
+    return "x" * size
+
+
+class UntilLong(Workflow):
+    def __init__(self) -> None:
+        self.calls = 0
+
+    async def handle(self, text: str, size: int) -> int:
+        while not info().history_is_long:
+            await filler(size)
+            self.calls += 1
+        return self.calls
+
+    @query
+    def count(self) -> int:
+        return self.calls

@@ -9,7 +9,7 @@ import pytest
 from driftway.client import BlobError, RunBlockedError, SealedError
 from driftway.model.limits import MIB, PAYLOAD_BYTES
 from tests.e2e.blobs import documents
-from tests.e2e.blobs.documents import Chat, Folder, Mirror, Relay, noise
+from tests.e2e.blobs.documents import Chat, Folder, Mirror, Relay, UntilLong, noise
 from tests.e2e.plugins.keys import OLD
 
 LARGE = noise(2 * MIB + 1)
@@ -190,3 +190,10 @@ async def test_the_largest_value(space, client):
     assert len(text) + len('[""]') == PAYLOAD_BYTES
     async with worker(space):
         assert crc(await (await client.start(Mirror, text)).result()) == crc(text[::-1])
+
+
+async def test_history_is_long_counts_bytes_but_not_those_of_the_start(space, client):
+    async with worker(space):
+        run = await client.start(UntilLong, "x" * 33 * MIB, 8 * MIB)
+        assert await run.result() == 5  # The turn after the fourth result has passed the limit.
+        assert await run.query(UntilLong.count) == 5

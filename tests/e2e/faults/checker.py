@@ -9,8 +9,11 @@ import msgspec
 from driftway.client import RunFailedError
 from driftway.definition import App
 from driftway.model import events as e
+from driftway.model.blob_references import BlobError
+from driftway.model.envelopes import NO_CODEC, blobs_of
 from driftway.model.ids import task_key
 from driftway.replay import Blocked, Deployment, Execution
+from driftway.store.blobs import loading
 from tests.e2e.faults.fleet import ROLES, app_of
 from tests.e2e.faults.flows import EMITTING, TOKEN_LENGTH, Effect
 
@@ -24,7 +27,20 @@ AGREES = "every run's calls and result agree with its history"
 UNDO = "a saga is undone if, and only if, it did not complete"
 NO_LEFTOVERS = "no task or unread entry is left behind"
 STREAM = "a stream has each item once and in order, and its reader sees them all"
-RULES = (FINISH, MESSAGES, OUTCOME, COMMIT, COMPATIBLE, REPLAY, AGREES, UNDO, STREAM, NO_LEFTOVERS)
+BLOBS = "every blob that a run refers to is held for it and can be read"
+RULES = (
+    BLOBS,
+    FINISH,
+    MESSAGES,
+    OUTCOME,
+    COMMIT,
+    COMPATIBLE,
+    REPLAY,
+    AGREES,
+    UNDO,
+    STREAM,
+    NO_LEFTOVERS,
+)
 
 POSTGRES_SETTINGS = {
     "track_commit_timestamp": "on",
@@ -58,6 +74,10 @@ FROM (SELECT * FROM driftway.runs WHERE id > $1 ORDER BY id LIMIT 2000) r, LATER
 ) t ORDER BY r.id
 """
 _LEFT = "SELECT key FROM driftway.tasks UNION ALL SELECT run_id || ' ' || body FROM driftway.inbox"
+_HELD = """
+SELECT replace(blob::text, '-', '') FROM driftway.blob_references
+WHERE holder = $1 AND generation >= $2
+"""
 _OPENING = (e.ActivityScheduled, e.TimerStarted, e.ChildStarted)
 _CLOSING = (e.Outcome, e.TimerFired, e.TimerCancelled)
 _TOKEN = re.compile(f"[0-9a-f]{{{TOKEN_LENGTH}}}")
@@ -97,7 +117,13 @@ class Checker:
         after = "00000000-0000-0000-0000-000000000000"
         while rows := await database.fetch(_PAGE, after):
             for row in rows:
-                self._check_run(row)
+                try:
+                    await self._load_blobs(database, row)
+                except BlobError as error:
+                    self.violations[BLOBS].append(f"{row['workflow_id']}: {error}")
+                    self._chains[row["workflow_id"]] += 1
+                else:
+                    self._check_run(row)
             after = rows[-1]["id"]
         for id, start in self._load.acknowledged.items():
             if self._chains[id] or not self._lost("starts", start.at):
@@ -115,9 +141,18 @@ class Checker:
         for (left,) in await database.fetch(_LEFT):
             self.violations[NO_LEFTOVERS].append(left)
 
+    async def _load_blobs(self, database, row):
+        ids = {id for text in row["turns"] or () for id in blobs_of(text)}
+        self._values = await loading.load(database, sorted(ids))
+        if ids:
+            held = {id for (id,) in await database.fetch(_HELD, row["chain"], row["generation"])}
+            self._require(ids <= held, BLOBS, row["workflow_id"], f"it does not hold {ids - held}")
+            self.counts["blobs"] += len(ids)
+            self.counts["deltas"] += sum(bool(value.base) for value in self._values.values())
+
     def _check_run(self, row):
         name, status = row["workflow_id"], row["status"]
-        turns = [e.decode_events(text) for text in row["turns"] or ()]
+        turns = [NO_CODEC.read(e.decode_events, text, self._values) for text in row["turns"] or ()]
         events = [event for turn in turns for event in turn]
         self.counts["runs"] += 1
         self.counts["turns"] += len(turns)
@@ -140,7 +175,7 @@ class Checker:
             self.counts["continuations"] += 1
             return
         self._chains[name] += 1
-        ending = row["outcome"] and e.decode_closing(row["outcome"])
+        ending = row["outcome"] and NO_CODEC.read(e.decode_closing, row["outcome"], self._values)
         if row["parent"]:
             self.counts["children"] += 1
             self._children[row["id"]] = ending

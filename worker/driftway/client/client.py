@@ -16,7 +16,7 @@ from typing import (
 
 from msgspec.structs import replace
 
-from driftway.client import async_completion, repeated_starts
+from driftway.client import async_completion, blobs, repeated_starts
 from driftway.client.admin import Admin
 from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
@@ -62,6 +62,7 @@ from driftway.store.writes.runs import (
     handler_label,
 )
 from driftway.workflow.activities import Activity
+from driftway.workflow.blobs import Blob
 from driftway.workflow.declare import Handles
 from driftway.workflow.runtime import Pending
 
@@ -203,6 +204,24 @@ class Client:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def put_blob(self, value: R) -> Blob[R]:
+        """Store a value, and return a reference to pass to runs. If none gets it, it lasts a day.
+
+        ```python
+        await client.start(Transcode, await client.put_blob(video))
+        ```
+        """
+        return await blobs.put(self._connector, value)
+
+    async def get_blob(self, blob: Blob[R]) -> R:
+        """Load the value of a blob, such as one that a run has returned.
+
+        ```python
+        report = await client.get_blob(await run.result())
+        ```
+        """
+        return await blobs.get(self._connector, blob)
 
     async def close(self) -> None:
         """Send any pending writes and close the connections. A later call reconnects."""

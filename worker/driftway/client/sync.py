@@ -37,6 +37,7 @@ from driftway.model.names import Duration
 from driftway.model.stream_items import StreamItem
 from driftway.store.drivers import ExternalConnection, blocking_driver
 from driftway.workflow.activities import Activity
+from driftway.workflow.blobs import Blob
 from driftway.workflow.declare import Handles
 from driftway.workflow.runtime import Pending
 
@@ -488,6 +489,12 @@ class SyncClient:
     heartbeat_activity = _blocking(Client.heartbeat_activity)
     set_limits = _blocking(Client.set_limits)
     limits = _blocking(Client.limits)
+
+    def put_blob(self, value: T) -> Blob[T]:
+        return loop_thread().call(self._inner.put_blob(value))
+
+    def get_blob(self, blob: Blob[T]) -> T:
+        return loop_thread().call(self._inner.get_blob(blob))
 
     def select(self, **filters: Unpack[Filters]) -> SyncSelection:
         return SyncSelection(loop_thread().call(self._inner.select(**filters)), self)

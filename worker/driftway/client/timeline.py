@@ -83,6 +83,8 @@ def _summary(event: e.Event, names: Mapping[int, str]) -> str:
             return event.name
         case e.InboxPageRead():
             return "the last page" if event.last else "more pages follow"
+        case e.HistoryGrewLarge():
+            return "history_is_long is true from here on"
         case e.SchedulingRaised():
             return f"to {event.scheduling}"
         case e.MessageRejected():

@@ -30,8 +30,6 @@ else:
     from backports import zstd
 
 PART_BYTES: Final = 4 * MIB
-MAX_DEPTH: Final = 200
-"""The most deltas in a row. Reading a value with no earlier one at hand applies all of them."""
 
 
 class Header(Struct, frozen=True, omit_defaults=True):
@@ -66,6 +64,14 @@ def _prefix(base: bytes) -> tuple[zstd.ZstdDict, int]:
 def whole(data: memoryview, envelope: PayloadEnvelope) -> StoredBlob:
     frame = zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})
     return _blob(Header(encoded=envelope.codec is not None), envelope.encode_bytes(frame))
+
+
+def is_too_deep(base: Value) -> bool:
+    """Whether to store the next value whole. A reader may have to apply every delta since one was.
+
+    Each delta costs it a copy of the value, so a small value may have more of them.
+    """
+    return base.depth >= 1000 or (base.depth >= 200 and base.depth * len(base.data) > 512 * MIB)
 
 
 def delta(data: memoryview, base: Value, envelope: PayloadEnvelope) -> StoredBlob | None:

@@ -1,12 +1,11 @@
 """The large values that a run has lately stored or loaded. The next one is often much the same."""
 
-from typing import Final
-
 from driftway.model.blob_references import Value
 from driftway.model.limits import MIB
 
-MAX_BASE_BYTES: Final = 64 * MIB
+_MAX_BASE_BYTES = 64 * MIB
 """A larger value is not kept, and is never part of a delta."""
+_MIN_BASE_BYTES = 1024
 _MAX_VALUES = 64
 _SPARE_BYTES = 2 * MIB
 _PROBES = 8
@@ -27,9 +26,12 @@ class RecentValues:
         """By blob id, the oldest first."""
         self.size = 0
 
+    def would_keep(self, size: int) -> bool:
+        return size <= _MAX_BASE_BYTES and (self._max_bytes is None or size <= self._max_bytes)
+
     def add(self, value: Value) -> None:
         """Keep a value. It takes the place of its base."""
-        if len(value.data) > MAX_BASE_BYTES:
+        if not self.would_keep(len(value.data)):
             return
         self._drop(value.id)
         if value.base is not None:
@@ -51,6 +53,8 @@ def most_similar(data: bytes, earlier: list[Value]) -> Value | None:
     """Return the earlier value of which most samples occur in `data`, if at least a few do."""
     best, most = None, 1
     for value in reversed(earlier):
+        if not _MIN_BASE_BYTES <= len(value.data) <= _MAX_BASE_BYTES:
+            continue
         found, last = 0, len(value.data) - _PROBE_BYTES
         for n in range(1, _PROBES + 1):
             at = last * n // _PROBES - _PROBE_BYTES  # The very end changes when a list grows.

@@ -16,6 +16,7 @@ from driftway.model.payloads.pydantic_models import (
     may_hold_sets,
     may_pick_subclass,
 )
+from driftway.model.payloads.typed_references import TypedReference
 
 _INVALID_KEY_TYPES = (
     info.BoolType,
@@ -82,6 +83,9 @@ def examine(annotation: Any, known: type, *, validated: bool = False) -> Content
     for part in _types(annotation):
         if isinstance(part, info.SetType | info.FrozenSetType):
             contents |= Contents.SETS
+        elif isinstance(part, info.StructType):
+            if issubclass(get_origin(part.cls) or part.cls, TypedReference):
+                raise TypeError("it must be told its type argument")
         elif isinstance(part, info.DataclassType):
             if "pydantic.dataclasses" in sys.modules:
                 hints = get_type_hints(get_origin(part.cls) or part.cls, include_extras=True)

@@ -24,6 +24,7 @@ from driftway.model.payloads.annotations import Contents, examine
 from driftway.model.payloads.clock_checks import post_init_reads_clock
 from driftway.model.payloads.converters import converter_for
 from driftway.model.payloads.pydantic_models import is_model, load_model, subclass_pickers
+from driftway.model.payloads.typed_references import TypedReference
 from driftway.model.payloads.values import RefusalError, canonical, difference, to_json
 
 Decode = Callable[[bytes | Raw], Any]
@@ -294,7 +295,7 @@ def _record_reader(annotation: Any, stand_ins: _StandIns) -> Read:
             record = cls(**given)
         for name in found if trusted else found.keys() & not_in_init:
             object.__setattr__(record, name, found[name])
-        return record
+        return record.typed_as(annotation) if isinstance(record, TypedReference) else record
 
     return read
 

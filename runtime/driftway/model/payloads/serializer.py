@@ -174,7 +174,8 @@ def encode_untyped(value: object, what: str) -> bytes:
         return check_size(attach(NO_NOTES, data), what)
     data, flags = _to_json(value, what, untyped=True)
     try:
-        _parse(data)
+        if type(value) is not str and type(value) is not bytes:  # They may be very large.
+            _parse(data)
     except msgspec.DecodeError as error:
         raise PayloadError(
             f"{what} could not be read back: {one_line(error)}. Convert that part to a string."

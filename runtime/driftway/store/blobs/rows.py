@@ -42,7 +42,7 @@ async def put(
             await objects.put(keys[blob.id], blob.data)
     links = {(blob.id, id): False for blob in blobs for id in mentions.get(blob.id, ())}
     for blob in blobs:
-        links |= {(blob.id, id): True for id in (blob.header.base, *blob.header.parts) if id}
+        links |= {(blob.id, id): True for id in blob.header.parts}
     async with database.blob_statements:
         await database.fetch(
             _STORE,

@@ -7,7 +7,7 @@ from anyio.to_thread import run_sync
 from msgspec import Raw
 
 from driftway.model.blob_references import MENTION_BYTES, Value, mentions, payloads_in
-from driftway.model.blobs.recent import MAX_BASE_BYTES, RecentValues, most_similar
+from driftway.model.blobs.recent import RecentValues, most_similar
 from driftway.model.limits import INLINE_BYTES
 from driftway.store.blobs import rows
 from driftway.store.database import Database
@@ -28,6 +28,17 @@ async def write(database: Database, value: object, earlier: Iterable[Value] = ()
     writer = BlobWriter(database, RecentValues(), earlier)
     await writer.store(large)
     return writer.write(value)
+
+
+async def put(database: Database, data: bytes, run: str | None = None) -> str:
+    """Store a `Blob`'s JSON and return its id. With `run`, it is kept at least as long as that."""
+    writer, payload = BlobWriter(database, RecentValues(0)), Raw(data)
+    await writer.store([payload])
+    id = writer.blob_of(payload)
+    assert id is not None
+    if run is not None:
+        await rows.hold(database, run, id)
+    return id
 
 
 class BlobWriter:
@@ -75,7 +86,7 @@ class BlobWriter:
 
         envelope, view = self._database.envelope, memoryview(payload)
         data, blob = None, None
-        if len(view) <= MAX_BASE_BYTES:
+        if self._recent.would_keep(len(view)):
             data = bytes(view)
             if earlier := list(self._recent.values.values()):
                 blob = await run_sync(self._delta, data, earlier)
@@ -101,7 +112,7 @@ class BlobWriter:
         from driftway.model.blobs import format
 
         base = most_similar(data, earlier)
-        if base is None or base.depth >= format.MAX_DEPTH:
+        if base is None or format.is_too_deep(base):
             return None
         return format.delta(memoryview(data), base, self._database.envelope)
 

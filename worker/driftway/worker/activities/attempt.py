@@ -31,6 +31,7 @@ from driftway.worker.activities.result_gate import GatedCall
 from driftway.worker.activities.slots import SlotPool
 from driftway.workflow import Activity
 from driftway.workflow.attempt import ATTEMPT, Attempt, CompleteLater, UnreadableProgressError
+from driftway.workflow.blobs import BLOB_STORE
 from driftway.workflow.functions import Unfinished, call_in_thread
 
 MISMATCH_RETRY_SECONDS = 5.0
@@ -188,6 +189,7 @@ class ActivityTask:
         activity, attempt, step = self.activity, self.attempt, self.call.step
         self.started_at = monotonic()
         ATTEMPT.set(attempt)
+        BLOB_STORE.set(partial(self._blob_store, blobs))
         orm_calls = AsyncOrmCalls.for_current_task()
         try:
             if self.unloaded and not attempt.cancelled:
@@ -249,10 +251,17 @@ class ActivityTask:
             self.deferred = False
             self._record_failure(error, now)
 
+    def _blob_store(self, shared: ActivityBlobs) -> AttemptBlobs:
+        if self.ended:  # Nothing would give back the memory of a thread that has outlived it.
+            raise asyncio.CancelledError
+        if self.blobs is None:
+            self.blobs = AttemptBlobs(shared, self.pool, self._gated, self.run)
+        return self.blobs
+
     async def _load_arguments(self, blobs: ActivityBlobs, sizes: dict[str, int]) -> None:
-        self.blobs, self._cancellable = AttemptBlobs(blobs, self.pool), asyncio.current_task()
+        self._cancellable = asyncio.current_task()
         try:
-            self.call = with_values(self.call, await self.blobs.load_arguments(sizes))
+            self.call = with_values(self.call, await self._blob_store(blobs).load_arguments(sizes))
         except (BlobError, SealedError, UnavailableError) as error:
             raise _ArgumentMismatch(error) from None
         finally:
@@ -366,6 +375,7 @@ class ActivityTask:
         clock, heartbeat_at = monotonic(), max(self.started_at, self.attempt.heartbeat_at)
         credited = 0.0 if self._credit is None else self._credit.seconds()
         credited += self._gated.held_seconds()
+        credited += 0.0 if self.blobs is None else self.blobs.waited_seconds()
         credited += 0.0 if self._startup is None else self._startup.seconds()
         if heartbeat_at != self._last_heartbeat[0]:
             # Loop lag since the last check may have come before or after this heartbeat. Assume

@@ -3,7 +3,8 @@
 import asyncio
 import time
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _LARGE_RESULT_BYTES = 16_384
@@ -41,13 +42,14 @@ class ResultGate:
 class GatedCall:
     """Runs one attempt's async code, and does not resume it while the gate is closed for it."""
 
-    __slots__ = ("_activity", "_gate", "_held_seconds", "_held_since", "paused_for")
+    __slots__ = ("_activity", "_gate", "_held_seconds", "_held_since", "_transfers", "paused_for")
 
     def __init__(self, gate: ResultGate, activity: str) -> None:
         self._gate = gate
         self._activity = activity
         self._held_seconds = 0.0
         self._held_since: float | None = None
+        self._transfers = 0
         self.paused_for: Awaitable[None] | None = None
         """Something else that the code must wait for, once, before it is resumed."""
 
@@ -56,6 +58,17 @@ class GatedCall:
         since = self._held_since
         return self._held_seconds + (0 if since is None else time.monotonic() - since)
 
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Count a value that is being stored like a result. The code goes on, so as to free it."""
+        self._transfers += 1
+        self._gate.add(self._activity, size)
+        try:
+            yield
+        finally:
+            self._transfers -= 1
+            self._gate.remove(size)
+
     @types.coroutine
     def run(
         self, code: Coroutine[Any, Any, Any] | Generator[Any, Any, Any]
@@ -63,7 +76,9 @@ class GatedCall:
         error: BaseException | None = None
         while True:
             step: Callable[[Any], Any] = code.send
-            if error is None and (self.paused_for or self._gate.closed_for(self._activity)):
+            if error is None and (
+                self.paused_for or (self._gate.closed_for(self._activity) and not self._transfers)
+            ):
                 try:
                     yield from self._wait().__await__()
                 except BaseException as interruption:
@@ -87,7 +102,7 @@ class GatedCall:
         try:
             if paused_for is not None:
                 await paused_for
-            while self._gate.closed_for(self._activity):
+            while self._gate.closed_for(self._activity) and not self._transfers:
                 await self._gate.opened.wait()
         finally:
             self._held_seconds, self._held_since = self.held_seconds(), None

@@ -37,6 +37,7 @@ class SlotPool:
         self._free_bytes = max_bytes
         """What is left of the pool's share of memory, for arguments and uncommitted results."""
         self.results = ResultGate(max_bytes // 2)
+        self.max_bytes = max_bytes
         self.blob_bytes = Capacity(max_bytes)
         """For the blobs that running activities have loaded. Others wait to load theirs."""
         self._hung = 0

@@ -51,6 +51,7 @@ class CachedRun:
     """A run's execution, replayed up to the turn `seq`. Use it inside `with WATCHDOG`."""
 
     __slots__ = (
+        "_first_turn_size",
         "_shared_until",
         "_stale_at_seq",
         "_stale_at_size",
@@ -77,7 +78,7 @@ class CachedRun:
         self._shared_until = 0
         self.large: LargeValues | None = None
         self.events = 0
-        self.size = 0
+        self._first_turn_size = self.size = 0
         """The length of its history's text, including the payloads that are in blobs."""
         self.weight = _RUN_BYTES
         """An estimate of its memory: the last measurement, plus the history since then."""
@@ -100,6 +101,17 @@ class CachedRun:
     def costly_with(self, events: int, size: int) -> bool:
         """Whether it will be `costly` after a turn with this many events and bytes."""
         return self.events + events >= COSTLY_EVENTS or self.size + size >= COSTLY_BYTES
+
+    @property
+    def bytes_since_start(self) -> int:
+        """The size of its history and of the blobs in its inbox, after the first turn.
+
+        That turn does not count, or a large argument would make a run continue as new for ever.
+        """
+        size = self.size - self._first_turn_size
+        if self.large is not None and self.size:
+            size += sum(sum(blobs_of(body or "").values()) for body in self.row.inbox or ())
+        return size
 
     @property
     def needs_load(self) -> bool:
@@ -185,6 +197,7 @@ class CachedRun:
         self.seq += 1
         self._turn_ids.append(turn_id)
         self.events += events
+        self._first_turn_size = self._first_turn_size or size
         self.size += size
         self.weight += size
         return size

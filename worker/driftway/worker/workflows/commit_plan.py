@@ -14,6 +14,7 @@ from driftway.model.limits import (
     BLOB_BYTES,
     HISTORY_EVENTS,
     INLINE_BYTES,
+    LONG_HISTORY_BYTES,
     MIB,
     TURN_BLOB_BYTES,
     TURN_BYTES,
@@ -86,6 +87,10 @@ def inputs_of(cached: CachedRun, whole_inbox: bool) -> list[e.Input]:
             inputs.append(cached.decode(e.decode_delivery, body))
     if cached.execution.reading_inbox or (whole_inbox and not row.inbox_complete):
         inputs.append(e.InboxPageRead(last=row.inbox_complete))
+    # Workers of an earlier release could not read the event.
+    is_large = cached.bytes_since_start >= LONG_HISTORY_BYTES and not row.plain_keys
+    if is_large and not cached.execution.history_is_large:
+        inputs.append(e.HistoryGrewLarge())
     return inputs
 
 

@@ -120,6 +120,7 @@ CREATE TABLE driftway.blobs (
     data bytea                             -- or else its bytes.
 );
 ALTER TABLE driftway.blobs ALTER data SET STORAGE EXTERNAL;  -- It is already compressed.
+CREATE INDEX blobs_base ON driftway.blobs (base) WHERE base IS NOT NULL;
 CREATE INDEX blobs_check ON driftway.blobs (check_at);
 
 CREATE TABLE driftway.blob_references (

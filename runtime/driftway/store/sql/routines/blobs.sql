@@ -1,5 +1,8 @@
 -- Blobs and their references. A blob is kept while a run, a schedule or another blob refers to it.
 --
+-- A delta refers to its base by a column, which takes less room than a reference. Its run holds the
+-- base while it is written.
+--
 -- A blob is uploaded before the row that needs it, and is safe for a day from then. The transaction
 -- that stores the row also records the reference, and locks the blob against collection to do so.
 
@@ -175,7 +178,7 @@ DECLARE
     _blob record;
 BEGIN
     FOR _ IN 1 .. {{COLLECT_BLOBS}} LOOP
-        SELECT id, object, uploaded_at INTO _blob FROM driftway.blobs
+        SELECT id, base, object, uploaded_at INTO _blob FROM driftway.blobs
         WHERE check_at <= driftway.now() ORDER BY check_at LIMIT 1 FOR UPDATE SKIP LOCKED;
         IF NOT FOUND THEN
             RETURN false;
@@ -191,7 +194,7 @@ BEGIN
                 r.generation IS NULL
                 OR (SELECT true FROM driftway.runs WHERE id = r.holder)
                 OR (SELECT true FROM driftway.schedules WHERE id = r.holder))
-        ) THEN
+        ) OR EXISTS (SELECT FROM driftway.blobs WHERE base = _blob.id) THEN
             UPDATE driftway.blobs SET check_at = _now + 30 * _grace WHERE id = _blob.id;
             CONTINUE;
         END IF;
@@ -200,6 +203,7 @@ BEGIN
         INSERT INTO driftway.unused_objects (key, delete_at)
         SELECT _blob.object, _now WHERE _blob.object IS NOT NULL;
         PERFORM driftway.release_blobs(_blob.id, NULL);
+        UPDATE driftway.blobs SET check_at = _now WHERE id = _blob.base;
     END LOOP;
     RETURN true;
 END $$;

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import msgspec
@@ -19,11 +20,15 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from msgspec import Raw
 
 from driftway.client import Client, SyncClient
+from driftway.client.connection import RETRY_SECONDS
 from driftway.model import trace_context
 from driftway.model.errors import PayloadError, UsageError
 from driftway.model.failures import failure_of, retry_delay_of
+from driftway.model.ids import chain_of_task
+from driftway.store.database import Database
 from driftway.worker.activities.django_connections import AsyncOrmCalls, run_here
 from driftway.worker.activities.processes import logs
+from driftway.worker.activities.processes.blobs import ProcessBlobs
 from driftway.worker.activities.processes.channel import Channel
 from driftway.worker.activities.processes.protocol import (
     Call,
@@ -49,6 +54,7 @@ from driftway.workflow.attempt import (
     Resources,
     UnreadableProgressError,
 )
+from driftway.workflow.blobs import BLOB_STORE, BlobStore
 from driftway.workflow.functions import Unfinished, call_in_thread
 
 
@@ -95,12 +101,12 @@ class _WithoutClient:
         self._missing = ", ".join(missing)
 
     def client(self) -> Client:
-        raise self._error()
+        raise self.error()
 
     def sync_client(self) -> SyncClient:
-        raise self._error()
+        raise self.error()
 
-    def _error(self) -> UsageError:
+    def error(self) -> UsageError:
         return UsageError(
             f"This activity process has no client, as it cannot import the worker's {self._missing}"
             ". Keep that object in a global of one of the app's modules, or name it in its "
@@ -129,12 +135,22 @@ def serve(descriptor: int) -> NoReturn:
             sys.exit(1)
         resources: Resources = _WithoutClient(opened, missing) if missing else opened
         logs.forward(channel.send, setup.log_levels)  # The app may have added handlers.
+        database = Database(settings, retry_seconds=RETRY_SECONDS, connections=2)
+        stack.callback(portal.call, database.close)
+        loop = portal.call(asyncio.get_running_loop)
+
+        def blob_store(key: str) -> BlobStore:
+            if missing:
+                raise _WithoutClient(opened, missing).error()
+            return ProcessBlobs(database, loop, chain_of_task(key))
+
         calls = queue.SimpleQueue[Call | None]()
         listening = channel, calls, lambda: portal.call(draining.set)
         threading.Thread(target=_listen, args=listening, daemon=True).start()
         channel.send(Ready())
         while (call := calls.get()) is not None:
             attempt, activity = _ProcessAttempt(call, channel, resources), app.activities[call.name]
+            BLOB_STORE.set(partial(blob_store, call.key))
             with trace_context.under(call.trace):
                 reply = contextvars.copy_context().run(_perform, activity, call, attempt, portal)
             attempt.ended = True
