@@ -15,7 +15,7 @@ from driftway.model.ids import task_key
 from driftway.replay import Blocked, Deployment, Execution
 from driftway.store.blobs import loading
 from tests.e2e.faults.fleet import ROLES, app_of
-from tests.e2e.faults.flows import EMITTING, TOKEN_LENGTH, Effect
+from tests.e2e.faults.flows import BY_REFERENCE, EMITTING, TOKEN_LENGTH, Effect
 
 FINISH = "every acknowledged start finishes, once, with the answer that its caller heard"
 MESSAGES = "every acknowledged message is handled once and in order"
@@ -228,8 +228,8 @@ class Checker:
         for event in events:
             match event:
                 case e.ActivityCompleted():
-                    tokens.add(msgspec.json.decode(event.result))
-                case e.ActivityScheduled() if row["type"] != "Bulk":
+                    tokens.add(str(msgspec.json.decode(event.result)))
+                case e.ActivityScheduled() if row["type"] != "Bulk" and event.name != "measure":
                     unknown = set(_TOKEN.findall(bytes(event.args).decode())) - tokens
                     self._require(not unknown, AGREES, name, f"no activity gave it {unknown}")
                 case _ if row["type"] not in ("Mailbox", "Ledger"):
@@ -305,6 +305,8 @@ class Checker:
                 self._child_outcomes_in_parents[openings[0][0].run_id] = ended[0].outcome
 
     def _check_effects(self, row, call, turn, marker, outcomes):
+        if call.name in BY_REFERENCE:
+            return
         key = task_key(row["chain"], row["generation"], call.step, row["turn_ids"][turn])
         committed_at = row["commits"][turn]
         effects = self._effects.pop(key, [])

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import msgspec
 
+from driftway.model.limits import BLOB_BYTES
 from driftway.workflow import (
     ApplicationError,
+    Blob,
     Retry,
     Saga,
     Workflow,
@@ -28,6 +30,8 @@ from driftway.workflow import (
 
 FAR = "far"
 TOKEN_LENGTH = 12
+BY_REFERENCE = ("stash", "measure")
+"""These activities have no effect to log. The run's result shows whether they worked."""
 EMITTING = ("slow", "plain", "flaky", "reserve")
 """These activities emit their token, one character at a time."""
 
@@ -141,6 +145,26 @@ class Bulk(Workflow):
 
     async def handle(self, payload: str) -> str:
         return (await carry(payload))[TOKEN_LENGTH:]
+
+
+@activity
+async def stash(text: str) -> Blob[str]:
+    return await Blob.put(text)
+
+
+@activity
+def measure(blob: Blob[str]) -> int:
+    return len(blob.get_sync())
+
+
+class Scroll(Workflow):
+    """Each step is given a large text that grows, and the last gets it by reference."""
+
+    async def handle(self, steps: list[str]) -> int:
+        text = "." * BLOB_BYTES
+        for kind in steps:
+            text += await _step("quick" if kind == "timer" else kind, text)
+        return (await measure(await stash(text)) - BLOB_BYTES) // TOKEN_LENGTH
 
 
 class Booking(Workflow):

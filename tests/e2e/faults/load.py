@@ -21,7 +21,15 @@ from driftway.model.limits import INLINE_BYTES
 from tests.e2e.faults.losses import Losses
 
 _STEPS = {"quick": 10, "far": 3, "timer": 2, "slow": 2, "plain": 1, "flaky": 1}
-_TYPES = {"Chain": 45, "Approval": 15, "Booking": 15, "Fan": 9, "Parent": 8, "Mailbox": 8}
+_TYPES = {
+    "Chain": 42,
+    "Scroll": 3,
+    "Approval": 15,
+    "Booking": 15,
+    "Fan": 9,
+    "Parent": 8,
+    "Mailbox": 8,
+}
 
 
 @dataclass(slots=True)

@@ -23,6 +23,8 @@ IN_THE_DATABASE = [
     (rules.REPLAY, _SWAP.format('"name":"reserve"', '"name":"other"')),
     (rules.AGREES, _SWAP.format('"args":["x0"]', '"args":["x1"]')),
     (rules.AGREES, _SWAP.format('"args":[""]', '"args":["0123456789ab"]')),
+    (rules.BLOBS, "DELETE FROM driftway.blob_references"),
+    (rules.BLOBS, "UPDATE driftway.blobs SET data = data || 'x'::bytea"),
     (rules.UNDO, _SWAP.format('"name":"release"', '"name":"other"')),
     (rules.STREAM, "DELETE FROM driftway.stream_batches WHERE activity = 'reserve'"),
     (rules.STREAM, "UPDATE driftway.stream_batches SET items = replace(items, 'x0', 'x1')"),

@@ -18,6 +18,8 @@ async def test_every_guarantee_holds_through_every_kind_of_fault(tmp_path):
         "effects timed",
         "messages",
         "children",
+        "blobs",
+        "deltas",
         "continuations",
         "sagas undone",
         "upgrades",
