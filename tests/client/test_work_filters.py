@@ -1,15 +1,19 @@
 """The filters on what runs wait for agree with `describe` and with the counts of a rollout."""
 
 import asyncio
+import json
 from datetime import datetime
 
+import httpx
 import pytest
 
+from driftway.api import Api
 from driftway.client import UsageError
 from driftway.client.filters import ACTIVITY_STATES
 from driftway.release import Rollouts
 from driftway.store.reads import lists
 from driftway.workflow import Retry, Workflow, activity
+from tests.console.support import TOKEN
 from tests.space import until
 
 
@@ -75,6 +79,15 @@ async def test_each_filter_finds_exactly_its_runs(space, monkeypatch):
                 assert len(await ids(backlog=True, **place)) == wave.backlog
                 assert len(await ids(open=True, **place)) == wave.open
         assert (await client.select(activity_state="retrying")).count == 1
+        words = ["--open", "--activity-state", "retrying", "--started-after", "2020-01-01T00:00Z"]
+        listed = await asyncio.to_thread(space.dw, "workflow:list", "--json", *words)
+        assert [run["id"] for run in json.loads(listed.stdout)] == ["retrying"]
+        transport = httpx.ASGITransport(Api(client, token=TOKEN))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
+            query = {"unserved": "true", "queue": "nobody", "started_after": "2020-01-01T00:00:00Z"}
+            headers = {"authorization": f"Bearer {TOKEN}"}
+            answer = await http.get("/api/v1/runs", params=query, headers=headers)
+        assert [run["id"] for run in answer.json()["runs"]] == [nobody]
         [limits] = await client.limits()
         assert (limits.held, limits.running) == (1, 0)
 

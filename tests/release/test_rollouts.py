@@ -226,3 +226,14 @@ async def test_a_rollback_that_names_its_change_undoes_only_that(space, rollouts
     for change, cause in ((10**30, "No policy"), (second.change, "did not apply")):
         with pytest.raises(RefusedError, match=cause):
             await rollouts.rollback(change=change, queues="x")
+
+
+async def test_a_ramp_ends_another_builds_ramp_only_when_asked(client):
+    rollouts = Rollouts(client)
+    await rollouts.promote("a", force=True)
+    await rollouts.ramp("b", 10, force=True)
+    for percent in (0, 5):
+        with pytest.raises(RefusedError, match="10% of new runs get b"):
+            await rollouts.ramp("c", percent, force=True)
+    [policy] = await rollouts.ramp("c", 5, force=True, replace_ramp=True)
+    assert (policy.current, policy.ramp, policy.percent) == ("a", "c", 5)

@@ -117,7 +117,7 @@ class Rollouts:
             if old.ramp not in (None, marker) and not replace_ramp:
                 raise RefusedError(
                     f"On the queue {old.queue}, {describe_policy(old)}. Ramping {marker} would end "
-                    "that ramp. Roll it back first, or ask to replace the ramp."
+                    "that ramp. Roll it back first, or replace it (--replace-ramp)."
                 )
             return replace(old, ramp=marker if percent else None, percent=float(percent))
 

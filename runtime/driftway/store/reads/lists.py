@@ -19,6 +19,8 @@ MAX_CANDIDATES = 10_000
 """If an index narrows a search to this many runs or fewer, they are all read and sorted."""
 SCAN_BATCH = 20_000
 """Otherwise the table is scanned from newest to oldest, this many runs at a time."""
+_TASKS_PER_CANDIDATE = 5
+"""One run may have many tasks, so a search by tasks reads this many times more index entries."""
 _TASK_SCAN_DIVISOR = 4
 """A batch is this many times smaller if the tasks of each of its runs must be looked up."""
 
@@ -148,7 +150,7 @@ class _QueryBuilder:
         return f"(SELECT * FROM driftway.runs WHERE {where_all} ORDER BY {order} LIMIT {limit})"
 
     def candidate_ids(self, by: RunFilter) -> str | None:
-        """Return an indexed subquery for up to `MAX_CANDIDATES + 1` run ids, if tasks matter."""
+        """Return an indexed subquery for run ids, with repeats, if the filter concerns tasks."""
         if by.workflow_id or not (by.by_activity or by.by_waiting_work):
             return None
         task, run = self.matching(by, "marker"), None
@@ -166,7 +168,7 @@ class _QueryBuilder:
         ]
         if run:
             ids.append(f"SELECT id FROM driftway.runs WHERE {run}")
-        return f"({' UNION ALL '.join(ids)} LIMIT {MAX_CANDIDATES + 1})"
+        return f"({' UNION ALL '.join(ids)} LIMIT {MAX_CANDIDATES * _TASKS_PER_CANDIDATE + 1})"
 
     def _matching_task(self, by: RunFilter, *fields: str) -> list[str]:
         given = [field for field in fields if getattr(by, field) is not None]
@@ -235,8 +237,9 @@ async def search(
         ids = statement.candidates_with(condition) if condition else statement.candidate_ids(by)
         if not (source := ids or statement.candidates(by)):
             continue
-        [(count,)] = await database.fetch(f"SELECT count(*) FROM {source} r", *statement.args)
-        if count <= MAX_CANDIDATES:
+        counting = f"SELECT count(*), count({'DISTINCT id' if ids else '*'}) FROM {source} r (id)"
+        [(rows, count)] = await database.fetch(counting, *statement.args)
+        if count <= MAX_CANDIDATES and rows <= MAX_CANDIDATES * _TASKS_PER_CANDIDATE:
             if ids:
                 source = f"(SELECT * FROM driftway.runs WHERE id = ANY (ARRAY{source}) OFFSET 0)"
             runs, resume_at = await statement.runs(database, source, by, before, limit + 1), None

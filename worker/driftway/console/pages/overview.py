@@ -12,14 +12,13 @@ from driftway.console import forms
 from driftway.console.drawing import Chart, chart_of
 from driftway.console.links import link
 from driftway.console.pages.rollouts import count_rollouts
-from driftway.console.pages.runs import SEARCH_SECONDS
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
 from driftway.monitoring.doctor import Diagnosis, examine_postgres
 
 _RUNS_NAMED = 5
-_FINDINGS_WITH_RUNS = 10
-"""Later findings only link to their runs, because each search may take as long as a page."""
+_FINDINGS_WITH_RUNS = 5
+"""Later findings only link to their runs, because each search makes the next check wait longer."""
 _LATEST_SHOWN = 8
 
 
@@ -55,9 +54,7 @@ async def _examine(client: Client) -> list[Finding]:
             query = {name: "yes" if v is True else v for name, v in fault.runs.items() if v}
             finding = Finding(fault, link("/runs", **query))
             if n < _FINDINGS_WITH_RUNS:
-                found = await client.admin.search(
-                    limit=_RUNS_NAMED, within=SEARCH_SECONDS, **fault.runs
-                )
+                found = await client.admin.search(limit=_RUNS_NAMED, within=0, **fault.runs)
                 # Only ticks may be waiting, and then there is no run to lead to.
                 address = finding.address if found.runs or found.next else None
                 finding = Finding(fault, address, found.runs, found.next is not None)
