@@ -88,6 +88,10 @@ async def test_each_filter_finds_exactly_its_runs(space, monkeypatch):
             headers = {"authorization": f"Bearer {TOKEN}"}
             answer = await http.get("/api/v1/runs", params=query, headers=headers)
         assert [run["id"] for run in answer.json()["runs"]] == [nobody]
+        await unknown.pause()
+        assert await ids(backlog=True, queue="default") == set()
+        waves = await Rollouts(client).status()
+        assert len(await ids(unserved=True)) == sum(wave.unserved for wave in waves)
         [limits] = await client.limits()
         assert (limits.held, limits.running) == (1, 0)
 

@@ -228,8 +228,7 @@ async def test_a_rollback_that_names_its_change_undoes_only_that(space, rollouts
             await rollouts.rollback(change=change, queues="x")
 
 
-async def test_a_ramp_ends_another_builds_ramp_only_when_asked(client):
-    rollouts = Rollouts(client)
+async def test_a_ramp_ends_another_builds_ramp_only_when_asked(rollouts):
     await rollouts.promote("a", force=True)
     await rollouts.ramp("b", 10, force=True)
     for percent in (0, 5):

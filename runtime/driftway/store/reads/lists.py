@@ -52,6 +52,13 @@ _HAS_TASK = """(r.closed_at IS NULL AND EXISTS (
     WHERE t.key > r.id::text AND t.key < r.id::text || '~' AND {} OFFSET 0))"""
 # As in driftway.demand: new work is due only after its delivery grace.
 _DUE = "due_at <= (SELECT driftway.now() + driftway.delivery_grace())"
+_RUNS = "SELECT id FROM driftway.runs WHERE {}"
+# The due time is the last key of its index, so the sleeping runs are skipped type by type.
+_DUE_RUNS = """
+SELECT due.id
+FROM (SELECT DISTINCT queue, marker, name FROM driftway.demand(_most => 1)) d, LATERAL (
+    SELECT id FROM driftway.runs
+    WHERE queue = d.queue AND marker = d.marker AND type = d.name AND {} OFFSET 0) due"""
 _RUN_IS_SERVED = task_states.served("r", "type", "workflows || activities")
 # For each state of a task, a condition that it implies and that has a partial index.
 _LEASED, _WAITING = "worker IS NOT NULL", "worker IS NULL"
@@ -167,7 +174,7 @@ class _QueryBuilder:
             for index in indexes
         ]
         if run:
-            ids.append(f"SELECT id FROM driftway.runs WHERE {run}")
+            ids.append((_DUE_RUNS if by.backlog else _RUNS).format(run))
         return f"({' UNION ALL '.join(ids)} LIMIT {MAX_CANDIDATES * _TASKS_PER_CANDIDATE + 1})"
 
     def _matching_task(self, by: RunFilter, *fields: str) -> list[str]:
@@ -183,8 +190,9 @@ class _QueryBuilder:
             where.append(_HAS_TASK.format(" AND ".join(task)))
         if by.by_waiting_work:
             of_work |= {"queue", "marker"}
-            either = self.matching(by, "queue", "marker") + ([_DUE] if by.backlog else [])
-            either.append("NOT driftway.is_paused(queue)")
+            either = self.matching(by, "queue", "marker")
+            if by.backlog:
+                either += [_DUE, "NOT driftway.is_paused(queue)"]
             run, task = ["closed_at IS NULL", *either], list(either)
             if by.backlog:
                 task += [_WAITING, f"NOT {task_states.HELD}"]

@@ -23,7 +23,7 @@ def served(table: str, column: str, names: str) -> str:
         FROM (SELECT DISTINCT queues, markers, {names} AS names FROM driftway.workers
               WHERE expires_at > statement_timestamp() AND NOT draining) w,
              unnest(queues) q, unnest(markers) m, unnest(names) n"""
-    work = f"{table}.queue, {table}.{column}"
+    work = f"driftway.own_queue({table}.queue), {table}.{column}"
     return f"""(({work}, {table}.marker) IN (SELECT q, n, m {offered})
                 OR ({work}) IN (SELECT q, n {offered} WHERE m = '*')) IS TRUE"""
 
