@@ -106,3 +106,21 @@ async def test_the_routines_of_schema_9_work_beside_the_current_ones(space):
         await client.run("a").terminate()
     await space.sql(prune)
     assert await space.sql("SELECT FROM driftway.start_receipts") == []
+
+
+async def test_the_routines_of_schema_9_neither_claim_nor_release_a_paused_run(space):
+    await restore_and_migrate(space, Path(__file__).with_name("schema_9"))
+    sweep = """SELECT run FROM driftway."sweep_runs"('{q}', '{""}', '{Patient}', 'old', 10, 0)
+               WHERE kind = 'run'"""
+    send = """SELECT kind
+              FROM driftway."send_messages"('{a}', '{NULL}', '{m}', '{x}', '{NULL}', '{9}')"""
+    async with space.client() as client:
+        run = await client.start("Patient", id="a", queue="q")
+        await run.pause()
+        [(chain,)] = await space.sql("SELECT id::text FROM driftway.runs WHERE queue LIKE '%q'")
+        assert ("accepted",) in await space.sql(send)
+        await space.sql("""SELECT driftway."retry_runs"($1, NULL)""", [chain])
+        await space.sql("UPDATE driftway.runs SET due_at = now() WHERE id = $1", chain)
+        assert await space.sql(sweep) == []
+        await run.resume()
+        assert await space.sql(sweep) == [(chain,)]

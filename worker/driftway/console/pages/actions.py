@@ -22,9 +22,10 @@ from driftway.console.links import link, run_link
 from driftway.console.site import Site
 from driftway.model.errors import DriftwayError, SchemaError, UnavailableError, UsageError
 from driftway.model.ids import new_id
-from driftway.release import Rollouts
+from driftway.release import RefusedError, Rollouts
 
 _START_A_GENERATION = ("retry", "reset")
+_NAME_A_TURN_OR_STEP = (*_START_A_GENERATION, "retry-step", "complete-step", "fail-step")
 _REPEATED = "repeated"
 
 
@@ -79,6 +80,8 @@ class _Subject(NamedTuple):
     """The query of the form's own address. It fixes the state that the operator was shown."""
     run: RunSummary | None = None
     schedule: Schedule | None = None
+    outdated: bool = False
+    """The form is about a generation of the run that is no longer the latest."""
 
 
 async def _run_in(site: Site, name: str, query: forms.Values, request_id: str | None) -> _Subject:
@@ -88,7 +91,8 @@ async def _run_in(site: Site, name: str, query: forms.Values, request_id: str | 
     if name in _START_A_GENERATION:
         after = snapshot.run_id_of(run.generation + 1)
     back, then = run_link(run.id, run=run.run_id), run_link(run.id, run=after, done=name)
-    return _Subject(handle, back, then, {**query, "run": run.run_id}, run=run)
+    outdated = name in _NAME_A_TURN_OR_STEP and run.generation < snapshot.last_generation
+    return _Subject(handle, back, then, {**query, "run": run.run_id}, run, outdated=outdated)
 
 
 async def _schedule_in(site: Site, name: str, query: forms.Values) -> _Subject:
@@ -123,12 +127,17 @@ async def show(site: Site, request: Request) -> Response:
     else:
         subject = await _rollouts_in(site, name, query)
 
+    values = values if posted else subject.pinned
     status, problem, answers, preview = 200, None, [], []
     try:
+        if subject.outdated:
+            raise RefusedError(
+                "The run has been retried, reset or continued as new since this form was opened, "
+                "so nothing was done. Look at its latest generation first."
+            )
         if posted:
             answers.append(await action.perform(subject.target, values))
         else:
-            values = subject.pinned
             preview = await action.preview(subject.target, values) if action.preview else []
     except DriftwayError as error:
         status, problem = status_of(error) if posted else 200, str(error)
