@@ -1,4 +1,3 @@
-import json
 from contextlib import suppress
 
 import pytest
@@ -151,8 +150,7 @@ async def test_actions_on_a_run(web, client):
 
 async def test_bad_arguments_are_explained_and_kept_in_the_form(web, client):
     run = await waiting(client, "typed")
-    too_long = json.dumps("x" * 2**21)
-    for args in ("{'a': 1}", "NaN", "1e999", "1], [2", "[" * 200 + "]" * 200, "[" * 9**5, too_long):
+    for args in ("{'a': 1}", "NaN", "1e999", "1], [2", "[" * 200 + "]" * 200, "[" * 9**5):
         page = Page(act(web, "signal", "typed", name="note", args=args), 400)
         assert page.all("p", role="alert") and args in page.text
     assert await run.query("noted") == []

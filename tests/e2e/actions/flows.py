@@ -57,6 +57,25 @@ class Branches(Workflow):
         return found
 
 
+class Lenient(Workflow):
+    async def handle(self, names: list[str]) -> None:
+        errors = []
+        for name in names:
+            try:
+                await work(name)
+            except ActivityError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+
+class Impatient(Workflow):
+    async def handle(self) -> str:
+        await work("first")
+        async with asyncio.timeout(3600):
+            return await work("slow")
+
+
 class Family(Workflow):
     async def handle(self, branches: list[list[str]]) -> list[list[str]]:
         return await asyncio.gather(*(child(Steps, names) for names in branches))
@@ -117,4 +136,16 @@ class Shares(Workflow):
         return self.shares
 
 
-EVERYTHING = (Steps, Branches, Family, Grandparent, Booking, Waiting, Shares, work, stubborn)
+EVERYTHING = (
+    Steps,
+    Lenient,
+    Impatient,
+    Branches,
+    Family,
+    Grandparent,
+    Booking,
+    Waiting,
+    Shares,
+    work,
+    stubborn,
+)

@@ -30,3 +30,7 @@ async def blocked(run):
 
 async def assert_replays(run, workflow):
     replay(await run.export(), workflow)
+
+
+async def skip(space, seconds):
+    await space.sql("UPDATE driftway.clock SET skew = skew + make_interval(secs => $1)", seconds)

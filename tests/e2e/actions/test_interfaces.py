@@ -13,6 +13,8 @@ from tests.api.support import TOKEN, bearer
 from tests.e2e.actions.flows import BROKEN, Booking, Shares, Steps, Waiting
 from tests.e2e.actions.support import blocked, failed, retrying
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def dw(space, dw_in):
@@ -30,10 +32,10 @@ async def test_dw_acts_on_one_run_and_by_filter(client, dw):
     BROKEN.remove("charge")
 
     retried = await dw("workflow:retry", "booking", "--operator", "ada", "--reason", "It is back")
-    assert "Undo or clean-up steps had already run: step 5 (work)" in retried.out
+    assert "Undo or clean-up steps had already run: step 4 (work)" in retried.out
     assert await booking.result(30) == "charge"
     described = (await dw("workflow:describe", "booking")).out
-    assert "ada: The run goes on from step 4" in described and "Reason: It is back" in described
+    assert "ada: The run goes on from step 3" in described and "Reason: It is back" in described
 
     repair = await dw("batch:repair", "--id-prefix", "dw-", "--status", "running", "--yes")
     assert "Skipped 3 runs, such as dw-2: It is not blocked" in repair.err

@@ -145,3 +145,17 @@ async def test_a_signal_that_a_worker_set_aside_is_discarded_for_good(client):
     await run.signal(Shares.finish)
     assert await run.result(30) == []
     assert (await run.describe()).rejected_messages == []
+
+
+@pytest.mark.long
+async def test_a_quarantined_step_is_tried_again(client, space):
+    BROKEN.add("x")
+    run = await client.start(Waiting, "x")
+    await retrying(run)
+    # What the quarantine leaves behind. tests/store/test_crashes.py covers how it comes about.
+    quarantine = """UPDATE driftway.tasks SET crashes = 2, struck = true, due_at = now(),
+                    fatal = ARRAY(SELECT code FROM driftway.workers) WHERE run_id = $1"""
+    await space.sql(quarantine, (await run.describe()).run_id)
+    assert (await run.describe()).pending_activities[0].state == "set aside"
+    await run.retry_step(1, args=["y"])
+    assert await run.result(30) == "y"

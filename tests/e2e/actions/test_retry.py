@@ -8,10 +8,12 @@ from tests.e2e.actions.flows import (
     Booking,
     Branches,
     Grandparent,
+    Impatient,
+    Lenient,
     Steps,
     work,
 )
-from tests.e2e.actions.support import assert_replays, described, failed
+from tests.e2e.actions.support import assert_replays, described, failed, skip
 from tests.space import until
 
 
@@ -68,6 +70,8 @@ async def test_failed_children_and_those_that_the_failure_stopped_go_on_too(clie
     assert await run.result(30) == branches
     assert [CALLS.count(name) for name in ("a1", "a2", "b1", "c1")] == [1, 2, 1, 1]
     await assert_replays(run, Grandparent)
+    [family] = await client.list(type="Family", status="completed")
+    assert (await client.run(family.id).describe()).actions[0].action == "retry_with_parent"
 
 
 async def test_a_retry_names_the_undo_steps_that_ran_and_passes_over_a_handled_failure(client):
@@ -79,7 +83,7 @@ async def test_a_retry_names_the_undo_steps_that_ran_and_passes_over_a_handled_f
     assert result.undone == ["step 5 (work)", "step 6 (work)"]
     assert "from step 4 (work). Undo or clean-up steps had already run" in result.summary
     assert await run.result(30) == "charge"
-    assert CALLS == ["charge", "tidy"]
+    assert CALLS == ["charge"]
 
 
 async def test_plain_tasks_are_retried_by_filter_and_a_repeated_request_does_nothing(client):
@@ -92,3 +96,26 @@ async def test_plain_tasks_are_retried_by_filter_and_a_repeated_request_does_not
             await described(run, lambda found: found.status == "failed")
     assert (await runs[0].acting_as("ada", request_id="once").retry()).repeated
     assert CALLS == ["x"] * 4
+
+
+async def test_a_loop_that_raises_its_first_error_at_the_end_repeats_only_what_failed(client):
+    BROKEN.update("bd")
+    run = await client.start(Lenient, list("abcde"))
+    await described(run, lambda found: found.status == "failed")
+    BROKEN.clear()
+    assert (await run.acting_as("ada").retry()).undone == []
+    await run.result(30)
+    assert "".join(CALLS) == "abcdebd"
+
+
+@pytest.mark.parametrize(("timeout", "status"), [(None, "failed"), (600, "timed_out")])
+async def test_a_run_that_ran_out_of_time_gets_that_time_again(client, space, timeout, status):
+    HELD.add("slow")
+    run = await client.start(Impatient, timeout=timeout)
+    await until(lambda: "slow" in CALLS)
+    await skip(space, timeout or 3600)
+    await described(run, lambda found: found.status == status)
+    await run.retry()
+    HELD.clear()
+    assert await run.result(30) == "slow"
+    assert CALLS == ["first", "slow", "slow"]

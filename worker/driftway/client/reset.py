@@ -220,11 +220,12 @@ def _plan_restart(
 def _messages_to_redeliver(turns: Sequence[e.Turn], keep: int) -> list[e.Message]:
     """Return the updates and signals, even rejected signals, that first arrived after turn `keep`.
 
-    A signal that a kept turn set aside is left out, because replay sets it aside again.
+    A signal that a kept turn set aside is left out, because replay sets it aside again. So is
+    one that an operator has withdrawn.
     """
     withdrawn = {
-        event.id
-        for turn in turns
+        event.id: number
+        for number, turn in enumerate(turns)
         for event in turn.events
         if isinstance(event, e.MessageRejected) and event.withdrawn
     }
@@ -233,7 +234,7 @@ def _messages_to_redeliver(turns: Sequence[e.Turn], keep: int) -> list[e.Message
     for number, turn in enumerate(turns):
         for event in turn.events:
             if isinstance(event, e.MessageRejected) and event.kind == "signal":
-                if event.id in withdrawn:
+                if event.id in withdrawn and not number < keep <= withdrawn[event.id]:
                     continue
                 if event.set_aside:
                     seen.add(event.id)

@@ -107,6 +107,11 @@ class ResultWaiter:
         else:
             self._resolve(key, body)
 
+    def distrust(self, run: str) -> None:
+        """Read Postgres in place of a result that was pushed before the run was opened again."""
+        if (early := self._early.get((run, None))) is not None:
+            self._early[run, None] = early[0], None, early[2]
+
     def on_gap(self) -> None:
         """Check every waiter in Postgres, because pushes may have been lost."""
         self._lost_through = self.checkpoint = self.checkpoint + 1

@@ -73,6 +73,8 @@ class Effect(Struct, frozen=True):
     given: str = ""
     """The values that the operator gave. Unlike `summary`, a payload codec encodes this."""
     undone: Sequence[str] = ()
+    descendants: Sequence[str] = ()
+    """The other runs that it changed. Their logs get an entry too."""
 
 
 class Target(Struct, frozen=True):
@@ -163,8 +165,13 @@ async def _attempt(
                 chain: actor.entry(action.name, effect.summary, action.reason, effect.given)
                 for chain, effect in effects.items()
             }
+            for chain, effect in effects.items():
+                summary = f"Went on with the {action.name} of {rows[chain].workflow_id}."
+                entry = actor.entry(f"{action.name}_with_parent", summary, action.reason)
+                entries |= dict.fromkeys(effect.descendants, entry)
             await action_log.record(transaction, entries)
     for chain, effect in effects.items():
+        connection.results.distrust(chain)
         connection.notify(list(effect.notifications))
         results[chain] = ActionResult(effect.summary, list(effect.undone))
     return results

@@ -6,6 +6,8 @@ are listed in `WorkflowReset.finished`. And children that failed, or that the fa
 retried in the same way, in the same transaction.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -42,6 +44,7 @@ class _Planner:
         self._locking = locking
         self.restarts: list[_Restart] = []
         self.undone: list[str] = []
+        self._afresh: list[str] = []
 
     async def plan(self, step: str | None) -> str:
         """Plan the whole retry, and return its summary."""
@@ -58,10 +61,14 @@ class _Planner:
         if children := len(self.restarts) - 1:
             summary += f" So {'do' if children > 1 else 'does'} {_count(children, 'child run')}."
         if self.undone:
-            more = ", and more" if self.undone[_STEPS_NAMED:] else ""
             summary += (
-                f" Undo or clean-up steps had already run: {', '.join(self.undone[:_STEPS_NAMED])}"
-                f"{more}. The steps that they undid are not repeated."
+                f" Undo or clean-up steps had already run: {_first(self.undone)}. "
+                "The steps that they undid are not repeated."
+            )
+        if self._afresh:
+            summary += (
+                " These children began after that point and did not complete, so they start "
+                f"from the beginning: {_first(self._afresh)}."
             )
         return summary
 
@@ -121,6 +128,7 @@ class _Planner:
         )
         of = "" if run is self._target.run else f" of {run.workflow_id}"
         self.undone += [f"{step}{of}" for step in history.clean_up(keep)]
+        self._afresh += history.unfinished_children_after(keep)
         plan = replace(plan, event=replace(plan.event, finished=tuple(finished)))
         self.restarts.append(_Restart(run, plan, cancels))
 
@@ -164,7 +172,8 @@ async def retry(step: str | None, reason: str, target: Target) -> Effect:
             await actions.fence_out_turn(transaction, restart.run.chain)
         else:
             notifications += await reset.apply(transaction, restart.run, restart.plan)
-    return Effect(summary, notifications, undone=planner.undone)
+    descendants = [each.run.chain for each in planner.restarts if each.run is not target.run]
+    return Effect(summary, notifications, undone=planner.undone, descendants=descendants)
 
 
 async def preview(step: str | None, target: Target) -> ActionResult:
@@ -173,9 +182,14 @@ async def preview(step: str | None, target: Target) -> ActionResult:
     return ActionResult(await planner.plan(step), planner.undone)
 
 
+def _first(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:_STEPS_NAMED])) + (
+        ", and more" if items[_STEPS_NAMED:] else ""
+    )
+
+
 def _listed(failed: list[Step]) -> str:
-    names = ", ".join(map(str, failed[:_STEPS_NAMED]))
-    return f"These failed: {names}." if failed else "None has failed."
+    return f"These failed: {_first(failed)}." if failed else "None has failed."
 
 
 def _count(number: int, noun: str) -> str:

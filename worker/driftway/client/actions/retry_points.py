@@ -99,34 +99,47 @@ class History:
         return next((n for n, turn in turns if any(type(x) is kind for x in turn.events)), None)
 
     def clean_up(self, keep: int) -> list[Step]:
-        """Return the steps that the code started, after turn `keep`, in reaction to a failure.
+        """Return the steps after turn `keep` that may have undone earlier work.
 
-        Those are a saga's undo steps, and the steps of any turn that only a failure, a cancel or
-        another such step woke. A turn that also had other input may hold unrelated steps.
+        Those are a saga's undo steps, and what looks like the work of an `except` or `finally`
+        block: a step that succeeded in reaction to a failure, from a statement that had not run.
         """
-        found: dict[int, Step] = {}
+        seen = {step.command.origin for step in self.steps.values() if step.started <= keep}
+        reactions: set[int] = set()
         for turn in self.turns[keep:]:
             inputs = [event for event in turn.events if isinstance(event, e.Input)]
-            reacts = bool(inputs) and all(
-                isinstance(event, e.CancelRequested)
-                or (
-                    isinstance(event, e.Outcome)
-                    and (event.step in found or not self.steps[event.step].succeeded)
-                )
-                for event in inputs
-            )
+            reacts = bool(inputs) and all(self._follows_failure(x, reactions) for x in inputs)
             for event in turn.events:
-                if isinstance(event, e.StepCommand) and (reacts or self.steps[event.step].is_undo):
-                    found[event.step] = self.steps[event.step]
-        return list(found.values())
+                if isinstance(event, e.StepCommand) and (
+                    self.steps[event.step].is_undo or (reacts and event.origin not in seen)
+                ):
+                    reactions.add(event.step)
+        steps = [self.steps[number] for number in sorted(reactions)]
+        return [step for step in steps if step.succeeded or step.is_undo]
+
+    def _follows_failure(self, event: e.Input, reactions: set[int]) -> bool:
+        if isinstance(event, e.Outcome):
+            return event.step in reactions or not self.steps[event.step].succeeded
+        return isinstance(event, e.CancelRequested)
+
+    def unfinished_children_after(self, keep: int) -> list[str]:
+        return [
+            step.command.workflow_id
+            for step in self.steps.values()
+            if isinstance(step.command, e.ChildStarted)
+            and step.started > keep
+            and not step.succeeded
+        ]
 
     def finished_after(self, keep: int) -> list[e.FinishedStep]:
-        """Return the steps that began after turn `keep` and succeeded, other than clean-up."""
-        clean_up = {step.command.step for step in self.clean_up(keep)}
+        """Return the steps that began after turn `keep` and succeeded.
+
+        Undo steps are left out: if the run fails again, there may be something new to undo.
+        """
         finished = [
             e.FinishedStep(digest_of(step.command), step.outcome)
-            for number, step in self.steps.items()
-            if step.started > keep and step.outcome and step.succeeded and number not in clean_up
+            for step in self.steps.values()
+            if step.started > keep and step.outcome and step.succeeded and not step.is_undo
         ]
         return finished + self._unused_from_earlier_retry()
 
