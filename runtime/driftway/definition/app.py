@@ -16,7 +16,13 @@ from driftway.definition.class_statements import home_of
 from driftway.definition.contracts import activity_contract
 from driftway.definition.definition import Definition, define_with
 from driftway.definition.hazards import HazardsError
-from driftway.definition.live_objects import activity_methods, attributes, is_a, is_served
+from driftway.definition.live_objects import (
+    activity_methods,
+    attributes,
+    held_activities,
+    is_a,
+    is_served,
+)
 from driftway.definition.plain_tasks import define_task
 from driftway.definition.project import Project
 from driftway.definition.scanner import Scanner
@@ -164,7 +170,8 @@ def _served_in(values: Sequence[object]) -> list[Any]:
     has_lifespan = any(is_a(value, Lifespan) for value in values)
     owners = [value for value in values if has_lifespan or not is_a(value, type)]
     methods = [method for owner in owners for method in activity_methods(owner).values()]
-    return [*filter(is_served, values), *methods]
+    held = [activity for value in values for activity in held_activities(value)]
+    return [*filter(is_served, values), *methods, *held]
 
 
 def _choose(

@@ -15,7 +15,13 @@ from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 
-from driftway.definition.live_objects import activity_methods, attributes, is_a, is_served
+from driftway.definition.live_objects import (
+    activity_methods,
+    attributes,
+    held_activities,
+    is_a,
+    is_served,
+)
 from driftway.definition.sources import Source
 from driftway.workflow import Activity
 
@@ -66,7 +72,7 @@ def _has_served(module: ModuleType) -> bool:
 
 
 def _is_or_has_served(value: object) -> bool:
-    return is_served(value) or bool(activity_methods(value))
+    return is_served(value) or bool(activity_methods(value) or held_activities(value))
 
 
 def _is_from_outside(value: object, package: ModuleType) -> bool:

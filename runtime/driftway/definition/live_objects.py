@@ -5,7 +5,7 @@ reads. So these functions use only `type()` and instance dictionaries.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial, partialmethod, singledispatchmethod
 from types import (
@@ -60,6 +60,19 @@ def activity_methods(value: object) -> dict[str, Activity[..., Any]]:
         for name, member in members.items()
         if is_a(member, Activity) and member.owner in cls.__mro__
     }
+
+
+_holders: dict[type, Callable[[Any], Sequence[Activity[..., Any]]]] = {}
+
+
+def register_holder(kind: type[T], find: Callable[[T], Sequence[Activity[..., Any]]]) -> None:
+    """Declare that objects of a library's class, such as an agent, bring their own activities."""
+    _holders[kind] = find
+
+
+def held_activities(value: object) -> Sequence[Activity[..., Any]]:
+    """Return the activities that an object brings, if its class is registered as a holder."""
+    return next((find(value) for kind, find in _holders.items() if is_a(value, kind)), ())
 
 
 def attributes(value: object) -> dict[str, Any]:
@@ -128,7 +141,7 @@ def _wrapped(value: object) -> list[object]:
 
 def _contents(value: Any, owns: Callable[[type], bool]) -> list[object]:
     kind = type(value)
-    found = _wrapped(value)
+    found = [*_wrapped(value), *held_activities(value)]
     if issubclass(kind, dict):
         found += [*dict.keys(value), *dict.values(value)]
     elif kind is MappingProxyType:

@@ -18,7 +18,7 @@ from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from driftway.definition.live_objects import attributes, is_a, is_served, methods
+from driftway.definition.live_objects import attributes, held_activities, is_a, is_served, methods
 from driftway.definition.project import Project
 from driftway.definition.resolver import MISSING, Library, Target
 from driftway.definition.scanner import Unit
@@ -27,6 +27,8 @@ from driftway.definition.sources import Namespace, Source
 _LENGTH = 6
 _OBJECT_DEPTH = 4
 """How deeply attributes are followed. A client or a registry refers to much of the process."""
+_LONGEST_PART = 1 << 16
+"""Longer text is hashed. Its escapes would double at each level of a deeply nested value."""
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -61,7 +63,15 @@ def project_modules(covered: list[Unit], project: Project) -> list[Namespace]:
 
     The scan does not follow values, so it misses the methods of an object that an activity returns.
     """
-    modules = list({id(u.context.source): u.context.source.namespace for u in covered}.values())
+    sources = [unit.context.source for unit in covered]
+    sources += (
+        target.context.source
+        for unit in covered
+        for reference in unit.references
+        for target in reference.targets
+        if not isinstance(target, Library) and held_activities(target.value)
+    )
+    modules = list({id(source): source.namespace for source in sources}.values())
     seen = {id(module) for module in modules}
     for module in modules:
         for value in list(module.values()):
@@ -115,8 +125,13 @@ def describe(value: Any, depth: int = 0, around: tuple[int, ...] = ()) -> str:
     if issubclass(kind, opaque) or is_served(value) or depth > _OBJECT_DEPTH or id(value) in around:
         return kind.__name__
 
+    if held_activities(value):
+        # An agent refers to much of its library. Its own settings, such as prompts, are enough.
+        depth = max(depth, _OBJECT_DEPTH - 1)
+
     def inner(part: object, deeper: int = 0) -> str:
-        return describe(part, depth + deeper, (*around, id(value)))
+        text = describe(part, depth + deeper, (*around, id(value)))
+        return text if len(text) < _LONGEST_PART else short_digest(text, 16)
 
     try:
         if issubclass(kind, Mapping):

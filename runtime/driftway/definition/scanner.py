@@ -16,6 +16,7 @@ from driftway.definition.live_objects import (
     attributes,
     cells,
     code_in,
+    held_activities,
     is_a,
     is_served,
     methods,
@@ -191,10 +192,14 @@ class Scanner:
             path = target.path
             served: list[object] = []
             while path:  # `charge.options` reaches `charge`.
-                served += filter(is_served, [Library(path).value])
+                found = Library(path).value
+                served += [found] if is_served(found) else held_activities(found)
                 path = path.rpartition(".")[0]
             return Reach(f"<library {target.path}>", served=served)
         value, rest = target.value, target.attributes
+        if held := held_activities(value):
+            # The functions that it was built from, such as an agent's tools, run in its activities.
+            return Reach(name_token(".".join((target.name, *rest))), served=[*held])
         if rest and (method := activity_methods(value).get(rest[0])):
             # The object's other code runs in the activity, so it is no part of the workflow.
             value, rest = method, rest[1:]
@@ -255,7 +260,11 @@ class Scanner:
                         reach.held.append(self._unit(context, node))
                         continue
                     for target in self.resolver.resolve(context, node):
-                        if isinstance(target, Library) or is_served(target.value):
+                        if (
+                            isinstance(target, Library)
+                            or is_served(target.value)
+                            or held_activities(target.value)
+                        ):
                             reach.served += self._reach(target).served
                             continue
                         part = Reach()

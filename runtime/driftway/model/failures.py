@@ -177,14 +177,25 @@ class SendError(DriftwayError):
     status: SendStatus
 
 
-_FAILURES = (ApplicationError, ActivityError, ChildError, SendError, TimeoutError)
+_failures: list[type[Exception]] = [
+    ApplicationError,
+    ActivityError,
+    ChildError,
+    SendError,
+    TimeoutError,
+]
+
+
+def register_failure(kind: type[Exception]) -> None:
+    """Make a library's error fail a run instead of blocking it. Integrations call this."""
+    _failures.append(kind)
 
 
 def is_failure(error: BaseException) -> bool:
     """Return whether the error fails a run. Any other error is a bug, and blocks the run."""
     if isinstance(error, BaseExceptionGroup):
         return all(is_failure(member) for member in error.exceptions)
-    return isinstance(error, _FAILURES)
+    return isinstance(error, tuple(_failures))
 
 
 def storable(text: str) -> str:

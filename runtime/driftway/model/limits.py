@@ -89,3 +89,6 @@ UNSTORED_ITEM_BYTES: Final = 64 * MIB
 
 STACK_TASKS: Final = 200
 """The most tasks that a run's stack lists."""
+
+MODEL_RETRY_AFTER_SECONDS: Final = 3600
+"""The longest that a model provider's `Retry-After` delays the next attempt at a request."""

@@ -187,6 +187,8 @@ class _Sampler:
     def _candidates(self, annotation: Any, name: str, metadata: Sequence[Any]) -> Iterable[Any]:
         origin, args = get_origin(annotation), get_args(annotation)
         cls: Any = origin or annotation
+        if origin is Annotated and args[0] is Any and getattr(args[1], "examples", None):
+            return list(args[1].examples)  # They say more than `Any` does.
         if origin in (Annotated, Required, NotRequired, typing.Final):
             return self.values(args[0], name, (*metadata, *args[1:]))
         if hasattr(annotation, "__supertype__"):

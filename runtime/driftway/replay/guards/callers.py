@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NoReturn, TypeVar
 
 from driftway.definition.sources import OPT_OUT, Source
 from driftway.model.errors import DriftwayError
@@ -13,6 +13,8 @@ from driftway.replay.commands.side_effects import SIDE_EFFECT
 from driftway.replay.loop.event_loop import Loop
 from driftway.replay.patching import Function, make_replacement
 from driftway.replay.stack import is_user_frame, module_of, stack_in_turn
+
+T = TypeVar("T")
 
 # These modules cannot affect the workflow's decisions: they load code and fixed tables, write
 # logs, or belong to a debugger or to the finalizer of an unrelated object.
@@ -26,6 +28,10 @@ _TRUSTED: Final = tuple(
         *("logging", "structlog", "loguru", "warnings", "_py_warnings", "traceback", "linecache"),
         *("bdb", "pdb", "ipdb", "pudb", "debugpy", "pydevd", "_pydevd_bundle"),
         *("_pydevd_frame_eval", "_pydevd_sys_monitoring", "coverage", "weakref"),
+        # Names the nodes of a graph that is built once per process, so only one run would draw.
+        "pydantic_graph.id_types",
+        # The sandbox of pydantic-ai's code mode. It has a thread, but the run waits for each call.
+        "pydantic_ai_harness._monty_exec",
     )
 )
 _GUARDS: Final = ("driftway.replay.guards.", "driftway.replay.patching.")
@@ -66,10 +72,18 @@ def guarded_loop() -> Loop | None:
                 return None
             in_library = False
         # Trusted code that awaits a coroutine, such as a logging decorator, does not exempt it.
-        in_call = in_call and not code.co_flags & inspect.CO_COROUTINE
+        # An exit stack only passes a call on, so it is no such coroutine.
+        if code.co_flags & inspect.CO_COROUTINE and module != "contextlib.":
+            in_call = False
         if not (in_call or in_library):
             break
     return loop
+
+
+def unguarded(fn: Callable[[], T]) -> T:
+    """Call `fn` with the guards off. Nothing is recorded, so it must not affect the run."""
+    loop = guarded_loop()
+    return fn() if loop is None else loop.state.call_read_only(SIDE_EFFECT, fn)
 
 
 def forbid(loop: Loop, message: str) -> NoReturn:
