@@ -55,6 +55,7 @@ nav:
       - tasks.md
       - messages.md
       - streams.md
+      - agents.md
       - services.md
       - cancellation.md
       - payloads.md
@@ -96,6 +97,7 @@ nav:
           - api/driftway.testing.md
           - api/driftway.release.md
           - api/driftway.extras.encryption.md
+          - api/driftway.extras.pydantic_ai.md
           - api/driftway.extras.tracing.md
       - guarantees.md
       - performance.md

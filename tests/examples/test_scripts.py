@@ -10,6 +10,7 @@ LAST_LINES = {
     "order_saga": "Run o-2 failed: ActivityError: Activity ship failed: "
     "ApplicationError: The order has no address.",
     "orders_api": "The order is shipped",
+    "support_agent": "I have refunded 40 for order o-17.",
     "subscription": "Paid 428.70 for 37 periods, over 4 runs",
 }
 

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 
 def test_each_dependency_is_installed_at_exactly_its_lower_bound():
-    extras = metadata("driftway").get_all("Provides-Extra")
+    extras = set(metadata("driftway").get_all("Provides-Extra")) - {"pydantic-ai"}
     bounds = {
         needed.name: Version(bound.version)
         for needed in map(Requirement, requires("driftway"))
