@@ -67,6 +67,7 @@ nav:
       - schedules.md
       - search.md
       - flow-control.md
+      - priority.md
       - outside.md
       - transactions.md
       - fastapi.md

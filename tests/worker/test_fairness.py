@@ -9,6 +9,7 @@ from driftway.model.errors import UsageError
 from driftway.routing import keys
 from driftway.routing.messages import decode_entry
 from driftway.store.writes import workers
+from driftway.store.writes.workers import Rank
 from driftway.worker.workflows.batch_queue import BatchQueue
 from driftway.workflow import Workflow, activity
 from tests.space import until
@@ -117,6 +118,19 @@ def test_in_a_worker_begun_runs_go_first_and_new_starts_get_every_fourth_place()
     for item in "abcdefg":
         queue.add(item)
     assert "".join(queue.take()) == "abcAdefBgCD"
+
+
+def test_in_a_worker_higher_priorities_go_first_keys_take_turns_and_nothing_starves():
+    queue = BatchQueue()
+    queue.add("p")
+    for item in "ll":
+        queue.add(item, rank=Rank(-1, ""))
+    for item in "aaaaaaaabb":
+        queue.add(item, rank=Rank(0, item))
+    assert "".join(queue.take()) == "pababaaaalaal"
+    queue.add("p")
+    queue.add("U", is_new=True, rank=Rank(1, ""))
+    assert "".join(queue.take()) == "Up"
 
 
 async def test_a_signal_does_not_wait_in_the_stream_behind_new_starts(space, client):

@@ -12,7 +12,10 @@ from driftway.model.status import Block
 
 
 class StreamEntry(Struct, frozen=True, array_like=True, gc=False):
-    """The ids of ready runs or, if `activity` is set, the keys of that activity's ready tasks."""
+    """The ids of ready runs or, if `activity` is set, the keys of that activity's ready tasks.
+
+    An entry with no ids asks its reader to sweep, as some new runs have a priority or a limit key.
+    """
 
     ids: list[str]
     activity: str = ""

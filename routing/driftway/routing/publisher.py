@@ -55,6 +55,8 @@ class Publisher:
         self._server = server
         self._connection = RedisConnection(server)
         self._ids: defaultdict[tuple[str, str, str, bool], list[str]] = defaultdict(list)
+        self._sweeps: set[tuple[str, str]] = set()
+        """The queues and compatibility markers that need a sweep."""
         self._messages: defaultdict[str, list[Message]] = defaultdict(list)
         self._sender: asyncio.Task[None] | None = None
         self._allowance = channels.Allowance()
@@ -92,6 +94,10 @@ class Publisher:
     def notify(self, notification: Notification, body: str | None = None) -> None:
         """Send a notification from the store. A small `body` saves a waiting client one read."""
         match notification:
+            case RunReady(by_sweep=True):
+                self._sweeps.add((notification.queue, notification.marker))
+                if self._sender is None:
+                    self._sender = asyncio.create_task(self._send())
             case RunReady(run, queue, marker, is_new):
                 self.publish(queue, marker, run, is_new=is_new)
             case ResultReady():
@@ -119,20 +125,26 @@ class Publisher:
             channels.publish_command(server, listener, encode(messages))
             for listener, messages in self._messages.items()
         ]
+        entries: list[tuple[str, keys.StreamKind, str, StreamEntry]] = [
+            (queue, "runs", marker, StreamEntry([])) for queue, marker in self._sweeps
+        ]
         for (queue, marker, activity, is_new), ids in self._ids.items():
             kind: keys.StreamKind = "tasks" if activity else "runs" if is_new else "inputs"
-            stream = keys.stream(server.namespace, queue, kind, marker, server.clustered)
             size = TASKS_PER_ENTRY if activity else RUNS_PER_ENTRY
             for at in range(0, len(ids), size):
-                entry = encode(StreamEntry(ids[at : at + size], activity))
-                commands.append(("XADD", stream, "MAXLEN", "~", _STREAM_ENTRIES, "*", "e", entry))
+                entries.append((queue, kind, marker, StreamEntry(ids[at : at + size], activity)))
+        for queue, kind, marker, entry in entries:
+            stream = keys.stream(server.namespace, queue, kind, marker, server.clustered)
+            body = encode(entry)
+            commands.append(("XADD", stream, "MAXLEN", "~", _STREAM_ENTRIES, "*", "e", body))
+        self._sweeps.clear()
         self._messages.clear()
         self._ids.clear()
         return commands
 
     async def _send(self) -> None:
         try:
-            while self._messages or self._ids:
+            while self._messages or self._ids or self._sweeps:
                 if time.monotonic() < self._backoff_until:
                     self._take()
                     continue

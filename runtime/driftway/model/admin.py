@@ -37,8 +37,19 @@ class WorkerStatus(Struct, frozen=True):
     """The fingerprint of each entry of `workflows`."""
 
 
+class KeyLimits(Struct, frozen=True):
+    """What one limit key has of its own. None means that only its queue's limits apply."""
+
+    key: str
+    weight: int
+    concurrency: int | None
+    rate: int | None
+    period: float | None
+    open_runs: int | None
+
+
 class QueueLimits(Struct, frozen=True):
-    """The fleet-wide limits on a queue's activities, and their current use. None means no limit."""
+    """The fleet-wide limits on a queue, and their current use. None means no limit."""
 
     queue: str
     concurrency: int | None
@@ -49,11 +60,15 @@ class QueueLimits(Struct, frozen=True):
     running: int
     """How many activities hold a permit."""
     full_keys: int
-    """How many limit keys have reached `per_key`."""
+    """How many limit keys have reached their concurrency."""
     held: int
     """How many activities are due, and wait only for a permit."""
     rate_used: int | None
     """How many attempts have started in the last `period`."""
+    open_runs: int | None = None
+    """How many runs of one limit key may be open at once."""
+    keys: list[KeyLimits] = []
+    """The limit keys that have limits or a weight of their own."""
 
 
 class TrafficInterval(Struct, frozen=True):

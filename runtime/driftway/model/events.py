@@ -197,6 +197,8 @@ class ChildStarted(_Event, frozen=True):
     origin: str = ""
     given: GivenAs = "code"
     undo: bool = False
+    priority: int | None = None
+    """None for the parent's priority."""
 
 
 class ChildCancelRequested(_Event, frozen=True):

@@ -63,6 +63,12 @@ LONG_HISTORY_BYTES: Final = 32 * MIB
 HISTORY_WARNING: Final = 20_000
 """Workers warn each time a run's history has grown by this many events."""
 
+PRIORITY: Final = 100
+"""A priority is from minus this to this."""
+
+KEY_WEIGHT: Final = 1000
+"""The highest weight that a limit key can be given."""
+
 QUEUE_LIMIT: Final = 1_000_000_000
 """The highest concurrency, rate or limit per key that a queue can be given."""
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Final
 
 from driftway.model.errors import UsageError
-from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH
+from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH, PRIORITY
 
 Duration = float | timedelta
 
@@ -91,6 +91,21 @@ def check_duration(value: Duration, what: str, *, allow_zero: bool = False) -> f
 
 def check_timeout(value: Duration | None, what: str = "timeout") -> float | None:
     return None if value is None else check_duration(value, what)
+
+
+def check_priority(value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int) or abs(value) > PRIORITY:
+        raise UsageError(
+            f"The priority is {value!r}. Give a whole number from {-PRIORITY} to {PRIORITY}. "
+            "Higher goes first."
+        )
+    return int(value)  # It may be a member of an IntEnum.
+
+
+def check_limit_key(value: object) -> str | None:
+    return None if value is None else check_name(value, "limit key")
 
 
 def check_volatile(names: object) -> frozenset[str]:

@@ -85,6 +85,8 @@ class ActivityPolicy(Struct, frozen=True, omit_defaults=True, gc=False):
     heartbeat_timeout: float | None = None
     limit_key: str | None = None
     jitter: float = 0.0
+    priority: int | None = None
+    """None for the run's priority."""
 
     def delay_after(self, attempt: int, seed: str = "") -> float | None:
         """Return the seconds until the next attempt, or None if `attempt` was the last.

@@ -24,6 +24,12 @@ SWEEP_SECONDS: Final = 0.5
 BEGUN_SHARE: Final = 0.75
 """The part of a sweep or a batch that goes to runs that have begun, while new starts also wait."""
 
+AGEING_SECONDS: Final = 30
+"""Work that has waited this long gets a share, even while work of a higher priority waits."""
+
+AGEING_PERIOD: Final = 10
+"""That share is one in this many sweeps, or one in this many places in a worker's batch."""
+
 CLOSE_GATE_SECONDS: Final = 10
 """The longest that senders are held back so that a run can read its inbox and close."""
 

@@ -26,6 +26,8 @@ class RunReady(Struct, frozen=True, gc=False):
     marker: str
     is_new: bool = False
     """Whether this is the run's start, which waits behind the input of runs that have begun."""
+    by_sweep: bool = False
+    """It is a start with a priority or a limit key, so a worker should sweep for it."""
 
 
 class TaskReady(Struct, frozen=True, gc=False):
@@ -108,7 +110,7 @@ async def call(
         kind, run, item, target, marker = row
         match kind:
             case "wake":
-                notifications.append(RunReady(run, target, marker, is_new=item == "new"))
+                notifications.append(RunReady(run, target, marker, bool(item), item == "ranked"))
             case "tell":
                 notifications.append(ResultReady(client=target, run=run, message_id=item))
             case "offer":

@@ -45,6 +45,8 @@ class ScanCursor:
     """
 
     def __init__(self) -> None:
+        self.turns = "{}"
+        """For a sweep: which limit keys are next, as JSON that only order.sql reads."""
         self._scope: object = None
         self._bound: float | None = None
         self._wasteful_scans = 0
@@ -71,6 +73,7 @@ class ScanCursor:
     def advance(self, rows: list[Row]) -> None:
         """Move the bound, given the rows that the scan returned."""
         [text] = [item for kind, _, item, *_ in rows if kind == "scan"]
+        self.turns = next((item for kind, _, item, *_ in rows if kind == "turns"), self.turns)
         report = msgspec.json.decode(text, type=_Report)
         ended = self._earliest_ended(report) - _MARGIN_SECONDS
         oldest = (self._bound or 0.0) if report.oldest is None else report.oldest - _MARGIN_SECONDS

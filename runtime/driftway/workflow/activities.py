@@ -25,7 +25,9 @@ from driftway.model.errors import DefinitionError, UsageError
 from driftway.model.names import (
     Duration,
     check_aliases,
+    check_limit_key,
     check_name,
+    check_priority,
     check_queue,
     check_timeout,
     check_volatile,
@@ -62,6 +64,8 @@ class Options(TypedDict, total=False):
     """The longest that an attempt may go without calling `heartbeat()`."""
     limit_key: str | None
     """Groups calls, as by tenant. The queue's `per_key` limit applies to each group."""
+    priority: int | None
+    """From -100 to 100. Higher goes first. The default is the priority of the calling run."""
     volatile: Collection[str]
     """Parameters and fields, such as a timestamp, that replay does not compare with history."""
 
@@ -182,9 +186,9 @@ class Activity(Generic[P, R]):
             raise UsageError(f"retry is {given['retry']!r}. Use retry=Retry(max_attempts=...).")
         self._has_retry |= "retry" in options
         policy = options["retry"].policy() if "retry" in options else self.policy
-        key = options.get("limit_key", self.policy.limit_key)
-        key = None if key is None else check_name(key, "limit key")
-        policy = replace(policy, limit_key=key, **timeouts)
+        key = check_limit_key(options.get("limit_key", self.policy.limit_key))
+        priority = check_priority(options.get("priority", self.policy.priority))
+        policy = replace(policy, limit_key=key, priority=priority, **timeouts)
         self.policy = DEFAULT_POLICY if policy == DEFAULT_POLICY else policy
 
     @property
@@ -303,7 +307,7 @@ def activity(
     An activity runs at least once, so make it idempotent. A plain function runs in a thread. `name`
     defaults to the name of the function. After a rename, list the earlier names in `aliases`, so
     that histories replay and waiting tasks run. The options are `queue`, `retry`, `timeout`,
-    `total_timeout`, `heartbeat_timeout`, `limit_key` and `volatile`.
+    `total_timeout`, `heartbeat_timeout`, `limit_key`, `priority` and `volatile`.
 
     With `stub=True`, the function only declares an activity that another service runs.
 

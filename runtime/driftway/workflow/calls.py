@@ -13,6 +13,7 @@ from driftway.model.events import ParentClose
 from driftway.model.names import (
     Duration,
     check_name,
+    check_priority,
     check_queue,
     check_timeout,
     check_volatile,
@@ -154,6 +155,8 @@ class ChildOptions(TypedDict, total=False):
     queue: str | None
     """The default is the queue that the child declares, or else the parent's queue."""
     timeout: Duration | None
+    priority: int | None
+    """From -100 to 100. Higher goes first. The default is the parent's priority."""
     on_parent_close: ParentClose
     """What to do if the parent closes first: `cancel` (the default), `terminate` or `abandon`."""
     volatile: Collection[str]
@@ -170,7 +173,7 @@ def child(workflow: Any, /, *args: *Ts, **options: Any) -> Pending[Any]:
     """Start a child workflow, given as a class or a name, and return a future of its result.
 
     Awaiting the future raises `ChildError` if the child does not complete. The options are `id`,
-    `queue`, `timeout`, `on_parent_close` and `volatile`.
+    `queue`, `timeout`, `priority`, `on_parent_close` and `volatile`.
 
     ```python
     label = await child(ShipOrder, order, id=f"ship-{order.id}")
@@ -194,5 +197,6 @@ def child(workflow: Any, /, *args: *Ts, **options: Any) -> Pending[Any]:
         policy,
         check_volatile(options.get("volatile", ())),
         "name" if signature is None else "stub" if workflow.workflow_stub else "code",
+        check_priority(options.get("priority")),
     )
     return current("child").start_child(call)

@@ -97,6 +97,7 @@ class ChildCall(Struct, frozen=True):
     on_parent_close: ParentClose
     volatile: frozenset[str]
     given: GivenAs
+    priority: int | None
 
 
 class SignalCall(Struct, frozen=True):

@@ -177,7 +177,11 @@ class Load:
         # Some name their build, so that both have work before the rollout and after it.
         chosen = rng.choice(["a", "b", None, None, None])
         name = f"run-{number}"
-        run = await self._start_until_acknowledged(name, start, *args, compatibility=chosen)
+        rank = {
+            "priority": rng.choice([0, 0, 0, -5, 5]),
+            "limit_key": rng.choice([None, None, "t"]),
+        }
+        run = await self._start_until_acknowledged(name, start, *args, compatibility=chosen, **rank)
         if type == "Mailbox":
             senders = (self._send(run, start, name, rng.random()) for name in "xy")
             await asyncio.gather(*senders, self._follow(run))

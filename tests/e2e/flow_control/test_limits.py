@@ -139,4 +139,6 @@ async def test_limits_are_set_shown_and_removed_and_bad_ones_are_refused(space, 
         "full_keys": 0,
         "held": 0,
         "rate_used": 0,
+        "open_runs": None,
+        "keys": [],
     }

@@ -16,7 +16,7 @@ from driftway.client.client import IfOpen
 from driftway.client.run import QUERY_SECONDS
 from driftway.client.views import ActivityState
 from driftway.model.attributes import Value
-from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH
+from driftway.model.limits import DURATION_SECONDS, NAME_LENGTH, PRIORITY
 from driftway.model.status import Reuse, Status
 from driftway.model.ticks import Missed, Overlap
 
@@ -51,6 +51,8 @@ class _Workflow(Input, frozen=True, kw_only=True):
     args: Args = ()
     queue: Name | None = None
     timeout: Seconds | None = None
+    priority: Annotated[int, Meta(ge=-PRIORITY, le=PRIORITY)] | None = None
+    limit_key: Name | None = None
     attributes: dict[str, Value | None] | None = None
 
 

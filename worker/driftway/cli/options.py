@@ -50,6 +50,12 @@ RunQueue = Annotated[
 RunTimeout = Annotated[
     float | None, Option(metavar="SECONDS", help="Close the run as timed_out after this long.")
 ]
+Priority = Annotated[
+    int | None, Option(metavar="N", help="From -100 to 100; higher goes first. By default, 0.")
+]
+LimitKey = Annotated[
+    str | None, Option(metavar="KEY", help="Groups runs, as by tenant, for a fair share.")
+]
 NewAttributes = Annotated[
     list[str] | None, Option(metavar="NAME=VALUE", help="A search attribute; repeat for more.")
 ]

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from driftway.cli import output
 from driftway.cli.client_runner import with_client
 from driftway.cli.options import AsJson
-from driftway.client import Client, QueueLimits, QueueStatus
+from driftway.client import Client, KeyLimits, QueueLimits, QueueStatus
 from driftway.model.durations import seconds_in
 from driftway.model.errors import UsageError
 from driftway.model.names import in_words, trim
@@ -52,20 +52,47 @@ def _number(text: str, option: str) -> int | None:
         raise UsageError(f"{option} is {text!r}. Give a whole number, or off.") from None
 
 
+def _limit(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
+
+
+def _rate(limits: QueueLimits | KeyLimits) -> str:
+    return "-" if limits.period is None else f"{limits.rate:,} in {in_words(limits.period)}"
+
+
 def _limits_row(limits: QueueLimits) -> tuple[str, ...]:
-    return (
-        limits.queue,
-        "-" if limits.concurrency is None else f"{limits.concurrency:,}",
-        "-" if limits.period is None else f"{limits.rate:,} in {in_words(limits.period)}",
-        *(f"{count:,}" for count in (limits.per_key, limits.running, limits.full_keys)),
-        f"{limits.held:,}",
-        "-" if limits.rate_used is None else f"{limits.rate_used:,}",
+    counts = (
+        limits.per_key,
+        limits.running,
+        limits.full_keys,
+        limits.held,
+        limits.rate_used,
+        limits.open_runs,
     )
+    return (limits.queue, _limit(limits.concurrency), _rate(limits), *map(_limit, counts))
+
+
+def _key_row(queue: str, key: KeyLimits) -> tuple[str, ...]:
+    counts = map(_limit, (key.weight, key.open_runs, key.concurrency))
+    return (queue, key.key, *counts, _rate(key))
 
 
 def _say_limits(found: Sequence[QueueLimits]) -> None:
-    head = ("QUEUE", "CONCURRENCY", "RATE", "PER KEY", "RUNNING", "FULL KEYS", "HELD", "RATE USED")
+    head = (
+        "QUEUE",
+        "CONCURRENCY",
+        "RATE",
+        "PER KEY",
+        "RUNNING",
+        "FULL KEYS",
+        "HELD",
+        "RATE USED",
+        "OPEN RUNS",
+    )
     output.say_all(output.table([head, *map(_limits_row, found)]))
+    if keys := [_key_row(limits.queue, key) for limits in found for key in limits.keys]:
+        key_head = ("QUEUE", "KEY", "WEIGHT", "OPEN RUNS", "CONCURRENCY", "RATE")
+        output.say_all(["", *output.table([key_head, *keys])])
 
 
 @commands.command("queue:limit")
@@ -84,9 +111,18 @@ def limit(
     per_key: Annotated[
         int | None, Option(metavar="N", help="Activities with one limit_key that run at once.")
     ] = None,
+    open_runs: Annotated[
+        str | None, Option(metavar="N", help="Runs with one limit_key that may be open, or off.")
+    ] = None,
+    key: Annotated[
+        str | None, Option("--key", metavar="KEY", help="Set this limit key's own limits instead.")
+    ] = None,
+    weight: Annotated[
+        int | None, Option(metavar="N", help="With --key: its share, relative to other keys.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Limit a queue's activities across all workers.
+    """Limit a queue, or one of its limit keys, across all workers.
 
     A limit that is not given stays as it is.
     """
@@ -99,9 +135,16 @@ def limit(
         given["period"] = seconds_in(period, bare=True)
     if per_key is not None:
         given["per_key"] = per_key
+    if open_runs is not None:
+        given["open_runs"] = _number(open_runs, "--open-runs")
+    if weight is not None:
+        given["weight"] = weight
     if not given:
-        raise UsageError("Give --concurrency, --rate or --per-key. `dw queue:limits` shows them.")
-    limits = with_client(lambda client: client.set_limits(queue, **given))
+        raise UsageError(
+            "Give --concurrency, --rate, --per-key, --open-runs or --weight. "
+            "`dw queue:limits` shows them."
+        )
+    limits = with_client(lambda client: client.set_limits(queue, key=key, **given))
     if as_json:
         output.say_json(encode(limits))
     else:

@@ -103,6 +103,8 @@ def _fields(run: Description) -> dict[str, Sequence[str | None]]:
         "Status": [_status(run)],
         "Type": [run.type],
         "Queue": [run.queue],
+        "Priority": [str(run.priority)] if run.priority else [],
+        "Limit key": [run.limit_key],
         "Compatibility": [run.compatibility or "none"],
         "Run id": [run.run_id],
         "Generation": [str(run.generation)] if run.generation else [],

@@ -18,9 +18,11 @@ from driftway.cli.options import (
     Args,
     AsJson,
     Kwargs,
+    LimitKey,
     MessageId,
     NewAttributes,
     Operator,
+    Priority,
     Reason,
     RunQueue,
     RunTimeout,
@@ -102,6 +104,8 @@ def start(
         str | None, Option(metavar="MARKER", help="The build that the run belongs to.")
     ] = None,
     run_timeout: RunTimeout = None,
+    priority: Priority = None,
+    limit_key: LimitKey = None,
     delay: Annotated[
         str | None, Option(metavar="DURATION", help="Start after this delay, such as 90 or 12h.")
     ] = None,
@@ -131,6 +135,8 @@ def start(
             queue=queue,
             compatibility=compatibility,
             timeout=run_timeout,
+            priority=priority,
+            limit_key=limit_key,
             delay=None if delay is None else seconds_in(delay, bare=True),
             at=None if at is None else moment_in(at),
             attributes=parse_attributes(attribute or ()),

@@ -35,6 +35,7 @@ from driftway.client.sync import SyncClient, SyncRun, SyncUpdateHandle
 from driftway.client.updates import UpdateHandle
 from driftway.client.views import Description, HistoryEvent, LoggedAction, RunPage, RunSummary
 from driftway.model.admin import (
+    KeyLimits,
     LoadedDefinition,
     OpenRunCount,
     PlaintextPolicy,
@@ -76,6 +77,7 @@ __all__ = [
     "HistoryPage",
     "InboxFullError",
     "Interceptor",
+    "KeyLimits",
     "LoadedDefinition",
     "LoggedAction",
     "MessageIdConflictError",

@@ -46,6 +46,7 @@ from driftway.model.names import (
     NO_MARKER,
     Duration,
     check_duration,
+    check_limit_key,
     check_marker,
     check_name,
     check_timeout,
@@ -86,6 +87,10 @@ class RunOptions(TypedDict, total=False):
     """
     timeout: Duration | None
     """The run is closed as `timed_out` after this long, counted across continue-as-new."""
+    priority: int | None
+    """From -100 to 100, and 0 by default. Higher goes first. Activities and children inherit it."""
+    limit_key: str | None
+    """Groups runs, as by tenant. Each group gets a fair share, and may have limits."""
     delay: Duration | None
     """Start this long from now. The id is reserved immediately, and messages wait in the inbox."""
     at: datetime | None
@@ -374,6 +379,7 @@ class Client:
             )
         target = target_of(workflow)
         data, task = target.encode(args, options.get("kwargs"))
+        priority, task = target.priority(options.get("priority"), task)
         chain, id, marker = new_id(), options.get("id"), options.get("compatibility")
         if (headers := options.get("headers")) is not None:
             headers = check_headers(headers)
@@ -397,6 +403,8 @@ class Client:
             "always" if id is None or carried else reuse,  # A new UUID needs no look-up.
             handler_label(carried[0]) if carried else None,
             extras,
+            priority,
+            check_limit_key(options.get("limit_key")),
         )
         if options.get("check_args"):
             connection = self._connector.connection()
@@ -514,10 +522,11 @@ class Client:
         return interceptors.client_call(call, lambda: work(*call.args))
 
     async def set_limits(self, queue: str, **limits: Unpack[LimitOptions]) -> QueueLimits:
-        """Limit a queue's activities across the fleet. Limits that are not given stay unchanged.
+        """Limit a queue, or one of its keys, across the fleet. Limits not given stay unchanged.
 
         ```python
         await client.set_limits("mail", concurrency=20, rate=100, period=60, per_key=2)
+        await client.set_limits("mail", key="acme", weight=3, open_runs=50)
         ```
         """
         return await set_limits(self._connector.connection(), queue, limits)

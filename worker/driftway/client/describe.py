@@ -297,6 +297,7 @@ def _pending_activity(
         retry_at=task.due_at if will_retry else None,
         last_failure=failure,
         limit_key=task.limit_key,
+        priority=task.priority,
         times_out_at=task.times_out_at,
         progress=None if task.progress is None else decode(envelope.show_value(task.progress)),
     )
@@ -357,6 +358,8 @@ def _waiting_for(
         waits.append("code that can move it")
     if run.delayed:
         waits.append(f"its start, due {run.started_at:%Y-%m-%d %H:%M:%S} UTC")
+    elif run.held:
+        waits.append(f"another run of the limit key {run.limit_key} to close")
     if waits or step_waits:
         return waits + step_waits
     if run.seq == run.base_seq:

@@ -21,6 +21,7 @@ from driftway.model.ids import new_id
 from driftway.model.limits import SCHEDULE_NAME_LENGTH
 from driftway.model.names import (
     Duration,
+    check_limit_key,
     check_name,
     check_timeout,
     in_words,
@@ -63,6 +64,10 @@ class ScheduleOptions(TypedDict, total=False):
     paused: bool
     queue: str | None
     timeout: Duration | None
+    priority: int | None
+    """From -100 to 100, and 0 by default. Higher goes first. Activities and children inherit it."""
+    limit_key: str | None
+    """Groups runs, as by tenant. Each group gets a fair share, and may have limits."""
     attributes: Mapping[str, Given | None] | None
     kwargs: Mapping[str, object] | None
     """Keyword arguments, for an activity that is started as a plain task."""
@@ -85,6 +90,8 @@ class Schedule(Struct, frozen=True, kw_only=True):
     overlap: Overlap
     missed: Missed
     timeout: float | None
+    priority: int
+    limit_key: str | None
     attributes: dict[str, Value]
     paused: bool
     next_at: datetime | None
@@ -124,6 +131,8 @@ def _view(row: ScheduleRow) -> Schedule:
         overlap=row.overlap,
         missed=row.missed,
         timeout=row.timeout,
+        priority=row.priority,
+        limit_key=row.limit_key,
         attributes=msgspec.json.decode(row.attributes),
         paused=row.due_at is None,
         next_at=row.due_at,
@@ -211,6 +220,7 @@ class Schedules:
         name = _check_schedule_name(name)
         attributes = _attributes(name, options.get("attributes"))
         data, task = target.encode(args, options.get("kwargs"))
+        priority, task = target.priority(options.get("priority"), task)
         start = Start(data, attributes=attributes, task=task)
         database = await self._connector.database()
         if options.get("check_args"):
@@ -229,6 +239,8 @@ class Schedules:
             overlap=check_policy(options.get("overlap", "allow"), "overlap", Overlap),
             missed=check_policy(options.get("missed", "all"), "missed-tick", Missed),
             due_at=None if options.get("paused") else first,
+            priority=priority,
+            limit_key=check_limit_key(options.get("limit_key")),
         )
         if not await schedules.create(database, new, await writing.write(database, start)):
             raise ScheduleExistsError(

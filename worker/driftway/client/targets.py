@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from driftway.model.errors import UsageError
 from driftway.model.events import TaskCall
-from driftway.model.names import DEFAULT_QUEUE, check_queue
+from driftway.model.names import DEFAULT_QUEUE, check_priority, check_queue
 from driftway.model.payloads.serializer import (
     UNTYPED,
     Serializer,
@@ -39,6 +40,14 @@ class Target(Struct, frozen=True, gc=False):
         if given is not None:
             return check_queue(given)
         return None if self.signature is None else self.declared_queue or DEFAULT_QUEUE
+
+    def priority(self, given: object, task: TaskCall | None) -> tuple[int, TaskCall | None]:
+        """Return the run's priority, and its call, in which `given` overrides the activity's."""
+        if (priority := check_priority(given)) is None:
+            return (self.activity and self.activity.policy.priority) or 0, task
+        if task is not None:
+            task = replace(task, policy=(task.policy or {}) | {"priority": priority})
+        return priority, task
 
     def encode(
         self, args: Sequence[Any], kwargs: Mapping[str, Any] | None

@@ -25,6 +25,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     """How many runs came before this one by continue-as-new."""
     type: str
     queue: str
+    priority: int
+    limit_key: str | None
     status: Status
     compatibility: str | None
     started_at: datetime
@@ -76,6 +78,7 @@ class PendingActivity(Struct, frozen=True, kw_only=True):
     retry_at: datetime | None
     last_failure: Failure | None
     limit_key: str | None = None
+    priority: int = 0
     times_out_at: datetime | None = None
     """When the wait for async completion times out."""
     progress: Any = None
@@ -247,6 +250,8 @@ def summary_of(run: RunRow) -> RunSummary:
         generation=run.generation,
         type=run.type,
         queue=run.queue,
+        priority=run.priority,
+        limit_key=run.limit_key,
         status=run.status,
         compatibility=run.marker or None,
         started_at=run.started_at,

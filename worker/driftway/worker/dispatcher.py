@@ -39,6 +39,15 @@ class Dispatcher:
                 case _:
                     self._publisher.notify(notification)
 
+    def pass_on_sweep(self, workers: Iterable[WorkerInfo], queue: str, marker: str) -> None:
+        """Ask one worker of each other kind to sweep too, as this one may lack the run's type."""
+        others = [worker for worker in workers if worker.serves(queue, marker)]
+        random.shuffle(others)
+        by_types = {frozenset(worker.types): worker.id for worker in others}
+        by_types.pop(frozenset(self._worker.types), None)
+        for id in by_types.values():
+            self._publisher.post(id, Handoff(StreamEntry([]), queue))
+
     def hand_off(
         self,
         workers: Iterable[WorkerInfo],

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 MIN_POLL_SECONDS = 0.002
 """The shortest pause between two polls of Postgres, so that no loop spins."""
+FULL_SWEEP_SECONDS = 0.05
+"""How soon a worker sweeps once it is full. Work may be waiting that should get the next slot."""
 _PAUSED = 2**30
 """Subtracted from the free count during a pause, so that callers need only test `free > 0`."""
 

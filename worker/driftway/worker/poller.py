@@ -1,5 +1,6 @@
 """Find work for this worker: read the Redis streams, and sweep Postgres for overdue rows."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -21,7 +22,7 @@ from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.activities.claims import TaskClaimer
 from driftway.worker.activities.slots import SlotPool
 from driftway.worker.dispatcher import Dispatcher
-from driftway.worker.pacing import MIN_POLL_SECONDS, Capacity, Wakeup
+from driftway.worker.pacing import MIN_POLL_SECONDS, Wakeup
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.run_table import RunTable
 
@@ -66,6 +67,9 @@ class Poller:
         self._markers = self._configured_markers
         self._marker_wakeup = Wakeup()
         self._left_to_others: set[str] = set()
+        self._may_read_starts = asyncio.Event()
+        """Clear while Postgres has a backlog of runs that the stream's starts must not overtake."""
+        self._may_read_starts.set()
         self.claiming_runs = False
         """Whether a sweep for runs is in flight."""
 
@@ -83,12 +87,10 @@ class Poller:
         async with anyio.create_task_group() as group:
             group.start_soon(self._keep_markers_fresh)
             if self._run_types:
-                group.start_soon(
-                    _sweep_loop, run_table.capacity, run_table.sweep_wakeup, self._sweep_runs
-                )
+                group.start_soon(_sweep_loop, run_table.sweep_wakeup, self._sweep_runs)
             for pool in pools:
                 sweep = partial(self._sweep_tasks, pool)
-                group.start_soon(_sweep_loop, pool.capacity, pool.sweep_wakeup, sweep)
+                group.start_soon(_sweep_loop, pool.sweep_wakeup, sweep)
                 group.start_soon(self._claimer.claim_offers, pool)
             if self._run_types:
                 # Each reads as much as the other, so neither waits behind the other's backlog.
@@ -99,9 +101,14 @@ class Poller:
 
     async def _read_runs(self, kind: StreamKind) -> None:
         async def wait_for_capacity() -> int:
+            if kind == "runs":
+                await self._may_read_starts.wait()
             return max(await self._run_table.capacity.wait() // RUNS_PER_ENTRY, 1)
 
-        async def wake(_queue: str, _marker: str, entry: StreamEntry) -> None:
+        async def wake(queue: str, marker: str, entry: StreamEntry) -> None:
+            if not entry.ids:
+                self._run_table.sweep_wakeup.expect(0)
+                self._dispatcher.pass_on_sweep(await self._fleet.live_workers(), queue, marker)
             for run in entry.ids:
                 self._run_table.wake(run, is_new=kind == "runs")
 
@@ -136,7 +143,7 @@ class Poller:
         await consumer.run(groups)
 
     async def _sweep_runs(self, cursor: ScanCursor) -> float | None:
-        count = min(self._run_table.capacity.free, _MAX_RUNS_PER_SWEEP)
+        count = min(await self._run_table.capacity.wait(), _MAX_RUNS_PER_SWEEP)
         self.claiming_runs = True
         found = await workers.sweep_runs(
             self._database,
@@ -149,7 +156,13 @@ class Poller:
         )
         self.claiming_runs = False
         for run in found.runs:
-            self._run_table.wake(run, forced=True, is_new=run in found.new_starts)
+            self._run_table.wake(run, True, run in found.new_starts, found.ranks.get(run))
+        if len(found.runs) == count and any(
+            (rank.priority, rank.limit_key) > (0, "") for rank in found.ranks.values()
+        ):
+            self._may_read_starts.clear()
+        else:
+            self._may_read_starts.set()
         # A sweep that finds runs has not looked at those behind them.
         return 0 if found.runs else found.next_due
 
@@ -192,12 +205,11 @@ class Poller:
 
 
 async def _sweep_loop(
-    capacity: Capacity, wakeup: Wakeup, sweep: Callable[[ScanCursor], Awaitable[float | None]]
+    wakeup: Wakeup, sweep: Callable[[ScanCursor], Awaitable[float | None]]
 ) -> None:
-    """Sweep while there is capacity. `sweep` returns the seconds until more is due, if known."""
+    """Keep sweeping. `sweep` waits for capacity, and returns the seconds until more is due."""
     cursor = ScanCursor()
     while True:
-        await capacity.wait()
         next_due = await sweep(cursor)
         if cursor.in_doubt:
             continue

@@ -299,6 +299,8 @@ class WorkerSession:
             return
         if entry.activity:
             self._activities.claimer.offer(handoff.queue, entry.activity, entry.ids)
+        elif not entry.ids:
+            self._run_table.sweep_wakeup.expect(0)
         elif self._run_table.capacity.free > 0:
             for run in entry.ids:
                 self._run_table.wake(run)

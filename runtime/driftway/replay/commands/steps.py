@@ -194,6 +194,7 @@ class Steps:
                 origin=self._matcher.origin(),
                 given=call.given,
                 undo=undo,
+                priority=call.priority,
             )
             state.events.append(command)
         return self._open(command, UNTYPED if signature is None else signature.result)

@@ -44,6 +44,10 @@ class RunRow(Struct, frozen=True):
     parent_step: int | None
     delayed: bool
     attributes: str | None
+    priority: int
+    limit_key: str | None
+    held: bool
+    """It has not begun, and its limit key has as many runs open as it may."""
     paused: bool = False
 
     @property
@@ -104,6 +108,7 @@ class TaskRow(Struct, frozen=True):
     marker: str
     progress: str | None
     """Its last stored heartbeat progress."""
+    priority: int
     paused: bool
 
 
@@ -113,7 +118,11 @@ SELECT r.id::text, coalesce(r.chain, r.id)::text, generation, workflow_id, type,
        closed_at, deadline, base_seq, seq, sent, versions::text, parent::text,
        parent_generation, parent_step,
        CASE WHEN start IS NULL OR closed_at IS NOT NULL THEN false
-            ELSE started_at > driftway.now() END, {ATTRIBUTES_OF_RUN},
+            ELSE started_at > driftway.now() END, {ATTRIBUTES_OF_RUN}, priority,
+       nullif(limit_key, ''),
+       CASE WHEN driftway.awaits_admission(
+                queue, limit_key, start IS NOT NULL AND closed_at IS NULL, generation, admitted)
+            THEN driftway.room_for_runs(queue, limit_key) = 0 ELSE false END,
        driftway.is_paused(queue) AND closed_at IS NULL
 """
 _RUN = COLUMNS + "FROM driftway.runs r "
@@ -145,7 +154,7 @@ SELECT step, name, driftway.own_queue(queue), attempt, crashes,
        {HELD},
        lapses_at IS NOT NULL,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END,
-       marker, progress, driftway.is_paused(queue)
+       marker, progress, priority, driftway.is_paused(queue)
 FROM driftway.tasks t WHERE key > $1 AND key < $1 || '~' AND generation = $2 ORDER BY step LIMIT $3
 """
 _QUEUED_ACTIVITIES = """

@@ -9,8 +9,9 @@ HELD: Final = """(t.due_at <= (SELECT driftway.now()) AND (
     t.queue IN (SELECT queue FROM driftway.limits
                 WHERE (driftway.free_permits(queue, driftway.now())).free = 0)
     OR (t.limit_key <> '' AND (t.queue, t.limit_key) IN (
-        SELECT queue, limit_key FROM driftway.places JOIN driftway.limits USING (queue)
-        GROUP BY queue, limit_key HAVING count(*) >= min(per_key))))) IS TRUE"""
+        SELECT * FROM (SELECT queue, limit_key FROM driftway.places
+                       UNION SELECT queue, limit_key FROM driftway.key_limits) k
+        WHERE driftway.free_key_permits(queue, limit_key, '{}') = 0)))) IS TRUE"""
 """It is due, but its queue's limits have no free permit for it."""
 
 

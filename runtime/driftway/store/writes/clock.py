@@ -20,14 +20,20 @@ WITH work (queue, due) AS (
     SELECT queue, CASE WHEN start IS NOT NULL OR sent > read THEN started_at ELSE due_at END
     FROM driftway.runs
     WHERE status = 'running' AND type = ANY ($1) AND NOT driftway.is_paused(queue)
+      AND NOT (driftway.awaits_admission(queue, limit_key, start IS NOT NULL, generation, admitted)
+               AND driftway.room_for_runs(queue, limit_key) = 0)
     UNION ALL
     SELECT queue, CASE WHEN worker IS NOT NULL THEN 'epoch'
                        WHEN lapses_at IS NOT NULL THEN lapses_at
                        ELSE greatest(CASE WHEN failure IS NULL THEN 'epoch' ELSE due_at END,
-                                     opens_at) END
+                                     opens_at, key_opens_at) END
     FROM driftway.tasks LEFT JOIN (
         SELECT queue, opens_at FROM driftway.limits, driftway.free_permits(queue, driftway.now())
-    ) rates USING (queue)
+    ) rates USING (queue) LEFT JOIN (
+        SELECT queue, limit_key, min(expires_at) AS key_opens_at FROM driftway.key_admissions
+        WHERE expires_at > driftway.now() GROUP BY queue, limit_key
+        HAVING driftway.free_key_rate(queue, limit_key) <= 0
+    ) key_rates USING (queue, limit_key)
     WHERE name = ANY ($2) AND (worker IS NOT NULL OR NOT driftway.is_paused(queue))
 )
 SELECT driftway.epoch_seconds(driftway.now()) AS now,

@@ -43,7 +43,7 @@ _ROUTE = "SELECT * FROM driftway.route_tasks($1, $2)"
 _ARCHIVE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _NEEDS_PLAIN_KEYS = "SELECT FROM driftway.workers WHERE plain_keys LIMIT 1"
-_RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 18))})"
+_RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 19))})"
 
 
 async def existing_children(transaction: Database, run: RunRow, ids: Sequence[str]) -> set[str]:
@@ -101,6 +101,7 @@ async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Not
         [activity.name for activity in activities],
         [write(activity) for activity in activities],
         [activity.policy.total_timeout for activity in activities],
+        [activity.policy.priority for activity in activities],
         payloads=True,
     )
     routes = [route_of(run, run.chain, keys[a.step], a) for a in activities]

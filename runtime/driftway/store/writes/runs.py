@@ -56,6 +56,8 @@ class NewRun(Struct, frozen=True, gc=False):
     handler: str | None = None
     """The handler of the message that `start` carries."""
     extras: StartExtras | None = None
+    priority: int = 0
+    limit_key: str | None = None
 
 
 class NewMessage(Struct, frozen=True, gc=False):
@@ -121,7 +123,8 @@ SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
 
 # JSON goes as text, because an application's connection may have a JSON codec of its own.
 _START = f"""
-SELECT * FROM driftway.create_runs({", ".join(f"${n}" for n in range(1, 13))}, $13::text::json)
+SELECT * FROM driftway.create_runs(
+    {", ".join(f"${n}" for n in range(1, 13))}, $13::text::json, $14, $15)
 """
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
 _START_RECEIPT = """
@@ -156,8 +159,10 @@ async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> dic
     )
     given = [run.extras for run in runs if run.extras is not None]
     extras = to_text(given) if given else None
+    ranked = any(run.priority or run.limit_key for run in runs)
+    ranks = columns(runs, "priority", "limit_key") if ranked else (None, None)
     rows, ready = await call(
-        database, _START, *batch, watcher, extras, may_split=True, payloads=True
+        database, _START, *batch, watcher, extras, *ranks, may_split=True, payloads=True
     )
     results: dict[str, StartResult] = dict.fromkeys(runs_of(rows, "retired"), MarkerRetired())
     results.update((each.run, each) for each in ready if type(each) is RunReady)

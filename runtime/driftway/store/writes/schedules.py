@@ -28,6 +28,8 @@ class NewSchedule(Struct, frozen=True, kw_only=True):
     missed: Missed
     due_at: datetime | None
     """The next tick. None while it is paused."""
+    priority: int = 0
+    limit_key: str | None = None
 
     @property
     def timing(self) -> Timing:
@@ -69,7 +71,7 @@ class FiredTicks(Struct, frozen=True):
 
 _READ = """
 SELECT id::text, name, type, queue, timeout, attributes, cron, time_zone, every, created_at,
-       overlap, missed, due_at, started, last_run, last_skip_at, last_skip,
+       overlap, missed, due_at, started, last_run, last_skip_at, last_skip, priority, limit_key,
        (SELECT driftway.now()) AS now
 FROM driftway.schedules s
 """
@@ -82,8 +84,9 @@ ORDER BY due_at LIMIT 200
 """
 _CREATE = """
 INSERT INTO driftway.schedules AS s (id, name, type, queue, timeout, attributes, cron, time_zone,
-                                     every, created_at, overlap, missed, due_at, start)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+                                     every, created_at, overlap, missed, due_at, priority,
+                                     limit_key, start)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
 ON CONFLICT (name) DO UPDATE SET id = s.id WHERE s.id = $1
 RETURNING driftway.refer_from_text(id, 0, start)
 """
@@ -101,6 +104,8 @@ _CREATE_FIELDS = attrgetter(
     "overlap",
     "missed",
     "due_at",
+    "priority",
+    "limit_key",
 )
 _START = "SELECT start FROM driftway.schedules WHERE id = $1"
 _PAUSE = "UPDATE driftway.schedules SET due_at = NULL WHERE id = $1"

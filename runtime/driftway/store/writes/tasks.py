@@ -27,6 +27,9 @@ class LeasedTask(Struct, frozen=True, gc=False):
     call: str
     deadline: float | None
     progress: str | None
+    priority: int = 0
+    has_run_key: bool = False
+    """It takes turns with other tasks by its run's limit key."""
 
 
 class FinishedAttempt(Struct, frozen=True, gc=False):
@@ -65,7 +68,7 @@ _FINISH = "SELECT * FROM driftway.finish_tasks($1, $2, $3, $4, $5, $6, $7, $8)"
 _RELEASE = "SELECT * FROM driftway.release_tasks($1, $2)"
 _SAVE_PROGRESS = "SELECT * FROM driftway.save_progress($1, $2, $3)"
 _EXPIRE = "SELECT * FROM driftway.expire_tasks($1)"
-_SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5, $6)"
+_SWEEP = "SELECT * FROM driftway.sweep_tasks($1, $2, $3, $4, $5, $6, $7)"
 _HELD = "SELECT * FROM driftway.held_tasks($1, $2, $3)"
 
 
@@ -85,8 +88,9 @@ async def sweep(
     cursor: ScanCursor | None = None,
 ) -> TaskClaim | LeaseLost:
     """Lease up to `count` due tasks, including those that need a permit."""
+    cursor = cursor or ScanCursor()
     rows = await scan(
-        database, cursor, _SWEEP, worker, queues, markers, names, count, scope=markers
+        database, cursor, _SWEEP, worker, queues, markers, names, count, cursor.turns, scope=markers
     )
     return _claim_of(rows)
 

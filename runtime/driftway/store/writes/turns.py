@@ -99,6 +99,8 @@ class LoadedRun(Struct):
     """Workers of an earlier release are running, and new tasks need keys that they can find."""
     other_service: bool = False
     """It is the child of another service's run, and did not inherit its compatibility marker."""
+    priority: int = 0
+    limit_key: str = ""
     codec_error: SealedError | None = None
     """Why some of the row's text is still in its envelope."""
 
@@ -124,6 +126,11 @@ class NewTask(Struct, gc=False):
     deadline: float | None
     leased: bool
     """Lease the task to the committing worker, which has reserved a slot for it."""
+    is_new: bool = False
+    """The run's first turn schedules it, so it waits behind the tasks of runs that have begun."""
+    priority: int = 0
+    run_key: str = ""
+    """The limit key of its run."""
 
 
 class NewChild(Struct, frozen=True):
@@ -141,6 +148,8 @@ class NewChild(Struct, frozen=True):
     on_parent_close: str
     if_taken: str
     """The outcome to give the parent if the workflow id is in use."""
+    priority: int = 0
+    limit_key: str = ""
 
 
 class Cancel(Struct, frozen=True):
@@ -417,6 +426,7 @@ async def commit(
         staged = StagedTexts()
         commits = [_stage(turn, staged) if turn.run in large else turn for turn in commits]
     tasks = [task for turn in commits for task in turn.tasks]
+    ranked = any(task.priority or task.run_key for task in tasks)
     arguments = {
         "_worker": worker,
         "_adopted": next((turn.marker for turn in commits if turn.adopted), None),
@@ -451,6 +461,9 @@ async def commit(
         "_task_calls": [task.call for task in tasks],
         "_task_deadlines::float8[]": array_literal([task.deadline for task in tasks]),
         "_task_leases::boolean[]": array_literal([task.leased for task in tasks]),
+        "_task_are_new::boolean[]": array_literal([task.is_new for task in tasks]),
+        "_task_priorities": [task.priority for task in tasks] if ranked else None,
+        "_task_run_keys": [task.run_key for task in tasks] if ranked else None,
         "_extras": _merge([turn.extras for turn in commits if turn.extras is not None]),
     }
     rows, notifications = await call_named(

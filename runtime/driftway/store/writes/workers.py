@@ -58,6 +58,13 @@ class EndedLease(Struct, frozen=True):
     notifications: list[Notification]
 
 
+class Rank(Struct, frozen=True, gc=False):
+    """What decides a run's place in the order, if it has a priority or a limit key."""
+
+    priority: int
+    limit_key: str
+
+
 class RunSweep(Struct, frozen=True):
     runs: list[str]
     """The overdue runs that were claimed."""
@@ -65,6 +72,8 @@ class RunSweep(Struct, frozen=True):
     """Seconds until another run is due, if the sweep saw one."""
     new_starts: frozenset[str] = frozenset()
     """Those of `runs` that have not begun."""
+    ranks: dict[str, Rank] = {}
+    """For those of `runs` that have a priority or a limit key."""
 
 
 class Overdue(Struct, frozen=True, kw_only=True):
@@ -147,7 +156,7 @@ WHERE block IS NOT NULL AND status = $1 AND id > $2
   AND ARRAY[queue] <@ $3 AND ARRAY[type] <@ $4 AND driftway.serves_marker($5, marker)
 ORDER BY status, id LIMIT 500
 """
-_SWEEP_RUNS = "SELECT * FROM driftway.sweep_runs($1, $2, $3, $4, $5, $6, $7)"
+_SWEEP_RUNS = "SELECT * FROM driftway.sweep_runs($1, $2, $3, $4, $5, $6, $7, $8)"
 _OVERDUE = "SELECT * FROM driftway.find_overdue($1, $2)"
 _MARKERS_IN_USE = "SELECT DISTINCT * FROM driftway.markers_in_use($1)"
 _NOW = "SELECT driftway.epoch_seconds(driftway.now())"
@@ -248,13 +257,19 @@ async def sweep_runs(
 ) -> RunSweep:
     """Claim overdue runs, by moving their due time `claim_seconds` ahead."""
     types = worker.types if types is None else types
-    args = (worker.queues, markers, types, worker.code, limit, claim_seconds)
+    cursor = cursor or ScanCursor()
+    args = (worker.queues, markers, types, worker.code, limit, claim_seconds, cursor.turns)
     rows = await scan(database, cursor, _SWEEP_RUNS, *args, scope=markers)
     delays = [float(seconds) for kind, _, seconds, *_ in rows if kind == "next"]
     return RunSweep(
         [run for kind, run, *_ in rows if kind == "run"],
         min(delays, default=None),
         frozenset(run for kind, run, item, *_ in rows if kind == "run" and item == "new"),
+        {
+            run: Rank(int(priority), key)
+            for kind, run, _, priority, key in rows
+            if kind == "run" and (key or priority != "0")
+        },
     )
 
 

@@ -78,9 +78,10 @@ class Tasks(WorkflowTestMixin, TestCase):
 
     def test_a_deferred_task_runs_when_its_time_comes(self):
         Order.objects.create(name="a")
-        later = jobs.find.using(run_after=timezone.now() + timedelta(days=1))
+        later = jobs.find.using(run_after=timezone.now() + timedelta(days=1), priority=7)
         with transaction.atomic():
             result = later.enqueue("a")
+        self.assertEqual(later.get_result(result.id).task.priority, 7)
         counted = jobs.count.enqueue()
         self.workflows.sleep(timedelta(hours=23))
         result.refresh()

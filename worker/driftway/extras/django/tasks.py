@@ -44,6 +44,7 @@ class _Call(TypedDict):
     kwargs: dict[str, Any]
     enqueued_at: str
     run_after: str | None
+    priority: int
 
 
 class _Finished(TypedDict):
@@ -72,6 +73,7 @@ class DriftwayBackend(BaseTaskBackend):
     supports_defer = True
     supports_async_task = True
     supports_get_result = True
+    supports_priority = True
 
     def activity_for(self, queue: str) -> Activity[[_Call], _Finished]:
         """Return the activity that runs this backend's tasks on a queue."""
@@ -102,6 +104,7 @@ class DriftwayBackend(BaseTaskBackend):
             kwargs={name: normalize_json(value) for name, value in kwargs.items()},
             enqueued_at=timezone.now().isoformat(),
             run_after=None if task.run_after is None else task.run_after.isoformat(),
+            priority=task.priority,
         )
         result = _result(task, new_id(), call)
         start = partial(
@@ -109,6 +112,7 @@ class DriftwayBackend(BaseTaskBackend):
             self.activity_for(task.queue_name),
             call,
             id=result.id,
+            priority=task.priority or None,  # With the default, one in OPTIONS applies.
             at=task.run_after and task.run_after.astimezone(),
             attributes={"task": task.module_path},
         )
@@ -144,7 +148,12 @@ def _task_of(call: _Call) -> "Task[Any, Any]":
     if not isinstance(found, Task):
         raise UnknownTaskError(f"{call['path']} is not marked @task in this build.")
     run_after = datetime.fromisoformat(call["run_after"]) if call["run_after"] else None
-    return found.using(backend=call["backend"], queue_name=call["queue"], run_after=run_after)
+    return found.using(
+        backend=call["backend"],
+        queue_name=call["queue"],
+        run_after=run_after,
+        priority=call["priority"],
+    )
 
 
 def _result(task: "Task[Any, Any]", id: str, call: _Call) -> "TaskResult[Any, Any]":

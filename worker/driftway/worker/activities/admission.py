@@ -3,6 +3,7 @@
 Its counterpart in Postgres is the routine `lease_tasks`, which decides what a worker may lease.
 """
 
+import bisect
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from driftway.worker.activities.executor import ActivityExecutor
 from driftway.worker.activities.held_tasks import HeldTasks
 from driftway.worker.activities.permits import Permits
 from driftway.worker.activities.slots import SlotPool
+from driftway.worker.pacing import FULL_SWEEP_SECONDS
 from driftway.worker.status import SessionStatus
 from driftway.workflow import Activity
 from driftway.workflow.attempt import Attempt, Resources
@@ -89,9 +91,19 @@ class Admission:
         )
         activity = self._activities[call.name]
         task = self._held[lease.key] = ActivityTask(
-            activity, call, attempt, lease.run, lease.deadline, pool, generation, deliver
+            activity,
+            call,
+            attempt,
+            lease.run,
+            lease.deadline,
+            pool,
+            generation,
+            deliver,
+            lease.priority,
         )
         pool.capacity.take()
+        if pool.capacity.free <= 0:
+            pool.sweep_wakeup.expect(FULL_SWEEP_SECONDS)
         task.reserve_bytes(
             len(lease.call) + sum(blobs_of(lease.call).values()) + _TASK_OVERHEAD_BYTES
         )
@@ -102,7 +114,7 @@ class Admission:
         if task.pool.occupy_slot():
             self._executor.start(task, self._on_stopped)
         else:
-            self._waiting[task.pool].append(task)
+            bisect.insort(self._waiting[task.pool], task, key=lambda each: -each.priority)
 
     def drop(self, task: ActivityTask) -> None:
         """Give up an admitted task that was never started."""
@@ -132,11 +144,13 @@ class Admission:
         `deliver` receives the finished task, whose outcome goes into the run's next commit.
         """
         pool = self._pool_of.get((new.queue, new.name))
-        if pool is None or pool.capacity.free <= 0:
+        if pool is None or not pool.has_room_for(new.priority):
             return None
         if self._status.draining or new.key in self._held:
             return None
-        lease = LeasedTask(new.key, new.run, workflow_id, 1, new.call, new.deadline, None)
+        lease = LeasedTask(
+            new.key, new.run, workflow_id, 1, new.call, new.deadline, None, new.priority
+        )
         task = self.admit(pool, lease, call, None, new.generation, deliver)
         self._reserved.add(task)
         return task

@@ -76,6 +76,7 @@ class ActivityTask:
         "key",
         "outcome",
         "pool",
+        "priority",
         "retry_delay",
         "run",
         "started_at",
@@ -96,7 +97,9 @@ class ActivityTask:
         pool: SlotPool,
         generation: int | None = None,
         deliver: Callable[["ActivityTask"], None] | None = None,
+        priority: int = 0,
     ) -> None:
+        self.priority = priority
         self.activity = activity
         self.call = call
         self.unloaded: dict[str, int] | None = None

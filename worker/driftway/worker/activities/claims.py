@@ -1,6 +1,8 @@
 """Claim tasks from Postgres: those that a stream offers, overdue ones, and poison candidates."""
 
 import asyncio
+import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,16 +10,18 @@ from typing import assert_never
 
 from driftway.model.envelopes import SealedError, blobs_of
 from driftway.model.events import decode_scheduled
+from driftway.model.limits import PRIORITY
 from driftway.store.database import Database
 from driftway.store.results import LeaseLost
 from driftway.store.scan_cursor import ScanCursor
 from driftway.store.writes import quarantine, tasks
-from driftway.store.writes.tasks import TaskClaim
+from driftway.store.writes.tasks import LeasedTask, TaskClaim
 from driftway.worker.activities.admission import Admission
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.activities.permits import Permits
 from driftway.worker.activities.reporter import OutcomeReporter
 from driftway.worker.activities.slots import SlotPool
+from driftway.worker.pacing import FULL_SWEEP_SECONDS
 from driftway.worker.status import SessionStatus
 
 _MAX_TASKS_PER_CLAIM = 200
@@ -32,7 +36,8 @@ class _Offers:
     keys: deque[str] = field(default_factory=lambda: deque(maxlen=_MAX_OFFERS))
     pending: asyncio.Event = field(default_factory=asyncio.Event)
     may_claim: asyncio.Event = field(default_factory=asyncio.Event)
-    """Clear while a sweep waits for a free slot. A busy stream would otherwise take them all."""
+    """Clear while a sweep waits for a free slot, as a busy stream would otherwise take them all.
+    Also clear while Postgres has a backlog that the stream's tasks must not overtake."""
 
     def __post_init__(self) -> None:
         self.may_claim.set()
@@ -65,6 +70,7 @@ class TaskClaimer:
         self._capacity_available = capacity_available
         self.pools = admission.pools
         self._offers = {pool: _Offers() for pool in admission.pools}
+        self._swept_at = dict.fromkeys(admission.pools, 0.0)
 
     @property
     def claiming(self) -> bool:
@@ -110,6 +116,10 @@ class TaskClaimer:
         """Claim overdue and limited tasks. Return the seconds until more are due, if known."""
         may_claim_offers = self._offers[pool].may_claim
         may_claim_offers.clear()
+        # Not every sweep goes first, because a task that stays on its worker is much cheaper.
+        pool.sweep_first_at = (
+            self._swept_at[pool] + FULL_SWEEP_SECONDS if pool.capacity.free <= 0 else math.inf
+        )
         try:
             while True:
                 await pool.capacity.wait()
@@ -124,39 +134,56 @@ class TaskClaimer:
                             count,
                             cursor,
                         )
-                        return await self._start_claimed(pool, claim)
+                        leases = await self._start_claimed(pool, claim)
+                        break
         finally:
+            pool.sweep_first_at, self._swept_at[pool] = math.inf, time.monotonic()
+        # If the sweep got all that it asked for, more tasks like those may be waiting. Keys take
+        # turns, so a task must outrank keyed tasks to pass them.
+        filled = leases if len(leases) == count else ()
+        pool.min_priority = max(
+            (lease.priority + lease.has_run_key for lease in filled), default=-PRIORITY
+        )
+        if pool.min_priority <= 0:
             may_claim_offers.set()
+        if isinstance(claim, LeaseLost):
+            return None
+        return 0 if claim.tasks else claim.next_due  # It has not looked behind those it found.
 
     async def claim_poison_tasks(self, pool: SlotPool, keys: list[str]) -> list[ActivityTask]:
         """Lease and admit poison candidates. The caller must start or drop each of them."""
         async with self._lease_lock:
             leased = await quarantine.claim_tasks(self._database, self._worker_id, keys)
-            return await self._load_and_admit(pool, leased) if leased else []
+            loaded = await tasks.load(self._database, leased) if leased else []
+            return await self._admit(pool, loaded)
 
-    async def _start_claimed(self, pool: SlotPool, claim: TaskClaim | LeaseLost) -> float | None:
-        """Start the claimed tasks. Return the seconds until more are due, if known."""
+    async def _start_claimed(
+        self, pool: SlotPool, claim: TaskClaim | LeaseLost
+    ) -> list[LeasedTask]:
+        """Start the claimed tasks, and return their leases."""
         match claim:
             case LeaseLost():
                 self._status.end()
-                return None
+                return []
             case TaskClaim():
                 if claim.needs_sweep:
                     pool.sweep_wakeup.expect(0)
                 if not claim.tasks:
-                    return claim.next_due
+                    return []
                 permits = {claimed.key: claimed.permit for claimed in claim.tasks}
-                for task in await self._load_and_admit(pool, list(permits)):
+                leases = await tasks.load(self._database, list(permits))
+                leases.sort(key=lambda lease: -lease.priority)
+                for task in await self._admit(pool, leases):
                     if (permit := permits[task.key]) is not None:
                         self._permits.add(task, permit)
                     self._admission.start(task)
-                return 0  # A sweep that finds tasks has not looked at those behind them.
+                return leases
             case _:
                 assert_never(claim)
 
-    async def _load_and_admit(self, pool: SlotPool, keys: list[str]) -> list[ActivityTask]:
+    async def _admit(self, pool: SlotPool, leases: list[LeasedTask]) -> list[ActivityTask]:
         envelope, admitted, undecodable = self._database.envelope, [], []
-        for lease in await tasks.load(self._database, keys):
+        for lease in leases:
             if self._admission.runs_locally(lease.key):
                 continue  # Its commit was sent twice, and the second found this very lease.
             try:

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from driftway.model.limits import PRIORITY
 from driftway.worker.activities.result_gate import ResultGate
 from driftway.worker.metrics import Slots
 from driftway.worker.pacing import Capacity, Wakeup
@@ -33,6 +36,10 @@ class SlotPool:
         """How many more tasks the pool wants. Reserved, waiting and running tasks all count."""
         self.sweep_wakeup = Wakeup()
         """Starts the pool's next sweep early, as when a retry is due or a permit is freed."""
+        self.min_priority = -PRIORITY
+        """A task with less may not take a slot ahead of the backlog that the last sweep saw."""
+        self.sweep_first_at = math.inf
+        """While a sweep is pending: from when it has first claim on the last free slot."""
         self._running = 0
         self._free_bytes = max_bytes
         """What is left of the pool's share of memory, for arguments and uncommitted results."""
@@ -43,6 +50,13 @@ class SlotPool:
         self._hung = 0
         self._spare = 0
         self._memory_pause = contextlib.ExitStack()
+
+    def has_room_for(self, priority: int) -> bool:
+        """Whether a task that this worker is scheduling may take a slot, ahead of any sweep."""
+        free = self.capacity.free
+        if free <= 0 or priority < self.min_priority:
+            return False
+        return free > 1 or time.monotonic() < self.sweep_first_at
 
     def occupy_slot(self) -> bool:
         """Take a slot for code that is about to run. Return False if all are in use."""

@@ -273,6 +273,9 @@ def _add_task(
         encode(call),
         None if total is None else commit.at + total,
         False,
+        commit.seq == 0,
+        row.priority if call.policy.priority is None else call.policy.priority,
+        row.limit_key,
     )
     commit.tasks.append(task)
     return task, call
@@ -295,6 +298,8 @@ def _child(cached: CachedRun, child: e.ChildStarted, encode: Encode) -> t.NewChi
         timeout=child.timeout,
         on_parent_close=child.on_parent_close,
         if_taken=e.to_text(e.ChildClosed(child.step, e.WorkflowFailed(taken))),
+        priority=row.priority if child.priority is None else child.priority,
+        limit_key=row.limit_key,
     )
 
 

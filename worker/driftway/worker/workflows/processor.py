@@ -501,6 +501,8 @@ class WorkflowProcessor:
                 self._table.sweep_wakeup.expect(delay)
             else:
                 run.wake(forced=True)
+        if closed and cached.row.limit_key:
+            self._table.sweep_wakeup.expect(0)  # Another of the key's runs may now begin.
         if closed and self._interceptors is not None:
             self._interceptors.run_closed(cached.closed_as(commit.status or "continued"))
         if closed or not self._table.caching:

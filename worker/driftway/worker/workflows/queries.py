@@ -26,6 +26,7 @@ from driftway.worker.workflows.watchdog import WATCHDOG
 
 _MAX_CACHED_RUNS = 200
 _LONGEST_PAUSE = 0.05
+_ADMISSION_RETRIES = 40
 _MAX_RETRIES = 1200
 _MAX_STACK_RETRIES = 45
 """About a second. A run that is not reading its inbox is just the kind whose stack is wanted."""
@@ -165,7 +166,9 @@ class QueryExecutor:
             query.sent = row.sent
         # A paused run reads no messages, so it answers from the state that it was paused in.
         behind = (row.read < query.sent and not row.paused) or row.start is not None
-        will_catch_up = behind and row.status == "running" and not row.paused
+        # A run that awaits admission looks delayed until a sweep has seen it.
+        unswept = row.status == "delayed" and row.limit_key and query.retries < _ADMISSION_RETRIES
+        will_catch_up = behind and (row.status == "running" or unswept) and not row.paused
         if request.name == STACK_QUERY and not (
             will_catch_up and query.retries < _MAX_STACK_RETRIES
         ):
@@ -183,7 +186,8 @@ class QueryExecutor:
             block = self._envelope.show(decode_block, row.block)
             self._reply(query, QueryResponse(request.id, "blocked", block=block))
         elif row.start is not None:
-            state = "is delayed" if row.status == "delayed" else "closed before its code ran"
+            waits = "is delayed or held by a limit" if row.limit_key else "is delayed"
+            state = waits if row.status == "delayed" else "closed before its code ran"
             state = "was paused before its code ran" if row.paused else state
             cause = f"Run {row.workflow_id} {state}, so it has no state to query."
             failure = Failure("UsageError", cause)

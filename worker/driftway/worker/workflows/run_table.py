@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from driftway.routing.publisher import Publisher
 from driftway.store.results import RunReady
-from driftway.store.writes.workers import WorkerInfo
+from driftway.store.writes.workers import Rank, WorkerInfo
 from driftway.worker.activities.attempt import ActivityTask
 from driftway.worker.memory_budget import MemoryBudget
-from driftway.worker.pacing import Capacity, Wakeup
+from driftway.worker.pacing import FULL_SWEEP_SECONDS, Capacity, Wakeup
 from driftway.worker.status import SessionStatus
 from driftway.worker.workflows.batch_queue import BatchQueue
 from driftway.worker.workflows.cache import CachedRun, RunCache
@@ -33,7 +33,7 @@ class LocalResult(Struct, frozen=True, gc=False):
 class InFlightRun(RunStateMachine[LocalResult]):
     """A run's state machine, with the memory that the run holds. It is in one batch at a time."""
 
-    __slots__ = ("cached", "id", "is_new", "loaded_bytes")
+    __slots__ = ("cached", "id", "is_new", "loaded_bytes", "rank")
 
     def __init__(self, id: str, cached: CachedRun | None) -> None:
         super().__init__()
@@ -42,6 +42,15 @@ class InFlightRun(RunStateMachine[LocalResult]):
         self.is_new = False
         """Whether it was woken as a new start, and has had no turn since."""
         self.loaded_bytes = 0
+        self.rank: Rank | None = None
+        """Known from the sweep that claimed the run, or else once its row is loaded."""
+        if cached is not None:
+            self.read_rank(cached)
+
+    def read_rank(self, cached: CachedRun) -> None:
+        row = cached.row
+        if row.priority or row.limit_key:
+            self.rank = Rank(row.priority, row.limit_key)
 
     def discard_cached(self) -> None:
         if self.cached is not None:
@@ -102,17 +111,23 @@ class RunTable:
         worker = self._worker
         has_room = self.capacity.free > 0 and bool(worker.workflows)
         served = has_room and worker.serves(ready.queue, ready.marker)
+        if ready.by_sweep:
+            if served:
+                self.sweep_wakeup.expect(0)
+            return False
         if accepted := served or ready.run in self._runs or ready.run in self._cache:
             self.wake(ready.run, is_new=ready.is_new)
         return accepted
 
-    def wake(self, id: str, forced: bool = False, is_new: bool = False) -> None:
+    def wake(
+        self, id: str, forced: bool = False, is_new: bool = False, rank: Rank | None = None
+    ) -> None:
         """Load the run and take a turn if it has input, or in any case if `forced`."""
         if (run := self._runs.get(id)) is not None:
             run.wake(forced)
         elif (postponed := self._postponed) is None:
             run = self._add(id)
-            run.is_new = is_new
+            run.is_new, run.rank = is_new, rank or run.rank
             run.wake(forced)
             self._enqueue(run, accepting=True)
         elif len(postponed) < MAX_RUNS_IN_FLIGHT:  # A sweep finds the rest.
@@ -209,7 +224,9 @@ class RunTable:
     def mark_ready(self, run: InFlightRun, loaded_bytes: int, inbox_complete: bool) -> None:
         run.caught_up(inbox_complete=inbox_complete)
         self._charge(run, loaded_bytes)
-        self.to_advance.add(run, run.is_new)
+        if run.cached is not None:
+            run.read_rank(run.cached)
+        self.to_advance.add(run, run.is_new, run.rank)
 
     def close(self) -> None:
         for run in self._runs.values():
@@ -225,6 +242,8 @@ class RunTable:
     def _add(self, id: str) -> InFlightRun:
         run = self._runs[id] = InFlightRun(id, self._cache.take(id))
         self.capacity.free -= 1
+        if self.capacity.free == 0:
+            self.sweep_wakeup.expect(FULL_SWEEP_SECONDS)
         self.total_added += 1
         return run
 
@@ -232,9 +251,9 @@ class RunTable:
         current = run.cached is not None and not run.cached.needs_load
         state = run.schedule(cached=current, accepting=accepting)
         if state is READY:
-            self.to_advance.add(run)
+            self.to_advance.add(run, False, run.rank)
         elif state is LOADING:
-            self.to_load.add(run, run.is_new)
+            self.to_load.add(run, run.is_new, run.rank)
         else:
             self._release(run)
 

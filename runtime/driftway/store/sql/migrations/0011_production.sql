@@ -140,6 +140,46 @@ CREATE TABLE driftway.unused_objects (
 );
 CREATE INDEX unused_objects_due ON driftway.unused_objects (delete_at);
 
+-- Priority and fairness. Constant defaults do not rewrite a table.
+ALTER TABLE driftway.runs
+    ADD priority smallint NOT NULL DEFAULT 0,
+    ADD limit_key text COLLATE "C" NOT NULL DEFAULT '',
+    ADD admitted boolean NOT NULL DEFAULT false;      -- It has a limit key, and may begin.
+ALTER TABLE driftway.tasks
+    ADD priority smallint NOT NULL DEFAULT 0,
+    -- These two order the tasks that have no limit key of their own.
+    ADD is_new boolean NOT NULL DEFAULT false,        -- Its run's first turn scheduled it.
+    ADD run_key text COLLATE "C" NOT NULL DEFAULT ''; -- Its run's limit key.
+ALTER TABLE driftway.schedules
+    ADD priority smallint NOT NULL DEFAULT 0,
+    ADD limit_key text COLLATE "C";
+ALTER TABLE driftway.limits
+    ADD open_runs integer,                            -- For each limit key.
+    ADD served integer NOT NULL DEFAULT 0;            -- How much of its turn `next_key` has had.
+CREATE TABLE driftway.key_limits (
+    queue text COLLATE "C" NOT NULL,
+    limit_key text COLLATE "C" NOT NULL,
+    concurrency integer,
+    rate integer,
+    period interval,
+    open_runs integer,
+    weight integer NOT NULL DEFAULT 1,
+    PRIMARY KEY (queue, limit_key)
+);
+CREATE TABLE driftway.key_admissions (
+    queue text COLLATE "C" NOT NULL,
+    limit_key text COLLATE "C" NOT NULL,
+    expires_at timestamptz NOT NULL,                  -- When these attempts stop counting.
+    count integer NOT NULL,
+    PRIMARY KEY (queue, limit_key, expires_at)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000,
+        autovacuum_vacuum_cost_delay = 0, vacuum_truncate = off);
+-- What a sweep asks of one backlog. See routines/order.sql. `code` is the worker's source digest.
+CREATE TYPE driftway.sweep_scope AS (
+    kind text, queue text, marker text, name text, priority integer, due_from timestamptz,
+    due_by timestamptz, code text
+);
+
 -- A role that was granted the existing tables needs the new ones too.
 DO $$
 DECLARE
@@ -149,6 +189,8 @@ BEGIN
         SELECT t.added, a.* FROM (VALUES
             ('driftway.blobs', 'driftway.runs'), ('driftway.blob_references', 'driftway.runs'),
             ('driftway.unused_objects', 'driftway.runs'),
+
+            ('driftway.key_limits', 'driftway.limits'), ('driftway.key_admissions', 'driftway.admissions'),
             ('driftway.ended_leases', 'driftway.workers'), ('driftway.queue_markers', 'driftway.workers'),
             ('driftway.run_streams', 'driftway.runs'), ('driftway.stream_batches', 'driftway.history'),
             ('driftway.deferred_deliveries', 'driftway.inbox'), ('driftway.staged_texts', 'driftway.inbox')

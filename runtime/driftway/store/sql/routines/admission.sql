@@ -15,8 +15,8 @@ $$;
 --
 -- _source is 'stream', 'sweep' or 'isolation':
 -- * Only isolation gets poison candidates, and it gets nothing else.
--- * A stream gets no limited task, because stream order would let one limit key starve the others.
---   A 'limited' row tells the worker to sweep instead.
+-- * A stream gets no task that is limited, or has a priority or its run's key, because stream order
+--   would be wrong for it. A 'limited' row tells the worker to sweep instead.
 -- * The other sources must already have locked their limited queues with lock_limits.
 CREATE FUNCTION driftway.lease_tasks(_worker uuid, _candidates text[], _count integer, _source text)
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -51,21 +51,28 @@ BEGIN
               AND driftway.serves_marker(_me.markers, t.marker)
               AND (t.crashes >= {{CRASH_THRESHOLD}}) = (_source = 'isolation')
               AND NOT (_source = 'stream'
-                       AND driftway.needs_permit(t.queue, t.limit_key, _limited_queues))
+                       AND (driftway.needs_permit(t.queue, t.limit_key, _limited_queues)
+                            OR driftway.is_ranked(t.priority, t.run_key)))
             FOR UPDATE SKIP LOCKED
         ), ranked AS (
-            -- The order of admission. Within a limit key, the task that is due first goes first.
-            SELECT e.*, row_number() OVER (PARTITION BY e.limit_key ORDER BY e.due_at, e.key) AS round,
+            -- A limit key gives as many tasks to a round as its weight, in the order of _candidates.
+            SELECT e.*, CASE WHEN e.permit_queue IS NULL THEN place
+                             ELSE (place - 1 + (SELECT CASE WHEN l.next_key = e.limit_key THEN l.served ELSE 0 END
+                                                FROM driftway.limits l WHERE l.queue = e.permit_queue))
+                                  / driftway.key_weight(e.permit_queue, e.limit_key) END AS round,
                    CASE WHEN e.permit_queue IS NOT NULL THEN e.limit_key <
                        (SELECT l.next_key FROM driftway.limits l WHERE l.queue = e.permit_queue)
                    END AS before_cursor
-            FROM eligible e
+            FROM (SELECT *, row_number() OVER (PARTITION BY limit_key ORDER BY
+                                CASE WHEN permit_queue IS NOT NULL THEN array_position(_candidates, key) END,
+                                due_at, key) AS place
+                  FROM eligible) e
         ), ordered AS (
             -- Limit keys are served round-robin, starting from their queue's cursor.
             SELECT r.*, row_number() OVER admission AS ordinal,
                    sum(r.bytes) OVER admission - r.bytes AS bytes_before
             FROM ranked r
-            WINDOW admission AS (ORDER BY r.round, r.before_cursor, r.limit_key)
+            WINDOW admission AS (ORDER BY r.round, r.before_cursor, r.limit_key, r.place)
         )
         SELECT o.permit_queue, array_agg(o.key ORDER BY o.ordinal) AS keys,
                array_agg(o.limit_key ORDER BY o.ordinal) AS limit_keys
@@ -91,7 +98,8 @@ BEGIN
         -- Any queue with a row in `limits` counts, since an extra sweep does no harm.
         RETURN QUERY SELECT 'limited', NULL, NULL, NULL, NULL FROM driftway.tasks t
         WHERE t.key = ANY (_candidates)
-          AND (t.limit_key <> '' OR (SELECT true FROM driftway.limits l WHERE l.queue = t.queue))
+          AND (t.limit_key <> '' OR driftway.is_ranked(t.priority, t.run_key)
+               OR (SELECT true FROM driftway.limits l WHERE l.queue = t.queue))
         LIMIT 1;
     END IF;
 END $$;
@@ -106,7 +114,9 @@ DECLARE
     _reserved text[] := CASE WHEN _isolated THEN '{}'
                              ELSE driftway.reserved_permits(_worker, _queue) END;
     _free integer := (driftway.free_permits(_queue, driftway.now())).free - cardinality(_reserved);
+    _granted_limit_keys text[];
     _last_key text;
+    _served integer;
 BEGIN
     WITH candidate AS (
         SELECT c.*, row_number() OVER (PARTITION BY c.limit_key ORDER BY c.ordinal) AS round
@@ -119,13 +129,22 @@ BEGIN
         RETURNING id, task, limit_key
     )
     SELECT array_agg(task ORDER BY id), array_agg(id ORDER BY id),
-           (array_agg(limit_key ORDER BY id DESC))[1]
-    INTO granted_keys, permit_ids, _last_key FROM granted;
-    IF granted_keys IS NOT NULL THEN
-        -- Isolation is outside the round-robin, so it leaves the cursor where it is.
-        PERFORM driftway.count_against_rate(_queue, cardinality(granted_keys),
-                                            CASE WHEN NOT _isolated THEN _last_key || chr(1) END);
+           array_agg(limit_key ORDER BY id DESC)
+    INTO granted_keys, permit_ids, _granted_limit_keys FROM granted;
+    IF granted_keys IS NULL THEN
+        RETURN;
     END IF;
+    PERFORM driftway.count_against_key_rates(_queue, _granted_limit_keys);
+    -- The last key keeps the cursor until it has had as many as its weight.
+    _last_key := _granted_limit_keys[1];
+    SELECT (cardinality(array_positions(_granted_limit_keys, _last_key))
+            + CASE WHEN next_key = _last_key THEN served ELSE 0 END) % driftway.key_weight(_queue, _last_key)
+    INTO _served FROM driftway.limits WHERE queue = _queue;
+    -- Isolation is outside the round-robin, so it leaves the cursor where it is.
+    PERFORM driftway.count_against_rate(
+        _queue, cardinality(granted_keys),
+        CASE WHEN _isolated THEN NULL WHEN _served > 0 THEN _last_key ELSE _last_key || chr(1) END,
+        CASE WHEN NOT _isolated THEN _served END);
 END $$;
 
 -- The limit key of each poison candidate for which a permit must be left free. Isolation claims

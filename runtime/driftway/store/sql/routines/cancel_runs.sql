@@ -28,9 +28,9 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.retry_limit_blocks(_ids);
 END $$;
 
--- Handle cancels that were just sent to runs whose delayed start is still ahead. Such a run has
--- nothing to clean up, so it closes without running any code. But no run closes with unread
--- messages, so one that has other messages starts now.
+-- Handle cancels that were just sent to runs whose start is delayed, or waits under a limit on open
+-- runs. Such a run has nothing to clean up, so it closes without running any code. But no run
+-- closes with unread messages, so one that has other messages starts now.
 -- _closings has the closing event for each cancel, or NULL if the cancel's reason is encoded.
 CREATE FUNCTION driftway.cancel_delayed(_ids uuid[], _closings text[])
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
@@ -39,15 +39,17 @@ DECLARE
     _id uuid;
     _closing text;
 BEGIN
-    FOR _id IN SELECT id FROM driftway.runs WHERE id = ANY (_ids) AND status = 'running'
-                                              AND start IS NOT NULL AND started_at > _now LOOP
+    FOR _id IN SELECT id FROM driftway.runs
+               WHERE id = ANY (_ids) AND status = 'running' AND start IS NOT NULL
+                 AND (started_at > _now
+                      OR driftway.awaits_admission(queue, limit_key, true, generation, admitted)) LOOP
         -- Every message has a receipt, even a signal that the start carries. None of the earlier
         -- ones is a cancel, because the first cancel ends the delay.
         IF (SELECT count(*) FROM driftway.receipts WHERE run_id = _id)
            > cardinality(array_positions(_ids, _id)) THEN
             RETURN QUERY UPDATE driftway.runs
-            SET started_at = _now, due_at = _now,
-                deadline = deadline - driftway.elapsed(started_at - _now)
+            SET started_at = least(started_at, _now), due_at = _now, admitted = limit_key <> '',
+                deadline = deadline - driftway.elapsed(greatest(started_at, _now) - _now)
             WHERE id = _id
             RETURNING 'wake', id::text, NULL, queue, marker;
             CONTINUE;

@@ -15,15 +15,18 @@ BEGIN
         SELECT * FROM json_to_recordset(_children) c (
             run uuid, generation integer, step integer, parent_workflow_id text, id uuid,
             workflow_id text, type text, queue text, marker text, start text, timeout float8,
-            on_parent_close text, if_taken text)
+            on_parent_close text, if_taken text, priority integer, limit_key text)
         WHERE c.run = ANY (_committed)
     ), created AS (
         INSERT INTO driftway.runs (
             id, workflow_id, type, queue, marker, start, started_at, due_at, deadline,
-            parent, parent_generation, parent_step, parent_workflow_id, on_parent_close)
+            parent, parent_generation, parent_step, parent_workflow_id, on_parent_close,
+            priority, limit_key, admitted)
         SELECT id, workflow_id, type, queue, marker, driftway.unstage(start, run || '/' || step),
-               _now, _now + driftway.delivery_grace(), _now + make_interval(secs => timeout),
-               run, generation, step, parent_workflow_id, on_parent_close
+               _now, driftway.first_due(priority, limit_key, _now), _now + make_interval(secs => timeout),
+               run, generation, step, parent_workflow_id, on_parent_close,
+               -- No limit holds a child back, because its parent may be what fills the limit.
+               priority, limit_key, limit_key <> ''
         FROM child ORDER BY workflow_id COLLATE "C", step
         ON CONFLICT DO NOTHING
         RETURNING id
@@ -38,7 +41,7 @@ BEGIN
         PERFORM driftway.route_children(_committed, _routes);
     END IF;
 
-    RETURN QUERY SELECT (driftway.make_notice('wake', r.id, 'new', r.queue, r.marker)).*
+    RETURN QUERY SELECT 'wake', r.id::text, driftway.start_kind(r.priority, r.limit_key), r.queue, r.marker
     FROM driftway.runs r WHERE r.id = ANY (_created);
     RETURN QUERY SELECT * FROM driftway.append_to_inbox(_parents, _generations, _bodies);
 END $$;
@@ -63,9 +66,9 @@ CREATE FUNCTION driftway.continue_run(
 BEGIN
     INSERT INTO driftway.runs (
         id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,
-        seq, base_seq, started_at, closed_at, outcome, parent_workflow_id)
+        seq, base_seq, started_at, closed_at, outcome, parent_workflow_id, priority, limit_key)
     SELECT _archived, id, generation, workflow_id, type, queue, marker, 'continued', fingerprint,
-           versions, seq, base_seq, started_at, _now, _outcome, parent_workflow_id
+           versions, seq, base_seq, started_at, _now, _outcome, parent_workflow_id, priority, limit_key
     FROM driftway.runs WHERE id = _id;
     INSERT INTO driftway.attributes (run_id, key, value)
     SELECT _archived, key, value FROM driftway.attributes WHERE run_id = _id;

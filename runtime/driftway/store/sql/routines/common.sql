@@ -104,7 +104,9 @@ BEGIN
         UPDATE driftway.runs r
         SET sent = r.sent + c.entries,
             due_at = CASE WHEN r.status = 'running' THEN least(r.due_at, greatest(
-                         _soon, r.started_at)) END  -- A message does not end a delay.
+                         -- An urgent run must not depend on its place in a stream.
+                         CASE WHEN r.priority > 0 THEN _soon - driftway.delivery_grace() ELSE _soon END,
+                         r.started_at)) END  -- A message does not end a delay.
         FROM (SELECT id, count(*) AS entries FROM entry GROUP BY id) c
         WHERE r.id = ANY (_runs) AND r.id = c.id AND r.status IN ('running', 'blocked')
         RETURNING r.id, r.sent - c.entries AS before, r.read, r.status, r.queue, r.marker

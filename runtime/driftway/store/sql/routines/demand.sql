@@ -13,7 +13,7 @@ END $$;
 -- It skips through the indexes, so a run that sleeps for longer than _soon costs nothing. Each
 -- row's waiting work is counted only up to _most, oldest first, so a deep backlog is not slow
 -- either.
--- Tasks that wait for a permit or for async completion do not count.
+-- Tasks that wait for a permit or for async completion do not count, nor do runs that a limit holds.
 CREATE FUNCTION driftway.demand(
     _queue text = NULL, _marker text = NULL, _soon interval = '{{DEMAND_HORIZON_SECONDS}} seconds',
     _most bigint = {{DEMAND_COUNT_LIMIT}}
@@ -50,11 +50,18 @@ BEGIN
         WHERE a.queue = coalesce(_queue, a.queue)
     ), parts (queue, marker, kind, name, ready, soon, oldest, running, blocked) AS (
         SELECT w.queue, w.marker, 'workflow', w.type, due.*, 0, 0 FROM workflows w, LATERAL (
-            SELECT count(*) FILTER (WHERE due_at <= _ready), count(*) FILTER (WHERE due_at > _ready),
-                   min(due_at)
-            FROM (SELECT due_at FROM driftway.runs
-                  WHERE queue = w.queue AND marker = w.marker AND type = w.type
-                    AND closed_at IS NULL AND due_at <= _horizon ORDER BY due_at LIMIT _most) r) due
+            SELECT coalesce(sum(least(ready, room)), 0)::bigint,
+                   coalesce(sum(least(ready + soon, room) - least(ready, room)), 0)::bigint,
+                   min(oldest) FILTER (WHERE room IS DISTINCT FROM 0)
+            FROM (SELECT count(*) FILTER (WHERE due_at <= _ready) AS ready,
+                         count(*) FILTER (WHERE due_at > _ready) AS soon, min(due_at) AS oldest,
+                         CASE WHEN new_key <> '' THEN driftway.room_for_runs(w.queue, new_key) END AS room
+                  FROM (SELECT due_at, CASE WHEN start IS NOT NULL AND generation = 0 AND NOT admitted
+                                            THEN limit_key END AS new_key
+                        FROM driftway.runs
+                        WHERE queue = w.queue AND marker = w.marker AND type = w.type
+                          AND closed_at IS NULL AND due_at <= _horizon ORDER BY due_at LIMIT _most) r
+                  GROUP BY new_key) by_key) due
         UNION ALL
         SELECT a.queue, a.marker, 'activity', a.name, due.*, 0, 0 FROM activities a, LATERAL (
             SELECT count(*) FILTER (WHERE due_at <= _ready), count(*) FILTER (WHERE due_at > _ready),

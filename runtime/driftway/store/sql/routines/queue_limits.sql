@@ -43,9 +43,10 @@ BEGIN
     END LOOP;
 END $$;
 
--- Change the limits that are not NULL. A concurrency or a rate of {{REMOVE_LIMIT}} removes that limit.
+-- Change the limits that are not NULL. {{REMOVE_LIMIT}} removes a limit.
 CREATE FUNCTION driftway.set_limits(
-    _queue text, _concurrency integer, _per_key integer, _rate integer, _period float8
+    _queue text, _concurrency integer, _per_key integer, _rate integer, _period float8,
+    _open_runs integer
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(driftway.limits_lock());
@@ -53,6 +54,7 @@ BEGIN
     UPDATE driftway.limits
     SET concurrency = nullif(coalesce(_concurrency, concurrency), {{REMOVE_LIMIT}}),
         per_key = coalesce(_per_key, per_key),
+        open_runs = nullif(coalesce(_open_runs, open_runs), {{REMOVE_LIMIT}}),
         rate = nullif(coalesce(_rate, rate), {{REMOVE_LIMIT}}),
         period = CASE WHEN _rate IS NULL THEN period ELSE make_interval(secs => _period) END,
         begun = CASE WHEN _rate = {{REMOVE_LIMIT}} THEN 0 ELSE begun END
@@ -81,7 +83,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
 BEGIN
-    UPDATE driftway.tasks t SET limit_key = k.limit_key, due_at = _now
+    UPDATE driftway.tasks t SET limit_key = k.limit_key, due_at = _now, is_new = false, run_key = ''
     FROM unnest(_keys, _limit_keys) k (key, limit_key) WHERE t.key = ANY (_keys) AND t.key = k.key;
 END $$;
 
@@ -118,15 +120,16 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN greatest(0,
-        coalesce((SELECT per_key FROM driftway.limits WHERE queue = _queue), 1)
-        - (SELECT count(*) FROM driftway.places WHERE queue = _queue AND limit_key = _limit_key)
+        least(driftway.key_concurrency(_queue, _limit_key)
+              - (SELECT count(*) FROM driftway.places WHERE queue = _queue AND limit_key = _limit_key),
+              driftway.free_key_rate(_queue, _limit_key))
         - cardinality(array_positions(_reserved, _limit_key)));
 END $$;
 
 -- Count started attempts against the rate, and move the cursor to _next_key unless that is NULL.
 -- The queue's row in `limits` is locked.
-CREATE FUNCTION driftway.count_against_rate(_queue text, _count integer, _next_key text) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.count_against_rate(_queue text, _count integer, _next_key text, _served integer)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
     _period interval := (SELECT period FROM driftway.limits WHERE queue = _queue);
@@ -140,7 +143,9 @@ BEGIN
         SELECT _count - coalesce(sum(count), 0) INTO _change FROM deleted;
         INSERT INTO driftway.admissions VALUES (_queue, _now, _count);
     END IF;
-    UPDATE driftway.limits SET begun = begun + _change, next_key = coalesce(_next_key, next_key)
+    UPDATE driftway.limits
+    SET begun = begun + _change, next_key = coalesce(_next_key, next_key),
+        served = coalesce(_served, served)
     WHERE queue = _queue;
 END $$;
 

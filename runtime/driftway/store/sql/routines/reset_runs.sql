@@ -6,7 +6,8 @@
 CREATE FUNCTION driftway.reset_run(
     _id uuid, _archived uuid, _turns integer, _ending text, _reset text, _start text, _versions jsonb,
     _messages text[], _children uuid[], _cancelled integer[], _settled text[],
-    _keys text[], _steps integer[], _queues text[], _names text[], _calls text[], _timeouts float8[]
+    _keys text[], _steps integer[], _queues text[], _names text[], _calls text[], _timeouts float8[],
+    _priorities integer[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -35,12 +36,12 @@ BEGIN
     WHERE id = _id;
     INSERT INTO driftway.runs (
         id, chain, generation, workflow_id, type, queue, marker, status, fingerprint, versions,
-        seq, base_seq, started_at, closed_at, outcome, parent_workflow_id)
+        seq, base_seq, started_at, closed_at, outcome, parent_workflow_id, priority, limit_key)
     VALUES (
         _archived, _id, _old.generation, _old.workflow_id, _old.type, _old.queue, _old.marker,
         CASE WHEN _old.closed_at IS NULL THEN 'terminated' ELSE _old.status END, _old.fingerprint,
         _old.versions, _old.seq, _old.base_seq, _old.started_at, coalesce(_old.closed_at, _now),
-        coalesce(_old.outcome, _ending), _old.parent_workflow_id);
+        coalesce(_old.outcome, _ending), _old.parent_workflow_id, _old.priority, _old.limit_key);
 
     UPDATE driftway.blob_references SET generation = _old.generation + 1
     WHERE holder = _id AND generation = _old.generation;
@@ -65,11 +66,12 @@ BEGIN
                           array_fill(_old.generation + 1, ARRAY[cardinality(_outcomes)]), _outcomes);
 
     INSERT INTO driftway.tasks
-        (run_id, key, generation, step, queue, marker, name, call, deadline, due_at)
+        (run_id, key, generation, step, queue, marker, name, call, deadline, due_at, priority, run_key)
     SELECT _id, t.key, _old.generation + 1, t.step, t.queue, _old.marker, t.name, t.call,
-           _now + make_interval(secs => t.timeout), _now
-    FROM unnest(_keys, _steps, _queues, _names, _calls, _timeouts)
-         t (key, step, queue, name, call, timeout);
+           _now + make_interval(secs => t.timeout), _now, coalesce(t.priority, _old.priority),
+           _old.limit_key
+    FROM unnest(_keys, _steps, _queues, _names, _calls, _timeouts, _priorities)
+         t (key, step, queue, name, call, timeout, priority);
     RETURN QUERY SELECT 'offer', t.name, t.key, t.queue, _old.marker
     FROM unnest(_names, _keys, _queues) t (name, key, queue);
     RETURN NEXT driftway.make_notice('wake', _id, NULL, _old.queue, _old.marker);

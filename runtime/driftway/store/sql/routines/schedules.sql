@@ -22,7 +22,8 @@ BEGIN
     RETURN QUERY SELECT * FROM driftway.create_runs(
         ARRAY[_run], ARRAY[_workflow_id], ARRAY[_s.type], ARRAY[_s.queue], ARRAY[''],
         ARRAY[_s.start], ARRAY[_s.timeout], ARRAY[NULL], ARRAY[false], ARRAY[_reuse], NULL, NULL,
-        json_build_array(json_build_object('run', _run, 'attributes', _s.attributes::json)))
+        json_build_array(json_build_object('run', _run, 'attributes', _s.attributes::json)),
+        ARRAY[_s.priority], ARRAY[_s.limit_key])
     WHERE kind <> 'taken';
     IF FOUND AND _s.last_run IS DISTINCT FROM _workflow_id THEN
         UPDATE driftway.schedules

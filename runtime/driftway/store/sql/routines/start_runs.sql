@@ -13,6 +13,19 @@ RETURNS SETOF driftway.notice LANGUAGE sql STABLE AS $$
        OR (s.reuse = 'if_failed' AND r.status = 'completed')
 $$;
 
+-- When a sweep may claim a new run. It need not wait for a stream that does not carry the run.
+CREATE FUNCTION driftway.first_due(_priority integer, _limit_key text, _now timestamptz)
+RETURNS timestamptz LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN driftway.is_ranked(_priority, _limit_key) THEN _now
+                ELSE _now + driftway.delivery_grace() END
+$$;
+
+-- The `item` of a new run's 'wake' row.
+CREATE FUNCTION driftway.start_kind(_priority integer, _limit_key text) RETURNS text
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN driftway.is_ranked(_priority, _limit_key) THEN 'ranked' ELSE 'new' END
+$$;
+
 -- Create a batch of runs. The result for each start is one of:
 -- 'wake': the run now exists under the id that the caller generated.
 -- 'retired': the caller chose a compatibility marker that no new run may get.
@@ -22,7 +35,9 @@ $$;
 CREATE FUNCTION driftway.create_runs(
     _ids uuid[], _workflow_ids text[], _types text[], _queues text[], _markers text[],
     _starts text[], _timeouts float8[], _message_ids text[], _chosen boolean[], _reuses text[],
-    _handlers text[], _watcher text, _extras json
+    _handlers text[], _watcher text, _extras json,
+    -- NULL if no run has a priority or a limit key.
+    _priorities integer[], _limit_keys text[]
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -57,13 +72,17 @@ BEGIN
 
     WITH created AS (
         INSERT INTO driftway.runs
-            (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline, watchers)
+            (id, workflow_id, type, queue, marker, start, started_at, due_at, deadline, watchers,
+             priority, limit_key)
         SELECT s.id, s.workflow_id, s.type, s.queue,
                CASE WHEN s.marker = ANY (_retired) THEN '' ELSE s.marker END,
-               s.start, _now, _now + driftway.delivery_grace(),
-               _now + make_interval(secs => s.timeout), _watchers
-        FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts, _chosen)
-             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, chosen, ordinal)
+               s.start, _now, driftway.first_due(s.priority, s.limit_key, _now),
+               _now + make_interval(secs => s.timeout), _watchers,
+               coalesce(s.priority, 0), coalesce(s.limit_key, '')
+        FROM unnest(_ids, _workflow_ids, _types, _queues, _markers, _starts, _timeouts, _chosen,
+                    _priorities, _limit_keys)
+             WITH ORDINALITY s (id, workflow_id, type, queue, marker, start, timeout, chosen,
+                                priority, limit_key, ordinal)
         WHERE NOT (s.chosen AND s.marker = ANY (_retired))
         ORDER BY s.workflow_id COLLATE "C", s.ordinal  -- A fixed order prevents deadlocks.
         ON CONFLICT DO NOTHING
@@ -110,7 +129,7 @@ BEGIN
     END IF;
 
     -- Look the runs up by id, so that a resent batch finds those that it created the first time.
-    RETURN QUERY SELECT 'wake', r.id::text, 'new', r.queue, r.marker
+    RETURN QUERY SELECT 'wake', r.id::text, driftway.start_kind(r.priority, r.limit_key), r.queue, r.marker
     FROM driftway.runs r WHERE r.id = ANY (_ids);
     IF cardinality(_created) < cardinality(_ids) THEN
         PERFORM driftway.await_standbys();

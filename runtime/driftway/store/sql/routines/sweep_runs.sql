@@ -2,8 +2,9 @@
 --
 -- A backlog is the waiting work of one queue, compatibility marker and workflow type or activity. A
 -- sweep first reads the earliest due time of every backlog, which also tells it when to sweep again
--- ('next', in seconds). The backlogs that are due share the worker's capacity evenly, in random
--- order. Oldest first would keep a quiet queue or marker waiting until a busy one had drained.
+-- ('next', in seconds). At each priority, the backlogs that are due share the worker's capacity evenly,
+-- in random order. Oldest first would keep a quiet queue or marker waiting until a busy one had
+-- drained. order.sql has the order within a backlog.
 
 -- The row that tells a worker in how many seconds to sweep again.
 CREATE FUNCTION driftway.next_due(_due_at timestamptz, _now timestamptz) RETURNS driftway.notice
@@ -34,69 +35,80 @@ BEGIN
 END $$;
 
 -- Claim up to _capacity due runs for _claim seconds, skipping those that this build has failed on.
--- The `item` of a run that has not begun is 'new'.
+-- Each 'run' row has 'new' if the run has not begun, then its priority and its limit key.
 CREATE FUNCTION driftway.sweep_runs(
     _queues text[], _markers text[], _types text[], _code text, _capacity integer, _claim float8,
-    _since float8
+    _turns jsonb, _since float8
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
     _snapshot pg_snapshot := pg_current_snapshot();
     _read_before bigint := driftway.entries_read('driftway.runs_open');
     _now timestamptz := driftway.now();
     _from timestamptz := driftway.scan_start(_since);
+    _lookups bigint := cardinality(_queues)::bigint * cardinality(_markers) * cardinality(_types);
+    _heads timestamptz[];
     _oldest timestamptz;
-    _backlog record;
-    _done integer := 0;
+    _next timestamptz;
+    _visit record;
     _share integer;
-    _useful_reads bigint := cardinality(_queues)::bigint * cardinality(_markers) * cardinality(_types);
-    _ids uuid[];
+    _ids text[];
+    _claimed integer := 0;
+    -- The priority at which a backlog had more than its share. Nothing lower may be claimed.
+    _floor integer;
 BEGIN
-    FOR _backlog IN
-        SELECT q, m, t, head.due_at, count(*) FILTER (WHERE head.due_at <= _now) OVER () AS due,
-               min(head.due_at) OVER () AS oldest
-        FROM driftway.run_backlogs(_queues, _markers, _types, _since),
-        LATERAL (SELECT due_at FROM driftway.runs
-                 WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
-                   AND due_at BETWEEN _from AND driftway.scan_end(_since, _now)
-                   AND (_code = ANY (refused)) IS NOT TRUE AND crashes < {{CRASH_THRESHOLD}}
-                 ORDER BY due_at LIMIT 1) head
-        ORDER BY greatest(head.due_at, _now), random()
-    LOOP
-        _oldest := _backlog.oldest;
-        IF _backlog.due_at > _now OR _capacity <= 0 THEN
-            RETURN NEXT driftway.next_due(_backlog.due_at, _now);
-            EXIT;
-        END IF;
-        _share := 1 + (_capacity - 1) / (_backlog.due - _done);
-        -- Runs that have begun go first. The share is rounded at random, as it may be a single run.
-        -- This says `status`, not `closed_at`, so that only the index `runs_begun` fits it.
-        _ids := ARRAY(SELECT id FROM driftway.runs
-                      WHERE queue = _backlog.q AND marker = _backlog.m AND type = _backlog.t
-                        AND (start IS NULL OR generation > 0) AND status = 'running'
-                        AND due_at BETWEEN _backlog.due_at AND _now
-                        AND (_code = ANY (refused)) IS NOT TRUE AND crashes < {{CRASH_THRESHOLD}}
-                      ORDER BY due_at LIMIT floor(_share * {{BEGUN_SHARE}} + random())
-                      FOR NO KEY UPDATE SKIP LOCKED);
-        -- The rest goes to the runs that have waited longest, so that new starts are not starved.
-        _ids := _ids || ARRAY(SELECT id FROM driftway.runs
-                      WHERE queue = _backlog.q AND marker = _backlog.m AND type = _backlog.t
-                        AND closed_at IS NULL AND due_at BETWEEN _backlog.due_at AND _now
-                        AND id <> ALL (_ids)
-                        AND (_code = ANY (refused)) IS NOT TRUE AND crashes < {{CRASH_THRESHOLD}}
-                      ORDER BY due_at LIMIT _share - cardinality(_ids)
-                      FOR NO KEY UPDATE SKIP LOCKED);
-        -- A claim only postpones the due time. It counts as a crash until a commit resets the count.
-        RETURN QUERY UPDATE driftway.runs
-        SET due_at = _now + make_interval(secs => _claim), crashes = crashes + 1
-        WHERE id = ANY (_ids)
-        RETURNING 'run', id::text, CASE WHEN start IS NOT NULL AND generation = 0 THEN 'new' END,
-                  NULL, NULL;
-        _capacity := _capacity - cardinality(_ids);
-        _useful_reads := _useful_reads + cardinality(_ids);
-        _done := _done + 1;
-    END LOOP;
+    -- From here on, these are parallel arrays of the backlogs that are due.
+    SELECT array_agg(q) FILTER (WHERE due_at <= _now), array_agg(m) FILTER (WHERE due_at <= _now),
+           array_agg(t) FILTER (WHERE due_at <= _now), array_agg(due_at) FILTER (WHERE due_at <= _now),
+           min(due_at), min(due_at) FILTER (WHERE due_at > _now)
+    INTO _queues, _markers, _types, _heads, _oldest, _next
+    FROM driftway.run_backlogs(_queues, _markers, _types, _since),
+    LATERAL (SELECT due_at FROM driftway.runs
+             WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
+               AND due_at BETWEEN _from AND driftway.scan_end(_since, _now)
+               AND (_code = ANY (refused)) IS NOT TRUE AND crashes < {{CRASH_THRESHOLD}}
+             ORDER BY due_at LIMIT 1) head;
     RETURN NEXT driftway.scan_report(_snapshot, _now, least(_oldest, _now),
-        driftway.entries_read('driftway.runs_open') - _read_before - _useful_reads);
+        driftway.entries_read('driftway.runs_open') - _read_before - _lookups);
+    IF _heads IS NOT NULL THEN
+        FOR _visit IN
+            SELECT v.* FROM (
+                SELECT array_agg(b) AS backlogs, array_agg(p) AS priorities
+                FROM generate_subscripts(_heads, 1) b,
+                     driftway.waiting_priorities('run', _queues[b], _markers[b], _types[b], _heads[b]) p
+            ) pairs, driftway.sweep_visits(backlogs, priorities, _turns) v
+        LOOP
+            EXIT WHEN _claimed >= _capacity OR _visit.priority < _floor;
+            _share := 1 + (_capacity - _claimed - 1) / _visit.peers;
+            SELECT * INTO _ids, _turns FROM driftway.lock_in_order(
+                ROW('run', _queues[_visit.backlog], _markers[_visit.backlog], _types[_visit.backlog],
+                    _visit.priority, _heads[_visit.backlog], _now - _visit.min_wait, _code),
+                _share, '{}', _turns);
+            CONTINUE WHEN _ids = '{}';
+            -- A claim only postpones the due time. It counts as a crash until a commit resets the count.
+            RETURN QUERY UPDATE driftway.runs
+            SET due_at = _now + make_interval(secs => _claim), crashes = crashes + 1
+            WHERE id = ANY (_ids::uuid[])
+            RETURNING 'run', id::text, CASE WHEN start IS NOT NULL AND generation = 0 THEN 'new' END,
+                      priority::text, limit_key COLLATE "default";
+            _claimed := _claimed + cardinality(_ids);
+            _turns := _turns || _visit.passed_over;
+            IF cardinality(_ids) = _share THEN
+                _floor := _visit.priority;
+            END IF;
+        END LOOP;
+        RETURN NEXT driftway.make_notice('turns', NULL, _turns::text);
+        IF _claimed = 0 THEN
+            -- What is due is held by a limit, and hides the timers behind it.
+            SELECT least(_next, min(due_at)) INTO _next FROM unnest(_queues, _markers, _types) b (q, m, t),
+            LATERAL (SELECT due_at FROM driftway.runs
+                     WHERE queue = q AND marker = m AND type = t AND closed_at IS NULL
+                       AND due_at > _now AND due_at <= _now + interval '{{SWEEP_SECONDS}} seconds'
+                     ORDER BY due_at LIMIT 1) head;
+        END IF;
+    END IF;
+    IF _next IS NOT NULL THEN
+        RETURN NEXT driftway.next_due(_next, _now);
+    END IF;
 END $$;
 
 -- The compatibility markers that have work on these queues, for a worker that serves `*`. It skips

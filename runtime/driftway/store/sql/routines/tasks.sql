@@ -25,13 +25,15 @@ END $$;
 
 -- Read leased tasks. This is apart from lease_tasks so that no lock is held during a large reply.
 CREATE FUNCTION driftway.load_tasks(_keys text[]) RETURNS TABLE (
-    key text, run text, workflow_id text, attempt integer, call text, deadline float8, progress text
+    key text, run text, workflow_id text, attempt integer, call text, deadline float8, progress text,
+    priority smallint, has_run_key boolean
 ) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT t.key, t.run_id::text,
            (SELECT r.workflow_id FROM driftway.runs r WHERE r.id = t.run_id),
-           t.attempt, t.call, driftway.epoch_seconds(t.deadline), t.progress
+           t.attempt, t.call, driftway.epoch_seconds(t.deadline), t.progress, t.priority,
+           t.run_key <> ''
     FROM driftway.tasks t WHERE t.key = ANY (_keys);
 END $$;
 

@@ -22,7 +22,7 @@ CREATE FUNCTION driftway.load_runs(
     start text, block text, refused text[], times float8[], turns text[], inbox text[], now float8,
     crashes integer, weight bigint, cut boolean, continues boolean, last_turn bigint,
     turn_ids bigint[], entry_ids bigint[], sticky_worker text, plain_keys boolean,
-    other_service boolean
+    other_service boolean, priority smallint, limit_key text
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now timestamptz := driftway.now();
@@ -35,16 +35,18 @@ BEGIN
     plain_keys := EXISTS (SELECT FROM driftway.workers k WHERE k.plain_keys);
     FOR id, workflow_id, type, queue, marker, status, generation, seq, base_seq, read, sent,
         fingerprint, parent_id, start, block, refused, inbox, entry_ids, crashes, last_turn,
-        sticky_worker, _id, _after, _seen, _is_forced, other_service IN
+        sticky_worker, _id, _after, _seen, _is_forced, other_service, priority, limit_key IN
     SELECT r.id::text, r.workflow_id, r.type, r.queue, r.marker,
-           -- A delayed run gets no turn before its start time, whatever woke the worker.
-           CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND r.started_at > _now
+           -- A delayed run gets no turn before its start time, whatever woke the worker. Nor does one
+           -- that waits under a limit on open runs.
+           CASE WHEN r.start IS NOT NULL AND r.status = 'running' AND (r.started_at > _now
+                     OR driftway.awaits_admission(r.queue, r.limit_key, true, r.generation, r.admitted))
                 THEN 'delayed' ELSE r.status END,
            r.generation, r.seq, r.base_seq, r.read, r.sent, r.fingerprint, r.parent_workflow_id,
            r.start, r.block, r.refused, unread.bodies, unread.entry_ids, r.crashes, latest.turn_id,
            CASE WHEN latest.sticky AND latest.worker <> _worker AND NOT w.forced AND r.block IS NULL
                 THEN latest.worker::text END,
-           r.id, w.seq, w.turn_id, w.forced, r.other_service IS TRUE
+           r.id, w.seq, w.turn_id, w.forced, r.other_service IS TRUE, r.priority, r.limit_key
     FROM unnest(_ids, _known, _known_turns, _forced, _entries) w (id, seq, turn_id, forced, entries)
     JOIN driftway.runs r ON r.id = ANY (_ids) AND r.id = w.id
     LEFT JOIN LATERAL (
@@ -128,7 +130,9 @@ CREATE FUNCTION driftway.commit_turns(
     -- New tasks.
     _task_runs uuid[], _task_keys text[], _task_generations integer[], _task_steps integer[],
     _task_queues text[], _task_markers text[], _task_names text[], _task_calls text[],
-    _task_deadlines float8[], _task_leases boolean[],
+    _task_deadlines float8[], _task_leases boolean[], _task_are_new boolean[],
+    -- NULL if no task has a priority or its run's limit key.
+    _task_priorities integer[], _task_run_keys text[],
     _extras json
 ) RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
@@ -253,17 +257,22 @@ BEGIN
 
     IF _task_keys <> '{}' THEN
         INSERT INTO driftway.tasks
-            (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at)
+            (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at,
+             is_new, priority, run_key)
         SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name,
                driftway.unstage(t.call, t.key), driftway.not_before(to_timestamp(t.deadline), _now),
                -- A task with a limit key never asks for a lease here.
                CASE WHEN t.leased AND NOT driftway.needs_permit(t.queue, '', _limited)
                     THEN _worker END,
                CASE WHEN driftway.needs_permit(t.queue, '', _limited) THEN _now
-                    WHEN NOT t.leased THEN _soon END
+                    WHEN t.leased THEN NULL
+                    WHEN driftway.is_ranked(t.priority, t.run_key) THEN _now ELSE _soon END,
+               t.is_new, coalesce(t.priority, 0), coalesce(t.run_key, '')
         FROM unnest(_task_runs, _task_keys, _task_generations, _task_steps, _task_queues,
-                    _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases)
-             t (id, key, generation, step, queue, marker, name, call, deadline, leased)
+                    _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases,
+                    _task_are_new, _task_priorities, _task_run_keys)
+             t (id, key, generation, step, queue, marker, name, call, deadline, leased, is_new,
+                priority, run_key)
         WHERE t.id <> ALL (_conflicted);
         -- Read the leases from the rows: the limits may have changed before a commit was resent.
         IF _limited && _task_queues OR _conflicted <> '{}' THEN
