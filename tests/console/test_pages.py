@@ -71,7 +71,7 @@ async def test_an_open_run_shows_what_it_waits_for_and_its_rejected_messages(web
     assert [svg["class"] for svg in page.all("svg", height="28")] == [
         "version instant",
         "activity completed",
-        "timer open",
+        "timeout open",
     ]
 
 
@@ -186,7 +186,7 @@ async def test_overview_versions_and_waves_count_what_is_there(space):
                 await until(lambda: all(t in Page(web.get(address)).text for t in texts), texts)
 
             await shows("/", "No live worker can take Approval", runs[0].id, "4 started")
-            await shows("/versions", "-1 or no marker: 3 runs", "Version 2: 1 run", "fraud-check")
+            await shows("/versions", "Not reached: 3 runs", "Version 2: 1 run", "fraud-check")
             assert "No live worker" in Page(act(web, "promote", marker="new"), 409).text
             act(web, "ramp", marker="new", percent=" 12.5% ", force="on")
             await shows("/rollouts", "12.5% of new runs get new", "87.5%", "(console)")

@@ -2,6 +2,7 @@
 
 import traceback
 from datetime import timedelta
+from types import TracebackType
 from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -39,17 +40,17 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     retryable: bool = True
 
     @property
+    def chain(self) -> "list[Failure]":
+        """This failure, followed by its causes."""
+        return [self, *(self.cause.chain if self.cause else ())]
+
+    @property
     def origin(self) -> "Failure":
         """The innermost of this failure and its causes that has a traceback, or else this one.
 
         For a run that failed because an activity did, this is the activity's own error.
         """
-        found = link = self
-        while link.cause is not None:
-            link = link.cause
-            if link.traceback:
-                found = link
-        return found
+        return next((link for link in reversed(self.chain) if link.traceback), self)
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -223,9 +224,16 @@ def _stored_traceback(error: BaseException) -> str | None:
     return vars(error).get(_STORED_TRACEBACK)
 
 
+def _is_engine_frame(entry: TracebackType) -> bool:
+    return str(entry.tb_frame.f_globals.get("__name__")).startswith("driftway.")
+
+
 def _own_traceback(error: BaseException) -> str:
     """Format the traceback down to the first rebuilt cause, whose `Failure` has its own."""
-    report = link = traceback.TracebackException.from_exception(error, compact=True)
+    first = error.__traceback__
+    while first and first.tb_next and _is_engine_frame(first):  # These only call the user's code.
+        first = first.tb_next
+    report = link = traceback.TracebackException(type(error), error, first, compact=True)
     while error.__cause__ is not None and link.__cause__ is not None:
         if _stored_traceback(error.__cause__) is not None:
             link.__cause__ = None

@@ -48,3 +48,5 @@ class Stack(Struct, frozen=True):
     """Why the run is blocked, or why no worker can replay its history."""
     replayed: bool = True
     """False if `block` stopped the replay, so that the tasks are as they were at that point."""
+    versions: dict[str, int | None] = {}
+    """The run's version of each change in the worker's code, or None if it has not reached it."""

@@ -76,7 +76,9 @@ class TaskStacks:
             stacks.append(TaskStack("The code", "", [self._frame(at) for at in raised]))
         waiting = [task for task in tasks if not task.done()]
         stacks += [self._task_stack(task) for task in waiting[:STACK_TASKS]]
-        return Stack(stacks, len(waiting[STACK_TASKS:]), state.block, state.block is None)
+        answers = state.versions.answers if state.versions else {}
+        versions = {id: answers.get(id) for id in state.definition.change_points}
+        return Stack(stacks, len(waiting[STACK_TASKS:]), state.block, not state.block, versions)
 
     def _task_stack(self, task: asyncio.Task[Any]) -> TaskStack:
         frames = [frame for frame, _ in suspended_frames(task.get_coro())][::-1]

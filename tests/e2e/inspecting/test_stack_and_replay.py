@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from driftway.client import RunBlockedError, RunFailedError
+from driftway.client import RunBlockedError, RunFailedError, UsageError
 from driftway.release import replay_locally
 from tests.e2e.inspecting import stuck
 from tests.space import DW, PATIENCE, Space, until
 
 SOURCE = Path(stuck.__file__).read_text()
+SHORT_LIMIT = "from driftway.worker.workflows.watchdog import WATCHDOG\nWATCHDOG.seconds = 1\n"
 SECOND_STEP = "second = await double(first)"
 
 
@@ -97,13 +98,24 @@ async def test_a_blocked_run_has_a_stack_and_its_fault_recurs_locally(client):
     assert found.stack.tasks[0].frames[0].source == "return second / self.divisor"
 
 
+async def test_a_paused_run_has_a_stack_and_a_local_replay_shows_its_next_turn(client):
+    run = await waiting_ratio(client, "paused")
+    await run.pause()
+    await run.signal("divide", 4)
+    assert (await run.stack()).tasks[0].waiting_for == "a condition"
+    found = replay_locally(await run.export(), stuck)
+    assert [entry.summary for entry in found.next_turn] == ["divide(4)", "3.0"]
+    assert (await run.describe()).status == "running"
+
+
 async def test_a_local_replay_runs_a_side_effect_only_if_allowed(client):
     run = await client.start("Stamped")
     with pytest.raises(RunBlockedError):
         await run.result(PATIENCE)
     assert (await run.stack()).block.error == "ZeroDivisionError"
     export = await run.export()
-    assert "--side-effects" in replay_locally(export, stuck).stack.block.message
+    with pytest.raises(UsageError, match="--side-effects"):
+        replay_locally(export, stuck)
     assert replay_locally(export, stuck, side_effects=True).stack.block.error == "ZeroDivisionError"
 
 
@@ -163,8 +175,7 @@ async def test_pdb_stops_at_a_step_with_no_time_limit_or_guard_and_then_at_the_f
     served, client
 ):
     await blocked_ratio(client, "stepped")
-    shorter = "from driftway.worker.workflows.watchdog import WATCHDOG\nWATCHDOG.seconds = 1\n"
-    app = served.write("impatient", SOURCE + shorter)
+    app = served.write("impatient", SOURCE + SHORT_LIMIT)
     with replay_in_terminal(served, "stepped", app, "--pdb", "--step", "2") as terminal:
         assert f"-> {SECOND_STEP}" in terminal.read()
         assert "'6!'" in terminal.type("p f'{first}!'")
@@ -182,6 +193,18 @@ async def test_pdb_stops_at_a_step_with_no_time_limit_or_guard_and_then_at_the_f
     with replay_in_terminal(served, "stepped", "stuck", "--pdb", "--step", "1") as terminal:
         terminal.read()
         assert "BdbQuit" not in terminal.type("quit")
+        assert terminal.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.long
+async def test_a_breakpoint_in_workflow_code_has_no_time_limit_or_guard(served, client):
+    await waiting_ratio(client, "breakpoint")
+    source = SOURCE.replace(SECOND_STEP, f"breakpoint()\n        {SECOND_STEP}") + SHORT_LIMIT
+    with replay_in_terminal(served, "breakpoint", served.write("stopping", source)) as terminal:
+        assert "(Pdb)" in terminal.read()
+        assert "None" in terminal.type("p __import__('time').sleep(1.5)")
+        assert "Workflows that" in terminal.type("p open('stuck.py').readline()")
+        assert "handle waits for a condition" in terminal.type("continue")
         assert terminal.process.wait(PATIENCE) == 0
 
 

@@ -156,6 +156,7 @@ class RunSelection(Input, frozen=True):
     id_prefix: Name | None = None
     change: Name | None = None
     version: Annotated[int, Meta(ge=-1, le=_INT32)] | None = None
+    reached: Literal["yes", "no", "unknown"] | None = None
     attribute: Annotated[tuple[str, ...], Meta(description="Such as `amount>=100`.")] = ()
     open: bool = False
     fingerprint: Name | None = None

@@ -32,6 +32,9 @@ def _options(
         int | None,
         Option(metavar="N", help="With --change: the version, or -1 if none is recorded."),
     ] = None,
+    reached: Annotated[
+        str | None, Option(metavar="ANSWER", help="With --change: yes, no or unknown.")
+    ] = None,
     attribute: Annotated[
         list[str] | None,
         Option(metavar="NAME=VALUE", help="A search attribute; also <, <=, > or >=. Repeatable."),

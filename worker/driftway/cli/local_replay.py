@@ -117,7 +117,11 @@ def run_command(
             else:
                 no_frame = True
 
-    found = replay_locally(run, app, side_effects=side_effects, before=before, after=after)
+    try:
+        found = replay_locally(run, app, side_effects=side_effects, before=before, after=after)
+    finally:
+        if debugger is not None:
+            debugger.detach()
     if no_frame and debugger is None:
         if steps and found.stack.block:
             terminal.note("The code had returned by then. Replaying again, up to its last step.")

@@ -8,7 +8,13 @@ import msgspec
 
 from driftway.cli.output import table
 from driftway.client import Description, RunSummary
-from driftway.client.views import LoggedAction, MessageView, PendingActivity, TimelineEntry
+from driftway.client.views import (
+    LoggedAction,
+    MessageView,
+    PendingActivity,
+    TimelineEntry,
+    latest_generation_first,
+)
 from driftway.model.failures import Failure
 from driftway.model.stacks import Stack
 from driftway.model.stream_items import StreamItem
@@ -40,11 +46,15 @@ def item_line(item: StreamItem[msgspec.Raw]) -> str:
 
 
 def run_table(runs: Sequence[RunSummary]) -> list[str]:
+    runs = latest_generation_first(runs)
     head = ("ID", "TYPE", "STATUS", "QUEUE", "COMPATIBILITY", "STARTED (UTC)")
     rows = [
         (run.id, run.type, run.status, run.queue, run.compatibility or "-", _time(run.started_at))
         for run in runs
     ]
+    if any(run.generation or run.status == "continued" for run in runs):
+        numbered = [(*row, str(run.generation)) for row, run in zip(rows, runs, strict=True)]
+        return table([(*head, "GENERATION"), *numbered])
     return table([head, *rows])
 
 

@@ -1,11 +1,12 @@
 """`client.admin`: the operator's calls, on which `dw` and the console are built."""
 
+from contextlib import suppress
 from typing import Unpack
 from uuid import UUID
 
 from driftway.client.choices import check_policy
 from driftway.client.connector import Connector
-from driftway.client.errors import not_found
+from driftway.client.errors import RunNotFoundError, not_found
 from driftway.client.filters import Filters, cursor_of, filter_of
 from driftway.client.run import Run
 from driftway.client.snapshot import RunSnapshot
@@ -141,6 +142,16 @@ class Admin:
         by, before = filter_of(**filters), cursor_of(before)
         found = await lists.search(await self._connector.database(), by, before, limit, seconds)
         return RunPage([summary_of(row) for row in found.runs], found.resume_at)
+
+    async def find(self, text: str, *, limit: int = 100) -> RunPage:
+        """List the runs that had this workflow id, latest first, or the one with this run id."""
+        found = await self.search(within=0, limit=limit, id=text)
+        if not found.runs:
+            with suppress(UsageError, RunNotFoundError):  # The text need not be a run id.
+                database = await self._connector.database()
+                if last := await run_rows.find(database, "", _parse_run_id(text)[0]):
+                    return RunPage([(await self.snapshot(last.workflow_id, text)).summary], None)
+        return found
 
     async def snapshot(self, id: str, run_id: str | None = None) -> RunSnapshot:
         """Find the latest run with this workflow id, or the one with `run_id`, to read in pages."""

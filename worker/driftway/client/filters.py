@@ -16,6 +16,7 @@ from driftway.store.reads.lists import RunFilter
 
 NONE: Final = "-"
 """As a filter, no compatibility marker or no fingerprint. `dw` shows those in the same way."""
+REACHED: Final = ("yes", "no", "unknown")
 ACTIVITY_STATES: Final = get_args(ActivityState)
 
 
@@ -36,6 +37,9 @@ class Filters(TypedDict, total=False):
     version: int | None
     """With `change`, the version to match. -1 matches the runs with no version marker, of the
     workflows that have had the change."""
+    reached: str | None
+    """With `change`: `yes` if the run has recorded a version, `no` if its code has the change and
+    it has not, and `unknown` if it began on code without the change and has recorded none."""
     attributes: Mapping[str, Given] | None
     """Search attributes. A name may end in a comparison: `{"tenant": "acme", "amount>=": 100}`."""
     open: bool
@@ -97,6 +101,12 @@ def filter_of(**given: Unpack[Filters]) -> RunFilter:
         raise UsageError(f"There is no status {status!r}. Use one of: {', '.join(STATUSES)}.")
     if version is not None and change is None:
         raise UsageError("A version belongs to a change. Give the change id too.")
+    if (reached := given.get("reached")) is not None:
+        reached = check_name(reached, "filter reached").lower()
+        if reached not in REACHED or change is None:
+            raise UsageError(
+                f"The filter reached needs a change id, and one of: {', '.join(REACHED)}."
+            )
     activity, activity_queue = given.get("activity"), given.get("activity_queue")
     after = given.get("started_after")
     if after is not None and not (isinstance(after, datetime) and after.tzinfo):
@@ -111,6 +121,7 @@ def filter_of(**given: Unpack[Filters]) -> RunFilter:
         id_prefix=None if prefix is None else check_name(prefix, "id prefix"),
         change_id=None if change is None else check_name(change, "change id"),
         version=version,
+        reached=reached,
         attributes=() if attributes is None else conditions_of(attributes),
         open=_flag(given, "open"),
         fingerprint=_or_none(given.get("fingerprint"), _check_fingerprint),

@@ -1,5 +1,6 @@
 """Several bounded reads of one run, as a page of a user interface needs them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from driftway.client.describe import describe
@@ -15,7 +16,9 @@ from driftway.client.history_pages import (
 from driftway.client.run import Run
 from driftway.client.views import Description, RunSummary, check_limit, summary_of
 from driftway.model.contracts import Contract
+from driftway.model.errors import UsageError
 from driftway.model.ids import run_id_of
+from driftway.model.status import Status
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.writes import workers
@@ -93,8 +96,21 @@ class RunSnapshot:
         page = await read_events(self._reader, start, limit, backwards=backwards, type=type)
         return await with_step_starts(self._reader, page) if step_starts else page
 
-    async def children(self, *, limit: int = 100) -> list[RunSummary]:
-        """List the run's children, the open ones first."""
+    async def child_counts(self) -> dict[Status, int]:
+        """Count the run's children by status, the rarest status first."""
+        return await run_rows.child_counts(self._reader.database, self._reader.run)
+
+    async def children(
+        self, *, limit: int = 100, offset: int = 0, ids: Sequence[str] | None = None
+    ) -> list[RunSummary]:
+        """List the run's children, or those with these workflow ids.
+
+        Those that have failed or are blocked come first, and those that have completed last.
+        """
+        if not 0 <= offset < 2**63:
+            raise UsageError(f"The offset is {offset}. Give a number of runs, 0 or more.")
         limit = check_limit(limit, "runs")
-        rows = await run_rows.children(self._reader.database, self._reader.run, limit)
+        rows = await run_rows.children_by_attention(
+            self._reader.database, self._reader.run, limit, offset, ids
+        )
         return [summary_of(row) for row in rows]

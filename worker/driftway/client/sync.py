@@ -346,6 +346,7 @@ class SyncRunSnapshot:
     describe = _blocking(RunSnapshot.describe)
     history_page = _blocking(RunSnapshot.history_page)
     contract = _blocking(RunSnapshot.contract)
+    child_counts = _blocking(RunSnapshot.child_counts)
     children = _blocking(RunSnapshot.children)
 
 
@@ -372,6 +373,7 @@ class SyncAdmin:
     traffic = _blocking(Admin.traffic)
     open_run_counts = _blocking(Admin.open_run_counts)
     closed_since_rollout = _blocking(Admin.closed_since_rollout)
+    find = _blocking(Admin.find)
     search = _blocking(Admin.search)
 
 

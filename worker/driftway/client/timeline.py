@@ -1,8 +1,10 @@
 """Summarize each event of a history in one line."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import assert_never
 
+import msgspec
 from msgspec import Raw
 
 from driftway.client.views import HistoryEvent, TimelineEntry
@@ -13,6 +15,7 @@ from driftway.model.payloads.signatures import NO_KEYWORDS
 from driftway.model.status import explain
 
 _SHOWN_BYTES = 120
+_SHOWN_KEYWORDS = 5
 _TIMER_PREFIXES = {"timer": "", "timeout": "a timeout of ", "condition": "a condition, for up to "}
 
 
@@ -24,11 +27,20 @@ def _undo(event: e.ActivityScheduled | e.ChildStarted) -> str:
     return "undo: " if event.undo else ""
 
 
+def _decode_keywords(data: Raw) -> dict[str, Raw]:
+    try:
+        return msgspec.json.decode(data, type=dict[str, Raw])
+    except msgspec.ValidationError:  # It is a placeholder for a value that is sealed or in a blob.
+        return {"**keywords": data}
+
+
 def _call(name: str, args: Raw, keywords: Raw = NO_KEYWORDS) -> str:
     args = without_notes(args)
     text = _brief(args)[1:]
     parts = [text if len(args) > _SHOWN_BYTES else text[:-1]]
-    parts += [f"**{_brief(keywords)}"] if keywords else []
+    named = _decode_keywords(without_notes(keywords)) if keywords else {}
+    parts += [f"{key}={_brief(value)}" for key, value in islice(named.items(), _SHOWN_KEYWORDS)]
+    parts += ["..."] if len(named) > _SHOWN_KEYWORDS else []
     return f"{name}({', '.join(filter(None, parts))})"
 
 

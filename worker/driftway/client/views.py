@@ -1,5 +1,6 @@
 """The records that `list`, `describe` and `history` return, all encodable by `msgspec.json`."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -230,6 +231,14 @@ def _plain_payloads(value: Any) -> Any:
         case list() | tuple():
             return type(value)(map(_plain_payloads, value))
     return value
+
+
+def latest_generation_first(runs: Sequence[RunSummary]) -> list[RunSummary]:
+    """Reorder a page for display. A chain's latest run has its oldest key, so it comes last."""
+    chains: dict[str, list[RunSummary]] = {}
+    for run in sorted(runs, key=lambda run: run.generation):
+        chains.setdefault(run.run_id.partition(".")[0], []).append(run)
+    return [chains[run.run_id.partition(".")[0]].pop() for run in runs]
 
 
 def check_limit(limit: int, items: str) -> int:

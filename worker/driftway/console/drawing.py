@@ -1,7 +1,7 @@
 """Lay out a run's timeline and the overview's chart, in percent of their boxes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from msgspec import Struct
@@ -13,6 +13,12 @@ from driftway.model import events as e
 from driftway.model.status import OPEN, status_after
 
 _MIN_BAR_WIDTH = 0.6
+_TIMEOUT_STATES = {
+    # A timeout that fires is the bad outcome, and one that is cancelled was not needed.
+    (kind, timer): shown
+    for kind in ("wait", "timeout")
+    for timer, shown in (("completed", "timed_out"), ("cancelled", "ended"))
+}
 
 
 class Bar(Struct):
@@ -40,12 +46,16 @@ class Timeline(Struct, frozen=True):
 
 def _bar(item: HistoryEvent, position: EventPosition) -> Bar | None:
     match item.event:
-        case e.ActivityScheduled(name=name):
-            return Bar("activity", name, item.at, position)
-        case e.ChildStarted(workflow_id=id):
-            return Bar("child", id, item.at, position)
+        case e.ActivityScheduled(name=name, undo=undo):
+            return Bar("undo" if undo else "activity", name, item.at, position)
+        case e.ChildStarted(workflow_id=id, undo=undo):
+            return Bar("undo" if undo else "child", id, item.at, position)
         case e.SignalSent() | e.CancelSent() as sent:
             return Bar("send", f"{sent.name} to {sent.workflow_id}", item.at, position)
+        case e.TimerStarted(seconds=seconds, purpose="condition"):
+            return Bar("wait", f"a condition, up to {duration(seconds)}", item.at, position)
+        case e.TimerStarted(seconds=seconds, purpose="timeout"):
+            return Bar("timeout", duration(seconds), item.at, position)
         case e.TimerStarted(seconds=seconds):
             return Bar("timer", duration(seconds), item.at, position)
         case e.SignalReceived(name=name):
@@ -72,8 +82,21 @@ def _final_state(event: e.Event) -> str | None:
     return None
 
 
-def timeline_of(page: HistoryPage, run: Description) -> Timeline | None:
-    """Lay out the steps and messages on a page of history. Return None if there are none."""
+def unfinished_children(page: HistoryPage) -> dict[int, str]:
+    """Return the workflow ids, by step, of the page's children whose outcome is not on it."""
+    events = [item.event for item in (*page.step_starts.values(), *(p.item for p in page.events))]
+    closed = {event.step for event in events if isinstance(event, e.ChildClosed)}
+    started = (event for event in events if isinstance(event, e.ChildStarted))
+    return {event.step: event.workflow_id for event in started if event.step not in closed}
+
+
+def timeline_of(
+    page: HistoryPage, run: Description, child_statuses: Mapping[int, str]
+) -> Timeline | None:
+    """Lay out the steps and messages on a page of history. Return None if there are none.
+
+    `child_statuses` has, by step, the status of the children whose outcome the run never read.
+    """
     bars: list[Bar] = []
     steps: dict[int, Bar] = {}
     earlier = page.step_starts
@@ -86,6 +109,7 @@ def timeline_of(page: HistoryPage, run: Description) -> Timeline | None:
             if isinstance(start.event, StepStart):
                 steps[step] = bar
         if (state := _final_state(item.event)) and (bar := steps.get(step)):
+            state = _TIMEOUT_STATES.get((bar.kind, state), state)
             bar.ended, bar.state, bar.attempts = item.at, state, getattr(item.event, "attempt", 1)
     if not bars:
         return None
@@ -97,8 +121,9 @@ def timeline_of(page: HistoryPage, run: Description) -> Timeline | None:
     if page.later is None and run.status in OPEN and still_open:
         ended = max(ended, datetime.now(UTC))
     else:
-        for bar in still_open:
-            bar.state = "abandoned" if page.later is None else "continues"
+        for step, bar in steps.items():
+            if bar.state == "open":
+                bar.state = "continues" if page.later else child_statuses.get(step, "unfinished")
     span = max((ended - began).total_seconds(), 0.004)
     for bar in bars:
         bar.left = min(100 * (bar.began - began).total_seconds() / span, 100 - _MIN_BAR_WIDTH)

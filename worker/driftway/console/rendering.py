@@ -19,6 +19,7 @@ STATIC = Path(__file__).with_name("static")
 _ONE_LINE_BYTES = 60
 _INDENTED_BYTES = 64_000
 _SHOWN_CHARACTERS = 3000
+_CUT = "\n... cut from "
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
@@ -61,7 +62,7 @@ def payload(value: object, *, whole: bool = False) -> str:
         text = str(data if whole else data[:_INDENTED_BYTES], "utf-8", "ignore")
     if whole or len(text) <= _SHOWN_CHARACTERS:
         return text
-    return f"{text[:_SHOWN_CHARACTERS]}\n... cut from {len(data):,} bytes"
+    return f"{text[:_SHOWN_CHARACTERS]}{_CUT}{len(data):,} bytes"
 
 
 def plural(count: int, one: str, many: str = "") -> str:
@@ -85,6 +86,7 @@ def templates() -> Environment:
         stamp=stamp,
         local_stamp=local_stamp,
         payload=payload,
+        is_cut=lambda text: _CUT in text,
         plural=plural,
         number="{:,}".format,
     )

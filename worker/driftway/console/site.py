@@ -11,6 +11,7 @@ from driftway.client import Client, WorkerStatus
 from driftway.console.access import Access
 from driftway.console.cached_counts import PAUSE_FACTOR, CachedCount, CountResult
 from driftway.console.live import REFRESHING, LivePages
+from driftway.console.recent_stacks import RecentStacks
 from driftway.console.rendering import render
 from driftway.console.visitor import VISITOR
 from driftway.model.config.settings import Settings
@@ -53,6 +54,7 @@ class Site:
         self.client = Client(**settings.keywords(), compatibility=settings.compatibility)
         # A second client has its own connections, so slow counts never delay a page.
         self._counting_client = Client(**settings.keywords(), compatibility=settings.compatibility)
+        self.stacks = RecentStacks()
         self.stopping = False
         """Set from any thread. The server waits for open responses, so live ones must end."""
         self._one_count_at_a_time = asyncio.Lock()
@@ -101,5 +103,6 @@ class Site:
     async def close(self) -> None:
         for count in (*self._counts.values(), self._redis):
             await count.close()
+        await self.stacks.close()
         await self._counting_client.close()
         await self.client.close()

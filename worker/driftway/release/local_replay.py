@@ -34,14 +34,14 @@ class LocalReplay(Struct, frozen=True, kw_only=True):
     """The error with which the code fails the run."""
 
 
-class SideEffectNotRunError(UsageError):
+class _SideEffectNotRunError(UsageError):
     """The next turn called `side_effect`, and the caller has not allowed that."""
 
 
 def _refuse_side_effect(*_: object) -> NoReturn:
-    raise SideEffectNotRunError(
-        "The next turn calls side_effect(), whose function would run on this machine. "
-        "Allow that with --side-effects, or side_effects=True."
+    raise _SideEffectNotRunError(
+        "The history replays, but the next turn calls side_effect(), whose function would run on "
+        "this machine. Allow that with --side-effects, or side_effects=True."
     )
 
 
@@ -55,8 +55,9 @@ def replay_locally(
     """Replay a run, and then take its next turn in memory. No activity runs, and nothing is stored.
 
     A bug blocks a run in a turn that is never committed, so history alone would not show it. That
-    turn calls `side_effect` functions only with `side_effects=True`. A debugger uses `before` and
-    `after`, which are called around the replay, while the code's frames still exist.
+    turn calls `side_effect` functions only with `side_effects=True`, and otherwise this raises
+    `UsageError`. A debugger uses `before` and `after`, which are called around the replay, while
+    the code's frames still exist.
 
     ```python
     found = replay_locally(await client.run("order-7").export(), orders)
@@ -81,6 +82,8 @@ def replay_locally(
             before(execution)
             with WATCHDOG:
                 found = _replay(run, execution, cancel_first)
+            if isinstance(execution.error, _SideEffectNotRunError):
+                raise UsageError(str(execution.error))
             after(execution, found)
             return found
         finally:

@@ -30,6 +30,7 @@ _SCAN_BATCH_END = """
 SELECT id::text
 FROM (SELECT id FROM driftway.runs WHERE id < $1 ORDER BY id DESC OFFSET $2 LIMIT 1) r
 """
+_CURSOR_CLOSED_AT = "(SELECT coalesce(closed_at, 'infinity') FROM driftway.runs WHERE id = ${})"
 _CONDITIONS = {
     "status": "status = ${0}",
     "type": "type = ${0}",
@@ -74,6 +75,17 @@ _IMPLIED = {"running": "closed_at IS NULL", "blocked": "block IS NOT NULL"}
 _TYPE_HAS_CHANGE = """(versions ? ${0} OR type = ANY (ARRAY(
     SELECT d.type FROM driftway.definitions d WHERE d.change_points::jsonb ? ${0})))"""
 
+# A run whose own code has the change records a version there. One that began on other code may
+# have passed that place before the change was made, which only a replay can show.
+_UNRECORDED = f"NOT coalesce(versions ? ${{0}}, false) AND {_TYPE_HAS_CHANGE} IS TRUE"
+_BEGAN_WITH_CHANGE = """(fingerprint IS NULL OR fingerprint = ANY (ARRAY(
+    SELECT d.fingerprint FROM driftway.definitions d WHERE d.change_points::jsonb ? ${0})))"""
+_REACHED = {
+    "yes": "versions ? ${0}",
+    "no": f"{_UNRECORDED} AND {_BEGAN_WITH_CHANGE}",
+    "unknown": f"{_UNRECORDED} AND NOT {_BEGAN_WITH_CHANGE}",
+}
+
 
 class RunFilter(Struct, frozen=True, kw_only=True):
     status: str | None = None
@@ -85,6 +97,7 @@ class RunFilter(Struct, frozen=True, kw_only=True):
     id_prefix: str | None = None
     change_id: str | None = None
     version: int | None = None
+    reached: str | None = None
     attributes: tuple[AttributeCondition, ...] = ()
     open: bool = False
     fingerprint: str | None = None
@@ -139,7 +152,7 @@ class _QueryBuilder:
 
     def candidates(self, by: RunFilter) -> str | None:
         """Return an indexed subquery for up to `MAX_CANDIDATES + 1` runs, if an index applies."""
-        if where := self.matching(by, "workflow_id", "id_prefix"):
+        if where := self.matching(by, "id_prefix"):
             order = "workflow_id"
         elif by.paused:
             where, order = [_IMPLIED["running"], "driftway.is_paused(queue)"], "queue, marker, type"
@@ -158,7 +171,7 @@ class _QueryBuilder:
 
     def candidate_ids(self, by: RunFilter) -> str | None:
         """Return an indexed subquery for run ids, with repeats, if the filter concerns tasks."""
-        if by.workflow_id or not (by.by_activity or by.by_waiting_work):
+        if not (by.by_activity or by.by_waiting_work):
             return None
         task, run = self.matching(by, "marker"), None
         if by.by_waiting_work:
@@ -212,15 +225,20 @@ class _QueryBuilder:
         ]
         if by.open:
             where.append("closed_at IS NULL")
+        # Continue-as-new keeps the row and archives a copy, so a chain's latest run has its oldest
+        # key. The runs of one workflow id never overlap, so their closing times order them.
+        key, at_cursor = ("closed_at", _CURSOR_CLOSED_AT) if by.workflow_id else ("r.id", "${}")
         if before is not None:
-            where.append(self.bind("r.id < ${}", before))
+            where.append(self.bind(f"{key} < {at_cursor}", before))
+        if by.reached is not None:
+            where.append(self.bind(_REACHED[by.reached], by.change_id))
         if by.change_id is not None and by.version is not None:
             on_branch = "coalesce((versions ->> ${}::text)::numeric, -1) = ${}"
             where.append(self.bind(on_branch, by.change_id, by.version))
             where.append(self.bind(_TYPE_HAS_CHANGE, by.change_id))
-        elif by.change_id is not None:
+        elif by.change_id is not None and by.reached is None:
             where.append(self.bind("versions ? ${}", by.change_id))
-        order = self.bind("ORDER BY r.id DESC LIMIT ${}", limit)
+        order = self.bind(f"ORDER BY {key} DESC LIMIT ${{}}", limit)
         text = f"{COLUMNS} FROM {source} r WHERE {' AND '.join(where)} {order}"
         return [RunRow(*row) for row in await database.fetch(text, *self.args)]
 
@@ -236,6 +254,9 @@ async def search(
     database: Database, by: RunFilter, before: str | None, limit: int, seconds: float
 ) -> SearchResult:
     """Return as much of a page as can be found in about `seconds`, and where to continue."""
+    if by.workflow_id:
+        found = await _QueryBuilder().runs(database, "driftway.runs", by, before, limit + 1)
+        return SearchResult(found[:limit], found[limit - 1].key if found[limit:] else None)
     deadline = time.monotonic() + seconds
     runs: list[RunRow] = []
     resume_at: str | None = before or _LAST_KEY

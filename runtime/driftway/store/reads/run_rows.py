@@ -134,6 +134,16 @@ _CHILDREN = f"""
                 ORDER BY closed_at IS NOT NULL, parent_step LIMIT $3) r
 ORDER BY closed_at IS NOT NULL, parent_step
 """
+_OF_PARENT = "FROM driftway.runs WHERE parent = $1 AND parent_generation = $2 AND chain IS NULL"
+_BY_ATTENTION = """array_position(
+    ARRAY['failed', 'timed_out', 'blocked', 'terminated', 'running', 'cancelled'], status::text),
+    parent_step"""
+_CHILDREN_BY_ATTENTION = f"""
+{COLUMNS} FROM (SELECT * {_OF_PARENT} AND ($5::text[] IS NULL OR workflow_id = ANY ($5))
+                ORDER BY {_BY_ATTENTION} LIMIT $3 OFFSET $4) r
+ORDER BY {_BY_ATTENTION}
+"""
+_CHILD_COUNTS = f"SELECT status, count(*) {_OF_PARENT} GROUP BY status ORDER BY 2, 1"
 _BODIES = "SELECT start, outcome, block FROM driftway.runs WHERE id = $1"
 _STATUSES = "SELECT * FROM driftway.poll_results($1, $2)"
 _UPDATE = """
@@ -238,6 +248,21 @@ async def children(database: Database, run: RunRow, limit: int) -> list[RunRow]:
     """Return the run's children, the open ones first."""
     rows = await database.fetch(_CHILDREN, run.chain, run.generation, limit)
     return [RunRow(*row) for row in rows]
+
+
+async def children_by_attention(
+    database: Database, run: RunRow, limit: int, offset: int, ids: Sequence[str] | None
+) -> list[RunRow]:
+    """Return each child's last generation: first those in trouble, and last the completed ones."""
+    rows = await database.fetch(
+        _CHILDREN_BY_ATTENTION, run.chain, run.generation, limit, offset, ids
+    )
+    return [RunRow(*row) for row in rows]
+
+
+async def child_counts(database: Database, run: RunRow) -> dict[Status, int]:
+    rows = await database.fetch(_CHILD_COUNTS, run.chain, run.generation)
+    return {row[0]: row[1] for row in rows}
 
 
 async def unread(database: Database, run: RunRow, limit: int | None) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Final
 from driftway.console.pages import (
     actions,
     batches,
+    calls,
     overview,
     rollouts,
     run,
@@ -28,6 +29,8 @@ PAGES: Final = (
     Page("/schedule", schedules.show_one),
     Page("/actions/batch/{name}", batches.show, methods=("GET", "POST")),
     Page("/stream", run.show_stream),
+    Page("/actions/call/{kind}", calls.show, methods=("GET", "POST")),
+    Page("/payload", run.show_payload),
     Page("/event", run.show_event),
     Page("/actions/{name}", actions.show, methods=("GET", "POST")),
 )

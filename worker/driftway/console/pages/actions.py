@@ -1,7 +1,7 @@
 """Show an action's confirmation form, and perform the action when the form is posted."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -64,9 +64,12 @@ def nonce_of(request: Request, values: forms.Values) -> str:
 
 
 def request_id_of(action: Action, values: forms.Values) -> str | None:
+    return submission_id([field.name for field in action.fields if field.name != "reason"], values)
+
+
+def submission_id(fields: Iterable[str], values: forms.Values) -> str | None:
     """Derive an id from the form, so that submitting it twice unchanged acts once."""
-    fields = [values.get(field.name) for field in action.fields if field.name != "reason"]
-    submitted = repr([values.get("nonce"), fields])
+    submitted = repr([values.get("nonce"), [values.get(name) for name in fields]])
     return hashlib.sha256(submitted.encode()).hexdigest()[:32] if values.get("nonce") else None
 
 

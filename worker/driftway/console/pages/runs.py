@@ -8,7 +8,8 @@ from starlette.responses import Response
 
 from driftway.client import RunPage
 from driftway.client.attribute_filters import parse_attribute_filter
-from driftway.client.filters import ACTIVITY_STATES
+from driftway.client.filters import ACTIVITY_STATES, REACHED
+from driftway.client.views import latest_generation_first
 from driftway.console import forms
 from driftway.console.site import Site
 from driftway.model.errors import UsageError
@@ -16,6 +17,7 @@ from driftway.model.status import STATUSES
 
 PAGE_SIZE: Final = 50
 SEARCH_SECONDS: Final = 0.06
+_EXACT_SHOWN = 5
 
 
 class FilterField(NamedTuple):
@@ -41,6 +43,8 @@ FILTERS: Final = (
         "attributes", "Attributes", lambda *field: parse_attribute_filter(forms.listed(*field))
     ),
     FilterField("paused", "Only paused", forms.flag, ("yes",), rare=True),
+    FilterField("id", "Exact id", rare=True),
+    FilterField("reached", "Reached the change", choices=REACHED, rare=True),
     FilterField("fingerprint", "Fingerprint", rare=True),
     FilterField("started_after", "Started after", forms.moment, rare=True),
     FilterField("activity", "Unfinished activity", rare=True),
@@ -64,12 +68,19 @@ def filter_texts_in(query: forms.Values) -> dict[str, str]:
 async def show(site: Site, request: Request) -> Response:
     query = request.query_params
     found, before, problem = RunPage([], None), forms.text(query, "before"), None
+    exact = RunPage([], None)
     try:
         found = await site.client.admin.search(
             limit=PAGE_SIZE, before=before, within=SEARCH_SECONDS, **filters_in(query)
         )
+        given = {name: text for name, text in filter_texts_in(query).items() if text}
+        if given.keys() == {"id_prefix"} and not before:
+            exact = await site.client.admin.find(given["id_prefix"], limit=_EXACT_SHOWN)
     except UsageError as error:
         problem = str(error)
+    runs = latest_generation_first(found.runs)
+    if not found.next and runs[:_EXACT_SHOWN] == exact.runs:
+        exact = RunPage([], None)  # The list begins with them anyway.
     live = await site.live_workers()
     return site.render(
         "runs.html",
@@ -85,7 +96,8 @@ async def show(site: Site, request: Request) -> Response:
                 {worker.compatibility for worker in live if worker.compatibility}
             ),
         },
-        runs=found.runs,
+        exact=exact,
+        runs=runs,
         before=before,
         next_cursor=found.next,
         page_size=PAGE_SIZE,
