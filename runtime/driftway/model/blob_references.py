@@ -43,6 +43,8 @@ class Value(Struct, frozen=True):
     data: bytes
     depth: int = 0
     base: str | None = None
+    encoder: str = ""
+    """The `PayloadEnvelope.encoder` that stored it."""
 
 
 def mentions(data: bytes | memoryview) -> set[str]:

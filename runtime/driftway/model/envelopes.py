@@ -66,7 +66,8 @@ class PayloadCodec(Protocol):
     """Encodes payloads before they are stored and decodes them after, quickly and with no I/O.
 
     `decode` must raise on bytes that it cannot read. A codec may also have an `identity`: a string
-    that differs whenever two instances can read different data, such as the ids of its keys.
+    that differs whenever two instances can read different data, such as the ids of its keys. If it
+    has several keys, its `encoding_identity` names the one that encodes.
 
     ```python
     class Compressed:
@@ -118,10 +119,15 @@ def redact(value: Any, field: str = "") -> Any:
 class PayloadEnvelope:
     """Converts between events and stored text. With no codec, the text is plain JSON."""
 
-    __slots__ = ("codec", "write")
+    __slots__ = ("codec", "encoder", "write")
 
     def __init__(self, codec: PayloadCodec | None = None) -> None:
         self.codec = codec
+        self.encoder = ""
+        """A short digest of the codec and the key that encode here. Empty if there is no codec."""
+        if codec is not None:
+            name = getattr(codec, "encoding_identity", None) or _identity(codec)
+            self.encoder = hashlib.sha256(f"{name}".encode()).hexdigest()[:8]
         self.write: Callable[[Any], str] = _plain if codec is None else self._wrap
         """Return the text to store for an event, a list of them, a start or a block.
 
@@ -134,8 +140,7 @@ class PayloadEnvelope:
         """Mix the codec into a source digest, so that workers with other keys get to try a run."""
         if (codec := self.codec) is None:
             return code
-        identity = getattr(codec, "identity", type(codec).__qualname__)
-        return hashlib.sha256(f"{code} {identity}".encode()).hexdigest()[: len(code)]
+        return hashlib.sha256(f"{code} {_identity(codec)}".encode()).hexdigest()[: len(code)]
 
     def write_with_blobs(self, value: object, blob_of: Callable[[Raw], str | None]) -> str:
         """Like `write`, with a placeholder for each payload that `blob_of` has a blob's id for."""
@@ -251,6 +256,10 @@ class PayloadEnvelope:
                 f"Cannot decode a payload with this codec: {one_line(error)}. "
                 "Give this process the codec and the key that encoded it."
             ) from error
+
+
+def _identity(codec: PayloadCodec) -> object:
+    return getattr(codec, "identity", type(codec).__qualname__)
 
 
 def _plain(value: object, sizes: Mapping[str, int] = {}) -> str:

@@ -9,12 +9,16 @@ from driftway.workflow import (
     activity,
     child,
     continue_as_new,
+    current_activity,
     info,
     query,
     signal,
+    signal_run,
     update,
     wait_condition,
 )
+
+TOKENS = []
 
 
 def noise(size, seed=0):
@@ -44,6 +48,12 @@ class Relay(Workflow):
         if again:
             continue_as_new(await reverse_far(text=text), False)
         return await reverse(await child(Mirror, text))
+
+
+class Again(Workflow):
+    async def handle(self, text: str, rounds: int) -> None:
+        if rounds:
+            continue_as_new(text, rounds - 1)
 
 
 class Folder(Workflow):
@@ -113,3 +123,14 @@ class UntilLong(Workflow):
     @query
     def count(self) -> int:
         return self.calls
+
+
+@activity(queue="far")
+async def outsource() -> str:
+    TOKENS.append(current_activity().token())
+    current_activity().complete_later()
+
+
+class Courier(Workflow):
+    async def handle(self, folder: str) -> None:
+        await signal_run(folder, Folder.put, await outsource())

@@ -5,12 +5,18 @@ import zlib
 
 import asyncpg
 import pytest
+from msgspec import Raw
 
 from driftway.client import BlobError, RunBlockedError, SealedError
+from driftway.model.events import Start
+from driftway.model.ids import new_id
 from driftway.model.limits import MIB, PAYLOAD_BYTES
+from driftway.store.blobs import writing
+from driftway.store.writes import runs
 from tests.e2e.blobs import documents
-from tests.e2e.blobs.documents import Chat, Folder, Mirror, Relay, UntilLong, noise
-from tests.e2e.plugins.keys import OLD
+from tests.e2e.blobs.documents import Again, Chat, Courier, Folder, Mirror, Relay, UntilLong, noise
+from tests.e2e.plugins.keys import BOTH, NEW, OLD
+from tests.space import until
 
 LARGE = noise(2 * MIB + 1)
 TABLES = ("blobs", "blob_references")
@@ -32,6 +38,7 @@ def worker(space, **options):
     return space.worker(documents, queues=["default", "far"], **options)
 
 
+@pytest.mark.long
 async def test_a_large_value_passes_through_every_kind_of_step(space, client, cache):
     text = noise(5 * MIB)
     async with (
@@ -48,6 +55,7 @@ async def test_a_large_value_passes_through_every_kind_of_step(space, client, ca
     assert await counts(space) == [0, 0]
 
 
+@pytest.mark.long
 async def test_messages_are_encrypted_and_their_ids_reveal_nothing(space):
     other = LARGE[::-1]
     async with space.client(payload_codec=OLD) as client, worker(space, payload_codec=OLD):
@@ -81,6 +89,7 @@ async def test_a_shared_blob_goes_with_its_last_run(space, client):
     assert await counts(space) == [0, 0]
 
 
+@pytest.mark.long
 async def test_a_schedule_keeps_its_arguments_and_so_do_its_runs(space, client):
     await client.schedules.create("daily", Mirror, LARGE, every=10**7)
     await wait_a_day(space)
@@ -95,6 +104,7 @@ async def test_a_schedule_keeps_its_arguments_and_so_do_its_runs(space, client):
 
 
 @pytest.mark.parametrize("isolation", ["read_committed", "repeatable_read"])
+@pytest.mark.long
 async def test_an_open_transaction_keeps_its_blob_and_a_rollback_leaves_none(
     space, client, isolation
 ):
@@ -119,6 +129,7 @@ async def test_an_open_transaction_keeps_its_blob_and_a_rollback_leaves_none(
     assert bytes((await run.export()).start.args) == f'["{LARGE}"]'.encode()
 
 
+@pytest.mark.long
 async def test_a_reset_run_keeps_what_the_pruned_one_had(space, client):
     async with worker(space):
         run = await client.start(Folder)
@@ -157,6 +168,81 @@ async def test_a_damaged_blob_blocks_only_its_run_until_it_is_restored(
         assert await run.result() == LARGE[::-1]
 
 
+@pytest.mark.long
+async def test_tasks_completions_and_signals_between_runs_take_large_values(space, client):
+    documents.TOKENS.clear()
+    async with worker(space):
+        task = await client.start(documents.reverse_far, kwargs={"text": LARGE})
+        assert await task.result() == LARGE[::-1]
+        folder = await client.signal_with_start(Folder, id="f", signal="put", signal_args=[LARGE])
+        courier = await client.start(Courier, "f")
+        [token] = await until(lambda: documents.TOKENS)
+        await client.complete_activity(token, LARGE + "!")
+        await courier.result()
+    await wait_a_day(space)
+    assert await client.admin.prune(0) == 2
+    async with worker(space):
+        assert await folder.query(Folder.sums) == [crc(LARGE), crc(LARGE + "!")]
+
+
+@pytest.mark.long
+async def test_an_unread_message_outlives_the_run_that_it_was_sent_to(space, client):
+    async with worker(space):
+        run = await client.start(Folder)
+        await run.query(Folder.sums)
+    await run.signal(Folder.put, LARGE)
+    # A turn continues as new without having seen the message.
+    await space.sql(
+        "SELECT FROM driftway.runs, driftway.continue_run(id, gen_random_uuid(), '', $1, now())",
+        '{"args":[]}',
+    )
+    await wait_a_day(space)
+    assert await client.admin.prune(0) == 1
+    async with worker(space):
+        assert await run.query(Folder.sums) == [crc(LARGE)]
+
+
+@pytest.mark.long
+async def test_an_activity_whose_argument_is_missing_waits_and_uses_no_attempt(space, client):
+    async def failure():
+        pending = (await run.describe()).pending_activities
+        return pending and pending[0].last_failure and pending[0]
+
+    async with space.worker(documents, queues=["default"]):
+        run = await client.start(Relay, noise(100_000), True)
+        await until(lambda: space.sql("SELECT FROM driftway.tasks"))
+    await space.sql("DELETE FROM driftway.blobs")
+    async with space.worker(documents.reverse_far, queues=["far"]):
+        waiting = await until(failure)
+    assert (waiting.attempt, waiting.last_failure.type) == (1, "BlobError")
+
+
+async def test_a_reference_to_a_collected_blob_is_refused(space, client):
+    await client.list()
+    database = space.database()
+    try:
+        start = await writing.write(database, Start(Raw(f'["{LARGE}"]')))
+        await wait_a_day(space)
+        await client.admin.prune(0)
+        new = runs.NewRun(new_id(), "late", "Mirror", "default", "", start, None, None)
+        with pytest.raises(BlobError, match="Send it again"):
+            await runs.start(database, [new], "nobody")
+    finally:
+        await database.close()
+    assert await space.sql("SELECT FROM driftway.runs") == []
+
+
+@pytest.mark.long
+async def test_a_continuation_does_not_need_the_key_of_the_run_before_it(space):
+    await space.migrate()
+    async with space.client(payload_codec=OLD) as client:
+        run = await client.start(Again, LARGE, 1)
+    async with space.client(payload_codec=BOTH) as client, worker(space, payload_codec=BOTH):
+        await client.run(run.id).result()
+    async with space.client(payload_codec=NEW) as client:
+        assert LARGE.encode() in bytes((await client.run(run.id).export()).turns[0].events[0].args)
+
+
 async def stored_bytes(space):
     tables = [f"driftway.{table}" for table in (*TABLES, "history")]
     sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in tables)
@@ -165,12 +251,9 @@ async def stored_bytes(space):
 
 @pytest.mark.parametrize(
     ("size", "codec"),
-    [
-        (1000, None),
-        pytest.param(1000, OLD, marks=pytest.mark.long, id="encrypted"),
-        pytest.param(10_000, None, marks=pytest.mark.long),
-    ],
+    [(1000, OLD), (10_000, None)],
 )
+@pytest.mark.long
 async def test_a_transcript_takes_under_five_times_its_size(space, size, codec):
     async with space.client(payload_codec=codec) as client:
         async with worker(space, payload_codec=codec):
@@ -192,6 +275,7 @@ async def test_the_largest_value(space, client):
         assert crc(await (await client.start(Mirror, text)).result()) == crc(text[::-1])
 
 
+@pytest.mark.long
 async def test_history_is_long_counts_bytes_but_not_those_of_the_start(space, client):
     async with worker(space):
         run = await client.start(UntilLong, "x" * 33 * MIB, 8 * MIB)

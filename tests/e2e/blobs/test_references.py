@@ -10,6 +10,7 @@ from tests.e2e.blobs.pipeline import Forward, Index, Prepare, Row, Total
 from tests.e2e.blobs.test_large_values import counts, wait_a_day
 
 
+@pytest.mark.long
 async def test_blobs_keep_their_types_and_last_as_long_as_any_run_that_has_one(space, client):
     async with space.worker(pipeline):
         blob = await (await client.start(Prepare, [3, 0, 4])).result()

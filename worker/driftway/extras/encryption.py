@@ -48,6 +48,7 @@ class Encryption:
             raise UsageError(f"Encryption has no key. Set DW_PAYLOAD_KEYS. {_KEY_ADVICE}")
         self._keys = {_id_of(key): key for key in found}
         self._encryption_key_id = _id_of(found[0])
+        self.encoding_identity = self._encryption_key_id.hex()
         self.identity = ",".join(sorted(id.hex() for id in self._keys))
 
     def encode(self, data: bytes) -> bytes:

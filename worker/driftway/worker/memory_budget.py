@@ -78,8 +78,11 @@ class MemoryBudget(Struct, frozen=True, dict=True):
 
     @property
     def blob_cache(self) -> int:
-        """For activities' last large arguments, since the next ones are often deltas to them."""
-        return self.total // 16
+        """For the last large values that activities loaded, and as much again for those of runs.
+
+        The next ones are often deltas to them.
+        """
+        return self.total // 32
 
     @cached_property
     def batch(self) -> int:

@@ -107,7 +107,14 @@ class WorkerSession:
             queue_slots=limits.queue_slots,
             memory=limits.memory,
         )
-        loader = RunLoader(app.definitions, database, clock, settings.compatibility, worker.id)
+        loader = RunLoader(
+            app.definitions,
+            database,
+            clock,
+            settings.compatibility,
+            worker.id,
+            limits.memory.blob_cache,
+        )
         self._processor = WorkflowProcessor(
             worker=worker,
             status=status,

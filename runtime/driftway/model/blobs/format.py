@@ -37,8 +37,11 @@ class Header(Struct, frozen=True, omit_defaults=True):
     depth: int = 0
     """How many deltas lie between this value and a whole one."""
     parts: tuple[str, ...] = ()
-    encoded: bool = False
-    """The frame went through a codec."""
+    encoder: str = ""
+    """The `PayloadEnvelope.encoder` that the frame went through, if any."""
+
+    def value(self, id: str, data: bytes) -> Value:
+        return Value(id, data, self.depth, self.base, self.encoder)
 
 
 class StoredBlob(Struct, frozen=True):
@@ -63,7 +66,7 @@ def _prefix(base: bytes) -> tuple[zstd.ZstdDict, int]:
 
 def whole(data: memoryview, envelope: PayloadEnvelope) -> StoredBlob:
     frame = zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})
-    return _blob(Header(encoded=envelope.codec is not None), envelope.encode_bytes(frame))
+    return _blob(Header(encoder=envelope.encoder), envelope.encode_bytes(frame))
 
 
 def is_too_deep(base: Value) -> bool:
@@ -85,12 +88,12 @@ def delta(data: memoryview, base: Value, envelope: PayloadEnvelope) -> StoredBlo
     frame = zstd.compress(data, options=options, zstd_dict=_prefix(base.data))
     if len(frame) > min(len(data) // 2, PART_BYTES):
         return None
-    header = Header(base.id, base.depth + 1, encoded=envelope.codec is not None)
+    header = Header(base.id, base.depth + 1, encoder=envelope.encoder)
     return _blob(header, envelope.encode_bytes(frame))
 
 
-def of_parts(parts: list[str]) -> StoredBlob:
-    return _blob(Header(parts=tuple(parts)), b"")
+def of_parts(parts: list[str], envelope: PayloadEnvelope) -> StoredBlob:
+    return _blob(Header(parts=tuple(parts), encoder=envelope.encoder), b"")
 
 
 def checked(id: str, data: bytes) -> StoredBlob:
@@ -103,14 +106,20 @@ def checked(id: str, data: bytes) -> StoredBlob:
     return StoredBlob(id, msgspec.json.decode(data[: data.index(b"\n")], type=Header), data)
 
 
-def content(blob: StoredBlob, base: bytes | None, envelope: PayloadEnvelope) -> bytes:
-    """Return the JSON in a blob that has a frame."""
+def content(chain: list[StoredBlob], base: bytes, envelope: PayloadEnvelope) -> bytes:
+    """Return the JSON of the last of these blobs. Each may be a delta to the one before it."""
+    for blob in chain:
+        base = _decompress(blob, base, envelope)
+    return base
+
+
+def _decompress(blob: StoredBlob, base: bytes, envelope: PayloadEnvelope) -> bytes:
     frame = blob.data[blob.data.index(b"\n") + 1 :]
-    if blob.header.encoded:
+    if blob.header.encoder:
         frame = envelope.decode_bytes(frame)
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 30}
     try:
-        return zstd.decompress(frame, None if base is None else _prefix(base), options)
+        return zstd.decompress(frame, _prefix(base) if blob.header.base else None, options)
     except zstd.ZstdError:  # Its hash is right, so the codec has returned garbage.
         raise SealedError(
             f"Cannot decode the blob {blob.id} with this codec. "

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _IDS_PER_FETCH = 200
+_QUICK_HASH_BYTES = 32 * 1024
+"""Less than this is hashed sooner than a thread could be given the work."""
 
 
 async def read(database: Database, decoder: Callable[[str], T], text: str) -> T:
@@ -62,14 +64,12 @@ class _Loader:
         chain = [await self._blob([each for each in ids if each not in self._values])]
         while (base := chain[-1].header.base) is not None and base not in self._values:
             chain.append(await self._blob([base]))
-        header, data = chain[0].header, None if base is None else self._values[base].data
-        for blob in reversed(chain):
-            if blob.header.parts:
-                data = await self._join(blob.header.parts)
-            else:
-                data = await run_sync(format.content, blob, data, self._database.envelope)
-        assert data is not None
-        self._values[id] = Value(id, data, header.depth, header.base)
+        header, data = chain[0].header, b"" if base is None else self._values[base].data
+        if chain[-1].header.parts:
+            data = await self._join(chain.pop().header.parts)
+        if chain:
+            data = await run_sync(format.content, chain[::-1], data, self._database.envelope)
+        self._values[id] = header.value(id, data)
         return self._values[id]
 
     async def _join(self, parts: Sequence[str]) -> bytes:
@@ -78,7 +78,7 @@ class _Loader:
         joined = io.BytesIO()  # Unlike a join, it never holds the value twice.
         for n in range(len(parts)):
             part = await self._blob(parts[n:])
-            joined.write(await run_sync(format.content, part, None, self._database.envelope))
+            joined.write(await run_sync(format.content, [part], b"", self._database.envelope))
         return joined.getvalue()
 
     async def _blob(self, ids: Sequence[str]) -> "StoredBlob":
@@ -86,4 +86,7 @@ class _Loader:
 
         if ids[0] not in self._fetched:
             self._fetched = await rows.get(self._database, ids, self._values)
-        return await run_sync(format.checked, ids[0], self._fetched[ids[0]])
+        data = self._fetched[ids[0]]
+        if len(data) < _QUICK_HASH_BYTES:
+            return format.checked(ids[0], data)
+        return await run_sync(format.checked, ids[0], data)

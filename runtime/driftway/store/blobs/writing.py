@@ -53,7 +53,9 @@ class BlobWriter:
     ) -> None:
         self._database = database
         self._recent = recent
-        self._known = [(Raw(value.data), value.id) for value in (*recent.values.values(), *loaded)]
+        self._known = [
+            (Raw(v.data), v.id) for v in self._reusable([*recent.values.values(), *loaded])
+        ]
         for value in loaded:
             recent.add(value)
         self._stored: dict[int, tuple[Raw, str]] = {}
@@ -61,6 +63,10 @@ class BlobWriter:
         self._unsent: list[StoredBlob] = []
         self._seen: set[str] = set()
         self._mentions: dict[str, set[str]] = {}
+
+    def _reusable(self, values: Iterable[Value]) -> list[Value]:
+        """New data must not depend on an old key, or it would outlive that key's rotation."""
+        return [value for value in values if value.encoder == self._database.envelope.encoder]
 
     def write(self, value: object) -> str:
         """Like `PayloadEnvelope.write`, with a reference in place of each stored payload."""
@@ -88,7 +94,7 @@ class BlobWriter:
         data, blob = None, None
         if self._recent.would_keep(len(view)):
             data = bytes(view)
-            if earlier := list(self._recent.values.values()):
+            if earlier := self._reusable(self._recent.values.values()):
                 blob = await run_sync(self._delta, data, earlier)
         if blob is None and len(view) <= format.PART_BYTES:
             blob = await run_sync(format.whole, view, envelope)
@@ -101,11 +107,11 @@ class BlobWriter:
                 part = await run_sync(format.whole, view[start:end], envelope)
                 parts.append(part.id)
                 await self._add(part)
-        blob = blob or format.of_parts(parts)
+        blob = blob or format.of_parts(parts, envelope)
         self._mentions[blob.id] = found
         await self._add(blob)
         if data is not None:
-            self._recent.add(Value(blob.id, data, blob.header.depth, blob.header.base))
+            self._recent.add(blob.header.value(blob.id, data))
         return blob.id
 
     def _delta(self, data: bytes, earlier: list[Value]) -> "StoredBlob | None":

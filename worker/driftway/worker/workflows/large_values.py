@@ -42,9 +42,13 @@ class LargeValues:
         """Whether the text can be decoded with no I/O, or else is known to be unreadable."""
         return self.error is not None or self.loaded.keys() >= blobs_of(text).keys()
 
-    async def load(self, database: Database, ids: Iterable[str]) -> None:
+    async def load(self, database: Database, ids: Iterable[str], shared: RecentValues) -> None:
+        """`shared` has other runs' last deltas. A child's argument often follows its sibling's."""
         self.unload()
-        self.loaded = await loading.load(database, ids, self.recent.values)
+        self.loaded = await loading.load(database, ids, shared.values | self.recent.values)
+        for value in self.loaded.values():
+            if value.base is not None:
+                shared.add(value)
 
     def unload(self) -> None:
         for value in self.loaded.values():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from driftway.definition import Definition
 from driftway.model.blob_references import BlobError
+from driftway.model.blobs.recent import RecentValues
 from driftway.model.envelopes import SealedError
 from driftway.replay import Execution
 from driftway.store.database import Database
@@ -37,10 +38,12 @@ class RunLoader:
         clock: Clock,
         compatibility: str | None,
         worker_id: str,
+        blob_cache_bytes: int,
     ) -> None:
         self.definitions = workflows
         self._database = database
         self._clock = clock
+        self._deltas = RecentValues(blob_cache_bytes)
         self._worker_id = worker_id
         self.changes = KnownChanges(workflows, database, compatibility)
 
@@ -57,7 +60,7 @@ class RunLoader:
         """Load blobs for a run's next turns. One that cannot be read blocks the run's replay."""
         large = cached.large_values()
         try:
-            await large.load(self._database, ids)
+            await large.load(self._database, ids, self._deltas)
         except (BlobError, SealedError) as error:
             large.error = error
 
