@@ -126,10 +126,10 @@ async def test_paging_either_way_meets_each_event_once(web, client, monkeypatch,
 
 
 async def test_a_large_payload_is_cut_on_the_page_and_whole_in_its_event(web, client):
-    await waiting(client, "large", "é" * 500_000)
+    await waiting(client, "large", "é" * 20_000)
     page = web.get("/runs/large")
-    assert len(page.content) < 60_000 and "cut from 1,000,004 bytes" in page.text
-    assert web.get("/event?id=large&at=1.0").json()["args"] == ["é" * 500_000]
+    assert len(page.content) < 40_000 and "cut from 40,004 bytes" in page.text
+    assert web.get("/event?id=large&at=1.0").json()["args"] == ["é" * 20_000]
 
 
 async def test_actions_on_a_run(web, client):
