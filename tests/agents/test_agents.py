@@ -8,11 +8,13 @@ import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
+from random import Random
 
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
+    DeferredToolRequests,
     ModelHTTPError,
     ModelMessage,
     ModelResponse,
@@ -22,14 +24,16 @@ from pydantic_ai import (
     UsageLimits,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls, ModelFallback
+from pydantic_ai.durable_exec import DurableRunContext
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
 from driftway.client import RunFailedError, UpdateRefusedError
 from driftway.definition import App
 from driftway.extras.pydantic_ai import AgentWorkflow, Durability
+from driftway.extras.pydantic_ai.determinism import model_for_workflow
 from driftway.model.errors import DefinitionError, UsageError
-from driftway.workflow import ActivityError, Retry, Workflow, current_activity
+from driftway.workflow import ActivityError, Retry, Workflow, continue_as_new, current_activity
 from tests.agents.support import result_of
 from tests.space import until
 
@@ -131,8 +135,6 @@ async def test_a_model_that_is_named_may_read_the_environment(workflow_env, monk
         build(self, **options)
 
     monkeypatch.setattr(TestModel, "__init__", build_with_key)
-    from driftway.extras.pydantic_ai.determinism import model_for_workflow
-
     model_for_workflow.cache_clear()
     run = await started(workflow_env, Agent("test", name="named", capabilities=[Durability()]))
     assert await result_of(run) == "success (no tool calls)"
@@ -282,6 +284,70 @@ async def test_a_resume_token_takes_only_a_fitting_answer(workflow_env):
         await run.update(AgentWorkflow.resolve_event, "made-up", answer)
     await run.update(AgentWorkflow.resolve_event, token, answer)
     assert await result_of(run) == "paid 1; paid 2; paid 3"
+
+
+async def test_a_plain_workflow_gets_the_deferred_calls_instead_of_waiting(workflow_env):
+    agent = paying()
+
+    class Plain(Workflow):
+        async def handle(self) -> int:
+            result = await agent.run("go", output_type=[str, DeferredToolRequests])
+            return len(result.output.approvals)
+
+    await workflow_env.deploy(Plain)
+    assert await result_of(await workflow_env.client.start(Plain)) == 3
+
+
+async def test_a_conversation_continues_as_new_and_a_tool_can_read_the_prompt(workflow_env):
+    class WithPrompt(DurableRunContext):
+        @classmethod
+        def serialize_run_context(cls, ctx):
+            return super().serialize_run_context(ctx) | {"prompt": ctx.prompt}
+
+    agent = Agent(TestModel(), name="a", capabilities=[Durability(run_context_type=WithPrompt)])
+
+    @agent.tool
+    def echo(ctx: RunContext) -> str:
+        return ctx.prompt
+
+    class Endless(Workflow):
+        async def handle(self, messages: list[ModelMessage]) -> tuple[int, str]:
+            result = await agent.run("hello", message_history=messages)
+            if not messages:
+                continue_as_new(result.all_messages())
+            return len(result.all_messages()), result.output
+
+    await workflow_env.deploy(Endless)
+    run = await workflow_env.client.start(Endless, [])
+    assert await run.result(timeout=30) == (6, '{"echo":"hello"}')
+
+
+async def test_a_conversation_of_over_2_mib_outlives_a_new_prompt(space, client):
+    sizes = []
+
+    def respond(messages, info):
+        sizes.append(sum(len(getattr(part, "content", "")) for m in messages for part in m.parts))
+        turn = len(messages) // 2
+        if turn > 10:
+            return ModelResponse([TextPart(info.instructions)])
+        return ModelResponse([ToolCallPart("read" if turn < 10 else "file", {"page": turn})])
+
+    def build(instructions):
+        capabilities = [Durability(stream=False)]
+        agent = Agent(
+            FunctionModel(respond), name="a", instructions=instructions, capabilities=capabilities
+        )
+        agent.tool_plain(name="read")(lambda page: Random(page).randbytes(110_000).hex())
+        agent.tool_plain(name="file", requires_approval=True)(lambda page: "filed")
+        return asking(agent)
+
+    async with space.worker(old := build("Be long")):
+        run = await client.start(old, "go")
+        (approval,) = await until(lambda: run.query(old.approvals))
+    async with space.worker(new := build("Be brief")):
+        await run.update(new.approve, approval.id)
+        assert await result_of(run) == "Be brief"
+    assert len(sizes) == 12 and sizes[-1] > 2 << 20
 
 
 def hanging(running):

@@ -1,6 +1,8 @@
-"""`dw lock` and `dw check` on a workflow that runs an agent."""
+"""Apps with an agent, in processes of their own."""
 
 import pytest
+
+from tests.space import until
 
 pytestmark = pytest.mark.long
 
@@ -46,3 +48,14 @@ def test_a_lock_file_covers_the_code_after_an_agent_and_allows_a_new_prompt(spac
     edited = APP.replace("await save(verdict.output.score)", "await judge.run(str(verdict.output))")
     diverged = space.dw("check", space.write("grades", edited), "--lock")
     assert diverged.returncode == 1 and "history has save" in diverged.stdout, diverged.stdout
+
+
+async def test_an_agent_that_is_not_durable_blocks_with_the_cure(space, client):
+    source = APP.replace("from driftway.extras.pydantic_ai import Durability", "")
+    await space.spawn(space.write("grades", source.replace("Durability()", "")))
+    run = await client.start("Grade", "An essay")
+
+    async def block():
+        return (await run.describe()).block
+
+    assert "give it capabilities=[Durability()]" in (await until(block)).message

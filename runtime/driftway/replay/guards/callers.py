@@ -89,6 +89,13 @@ def unguarded(fn: Callable[[], T]) -> T:
 def forbid(loop: Loop, message: str) -> NoReturn:
     if loop.state.halted:
         loop.abort_caller()
+    if "driftway.extras.pydantic_ai" not in sys.modules and any(
+        module_of(frame).startswith("pydantic_ai.") for frame, _ in stack_in_turn()
+    ):
+        message += (
+            " To run an agent in a workflow, give it capabilities=[Durability()], "
+            "from driftway.extras.pydantic_ai."
+        )
     error = ForbiddenCallError(message)
     # In a query, only the query fails.
     raise error if loop.state.querying else loop.state.fail(error)
