@@ -46,7 +46,7 @@ _CONDITIONS = {
 _TASK_CONDITIONS = {
     "activity": "t.name = ${0}",
     "activity_queue": "t.queue IN (${0}, driftway.paused_queue(${0}))",
-    "activity_state": task_states.STATE + " = ${0}",
+    "activity_state": task_states.STATE.replace("{", "{{").replace("}", "}}") + " = ${0}",
 }
 _HAS_TASK = """(r.closed_at IS NULL AND EXISTS (
     SELECT FROM driftway.tasks t
