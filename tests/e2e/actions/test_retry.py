@@ -7,6 +7,7 @@ from tests.e2e.actions.flows import (
     HELD,
     Booking,
     Branches,
+    Family,
     Grandparent,
     Impatient,
     Lenient,
@@ -119,3 +120,20 @@ async def test_a_run_that_ran_out_of_time_gets_that_time_again(client, space, ti
     HELD.clear()
     assert await run.result(30) == "slow"
     assert CALLS == ["first", "slow", "slow"]
+
+
+async def test_a_child_that_has_not_yet_read_its_parents_cancel_never_gets_it(client):
+    BROKEN.add("a")
+    HELD.update("ab")
+    run = await client.start(Family, [["a"], ["b", "c"]])
+    await until(lambda: len(CALLS) == 2)
+    sibling = client.run((await run.describe()).pending_children[1].id)
+    await sibling.pause()
+    HELD.clear()
+    await described(run, lambda found: found.status == "failed")
+    assert [message.kind for message in (await sibling.describe()).unread_messages] == ["cancel"]
+    BROKEN.clear()
+    await run.retry()
+    await sibling.resume()
+    assert await run.result(30) == [["a"], ["b", "c"]]
+    assert sorted(CALLS) == ["a", "a", "b", "c"]

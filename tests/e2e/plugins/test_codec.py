@@ -54,6 +54,7 @@ END $$
 """
 ALLOW_PLAINTEXT = "UPDATE driftway.plaintext SET policy = 'allow'"
 PLACES = {
+    "action_log.note",
     *("history.events", "inbox.body", "receipts.reply", "runs.start", "runs.outcome"),
     *("runs.block", "tasks.call", "tasks.failure", "tasks.progress", "schedules.start"),
     *("redis.Ask", "redis.Answer", "redis.Told"),

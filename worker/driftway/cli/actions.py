@@ -112,7 +112,7 @@ def _discard(message: Message = None, reason: Reason = "") -> Call:
 class Command(NamedTuple):
     group: str
     name: str
-    prepare: Callable[..., Call]
+    prepare: Callable[..., Callable[[Any], Awaitable[Any]]]
     """Its parameters and its docstring are the command's own."""
     verb: str
     """Completes "This would ... 3 runs"."""

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +18,8 @@ commands = typer.Typer()
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only count the runs.")]
+
+Act = Callable[[Selection], Awaitable[Tally]]
 
 _RUNS_SHOWN = 10
 _REASONS_SHOWN = 5
@@ -50,7 +51,7 @@ def _explain(tally: Tally) -> None:
 
 def _apply(
     verb: str,
-    act: Callable[[Selection], Awaitable[Tally]],
+    act: Act,
     criteria: dict[str, Any],
     operator: str | None,
     request_id: str | None,
@@ -84,30 +85,6 @@ def _apply(
     with_client(work)
 
 
-@commands.command("batch:cancel")
-@filters.filtered
-def cancel(
-    criteria: dict[str, Any],
-    reason: Reason = "",
-    operator: Operator = None,
-    request_id: RequestId = None,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-) -> None:
-    """Request cancellation of each open run that matches."""
-    _apply(
-        "cancel",
-        lambda found: found.cancel(reason.strip()),
-        criteria,
-        operator,
-        request_id,
-        yes,
-        dry_run,
-        as_json,
-    )
-
-
 @commands.command("batch:signal")
 @filters.filtered
 def signal(
@@ -130,35 +107,22 @@ def signal(
     _apply("signal", act, criteria, operator, request_id, yes, dry_run, as_json)
 
 
-@commands.command("batch:repair")
-@filters.filtered
-def repair(
-    criteria: dict[str, Any],
-    operator: Operator = None,
-    request_id: RequestId = None,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-) -> None:
-    """Retry each blocked run that matches."""
-    criteria["status"] = criteria["status"] or "blocked"
-    _apply("repair", Selection.repair, criteria, operator, request_id, yes, dry_run, as_json)
+def _cancel(reason: Reason = "") -> Act:
+    return lambda found: found.cancel(reason.strip())
 
 
-@commands.command("batch:terminate")
-@filters.filtered
-def terminate(
-    criteria: dict[str, Any],
-    reason: Reason = "",
-    operator: Operator = None,
-    request_id: RequestId = None,
-    yes: Yes = False,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-) -> None:
-    """Close each open run that matches now, with no clean-up."""
-    act = partial(Selection.terminate, reason=reason.strip())
-    _apply("terminate", act, criteria, operator, request_id, yes, dry_run, as_json)
+def _terminate(reason: Reason = "") -> Act:
+    return lambda found: found.terminate(reason.strip())
+
+
+_ONLY_BY_FILTER = (
+    actions.Command("workflow", "cancel", _cancel, "cancel"),
+    actions.Command("workflow", "terminate", _terminate, "terminate"),
+    actions.Command(
+        "workflow", "repair", lambda: Selection.repair, "repair", {"status": "blocked"}
+    ),
+)
+"""For one run, these commands have outputs of their own, in `workflow.py`."""
 
 
 def _by_filter(command: actions.Command) -> Callable[..., None]:
@@ -180,5 +144,5 @@ def _by_filter(command: actions.Command) -> Callable[..., None]:
     return filters.filtered(actions.with_own_parameters(command, run))
 
 
-for _command in actions.COMMANDS:
+for _command in (*_ONLY_BY_FILTER, *actions.COMMANDS):
     commands.command(_command.batch_name)(_by_filter(_command))
