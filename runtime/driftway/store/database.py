@@ -25,6 +25,8 @@ from driftway.store.constants import (
     ROUTINE_RENEWAL_SECONDS,
 )
 from driftway.store.drivers import Driver, sqlstate_of
+from driftway.store.objects.namespace import Objects
+from driftway.store.objects.stores import open_store
 from driftway.store.pool import ConnectionPool
 from driftway.store.routines import RoutineSet, current_routines
 from driftway.store.sessions import LOCAL_SETTINGS, ConnectError, Connection, Failure, cause_of
@@ -106,7 +108,7 @@ class Database:
         self.routines = routines or current_routines()
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self.envelope = settings.envelope
-        self.objects = settings.objects
+        self.objects = Objects(open_store(settings.blob_url))
         self.blob_statements = asyncio.Semaphore(max(connections // 2, 1))
         """Keeps blobs from taking every connection."""
         self.retry_seconds = retry_seconds

@@ -52,7 +52,7 @@ def _diagnose(
 
 
 async def examine(settings: Settings) -> list[Diagnosis]:
-    """Check Postgres, the schema, the workers, the queues and Redis."""
+    """Check Postgres, the schema, the blob store, the workers, the queues and Redis."""
     database = Database(settings, retry_seconds=0, connections=1)
     try:
         findings = await _collect("postgres", _check_postgres(database, settings))
@@ -169,6 +169,16 @@ async def _check_new_runs(database: Database, live: list[WorkerInfo]) -> AsyncIt
         detail = f"Ticks are overdue, as for {', '.join(late)}."
         cure = "Start a worker. Any worker starts the runs of schedules."
         yield Diagnosis("schedules", "warning", detail, cure, schedules=late)
+
+
+async def _check_blobs(database: Database) -> Diagnosis:
+    try:
+        await database.objects.check(database)
+    except UnavailableError as error:
+        detail, _, cure = str(error).rpartition(". ")
+        return Diagnosis("blobs", "problem", f"{detail}.", cure)
+    store = database.objects.store
+    return Diagnosis("blobs", "ok", f"In {'Postgres' if store is None else store.address}.")
 
 
 async def _check_activities(database: Database) -> AsyncIterator[Diagnosis]:

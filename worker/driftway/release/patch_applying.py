@@ -127,6 +127,7 @@ async def _check(
         "DW_DATABASE_URL": settings.database_url,
         "DW_REDIS_URL": settings.redis_url,
         "DW_NAMESPACE": settings.namespace,
+        "DW_BLOB_URL": settings.blob_url,
         "DW_V2_CURRENT_COMPATIBILITY": settings.compatibility or "",
         "DW_V2_SUPPORTED_COMPATIBILITIES": ",".join(settings.supported),
     }

@@ -94,6 +94,7 @@ class WorkflowEnvironment:
             database_url=servers.database_url,
             redis_url=servers.redis_url,
             namespace=f"test_{secrets.token_hex(6)}",
+            blob_url="",  # A test must not write to the bucket that DW_BLOB_URL names.
             compatibility="",
             payload_codec=self._payload_codec,
             interceptors=self._interceptors,

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, quote
 import msgspec
 from msgspec import Struct
 
-from driftway.model.blobs.stores import ObjectStore
+from driftway.model.config.blob_url import IN_POSTGRES, parse_blob_url
 from driftway.model.config.plugins import (
     CodecSetting,
     InterceptorsSetting,
@@ -70,8 +70,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     heartbeat_ttl: float = 30.0
     envelope: PayloadEnvelope = NO_CODEC
     interceptors: InterceptorChain | None = None
-    objects: ObjectStore | None = None
-    """Where the bytes of blobs go. None means Postgres."""
+    blob_url: str = ""
+    """Where the bytes of blobs go. Empty means Postgres."""
 
     def keywords(self) -> dict[str, Any]:
         """Return the keywords that give another client or worker the same servers and plugins."""
@@ -80,6 +80,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             "redis_url": self.redis_url,
             "database_password_callback": self.database_password_callback or "",
             "namespace": self.namespace,
+            "blob_url": self.blob_url,
             "payload_codec": "" if self.envelope.codec is None else self.envelope.codec,
             "interceptors": self.interceptors.members if self.interceptors else (),
         }
@@ -210,6 +211,7 @@ def load_settings(
     payload_codec: CodecSetting = None,
     interceptors: InterceptorsSetting = None,
     database_password_callback: PasswordSetting = None,
+    blob_url: str | None = None,
 ) -> Settings:
     """Load the settings. A keyword overrides its environment variable.
 
@@ -228,6 +230,7 @@ def load_settings(
         database_password_callback = read_variable("DW_DATABASE_PASSWORD_CALLBACK")
     database_url = _url(database_url, "DW_DATABASE_URL", _POSTGRES)
     parse_postgres_url(database_url)  # Refuse a bad option before anything connects.
+    blob_url = (read_variable("DW_BLOB_URL") if blob_url is None else _unquote(blob_url)) or ""
     return Settings(
         database_url=database_url,
         database_password_callback=database_password_callback or None,
@@ -240,6 +243,7 @@ def load_settings(
         heartbeat_ttl=_ttl(heartbeat_ttl),
         envelope=load_envelope(payload_codec),
         interceptors=load_interceptors(interceptors),
+        blob_url=blob_url if parse_blob_url(blob_url) else "",
     )
 
 
@@ -252,9 +256,10 @@ class ServerOverrides:
 @contextmanager
 def override_servers(settings: Settings) -> Iterator[None]:
     """Set the environment so that every client in this process uses these servers."""
-    names = ("DW_DATABASE_URL", "DW_REDIS_URL", "DW_NAMESPACE")
+    names = ("DW_DATABASE_URL", "DW_REDIS_URL", "DW_NAMESPACE", "DW_BLOB_URL")
     before = {name: os.environ[name] for name in names if name in os.environ}
-    values = (settings.database_url, settings.redis_url, settings.namespace)
+    blob_url = settings.blob_url or IN_POSTGRES
+    values = (settings.database_url, settings.redis_url, settings.namespace, blob_url)
     os.environ.update(zip(names, values, strict=True))
     ServerOverrides.changes += 1
     try:

@@ -1,13 +1,11 @@
 """The bytes of blobs, in Postgres or in the object store, and their rows."""
 
-import uuid
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import anyio
 
 from driftway.model.blob_references import BlobError
-from driftway.model.blobs.stores import ObjectStore
 from driftway.model.limits import MIB
 from driftway.store.database import Database
 
@@ -19,12 +17,9 @@ _OBJECT_BYTES = 32 * 1024
 _FETCH_BYTES = 4 * MIB
 
 _STORE = "SELECT driftway.store_blobs($1, $2, $3, $4, $5, $6, $7)"
-_EXPECT_OBJECTS = "SELECT driftway.expect_objects($1)"
 _FETCH = "SELECT * FROM driftway.read_blobs($1, $2, $3)"
 _HOLD = "SELECT driftway.hold_blob_for_run($1, $2)"
 _COLLECT = "SELECT driftway.collect_blobs()"
-_CLAIM_OBJECTS = "SELECT * FROM driftway.claim_unused_objects()"
-_FORGET_OBJECTS = "DELETE FROM driftway.unused_objects WHERE key = ANY ($1)"
 
 
 async def put(
@@ -32,14 +27,10 @@ async def put(
 ) -> None:
     """Store blobs. `mentions` has, by blob id, the ids of the `Blob` objects in its value."""
     keys: dict[str, str] = {}
-    if (objects := database.objects) is not None:
-        # A key of its own for each upload, so that deleting an earlier copy cannot hit this one.
-        large = [blob for blob in blobs if len(blob.data) >= _OBJECT_BYTES]
-        keys = {blob.id: f"{database.namespace}/{blob.id}-{uuid.uuid4().hex}" for blob in large}
-        if keys:
-            await database.fetch(_EXPECT_OBJECTS, list(keys.values()), payloads=True)
-        for blob in large:
-            await objects.put(keys[blob.id], blob.data)
+    if database.objects.store is not None and (
+        large := {blob.id: blob.data for blob in blobs if len(blob.data) >= _OBJECT_BYTES}
+    ):
+        keys = await database.objects.upload(database, large)
     links = {(blob.id, id): False for blob in blobs for id in mentions.get(blob.id, ())}
     for blob in blobs:
         links |= {(blob.id, id): True for id in blob.header.parts}
@@ -67,7 +58,7 @@ async def get(database: Database, ids: Sequence[str], known: Collection[str]) ->
     found = {}
     for id, data, key in rows:
         if key is not None:
-            data = await _objects_of(database, id).get(key)
+            data = await _download(database, id, key)
         if data is not None:
             found[id] = data
     if ids[0] not in found:
@@ -78,12 +69,14 @@ async def get(database: Database, ids: Sequence[str], known: Collection[str]) ->
     return found
 
 
-def _objects_of(database: Database, id: str) -> ObjectStore:
-    if database.objects is None:
-        raise BlobError(
-            f"The blob {id} is in an object store, and this process has none. Set DW_BLOB_URL."
-        )
-    return database.objects
+async def _download(database: Database, id: str, key: str) -> bytes | None:
+    while (data := await database.objects.download(database, key)) is None:
+        # Someone may have just stored the value again, which deletes the earlier copy.
+        rows = await database.fetch(_FETCH, [id], [], 0)
+        if not rows or rows[0][2] in (key, None):
+            return rows[0][1] if rows else None
+        key = rows[0][2]
+    return data
 
 
 async def hold(database: Database, run: str, id: str) -> None:
@@ -95,7 +88,4 @@ async def collect(database: Database) -> None:
     """Delete the blobs that nothing refers to, and their objects."""
     while (await database.fetch(_COLLECT))[0][0]:
         await anyio.sleep(0)
-    if (objects := database.objects) is not None:
-        while keys := [key for (key,) in await database.fetch(_CLAIM_OBJECTS)]:
-            await objects.delete(keys)
-            await database.fetch(_FORGET_OBJECTS, keys)
+    await database.objects.collect(database)

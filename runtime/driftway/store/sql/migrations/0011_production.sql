@@ -180,6 +180,13 @@ CREATE TYPE driftway.sweep_scope AS (
     due_by timestamptz, code text
 );
 
+-- The one store that holds the namespace's objects. See store/objects/namespace.py.
+CREATE TABLE driftway.object_store (
+    id text PRIMARY KEY,
+    address text NOT NULL                  -- Only for error messages.
+);
+INSERT INTO driftway.object_store VALUES ('none', '');
+
 -- A role that was granted the existing tables needs the new ones too.
 DO $$
 DECLARE
@@ -188,9 +195,8 @@ BEGIN
     FOR _grant IN
         SELECT t.added, a.* FROM (VALUES
             ('driftway.blobs', 'driftway.runs'), ('driftway.blob_references', 'driftway.runs'),
-            ('driftway.unused_objects', 'driftway.runs'),
-
             ('driftway.key_limits', 'driftway.limits'), ('driftway.key_admissions', 'driftway.admissions'),
+            ('driftway.unused_objects', 'driftway.runs'), ('driftway.object_store', 'driftway.runs'),
             ('driftway.ended_leases', 'driftway.workers'), ('driftway.queue_markers', 'driftway.workers'),
             ('driftway.run_streams', 'driftway.runs'), ('driftway.stream_batches', 'driftway.history'),
             ('driftway.deferred_deliveries', 'driftway.inbox'), ('driftway.staged_texts', 'driftway.inbox')

@@ -111,11 +111,33 @@ BEGIN
     END IF;
 END $$;
 
--- Note objects that are about to be uploaded, so that they are deleted if no blob ever names them.
-CREATE FUNCTION driftway.expect_objects(_keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION driftway.has_objects() RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (SELECT FROM driftway.unused_objects)
+        OR EXISTS (SELECT FROM driftway.blobs WHERE object IS NOT NULL)
+$$;
+
+-- Replace the namespace's object store, if it is still _old and is unused. Returns the id in force.
+CREATE FUNCTION driftway.adopt_object_store(_old text, _new text, _address text) RETURNS text
+LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM FROM driftway.object_store FOR UPDATE;  -- Wait for any expect_objects.
+    UPDATE driftway.object_store SET id = _new, address = _address
+    WHERE id = _old AND NOT driftway.has_objects();
+    RETURN (SELECT id FROM driftway.object_store);
+END $$;
+
+-- Note objects that are about to be uploaded, so that they are deleted if no blob ever names them.
+-- Returns false if _store is no longer the namespace's store.
+CREATE FUNCTION driftway.expect_objects(_store text, _keys text[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM driftway.object_store WHERE id = _store FOR KEY SHARE;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
     INSERT INTO driftway.unused_objects (key, delete_at)
     SELECT unnest(_keys), driftway.now() + interval '{{BLOB_GRACE_SECONDS}} seconds' ON CONFLICT DO NOTHING;
+    RETURN true;
 END $$;
 
 -- Store blobs, each with its bytes or its object's key, and their references to other blobs.
@@ -127,22 +149,26 @@ DECLARE
     _now timestamptz := driftway.now();
     _each record;
     _key text;
+    _is_new boolean;
 BEGIN
     FOR _each IN SELECT n FROM generate_subscripts(_ids, 1) n ORDER BY _ids[n] LOOP
         INSERT INTO driftway.blobs AS b (id, base, data, object, uploaded_at, check_at)
         VALUES (_ids[_each.n], _bases[_each.n], _data[_each.n], _keys[_each.n], _now,
                 _now + interval '{{BLOB_GRACE_SECONDS}} seconds')
-        ON CONFLICT (id) DO UPDATE  -- Storing a value again also mends a corrupt copy.
-        SET uploaded_at = _now, data = CASE WHEN b.data <> excluded.data THEN excluded.data ELSE b.data END
-        RETURNING object INTO _key;
-        IF _key = _keys[_each.n] THEN
-            DELETE FROM driftway.unused_objects WHERE key = _key AND NOT claimed;
-            IF NOT FOUND AND (SELECT xmax = 0 FROM driftway.blobs WHERE id = _ids[_each.n]) THEN
+        ON CONFLICT (id) DO UPDATE SET uploaded_at = _now
+        RETURNING object, xmax = 0 INTO _key, _is_new;
+        IF _keys[_each.n] IS NOT NULL THEN
+            DELETE FROM driftway.unused_objects WHERE key = _keys[_each.n] AND NOT claimed;
+            IF NOT FOUND AND _is_new THEN
                 RAISE 'The object % was deleted before it was used', _key USING ERRCODE = '{{BLOB_GONE}}';
             END IF;
-        ELSE
-            UPDATE driftway.unused_objects SET delete_at = _now WHERE key = _keys[_each.n];
+            CONTINUE WHEN NOT FOUND;  -- The statement was resent.
         END IF;
+        CONTINUE WHEN _is_new;
+        -- The new copy replaces the old one, so storing a value again mends a lost or corrupt blob.
+        UPDATE driftway.blobs SET data = _data[_each.n], object = _keys[_each.n]
+        WHERE id = _ids[_each.n] AND (data, object) IS DISTINCT FROM (_data[_each.n], _keys[_each.n]);
+        INSERT INTO driftway.unused_objects (key, delete_at) SELECT _key, _now WHERE _key IS NOT NULL;
     END LOOP;
     PERFORM driftway.refer_to_blobs(holder, NULL, array_agg(id), array_agg(id) FILTER (WHERE required))
     FROM unnest(_holders, _links, _required) l (holder, id, required) GROUP BY holder;

@@ -22,7 +22,7 @@ from driftway.worker.activities.processes.references import (
 )
 from driftway.workflow import Activity, Lifespan
 
-_TEXT_SETTINGS = ("database_url", "redis_url", "namespace")
+_TEXT_SETTINGS = ("database_url", "redis_url", "namespace", "blob_url")
 
 
 def describe(app: App, settings: Settings) -> Setup | None:
