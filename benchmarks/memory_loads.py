@@ -1,7 +1,10 @@
 """The workflows and the loads that `scripts/memory` gives a worker."""
 
 import asyncio
+import random
 import time
+import zlib
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
 
 import asyncpg
@@ -9,9 +12,10 @@ import asyncpg
 from benchmarks.support import expect
 from driftway.client import Client
 from driftway.model.events import ActivityCompleted
-from driftway.workflow import Workflow, activity, child, signal, wait_condition
+from driftway.workflow import Blob, Workflow, activity, child, signal, wait_condition
 
 LARGE = 2_000_000
+PIPELINE_BYTES = 100_000_000
 
 
 @activity
@@ -68,6 +72,29 @@ class Keep(Workflow):
         return len(kept) + self.received
 
 
+@activity(timeout=1800)
+async def extract(seed: int) -> tuple[Blob[str], int]:
+    # Random, and repeating too seldom for zstd to notice, so that 75 MB of each value is stored.
+    block = b64encode(random.Random(seed).randbytes(3_750_000)).decode()
+    text = block * (PIPELINE_BYTES // len(block))
+    checksum = zlib.crc32(text.encode())
+    return await Blob.put(text), checksum
+
+
+@activity(timeout=1800)
+async def verify(text: Blob[str]) -> int:
+    return zlib.crc32((await text.get()).encode())
+
+
+class Pipeline(Workflow):
+    async def handle(self, count: int) -> list[tuple[int, int]]:
+        async def one(seed: int) -> tuple[int, int]:
+            text, checksum = await extract(seed)
+            return checksum, await verify(text)
+
+        return await asyncio.gather(*map(one, range(count)))
+
+
 async def large_results(client: Client) -> None:
     """1,000 runs, each with a 2 MB result, all at the same moment"""
     at = time.time() + 5
@@ -116,7 +143,23 @@ async def messages(client: Client) -> None:
     expect(await run.result(), 300 * LARGE)
 
 
+async def pipeline(client: Client, count: int = 100) -> None:
+    """One run that passes {count} values of 100 MB between activities, by reference"""
+    run = await client.start(Pipeline, count)
+    checksums = await run.result()
+    expect(len({made for made, _ in checksums}), count)
+    expect([read for _, read in checksums], [made for made, _ in checksums])
+
+
 LOADS: dict[str, Callable[[Client], Awaitable[None]]] = {
     load.__name__: load
-    for load in (large_results, fan_out, cached_runs, large_turn, large_children, messages)
+    for load in (
+        large_results,
+        fan_out,
+        cached_runs,
+        large_turn,
+        large_children,
+        messages,
+        pipeline,
+    )
 }

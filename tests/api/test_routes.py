@@ -7,7 +7,7 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from driftway.api.limits import BODY_BYTES
+from driftway.api.limits import SMALL_BODY_BYTES
 from tests.api.support import SERVICE_TOKEN, TOKEN, bearer, body_of, http_client, problem
 from tests.space import until
 
@@ -236,13 +236,16 @@ def test_a_body_as_an_editor_saves_it_is_read_exactly(api):
     assert result(api, "/runs/saved") == [2**64 + 1, "é"]
 
 
-def test_the_limit_on_a_body(api):
+def test_the_limit_on_a_body(api, monkeypatch):
+    limit = SMALL_BODY_BYTES + 1_000_000
+    monkeypatch.setattr("driftway.api.inputs.BODY_BYTES", limit)
+
     def start(size):
         return api.post("/runs", json={"type": "Unserved", "args": ["x" * (size - len('[""]'))]})
 
-    body_of(start(BODY_BYTES - 100), 201)
-    problem(start(BODY_BYTES), 413, "body-too-large")
-    problem(api.post("/runs", content=iter([b" " * BODY_BYTES, b"{}"])), 413, "body-too-large")
+    body_of(start(limit - 100), 201)
+    problem(start(limit), 413, "body-too-large")
+    problem(api.post("/runs", content=iter([b" " * limit, b"{}"])), 413, "body-too-large")
 
 
 def test_headers_that_never_end_are_cut_off(url):

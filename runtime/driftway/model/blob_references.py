@@ -5,7 +5,7 @@ A large payload is replaced by a placeholder, and its envelope lists the blob's 
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Final, TypeVar
 
 from msgspec import Raw, Struct
@@ -21,7 +21,9 @@ BLOB_PREFIX: Final = "driftway-blob:"
 
 _MENTION = re.compile(rb'"%b([0-9a-f]{32})"' % BLOB_PREFIX.encode())
 MENTION_BYTES: Final = len(BLOB_PREFIX) + 34
-_PLACEHOLDER = re.compile(rb'(?:\[|\{"\*\*":)?"\(blob ([0-9a-f]{32}), [0-9,]+ bytes\)"[]}]?')
+_PLACEHOLDER = re.compile(
+    rb'(?:\[|\{"\*\*":)?"\(blob ([0-9a-f]{32}), ([0-9][0-9,]{0,14}) bytes\)"[]}]?'
+)
 
 
 class BlobError(DriftwayError):
@@ -95,15 +97,30 @@ def with_placeholders(value: T, blob_of: Callable[[Raw], str | None]) -> tuple[T
 
     def change(payload: Raw, field: str) -> Raw:
         if (id := blob_of(payload)) is None:
-            if placeholder_id(payload):  # The same JSON, but no longer taken for a placeholder.
-                return Raw(bytes(payload).replace(b"(", b"\\u0028"))
-            return payload
+            return _escaped(payload)
         sizes[id] = len(payload)
         text = f'"(blob {id}, {len(payload):,} bytes)"'
         # It keeps the payload's shape, so that it can be displayed like one.
         return Raw({"args": f"[{text}]", "keywords": f'{{"**":{text}}}'}.get(field, text))
 
     return _map_payloads(value, change), sizes
+
+
+def _escaped(payload: Raw) -> Raw:
+    """Return the same JSON, written so that it cannot be taken for a placeholder."""
+    return Raw(bytes(payload).replace(b"(", b"\\u0028")) if placeholder_id(payload) else payload
+
+
+def without_lookalikes(value: T, ids: Container[str]) -> T:
+    """Escape each payload that reads like a placeholder, except those of these blobs."""
+    changed: T = _map_payloads(value, lambda p, _: p if placeholder_id(p) in ids else _escaped(p))
+    return changed
+
+
+def placeholders_in(value: object) -> dict[str, int]:
+    """Return the size of each payload that a placeholder stands for, by blob id."""
+    found = (_PLACEHOLDER.fullmatch(payload) for _, payload in payloads_in(value))
+    return {each[1].decode(): int(each[2].replace(b",", b"")) for each in found if each}
 
 
 def placeholder_id(payload: Raw) -> str | None:

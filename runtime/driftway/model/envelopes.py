@@ -34,8 +34,10 @@ from driftway.model.blob_references import (
     BlobError,
     Value,
     mentions,
+    placeholders_in,
     with_placeholders,
     with_values,
+    without_lookalikes,
 )
 from driftway.model.errors import UsageError
 from driftway.model.events import to_text
@@ -144,8 +146,7 @@ class PayloadEnvelope:
 
     def write_with_blobs(self, value: object, blob_of: Callable[[Raw], str | None]) -> str:
         """Like `write`, with a placeholder for each payload that `blob_of` has a blob's id for."""
-        value, sizes = with_placeholders(value, blob_of)
-        return _plain(value, sizes) if self.codec is None else self._wrap(value, sizes)
+        return self._write_listing(*with_placeholders(value, blob_of))
 
     def read(self, decoder: Callable[[str], T], text: str, values: Mapping[str, Value] = {}) -> T:
         """Decode stored text. Raises `SealedError` if it is an envelope that cannot be opened.
@@ -161,6 +162,17 @@ class PayloadEnvelope:
         if missing := ids.keys() - values.keys():
             raise BlobError(f"A payload is in the blob {min(missing)}, which was not loaded.")
         return with_values(decoded, {id: values[id].data for id in ids}) if ids else decoded
+
+    def read_references(self, decoder: Callable[[str], T], text: str) -> T:
+        """Like `read`, but payloads in blobs stay placeholders, for `write_references` to store."""
+        return without_lookalikes(decoder(self.open(text)), blobs_of(text))
+
+    def write_references(self, value: object) -> str:
+        """Like `write`, for a value whose payloads all come from `read_references`."""
+        return self._write_listing(value, placeholders_in(value))
+
+    def _write_listing(self, value: object, sizes: Mapping[str, int]) -> str:
+        return _plain(value, sizes) if self.codec is None else self._wrap(value, sizes)
 
     def show(self, decoder: Callable[[str], T], text: str) -> T:
         """Decode stored text for display. An envelope that cannot be opened comes back redacted.

@@ -70,6 +70,15 @@ class Export(Struct, frozen=True, kw_only=True):
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
 
+    def json_parts(self) -> Iterator[bytes]:
+        """Yield JSON that means the same as `to_json`, a turn at a time."""
+        fields = msgspec.structs.asdict(self)
+        del fields["turns"]
+        yield msgspec.json.encode(fields)[:-1] + b',"turns":['
+        for number, turn in enumerate(self.turns):
+            yield b"," * (number > 0) + msgspec.json.encode(turn)
+        yield b"]}"
+
 
 class _Header(Struct):
     format: int

@@ -5,6 +5,7 @@ It speaks ASGI directly. Starlette's requests and responses would cost as much a
 
 import asyncio
 import re
+from typing import Any
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -69,6 +70,7 @@ class Api:
         self._tokens = Tokens(token, service_token)
         self._read_only = read_only
         self._start_groups = StartGroups()
+        self._large_body = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -124,16 +126,19 @@ class Api:
             raise Refusal(403, "forbidden", detail)
         if self._read_only and method != "GET":
             raise Refusal(403, "forbidden", "This server is read-only. Use `dw` to make changes.")
-        arguments = await arguments_for(route, segments, scope["query_string"], headers, receive)
-        if route is _START:
-            try:
-                if (released := self._start_groups.enter()) is not None:
-                    await released
-                answer = await route.handler(self._client, **arguments)
-            finally:
-                self._start_groups.leave()
-        else:
-            answer = await route.handler(self._client, **arguments)
+        admitted = False
+
+        async def admit_large() -> None:
+            nonlocal admitted
+            admitted = await self._large_body.acquire()
+
+        try:
+            query = scope["query_string"]
+            arguments = await arguments_for(route, segments, query, headers, receive, admit_large)
+            answer = await self._handle(route, arguments)
+        finally:
+            if admitted:
+                self._large_body.release()
         if isinstance(answer, EventStream):
             return answer
         status = route.statuses[type(answer)]
@@ -143,6 +148,16 @@ class Api:
             location = (_mount(scope) + _path_of(answer)).encode()
             return _Response(status, [_JSON, (b"location", location)], encode(answer))
         return _Response(status, [_JSON], encode(answer))
+
+    async def _handle(self, route: Route, arguments: dict[str, Any]) -> object:
+        if route is not _START:
+            return await route.handler(self._client, **arguments)
+        try:
+            if (released := self._start_groups.enter()) is not None:
+                await released
+            return await route.handler(self._client, **arguments)
+        finally:
+            self._start_groups.leave()
 
 
 def _trace_headers(headers: dict[bytes, bytes]) -> dict[str, str]:

@@ -7,6 +7,7 @@ import asyncio
 from itertools import starmap
 
 import anyio
+from msgspec import Raw
 
 from driftway.api import schemas as s
 from driftway.api.event_stream import EventStream, after_seconds
@@ -59,6 +60,11 @@ async def describe_run(client: Client, id: str, query: s.DescribeOptions) -> Des
 async def get_stack(client: Client, id: str, query: s.QueryWait) -> Stack:
     """Return where each of a run's tasks is waiting, with source lines. It needs a live worker."""
     return await client.run(id).stack(timeout=query.timeout)
+
+
+async def get_blob(client: Client, id: str, blob_id: str) -> s.BlobValue:
+    """Return a payload that a run's description shows as `(blob ID, N bytes)`."""
+    return s.BlobValue(without_notes(Raw(await client.run(id).blob_json(blob_id))))
 
 
 async def get_result(client: Client, id: str, query: s.LongPoll) -> s.Completed | s.Running:

@@ -1,15 +1,17 @@
 """Read and validate a request's path parameters, query string, Idempotency-Key and body."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
 from typing import Any
 from urllib.parse import parse_qs, unquote_to_bytes
 
+import anyio
 import msgspec
+from anyio.to_thread import run_sync
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from driftway.api.limits import BODY_BYTES
+from driftway.api.limits import BODY_BYTES, LARGE_BODY_SECONDS, SMALL_BODY_BYTES
 from driftway.api.problems import Refusal
 from driftway.api.routes import Route
 from driftway.api.schemas import Input
@@ -27,8 +29,9 @@ async def arguments_for(
     query_string: bytes,
     headers: Mapping[bytes, bytes],
     receive: Receive,
+    admit_large: Callable[[], Awaitable[object]],
 ) -> dict[str, Any]:
-    """Return the keywords for the route's handler."""
+    """Return the keywords for the route's handler. `admit_large` is awaited for a large body."""
     found: dict[str, Any] = {}
     for name, at in route.parameters.items():
         decoded = unquote_to_bytes(segments[at].encode("latin-1"))
@@ -48,7 +51,11 @@ async def arguments_for(
     if route.resumes:
         found["last_event_id"] = _text(headers.get(b"last-event-id", b""), "The Last-Event-ID")
     if route.body is not None:
-        found["body"] = _body(route.body, await _read(headers.get(b"content-length", b""), receive))
+        data = await _read(headers.get(b"content-length", b""), receive, admit_large)
+        if len(data) <= SMALL_BODY_BYTES:
+            found["body"] = _body(route.body, data)
+        else:
+            found["body"] = await run_sync(_body, route.body, data)
     return found
 
 
@@ -86,19 +93,38 @@ def _query(schema: type[Input], query_string: bytes) -> Input:
         raise _invalid("The query string", schema, error) from None
 
 
-async def _read(declared: bytes, receive: Receive) -> bytes:
+async def _read(
+    declared: bytes, receive: Receive, admit_large: Callable[[], Awaitable[object]]
+) -> bytes:
     if declared.isdigit() and int(declared) > BODY_BYTES:
         raise _too_large()
-    chunks, size, more = [], 0, True
-    while more:
+    chunks: list[bytes] = []
+    if await _read_up_to(SMALL_BODY_BYTES, chunks, receive):
+        return b"".join(chunks)
+    await admit_large()
+    with anyio.move_on_after(LARGE_BODY_SECONDS):
+        if not await _read_up_to(BODY_BYTES, chunks, receive):
+            raise _too_large()
+        return b"".join(chunks)
+    detail = f"The body did not arrive within {LARGE_BODY_SECONDS} s. Send it again."
+    raise Refusal(408, "body-too-slow", detail)
+
+
+async def _read_up_to(limit: int, chunks: list[bytes], receive: Receive) -> bool:
+    """Add to `chunks`, and return whether they are the whole body and within the limit."""
+    size = sum(map(len, chunks))
+    while size <= limit:
+        if chunks and not chunks[-1]:  # An empty chunk marks the end.
+            return True
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > BODY_BYTES:
-            raise _too_large()
-    return b"".join(chunks)
+        if chunk := message.get("body", b""):
+            chunks.append(chunk)
+            size += len(chunk)
+        if not message.get("more_body", False):
+            chunks.append(b"")
+    return False
 
 
 def _too_large() -> Refusal:

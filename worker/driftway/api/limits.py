@@ -2,10 +2,16 @@
 
 from typing import Final
 
-from driftway.model.limits import INLINE_BYTES
+from driftway.model.limits import MIB, PAYLOAD_BYTES
 
-BODY_BYTES: Final = 2 * INLINE_BYTES
-"""A request's body. It has room for a whole payload with indentation, or for two compact ones."""
+BODY_BYTES: Final = PAYLOAD_BYTES + 4 * MIB
+"""A request's body. It has room for the largest payload, as compact JSON."""
+
+SMALL_BODY_BYTES: Final = 4 * MIB
+"""A process handles only one request at a time whose body is larger, to bound its memory."""
+
+LARGE_BODY_SECONDS: Final = 300
+"""How long a larger body may take to arrive, since other large ones wait for it."""
 
 ARGUMENTS: Final = 1000
 """The arguments of one call."""

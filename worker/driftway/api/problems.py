@@ -61,6 +61,7 @@ ERRORS: Final[Mapping[type[DriftwayError], tuple[int, str]]] = {
     client.InboxFullError: (429, "inbox-full"),
     client.UnavailableError: (503, "unavailable"),
     client.SchemaError: (503, "schema-mismatch"),
+    client.BlobError: (409, "blob-unreadable"),
     client.SealedError: (503, "codec-missing"),
 }
 """The status and the problem's name for each error of the client. The nearest base class counts."""

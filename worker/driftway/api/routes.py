@@ -56,6 +56,7 @@ ROUTES: Final = (
     Route("GET", "/runs", h.list_runs, Permission.READ),
     Route("GET", "/runs/{id}", h.describe_run, Permission.READ),
     Route("GET", "/runs/{id}/stack", h.get_stack, Permission.READ),
+    Route("GET", "/runs/{id}/blobs/{blob_id}", h.get_blob, Permission.READ),
     Route("GET", "/runs/{id}/result", h.get_result, Permission.READ),
     Route("GET", "/runs/{id}/stream", h.stream_run, Permission.READ),
     Route("POST", "/runs/{id}/signals/{name}", h.signal_run, Permission.MESSAGE, 202),

@@ -226,6 +226,12 @@ class Completed(Struct, frozen=True, tag="completed", tag_field="status"):
     result: Any
 
 
+class BlobValue(Struct, frozen=True):
+    """What one of a run's blobs holds. A call's arguments are a list."""
+
+    value: Any
+
+
 class Running(Struct, frozen=True, tag="running", tag_field="status"):
     """There is no result yet. Ask again."""
 

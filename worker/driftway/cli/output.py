@@ -43,6 +43,13 @@ def say_json(*values: bytes) -> None:
     write(sys.stdout, "".join([f"{printable(data.decode())}\n" for data in values]).encode())
 
 
+def say_json_parts(parts: Iterable[bytes]) -> None:
+    """Print one JSON value as one line, without ever holding all of it."""
+    for part in parts:
+        write(sys.stdout, printable(part.decode()).encode())
+    write(sys.stdout, b"\n")
+
+
 def confirm(as_json: bool, sentence: str, **facts: object) -> None:
     """Report what a command did: `facts` as JSON, or else `sentence`."""
     if as_json:

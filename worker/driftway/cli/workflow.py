@@ -247,7 +247,17 @@ def history(id: Id, generation: Generation = None, as_json: AsJson = False) -> N
 def export(id: Id, generation: Generation = None, as_json: AsJson = True) -> None:
     """Print a run as JSON, to be saved and replayed without a server."""
     found = with_client(lambda client: client.run(id).export(generation=generation))
-    output.say_json(found.to_json())
+    output.say_json_parts(found.json_parts())
+
+
+@commands.command("workflow:blob")
+def blob(
+    id: Id,
+    blob_id: Annotated[str, Argument(metavar="BLOB", help="The id in (blob ID, N bytes).")],
+    as_json: AsJson = True,
+) -> None:
+    """Print the JSON of one of a run's large payloads."""
+    output.say_json(with_client(lambda client: client.run(id).blob_json(blob_id)))
 
 
 @commands.command("workflow:result")

@@ -31,6 +31,7 @@ from driftway.model.payloads.notes import without_notes
 from driftway.model.payloads.serializer import decode_shown
 from driftway.model.status import OPEN, decode_block, failure_in
 from driftway.routing.fleet import capable
+from driftway.store.blobs import whole_runs
 from driftway.store.database import Database
 from driftway.store.reads import run_rows
 from driftway.store.reads.history_pages import HistoryReader
@@ -94,6 +95,9 @@ async def describe(
     started = facts.first_event if isinstance(facts.first_event, e.WorkflowStarted) else start
     unread: list[e.Delivery] = list(start.carried if start else ())
     unread += [show(e.decode_delivery, body) for body in inbox]
+    started, outcome, unread, rejected, kept = await whole_runs.reveal(
+        database, run.chain, (started, outcome, unread, facts.rejected, kept)
+    )
     failed = not isinstance(outcome, e.WorkflowCompleted | e.WorkflowContinuedAsNew | None)
 
     too_long = {
@@ -139,7 +143,7 @@ async def describe(
         pending_timers=timers,
         pending_children=children,
         unread_messages=[_message(event, decode) for event in unread[:max_unread]],
-        rejected_messages=[_message(event, decode) for event in reversed(facts.rejected[:limit])],
+        rejected_messages=[_message(event, decode) for event in reversed(rejected[:limit])],
         set_aside_messages=[_message(signal, decode) for signal in kept[:max_unread]],
         actions=[_logged_action(entry) for entry in logged[:max_unread]],
         timeline=facts.timeline,

@@ -85,7 +85,7 @@ async def _with_start(database: Database, run: RunRow, turns: Sequence[e.Turn]) 
     """If the run never had a turn, return a history with the first turn that it would have had."""
     if (text := (await run_rows.bodies(database, run)).start) is None:
         return turns
-    start = database.envelope.read(e.decode_start, text)
+    start = database.envelope.read_references(e.decode_start, text)
     started = e.WorkflowStarted(
         run.workflow_id,
         run.run_id,

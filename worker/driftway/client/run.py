@@ -29,7 +29,7 @@ from driftway.client.actions.performing import (
 from driftway.client.connection import Connection
 from driftway.client.connector import Connector
 from driftway.client.describe import describe
-from driftway.client.history import export_of, history_of
+from driftway.client.history import blob_of, export_of, history_of
 from driftway.client.messages import encode_args, message_id_of, send_message
 from driftway.client.reset import IdTakenError
 from driftway.client.run_streams import cursor_of, decoder_of, items_of
@@ -540,7 +540,17 @@ class Run(Actions[ActionResult], Generic[R]):
         ```
         """
         run = await self._find_generation(generation)
-        return await history_of(await self._connector.database(), run)
+        return await history_of(await self._connector.database(), run, reveal=True)
+
+    async def blob_json(self, blob_id: str) -> bytes:
+        """Return the JSON of a payload that `describe` or `history` shows as `(blob ID, ...)`.
+
+        ```python
+        args = json.loads(await run.blob_json("5f2b0c1e9d7a4b3c8e6f1a2d3c4b5a69"))
+        ```
+        """
+        run = await self._find_generation(None)
+        return await blob_of(await self._connector.database(), run, blob_id)
 
     async def export(self, *, generation: int | None = None) -> Export:
         """Export the run for `driftway.testing.replay` and `dw check`.

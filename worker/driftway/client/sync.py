@@ -255,6 +255,7 @@ class SyncRun(Generic[R]):
     describe = _blocking(Run.describe)
     stack = _blocking(Run.stack)
     history = _blocking(Run.history)
+    blob_json = _blocking(Run.blob_json)
     export = _blocking(Run.export)
 
 

@@ -106,6 +106,7 @@ async def _check_postgres(database: Database, settings: Settings) -> AsyncIterat
         return
     version = await schema.stored_version(database)
     yield Diagnosis("schema", "ok", f"{settings.namespace} is at version {version}.")
+    yield await _check_blobs(database)
     live = await workers.live(database)
     detail = f"{len(live):,} live." if live else "No worker is live."
     yield _diagnose("workers", bool(live), detail, "Run `dw worker APP`.", "warning")

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from driftway.client import Client
 from driftway.client.client import connector_of
 from driftway.definition import App
+from driftway.model.blob_references import BlobError
 from driftway.model.config.settings import load_markers
-from driftway.model.envelopes import SealedError
+from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import UsageError
 from driftway.model.exports import Export, read_exports
 from driftway.model.names import NO_MARKER, check_name, listed
@@ -29,7 +30,7 @@ from driftway.release.services import other_services
 from driftway.release.stored_runs import Progress
 from driftway.store.database import Database
 from driftway.store.reads import builds, histories
-from driftway.store.reads.histories import RunScope
+from driftway.store.reads.histories import RunScope, StoredRun
 from driftway.store.writes import workers
 from driftway.worker.worker import Served, app_of, queues_of
 from driftway.worker.workflows.watchdog import WATCHDOG
@@ -72,6 +73,16 @@ class ReportBuilder:
                     faults = self._findings.faults(problems)
                     if ahead is not None and any(fault.fails(False) for fault in faults):
                         ahead.exclude(run)
+
+    def add_stored(self, rows: list[StoredRun], envelope: PayloadEnvelope) -> None:
+        readable = []
+        for row in rows:
+            if isinstance(row.error, BlobError):
+                self._seen += 1
+                self.add_problems(row.workflow_id, [stored_runs.unreadable(row.type, row.error)])
+            else:
+                readable.append(row)
+        self.add(stored_runs.export_of(row, self._checker.lineage, envelope) for row in readable)
 
     def add_problems(self, workflow_id: str | None, problems: list[Problem]) -> None:
         """Add the problems of a run, or with no id those of a schedule or a stub."""
@@ -145,7 +156,7 @@ async def _add_closed_runs(
     selection = await histories.recently_closed(database, markers, ahead.types, _CLOSED_RUNS)
     async for page in stored_runs.pages(database, selection):
         for row in page:
-            with suppress(SealedError):  # Only open runs need their encryption key kept.
+            with suppress(BlobError, SealedError):  # Only open runs need their keys and blobs.
                 run = stored_runs.export_of(row, lineage, database.envelope)
                 ahead.add_closed(run, lineage.is_live(run.fingerprint))
 
@@ -215,7 +226,7 @@ async def check(
     )
     selection = await histories.select(database, scope, sample)
     async for page in stored_runs.pages(database, selection, progress):
-        builder.add(stored_runs.export_of(row, lineage, database.envelope) for row in page)
+        builder.add_stored(page, database.envelope)
     async for workflow_id, problems in task_problems(database, checker, scope):
         builder.add_problems(workflow_id, problems)
     marker = settings.compatibility or NO_MARKER

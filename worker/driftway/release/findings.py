@@ -14,6 +14,7 @@ Kind = Literal[
     "divergence",
     "unsupported version",
     "does not decode",
+    "unreadable blob",
     "error in workflow code",
     "missing workflow",
     "missing activity",

@@ -1,12 +1,14 @@
 """Check the stored data that is in no history: begun tasks, and the arguments of schedules."""
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from driftway.definition.contracts import progress_annotation
+from driftway.model.blob_references import BlobError
 from driftway.model.contracts import misfit
 from driftway.model.events import TaskCall, decode_start
 from driftway.model.payloads.serializer import Serializer
@@ -14,6 +16,8 @@ from driftway.release.contracts.comparison import Comparison
 from driftway.release.findings import Problem
 from driftway.release.replay import decode_problems
 from driftway.release.run_checker import RunChecker
+from driftway.release.stored_runs import unreadable
+from driftway.store.blobs import loading
 from driftway.store.database import Database
 from driftway.store.reads import pending_work
 from driftway.store.reads.histories import RunScope
@@ -60,9 +64,9 @@ async def schedule_problems(
             if only and schedule.type not in only:
                 continue
             if schedule.type in checker.app.workflows:
-                yield _start_problems(database, checker, schedule, marker)
+                yield await _checked(_start_problems, database, checker, schedule, marker)
             elif schedule.was_an_activity and not schedule.was_loaded:
-                yield _task_schedule_problems(database, checker, schedule, marker)
+                yield await _checked(_task_schedule_problems, database, checker, schedule, marker)
             elif schedule.was_loaded and _is_own(checker, schedule):
                 cause = (
                     f"The schedule {schedule.name} starts {schedule.type}, which this build lacks."
@@ -73,6 +77,19 @@ async def schedule_problems(
                 )
                 type = schedule.type
                 yield [Problem("missing workflow", type, "", cause, cure, type, "nothing")]
+
+
+async def _checked(
+    check: Callable[[Database, RunChecker, ScheduledStart, str], Awaitable[list[Problem]]],
+    database: Database,
+    checker: RunChecker,
+    schedule: ScheduledStart,
+    marker: str,
+) -> list[Problem]:
+    try:
+        return await check(database, checker, schedule, marker)
+    except BlobError as error:
+        return [replace(unreadable(schedule.type, error), code=f"the schedule {schedule.name}")]
 
 
 def _is_own(checker: RunChecker, schedule: ScheduledStart) -> bool:
@@ -94,7 +111,7 @@ def _queue_problems(checker: RunChecker, schedule: ScheduledStart) -> list[Probl
     return [Problem("dropped queue", type, "", cause, cure, queue)]
 
 
-def _task_schedule_problems(
+async def _task_schedule_problems(
     database: Database, checker: RunChecker, schedule: ScheduledStart, marker: str
 ) -> list[Problem]:
     name, where, others = schedule.type, f"The schedule {schedule.name}", checker.others
@@ -105,7 +122,7 @@ def _task_schedule_problems(
         cause = f"{where} starts the activity {name}, which this build lacks."
         cure = f'If it was renamed, give it aliases=["{name}"]. Otherwise delete the schedule.'
         return [Problem("missing activity", name, "", cause, cure, name, "nothing")]
-    start = database.envelope.read(decode_start, schedule.start)
+    start = await loading.read(database, decode_start, schedule.start)
     args, keywords = start.args, (start.task or TaskCall()).keywords
     old = checker.contracts.in_force("activity", name, marker, schedule.created_at)
     read = partial(activity.signature.decode_call, args, keywords)
@@ -118,12 +135,12 @@ def _task_schedule_problems(
     ]
 
 
-def _start_problems(
+async def _start_problems(
     database: Database, checker: RunChecker, schedule: ScheduledStart, marker: str
 ) -> list[Problem]:
     type, where = schedule.type, f"The schedule {schedule.name}"
     interface, problems = checker.app.workflows[type].interface, _queue_problems(checker, schedule)
-    args = database.envelope.read(decode_start, schedule.start).args
+    args = (await loading.read(database, decode_start, schedule.start)).args
     old = checker.contracts.in_force("workflow", type, marker, schedule.created_at)
     if old and old.body and misfit(old, old.body, args):
         # It may have been created ahead of the release that it fits.

@@ -9,8 +9,10 @@ from msgspec import Struct
 from driftway.client import Client
 from driftway.client.client import connector_of
 from driftway.definition import App, Definition
+from driftway.model.blob_references import BlobError
 from driftway.model.changes import DEFAULT_VERSION, ChangeKind, ChangePoint
 from driftway.model.config.settings import load_markers
+from driftway.model.envelopes import PayloadEnvelope
 from driftway.model.events import VersionMarkerRecorded
 from driftway.model.exports import Export
 from driftway.model.names import EVERY_MARKER, NO_MARKER
@@ -21,7 +23,7 @@ from driftway.release.replay import predict_version, replay_run
 from driftway.release.stored_runs import Progress
 from driftway.store.reads import builds, histories
 from driftway.store.reads.builds import RunGroup
-from driftway.store.reads.histories import RunScope
+from driftway.store.reads.histories import RunScope, StoredRun
 from driftway.store.writes import workers
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.worker import Served, app_of
@@ -277,10 +279,15 @@ class PatchCounter:
             if name == type and not self._lineage.has_removed(type, fingerprint, change_id)
         ]
 
-    def add(self, runs: Iterable[Export]) -> None:
+    def add_stored(self, rows: Iterable[StoredRun], envelope: PayloadEnvelope) -> None:
         with WATCHDOG:
-            for run in runs:
-                self._add(run, self._usages[run.type])
+            for row in rows:
+                usages = self._usages[row.type]
+                if not isinstance(row.error, BlobError):
+                    self._add(stored_runs.export_of(row, self._lineage, envelope), usages)
+                elif row.status in OPEN:  # It may be on any branch once its blob is restored.
+                    for usage in usages:
+                        usage.add(_Position(True, False, None, False), [row.workflow_id])
 
     def _add(self, run: Export, usages: list[_Usage]) -> None:
         is_open = run.status in OPEN
@@ -357,5 +364,5 @@ async def patches(
     async for page in stored_runs.pages(
         database, await histories.select(database, scope), progress
     ):
-        counter.add(stored_runs.export_of(row, lineage, database.envelope) for row in page)
+        counter.add_stored(page, database.envelope)
     return counter.patches()

@@ -8,18 +8,23 @@ import msgspec
 from msgspec.structs import replace
 
 from driftway.definition import App
-from driftway.model.envelopes import PayloadEnvelope, SealedError, blobs_of
+from driftway.model.blob_references import BlobError
+from driftway.model.envelopes import PayloadEnvelope, SealedError
 from driftway.model.errors import SchemaError
 from driftway.model.events import Turn, decode_delivery, decode_events, decode_start
 from driftway.model.exports import FORMAT, Export
 from driftway.model.ids import run_id_of
+from driftway.model.limits import MIB
 from driftway.release.contracts.checker import ContractChecker
+from driftway.release.findings import Problem
 from driftway.release.lineage import Lineage
-from driftway.store.blobs import loading
+from driftway.store.blobs import whole_runs
 from driftway.store.database import Database
 from driftway.store.reads import builds, histories
 from driftway.store.reads.histories import RunSelection, StoredRun
 from driftway.store.writes import contracts, workers
+
+_GROUP_BYTES = 16 * MIB
 
 Progress = Callable[[int, int], None]
 """A callback that receives the number of runs done and the total."""
@@ -45,6 +50,8 @@ async def contracts_of(database: Database, app: App, queues: Sequence[str] = ())
 
 def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Export:
     try:
+        if row.error is not None:
+            raise row.error
         return Export(
             format=FORMAT,
             workflow_id=row.workflow_id,
@@ -74,9 +81,28 @@ def export_of(row: StoredRun, lineage: Lineage, envelope: PayloadEnvelope) -> Ex
         ) from None
 
 
-async def _with_blobs(database: Database, row: StoredRun) -> StoredRun:
-    ids = [id for text in (row.start or "", *row.turns, *row.unread) for id in blobs_of(text)]
-    return replace(row, values=await loading.load(database, ids)) if ids else row
+def unreadable(type: str, error: BlobError) -> Problem:
+    cause = "A large payload is missing or corrupt, so this could not be checked."
+    cure = "Restore the blob. Or reset or terminate the run, or create the schedule again."
+    return Problem("unreadable blob", type, "", cause, cure, str(error).partition(". ")[0])
+
+
+async def with_blobs(database: Database, rows: list[StoredRun]) -> AsyncIterator[list[StoredRun]]:
+    """Yield the runs with their blobs loaded, in groups that are small enough to hold."""
+    group: list[StoredRun] = []
+    held = 0
+    for row in rows:
+        if sizes := whole_runs.sizes_in([row.start or "", *row.turns, *row.unread]):
+            if held and held + sum(sizes.values()) > _GROUP_BYTES:
+                yield group
+                group, held = [], 0
+            held += sum(sizes.values())
+            try:
+                row = replace(row, values=await whole_runs.load(database, sizes))
+            except (BlobError, SealedError) as error:
+                row = replace(row, error=error.with_traceback(None))
+        group.append(row)
+    yield group
 
 
 async def pages(
@@ -95,7 +121,7 @@ async def pages(
             return [], 0
         rows, taken = await histories.read(database, pending)
         del pending[:taken]
-        return [await _with_blobs(database, row) for row in rows], taken
+        return rows, taken
 
     prefetch = asyncio.create_task(read())
     try:
@@ -108,6 +134,7 @@ async def pages(
             prefetch, done = asyncio.create_task(read()), done + taken
             # Let the prefetch send its query before replay occupies the event loop.
             await asyncio.sleep(0.001)
-            yield rows
+            async for group in with_blobs(database, rows):
+                yield group
     finally:
         prefetch.cancel()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from driftway.client import Client
 from driftway.client.client import connector_of
 from driftway.client.errors import retired
+from driftway.model.blob_references import BlobError
 from driftway.model.errors import UsageError
 from driftway.model.events import WorkflowUpgraded
 from driftway.model.names import check_marker, check_queue, listed
@@ -142,7 +143,8 @@ class _Mover:
         while unread:
             rows, taken = await histories.read(database, unread[: histories.PAGE_RUNS])
             del unread[:taken]
-            checked += self._check(database, rows)
+            async for group in stored_runs.with_blobs(database, rows):
+                checked += self._check(database, group)
         return checked
 
     async def _move_family(self, database: Database, member: StoredRun) -> list[Notification]:
@@ -175,6 +177,10 @@ class _Mover:
         with WATCHDOG:
             for row in rows:
                 if row.status not in OPEN or row.marker != self._event.previous:
+                    continue
+                if isinstance(row.error, BlobError):
+                    found = stored_runs.unreadable(row.type, row.error)
+                    checked.append(_Checked(row.id, row.workflow_id, row.seq, [found], found.cause))
                     continue
                 run = stored_runs.export_of(row, self._checker.lineage, database.envelope)
                 if self._checker.others.own(run):

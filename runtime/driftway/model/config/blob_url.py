@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from pathlib import Path
 from typing import Final
 from urllib.parse import unquote
 
@@ -30,16 +31,16 @@ class BlobUrl(Struct, frozen=True):
     def __repr__(self) -> str:
         return f"BlobUrl({self.address!r}, ...)"
 
-    def __rich_repr__(self) -> list[str]:
-        return [self.address]
+    def __rich_repr__(self) -> list[tuple[str, str]]:
+        return [("address", self.address)]
 
 
 def parse_blob_url(text: str | None) -> BlobUrl | None:
     """Return None if blobs stay in Postgres."""
     if not text or text.lower() == IN_POSTGRES:
         return None
-    if text.isprintable() and (path := os.path.expanduser(text)).startswith("/"):
-        return BlobUrl(os.path.normpath(path))
+    if text.isprintable() and text.startswith(("/", "~/")):
+        return BlobUrl(os.path.normpath(Path(text).expanduser()))
     parts = _URL.fullmatch(text) if text.isprintable() else None
     scheme = parts["scheme"].lower() if parts else ""
     if parts and scheme == "file" and parts["path"] and not (parts["bucket"] or parts["options"]):

@@ -28,14 +28,6 @@ async def read(database: Database, decoder: Callable[[str], T], text: str) -> T:
     return database.envelope.read(decoder, text, await load(database, ids))
 
 
-async def read_all(
-    database: Database, decoder: Callable[[str], T], texts: Sequence[str]
-) -> list[T]:
-    """Decode several texts. All of their payloads are then in memory at once."""
-    values = await load(database, [id for text in texts for id in blobs_of(text)])
-    return [database.envelope.read(decoder, text, values) for text in texts]
-
-
 async def load(
     database: Database, ids: Iterable[str], known: Mapping[str, Value] = {}
 ) -> dict[str, Value]:

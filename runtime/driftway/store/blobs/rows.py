@@ -7,7 +7,7 @@ import anyio
 
 from driftway.model.blob_references import BlobError
 from driftway.model.limits import MIB
-from driftway.store.database import Database
+from driftway.store.database import Database, Transaction
 
 if TYPE_CHECKING:
     from driftway.model.blobs.format import StoredBlob
@@ -23,11 +23,17 @@ _COLLECT = "SELECT driftway.collect_blobs()"
 
 
 async def put(
-    database: Database, blobs: Sequence["StoredBlob"], mentions: Mapping[str, Collection[str]]
+    database: Database,
+    blobs: Sequence["StoredBlob"],
+    mentions: Mapping[str, Collection[str]],
+    *,
+    in_postgres: bool,
 ) -> None:
     """Store blobs. `mentions` has, by blob id, the ids of the `Blob` objects in its value."""
     keys: dict[str, str] = {}
-    if database.objects.store is not None and (
+    # A rollback would erase the note by which an unused object is collected.
+    in_postgres = in_postgres or database.objects.store is None or isinstance(database, Transaction)
+    if not in_postgres and (
         large := {blob.id: blob.data for blob in blobs if len(blob.data) >= _OBJECT_BYTES}
     ):
         keys = await database.objects.upload(database, large)

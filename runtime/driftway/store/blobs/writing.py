@@ -21,11 +21,13 @@ def large_payloads(value: object) -> list[Raw]:
     return [payload for _, payload in payloads_in(value) if len(payload) > INLINE_BYTES]
 
 
-async def write(database: Database, value: object, earlier: Iterable[Value] = ()) -> str:
+async def write(
+    database: Database, value: object, earlier: Iterable[Value] = (), *, in_postgres: bool = False
+) -> str:
     """Return the text to store for an event or a start, after storing its large payloads."""
     if not (large := large_payloads(value)):
         return database.envelope.write(value)
-    writer = BlobWriter(database, RecentValues(), earlier)
+    writer = BlobWriter(database, RecentValues(), earlier, in_postgres=in_postgres)
     await writer.store(large)
     return writer.write(value)
 
@@ -49,10 +51,16 @@ class BlobWriter:
     """
 
     def __init__(
-        self, database: Database, recent: RecentValues, loaded: Iterable[Value] = ()
+        self,
+        database: Database,
+        recent: RecentValues,
+        loaded: Iterable[Value] = (),
+        *,
+        in_postgres: bool = False,
     ) -> None:
         self._database = database
         self._recent = recent
+        self._in_postgres = in_postgres
         self._known = [
             (Raw(v.data), v.id) for v in self._reusable([*recent.values.values(), *loaded])
         ]
@@ -132,4 +140,4 @@ class BlobWriter:
     async def _send(self) -> None:
         if blobs := self._unsent:
             self._unsent = []
-            await rows.put(self._database, blobs, self._mentions)
+            await rows.put(self._database, blobs, self._mentions, in_postgres=self._in_postgres)

@@ -23,6 +23,7 @@ _RETRIES = 5
 _RETRY_TIMEOUT = timedelta(seconds=30)
 _DELETES_AT_ONCE = 16
 _ERRORS = (exceptions.BaseError, OSError, ValueError)
+_NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 _REPLY = re.compile(r"status code: (\d{3})(?:.*?<Code>(\w{1,60})</Code>)?", re.DOTALL)
 
 
@@ -55,8 +56,12 @@ class Bucket:
             await self._store.put_async(key, data, use_multipart=False)
 
     async def get(self, key: str) -> bytes | None:
-        with self._explaining("read"), suppress(FileNotFoundError):
-            return bytes(await (await self._store.get_async(key)).bytes_async())
+        with self._explaining("read"):
+            try:
+                return bytes(await (await self._store.get_async(key)).bytes_async())
+            except FileNotFoundError as error:
+                if _NO_BUCKET.search(str(error)):
+                    raise
         return None
 
     async def delete(self, keys: list[str]) -> None:

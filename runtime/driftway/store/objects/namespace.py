@@ -97,7 +97,7 @@ class Objects:
         )
 
     async def _adopt(self, database: _Database, store: ObjectStore) -> str:
-        """Return the store's id. While the namespace has no objects, any store can become its own."""
+        """Return the store's id. A namespace with no objects accepts any store."""
         while True:
             old, is_ours = await self._recorded(database)
             if is_ours:

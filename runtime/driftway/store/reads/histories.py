@@ -6,7 +6,8 @@ from uuid import UUID
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from driftway.model.blob_references import Value
+from driftway.model.blob_references import BlobError, Value
+from driftway.model.envelopes import SealedError
 from driftway.model.limits import MIB
 from driftway.model.status import Status
 from driftway.store.database import Database
@@ -69,6 +70,8 @@ class StoredRun(Struct, frozen=True, gc=False):
     unread: list[str]
     values: Mapping[str, Value] = {}
     """The payloads that those texts keep in blobs, once they are loaded."""
+    error: BlobError | SealedError | None = None
+    """Why they could not be loaded."""
 
 
 _IN_SCOPE = """

@@ -8,7 +8,7 @@ from msgspec import Struct
 from driftway.model.events import Turn, decode_events
 from driftway.model.ids import run_id_of
 from driftway.model.status import Status
-from driftway.store.blobs import loading
+from driftway.store.blobs import whole_runs
 from driftway.store.database import Database
 from driftway.store.reads.attributes import ATTRIBUTES_OF_RUN
 from driftway.store.reads.task_states import HELD
@@ -230,8 +230,14 @@ async def history(database: Database, run: RunRow, *, redact: bool = False) -> l
     rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
     if redact:
         return [Turn(at, database.envelope.show(decode_events, events)) for at, events in rows]
-    events = await loading.read_all(database, decode_events, [text for _, text in rows])
+    events = await whole_runs.read_all(database, decode_events, [text for _, text in rows])
     return list(map(Turn, [at for at, _ in rows], events))
+
+
+async def history_by_reference(database: Database, run: RunRow) -> list[Turn]:
+    """Return the run's turns without loading a blob. See `PayloadEnvelope.read_references`."""
+    rows = await database.fetch(_HISTORY, run.chain, run.base_seq, run.seq)
+    return [Turn(at, database.envelope.read_references(decode_events, text)) for at, text in rows]
 
 
 async def tasks(database: Database, run: RunRow, limit: int | None = None) -> list[TaskRow]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from driftway.model import events as e
-from driftway.store.blobs import loading, writing
+from driftway.store.blobs import loading, whole_runs, writing
 from driftway.store.database import Database, LockTimeoutError
 from driftway.store.reads.run_rows import COLUMNS, RunRow
 from driftway.store.results import ChangedRuns, Notification, call, call_for_notifications, runs_of
@@ -104,7 +104,7 @@ async def retry_task(
 async def unread_messages(transaction: Database, chain: str) -> dict[int, e.Delivery]:
     """Return the messages in the run's inbox, by their numbers."""
     bodies = dict(await transaction.fetch(_UNREAD, chain))
-    messages = await loading.read_all(transaction, e.decode_delivery, list(bodies.values()))
+    messages = await whole_runs.read_all(transaction, e.decode_delivery, list(bodies.values()))
     return dict(zip(bodies, messages, strict=True))
 
 
@@ -142,7 +142,7 @@ async def kept_signals(
     if redact:
         kept = [database.envelope.show(e.decode_delivery, body) for body in bodies]
     else:
-        kept = await loading.read_all(database, e.decode_delivery, bodies)
+        kept = await whole_runs.read_all(database, e.decode_delivery, bodies)
     return [signal for signal in kept if isinstance(signal, e.SignalReceived)]
 
 

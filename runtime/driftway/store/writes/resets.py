@@ -8,9 +8,7 @@ from msgspec.structs import replace
 
 from driftway.model import events as e
 from driftway.model.attributes import Value
-from driftway.model.blobs.recent import RecentValues
 from driftway.model.ids import new_id, new_turn_id, task_key
-from driftway.store.blobs.writing import BlobWriter, large_payloads
 from driftway.store.database import Database
 from driftway.store.reads.run_rows import RunRow
 from driftway.store.results import Notification, TaskReady, call, call_for_notifications
@@ -19,6 +17,8 @@ from driftway.store.writes.turns import route_of
 
 
 class ResetPlan(Struct, frozen=True, kw_only=True):
+    """Its payloads come from `read_references`, so that a reset neither loads nor copies a blob."""
+
     turns: int
     """How many turns are kept."""
     ending: e.WorkflowTerminated
@@ -70,11 +70,7 @@ async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Noti
 
 
 async def _reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification]:
-    writer = BlobWriter(transaction, RecentValues())
-    await writer.store(
-        large_payloads([new.start, new.messages, new.activities, new.outcomes, new.event])
-    )
-    write = writer.write
+    write = transaction.envelope.write_references
     archived = new_id()
     await transaction.fetch(_ARCHIVE_ATTRIBUTES, run.chain, archived)
     await transaction.fetch(_SET_ATTRIBUTES, run.chain, e.to_text(new.attributes))

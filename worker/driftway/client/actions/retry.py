@@ -15,6 +15,8 @@ from driftway.client import reset
 from driftway.client.actions.performing import ActionResult, Effect, Target
 from driftway.client.actions.retry_points import History, Step
 from driftway.model import events as e
+from driftway.model.blob_references import placeholders_in, with_values
+from driftway.model.blobs.recent import RecentValues
 from driftway.model.status import OPEN, RETRYABLE
 from driftway.store.blobs import loading
 from driftway.store.reads import run_rows
@@ -42,6 +44,7 @@ class _Planner:
         self._database = target.transaction
         self._reason = reason
         self._locking = locking
+        self._recent = RecentValues()
         self.restarts: list[_Restart] = []
         self.undone: list[str] = []
         self._afresh: list[str] = []
@@ -74,8 +77,15 @@ class _Planner:
 
     async def _history(self, run: RunRow) -> History:
         unread = await resets.unread_outcomes(self._database, run)
-        turns = await run_rows.history(self._database, run)
-        return History(turns, await loading.read_all(self._database, e.decode_delivery, unread))
+        turns = await run_rows.history_by_reference(self._database, run)
+        read = self._database.envelope.read_references
+        return History(turns, [read(e.decode_delivery, body) for body in unread])
+
+    async def _with_payloads(self, command: e.StepCommand) -> e.StepCommand:
+        values = await loading.load(self._database, placeholders_in(command), self._recent.values)
+        for value in values.values():
+            self._recent.add(value)
+        return with_values(command, {id: value.data for id, value in values.items()})
 
     def _chosen(self, history: History, step: str) -> tuple[int, str]:
         failed = history.failed_steps()
@@ -116,7 +126,7 @@ class _Planner:
             if s.succeeded or s.command.step in stopping or isinstance(s.command, e.Send)
         ]
         outcomes = [s.outcome for s in sorted(settled, key=lambda s: s.ended) if s.outcome]
-        finished = history.finished_after(keep)
+        finished = await history.finished_after(keep, self._with_payloads)
         if finished and not keep:
             raise self._target.refusal(
                 f"{run.workflow_id} would have to start again, and repeat finished steps. "

@@ -1,6 +1,6 @@
 """Work out from a history, without the workflow's code, where a retry takes the run on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -131,13 +131,15 @@ class History:
             and not step.succeeded
         ]
 
-    def finished_after(self, keep: int) -> list[e.FinishedStep]:
+    async def finished_after(
+        self, keep: int, with_payloads: Callable[[e.StepCommand], Awaitable[e.StepCommand]]
+    ) -> list[e.FinishedStep]:
         """Return the steps that began after turn `keep` and succeeded.
 
         Undo steps are left out: if the run fails again, there may be something new to undo.
         """
         finished = [
-            e.FinishedStep(digest_of(step.command), step.outcome)
+            e.FinishedStep(digest_of(await with_payloads(step.command)), step.outcome)
             for step in self.steps.values()
             if step.started > keep and step.outcome and step.succeeded and not step.is_undo
         ]

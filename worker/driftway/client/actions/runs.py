@@ -32,6 +32,6 @@ async def repair(target: Target) -> Effect:
 async def reset_to(turn: int, reason: str, target: Target) -> Effect:
     transaction, run = target.transaction, target.run
     await reset.require_latest(transaction, run)
-    turns = await run_rows.history(transaction, run)
+    turns = await run_rows.history_by_reference(transaction, run)
     plan = await reset.plan(transaction, run, turns, turn, reason)
     return Effect(f"Reset the run to turn {turn}.", await reset.apply(transaction, run, plan))

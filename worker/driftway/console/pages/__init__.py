@@ -32,5 +32,6 @@ PAGES: Final = (
     Page("/actions/call/{kind}", calls.show, methods=("GET", "POST")),
     Page("/payload", run.show_payload),
     Page("/event", run.show_event),
+    Page("/blob", run.download_blob),
     Page("/actions/{name}", actions.show, methods=("GET", "POST")),
 )

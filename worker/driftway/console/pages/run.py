@@ -19,6 +19,7 @@ from driftway.console.pages.actions import confirmation
 from driftway.console.recent_stacks import StackResult
 from driftway.console.rendering import payload
 from driftway.console.site import Site
+from driftway.model.blob_references import placeholders_in
 from driftway.model.errors import UsageError
 from driftway.model.events import TASK_FINGERPRINT, Event
 from driftway.model.payloads.notes import without_notes
@@ -114,6 +115,7 @@ async def show(site: Site, request: Request) -> Response:
         events=list(zip(page.events, page.timeline(), strict=True)),
         timeline=timeline_of(unfiltered, run, await _child_statuses(snapshot, unfiltered)),
         kind=kind,
+        blobs_in=placeholders_in,
         families=_FAMILIES,
         event_types=_EVENT_TYPES,
         done=confirmation(request),
@@ -151,6 +153,15 @@ async def show_event(site: Site, request: Request) -> Response:
     if not page.events or page.events[0].position != position:
         raise HTTPException(404, f"The run has no event at {position}.")
     return Response(bytes(page.events[0].json), media_type="application/json")
+
+
+async def download_blob(site: Site, request: Request) -> Response:
+    """Return the JSON of one of the run's large payloads, as a file."""
+    query = request.query_params
+    snapshot = await site.client.admin.snapshot(query.get("id", ""), forms.text(query, "run"))
+    data = await snapshot.handle.blob_json(query.get("blob", ""))
+    headers = {"content-disposition": 'attachment; filename="payload.json"'}
+    return Response(data, media_type="application/json", headers=headers)
 
 
 async def show_stream(site: Site, request: Request) -> Response:

@@ -3,6 +3,7 @@
 import time
 
 from driftway.model.envelopes import SealedError
+from driftway.model.errors import UnavailableError
 from driftway.model.events import ActivityFailed, decode_scheduled, to_text
 from driftway.model.failures import Failure
 from driftway.model.limits import INLINE_BYTES
@@ -61,14 +62,20 @@ class OutcomeReporter:
             self._report(task, None)
 
     async def _store_large(self, batch: list[ActivityTask]) -> None:
-        texts = [
-            await writing.write(
-                self._database, task.outcome, task.blobs.arguments if task.blobs else ()
-            )
-            for task in batch
-        ]
+        texts = [await self._write_large(task) for task in batch]
         for task, text in zip(batch, texts, strict=True):
             self._report(task, text)
+
+    async def _write_large(self, task: ActivityTask) -> str:
+        earlier = task.blobs.arguments if task.blobs else ()
+        try:
+            return await writing.write(self._database, task.outcome, earlier)
+        except UnavailableError as error:
+            if self._database.objects.store is None:
+                raise
+            # Giving up would run the activity again.
+            log().warning("Keeping a result in Postgres instead", task=task.key, cause=str(error))
+            return await writing.write(self._database, task.outcome, earlier, in_postgres=True)
 
     def _report(self, task: ActivityTask, outcome: str | None) -> None:
         attempt = task.attempt
