@@ -268,6 +268,7 @@ async def test_a_transcript_takes_under_five_times_its_size(space, size, codec):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(300)
 async def test_the_largest_value(space, client):
     text = noise(MIB) * 255 + "x" * (MIB - len('[""]'))
     assert len(text) + len('[""]') == PAYLOAD_BYTES

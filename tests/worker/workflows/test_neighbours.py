@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from driftway.model.ids import new_id
 from driftway.store.writes import turns
 from driftway.worker.workflows.cache import COSTLY_EVENTS
@@ -18,13 +20,14 @@ CREATE FUNCTION driftway.stall() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
 END $$;
 CREATE TRIGGER stall BEFORE INSERT ON driftway.history FOR EACH ROW
 WHEN (octet_length(NEW.events) > 1000000) EXECUTE FUNCTION driftway.stall();
+CREATE TRIGGER stall BEFORE INSERT ON driftway.blobs FOR EACH ROW EXECUTE FUNCTION driftway.stall();
 END $do$
 """
 
 
-class Measure(Workflow):
-    async def handle(self, text: str) -> int:
-        return len(text)
+class Repeat(Workflow):
+    async def handle(self, text: str, times: int) -> str:
+        return text * times
 
 
 class Ponder(Workflow):
@@ -53,10 +56,14 @@ class Long(Workflow):
         return self.pokes
 
 
-async def test_small_runs_finish_while_a_large_turn_is_being_written(space, client):
-    async with space.worker(Measure, Chain, add_one):
+@pytest.mark.parametrize("stored", ["in history", "as a blob"])
+async def test_small_runs_finish_while_a_large_turn_is_being_written(space, client, stored):
+    async with space.worker(Repeat, Chain, add_one):
         await space.sql(STALL_LARGE_TURNS)
-        large = await client.start(Measure, "x" * 1_500_000)
+        size = 1_500_000
+        large = await client.start(
+            Repeat, *(("x", size) if stored == "in history" else ("x" * size, 1))
+        )
         stalled = "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND query ~ $1"
         try:
             await until(lambda: space.sql(stalled, space.options["namespace"]))
@@ -64,7 +71,7 @@ async def test_small_runs_finish_while_a_large_turn_is_being_written(space, clie
             await until(lambda: space.sql("SELECT FROM driftway.runs WHERE status = 'completed'"))
         finally:
             await space.sql("INSERT INTO driftway.released DEFAULT VALUES")
-        assert (await small.result(), await large.result()) == (3, 1_500_000)
+        assert (await small.result(), await large.result()) == (3, "x" * size)
 
 
 async def test_slow_turns_that_are_due_together_are_committed_as_they_go(space, client):
