@@ -38,6 +38,8 @@ def test_a_run_is_started_signalled_and_read_whatever_its_id(api, id):
     assert run.removesuffix("%20") == f"/runs/{quote(id, safe='')}"
     assert body_of(api.post(f"{run}/signals/add", json={"args": [ROPE]}), 202) == {"id": id}
     assert names(api, run) == ["rope"]
+    [task] = body_of(api.get(f"{run}/stack"))["tasks"]
+    assert "wait_condition" in task["frames"][0]["source"]
     assert body_of(api.get(f"{run}/result?timeout=0.01"), 202)["status"] == "running"
     api.post(f"{run}/signals/pay")
     assert result(api, run) == {"ada": 2}

@@ -2,7 +2,6 @@
 
 import traceback
 from datetime import timedelta
-from types import TracebackType
 from typing import Any, Literal
 
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -215,8 +214,17 @@ def message_of(error: BaseException) -> str:
         return "(the error's __str__ failed)"
 
 
+def _report_of(error: BaseException) -> traceback.TracebackException:
+    """Begin at the first frame outside the engine, or keep every frame if there is none."""
+    first = error.__traceback__
+    while first and str(first.tb_frame.f_globals.get("__name__")).startswith("driftway."):
+        first = first.tb_next
+    first = first or error.__traceback__
+    return traceback.TracebackException(type(error), error, first, compact=True)
+
+
 def traceback_of(error: BaseException) -> str:
-    return storable("".join(traceback.format_exception(error)))
+    return storable("".join(_report_of(error).format()))
 
 
 def _stored_traceback(error: BaseException) -> str | None:
@@ -224,16 +232,9 @@ def _stored_traceback(error: BaseException) -> str | None:
     return vars(error).get(_STORED_TRACEBACK)
 
 
-def _is_engine_frame(entry: TracebackType) -> bool:
-    return str(entry.tb_frame.f_globals.get("__name__")).startswith("driftway.")
-
-
 def _own_traceback(error: BaseException) -> str:
     """Format the traceback down to the first rebuilt cause, whose `Failure` has its own."""
-    first = error.__traceback__
-    while first and first.tb_next and _is_engine_frame(first):  # These only call the user's code.
-        first = first.tb_next
-    report = link = traceback.TracebackException(type(error), error, first, compact=True)
+    report = link = _report_of(error)
     while error.__cause__ is not None and link.__cause__ is not None:
         if _stored_traceback(error.__cause__) is not None:
             link.__cause__ = None
