@@ -19,6 +19,7 @@ PAGES = [
     "/rollouts",
     "/workers",
     "/event",
+    "/blob",
     "/actions/promote",
 ]
 PROMOTE = {"url": "/actions/promote", "data": {"marker": "build-x", "force": "on"}}

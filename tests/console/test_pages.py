@@ -132,6 +132,13 @@ async def test_a_large_payload_is_cut_on_the_page_and_whole_in_its_event(web, cl
     assert web.get("/event?id=large&at=1.0").json()["args"] == ["é" * 20_000]
 
 
+async def test_a_payload_in_a_blob_can_be_downloaded_from_its_event(web, client):
+    await waiting(client, "blob", "x" * 100_000)
+    links = [each["href"] for each in Page(web.get("/runs/blob")).all("a")]
+    address = next(link for link in links if link.startswith("/blob?"))
+    assert web.get(address).json() == ["x" * 100_000]
+
+
 async def test_actions_on_a_run(web, client):
     run = await waiting(client, "acted")
     for args in ("1.50", "1.50", '\ufeff "two"\r\n'):  # The second is the first form, sent again.

@@ -37,6 +37,9 @@ async def test_smaller_payloads_are_shown_and_larger_ones_can_be_fetched(space, 
     with pytest.raises(UsageError, match="has no blob"):
         await medium.blob_json(id)
 
+    printed = await asyncio.to_thread(space.dw, "workflow:blob", large.id, id)
+    assert json.loads(printed.stdout) == LARGE[::-1]
+
     transport = httpx.ASGITransport(Api(client, token=TOKEN))
     async with httpx.AsyncClient(transport=transport, base_url="http://test/api/v1") as api:
         found = await api.get(f"/runs/{large.id}/blobs/{id}", headers=bearer(TOKEN))
