@@ -52,6 +52,7 @@ async def test_an_unknown_id_is_named(client, call):
 
 
 @pytest.mark.parametrize("value", [float("nan"), "x" * 2**21, object()], ids=["nan", "big", "odd"])
+@pytest.mark.usefixtures("small_payloads")
 async def test_a_bad_payload_is_refused_and_the_rest_of_its_batch_starts(client, value):
     starts = (client.start("Echo", value if n == 1 else n) for n in range(3))
     _, refused, _ = await asyncio.gather(*starts, return_exceptions=True)

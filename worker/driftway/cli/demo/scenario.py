@@ -55,7 +55,7 @@ PUBLISHED: Final = [
 RELEASED: Final = [
     ("CancelRequested", "Withdrawn"),
     ("TimerCancelled", ""),
-    ("ActivityScheduled", "release_slot"),
+    ("ActivityScheduled", "undo: release_slot"),
     ("ActivityCompleted", "release_slot"),
     ("WorkflowCancelled", ""),
 ]
