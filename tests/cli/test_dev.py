@@ -2,6 +2,8 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 from tests.cli.support import install_shop
 from tests.space import DW
 
@@ -18,6 +20,7 @@ def dev(folder, *args):
     assert process.returncode == 0
 
 
+@pytest.mark.long
 def test_commands_find_dev_and_its_runs_outlive_a_restart(bare_dw, tmp_path):
     with dev(tmp_path):
         assert bare_dw("workflow:start", "Echo", '"kept"', "--id", "early").status == 0

@@ -14,6 +14,7 @@ IDS = ["a/b//c/", "/lead", "two words", ".", "..", "../x", "a/./b", "100%", "%2F
 IDS += ["back\\slash", "заказ/注文/طلب 🌊", MARKUP]
 
 
+@pytest.mark.long
 async def test_an_operator_finds_a_run_sees_its_drift_signals_it_and_promotes(
     page, served_space, client
 ):

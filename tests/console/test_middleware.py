@@ -191,6 +191,7 @@ def test_with_no_postgres_the_command_says_so_without_the_password(space, tmp_pa
     assert "hunter22" not in done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_dw_dev_serves_the_console_only_to_the_first_who_opens_its_link(tmp_path):
     with subprocess.Popen([*DW, "dev"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         try:

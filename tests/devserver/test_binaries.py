@@ -54,6 +54,7 @@ def test_with_nothing_installed_both_come_from_conda_forge():
         assert command(servers.redis_url, "INFO")["server_name"] == "valkey"
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("nothing_installed", "empty_cache")
 def test_starts_at_the_same_moment_share_one_fetch(monkeypatch, tmp_path):
     monkeypatch.setenv("DW_TEST_DATABASE_URL", f"postgresql:///unused?host={tmp_path}")

@@ -25,7 +25,19 @@ from tests.space import PATIENCE, Space, WorkerProcess
 RUN = ("python", "console", "diff")
 SHOWN = ("text", "sh", "json", "sql", "toml", "yaml", "ini", "dockerfile", "mermaid")
 PAGES = [page for page in MANUAL if any(block.language in RUN for block in blocks(page))]
-SLOW = ("django", "sqlalchemy")
+SLOW = (
+    "django",
+    "sqlalchemy",
+    "celery",
+    "debugging",
+    "encryption",
+    "flow-control",
+    "interceptors",
+    "lock",
+    "look-ahead",
+    "messages",
+    "releases",
+)
 PROGRAMS = {"dw": ["-m", "driftway.cli"], "pytest": ["-m", "pytest"], "python": []}
 STATUS = "echo $?"
 SERVERS = ("DW_DATABASE_URL", "DW_REDIS_URL")

@@ -54,6 +54,7 @@ async def test_a_scrape_has_every_metric_that_the_alerts_and_the_dashboard_name(
     assert await worker.exited() == 0
 
 
+@pytest.mark.long
 async def test_an_outage_makes_a_worker_unready_but_not_unhealthy(own_space):
     worker = await own_space.spawn(own_space.write("app", APP), *HTTP)
     await wait_for_status(worker, "/readyz", 200)

@@ -18,6 +18,7 @@ class Says(Workflow):
 """
 
 
+@pytest.mark.long
 async def test_dev_reloads_on_save_and_outlives_a_syntax_error(tmp_path, monkeypatch):
     def save(text):
         draft = tmp_path / "words.draft"

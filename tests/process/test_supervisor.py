@@ -59,6 +59,7 @@ def test_an_app_that_does_not_load_ends_all_processes_with_one_message(space):
     assert done.returncode == 2 and done.stderr.count("Error: broken could not be imported") == 1
 
 
+@pytest.mark.long
 async def test_as_the_first_process_it_reaps_orphans_and_drains_on_sigterm(space, client):
     if sys.platform != "linux" or os.geteuid() or subprocess.call([*AS_FIRST_PROCESS, "true"]):
         pytest.skip("needs the right to make a PID namespace")

@@ -75,6 +75,7 @@ async def test_a_reset_that_could_only_block_is_refused(space, client, build):
     assert (await run.describe()).status == "completed"
 
 
+@pytest.mark.long
 async def test_apply_writes_the_edit_only_if_the_edited_code_passes(space, client, build, tmp_path):
     module = build(first=PATCH)
     async with space.worker(module):

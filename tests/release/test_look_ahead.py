@@ -194,6 +194,7 @@ async def test_what_live_workers_did_in_a_closed_run_counts(space, client, build
     assert (await check(client, build(later=f"{UNGUARDED}; {later}"))).ok, "no old worker is left"
 
 
+@pytest.mark.long
 def test_futures_are_compared_with_a_commit_or_a_folder(load, runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     latent = {"on_cancel": "[].pop()"}

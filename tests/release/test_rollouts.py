@@ -146,6 +146,7 @@ async def test_no_run_gets_a_retired_marker_and_its_streams_stay_gone(space, cli
         assert await (await client.start(flows.Chain, 1, compatibility="old")).result() == 1
 
 
+@pytest.mark.long
 async def test_after_a_thousand_retired_builds_the_next_one_works(space, client, rollouts):
     with space.redis() as server:
         for number in range(1000):

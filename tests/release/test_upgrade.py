@@ -10,6 +10,7 @@ from tests.space import until
 from tests.worker import flows
 
 
+@pytest.mark.long
 async def test_of_a_thousand_runs_under_traffic_the_ten_that_fail_the_check_stay(
     space, client, build, rollouts
 ):

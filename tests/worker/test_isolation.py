@@ -119,6 +119,7 @@ async def test_a_task_that_kills_its_worker_is_quarantined_and_can_be_repaired(
     assert await bad.result(timeout=30) == 1, "a crash is not a failed attempt"
 
 
+@pytest.mark.long
 async def test_a_turn_that_kills_its_worker_blocks_its_run_until_new_code_comes(
     space, client, supervisor
 ):
@@ -144,6 +145,7 @@ async def test_a_turn_that_kills_its_worker_blocks_its_run_until_new_code_comes(
     assert await bad.result(timeout=30) == 1
 
 
+@pytest.mark.long
 async def test_long_work_is_evicted_for_a_second_isolation_and_loses_no_attempt(
     space, client, supervisor
 ):

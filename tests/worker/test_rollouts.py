@@ -154,6 +154,7 @@ async def test_a_worker_that_cannot_replay_a_run_leaves_it_to_one_that_can(clien
     assert "leaving it to other builds" in old_code.log and "is blocked" not in old_code.log
 
 
+@pytest.mark.long
 async def test_each_run_keeps_its_version_until_the_code_drops_it(client, deploy):
     await deploy()
     oldest = await waiting(client)
@@ -169,6 +170,7 @@ async def test_each_run_keeps_its_version_until_the_code_drops_it(client, deploy
     assert [(await finish(run))[1] for run in runs[1:]] == [{"review": 1}, {"review": 2}]
 
 
+@pytest.mark.long
 async def test_a_run_on_another_marker_gets_the_version_that_its_own_build_has(client, deploy):
     await deploy(later=asks(-1, 1), marker="build-a")
     born = await waiting(client)
@@ -180,6 +182,7 @@ async def test_a_run_on_another_marker_gets_the_version_that_its_own_build_has(c
     assert [await run.query("branch") for run in runs] == [1, 1, -1]
 
 
+@pytest.mark.long
 async def test_the_stored_definition_decides_for_a_run_born_with_the_change(space, client, deploy):
     await deploy(later=asks(-1, 2))
     edited, rolled_back, unknown = [await waiting(client) for _ in range(3)]
@@ -196,6 +199,7 @@ async def test_the_stored_definition_decides_for_a_run_born_with_the_change(spac
     assert await finish(unknown) == (OLD, {})
 
 
+@pytest.mark.long
 async def test_a_patch_is_deprecated_and_removed_under_open_runs(client, deploy):
     await deploy(PATCH)
     patched = await waiting(client)

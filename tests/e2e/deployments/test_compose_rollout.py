@@ -68,6 +68,7 @@ class LocalProcesses(Compose):
         return [*start, *(args or json.loads(image["CMD"]))], folder, own | env
 
 
+@pytest.mark.long
 @pytest.mark.timeout(300)
 async def test_a_full_rollout_under_load_fails_no_run(space):
     compose = LocalProcesses(space)
