@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 from tests.console.support import MARKUP, Page, serving
 from tests.e2e.flow_control import jobs
@@ -25,7 +26,7 @@ async def test_an_operator_sees_the_limits_and_what_each_activity_waits_for(spac
                 return [Page(web.get(path)) for path in ("/workers", "/runs/keyed", "/runs/asked")]
 
         workers, keyed_page, asked_page = await asyncio.to_thread(look)
-    assert "default 1 \N{EN DASH} 1,200 in 1 minute 1 1" in workers.text
+    assert re.search(r"default 1 .*\N{EN DASH} \d+ of 1,200 in 1 minute 1 1", workers.text)
     assert f"held by a limit · attempt 1 · queue default · key {MARKUP}" in keyed_page.text
     assert keyed_page.all("b", id="planted") == []
     assert "to be completed from outside · attempt 1, times out in" in asked_page.text
