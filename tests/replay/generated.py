@@ -223,9 +223,9 @@ def play(seed, cache):
 
 
 def _plain(text):
-    """JSON without tracebacks and line numbers, which say nothing of the order of work."""
+    """JSON without tracebacks, line numbers and labels, which say nothing of the order of work."""
     text = re.sub(r"The wait at \S+ ran out of time", "", text)
-    text = re.sub(r',"(origin|draws)":"[^"]*"', "", text)
+    text = re.sub(r',"(origin|draws|given|purpose)":"[^"]*"|,"undo":true', "", text)
     return json.loads(text, object_hook=lambda item: {**item, "traceback": None})
 
 
