@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from driftway.client import ActionRefusedError, PayloadError, UpdateRefusedError
+from driftway.release import upgrade
 from driftway.workflow import ApplicationError
 from tests.e2e.actions.flows import BROKEN, CALLS, HELD, Shares, Steps, Waiting
 from tests.e2e.actions.support import assert_replays, blocked, described, retrying
@@ -159,3 +160,17 @@ async def test_a_quarantined_step_is_tried_again(client, space):
     assert (await run.describe()).pending_activities[0].state == "set aside"
     await run.retry_step(1, args=["y"])
     assert await run.result(30) == "y"
+
+
+async def test_an_upgrade_of_its_queue_moves_a_paused_run_and_leaves_it_paused(client, space):
+    async with space.worker(Shares, queues=["held"], compatibility="blue"):
+        run = await client.start(Shares, queue="held", compatibility="blue")
+        await run.query(Shares.seen)
+        await run.pause()
+        async with space.worker(Shares, queues=["held"], compatibility="green"):
+            await upgrade(client, Shares, from_marker="blue", to="green", queues=["held"])
+            found = await run.describe()
+            assert (found.compatibility, found.paused) == ("green", True)
+            await run.signal(Shares.finish)
+            await run.resume()
+            assert await run.result(30) == []

@@ -99,7 +99,7 @@ BEGIN
         WHERE (due_at <= _horizon) IS NOT TRUE
         UNION ALL
         -- A deferred delivery needs a worker to make it.
-        SELECT queue, marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM driftway.runs
+        SELECT driftway.own_queue(queue), marker, 'workflow', type, 0, 1, NULL, 0, 0 FROM driftway.runs
         WHERE id = ANY (ARRAY(SELECT run_id FROM driftway.deferred_deliveries LIMIT _most))
         UNION ALL
         SELECT queue, marker, 'workflow', type, 0, 0, NULL, 0, 1

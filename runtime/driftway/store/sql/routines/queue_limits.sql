@@ -68,7 +68,7 @@ BEGIN
         WITH permitted AS (
             INSERT INTO driftway.places (worker, queue, limit_key, task)
             SELECT worker, _queue, '', key FROM driftway.tasks
-            WHERE worker IS NOT NULL AND queue = _queue AND limit_key = ''
+            WHERE worker IS NOT NULL AND driftway.own_queue(queue) = _queue AND limit_key = ''
               AND key NOT IN (SELECT task FROM driftway.places WHERE queue = _queue)
             RETURNING worker
         )

@@ -25,7 +25,8 @@ BEGIN
             WHERE i.run_id = _run.id AND coalesce(i.generation, _run.generation) = _run.generation;
         END IF;
         place := _ordinal; id := _run.id; workflow_id := _run.workflow_id; type := _run.type;
-        queue := _run.queue; marker := _run.marker; status := _run.status; seq := _run.seq;
+        queue := driftway.own_queue(_run.queue);
+        marker := _run.marker; status := _run.status; seq := _run.seq;
         generation := _run.generation; fingerprint := _run.fingerprint; start := _run.start;
         RETURN NEXT;
         _bytes := _bytes - coalesce(_size, 0) - coalesce(octet_length(start), 0);
