@@ -1,6 +1,7 @@
 """Workflows that get stuck. The tests run them in this process, so they share CALLS and BROKEN."""
 
 import asyncio
+from datetime import timedelta
 
 from driftway.workflow import (
     ActivityError,
@@ -10,10 +11,12 @@ from driftway.workflow import (
     Workflow,
     activity,
     child,
+    now,
     query,
     signal,
     sleep,
     update,
+    uuid4,
     wait_condition,
 )
 
@@ -67,6 +70,30 @@ class Lenient(Workflow):
                 errors.append(error)
         if errors:
             raise errors[0]
+
+
+class Stamped(Workflow):
+    async def handle(self, stamp: str) -> None:
+        try:
+            await work("charge")
+        finally:
+            stamps = {
+                "uuid": uuid4,
+                "datetime": lambda: (now() + timedelta(days=1)).isoformat(),
+                "seconds": lambda: now().timestamp(),
+            }
+            await work(f"audit {stamps[stamp]()}")
+
+
+class Sequel(Workflow):
+    async def handle(self, names: list[str], abandon: bool) -> None:
+        try:
+            await work("charge")
+        finally:
+            if abandon:
+                child(Steps, names, on_parent_close="abandon")
+            else:
+                await child(Family, [names])
 
 
 class Impatient(Workflow):
@@ -139,6 +166,8 @@ class Shares(Workflow):
 EVERYTHING = (
     Steps,
     Lenient,
+    Stamped,
+    Sequel,
     Impatient,
     Branches,
     Family,

@@ -11,6 +11,8 @@ from tests.e2e.actions.flows import (
     Grandparent,
     Impatient,
     Lenient,
+    Sequel,
+    Stamped,
     Steps,
     work,
 )
@@ -137,3 +139,58 @@ async def test_a_child_that_has_not_yet_read_its_parents_cancel_never_gets_it(cl
     await sibling.resume()
     assert await run.result(30) == [["a"], ["b", "c"]]
     assert sorted(CALLS) == ["a", "a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("stamp", "named"),
+    [("uuid", "a random value"), ("datetime", "the time"), ("seconds", "the time")],
+)
+async def test_a_retry_that_would_not_recognize_a_finished_step_is_refused(client, stamp, named):
+    BROKEN.add("charge")
+    run = await failed(client, Stamped, stamp)
+    with pytest.raises(ActionRefusedError, match=f"step 2 .* may include {named}.* to turn 1"):
+        await run.retry()
+    assert (await run.describe()).status == "failed"
+
+
+async def test_a_later_child_starts_again_only_if_it_had_finished_no_step(client):
+    BROKEN.update({"charge", "b"})
+    partly = await failed(client, Sequel, ["a", "b"], False)
+    with pytest.raises(ActionRefusedError, match="finished some steps"):
+        await partly.retry(step=1)
+    untouched = await failed(client, Sequel, ["b"], False)
+    BROKEN.clear()
+    await untouched.retry(step=1)
+    await untouched.result(30)
+    assert CALLS.count("a") == 1
+
+
+async def test_a_child_that_outlived_the_failure_is_not_started_again(client):
+    BROKEN.add("charge")
+    HELD.add("late")
+    run = await failed(client, Sequel, ["late"], True)
+    with pytest.raises(ActionRefusedError, match="is still open"):
+        await run.retry()
+    [late] = await client.list(type="Steps", status="running")
+    BROKEN.clear()
+    HELD.clear()
+    await client.run(late.id).result(30)
+    await run.retry()
+    await run.result(30)
+    assert await client.list(type="Steps", status="running") == []
+    assert CALLS == ["charge", "late", "charge"]
+
+
+async def test_a_retry_waits_for_workers_that_would_repeat_later_steps_to_be_upgraded(
+    client, space
+):
+    BROKEN.add("a")
+    run = await failed(client, Lenient, ["a", "b"])
+    await space.sql("UPDATE driftway.workers SET plain_keys = DEFAULT")
+    with pytest.raises(ActionRefusedError, match="has an earlier Driftway"):
+        await run.retry()
+    await space.sql("UPDATE driftway.workers SET plain_keys = false")
+    BROKEN.clear()
+    await run.retry()
+    await run.result(30)
+    assert CALLS == ["a", "b", "a"]

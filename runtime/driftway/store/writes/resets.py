@@ -43,6 +43,12 @@ _ROUTE = "SELECT * FROM driftway.route_tasks($1, $2)"
 _ARCHIVE_ATTRIBUTES = "UPDATE driftway.attributes SET run_id = $2 WHERE run_id = $1"
 _SET_ATTRIBUTES = "SELECT driftway.set_attributes($1, $2)"
 _NEEDS_PLAIN_KEYS = "SELECT FROM driftway.workers WHERE plain_keys LIMIT 1"
+_EARLIER_RELEASE = """
+SELECT name FROM driftway.workers
+WHERE plain_keys AND expires_at > clock_timestamp() AND $1 = ANY (queues) AND $2 = ANY (workflows)
+  AND driftway.serves_marker(markers, $3)
+LIMIT 1
+"""
 _RESET = f"SELECT * FROM driftway.reset_run({', '.join(f'${n}' for n in range(1, 19))})"
 
 
@@ -57,6 +63,12 @@ async def unread_outcomes(transaction: Database, run: RunRow) -> list[str]:
 async def one_open(transaction: Database, ids: Sequence[str]) -> str | None:
     """Return the workflow id of any one of these runs that is still open."""
     return next((id for (id,) in await transaction.fetch(_OPEN, ids)), None)
+
+
+async def worker_of_earlier_release(database: Database, run: RunRow) -> str | None:
+    """Return the name of a live worker from before schema 11 that could take the run's turns."""
+    rows = await database.fetch(_EARLIER_RELEASE, run.queue, run.type, run.marker)
+    return next((name for (name,) in rows), None)
 
 
 async def reset(transaction: Database, run: RunRow, new: ResetPlan) -> list[Notification] | None:

@@ -3,20 +3,23 @@
 A retry is a reset to the turn before the failure arrived, with three differences. Steps that were
 open then and have since succeeded get their outcomes again. Steps that began later and succeeded
 are listed in `WorkflowReset.finished`. And children that failed, or that the failure stopped, are
-retried in the same way, in the same transaction.
+retried in the same way, in the same transaction. A retry that could repeat a finished step is
+refused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from driftway.client import reset
 from driftway.client.actions.performing import ActionResult, Effect, Target
-from driftway.client.actions.retry_points import History, Step
+from driftway.client.actions.retry_points import FreshValues, History, Step
+from driftway.client.errors import ActionRefusedError
 from driftway.model import events as e
 from driftway.model.blob_references import placeholders_in, with_values
 from driftway.model.blobs.recent import RecentValues
+from driftway.model.reuse import digest_of
 from driftway.model.status import OPEN, RETRYABLE
 from driftway.store.blobs import loading
 from driftway.store.reads import run_rows
@@ -47,7 +50,6 @@ class _Planner:
         self._recent = RecentValues()
         self.restarts: list[_Restart] = []
         self.undone: list[str] = []
-        self._afresh: list[str] = []
 
     async def plan(self, step: str | None) -> str:
         """Plan the whole retry, and return its summary."""
@@ -67,11 +69,6 @@ class _Planner:
             summary += (
                 f" Undo or clean-up steps had already run: {_first(self.undone)}. "
                 "The steps that they undid are not repeated."
-            )
-        if self._afresh:
-            summary += (
-                " These children began after that point and did not complete, so they start "
-                f"from the beginning: {_first(self._afresh)}."
             )
         return summary
 
@@ -126,7 +123,7 @@ class _Planner:
             if s.succeeded or s.command.step in stopping or isinstance(s.command, e.Send)
         ]
         outcomes = [s.outcome for s in sorted(settled, key=lambda s: s.ended) if s.outcome]
-        finished = await history.finished_after(keep, self._with_payloads)
+        finished = await self._finished_after(run, history, keep)
         if finished and not keep:
             raise self._target.refusal(
                 f"{run.workflow_id} would have to start again, and repeat finished steps. "
@@ -138,9 +135,71 @@ class _Planner:
         )
         of = "" if run is self._target.run else f" of {run.workflow_id}"
         self.undone += [f"{step}{of}" for step in history.clean_up(keep)]
-        self._afresh += history.unfinished_children_after(keep)
         plan = replace(plan, event=replace(plan.event, finished=tuple(finished)))
         self.restarts.append(_Restart(run, plan, cancels))
+
+    async def _finished_after(
+        self, run: RunRow, history: History, keep: int
+    ) -> list[e.FinishedStep]:
+        """Return the outcomes to reuse for the steps that began after turn `keep`, or refuse."""
+
+        def refusal(why: str) -> ActionRefusedError:
+            return self._target.refusal(
+                f"A retry could repeat finished work: {why}. If that is safe, use "
+                f"`dw workflow:reset` to take {run.workflow_id} back to turn {keep}."
+            )
+
+        steps, fresh = history.started_after(keep), FreshValues(history.turns, keep, run.run_id)
+        children = await self._uncompleted_children(steps)
+        finished = []
+        for step in steps:
+            outcome = step.outcome if step.succeeded else None
+            if (child := children.get(step.command.step)) is not None:
+                began = f"the child {child.workflow_id} began after the failure"
+                if child.status == "completed":  # It outlived its parent, which never heard.
+                    closing = (await self._history(child)).turns[-1].events[-1]
+                    assert isinstance(closing, e.WorkflowCompleted)
+                    outcome = e.ChildClosed(step.command.step, closing)
+                elif child.status in OPEN:
+                    raise refusal(f"{began} and is still open, so let it close first")
+                elif await self._has_finished_steps(child):
+                    raise refusal(f"{began}, finished some steps, and would start again")
+            if outcome is not None:
+                command = await self._with_payloads(step.command)
+                if value := fresh.given_to(command, step.started):
+                    raise refusal(
+                        f"{step} began after the failure and finished, and its arguments may "
+                        f"include {value}, which would change"
+                    )
+                finished.append(e.FinishedStep(digest_of(command), outcome))
+        finished += history.unused_from_earlier_retry()
+        if finished and (worker := await resets.worker_of_earlier_release(self._database, run)):
+            raise refusal(
+                f"the worker {worker} has an earlier Driftway, which cannot reuse steps that "
+                "began after the failure, so upgrade it first"
+            )
+        return finished
+
+    async def _uncompleted_children(self, steps: Iterable[Step]) -> dict[int, RunRow]:
+        """Return, by step number, the children that their parent has not seen complete."""
+        numbers = {
+            step.command.run_id: step.command.step
+            for step in steps
+            if isinstance(step.command, e.ChildStarted) and not step.succeeded
+        }
+        rows = await actions.rows(self._database, list(numbers)) if numbers else {}
+        return {numbers[chain]: row for chain, row in rows.items()}
+
+    async def _has_finished_steps(self, run: RunRow) -> bool:
+        if run.status == "completed" or run.generation > 0:
+            return True
+        steps = (await self._history(run)).steps.values()
+        if any(step.succeeded for step in steps):
+            return True
+        for child in (await self._uncompleted_children(steps)).values():
+            if await self._has_finished_steps(child):
+                return True
+        return False
 
     async def _restart_children(self, steps: list[Step], parent: History) -> None:
         started = {s.command.run_id: s.command for s in steps if type(s.command) is e.ChildStarted}

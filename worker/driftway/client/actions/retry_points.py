@@ -1,13 +1,17 @@
 """Work out from a history, without the workflow's code, where a retry takes the run on."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from driftway.model import events as e
 from driftway.model.failures import Failure
-from driftway.model.reuse import FinishedSteps, digest_of
+from driftway.model.reuse import FinishedSteps
 from driftway.model.status import failure_in
+
+_FRACTION_OF_A_TIME = re.compile(r"(?::\d\d|\b\d{10})(\.\d+)")
+"""The fraction of a second in an ISO time or a Unix time."""
 
 
 class Step(Struct):
@@ -122,30 +126,14 @@ class History:
             return event.step in reactions or not self.steps[event.step].succeeded
         return isinstance(event, e.CancelRequested)
 
-    def unfinished_children_after(self, keep: int) -> list[str]:
-        return [
-            step.command.workflow_id
-            for step in self.steps.values()
-            if isinstance(step.command, e.ChildStarted)
-            and step.started > keep
-            and not step.succeeded
-        ]
-
-    async def finished_after(
-        self, keep: int, with_payloads: Callable[[e.StepCommand], Awaitable[e.StepCommand]]
-    ) -> list[e.FinishedStep]:
-        """Return the steps that began after turn `keep` and succeeded.
+    def started_after(self, keep: int) -> list[Step]:
+        """Return the steps that began after turn `keep`.
 
         Undo steps are left out: if the run fails again, there may be something new to undo.
         """
-        finished = [
-            e.FinishedStep(digest_of(await with_payloads(step.command)), step.outcome)
-            for step in self.steps.values()
-            if step.started > keep and step.outcome and step.succeeded and not step.is_undo
-        ]
-        return finished + self._unused_from_earlier_retry()
+        return [step for step in self.steps.values() if step.started > keep and not step.is_undo]
 
-    def _unused_from_earlier_retry(self) -> list[e.FinishedStep]:
+    def unused_from_earlier_retry(self) -> list[e.FinishedStep]:
         earlier = None
         for turn in self.turns:
             if turn.events and isinstance(reset := turn.events[0], e.WorkflowReset):
@@ -153,6 +141,48 @@ class History:
             elif earlier is not None:
                 earlier.take(turn.events)
         return [] if earlier is None else earlier.unused()
+
+
+class FreshValues:
+    """The values that the turns after `keep` made, and that a retry would make differently.
+
+    A retried run recognizes a finished step by its arguments, so it would repeat a step that was
+    given one of these.
+    """
+
+    def __init__(self, turns: Sequence[e.Turn], keep: int, run_id: str) -> None:
+        self._run_id = run_id
+        # History does not say who read the clock. A turn's microseconds identify its time, even in
+        # another time zone or with a duration added.
+        self._microseconds = {_microseconds(turn.at) for turn in turns[keep:]} - {0}
+        drawing = (n for n, turn in enumerate(turns[keep:], keep + 1) if _draws(turn))
+        self._first_draw = next(drawing, None)
+
+    def given_to(self, command: e.StepCommand, turn: int) -> str | None:
+        """Name the value that may be in the arguments of a command from this turn, if any."""
+        if isinstance(command, e.CancelSent):
+            return None
+        keywords = command.keywords if isinstance(command, e.ActivityScheduled) else None
+        text = e.to_text([command.args, keywords])
+        if self._run_id in text:
+            return "the run id"
+        fractions = _FRACTION_OF_A_TIME.findall(text)
+        if any(_microseconds(float(each)) in self._microseconds for each in fractions):
+            return "the time"
+        if self._first_draw is not None and self._first_draw <= turn:
+            return "a random value or a side effect's result"
+        return None
+
+
+def _microseconds(seconds: float) -> int:
+    return round(seconds % 1 * 1_000_000)
+
+
+def _draws(turn: e.Turn) -> bool:
+    return any(
+        isinstance(event, e.SideEffectRecorded) or (isinstance(event, e.Input) and event.draws)
+        for event in turn.events
+    )
 
 
 def _links(failure: Failure | None) -> Iterator[Failure]:
