@@ -8,6 +8,7 @@ import re
 import sys
 import weakref
 import zipfile
+from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
 
 import pytest
@@ -297,6 +298,29 @@ def test_file_edited_after_import_is_refused(projects, monkeypatch, edit, byteco
     later = path.stat().st_mtime + 0.02  # File times are coarser than this test is long.
     os.utime(path, (later, later))
     with pytest.raises(DefinitionError, match=r"app.py:\d+: the file has changed.*Restart"):
+        define(app.W)
+
+
+class SelectiveHook(SourceFileLoader):
+    """Loads every module, as beartype's import hook does, and rewrites some."""
+
+    def source_to_code(self, data, path, *args, **keywords):
+        return super().source_to_code(data.replace(b"7777", b"8888"), path, *args, **keywords)
+
+
+def test_an_import_hook_hides_an_edit_only_in_a_file_that_it_rewrites(projects, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    hook = FileFinder.path_hook((SelectiveHook, [".py"]))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path_hooks", [hook, *sys.path_hooks])
+        patch.setattr(sys, "path_importer_cache", dict(sys.path_importer_cache))
+        rewritten = projects.load(workflow("return 7777"))
+        assert 8888 in rewritten.W.handle.__code__.co_consts
+        define(rewritten.W)
+        app = projects.load(workflow("return 1111"))
+    assert type(app.__loader__) is SelectiveHook
+    Path(app.__file__).write_text(workflow("return 2222"))
+    with pytest.raises(DefinitionError, match="the file has changed"):
         define(app.W)
 
 

@@ -128,10 +128,12 @@ class Source:
     def _compiled(self) -> dict[tuple[str, int], list[CodeType]] | None:
         """What the text compiles to, or None where an import hook may have rewritten the code."""
         loader = self.namespace.get("__loader__")
-        if type(loader) is not SourceFileLoader or loader.path != self.filename:
+        if not isinstance(loader, SourceFileLoader) or loader.path != self.filename:
             return None
         try:
             with warnings.catch_warnings(action="ignore"):
+                if type(loader) is not SourceFileLoader and not self._is_left_alone_by(loader):
+                    return None
                 # Cached bytecode comes first: another patch release of Python may have written it.
                 module = loader.get_code(loader.name) if self._bytecode_is_current() else None
                 pending = [module or compile(self.text, self.filename, "exec", dont_inherit=True)]
@@ -143,6 +145,16 @@ class Source:
             compiled.setdefault((code.co_name, code.co_firstlineno), []).append(code)
             pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
         return compiled
+
+    def _is_left_alone_by(self, hook: SourceFileLoader) -> bool:
+        """Return whether an import hook that rewrites code as it compiles it skips this file.
+
+        Some load every module and rewrite only a few. Importing FastMCP installs such a hook.
+        """
+        if type(hook).source_to_code is SourceFileLoader.source_to_code:
+            return False  # If it rewrites code, it does so somewhere else.
+        plain = compile(self.text, self.filename, "exec", dont_inherit=True)
+        return hook.source_to_code(self.text, self.filename) == plain
 
     def _bytecode_is_current(self) -> bool:
         """Return whether to trust the `.pyc`. Python misses a same-size edit in the same second."""
