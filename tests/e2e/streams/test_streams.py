@@ -284,3 +284,18 @@ async def test_a_reader_misses_nothing_when_redis_is_flushed_and_then_stopped(ow
             redis.shutdown(nosave=True)
         await run.signal(Echo.say, "bye")
         assert [item.value.text for item in await reading] == ["one", "two", "bye"]
+
+
+async def test_pruning_deletes_the_items_of_a_run_that_an_earlier_release_pruned(space, client):
+    async with space.worker(emitters):
+        gone = await client.start(Call, "flaky", [])
+        await gone.result()
+    await space.sql("DELETE FROM driftway.runs")
+    kept = await client.start(Call, "flaky", [])
+    await space.sql("SELECT driftway.append_to_stream(id, 0, 1, '[7]') FROM driftway.runs")
+    await space.sql("UPDATE driftway.clock SET skew = skew + '1 hour'")
+    await client.admin.prune(0)
+    assert [row[0] for row in await space.sql("SELECT items FROM driftway.stream_batches")] == [
+        "[7]"
+    ]
+    assert await values(kept, follow=False) == [7]

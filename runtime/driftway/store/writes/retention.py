@@ -5,12 +5,14 @@ from datetime import UTC, datetime
 
 import anyio
 
+from driftway.model.ids import ordered_id
 from driftway.store.blobs import rows as blobs
 from driftway.store.database import Database
 from driftway.store.writes.workers import FIRST_ID
 
 _CUTOFF = "SELECT driftway.now() - make_interval(secs => $1)"
 _PRUNE = "SELECT * FROM driftway.prune_runs($1, $2, $3)"
+_PRUNE_LEFTOVERS = "SELECT driftway.prune_leftovers($1)"
 _POLICY = "SELECT seconds FROM driftway.retention"
 _SET_POLICY = "UPDATE driftway.retention SET seconds = $1"
 
@@ -22,11 +24,15 @@ async def prune(database: Database, older_than: float) -> int:
     while True:
         began = time.monotonic()
         if not (rows := await database.fetch(_PRUNE, before, *cursor)):
-            await blobs.collect(database)
-            return total
+            break
         deleted, *cursor = rows[0]
         total += deleted
         await anyio.sleep(time.monotonic() - began)  # Leave Postgres half the time for live work.
+    before_id = ordered_id(max(before.timestamp(), 0), bytes(9))
+    while (await database.fetch(_PRUNE_LEFTOVERS, before_id))[0][0]:
+        await anyio.sleep(0)
+    await blobs.collect(database)
+    return total
 
 
 async def policy(database: Database) -> float | None:

@@ -78,3 +78,22 @@ BEGIN
         RETURN NEXT;
     END IF;
 END $$;
+
+-- Earlier releases prune a run, and leave its rows in the tables that they do not know. Delete those
+-- of a few such runs, and return whether to go on. Run ids sort by time, so the ids below _before_id
+-- are only these and the runs that have outlived the retention period.
+CREATE FUNCTION driftway.prune_leftovers(_before_id uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    _ids uuid[] := ARRAY(
+        SELECT run_id FROM (
+            SELECT run_id FROM driftway.run_streams WHERE run_id < _before_id
+            UNION SELECT run_id FROM driftway.set_aside_messages WHERE run_id < _before_id
+            UNION SELECT run_id FROM driftway.action_log WHERE run_id < _before_id) old
+        WHERE (SELECT true FROM driftway.runs r WHERE r.id = old.run_id) IS NULL
+        LIMIT {{PRUNE_RUNS}});
+BEGIN
+    PERFORM driftway.prune_stream(id, NULL) FROM unnest(_ids) id;
+    DELETE FROM driftway.set_aside_messages WHERE run_id = ANY (_ids);
+    DELETE FROM driftway.action_log WHERE run_id = ANY (_ids);
+    RETURN cardinality(_ids) = {{PRUNE_RUNS}};
+END $$;
