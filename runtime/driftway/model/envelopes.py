@@ -15,6 +15,9 @@ blob that stands for a payload has its size. With no codec, the `outline` is the
     {"outline": {...}, "sealed": "blobs <id>:<size>,<id>;<base64, if there is a codec>"}
 
 `read` fails unless it is given those blobs, so code that forgets to load them cannot misread it.
+
+A payload outside any event, such as progress or a stream's items, has no envelope. If it has a
+`Blob`, the same list comes before it.
 """
 
 import hashlib
@@ -207,9 +210,12 @@ class PayloadEnvelope:
 
     def write_value(self, data: bytes) -> str:
         """Return the text to store for a payload outside any event, such as saved progress."""
-        return data.decode() if self.codec is None else _VALUE_PREFIX + self._encode(data)
+        text = data.decode() if self.codec is None else _VALUE_PREFIX + self._encode(data)
+        return _list_blobs(data, {}) + text
 
     def read_value(self, text: str) -> bytes:
+        if text.startswith(_BLOBS):
+            text = text.partition(";")[2]
         return (
             self._decode(text[len(_VALUE_PREFIX) :])
             if text.startswith(_VALUE_PREFIX)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from driftway.workflow import Blob, Workflow, activity, child, continue_as_new
+from driftway.workflow import Blob, Workflow, activity, child, continue_as_new, current_activity
 
 
 @dataclass
@@ -65,3 +65,22 @@ class Forward(Workflow):
         if peek:
             await blob.get()
         return blob
+
+
+TOKENS: asyncio.Queue[str] = asyncio.Queue()
+OUTSIDE: dict[str, Blob[str]] = {}
+"""Blobs that reach an activity through no payload."""
+
+
+@activity
+async def announce() -> None:
+    this = current_activity()
+    this.emit({"report": OUTSIDE["emitted"]})
+    this.heartbeat(OUTSIDE["progress"])
+    TOKENS.put_nowait(this.token())
+    this.complete_later()
+
+
+class Announce(Workflow):
+    async def handle(self) -> None:
+        await announce()

@@ -8,6 +8,7 @@ from driftway.workflow import Blob
 from tests.e2e.blobs import pipeline
 from tests.e2e.blobs.pipeline import Forward, Index, Prepare, Row, Total
 from tests.e2e.blobs.test_large_values import counts, wait_a_day
+from tests.e2e.plugins.keys import OLD
 
 
 @pytest.mark.long
@@ -52,3 +53,26 @@ async def test_an_activity_that_is_called_directly_needs_no_store(client):
         await Blob.put("outside an activity")
     with pytest.raises(BlobError, match="not the id of a stored blob"):
         await client.get_blob(Blob.in_memory(1))
+
+
+@pytest.mark.parametrize("codec", [None, pytest.param(OLD, marks=pytest.mark.long)])
+async def test_a_blob_that_is_only_in_a_stream_or_in_progress_lasts_as_long_as_the_run(
+    space, codec
+):
+    async with space.client(payload_codec=codec) as client:
+        await client.admin.migrate()
+        blobs = {text: await client.put_blob(text) for text in ("emitted", "progress", "later")}
+        pipeline.OUTSIDE.update(blobs)
+        async with space.worker(pipeline.Announce, pipeline.announce, payload_codec=codec):
+            run = await client.start(pipeline.Announce)
+            item = await anext(run.stream(dict[str, Blob[str]]))
+        await client.heartbeat_activity(pipeline.TOKENS.get_nowait(), blobs["later"])
+        await wait_a_day(space)
+        await client.admin.prune(0)
+        assert await client.get_blob(item.value["report"]) == "emitted"
+        assert [await client.get_blob(blob) for blob in blobs.values()] == list(blobs)
+        [pending] = (await run.describe()).pending_activities
+        assert pending.progress["id"] == blobs["later"].id
+        await run.terminate()
+        await client.admin.prune(0)
+        assert await counts(space) == [0, 0]

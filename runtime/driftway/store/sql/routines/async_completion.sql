@@ -13,6 +13,7 @@ DECLARE
     _now timestamptz := driftway.now();
 BEGIN
     PERFORM driftway.lock_runs(_runs);
+    PERFORM driftway.hold_progress_blobs(_keys, _progress);
     UPDATE driftway.tasks t
     SET worker = NULL, due_at = 'infinity', progress = coalesce(d.progress, t.progress),
         times_out_at = _now + make_interval(secs => d.timeout),
@@ -87,6 +88,7 @@ DECLARE
     _now timestamptz := driftway.now();
 BEGIN
     PERFORM driftway.lock_runs(ARRAY[_run]);
+    PERFORM driftway.hold_progress_blobs(ARRAY[_key], ARRAY[_progress]);
     UPDATE driftway.tasks
     SET progress = coalesce(_progress, progress),
         lapses_at = coalesce(least(times_out_at, _now + beat), lapses_at)

@@ -33,17 +33,18 @@ BEGIN
     SET generation = greatest(r.generation, excluded.generation), held_at = excluded.held_at;
 END $$;
 
--- Record the references that a stored text lists in its envelope. See model/envelopes.py.
+-- Record the references that a stored text lists, in its envelope or at its start. See model/envelopes.py.
 CREATE FUNCTION driftway.refer_from_text(_holder uuid, _generation integer, _text text)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF left(_text, 100) ~ '{{ENVELOPE_START}}'
-       AND starts_with(split_part(_text, '{{ENVELOPE_MIDDLE}}', -1), '{{ENVELOPE_BLOBS}}') THEN
+    IF left(_text, 100) ~ '{{ENVELOPE_START}}' THEN
+        _text := split_part(_text, '{{ENVELOPE_MIDDLE}}', -1);
+    END IF;
+    IF starts_with(_text, '{{ENVELOPE_BLOBS}}') THEN
         PERFORM driftway.refer_to_blobs(
             _holder, _generation, array_agg(left(entry, 32)::uuid),
             array_agg(left(entry, 32)::uuid) FILTER (WHERE length(entry) > 32))
-        FROM string_to_table(split_part(split_part(
-            _text, '{{ENVELOPE_MIDDLE}}{{ENVELOPE_BLOBS}}', -1), ';', 1), ',') entry;
+        FROM string_to_table(substr(split_part(_text, ';', 1), length('{{ENVELOPE_BLOBS}}') + 1), ',') entry;
     END IF;
 END $$;
 
@@ -57,6 +58,14 @@ CREATE FUNCTION driftway.hold_blobs(_runs uuid[], _texts text[]) RETURNS void LA
 BEGIN
     PERFORM driftway.refer_from_text(r.id, r.generation, t.body)
     FROM unnest(_runs, _texts) t (id, body) JOIN driftway.runs r ON r.id = ANY (_runs) AND r.id = t.id;
+END $$;
+
+-- Keep the blobs that tasks' progress refers to for as long as their runs.
+CREATE FUNCTION driftway.hold_progress_blobs(_keys text[], _progress text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM driftway.hold_blobs(ARRAY[driftway.run_of_key(p.key)], ARRAY[p.progress])
+    FROM unnest(_keys, _progress) p (key, progress) WHERE starts_with(p.progress, '{{ENVELOPE_BLOBS}}');
 END $$;
 
 CREATE FUNCTION driftway.hold_blob_for_run(_run uuid, _blob uuid) RETURNS void LANGUAGE plpgsql AS $$

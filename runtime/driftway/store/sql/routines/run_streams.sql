@@ -22,6 +22,9 @@ BEGIN
     INSERT INTO driftway.stream_batches
         (run_id, last_cursor, generation, count, step, attempt, activity, items)
     VALUES (_run, _last, _generation, _count, _step, _attempt, _activity, _items);
+    IF starts_with(_items, '{{ENVELOPE_BLOBS}}') THEN
+        PERFORM driftway.refer_from_text(_run, _generation, _items);
+    END IF;
     IF _readers IS NOT NULL THEN
         RETURN QUERY SELECT 'emitted', _run::text, NULL, unnest(_readers), NULL;
     END IF;

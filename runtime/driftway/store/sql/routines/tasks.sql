@@ -51,6 +51,7 @@ BEGIN
     PERFORM driftway.lock_runs(_runs);
     IF array_remove(_delays, NULL) <> '{}' THEN
         _now := driftway.now();
+        PERFORM driftway.hold_progress_blobs(_keys, _progress);
         UPDATE driftway.tasks t
         SET worker = NULL, attempt = t.attempt + f.uses_attempt::integer, failure = f.outcome,
             due_at = _now + make_interval(secs => f.delay), progress = f.progress,
@@ -102,10 +103,12 @@ END $$;
 CREATE FUNCTION driftway.save_progress(_worker uuid, _keys text[], _progress text[])
 RETURNS SETOF driftway.notice LANGUAGE plpgsql AS $$
 DECLARE
-    _locked text[] := ARRAY(
+    _locked text[];
+BEGIN
+    PERFORM driftway.hold_progress_blobs(_keys, _progress);  -- This may wait, so it holds no task yet.
+    _locked := ARRAY(
         SELECT key FROM driftway.tasks
         WHERE key = ANY (_keys) AND worker IS NOT DISTINCT FROM _worker FOR UPDATE SKIP LOCKED);
-BEGIN
     RETURN QUERY UPDATE driftway.tasks t SET progress = p.progress
     FROM unnest(_keys, _progress) p (key, progress) WHERE t.key = ANY (_locked) AND t.key = p.key
     RETURNING 'task', NULL, t.key, NULL, NULL;
