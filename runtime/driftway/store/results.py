@@ -166,6 +166,16 @@ def array_literal(values: Sequence[float | str | None]) -> str:
     return f"{{{to_text(values)[1:-1]}}}"
 
 
+def names_literal(names: Iterable[str]) -> str:
+    """Like `array_literal`, for texts of which there are few, such as queues' names."""
+    return f"{{{','.join(map(_array_element, names))}}}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_element(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
 def runs_of(rows: Iterable[Row], kind: str) -> set[str]:
     """Return the runs that rows of this kind name."""
     return {run for row_kind, run, *_ in rows if row_kind == kind}

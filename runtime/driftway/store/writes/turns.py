@@ -25,6 +25,7 @@ from driftway.store.results import (
     call,
     call_named,
     columns,
+    names_literal,
     runs_of,
 )
 from driftway.store.staging import StagedTexts
@@ -352,7 +353,9 @@ _LIFTED_BY_CANCEL = (LimitError.__name__, UnknownInputError.__name__)
 _LOAD = f"""
 SELECT {", ".join(LoadedRun.__struct_fields__)} FROM (
     SELECT *, weight AS size, cut AS truncated, NULL AS codec_error
-    FROM driftway.load_runs($1, $2, $3, $4, $5, $6, $7, $8)) loaded
+    FROM driftway.load_runs(
+        $1::text::uuid[], $2::text::integer[], $3::text::bigint[], $4::text::boolean[],
+        $5::text::integer[], $6, $7, $8)) loaded
 """
 _REFUSE = "SELECT * FROM driftway.refuse_runs($1, $2, $3, $4, $5, $6, $7)"
 _HAND_OFF = "SELECT * FROM driftway.hand_off_or_block($1)"
@@ -368,7 +371,9 @@ async def load(
 
     Only a load that names its `worker` can find a `sticky_worker`.
     """
-    batch = columns(requests, "run", "known_seq", "known_turn", "forced", "entries")
+    batch = map(
+        array_literal, columns(requests, "run", "known_seq", "known_turn", "forced", "entries")
+    )
     page_bytes = min(HISTORY_PAGE_BYTES // len(requests), budget or HISTORY_PAGE_BYTES)
     rows = await database.fetch(_LOAD, *batch, page_bytes, budget, worker)
     loaded = [LoadedRun(*row) for row in rows]
@@ -426,7 +431,7 @@ async def commit(
         staged = StagedTexts()
         commits = [_stage(turn, staged) if turn.run in large else turn for turn in commits]
     tasks = [task for turn in commits for task in turn.tasks]
-    ranked = any(task.priority or task.run_key for task in tasks)
+    ranked = [task for task in tasks if task.priority or task.run_key]
     arguments = {
         "_worker": worker,
         "_adopted": next((turn.marker for turn in commits if turn.adopted), None),
@@ -437,7 +442,7 @@ async def commit(
         "_times::float8[]": array_literal([turn.at for turn in commits]),
         "_events": [turn.events for turn in commits],
         "_wake_times::float8[]": array_literal([turn.wake_at for turn in commits]),
-        "_markers": [turn.marker for turn in commits],
+        "_markers::text[]": names_literal([turn.marker for turn in commits]),
         "_fingerprints::text[]": array_literal([turn.fingerprint for turn in commits]),
         "_statuses::text[]": array_literal([turn.status for turn in commits]),
         "_outcomes": [turn.outcome for turn in commits],
@@ -455,9 +460,9 @@ async def commit(
         "_task_keys::text[]": array_literal([task.key for task in tasks]),
         "_task_generations::integer[]": array_literal([task.generation for task in tasks]),
         "_task_steps::integer[]": array_literal([task.step for task in tasks]),
-        "_task_queues": [task.queue for task in tasks],
-        "_task_markers": [task.marker for task in tasks],
-        "_task_names": [task.name for task in tasks],
+        "_task_queues::text[]": names_literal([task.queue for task in tasks]),
+        "_task_markers::text[]": names_literal([task.marker for task in tasks]),
+        "_task_names::text[]": names_literal([task.name for task in tasks]),
         "_task_calls": [task.call for task in tasks],
         "_task_deadlines::float8[]": array_literal([task.deadline for task in tasks]),
         "_task_leases::boolean[]": array_literal([task.leased for task in tasks]),

@@ -104,9 +104,10 @@ class Admission:
         pool.capacity.take()
         if pool.capacity.free <= 0:
             pool.sweep_wakeup.expect(FULL_SWEEP_SECONDS)
-        task.reserve_bytes(
-            len(lease.call) + sum(blobs_of(lease.call).values()) + _TASK_OVERHEAD_BYTES
-        )
+        size = len(lease.call) + _TASK_OVERHEAD_BYTES
+        if blobs := blobs_of(lease.call):
+            size += sum(blobs.values())
+        task.reserve_bytes(size)
         return task
 
     def start(self, task: ActivityTask) -> None:

@@ -59,7 +59,6 @@ class ActivityTask:
         "_gated",
         "_last_heartbeat",
         "_reserved_bytes",
-        "_result_bytes",
         "_startup",
         "_timer",
         "activity",
@@ -77,6 +76,7 @@ class ActivityTask:
         "outcome",
         "pool",
         "priority",
+        "result_bytes",
         "retry_delay",
         "run",
         "started_at",
@@ -131,7 +131,7 @@ class ActivityTask:
         """Whether the code called `complete_later()`, and so returned with no outcome."""
         self.started_at = 0.0
         self._reserved_bytes = 0
-        self._result_bytes = 0
+        self.result_bytes = 0
         self._gated = GatedCall(pool.results, call.name)
         self._credit: TimeoutCredit | None = None
         self._startup: StartupClock | None = None
@@ -149,17 +149,13 @@ class ActivityTask:
     def reserve_result(self, size: int) -> None:
         """Count the task's result against its pool's memory limit, until it is committed."""
         self.reserve_bytes(size)
-        self._result_bytes = size
+        self.result_bytes = size
         self.pool.results.add(self.call.name, size)
-
-    @property
-    def result_bytes(self) -> int:
-        return self._result_bytes
 
     def release_bytes(self) -> None:
         self.pool.add_bytes(-self._reserved_bytes)
-        self.pool.results.remove(self._result_bytes)
-        self._reserved_bytes = self._result_bytes = 0
+        self.pool.results.remove(self.result_bytes)
+        self._reserved_bytes = self.result_bytes = 0
 
     def policy_delay(self) -> float | None:
         """Return the retry policy's delay if this attempt fails, or None if it is the last."""

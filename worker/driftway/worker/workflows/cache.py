@@ -4,17 +4,17 @@ import contextlib
 import gc
 import itertools
 import math
-import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
+from time import monotonic
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from driftway.model.blob_references import BlobError
-from driftway.model.envelopes import NO_CODEC, SealedError, blobs_of
+from driftway.model.envelopes import NO_CODEC, SealedError, blobs_of, has_blobs
 from driftway.model.errors import DefinitionError
 from driftway.model.events import Turn, decode_events
 from driftway.model.interceptors import ClosedRun
@@ -136,7 +136,7 @@ class CachedRun:
         """
         self.row, self.outdated, count = row, False, 1
         # In chunks, because the real clock cannot be read during a replay.
-        while row.turns and time.monotonic() < until:
+        while row.turns and monotonic() < until:
             assert row.times is not None and row.turn_ids is not None
             if not (count := self._readable(row.turns[:count])):
                 break
@@ -169,6 +169,8 @@ class CachedRun:
     def blobs_of_inputs(self, max_bytes: int) -> dict[str, int]:
         """Return the sizes of the blobs that the next turn lacks. Cut its inbox to what fits."""
         row = self.row
+        if not (row.inbox or has_blobs(row.start or "")):
+            return {}
         count, sizes = first_that_fit([row.start, *(row.inbox or ())], max_bytes)
         if not sizes:
             return sizes
@@ -289,8 +291,8 @@ class RunCache:
         return cached
 
     def keep(self, cached: CachedRun) -> None:
-        runs, id, now = self._runs, cached.row.id, time.monotonic()
-        if (other := self.take(id)) is not None:
+        runs, id, now = self._runs, cached.row.id, monotonic()
+        if id in runs and (other := self.take(id)) is not None:
             other.discard()
         runs[id] = cached
         if cached.large is not None:

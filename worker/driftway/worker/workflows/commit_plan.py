@@ -28,7 +28,6 @@ from driftway.store.writes.runs import closing_event, handler_label
 from driftway.store.writes.workers import WorkerInfo
 from driftway.worker.workflows.cache import CachedRun
 from driftway.worker.workflows.large_values import all_small
-from driftway.worker.workflows.run_table import LocalResult
 
 Encode = Callable[[object], str]
 """Turns events into the text to store. This is `write` of `PayloadEnvelope` or `BlobWriter`."""
@@ -92,15 +91,6 @@ def inputs_of(cached: CachedRun, whole_inbox: bool) -> list[e.Input]:
     if is_large and not cached.execution.history_is_large:
         inputs.append(e.HistoryGrewLarge())
     return inputs
-
-
-def results_that_fit(results: list[LocalResult], max_bytes: int) -> list[LocalResult]:
-    """Return the oldest local results, up to the one that fills a turn. The rest wait."""
-    for count, result in enumerate(results, 1):
-        max_bytes -= result.task.result_bytes
-        if max_bytes <= 0:
-            return results[:count]
-    return results.copy()
 
 
 def payloads_to_store(cached: CachedRun, events: Sequence[e.Event]) -> list[Raw]:

@@ -6,9 +6,9 @@ took its last turn, so that workers seldom race for it.
 """
 
 import asyncio
-import time
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 from typing import assert_never
 
 import anyio
@@ -102,7 +102,7 @@ class _TakenTurn(Struct, gc=False):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.payloads)) if self.payloads else 0
+        return sum(map(len, self.payloads))
 
 
 class _Refusal(Struct, frozen=True):
@@ -195,7 +195,7 @@ class WorkflowProcessor:
             if row.status == "running" and not self._can_advance(row):
                 await self._hand_off(row)
         rows, truncated = {row.id: row for row in loaded}, bool(loaded) and loaded[-1].truncated
-        until = time.monotonic() + _REPLAY_SECONDS
+        until = monotonic() + _REPLAY_SECONDS
         with WATCHDOG:
             for run in batch:
                 try:
@@ -246,7 +246,7 @@ class WorkflowProcessor:
 
     async def _replay_next_batch(self) -> None:
         """Continue the unfinished replays, in turn, for a short time."""
-        until = time.monotonic() + _REPLAY_SECONDS
+        until = monotonic() + _REPLAY_SECONDS
         with WATCHDOG:
             for run in self._table.to_replay.take():
                 assert run.cached is not None
@@ -254,7 +254,7 @@ class WorkflowProcessor:
                     self._catch_up(run, run.cached.row, until, delayed=True)
                 except Exception as error:
                     self._on_error(run, error)
-                if time.monotonic() >= until:
+                if monotonic() >= until:
                     break
 
     def _catch_up(
@@ -310,7 +310,7 @@ class WorkflowProcessor:
         """
         batch: list[_PendingTurn] = []
         large: list[_PendingTurn | _TakenTurn] = []
-        size, until = 0, time.monotonic() + _BATCH_SECONDS
+        size, until = 0, monotonic() + _BATCH_SECONDS
         with WATCHDOG:
             for run in self._table.to_advance.take():
                 try:
@@ -324,7 +324,7 @@ class WorkflowProcessor:
                         batch.append(turn)
                     else:
                         large.append(turn)
-                if size >= self._table.memory.batch or time.monotonic() >= until:
+                if size >= self._table.memory.batch or monotonic() >= until:
                     break
         if large:
             self._large_commits.add(large, sum(turn.size for turn in large))
@@ -337,26 +337,30 @@ class WorkflowProcessor:
         """Run workflow code until it waits. Return None if the turn must not be committed."""
         cached = run.cached
         assert cached is not None
-        row, started_at = cached.row, 0.0 if self._meter is None else time.monotonic()
+        row, started_at = cached.row, 0.0 if self._meter is None else monotonic()
         adopted = not self._status.marker_retired and commit_plan.adopt(row, self._worker.marker)
         try:
             inputs = commit_plan.inputs_of(cached, run.needs_whole_inbox)
-            results = commit_plan.results_that_fit(run.results, self._table.memory.batch)
-            # A result is dropped if its call was in an earlier generation, or lost in a failover.
-            done = [each.task for each in results if cached.has_turn(each.seq, each.turn_id)]
-            inputs += [task.outcome for task in done]
+            finished, result_count, room = [], 0, self._table.memory.batch
+            for result in run.results:
+                result_count += 1
+                # It is dropped if its call was in an earlier generation, or lost in a failover.
+                if cached.has_turn(result.seq, result.turn_id):
+                    inputs.append(result.task.outcome)
+                    finished.append(result.task.key)
+                if (room := room - result.task.result_bytes) <= 0:
+                    break  # The rest wait for the next turn.
             events: list[Event] = cached.call(
                 cached.execution.advance,
                 self._clock.now(),
                 inputs,
                 # A message that is waiting beats a deadline, so timers wait for the whole inbox.
-                timers=run.inbox_complete and len(results) == len(run.results),
+                timers=run.inbox_complete and result_count == len(run.results),
                 cancel_first=run.cancel_first,
             )
             if (skipped := cached.execution.skipped) and not self._may_skip(run, skipped):
                 self._refuse_unknown_input(run, cached, inputs)
                 return None
-            finished = [task.key for task in done]
             payloads = commit_plan.payloads_to_store(cached, events)
             taken = _TakenTurn(run, cached, events, finished, adopted, started_at, payloads)
             turn = taken if payloads else self._plan(taken, self._database.envelope.write)
@@ -369,7 +373,7 @@ class WorkflowProcessor:
                 return None
             run.restart(whole_inbox=True)  # The inbox may hold a cancel, which raises the limit.
         else:
-            run.took_turn(len(results))
+            run.took_turn(result_count)
             return turn
         # This unwinds workflow code. In an `except` block, that code would see our exception as
         # the `__context__` of its own.
@@ -382,8 +386,9 @@ class WorkflowProcessor:
         commit, runnable = commit_plan.plan(
             cached, events, turn.finished, turn.adopted, encode, self._worker
         )
-        size = len(commit.events or "")
-        commit.sticky = self._table.caching and cached.costly_with(len(events), size + turn.size)
+        size, event_count = len(commit.events or ""), len(events)
+        history_bytes = size + turn.size if turn.payloads else size
+        commit.sticky = self._table.caching and cached.costly_with(event_count, history_bytes)
         if emitted := cached.execution.take_emitted():
             size += commit_plan.add_items(commit, row, emitted, self._database.envelope)
         if size > self._table.memory.batch:
@@ -395,7 +400,7 @@ class WorkflowProcessor:
             if task is not None:
                 new.leased = True
                 reserved.append(task)
-        return _PendingTurn(turn.run, cached, commit, len(events), reserved, turn.started_at, size)
+        return _PendingTurn(turn.run, cached, commit, event_count, reserved, turn.started_at, size)
 
     # COMMITTING
 
@@ -537,7 +542,7 @@ class WorkflowProcessor:
 
     def _may_skip(self, run: InFlightRun, skipped: Sequence[Skipped]) -> bool:
         """Whether a turn may be committed without this input, as no live build knows it better."""
-        now = time.monotonic()
+        now = monotonic()
         if now > self._unknown_fields_until:
             self._unknown_fields, self._unknown_fields_until = set(), now + _UNKNOWN_FIELDS_SECONDS
         if run.may_skip_input:
@@ -623,7 +628,7 @@ class WorkflowProcessor:
 
 def _measure(meter: Meter, turn: _PendingTurn) -> None:
     workflow, execution = turn.cached.row.type, turn.cached.execution
-    meter.turn(workflow, time.monotonic() - turn.started_at)
+    meter.turn(workflow, monotonic() - turn.started_at)
     for change_id, version in execution.take_decisions():
         meter.count("version_decisions", workflow, change_id, str(version))
     if execution.closed:
