@@ -166,13 +166,15 @@ def array_literal(values: Sequence[float | str | None]) -> str:
     return f"{{{to_text(values)[1:-1]}}}"
 
 
-def names_literal(names: Iterable[str]) -> str:
+def names_literal(names: Iterable[str | None]) -> str:
     """Like `array_literal`, for texts of which there are few, such as queues' names."""
     return f"{{{','.join(map(_array_element, names))}}}"
 
 
 @functools.lru_cache(maxsize=1024)
-def _array_element(text: str) -> str:
+def _array_element(text: str | None) -> str:
+    if text is None:
+        return "NULL"
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 

@@ -25,8 +25,10 @@ from driftway.store.results import (
     Notification,
     Row,
     RunReady,
+    array_literal,
     call,
     columns,
+    names_literal,
     runs_of,
 )
 
@@ -122,9 +124,11 @@ class MessageRefused(Enum):
 SendResult: TypeAlias = MessageAccepted | MessageIdConflict | MessageRefused
 
 # JSON goes as text, because an application's connection may have a JSON codec of its own.
-_START = f"""
+_START = """
 SELECT * FROM driftway.create_runs(
-    {", ".join(f"${n}" for n in range(1, 13))}, $13::text::json, $14, $15)
+    $1::text::uuid[], $2, $3::text::text[], $4::text::text[], $5::text::text[], $6,
+    $7::text::float8[], $8, $9::text::boolean[], $10::text::text[], $11::text::text[], $12,
+    $13::text::json, $14, $15)
 """
 _HOLDERS = "SELECT * FROM driftway.id_holders($1, $2, $3)"
 _START_RECEIPT = """
@@ -143,19 +147,18 @@ _RETRY = "SELECT * FROM driftway.retry_runs($1, $2)"
 
 async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> dict[str, StartResult]:
     """Start runs, and return the results by run id. A start that lost a race has no result."""
-    batch = columns(
-        runs,
-        "id",
-        "workflow_id",
-        "type",
-        "queue",
-        "marker",
-        "start",
-        "timeout",
-        "message_id",
-        "chosen",
-        "reuse",
-        "handler",
+    batch = (
+        array_literal([run.id for run in runs]),
+        [run.workflow_id for run in runs],
+        names_literal([run.type for run in runs]),
+        names_literal([run.queue for run in runs]),
+        names_literal([run.marker for run in runs]),
+        [run.start for run in runs],
+        array_literal([run.timeout for run in runs]),
+        [run.message_id for run in runs],
+        array_literal([run.chosen for run in runs]),
+        names_literal([run.reuse for run in runs]),
+        names_literal([run.handler for run in runs]),
     )
     given = [run.extras for run in runs if run.extras is not None]
     extras = to_text(given) if given else None
