@@ -89,12 +89,17 @@ async def test_a_shared_blob_goes_with_its_last_run(space, client):
     assert await counts(space) == [0, 0]
 
 
+@pytest.mark.parametrize("earlier_release", [False, True])
 @pytest.mark.long
-async def test_a_schedule_keeps_its_arguments_and_so_do_its_runs(space, client):
+async def test_a_schedule_keeps_its_arguments_and_so_do_its_runs(space, client, earlier_release):
     await client.schedules.create("daily", Mirror, LARGE, every=10**7)
     await wait_a_day(space)
     await client.admin.prune(0)
     run = await client.schedules.trigger("daily")
+    if earlier_release:  # It starts the run, and records no reference.
+        await space.sql(
+            "DELETE FROM driftway.blob_references USING driftway.runs WHERE holder = id"
+        )
     await client.schedules.delete("daily")
     await client.admin.prune(0)
     async with worker(space):

@@ -110,7 +110,9 @@ _CREATE_FIELDS = attrgetter(
 _START = "SELECT start FROM driftway.schedules WHERE id = $1"
 _PAUSE = "UPDATE driftway.schedules SET due_at = NULL WHERE id = $1"
 _RESUME = "UPDATE driftway.schedules SET due_at = $2 WHERE id = $1 AND due_at IS NULL"
-_DELETE = "DELETE FROM driftway.schedules WHERE id = $1 RETURNING driftway.release_blobs(id, NULL)"
+_DELETE = """
+DELETE FROM driftway.schedules WHERE id = $1 RETURNING driftway.release_schedule_blobs(id, name)
+"""
 _TRIGGER = "SELECT * FROM driftway.start_scheduled($1, $2, $3, 'never')"
 _FIRE = "SELECT * FROM driftway.fire_schedules($1, $2, $3, $4, $5, $6)"
 

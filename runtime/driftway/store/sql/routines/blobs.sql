@@ -135,6 +135,18 @@ BEGIN
     RETURN (SELECT id FROM driftway.object_store);
 END $$;
 
+-- Release the blobs of a deleted schedule. An earlier release records no references when it starts
+-- one of the schedule's runs, so those that have had no turn yet get theirs first.
+CREATE FUNCTION driftway.release_schedule_blobs(_id uuid, _name text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM driftway.blob_references WHERE holder = _id) THEN
+        PERFORM driftway.refer_from_text(id, generation, start) FROM driftway.runs
+        WHERE workflow_id > _name || '-' AND workflow_id < _name || '.' AND start IS NOT NULL;
+        PERFORM driftway.release_blobs(_id, NULL);
+    END IF;
+END $$;
+
 -- Note objects that are about to be uploaded, so that they are deleted if no blob ever names them.
 -- Returns false if _store is no longer the namespace's store.
 CREATE FUNCTION driftway.expect_objects(_store text, _keys text[]) RETURNS boolean
