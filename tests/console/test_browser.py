@@ -55,6 +55,7 @@ async def test_an_operator_finds_a_run_sees_its_drift_signals_it_and_promotes(
     assert (found.compatibility, found.workflow_definition_fingerprint) == ("build-b", new)
 
 
+@pytest.mark.long
 async def test_odd_ids_link_to_their_runs_and_markup_stays_text(page, client):
     for id in IDS:
         await client.start("Odd", MARKUP, id=id)

@@ -46,6 +46,7 @@ def test_ctrl_c_leaves_the_servers_up_until_the_owner_is_done():
     assert survivors(processes, seconds=0) == []
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test already runs as a normal user")
 def test_a_normal_user_with_no_home_keeps_data_in_the_project(open_folder):
     nobody = pwd.getpwnam("nobody")

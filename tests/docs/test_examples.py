@@ -26,10 +26,10 @@ RUN = ("python", "console", "diff")
 SHOWN = ("text", "sh", "json", "sql", "toml", "yaml", "ini", "dockerfile", "mermaid")
 PAGES = [page for page in MANUAL if any(block.language in RUN for block in blocks(page))]
 SLOW = (
-    "django",
-    "sqlalchemy",
+    "activities",
     "celery",
     "debugging",
+    "django",
     "encryption",
     "flow-control",
     "interceptors",
@@ -37,6 +37,11 @@ SLOW = (
     "look-ahead",
     "messages",
     "releases",
+    "rollouts",
+    "schedules",
+    "sqlalchemy",
+    "streams",
+    "testing",
 )
 PROGRAMS = {"dw": ["-m", "driftway.cli"], "pytest": ["-m", "pytest"], "python": []}
 STATUS = "echo $?"

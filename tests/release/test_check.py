@@ -174,6 +174,7 @@ async def test_exported_histories_are_checked_with_no_database(space, build, ord
         replay(folder, build())
 
 
+@pytest.mark.long
 async def test_the_command_exits_with_1_when_the_check_fails(space, build, orders):
     passed = space.dw("check", build(first=PATCH).__name__)
     assert (passed.returncode, passed.stderr) == (0, "") and "replayed 3 runs" in passed.stdout

@@ -175,6 +175,7 @@ async def test_a_type_that_a_rollback_removed_waits_quietly_and_can_be_terminate
         await run.terminate()
 
 
+@pytest.mark.long
 async def test_the_commands_refuse_with_status_1(space, client):
     await client.start("Idle", compatibility="a")
     assert space.dw("rollout:promote", "b").returncode == 1

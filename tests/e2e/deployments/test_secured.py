@@ -17,6 +17,7 @@ async def secured(site):
         yield await site.secure(servers)
 
 
+@pytest.mark.long
 async def test_a_workload_runs_over_tls_with_passwords_and_no_superuser(secured, tmp_path):
     await serve_workload(secured, tmp_path)
     standing = "SELECT rolsuper, ssl FROM pg_roles, pg_stat_ssl"

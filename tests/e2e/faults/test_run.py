@@ -7,6 +7,7 @@ from tests.e2e.faults.run import Plan, fault_run
 from tests.e2e.faults.single import SingleServers
 
 
+@pytest.mark.long
 @pytest.mark.timeout(300)
 async def test_every_guarantee_holds_through_every_kind_of_fault(tmp_path):
     plan = Plan(seed=1, workflows=1000, faults=len(TARGETS), in_flight=200)

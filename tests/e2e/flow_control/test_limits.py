@@ -29,6 +29,7 @@ def begun(log):
     return [entry for entry in entries(log) if entry[2] == "begin"]
 
 
+@pytest.mark.long
 async def test_no_limit_is_exceeded_by_three_workers_of_which_one_is_killed(space, client, log):
     space.write("jobs", Path(jobs.__file__).read_text())
     workers = await asyncio.gather(*(space.spawn("jobs", ttl=2) for _ in range(3)))
