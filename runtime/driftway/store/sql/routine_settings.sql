@@ -18,7 +18,7 @@ BEGIN
               -- These are called only by other routines, whose settings they inherit.
               'free_key_permits', 'grant_permits', 'lock_due_tasks', 'lock_limited_tasks',
               'lock_queues_with_limited_tasks', 'next_open_key', 'reserved_permits',
-              'append_to_stream', 'prune_stream', 'turn_id_at',
+              'append_to_stream', 'prune_stream',
               'lock_in_order', 'lock_by_key', 'lock_oldest', 'next_due_key', 'waiting_priorities',
               'key_weight', 'free_key_rate', 'count_against_key_rates', 'lock_room_for_runs',
               'entries_read', 'run_backlogs', 'scan_report', 'task_backlogs')

@@ -33,10 +33,6 @@ ALTER TABLE driftway.workers
 ALTER TABLE driftway.runs ADD crash_group integer;   -- The size of the last group that crashed with it.
 ALTER TABLE driftway.tasks ADD crash_group integer;
 
--- The id of the last turn that `commit_turns` stored, which usually saves the fence a lookup in
--- `history`. Other writers leave it behind, so only a match means anything.
-ALTER TABLE driftway.runs ADD committed_turn bigint;
-
 -- A lease that has ended and may still need attention. The row is kept for a day.
 CREATE TABLE driftway.ended_leases (
     worker uuid PRIMARY KEY,

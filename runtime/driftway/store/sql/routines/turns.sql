@@ -7,13 +7,6 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT _stored IS NOT DISTINCT FROM _seen
 $$;
 
--- The id of a stored turn. It is a function so that a statement pays nothing until it calls it.
-CREATE FUNCTION driftway.turn_id_at(_run uuid, _seq integer) RETURNS bigint
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT coalesce(turn_id, 0) FROM driftway.history WHERE run_id = _run AND seq = _seq);
-END $$;
-
 -- Return what a worker does not yet have of each run, from one snapshot. History and inbox come in
 -- pages of about _bytes. History is sent only if the run has something to do or is _forced.
 -- A page always has at least one entry, so the reply can exceed _budget. It then stops after that
@@ -80,7 +73,8 @@ BEGIN
         ELSIF _after = seq THEN
             continues := driftway.is_same_write(last_turn, _seen);
         ELSE
-            continues := driftway.is_same_write(driftway.turn_id_at(_id, _after), _seen);
+            continues := driftway.is_same_write((SELECT coalesce(h.turn_id, 0) FROM driftway.history h
+                                                 WHERE h.run_id = _id AND h.seq = _after), _seen);
         END IF;
         IF NOT continues THEN
             _after := base_seq;
@@ -190,7 +184,6 @@ BEGIN
     WITH applied AS (
         UPDATE driftway.runs r
         SET seq = r.seq + (t.events IS NOT NULL)::integer,
-            committed_turn = CASE WHEN t.events IS NULL THEN r.committed_turn ELSE t.turn_id END,
             read = t.read_to,
             marker = t.marker,
             fingerprint = coalesce(r.fingerprint, t.fingerprint),
@@ -206,8 +199,9 @@ BEGIN
              WITH ORDINALITY t (id, seq, read_from, read_to, at, events, wake_at, marker,
                                 fingerprint, status, outcome, turn_id, last_turn, last_entry, ordinal)
         WHERE r.id = ANY (_ids) AND r.id = t.id AND r.seq = t.seq AND r.read = t.read_from
-          AND (t.seq = 0 OR r.committed_turn = t.last_turn
-               OR driftway.is_same_write(driftway.turn_id_at(t.id, t.seq), t.last_turn))
+          AND (t.seq = 0 OR driftway.is_same_write(
+              (SELECT coalesce(h.turn_id, 0) FROM driftway.history h
+               WHERE h.run_id = t.id AND h.seq = t.seq), t.last_turn))
           AND (t.read_to = t.read_from OR driftway.is_same_write(
               (SELECT coalesce(i.entry_id, 0) FROM driftway.inbox i
                WHERE i.run_id = t.id AND i.n = t.read_to), t.last_entry))
