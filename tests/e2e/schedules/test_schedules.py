@@ -209,6 +209,7 @@ class Tick(Workflow):
 """
 
 
+@pytest.mark.long
 async def test_with_three_workers_and_one_killed_no_tick_is_doubled_or_lost(space, client):
     app = space.write("ticking", APP)
     workers = await asyncio.gather(*(space.spawn(app, ttl=1) for _ in range(3)))
