@@ -1,5 +1,6 @@
 import asyncio
 import json
+from collections import Counter
 from datetime import timedelta
 
 import pytest
@@ -156,3 +157,52 @@ async def test_every_way_to_start_takes_a_priority_and_a_key(space, client):
     for bad in ({"weight": 2}, {"key": "k", "weight": 0}, {"key": "k", "per_key": 2}):
         with pytest.raises(UsageError):
             await client.set_limits("q", **bad)
+
+
+class Together(Workflow):
+    async def handle(self, *labels: str) -> None:
+        await asyncio.gather(*map(note, labels))
+
+
+async def waiting_tasks(space):
+    return (await space.sql("SELECT count(*) FROM driftway.tasks WHERE worker IS NULL"))[0][0]
+
+
+async def test_a_keys_own_limits_hold_for_the_activities_of_its_runs(space, client):
+    gate = asyncio.Event()
+    gates.update(dict.fromkeys(("acme", "rated", "other"), gate))
+    await client.set_limits("default", key="acme", concurrency=2)
+    await client.set_limits("default", key="rated", rate=3, period=3600)
+    async with space.worker(Together, note):
+        runs = [await client.start(Together, *[key] * 5, limit_key=key) for key in gates]
+        await until(lambda: len(began) >= 10)
+        assert Counter(began) == {"acme": 2, "rated": 3, "other": 5}
+        assert await waiting_tasks(space) == 5
+        assert {each.limit_key for each in (await runs[1].describe()).pending_activities} == {
+            "rated"
+        }
+
+        await client.set_limits("default", key="acme", concurrency=None)
+        await client.set_limits("default", key="rated", rate=4, period=3600)
+        await until(lambda: len(began) >= 14)
+        assert Counter(began) == {"acme": 5, "rated": 4, "other": 5}
+
+        # The five that are running count against a new limit.
+        await client.set_limits("default", key="other", concurrency=6)
+        runs.append(await client.start(Together, *["other"] * 3, limit_key="other"))
+        await until(lambda: len(began) >= 15)
+        assert await waiting_tasks(space) == 3
+
+        await client.set_limits("default", key="rated", rate=None)
+        gate.set()
+        for run in runs:
+            await run.result()
+
+
+async def test_the_test_kit_skips_the_wait_for_an_inherited_rate():
+    async with WorkflowEnvironment(Together) as env:
+        await env.client.set_limits("default", key="acme", rate=1, period=3600)
+        run = await env.client.start(Together, "a", "b", "c", limit_key="acme")
+        await run.result()
+        described = await run.describe()
+    assert described.closed_at - described.started_at >= timedelta(hours=2)

@@ -160,7 +160,7 @@ WHERE run_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq
 _TASKS = f"""
 SELECT step, name, driftway.own_queue(queue), attempt, crashes,
        (SELECT w.name FROM driftway.workers w WHERE w.id = t.worker), due_at, cancelled, failure,
-       fatal IS NOT NULL, nullif(limit_key, ''),
+       fatal IS NOT NULL, nullif(driftway.base_key(limit_key), ''),
        {HELD},
        lapses_at IS NOT NULL,
        CASE WHEN lapses_at IS NOT NULL THEN nullif(least(lapses_at, deadline), 'infinity') END,

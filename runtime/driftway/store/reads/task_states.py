@@ -8,7 +8,7 @@ from typing import Final
 HELD: Final = """(t.due_at <= (SELECT driftway.now()) AND (
     t.queue IN (SELECT queue FROM driftway.limits
                 WHERE (driftway.free_permits(queue, driftway.now())).free = 0)
-    OR (t.limit_key <> '' AND (t.queue, t.limit_key) IN (
+    OR (t.limit_key <> '' AND (t.queue, driftway.base_key(t.limit_key)) IN (
         SELECT * FROM (SELECT queue, limit_key FROM driftway.places
                        UNION SELECT queue, limit_key FROM driftway.key_limits) k
         WHERE driftway.free_key_permits(queue, limit_key, '{}') = 0)))) IS TRUE"""

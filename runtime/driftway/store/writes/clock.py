@@ -30,10 +30,11 @@ WITH work (queue, due) AS (
     FROM driftway.tasks LEFT JOIN (
         SELECT queue, opens_at FROM driftway.limits, driftway.free_permits(queue, driftway.now())
     ) rates USING (queue) LEFT JOIN (
-        SELECT queue, limit_key, min(expires_at) AS key_opens_at FROM driftway.key_admissions
+        SELECT queue AS key_queue, limit_key AS rated_key, min(expires_at) AS key_opens_at
+        FROM driftway.key_admissions
         WHERE expires_at > driftway.now() GROUP BY queue, limit_key
         HAVING driftway.free_key_rate(queue, limit_key) <= 0
-    ) key_rates USING (queue, limit_key)
+    ) key_rates ON key_queue = queue AND rated_key = driftway.base_key(limit_key)
     WHERE name = ANY ($2) AND (worker IS NOT NULL OR NOT driftway.is_paused(queue))
 )
 SELECT driftway.epoch_seconds(driftway.now()) AS now,

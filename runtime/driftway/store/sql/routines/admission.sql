@@ -119,7 +119,7 @@ DECLARE
     _served integer;
 BEGIN
     WITH candidate AS (
-        SELECT c.*, row_number() OVER (PARTITION BY c.limit_key ORDER BY c.ordinal) AS round
+        SELECT c.*, row_number() OVER (PARTITION BY driftway.base_key(c.limit_key) ORDER BY c.ordinal) AS round
         FROM unnest(_keys, _limit_keys) WITH ORDINALITY c (key, limit_key, ordinal)
     ), granted AS (
         INSERT INTO driftway.places (worker, queue, limit_key, task)

@@ -3,6 +3,46 @@
 --
 -- `key_limits` has one row per such key. `key_admissions` logs the attempts that count against a
 -- key's rate.
+--
+-- A task that names no key is limited by its run's key, if that has a concurrency or a rate of its own.
+-- The queue's `per_key`, which is 1 by default, is only for calls that name a key. So under a key that
+-- has only a rate, such a task gets the key with chr(2) appended, which shares the rate and nothing else.
+
+-- The key as the user wrote it.
+CREATE FUNCTION driftway.base_key(_key text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT rtrim(_key, chr(2))
+$$;
+
+-- The `limit_key` of a task that names none, in a run with this key.
+CREATE FUNCTION driftway.inherited_limit_key(_queue text, _run_key text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((
+        SELECT CASE WHEN concurrency IS NOT NULL THEN _run_key WHEN rate IS NOT NULL THEN _run_key || chr(2) END
+        FROM driftway.key_limits WHERE queue = _queue AND limit_key = _run_key), '');
+END $$;
+
+-- Apply a key's changed limits to the tasks that its runs already have. Running ones count too, as in
+-- set_limits. This does not take limits_lock: with a long backlog, that would stall every worker.
+CREATE FUNCTION driftway.update_inherited_keys(_queue text, _key text) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+DECLARE
+    _inherited text := driftway.inherited_limit_key(_queue, _key);
+    _running text[];
+BEGIN
+    WITH changed AS (
+        UPDATE driftway.tasks SET limit_key = _inherited WHERE key = ANY (ARRAY(
+            SELECT key FROM driftway.tasks
+            WHERE driftway.own_queue(queue) = _queue AND run_key = _key AND limit_key <> _inherited
+            FOR UPDATE SKIP LOCKED))
+        RETURNING key, worker
+    )
+    SELECT array_agg(key) INTO _running FROM changed WHERE worker IS NOT NULL;
+    UPDATE driftway.places SET limit_key = _inherited WHERE queue = _queue AND task = ANY (_running);
+    IF _inherited <> '' THEN
+        RETURN QUERY SELECT * FROM driftway.permit_running_tasks(_queue, _running);
+    END IF;
+END $$;
 
 -- Change the settings that are not NULL. {{REMOVE_LIMIT}} removes one. A key with none left is forgotten.
 CREATE FUNCTION driftway.set_key_limits(
@@ -25,19 +65,26 @@ BEGIN
     IF _rate = {{REMOVE_LIMIT}} THEN
         DELETE FROM driftway.key_admissions WHERE queue = _queue AND limit_key = _key;
     END IF;
+    IF _concurrency IS NOT NULL OR _rate IS NOT NULL THEN
+        RETURN QUERY SELECT * FROM driftway.update_inherited_keys(_queue, _key);
+    END IF;
     RETURN QUERY SELECT * FROM driftway.offer_waiting_tasks(_queue);
 END $$;
 
 CREATE FUNCTION driftway.key_weight(_queue text, _key text) RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce((SELECT weight FROM driftway.key_limits WHERE queue = _queue AND limit_key = _key), 1);
+    RETURN coalesce((SELECT weight FROM driftway.key_limits
+                     WHERE queue = _queue AND limit_key = driftway.base_key(_key)), 1);
 END $$;
 
 -- How many of a key's activities may run at once.
 CREATE FUNCTION driftway.key_concurrency(_queue text, _key text) RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    IF _key <> driftway.base_key(_key) THEN
+        RETURN 2147483647;
+    END IF;
     RETURN coalesce((SELECT concurrency FROM driftway.key_limits WHERE queue = _queue AND limit_key = _key),
                     (SELECT per_key FROM driftway.limits WHERE queue = _queue), 1);
 END $$;
@@ -46,6 +93,7 @@ END $$;
 CREATE FUNCTION driftway.free_key_rate(_queue text, _key text) RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    _key := driftway.base_key(_key);
     RETURN (SELECT k.rate - (SELECT coalesce(sum(a.count), 0) FROM driftway.key_admissions a
                              WHERE a.queue = _queue AND a.limit_key = _key
                                AND a.expires_at > (SELECT driftway.now()))
@@ -58,6 +106,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _key record;
 BEGIN
+    _keys := ARRAY(SELECT driftway.base_key(unnest(_keys)));
     FOR _key IN SELECT limit_key, period, driftway.now() AS now FROM driftway.key_limits
                 WHERE queue = _queue AND limit_key = ANY (_keys) AND rate > 0 LOOP
         DELETE FROM driftway.key_admissions

@@ -43,6 +43,22 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Make running tasks count against a new limit. Their workers are notified, and release the permits
+-- as usual.
+CREATE FUNCTION driftway.permit_running_tasks(_queue text, _keys text[]) RETURNS SETOF driftway.notice
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    WITH permitted AS (
+        INSERT INTO driftway.places (worker, queue, limit_key, task)
+        SELECT worker, _queue, limit_key, key FROM driftway.tasks
+        WHERE key = ANY (_keys) AND worker IS NOT NULL
+          AND key NOT IN (SELECT task FROM driftway.places WHERE queue = _queue)
+        RETURNING worker
+    )
+    SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM permitted;
+END $$;
+
 -- Change the limits that are not NULL. {{REMOVE_LIMIT}} removes a limit.
 CREATE FUNCTION driftway.set_limits(
     _queue text, _concurrency integer, _per_key integer, _rate integer, _period float8,
@@ -63,16 +79,8 @@ BEGIN
         DELETE FROM driftway.admissions WHERE queue = _queue;
     END IF;
     IF _queue = ANY (driftway.limited_queues()) THEN
-        -- Running tasks count too. Their workers are notified, and release the permits as usual.
-        RETURN QUERY
-        WITH permitted AS (
-            INSERT INTO driftway.places (worker, queue, limit_key, task)
-            SELECT worker, _queue, '', key FROM driftway.tasks
-            WHERE worker IS NOT NULL AND driftway.own_queue(queue) = _queue AND limit_key = ''
-              AND key NOT IN (SELECT task FROM driftway.places WHERE queue = _queue)
-            RETURNING worker
-        )
-        SELECT DISTINCT 'poke', NULL, NULL, worker::text, NULL FROM permitted;
+        RETURN QUERY SELECT * FROM driftway.permit_running_tasks(_queue, ARRAY(
+            SELECT key FROM driftway.tasks WHERE worker IS NOT NULL AND queue = _queue AND limit_key = ''));
     END IF;
     RETURN QUERY SELECT * FROM driftway.offer_waiting_tasks(_queue);
 END $$;

@@ -66,10 +66,11 @@ BEGIN
                           array_fill(_old.generation + 1, ARRAY[cardinality(_outcomes)]), _outcomes);
 
     INSERT INTO driftway.tasks
-        (run_id, key, generation, step, queue, marker, name, call, deadline, due_at, priority, run_key)
+        (run_id, key, generation, step, queue, marker, name, call, deadline, due_at, priority, run_key,
+         limit_key)
     SELECT _id, t.key, _old.generation + 1, t.step, t.queue, _old.marker, t.name, t.call,
            _now + make_interval(secs => t.timeout), _now, coalesce(t.priority, _old.priority),
-           _old.limit_key
+           _old.limit_key, driftway.inherited_limit_key(driftway.own_queue(t.queue), _old.limit_key)
     FROM unnest(_keys, _steps, _queues, _names, _calls, _timeouts, _priorities)
          t (key, step, queue, name, call, timeout, priority);
     RETURN QUERY SELECT 'offer', t.name, t.key, t.queue, _old.marker

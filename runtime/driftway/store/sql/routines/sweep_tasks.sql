@@ -228,7 +228,8 @@ BEGIN
         IF _free = 0 THEN
             -- Many keys may be full. List them once, and skip to the next key that is not.
             _full_keys := coalesce(_full_keys, ARRAY(
-                SELECT limit_key FROM driftway.places WHERE queue = _queue AND limit_key > ''
+                SELECT limit_key FROM driftway.places
+                WHERE queue = _queue AND limit_key > '' AND limit_key = driftway.base_key(limit_key)
                 GROUP BY limit_key HAVING count(*) >= _limit.per_key
                 EXCEPT SELECT limit_key FROM driftway.key_limits WHERE queue = _queue AND concurrency > 0
                 ORDER BY limit_key));

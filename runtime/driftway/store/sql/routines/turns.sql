@@ -258,24 +258,26 @@ BEGIN
     IF _task_keys <> '{}' THEN
         INSERT INTO driftway.tasks
             (run_id, key, generation, step, queue, marker, name, call, deadline, worker, due_at,
-             is_new, priority, run_key)
+             is_new, priority, run_key, limit_key)
         SELECT t.id, t.key, t.generation, t.step, t.queue, t.marker, t.name,
                driftway.unstage(t.call, t.key), driftway.not_before(to_timestamp(t.deadline), _now),
-               -- A task with a limit key never asks for a lease here.
-               CASE WHEN t.leased AND NOT driftway.needs_permit(t.queue, '', _limited)
+               -- A task that names a limit key never asks for a lease here.
+               CASE WHEN t.leased AND NOT driftway.needs_permit(t.queue, k.limit_key, _limited)
                     THEN _worker END,
-               CASE WHEN driftway.needs_permit(t.queue, '', _limited) THEN _now
+               CASE WHEN driftway.needs_permit(t.queue, k.limit_key, _limited) THEN _now
                     WHEN t.leased THEN NULL
                     WHEN driftway.is_ranked(t.priority, t.run_key) THEN _now ELSE _soon END,
-               t.is_new, coalesce(t.priority, 0), coalesce(t.run_key, '')
+               t.is_new, coalesce(t.priority, 0), coalesce(t.run_key, ''), k.limit_key
         FROM unnest(_task_runs, _task_keys, _task_generations, _task_steps, _task_queues,
                     _task_markers, _task_names, _task_calls, _task_deadlines, _task_leases,
                     _task_are_new, _task_priorities, _task_run_keys)
              t (id, key, generation, step, queue, marker, name, call, deadline, leased, is_new,
-                priority, run_key)
+                priority, run_key),
+        LATERAL (SELECT CASE WHEN t.run_key <> '' THEN driftway.inherited_limit_key(t.queue, t.run_key)
+                             ELSE '' END) k (limit_key)
         WHERE t.id <> ALL (_conflicted);
         -- Read the leases from the rows: the limits may have changed before a commit was resent.
-        IF _limited && _task_queues OR _conflicted <> '{}' THEN
+        IF _limited && _task_queues OR _conflicted <> '{}' OR '' <> ANY (_task_run_keys) THEN
             RETURN QUERY SELECT 'withheld', NULL, t.key, NULL, NULL
             FROM unnest(_task_keys, _task_leases) t (key, leased)
             WHERE t.leased
