@@ -174,3 +174,12 @@ async def test_an_upgrade_of_its_queue_moves_a_paused_run_and_leaves_it_paused(c
             await run.signal(Shares.finish)
             await run.resume()
             assert await run.result(30) == []
+
+
+async def test_an_operators_update_is_logged_once(client):
+    run = await client.start(Shares)
+    assert await run.update(Shares.split, 5) == 20
+    for _ in range(2):
+        assert await run.acting_as("ada", request_id="once").update(Shares.split, 4) == 25
+    [entry] = (await run.describe()).actions
+    assert (entry.operator, entry.summary) == ("ada", "Sent the update split.")

@@ -194,3 +194,16 @@ async def test_a_retry_waits_for_workers_that_would_repeat_later_steps_to_be_upg
     await run.retry()
     await run.result(30)
     assert CALLS == ["a", "b", "a"]
+
+
+async def test_retrying_a_child_and_then_its_parent_repeats_nothing(client):
+    BROKEN.add("b")
+    run = await client.start(Family, [["a", "b"]])
+    await described(run, lambda found: found.status == "failed")
+    BROKEN.clear()
+    child = client.run((await client.list(type="Steps", status="failed", limit=1))[0].id)
+    await child.retry()
+    await child.result(30)
+    await run.retry()
+    assert await run.result(30) == [["a", "b"]]
+    assert CALLS == ["a", "b", "b"]

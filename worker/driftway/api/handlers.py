@@ -91,13 +91,16 @@ async def stream_run(
     return await EventStream.open(pages, after_seconds(query.timeout))
 
 
+def _recipient(client: Client, id: str, body: s.MessageArguments) -> Run[object]:
+    run = client.run(id)
+    return run if body.operator is None else run.acting_as(body.logged_as)
+
+
 async def signal_run(
-    client: Client, id: str, name: str, body: s.SignalArguments, key: str | None
+    client: Client, id: str, name: str, body: s.MessageArguments, key: str | None
 ) -> s.RunRef:
     """Send a signal. Once this answers, it will reach its handler once and in order."""
-    run = client.run(id)
-    if body.operator is not None:
-        run = run.acting_as(body.logged_as)
+    run = _recipient(client, id, body)
     await run.signal(name, *body.args, message_id=key)
     return s.RunRef(run.id)
 
@@ -114,12 +117,17 @@ async def signal_with_start(
 
 
 async def update_run(
-    client: Client, id: str, name: str, body: s.Arguments, query: s.UpdateOptions, key: str | None
+    client: Client,
+    id: str,
+    name: str,
+    body: s.MessageArguments,
+    query: s.UpdateOptions,
+    key: str | None,
 ) -> s.Completed | s.PendingUpdate:
     """Send an update, and wait until its handler has returned, or only until it is accepted."""
-    update_id, update = key or new_id(), None
+    run, update_id, update = _recipient(client, id, body), key or new_id(), None
     with anyio.move_on_after(query.timeout):
-        update = await client.run(id).start_update(name, *body.args, message_id=update_id)
+        update = await run.start_update(name, *body.args, message_id=update_id)
         if query.until == "completed":
             return s.Completed(await update.result())
     return s.PendingUpdate(update_id, accepted=update is not None)

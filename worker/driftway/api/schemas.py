@@ -112,8 +112,8 @@ class Signed(Input, frozen=True, kw_only=True):
         return f"{self.operator or 'unnamed'} (api)"
 
 
-class SignalArguments(Signed, frozen=True, kw_only=True):
-    """The arguments of a signal. It is logged only if it has an `operator`."""
+class MessageArguments(Signed, frozen=True, kw_only=True):
+    """The arguments of a signal or an update. It is logged only if it has an `operator`."""
 
     args: Args = ()
 

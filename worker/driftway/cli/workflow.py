@@ -345,13 +345,14 @@ def update(
         bool, Option("--accepted", help="Wait only until it is accepted, and print its message id.")
     ] = False,
     timeout: Timeout = None,
+    operator: Operator = None,
     as_json: AsJson = False,
 ) -> None:
     """Send an update to a run, and print its result."""
     values = arguments.read_all(args)
 
     async def work(client: Client) -> object:
-        run = client.run(id)
+        run = client.run(id).acting_as(operator)
         send = run.start_update if accepted else run.update
         return await _wait(run, send(name, *values, message_id=message_id, timeout=timeout))
 

@@ -54,6 +54,7 @@ from driftway.store.reads.history_pages import HistoryReader
 from driftway.store.reads.run_rows import RunRow, RunStatus
 from driftway.store.reads.run_streams import cursor_before_last
 from driftway.store.writes import actions
+from driftway.store.writes.action_log import NewEntry
 from driftway.workflow.declare import handler_of
 
 R = TypeVar("R", covariant=True)
@@ -101,7 +102,7 @@ class Run(Actions[ActionResult], Generic[R]):
         return f"<Run {self.id}>"
 
     def acting_as(self, operator: str | None, *, request_id: str | None = None) -> "Run[R]":
-        """Return a handle whose actions, and also its signals, are logged under this name.
+        """Return a handle whose actions, signals and updates are logged under this name.
 
         The default name is DW_OPERATOR, or else user@host. An action that is repeated with the same
         `request_id` is done only once.
@@ -202,9 +203,7 @@ class Run(Actions[ActionResult], Generic[R]):
         ```
         """
         name, signature = handler_of(handler, "signal")
-        actor = self._actor
-        entry = None if actor is None else actor.entry("signal", f"Sent the signal {name}.")
-        id = message_id_of(entry.request_id if entry and message_id is None else message_id)
+        id, entry = self._id_and_log_entry("signal", name, message_id)
         await self._intercepted(
             "signal",
             name,
@@ -333,6 +332,15 @@ class Run(Actions[ActionResult], Generic[R]):
         id = check_name(message_id, "message id")
         return UpdateHandle(self._connector, self.id, self._chain, id, codec)
 
+    def _id_and_log_entry(
+        self, kind: str, name: str, message_id: str | None
+    ) -> tuple[str, NewEntry | None]:
+        """Return a message's id, and what to log if an operator sends it."""
+        if self._actor is None:
+            return message_id_of(message_id), None
+        entry = self._actor.entry(kind, f"Sent the {kind} {name}.")
+        return message_id_of(entry.request_id if message_id is None else message_id), entry
+
     def _update(
         self,
         handler: object,
@@ -342,7 +350,8 @@ class Run(Actions[ActionResult], Generic[R]):
         until_accepted: bool,
     ) -> Awaitable[Any]:
         name, signature = handler_of(handler, "update")
-        id, codec = message_id_of(message_id), UNTYPED if signature is None else signature.result
+        id, entry = self._id_and_log_entry("update", name, message_id)
+        codec = UNTYPED if signature is None else signature.result
 
         async def send(args: Sequence[object]) -> Any:
             work = partial(
@@ -353,6 +362,7 @@ class Run(Actions[ActionResult], Generic[R]):
                 e.UpdateReceived(id, name, encode_args(name, signature, args)),
                 by_name=signature is None,
                 until_accepted=until_accepted,
+                entry=entry,
             )
             on_timeout = TimeoutError(
                 f"The update {name!r} has no answer yet, and may still be handled. "

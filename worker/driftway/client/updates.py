@@ -14,6 +14,7 @@ from driftway.model.names import Duration
 from driftway.model.payloads.serializer import Serializer
 from driftway.model.status import decode_block
 from driftway.store.reads import run_rows
+from driftway.store.writes.action_log import NewEntry
 
 R = TypeVar("R", covariant=True)
 
@@ -83,6 +84,7 @@ async def send_update(
     *,
     by_name: bool,
     until_accepted: bool,
+    entry: NewEntry | None,
 ) -> tuple[str, Raw | None]:
     """Send an update. Return the id of the run's row, and the result unless `until_accepted`."""
     connection = connector.connection()
@@ -90,7 +92,7 @@ async def send_update(
         await connection.listen()
     checkpoint = connection.results.checkpoint
     sent = await send_message(
-        connector, workflow_id, chain, message, watcher=connection.id, by_name=by_name
+        connector, workflow_id, chain, message, watcher=connection.id, by_name=by_name, entry=entry
     )
     since = None if sent.duplicate else checkpoint
     reply = await _reply(connector, workflow_id, (sent.run, message.id), since, until_accepted)

@@ -38,7 +38,7 @@ async def show(site: Site, request: Request) -> Response:
                 await handle.signal(name, *args)
                 return RedirectResponse(run_link(run.id, run=run.run_id, done=kind), 303)
             if kind == "update":
-                reply = handle.update(name, *args, message_id=id, timeout=QUERY_SECONDS)
+                reply = handle.update(name, *args, timeout=QUERY_SECONDS)
                 answers.append(await reply)
             else:
                 answers.append(await handle.query(name, *args))
