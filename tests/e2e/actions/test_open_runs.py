@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from driftway.client import ActionRefusedError, PayloadError, UpdateRefusedError
+from driftway.client import ActionRefusedError, PayloadError, UpdateRefusedError, UsageError
 from driftway.release import upgrade
 from driftway.workflow import ApplicationError
 from tests.e2e.actions.flows import BROKEN, CALLS, HELD, Shares, Steps, Waiting
@@ -183,3 +183,18 @@ async def test_an_operators_update_is_logged_once(client):
         assert await run.acting_as("ada", request_id="once").update(Shares.split, 4) == 25
     [entry] = (await run.describe()).actions
     assert (entry.operator, entry.summary) == ("ada", "Sent the update split.")
+
+
+async def test_a_paused_run_is_not_repaired_and_so_still_reads_as_blocked(client):
+    BROKEN.add("zero")
+    run = await client.start(Shares)
+    await run.signal(Shares.divide, 0)
+    await blocked(run)
+    await run.pause()
+    with pytest.raises(UsageError, match="Resume it first"):
+        await run.repair()
+    assert (await run.describe()).status == "blocked"
+    BROKEN.clear()
+    await run.resume()
+    await run.signal(Shares.finish)
+    assert await run.result(30) == [100]

@@ -2,6 +2,7 @@
 
 from driftway.client import reset
 from driftway.client.actions.performing import Effect, Target
+from driftway.model.errors import UsageError
 from driftway.store.reads import run_rows
 from driftway.store.writes import actions, runs
 
@@ -23,6 +24,8 @@ async def resume(target: Target) -> Effect:
 
 async def repair(target: Target) -> Effect:
     target.require_open()
+    if target.run.paused:  # Not a refusal, which `Run.repair` reports as "not blocked".
+        raise UsageError("The run is paused, so no worker would try it. Resume it first.")
     retried = await runs.retry(target.transaction, [target.run.chain])
     if not retried.runs:
         raise target.refusal("It is not blocked, and has no quarantined activity.")
