@@ -146,6 +146,7 @@ async def test_results_that_cannot_be_committed_stop_further_claims(space, clien
     await database.close()
 
 
+@pytest.mark.long
 async def test_discarded_executions_do_not_keep_their_payloads(space, client, monkeypatch):
     size = MIB // 8
     monkeypatch.setattr(cache, "MAX_GARBAGE_BYTES", 3 * size)
