@@ -47,46 +47,49 @@ nav:
       - glossary.md
       - porting.md
       - celery.md
-  - Guides:
+  - Workflows:
       - workflows.md
       - determinism.md
-      - activities.md
-      - process-activities.md
-      - tasks.md
       - messages.md
-      - streams.md
-      - agents.md
-      - services.md
       - cancellation.md
+      - streams.md
+      - services.md
+      - agents.md
       - payloads.md
       - large-payloads.md
-      - clients.md
-      - http-api.md
       - versioning.md
       - testing.md
-      - schedules.md
-      - search.md
+  - Activities:
+      - activities.md
+      - tasks.md
+      - process-activities.md
+      - outside.md
       - flow-control.md
       - priority.md
-      - outside.md
+  - Applications:
+      - clients.md
+      - http-api.md
+      - schedules.md
+      - search.md
       - transactions.md
-      - fastapi.md
       - django.md
       - sqlalchemy.md
+      - fastapi.md
       - encryption.md
       - interceptors.md
-  - Operate:
-      - workers.md
+  - Release:
       - releases.md
       - look-ahead.md
       - lock.md
       - rollouts.md
+  - Operate:
+      - workers.md
       - deploy.md
       - connections.md
       - operations.md
+      - console.md
       - debugging.md
       - fixing.md
-      - console.md
       - runbook.md
   - Reference:
       - cli.md
