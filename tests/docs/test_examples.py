@@ -152,6 +152,7 @@ def reader(space, monkeypatch, capsys):
     [pytest.param(page, marks=pytest.mark.long) if page.stem in SLOW else page for page in PAGES],
     ids=title,
 )
+@pytest.mark.timeout(600)
 def test_every_example_runs_and_prints_what_the_page_shows(page, reader):
     for block in blocks(page):
         if block.language in RUN:
