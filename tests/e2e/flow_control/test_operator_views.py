@@ -23,6 +23,8 @@ async def test_an_operator_sees_the_limits_and_what_each_activity_waits_for(spac
 
         def look():
             with serving(space) as web:
+                # A page is sent without the counts that are not ready yet.
+                asyncio.run(until(lambda: 'id="limits"' in web.get("/workers").text))
                 return [Page(web.get(path)) for path in ("/workers", "/runs/keyed", "/runs/asked")]
 
         workers, keyed_page, asked_page = await asyncio.to_thread(look)
