@@ -69,7 +69,7 @@ async def test_a_run_shows_its_stack_and_progress_and_takes_messages_by_form(pag
     await press(page, "Signal hold")
     await press(page, "Send", "button")
     await expect(page.locator("#stack")).to_contain_text("signal hold waits for a timer")
-    assert [entry.action for entry in (await run.describe()).actions] == ["signal"]
+    assert [entry.action for entry in (await run.describe()).actions] == ["signal", "update"]
     await press(page, "Query contents")
     await press(page, "Ask", "button")
     await expect(page.locator("#answer")).to_contain_text('"speed": "fast"')
