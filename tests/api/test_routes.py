@@ -329,3 +329,8 @@ def test_a_stream_is_sent_as_events_and_resumes_from_the_last_event_id(api):
     assert texts("?after=1", **{"Last-Event-ID": first["id"]}) == ["off", "end"]
     problem(api.get("/runs/radio/stream?after=x"), 400, "invalid-request")
     problem(api.get("/runs/nobody/stream"), 404, "run-not-found")
+
+
+def test_a_start_carries_its_priority_and_its_limit_key(api):
+    described = body_of(api.get(cart(api, "urgent-cart", priority=70, limit_key="acme")))
+    assert (described["priority"], described["limit_key"]) == (70, "acme")
