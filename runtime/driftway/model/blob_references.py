@@ -56,7 +56,7 @@ def mentions(data: bytes | memoryview) -> set[str]:
 
 def payloads_in(value: Any) -> Iterator[tuple[Struct, Raw]]:
     """Yield each payload in an event, a start or a list of them, with the struct that has it."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         for item in value:
             yield from payloads_in(item)
     elif isinstance(value, Struct) and not isinstance(value, Failure):

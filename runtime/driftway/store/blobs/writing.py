@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from driftway.model.blob_references import MENTION_BYTES, Value, mentions, payloads_in
 from driftway.model.blobs.recent import RecentValues, most_similar
+from driftway.model.events import Start
 from driftway.model.limits import INLINE_BYTES
 from driftway.store.blobs import rows
 from driftway.store.database import Database
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 def large_payloads(value: object) -> list[Raw]:
     """Return the payloads that must be blobs, wherever they are stored."""
+    if type(value) is Start and not value.carried and value.task is None:  # Only for speed.
+        return [value.args] if len(value.args) > INLINE_BYTES else []
     return [payload for _, payload in payloads_in(value) if len(payload) > INLINE_BYTES]
 
 

@@ -162,7 +162,7 @@ async def start(database: Database, runs: Sequence[NewRun], watcher: str) -> dic
     )
     given = [run.extras for run in runs if run.extras is not None]
     extras = to_text(given) if given else None
-    ranked = any(run.priority or run.limit_key for run in runs)
+    ranked = [run for run in runs if run.priority or run.limit_key]
     ranks = columns(runs, "priority", "limit_key") if ranked else (None, None)
     rows, ready = await call(
         database, _START, *batch, watcher, extras, *ranks, may_split=True, payloads=True

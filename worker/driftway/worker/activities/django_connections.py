@@ -24,7 +24,9 @@ class TestThread:
 
 
 def _is_set_up() -> bool:
-    registry = getattr(sys.modules.get("django.apps"), "apps", None)
+    if "django.apps" not in sys.modules:
+        return False
+    registry = getattr(sys.modules["django.apps"], "apps", None)
     return registry is not None and registry.ready
 
 

@@ -95,11 +95,11 @@ def inputs_of(cached: CachedRun, whole_inbox: bool) -> list[e.Input]:
 
 def payloads_to_store(cached: CachedRun, events: Sequence[e.Event]) -> list[Raw]:
     """Return the payloads of a turn that must be stored as blobs before it is planned."""
-    if not (cached.execution.closed and cached.execution.carried) and all_small(events):
+    carried = cached.execution.carried if cached.execution.closed else ()
+    if not carried and all_small(events):
         return []
     # Workers of an earlier release cannot read blobs, but no more can they read larger payloads.
     smallest = INLINE_BYTES if cached.row.plain_keys else BLOB_BYTES
-    carried = cached.execution.carried if cached.execution.closed else ()
     payloads = cached.large_values().to_store([*events, *carried], smallest)
     if (size := sum({id(each): len(each) for each in payloads}.values())) > TURN_BLOB_BYTES:
         raise cached.blocked(
@@ -135,7 +135,7 @@ def plan(
         run=row.id,
         seq=cached.seq,
         read_from=row.read,
-        read_to=row.read + len(row.inbox or ()),
+        read_to=row.read + len(row.inbox) if row.inbox else row.read,
         at=execution.now,
         events=text,
         wake_at=execution.wake_at,
