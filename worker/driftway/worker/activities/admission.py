@@ -162,10 +162,18 @@ class Admission:
             self._reserved.remove(task)
             self.drop(task)
 
-    def committed(self, finished: Iterable[ActivityTask], reserved: Iterable[ActivityTask]) -> None:
-        """After a commit, forget the tasks whose outcomes it stored and start those it leased."""
+    def committed(
+        self,
+        finished: Iterable[ActivityTask],
+        reserved: Iterable[ActivityTask],
+        all_deleted: bool = False,
+    ) -> None:
+        """After a commit, forget the tasks whose outcomes it stored and start those it leased.
+
+        `all_deleted` says that the commit deleted the row of every finished task.
+        """
         for task in finished:
-            self._held.forget(task)
+            self._held.forget(task, all_deleted)
         for task in reserved:
             self._reserved.remove(task)
             if self._held.get(task.key) is task:

@@ -19,8 +19,10 @@ class HeldTasks(dict[str, ActivityTask]):
         forgotten, self.forgotten = self.forgotten, []
         return [*self, *forgotten]
 
-    def forget(self, task: ActivityTask) -> None:
+    def forget(self, task: ActivityTask, lease_ended: bool = False) -> None:
+        """Drop a task. Unless its lease is known to have ended, the next scan looks for it."""
         task.release_bytes()
         if self.get(task.key) is task:  # A later attempt may have replaced it.
             del self[task.key]
-            self.forgotten.append(task.key)
+            if not lease_ended:
+                self.forgotten.append(task.key)

@@ -487,7 +487,9 @@ class WorkflowProcessor:
         run, cached, commit = turn.run, turn.cached, turn.commit
         if self._meter is not None:
             _measure(self._meter, turn)
-        self._admission.committed([each.task for each in run.committed()], turn.reserved)
+        finished = [each.task for each in run.committed()]
+        all_deleted = len(finished) == len(commit.finished_tasks)  # It may have dropped a result.
+        self._admission.committed(finished, turn.reserved, all_deleted)
         for new in commit.tasks:
             if not new.leased:
                 self._publisher.publish(new.queue, new.marker, new.key, new.name)
