@@ -1,3 +1,6 @@
+-- Routines lock these two first. Taking them in another order could deadlock with every busy worker.
+LOCK TABLE driftway.workers, driftway.runs;
+
 -- Every table needs a primary key: once a table is published for logical replication, Postgres
 -- refuses to update or delete its rows without one. The first three tables have a single row.
 ALTER TABLE driftway.clock ADD one boolean PRIMARY KEY DEFAULT true CHECK (one);
@@ -26,7 +29,7 @@ CREATE INDEX workers_plain_keys ON driftway.workers (id) WHERE plain_keys;
 -- time of this migration, which needs no rewrite.
 ALTER TABLE driftway.receipts ADD accepted_at timestamptz NOT NULL DEFAULT now();
 
--- Poison candidates are isolated in groups. Tables are altered in the order in which routines lock them.
+-- Poison candidates are isolated in groups.
 ALTER TABLE driftway.workers
     ADD isolated text[],                             -- The candidates that it has in isolation.
     ADD hung text[];                                 -- The name of each of its hung activities.
