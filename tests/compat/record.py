@@ -5,6 +5,7 @@ Do it for each release that changes a stored format. What is recorded is never e
 
 import asyncio
 import gzip
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,16 @@ async def parked(client, id):
     await until(lambda: client.list(id=id))
     await until(has_long_timer)
     return client.run(id)
+
+
+async def make_runs_of_schema_16(client):
+    await client.start("Patient", id="paused", priority=5, limit_key="tenant")
+    await (await parked(client, "paused")).pause("on purpose")
+    await client.start("Bulky", id="bulky")
+    await parked(client, "bulky")
+    await (await client.start(workflows.measure, "task", id="task")).result()
+    await client.run("undone-closed").retry()
+    await asyncio.gather(client.run("undone-closed").result(), return_exceptions=True)
 
 
 async def make_runs(space, client):
@@ -62,6 +73,7 @@ async def make_runs(space, client):
             await client.run("cancelled").result()
         except RunFailedError as error:
             assert error.status == "cancelled"
+        await make_runs_of_schema_16(client)
     await upgrade(client, workflows, from_marker="one", to="two", operator="record")
     await Rollouts(client, operator="record").promote("two", force=True)
     await client.run("child").signal("tell", "unread")
@@ -87,6 +99,7 @@ def portable(data):
 def main(name, pg_dump="pg_dump"):
     folder = Path(__file__).with_name(name)
     folder.mkdir()
+    os.environ["DW_OPERATOR"] = "record"  # The action log would name this user and machine.
     with LocalServers() as servers:
         space = Space(servers, folder)
         space.namespace = space.options["namespace"] = NAMESPACE

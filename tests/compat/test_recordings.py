@@ -7,8 +7,10 @@ import pytest
 
 from driftway.client import RunFailedError
 from driftway.definition import App
+from driftway.model.events import TASK_FINGERPRINT
 from driftway.model.exports import read_exports
 from driftway.release import check, check_histories
+from driftway.store import schema
 from tests.compat import workflows
 from tests.compat.record import NAMESPACE
 
@@ -16,18 +18,18 @@ FOLDERS = sorted(dump.parent for dump in Path(__file__).parent.glob("*/database.
 every_recording = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
-def test_there_are_recordings():
-    assert FOLDERS
+def test_the_current_schema_has_a_recording():
+    assert f"schema_{schema.VERSION}" in [folder.name for folder in FOLDERS]
 
 
 @every_recording
 def test_recorded_histories_replay_with_the_same_arguments_and_fingerprints(folder):
     report = check_histories(folder, workflows, strict=True)
-    assert (report.findings, report.replayed) == ([], len(list(folder.glob("*.json"))))
+    runs = [run for run in read_exports(folder) if run.fingerprint != TASK_FINGERPRINT]
+    assert runs
+    assert (report.findings, report.replayed) == ([], len(runs))
     today = App.of(workflows).workflows
-    assert all(
-        run.fingerprint == today[run.type].fingerprint for run in read_exports(folder) if run.turns
-    )
+    assert all(run.fingerprint == today[run.type].fingerprint for run in runs if run.turns)
 
 
 async def restore(space, folder):
@@ -87,6 +89,13 @@ async def test_a_recorded_database_opens_whole_and_its_runs_finish(space, folder
             assert await client.run("remote").result(30) == "farfar"
             if folder.name != "schema_9":
                 assert await finish("noted") == ["2027-03-28T09:00:00+02:00", "phone", *"abcd"]
+            if folder.name not in ("schema_9", "schema_10"):
+                assert await finish("bulky") == ["missing", "hello", "by reference"]
+                sizes = [item.value async for item in client.run("bulky").stream(int)]
+                assert sizes == [72_894, 72_899, 72_904]
+                await client.run("paused").resume()
+                assert await finish("paused") == ["from a run", "hello"]
+                assert await client.run("task").result() == 4
 
 
 async def test_the_routines_of_schema_9_work_beside_the_current_ones(space):

@@ -12,14 +12,18 @@ from driftway.workflow import (
     DEFAULT_VERSION,
     ActivityError,
     ApplicationError,
+    Blob,
     ChildError,
     Retry,
     Saga,
+    SendError,
     Workflow,
     activity,
+    cancel_run,
     child,
     continue_as_new,
     deprecate_patch,
+    emit,
     get_version,
     now,
     patched,
@@ -27,6 +31,7 @@ from driftway.workflow import (
     random,
     side_effect,
     signal,
+    signal_run,
     update,
     uuid4,
     wait_condition,
@@ -174,3 +179,36 @@ class Noted(Patient):
         echoed = [await echo(tag) for tag in tags]
         await super().handle()
         return [(at + timedelta(days=1)).isoformat(), *change.model_fields_set, *sorted(echoed)]
+
+
+# Since schema 16: blobs and deltas, streams, and messages between runs.
+
+
+@activity
+async def measure(text: str) -> int:
+    return len(text)
+
+
+@activity
+async def put_text(text: str) -> Blob[str]:
+    return await Blob.put(text)
+
+
+@activity
+async def get_text(blob: Blob[str]) -> str:
+    return await blob.get()
+
+
+class Bulky(Patient):
+    async def handle(self) -> list[str]:
+        text = " ".join(map(str, range(14_000)))
+        for _ in range(3):
+            text += " more"
+            emit(await measure(text))
+        blob = await put_text("by reference")
+        await signal_run("paused", "tell", "from a run")
+        try:
+            await cancel_run("nobody", "not needed")
+        except SendError as error:
+            self.heard.append(error.status)
+        return [*await super().handle(), await get_text(blob)]
