@@ -69,4 +69,6 @@ def test_schemathesis_finds_no_server_error_and_no_answer_that_the_file_does_not
         *("run", f"{url}/api/v1/openapi.json", "--url", url, "--checks", checks),
         *("--header", f"Authorization: Bearer {TOKEN}", "--suppress-health-check", "all"),
         *("--phases", "coverage,fuzzing", "--max-examples", "10", "--seed", "1"),
+        # A batch action may match every run that the earlier requests started.
+        *("--request-timeout", "120"),
     )
