@@ -279,15 +279,19 @@ class PatchCounter:
             if name == type and not self._lineage.has_removed(type, fingerprint, change_id)
         ]
 
-    def add_stored(self, rows: Iterable[StoredRun], envelope: PayloadEnvelope) -> None:
+    def add(self, runs: Iterable[Export]) -> None:
         with WATCHDOG:
-            for row in rows:
-                usages = self._usages[row.type]
-                if not isinstance(row.error, BlobError):
-                    self._add(stored_runs.export_of(row, self._lineage, envelope), usages)
-                elif row.status in OPEN:  # It may be on any branch once its blob is restored.
-                    for usage in usages:
-                        usage.add(_Position(True, False, None, False), [row.workflow_id])
+            for run in runs:
+                self._add(run, self._usages[run.type])
+
+    def add_stored(self, rows: Sequence[StoredRun], envelope: PayloadEnvelope) -> None:
+        readable = (row for row in rows if not isinstance(row.error, BlobError))
+        self.add(stored_runs.export_of(row, self._lineage, envelope) for row in readable)
+        for row in rows:
+            if isinstance(row.error, BlobError) and row.status in OPEN:
+                # It may be on any branch once its blob is restored.
+                for usage in self._usages[row.type]:
+                    usage.add(_Position(True, False, None, False), [row.workflow_id])
 
     def _add(self, run: Export, usages: list[_Usage]) -> None:
         is_open = run.status in OPEN
