@@ -116,7 +116,8 @@ async def test_retiring_waits_for_a_start_that_has_not_committed(space, client, 
     database = space.database()
     start = """
         SELECT driftway.create_runs(ARRAY[gen_random_uuid()], '{id}', '{W}', '{q}', '{old}', '{x}',
-                                    '{null}', '{null}', '{true}', NULL, NULL, NULL, NULL, NULL, NULL)
+                                    '{null}', '{null}', '{true}',
+                                    NULL, NULL, NULL, NULL, NULL, NULL)
     """
     async with database.transaction() as transaction:
         await transaction.fetch(start)
