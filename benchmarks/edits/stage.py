@@ -74,6 +74,7 @@ class Stage:
         self._build = build
         if build is not None:
             settings = self._client.settings.keywords()
+            settings["interceptors"] = [world.GenerationCounter()]
             self._worker = await Worker(build, **settings, heartbeat_ttl=3600, drain=0).__aenter__()
             await self._settle()
 

@@ -1,10 +1,11 @@
 """The world outside the workflows: a record of what each run did to it, and told its callers."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
+from driftway.model.interceptors import ClosedRun, Interceptor
 from driftway.workflow import ApplicationError, current_activity
 
 CALLER = "caller"
@@ -28,6 +29,8 @@ class Record:
     entries: list[Entry] = field(default_factory=list)
     calls: dict[str, Entry] = field(default_factory=dict)
     """The activities' entries, by idempotency key."""
+    generations: Counter[str] = field(default_factory=Counter)
+    """How many times the run, under "", and each of its children has continued as new."""
     faults: list[str] = field(default_factory=list)
     updates: dict[str, str | None] = field(default_factory=dict)
     """The updates that were sent, by message id: the handler's name, or None once answered."""
@@ -53,6 +56,15 @@ def enter(world: World) -> None:
     _world = world
 
 
+class GenerationCounter(Interceptor):
+    """Counts each continue-as-new, because an activity is not told its run's generation."""
+
+    def run_closed(self, run: ClosedRun) -> None:
+        if run.status == "continued":
+            root, _, child = run.workflow_id.partition("/")
+            _world.records[root].generations[child] += 1
+
+
 async def effect(name: str, *values: object) -> None:
     """Record an activity's effect. As with a real service, a repeat of a call has no effect."""
     attempt, world = current_activity(), _world
@@ -61,8 +73,7 @@ async def effect(name: str, *values: object) -> None:
     if len(record.calls) >= MOST_CALLS:
         record.faults.append(f"it calls {name} without end")
         raise ApplicationError("Stopped for calling without end", retryable=False)
-    generation = key.partition(":")[0].partition(".")[2] or "0"
-    entry = Entry(f"{child}#{generation}", name, values)
+    entry = Entry(f"{child}#{record.generations[child]}", name, values)
     if (first := record.calls.get(key)) is None:
         record.calls[key] = entry
         record.entries.append(entry)
